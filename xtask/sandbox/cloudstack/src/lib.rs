@@ -1,0 +1,1 @@
+//! A CloudStack simulator on loopback.

@@ -1,0 +1,1 @@
+//! A darvaza simulator on loopback.

@@ -1,0 +1,1 @@
+//! A Harvester simulator on loopback.

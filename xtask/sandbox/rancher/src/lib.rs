@@ -1,0 +1,1 @@
+//! A Rancher simulator on loopback.

@@ -1,0 +1,1 @@
+//! A STACKIT simulator on loopback.
