@@ -1,1 +1,34 @@
 //! A real Kubernetes control plane on loopback, and what the cloud simulators share.
+//!
+//! A [`Stage`] joins a [`ControlPlane`], a [`Simulator`] and a controller binary. Every simulator
+//! serves its routes behind a [`Traffic`], which counts calls and injects faults.
+
+mod control_plane;
+mod controller;
+pub mod objects;
+mod pki;
+mod process;
+pub mod programs;
+mod simulator;
+mod stage;
+mod traffic;
+mod wait;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use control_plane::{
+    Change, ControlPlane, Event, Identity, Mirror, NODES, Refusal, Request, SERVICES, Watch,
+    kubeconfig, yaml_documents,
+};
+pub use controller::{Controller, Invocation, Output};
+pub use pki::http_client;
+pub use process::{Process, Scratch, free_port};
+pub use simulator::{Abilities, Access, Balancer, Launch, Machine, Options, Simulator};
+pub use stage::{Stage, each};
+pub use traffic::{Call, Effect, Fault, Moment, Operation, Server, Traffic};
+pub use wait::{PATIENCE, until, until_within};
+
+/// Locks a mutex even if a holder panicked: that panic is the failure worth reporting.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

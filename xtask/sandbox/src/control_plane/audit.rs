@@ -1,0 +1,82 @@
+//! What controllers asked of the API server, read from its audit log.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::ControlPlane;
+use crate::lock;
+use crate::objects::text;
+
+pub(super) const LOG: &str = "audit.log";
+
+/// A finished request by a service account.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Request {
+    /// Such as `list` or `patch`.
+    pub verb: String,
+    /// Such as `nodes` or `services/status`; empty for a path that is no resource.
+    pub resource: String,
+    /// The object's name, if there is one.
+    pub name: String,
+    /// Such as `system:serviceaccount:kube-system:ccm`.
+    pub user: String,
+    /// The HTTP status of the answer.
+    pub status: u16,
+}
+
+impl Request {
+    /// Whether it asks for a change. Access reviews and tokens store nothing, so they do not count.
+    pub fn is_write(&self) -> bool {
+        matches!(self.verb.as_str(), "create" | "update" | "patch" | "delete" | "deletecollection")
+            && !self.resource.ends_with("reviews")
+            && !self.resource.ends_with("/token")
+    }
+
+    fn from_entry(entry: &Value) -> Self {
+        let object = &entry["objectRef"];
+        let resource =
+            [&object["resource"], &object["subresource"]].into_iter().filter_map(Value::as_str);
+        Self {
+            verb: text(&entry["verb"]).to_owned(),
+            resource: resource.collect::<Vec<_>>().join("/"),
+            name: text(&object["name"]).to_owned(),
+            user: text(&entry["user"]["username"]).to_owned(),
+            status: entry["responseStatus"]["code"]
+                .as_u64()
+                .and_then(|code| code.try_into().ok())
+                .unwrap_or(0),
+        }
+    }
+}
+
+impl ControlPlane {
+    /// Service accounts' requests since the last [`clear_requests`](Self::clear_requests).
+    pub fn requests(&self) -> Result<Vec<Request>> {
+        let mut log = File::open(self.dir().join(LOG))?;
+        log.seek(SeekFrom::Start(*lock(&self.0.audit_offset)))?;
+        let mut lines = Vec::new();
+        log.read_to_end(&mut lines)?;
+        // The first and last line may be partial, since the server is still writing.
+        let entries =
+            lines.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok());
+        Ok(entries.map(|entry| Request::from_entry(&entry)).collect())
+    }
+
+    /// The writes among [`requests`](Self::requests), Events included and Leases left out.
+    pub fn writes(&self) -> Result<Vec<Request>> {
+        Ok(self
+            .requests()?
+            .into_iter()
+            .filter(|request| request.is_write() && request.resource != "leases")
+            .collect())
+    }
+
+    /// Forgets the requests so far.
+    pub fn clear_requests(&self) -> Result<()> {
+        *lock(&self.0.audit_offset) = std::fs::metadata(self.dir().join(LOG))?.len();
+        Ok(())
+    }
+}

@@ -1,0 +1,110 @@
+//! Nodes and Services as JSON: making them, and reading what a controller wrote.
+
+use serde_json::{Value, json};
+
+/// The taint of a Node that waits for its cloud controller.
+pub const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
+/// The taint of a Node whose machine is off.
+pub const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
+/// The finalizer of a Service that has a load balancer.
+pub const CLEANUP_FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
+
+/// A Ready, tainted Node as a kubelet registers it. The images give it a real Node's size.
+pub fn node(name: &str) -> Value {
+    let image = |i| {
+        let names = [
+            format!("images.example/app-{i}@sha256:{i:064x}"),
+            format!("images.example/app-{i}:v1.{i}.0"),
+        ];
+        json!({"names": names, "sizeBytes": 50_000_000 + i})
+    };
+    json!({
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"}},
+        "spec": {"taints": [{"key": UNINITIALIZED, "value": "true", "effect": "NoSchedule"}]},
+        "status": {
+            "capacity": {"cpu": "8", "memory": "32Gi", "pods": "110"},
+            "conditions": [{"type": "Ready", "status": "True", "reason": "KubeletReady"}],
+            "addresses": [{"type": "Hostname", "address": name}],
+            "images": (0..30).map(image).collect::<Vec<_>>(),
+        },
+    })
+}
+
+/// A LoadBalancer Service in `default` with TCP port 80.
+pub fn service(name: &str) -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": name, "namespace": "default"},
+        "spec": {
+            "type": "LoadBalancer",
+            "selector": {"app": name},
+            "ports": [{"name": "http", "port": 80, "protocol": "TCP"}],
+        },
+    })
+}
+
+/// `base` with a JSON merge patch applied.
+pub fn merged(mut base: Value, patch: Value) -> Value {
+    let Value::Object(changes) = patch else { return patch };
+    let mut fields = base.as_object_mut().map(std::mem::take).unwrap_or_default();
+    for (key, change) in changes {
+        let old = fields.remove(&key).unwrap_or_default();
+        if !change.is_null() {
+            fields.insert(key, merged(old, change));
+        }
+    }
+    fields.into()
+}
+
+/// The items of an array; none if it is absent.
+pub fn items(array: &Value) -> &[Value] {
+    array.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// The text of a string; empty if it is absent.
+pub fn text(string: &Value) -> &str {
+    string.as_str().unwrap_or_default()
+}
+
+/// An object's name.
+pub fn name(object: &Value) -> &str {
+    text(&object["metadata"]["name"])
+}
+
+/// An object's UID.
+pub fn uid(object: &Value) -> &str {
+    text(&object["metadata"]["uid"])
+}
+
+/// Whether a Node has the taint `key`.
+pub fn has_taint(node: &Value, key: &str) -> bool {
+    items(&node["spec"]["taints"]).iter().any(|taint| taint["key"] == key)
+}
+
+/// Whether a Node has lost the [`UNINITIALIZED`] taint.
+pub fn is_initialized(node: &Value) -> bool {
+    !has_taint(node, UNINITIALIZED)
+}
+
+/// A Node's addresses of one type, such as `InternalIP`.
+pub fn addresses<'a>(node: &'a Value, kind: &str) -> Vec<&'a str> {
+    let all = items(&node["status"]["addresses"]).iter();
+    all.filter(|entry| entry["type"] == kind).map(|entry| text(&entry["address"])).collect()
+}
+
+/// The IPs or host names in a Service's status.
+pub fn ingress(service: &Value) -> Vec<&str> {
+    let all = items(&service["status"]["loadBalancer"]["ingress"]).iter();
+    all.filter_map(|entry| entry["ip"].as_str().or(entry["hostname"].as_str())).collect()
+}
+
+/// The status condition of one type; null if it is absent.
+pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
+    items(&object["status"]["conditions"])
+        .iter()
+        .find(|entry| entry["type"] == kind)
+        .unwrap_or(&Value::Null)
+}

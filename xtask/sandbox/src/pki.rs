@@ -1,0 +1,63 @@
+//! A throwaway certificate authority, and a server certificate for loopback.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::TlsAcceptor;
+
+/// All in PEM.
+pub(crate) struct Pki {
+    pub ca: String,
+    pub certificate: String,
+    pub key: String,
+}
+
+impl Pki {
+    pub fn new() -> Result<Self> {
+        let mut authority = CertificateParams::default();
+        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        authority.distinguished_name.push(DnType::CommonName, "sandbox authority");
+        let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
+        let key = KeyPair::generate()?;
+        let names = ["127.0.0.1".to_owned(), "localhost".to_owned()];
+        let certificate = CertificateParams::new(names)?.signed_by(&key, &authority)?;
+        Ok(Self { ca: authority.pem(), certificate: certificate.pem(), key: key.serialize_pem() })
+    }
+
+    pub fn acceptor(&self) -> Result<TlsAcceptor> {
+        let builder = rustls::ServerConfig::builder_with_provider(crypto().into());
+        let config =
+            builder.with_safe_default_protocol_versions()?.with_no_client_auth().with_single_cert(
+                vec![CertificateDer::from_pem_slice(self.certificate.as_bytes())?],
+                PrivateKeyDer::from_pem_slice(self.key.as_bytes())?,
+            )?;
+        Ok(Arc::new(config).into())
+    }
+}
+
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, which loopback does not need"
+)]
+fn crypto() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+pub(crate) fn install_crypto() {
+    // Fails only when a provider is installed already.
+    crypto().install_default().ok();
+}
+
+/// A client for loopback servers, which ignores the environment's proxies.
+pub fn http_client() -> Result<reqwest::Client> {
+    client_trusting(None)
+}
+
+pub(crate) fn client_trusting(ca_pem: Option<&str>) -> Result<reqwest::Client> {
+    install_crypto();
+    let roots = ca_pem.map(|pem| reqwest::Certificate::from_pem(pem.as_bytes())).transpose()?;
+    Ok(reqwest::Client::builder().no_proxy().tls_certs_only(roots).build()?)
+}

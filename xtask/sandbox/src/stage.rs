@@ -1,0 +1,155 @@
+//! A control plane, a simulated cloud and a controller binary, wired together.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use futures::{StreamExt, TryStreamExt};
+use serde_json::Value;
+
+use crate::{
+    Access, Balancer, ControlPlane, Controller, Identity, Invocation, Machine, Options, Output,
+    Scratch, Simulator, objects,
+};
+
+/// Everything that an end-to-end test needs.
+///
+/// Coerce a `&Stage<S>` to `&Stage` for code that works with any cloud.
+pub struct Stage<S: ?Sized = dyn Simulator> {
+    /// The cluster that the controller manages.
+    pub cluster: ControlPlane,
+    /// Who the controller is there; at first, the account of the Go manifest.
+    pub identity: Identity,
+    /// The controller's program.
+    pub binary: PathBuf,
+    /// Holds the files of the simulator's [`Launch`](crate::Launch).
+    pub files: Scratch,
+    /// The cloud.
+    pub cloud: S,
+}
+
+impl<S: Simulator> Stage<S> {
+    /// Starts a cluster and a cloud that answers at once, but no controller yet.
+    pub async fn start(binary: impl AsRef<Path>) -> Result<Self> {
+        Self::start_with(binary, Options::default()).await
+    }
+
+    /// [`start`](Self::start) with a slower cloud.
+    pub async fn start_with(binary: impl AsRef<Path>, options: Options) -> Result<Self> {
+        let cluster = ControlPlane::start().await?;
+        let cloud = S::start(options, &cluster).await?;
+        Self::assemble(binary, cluster, cloud).await
+    }
+
+    /// A stage from parts that the caller started.
+    pub async fn assemble(
+        binary: impl AsRef<Path>,
+        cluster: ControlPlane,
+        cloud: S,
+    ) -> Result<Self> {
+        let identity = cluster.identity(&cloud.rbac()).await?;
+        let stage = Self {
+            cluster,
+            identity,
+            binary: binary.as_ref().into(),
+            files: Scratch::new()?,
+            cloud,
+        };
+        stage.write_files(Access::Valid)?;
+        Ok(stage)
+    }
+}
+
+impl<S: Simulator + ?Sized> Stage<S> {
+    /// Writes the simulator's files anew, as when the mounted Secret changes.
+    pub fn write_files(&self, access: Access) -> Result<()> {
+        for (name, content) in self.cloud.launch(self.files.path(), access).files {
+            self.files.write(&name, content)?;
+        }
+        Ok(())
+    }
+
+    /// The Go manifest's command line, pointed at this cluster and cloud. It writes no file.
+    pub fn invocation(&self, access: Access) -> Invocation {
+        let mut launch = self.cloud.launch(self.files.path(), access);
+        launch.args.push(format!("--kubeconfig={}", self.identity.kubeconfig.display()));
+        Invocation { binary: self.binary.clone(), args: launch.args, env: launch.env }
+    }
+
+    /// Starts a controller, with metrics and more flags.
+    pub fn run(&self, flags: &[&str]) -> Result<Controller> {
+        self.invocation(Access::Valid).args(flags).spawn_with_metrics()
+    }
+
+    /// Runs a subcommand, such as `["plan", "-o", "json"]`, with the controller's flags.
+    pub async fn command(&self, words: &[&str]) -> Result<Output> {
+        self.command_with(Access::Valid, words).await
+    }
+
+    /// [`command`](Self::command) with the flags and environment of other credentials. Their files
+    /// come from [`write_files`](Self::write_files).
+    pub async fn command_with(&self, access: Access, words: &[&str]) -> Result<Output> {
+        let (subcommand, rest) = words.split_at(words.len().min(1));
+        let mut invocation = self.invocation(access).args(rest);
+        invocation.args.splice(..0, subcommand.iter().map(|word| (*word).to_owned()));
+        invocation.output().await
+    }
+
+    /// Adds a machine, and registers its tainted Node.
+    pub async fn join(&self, name: &str) -> Result<Machine> {
+        let machine = self.cloud.add_machine(name).await?;
+        self.cluster.add_node(&self.cloud.node(&machine)).await?;
+        Ok(machine)
+    }
+
+    /// [`join`](Self::join) for many machines at once.
+    pub async fn join_all(&self, names: &[String]) -> Result<Vec<Machine>> {
+        each(names, |name| self.join(name)).await
+    }
+
+    /// Creates the cloud's sample Service, with a merge patch applied to it.
+    pub async fn add_service(&self, name: &str, patch: Value) -> Result<Value> {
+        let sample = self.cloud.service(name);
+        self.cluster
+            .add_service(&if patch.is_null() { sample } else { objects::merged(sample, patch) })
+            .await
+    }
+
+    /// The cloud's load balancers, matched to the present Services.
+    pub async fn balancers(&self) -> Result<Vec<Balancer>> {
+        self.cloud.balancers(&self.cluster.load_balancer_services().await?).await
+    }
+
+    /// The one load balancer of a Service.
+    pub async fn balancer(&self, service: &str) -> Result<Balancer> {
+        let object = self.cluster.service(service).await?;
+        let mut found = self.balancers().await?;
+        found.retain(|balancer| balancer.owner.as_deref() == Some(objects::uid(&object)));
+        ensure!(found.len() == 1, "Service {service} has these load balancers: {found:?}");
+        Ok(found.remove(0))
+    }
+
+    /// Forgets the requests to the cluster and the calls to the cloud.
+    pub fn clear_counts(&self) -> Result<()> {
+        self.cloud.traffic().clear();
+        self.cluster.clear_requests()
+    }
+
+    /// Fails if anything but a Lease was written, on either side, since [`clear_counts`](Self::clear_counts).
+    pub fn expect_no_writes(&self) -> Result<()> {
+        let (cloud, cluster) = (self.cloud.traffic().writes(), self.cluster.writes()?);
+        ensure!(
+            cloud.is_empty() && cluster.is_empty(),
+            "writes to the cloud: {cloud:?}; to the cluster: {cluster:?}"
+        );
+        Ok(())
+    }
+}
+
+/// Runs `work` on every item, 16 at a time, and returns the results in order.
+pub async fn each<I: IntoIterator, T, F: Future<Output = Result<T>>>(
+    items: I,
+    work: impl FnMut(I::Item) -> F,
+) -> Result<Vec<T>> {
+    let jobs: Vec<F> = items.into_iter().map(work).collect();
+    futures::stream::iter(jobs).buffered(16).try_collect().await
+}

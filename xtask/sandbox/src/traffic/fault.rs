@@ -1,0 +1,137 @@
+//! The ways in which a call can go wrong.
+
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::response::{Html, IntoResponse, Response};
+use http::{StatusCode, header};
+use serde_json::Value;
+
+use super::Effect;
+
+/// What happens to a call in place of a plain answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// This status with a line of text. The cloud never sees the call.
+    Status(u16),
+    /// 429 with a `Retry-After` of so many seconds. The cloud never sees the call.
+    Throttle(u64),
+    /// A proxy's web page with this status. The cloud never sees the call.
+    Html(u16),
+    /// No answer, ever. The cloud never sees the call.
+    Hang,
+    /// The connection drops before the cloud sees the call.
+    Disconnect,
+    /// The call takes effect, then the connection drops.
+    LostAnswer,
+    /// The call takes effect, and only the first half of the answer arrives.
+    CutOff,
+    /// A well-formed listing with nothing in it.
+    EmptyListing,
+    /// A 200 whose body never ends. The cloud never sees the call.
+    Endless,
+    /// The right answer, so much later.
+    Delay(Duration),
+}
+
+impl Fault {
+    /// A short name for counting faults by kind.
+    pub fn kind(self) -> &'static str {
+        match self {
+            Self::Status(_) => "error status",
+            Self::Throttle(_) => "429",
+            Self::Html(_) => "HTML page",
+            Self::Hang => "hang",
+            Self::Disconnect => "dropped connection",
+            Self::LostAnswer => "lost answer",
+            Self::CutOff => "cut-off answer",
+            Self::EmptyListing => "empty listing",
+            Self::Endless => "endless answer",
+            Self::Delay(_) => "slow answer",
+        }
+    }
+
+    pub(super) fn random(random: &mut fastrand::Rng, effect: Effect) -> Self {
+        loop {
+            // Hangs and 429s stall the controller, so they are rare: a stalled one meets no faults.
+            let fault = match random.u8(..40) {
+                0 => Self::Hang,
+                1 => Self::Throttle(1),
+                2..10 => Self::Status([500, 502, 503, 504][random.usize(..4)]),
+                10..16 => Self::Html([200, 404, 502][random.usize(..3)]),
+                16..19 => Self::Disconnect,
+                19..27 => Self::LostAnswer,
+                27..32 => Self::CutOff,
+                32..38 => Self::EmptyListing,
+                _ => Self::Delay(Duration::from_millis(random.u64(100..1000))),
+            };
+            if fault.applies_to(effect) {
+                return fault;
+            }
+        }
+    }
+
+    pub(super) fn applies_to(self, effect: Effect) -> bool {
+        match self {
+            Self::EmptyListing => effect == Effect::List,
+            Self::CutOff => effect != Effect::Watch,
+            _ => true,
+        }
+    }
+
+    pub(super) fn reaches_cloud(self) -> bool {
+        matches!(self, Self::LostAnswer | Self::CutOff | Self::EmptyListing | Self::Delay(_))
+    }
+
+    /// What the caller gets in place of the cloud's `answer`.
+    pub(super) async fn spoil(self, answer: Option<Response>) -> Option<Response> {
+        let status = |code| StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        match self {
+            Self::Status(code) => Some((status(code), "injected fault").into_response()),
+            Self::Throttle(seconds) => Some(
+                (status(429), [(header::RETRY_AFTER, seconds.to_string())], "slow down")
+                    .into_response(),
+            ),
+            Self::Html(code) => Some(
+                (status(code), Html("<html><body><h1>Down for maintenance</h1></body></html>"))
+                    .into_response(),
+            ),
+            Self::Endless => {
+                let spaces = futures::stream::repeat(Ok::<_, std::convert::Infallible>(
+                    &[b' '; 1 << 16][..],
+                ));
+                Some(
+                    ([(header::CONTENT_TYPE, "application/json")], Body::from_stream(spaces))
+                        .into_response(),
+                )
+            }
+            Self::Hang | Self::Disconnect | Self::LostAnswer => None,
+            Self::Delay(_) => answer,
+            Self::CutOff => rewrite(answer?, |body| body[..body.len() / 2].to_vec()).await,
+            Self::EmptyListing => rewrite(answer?, without_items).await,
+        }
+    }
+}
+
+async fn rewrite(answer: Response, change: impl FnOnce(&[u8]) -> Vec<u8>) -> Option<Response> {
+    let (mut parts, body) = answer.into_parts();
+    let body = axum::body::to_bytes(body, usize::MAX).await.ok()?;
+    parts.headers.remove(header::CONTENT_LENGTH);
+    Some(Response::from_parts(parts, change(&body).into()))
+}
+
+fn without_items(body: &[u8]) -> Vec<u8> {
+    fn empty(value: &mut Value) {
+        match value {
+            Value::Array(items) => items.clear(),
+            Value::Object(fields) => {
+                fields.remove("count");
+                fields.values_mut().for_each(empty);
+            }
+            _ => {}
+        }
+    }
+    let Ok(mut listing) = serde_json::from_slice(body) else { return body.to_vec() };
+    empty(&mut listing);
+    listing.to_string().into_bytes()
+}
