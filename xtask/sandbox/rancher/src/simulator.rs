@@ -1,0 +1,239 @@
+//! Rancher in the terms that the shared scenarios, the benchmark and the chaos run use.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::net::Ipv4Addr;
+use std::path::Path;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use sandbox::{
+    Abilities, Access, Balancer, ControlPlane, Launch, Machine, Options, Simulator, Traffic, lock,
+    objects,
+};
+use serde_json::{Value, json};
+
+use crate::cattle::Owner;
+use crate::cattle::model::{Kind, Project, Service};
+use crate::{Host, Rancher};
+
+const CONFIG_FILE: &str = "cloud-config";
+const CONTROLLER_STACK: &str = "kubernetes-loadbalancers";
+const FOREIGN_STACK: &str = "operations";
+const FIRST_SERVICE_PORT: usize = 8000;
+
+/// The Go provider ran inside `kube-controller-manager` and has no manifest, so this is the least that a
+/// cloud controller manager needs.
+const RBAC: &str = include_str!("rbac.yaml");
+
+impl Rancher {
+    fn next_address(&self) -> String {
+        let mut ledger = lock(&self.ledger);
+        ledger.addresses += 1;
+        Ipv4Addr::from_bits(Ipv4Addr::new(10, 64, 0, 10).to_bits() + ledger.addresses).to_string()
+    }
+}
+
+fn machine(host: &Host) -> Machine {
+    Machine {
+        name: host.hostname.clone(),
+        address: host.agent_ip.clone().unwrap_or_default(),
+        provider_id: host.provider_id(),
+    }
+}
+
+fn services_in<'a>(
+    project: &'a Project,
+    stack: &'a str,
+) -> impl Iterator<Item = (&'a u64, &'a Service)> {
+    project.services.iter().filter(move |(_, service)| {
+        service.is_live() && project.stacks[&service.stack].name == stack
+    })
+}
+
+/// Where the traffic for each active external service ends up: at a machine, or else at a bare address.
+fn destinations(project: &Project) -> HashMap<u64, String> {
+    let hosts = project.hosts.values().filter(|host| !host.is_leaving_or_removed());
+    let names: HashMap<&str, &str> =
+        hosts.filter_map(|host| Some((host.agent_ip.as_deref()?, &*host.hostname))).collect();
+    let active = project.services.iter().filter(|(_, service)| service.state == "active");
+    active
+        .filter_map(|(id, service)| {
+            let address = service.external_addresses().pop()?;
+            Some((*id, names.get(&*address).map_or(address, |name| (*name).to_owned())))
+        })
+        .collect()
+}
+
+/// The destinations that every port forwards to.
+fn members(balancer: &Service, destinations: &HashMap<u64, String>) -> BTreeSet<String> {
+    let mut by_port: BTreeMap<u16, BTreeSet<String>> =
+        balancer.published.iter().map(|port| (*port, [].into())).collect();
+    for rule in &balancer.rules {
+        by_port
+            .entry(rule.source_port)
+            .or_default()
+            .extend(destinations.get(&rule.service).cloned());
+    }
+    by_port.into_values().reduce(|common, more| &common & &more).unwrap_or_default()
+}
+
+#[async_trait]
+impl Simulator for Rancher {
+    async fn start(options: Options, _cluster: &ControlPlane) -> Result<Self> {
+        Self::serve(options).await
+    }
+
+    fn name(&self) -> &'static str {
+        "rancher"
+    }
+
+    fn abilities(&self) -> Abilities {
+        Abilities { machine_states: false, source_ranges: false, credentials: true }
+    }
+
+    fn traffic(&self) -> &Traffic {
+        &self.traffic
+    }
+
+    fn launch(&self, dir: &Path, access: Access) -> Launch {
+        let key = self.key(access);
+        // The URL ends in /v1, as the one that Cattle injects does.
+        let config = format!(
+            "[Global]\ncattle-url = {}/v1\ncattle-access-key = {}\ncattle-secret-key = {}\nmetadata-url = {}\n",
+            self.cattle_url(),
+            key.access,
+            key.secret,
+            self.metadata_url(),
+        );
+        Launch {
+            args: vec![
+                "--cloud-provider=rancher".to_owned(),
+                format!("--cloud-config={}", dir.join(CONFIG_FILE).display()),
+            ],
+            // In the environment too, so that the default name is never used, whatever becomes of the file.
+            env: vec![("RANCHER_METADATA_URL".to_owned(), self.metadata_url())],
+            files: vec![(CONFIG_FILE.to_owned(), config)],
+        }
+    }
+
+    fn rbac(&self) -> String {
+        RBAC.to_owned()
+    }
+
+    async fn add_machine(&self, name: &str) -> Result<Machine> {
+        let mut host = Host::new(name, &self.next_address());
+        host.labels.insert("io.rancher.host.region".to_owned(), "north".to_owned());
+        host.labels.insert("io.rancher.host.zone".to_owned(), "north-a".to_owned());
+        let machine = machine(&host);
+        self.add_host(host);
+        Ok(machine)
+    }
+
+    /// Cattle has no power state: all it sees of a stopped machine is that the agent has gone quiet.
+    async fn set_running(&self, name: &str, running: bool) -> Result<()> {
+        let agent_state = if running { "active" } else { "disconnected" };
+        self.edit_host(name, |host| agent_state.clone_into(&mut host.agent_state)).map(drop)
+    }
+
+    async fn remove_machine(&self, name: &str) -> Result<()> {
+        self.edit_host(name, |host| "purged".clone_into(&mut host.state)).map(drop)
+    }
+
+    async fn readdress_machine(&self, name: &str) -> Result<Machine> {
+        let address = self.next_address();
+        self.edit_host(name, |host| host.set_address(Some(&address))).map(|host| machine(&host))
+    }
+
+    /// Each gets a port of its own, since a host can publish a port for one balancer only.
+    fn service(&self, name: &str) -> Value {
+        let services = &mut lock(&self.ledger).services;
+        let index = services.iter().position(|known| known == name).unwrap_or_else(|| {
+            services.push(name.to_owned());
+            services.len() - 1
+        });
+        let mut service = objects::service(name);
+        service["spec"]["ports"][0]["port"] = json!(FIRST_SERVICE_PORT + index);
+        service
+    }
+
+    async fn balancers(&self, services: &[Value]) -> Result<Vec<Balancer>> {
+        let name_for = |uid: &str| format!("lb-{:.32}", format!("a{}", uid.replace('-', "")));
+        let owners: HashMap<String, &str> =
+            services.iter().map(objects::uid).map(|uid| (name_for(uid), uid)).collect();
+        let project = &self.cattle().project;
+        let destinations = destinations(project);
+        let balancers = services_in(project, CONTROLLER_STACK)
+            .filter(|(_, service)| service.kind == Kind::Balancer);
+        let describe = |(_, balancer): (_, &Service)| Balancer {
+            name: balancer.name.clone(),
+            owner: owners.get(&balancer.name).map(|uid| (*uid).to_owned()),
+            address: (balancer.placed_on.first().filter(|_| !balancer.published.is_empty()))
+                .and_then(|host| project.hosts[host].agent_ip.clone()),
+            ports: Some(balancer.published.iter().copied().collect()),
+            members: Some(members(balancer, &destinations)),
+            sources: None,
+        };
+        Ok(balancers.map(describe).collect())
+    }
+
+    async fn leftovers(&self) -> Result<Vec<String>> {
+        let project = &self.cattle().project;
+        let consumers = project.services.values().filter(|service| service.is_live());
+        let used: HashSet<u64> = consumers
+            .flat_map(|service| {
+                service.links.iter().copied().chain(service.rules.iter().map(|rule| rule.service))
+            })
+            .collect();
+        let unused = services_in(project, CONTROLLER_STACK)
+            .filter(|(id, service)| service.kind == Kind::External && !used.contains(id));
+        Ok(unused.map(|(_, service)| service.name.clone()).collect())
+    }
+
+    /// An operator's stack with a balancer, and unused external services that are named like nodes.
+    async fn add_foreign(&self) -> Result<()> {
+        let stack = self.call("POST", "stacks", &json!({"name": FOREIGN_STACK}))?["id"].take();
+        let hostnames: Vec<String> = self
+            .cattle()
+            .project
+            .hosts
+            .values()
+            .take(3)
+            .map(|host| host.hostname.replace('.', "-"))
+            .collect();
+        for name in hostnames.iter().map(String::as_str).chain(["database"]) {
+            let external =
+                json!({"name": name, "stackId": stack, "externalIpAddresses": ["192.0.2.200"]});
+            self.call("POST", "externalservices", &external)?;
+        }
+        let launch = json!({"ports": ["443:443/tcp"]});
+        let balancer =
+            json!({"name": "lb-admin", "stackId": stack, "lbConfig": {}, "launchConfig": launch});
+        self.call("POST", "loadbalancerservices", &balancer).map(drop)
+    }
+
+    async fn foreign(&self) -> Result<Value> {
+        let project = &self.cattle().project;
+        // Every update, action and delete starts a process, which the epoch counts.
+        let state = |(_, service): (_, &Service)| {
+            json!([service.name, service.epoch, service.fields, service.links])
+        };
+        Ok(services_in(project, FOREIGN_STACK).map(state).collect())
+    }
+
+    async fn rotate_credentials(&self) -> Result<()> {
+        self.issue_key(Owner::Project);
+        Ok(())
+    }
+
+    async fn revoke_old_credentials(&self) -> Result<()> {
+        let newest = self.key(Access::Valid).access;
+        self.cattle()
+            .keys
+            .retain(|access, (_, owner)| *owner != Owner::Project || *access == newest);
+        Ok(())
+    }
+
+    fn secrets(&self) -> Vec<String> {
+        lock(&self.ledger).keys.iter().map(|(key, _)| key.secret.clone()).collect()
+    }
+}
