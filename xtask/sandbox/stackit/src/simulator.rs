@@ -1,0 +1,173 @@
+//! STACKIT in the terms that the shared scenarios, the benchmark and the chaos run use.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use sandbox::{
+    Access, Balancer, ControlPlane, Launch, Machine, Options, Simulator, Traffic, objects,
+};
+use serde_json::{Value, json};
+
+use crate::{NETWORK, Nic, PROJECT, RsaKey, STATIC_TOKEN, Server, Stackit, balancers, tokens};
+
+/// Another cluster's load balancer, for a Service that has the same name as one of ours.
+const FOREIGN: &str = "k8s-svc-f04e1900-0000-4000-8000-000000000001-web";
+
+/// The flags of the Go controller's Deployment. It runs only the service controller; the node
+/// controllers are added so that they are tested too.
+const FLAGS: [&str; 8] = [
+    "--cloud-provider=stackit",
+    "--webhook-secure-port=0",
+    "--controllers=service-lb-controller,cloud-node-controller,cloud-node-lifecycle-controller",
+    "--authorization-always-allow-paths=/metrics",
+    "--leader-elect=true",
+    "--leader-elect-resource-name=stackit-cloud-controller-manager",
+    "--cluster-name=kubernetes",
+    // The default is a fixed port on every interface.
+    "--metrics-address=127.0.0.1:0",
+];
+
+#[async_trait]
+impl Simulator for Stackit {
+    async fn start(options: Options, _cluster: &ControlPlane) -> Result<Self> {
+        let cloud = Self::serve().await?;
+        cloud.traffic.set_latency(options.latency);
+        cloud.configure(|settings| settings.provisioning = options.provisioning_time);
+        Ok(cloud)
+    }
+
+    fn name(&self) -> &'static str {
+        "stackit"
+    }
+
+    fn traffic(&self) -> &Traffic {
+        &self.traffic
+    }
+
+    fn launch(&self, dir: &Path, access: Access) -> Launch {
+        let (mut config, mut key) = (self.cloud_config(), RsaKey::registered());
+        match access {
+            Access::Valid => {}
+            Access::WrongKey => key = RsaKey::unregistered(),
+            Access::OtherScope => {
+                config = config.replace(PROJECT, "9407ec70-0000-4000-8000-000000000002");
+            }
+        }
+        let path = |name| dir.join(name).display().to_string();
+        let mut args = FLAGS.map(str::to_owned).to_vec();
+        args.push(format!("--cloud-config={}", path("cloud.yaml")));
+        let mut env = self.token_endpoints().to_vec();
+        env.push(("STACKIT_SERVICE_ACCOUNT_KEY_PATH".to_owned(), path("sa_key.json")));
+        let files = [("cloud.yaml", config), ("sa_key.json", self.key_file(&key).to_string())];
+        Launch { args, env, files: files.map(|(name, text)| (name.to_owned(), text)).to_vec() }
+    }
+
+    fn rbac(&self) -> String {
+        include_str!("rbac.yaml").to_owned()
+    }
+
+    async fn add_machine(&self, name: &str) -> Result<Machine> {
+        Ok(machine(self.add_server(name)))
+    }
+
+    async fn set_running(&self, name: &str, running: bool) -> Result<()> {
+        let status = if running { "ACTIVE" } else { "INACTIVE" };
+        self.edit_server(name, |server| server.status = status).map(drop)
+    }
+
+    async fn remove_machine(&self, name: &str) -> Result<()> {
+        self.project().servers.retain(|_, server| server.name != name);
+        Ok(())
+    }
+
+    async fn readdress_machine(&self, name: &str) -> Result<Machine> {
+        let nic = Nic::new(&self.project().next_address());
+        self.edit_server(name, |server| server.nics = vec![nic]).map(machine)
+    }
+
+    async fn balancers(&self, services: &[Value]) -> Result<Vec<Balancer>> {
+        let project = self.project();
+        let ours = project.balancers.by_name.values().filter(|it| it.spec.name != FOREIGN);
+        Ok(ours.map(|balancer| describe(balancer, services)).collect())
+    }
+
+    async fn leftovers(&self) -> Result<Vec<String>> {
+        let cloud = &self.project().balancers;
+        let shipping = cloud.by_name.values().flat_map(|it| it.spec.options.observability.values());
+        let used: BTreeSet<_> = shipping.map(|it| &it.credentials_ref).collect();
+        let unused = cloud.credentials.iter().filter(|(reference, _)| !used.contains(reference));
+        Ok(unused.map(|(_, credential)| credential.display_name.clone()).collect())
+    }
+
+    async fn add_foreign(&self) -> Result<()> {
+        let credential = self.create_credential(FOREIGN, "neighbour", "theirs")?;
+        let metrics = json!({"credentialsRef": credential, "pushUrl": "https://metrics.example"});
+        self.create_load_balancer(json!({
+            "name": FOREIGN,
+            "networks": [{"networkId": NETWORK, "role": "ROLE_LISTENERS_AND_TARGETS"}],
+            "options": {"ephemeralAddress": true, "observability": {"metrics": metrics}},
+            "listeners": [{"port": 80, "protocol": "PROTOCOL_TCP", "targetPool": "http"}],
+            "targetPools": [{
+                "name": "http",
+                "targetPort": 30080,
+                "targets": [{"displayName": "neighbour", "ip": "10.9.0.5"}],
+            }],
+        }))
+    }
+
+    async fn foreign(&self) -> Result<Value> {
+        let cloud = &self.project().balancers;
+        let credentials = cloud.credentials.values().filter(|it| it.display_name == FOREIGN);
+        Ok(json!({
+            "loadBalancer": cloud.by_name.get(FOREIGN).map(|balancer| &balancer.spec),
+            "passwords": credentials.map(|it| &it.password).collect::<Vec<_>>(),
+        }))
+    }
+
+    async fn rotate_credentials(&self) -> Result<()> {
+        self.project().tokens.rotate();
+        Ok(())
+    }
+
+    async fn revoke_old_credentials(&self) -> Result<()> {
+        self.project().tokens.revoke_old();
+        Ok(())
+    }
+
+    fn secrets(&self) -> Vec<String> {
+        let key = RsaKey::registered().pkcs8_pem();
+        // The lines before hold the public half.
+        let private_line = key.lines().nth(10).unwrap_or(&key);
+        let mut secrets =
+            [private_line, tokens::TOKEN_SIGNATURE, STATIC_TOKEN].map(str::to_owned).to_vec();
+        secrets.extend(self.credentials().into_values().map(|it| it.password));
+        secrets
+    }
+}
+
+fn machine(server: Server) -> Machine {
+    let address = server.nics.into_iter().find_map(|nic| nic.ipv4).unwrap_or_default();
+    Machine { name: server.name, address, provider_id: format!("stackit://{}", server.id) }
+}
+
+fn describe(balancer: &balancers::Balancer, services: &[Value]) -> Balancer {
+    let spec = &balancer.spec;
+    let mut uids = services.iter().map(objects::uid);
+    let pools = spec.target_pools.iter().map(|pool| {
+        pool.targets.iter().map(|target| target.display_name.clone()).collect::<BTreeSet<_>>()
+    });
+    let sources = match &spec.options.access_control.allowed_source_ranges[..] {
+        [] => BTreeSet::from(["0.0.0.0/0".to_owned()]),
+        ranges => ranges.iter().cloned().collect(),
+    };
+    Balancer {
+        name: spec.name.clone(),
+        owner: uids.find(|uid| spec.name.get(8..44) == Some(uid)).map(str::to_owned),
+        address: Some(balancer.address().to_string()),
+        ports: Some(spec.listeners.iter().map(|listener| listener.port).collect()),
+        members: Some(pools.reduce(|all, pool| &all & &pool).unwrap_or_default()),
+        sources: Some(sources),
+    }
+}
