@@ -24,8 +24,10 @@ pub struct Options {
 /// What the provider can do, so that shared scenarios ask for nothing else.
 #[derive(Clone, Copy, Debug)]
 pub struct Abilities {
-    /// Machines can be stopped and removed, and the provider notices.
-    pub machine_states: bool,
+    /// The provider notices that a machine is switched off.
+    pub power_states: bool,
+    /// The provider notices that a machine is gone.
+    pub removals: bool,
     /// The cloud enforces `loadBalancerSourceRanges`.
     pub source_ranges: bool,
     /// There are credentials and a scope, so [`Access`] and rotation mean something.
@@ -103,7 +105,7 @@ pub trait Simulator: Send + Sync + 'static {
 
     /// What the provider can do.
     fn abilities(&self) -> Abilities {
-        Abilities { machine_states: true, source_ranges: true, credentials: true }
+        Abilities { power_states: true, removals: true, source_ranges: true, credentials: true }
     }
 
     /// The controller's calls. A cloud with no API returns one that serves nothing.
