@@ -1,0 +1,13 @@
+{{- define "ccm.provider" -}}
+missing: set cloudstack.apiUrl, cloudstack.apiKey and cloudstack.secretKey
+{{- with .Values.cloudstack }}
+cloudConfig: {{ include "ccm.ini" (dict
+  "api-url" .apiUrl "api-key" .apiKey "secret-key" .secretKey "ssl-no-verify" .sslNoVerify
+  "project-id" .projectId "zone" .zone "region" .region) | toJson }}
+{{- end }}
+{{- if .Values.loadBalancers.enabled }}
+clusterRules:
+  # An annotation on the Service records the address that was acquired for it.
+  - { apiGroups: [""], resources: [services], verbs: [patch] }
+{{- end }}
+{{- end }}

@@ -1,0 +1,2 @@
+# The least that this chart installs with.
+{}

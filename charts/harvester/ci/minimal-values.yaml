@@ -1,0 +1,5 @@
+# The least that this chart installs with.
+cloudConfig:
+  secretName: cloud-config
+kube-vip:
+  enabled: false

@@ -1,0 +1,5 @@
+apiVersion: v2
+name: ccm-library
+description: The templates that every provider's chart shares
+type: library
+version: 0.1.0

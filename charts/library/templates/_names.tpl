@@ -1,0 +1,41 @@
+{{/* The name of the Deployment and of what goes with it. A cluster has one such controller, so the release is not in it. */}}
+{{- define "ccm.name" -}}
+{{- .Values.nameOverride | default (include "ccm.provider" . | fromYaml).name | default .Chart.Name -}}
+{{- end }}
+
+{{- define "ccm.selector" -}}
+app.kubernetes.io/name: {{ include "ccm.name" . | toJson }}
+app.kubernetes.io/instance: {{ .Release.Name | toJson }}
+{{- end }}
+
+{{- define "ccm.labels" -}}
+{{ include "ccm.selector" . }}
+app.kubernetes.io/component: cloud-controller-manager
+app.kubernetes.io/version: {{ .Chart.AppVersion | toJson }}
+app.kubernetes.io/managed-by: {{ .Release.Service | toJson }}
+{{- end }}
+
+{{/* An object's metadata. Takes `root`, and optionally a name `suffix`, a `namespace` ("" for none) and more `labels`. */}}
+{{- define "ccm.metadata" -}}
+metadata:
+  name: {{ print (include "ccm.name" .root) (.suffix | default "") | toJson }}
+  {{- with dig "namespace" .root.Release.Namespace . }}
+  namespace: {{ toJson . }}
+  {{- end }}
+  labels: {{ merge (include "ccm.labels" .root | fromYaml) (.labels | default dict) | toJson }}
+{{- end }}
+
+{{- define "ccm.image" -}}
+{{- $image := .Values.image -}}
+{{- with (include "ccm.provider" . | fromYaml).registry -}}
+{{ . }}/{{ $image.repository | default $.Chart.Name }}
+{{- else -}}
+{{ $image.repository | default (print "localhost/" .Chart.Name) }}
+{{- end -}}
+:{{ $image.tag | default .Chart.AppVersion }}{{ with $image.digest }}@{{ . }}{{ end }}
+{{- end }}
+
+{{/* Text for `args` or `env`, where Kubernetes would otherwise expand $(NAME). */}}
+{{- define "ccm.literal" -}}
+{{- replace "$" "$$" . | toJson -}}
+{{- end }}

@@ -1,0 +1,3 @@
+# The least that this chart installs with.
+cloudConfig:
+  secretName: cloud-config

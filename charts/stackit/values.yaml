@@ -1,0 +1,167 @@
+# Written by `cargo xtask docs` from values.source.yaml.
+
+stackit: {}
+  # The project that holds the servers. The `stackit` values become the cloud-config.
+  # projectId:
+  # The region, such as `eu01`.
+  # region:
+  # The network of the load balancers and their targets.
+  # networkId:
+  # The name or ID of the network whose addresses come first on a Node.
+  # defaultNetwork:
+  # Labels for every load balancer.
+  # extraLabels:
+
+serviceAccountKey:
+  # The service account key's JSON, usually given with `--set-file`. The chart keeps it in a Secret.
+  content: ""
+  # An existing Secret that holds the key. For workload identity or a token, set their variables in `extraEnv` instead.
+  secretName: ""
+  # The key's name in that Secret.
+  secretKey: "sa_key.json"
+
+remoteWrite:
+  # Where the load balancers push their metrics. Empty turns that off.
+  endpoint: ""
+  # The user for that endpoint. The chart keeps it in a Secret.
+  user: ""
+  # The password for that endpoint. The chart keeps it in a Secret.
+  password: ""
+  # An existing Secret with the keys `username` and `password`, in place of the two above.
+  secretName: ""
+
+cloudConfig:
+  # The whole cloud-config as text, usually given with `--set-file`. The chart keeps it in a Secret.
+  content: ""
+  # An existing Secret in the release's namespace that holds the cloud-config.
+  secretName: ""
+  # The key of the cloud-config in that Secret.
+  secretKey: "cloud-config"
+
+# Passed as `--cluster-name`. When taking over, keep the name that the old controller had.
+clusterName: ""
+
+image:
+  # Where you pushed the image. Empty means the local name that `cargo xtask image` gives it, for nodes that imported the archive.
+  repository: ""
+  # Empty means the chart's `appVersion`.
+  tag: ""
+  # Pins the image. `cargo xtask image` prints it.
+  digest: ""
+  # When the kubelet pulls the image.
+  pullPolicy: "IfNotPresent"
+
+# Secrets for a private registry.
+imagePullSecrets: []
+
+apiServer:
+  # The API server's own address. Set it when no service proxy runs before the nodes are initialised, since the in-cluster address then times out.
+  host: ""
+  # The port that goes with `apiServer.host`.
+  port: 6443
+
+nodes:
+  # Initialise Nodes, and delete those whose machine is gone. Off also drops the rights for it.
+  enabled: true
+  # Keep the type and zone labels current after a resize or a move.
+  refreshLabels: false
+  # Give a stopped machine's Node the `out-of-service` taint, so that its pods and volumes move at once.
+  taintOutOfService: false
+
+loadBalancers:
+  # Serve Services of type LoadBalancer. Off also drops the rights for it.
+  enabled: true
+  # Also claim the Services of this `loadBalancerClass`.
+  class: ""
+  # Leave Services with no class to another controller. Needs `loadBalancers.class`.
+  ignoreClassless: false
+  # How often every load balancer is compared with its Service, as a Go duration. `0s` turns it off.
+  driftCheckPeriod: "10m"
+
+# Replicas, one per host. `auto` is two, or one when Helm finds a single matching Node as it installs or upgrades.
+replicaCount: "auto"
+
+# The Lease in `kube-system` that elects the leader. The default is the Go controller's, so the two never act together.
+leaseName: "stackit-cloud-controller-manager"
+
+# The host port for health checks and authenticated metrics.
+securePort: 10258
+
+logging:
+  # Passed as `--v`.
+  verbosity: 0
+  # Passed as `--logging-format`.
+  format: "text"
+
+metrics:
+  # A host port that serves metrics over plain HTTP to anyone who can reach it. 0 turns it off.
+  plainPort: 9090
+  serviceMonitor:
+    # Create a Prometheus Operator ServiceMonitor, and the headless Service that it selects.
+    enabled: false
+    # The labels by which your Prometheus selects it.
+    labels: {}
+  alerts:
+    # Create a PrometheusRule with alerts. Needs the ServiceMonitor.
+    enabled: false
+    # The labels by which your Prometheus selects it.
+    labels: {}
+  dashboard:
+    # Create a ConfigMap with a Grafana dashboard. Needs the ServiceMonitor.
+    enabled: false
+    # The labels by which Grafana's sidecar finds it.
+    labels:
+      grafana_dashboard: "1"
+
+podDisruptionBudget:
+  # Let a drain evict only one replica at a time.
+  enabled: false
+
+# The requests fit 1,000 Nodes and 500 Services. The limit leaves room above 5,000 Nodes.
+resources:
+  limits:
+    memory: 256Mi
+  requests:
+    cpu: 10m
+    memory: 40Mi
+
+# Which Nodes may run the controller. Never select a label that it sets itself, such as the zone.
+nodeSelector:
+  kubernetes.io/os: linux
+
+# Empty means that control-plane Nodes are preferred, and that replicas never share a host.
+affinity: {}
+
+# Empty means every taint, since a new cluster's Nodes carry taints that no list can foresee, and `unreachable` for two minutes.
+tolerations: []
+
+# The pods' priority class.
+priorityClassName: "system-cluster-critical"
+
+# Added to the pods.
+podAnnotations: {}
+
+# Added to the pods.
+podLabels: {}
+
+# Laid over the pod's security context, which is user and group 65532 with the runtime's seccomp profile.
+podSecurityContext: {}
+
+serviceAccount:
+  # Added to the ServiceAccount.
+  annotations: {}
+
+# The name of the Deployment, the ServiceAccount and the roles.
+nameOverride: ""
+
+# More flags, after the chart's own. Kubernetes expands `$(NAME)` in them.
+extraArgs: []
+
+# More environment variables in the form of a container's `env`, such as `HTTPS_PROXY` or `SSL_CERT_FILE`.
+extraEnv: []
+
+# More volumes, such as one with a private CA.
+extraVolumes: []
+
+# Where the controller sees them.
+extraVolumeMounts: []
