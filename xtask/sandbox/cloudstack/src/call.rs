@@ -1,0 +1,184 @@
+//! One API call: its parameters, its refusal, and the paging that every listing shares.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use serde_json::{Value, json};
+
+use crate::Cloud;
+
+/// A refusal. Its code is also the HTTP status.
+#[derive(Clone, Debug)]
+pub(crate) struct Fault {
+    pub code: u16,
+    pub text: String,
+}
+
+pub(crate) type Answer = Result<Value, Fault>;
+
+impl Fault {
+    pub fn new(code: u16, text: impl Into<String>) -> Self {
+        Self { code, text: text.into() }
+    }
+
+    pub fn parameter(text: impl Into<String>) -> Self {
+        Self::new(431, text)
+    }
+
+    /// Refuses with code 431 if `wrong`.
+    pub fn when(wrong: bool, text: &str) -> Result<(), Self> {
+        if wrong { Err(Self::parameter(text)) } else { Ok(()) }
+    }
+
+    pub fn to_json(&self) -> Value {
+        json!({"uuidList": [], "errorcode": self.code, "cserrorcode": 9999, "errortext": self.text})
+    }
+}
+
+/// The decoded parameters, with names in lower case.
+pub(crate) struct Call(BTreeMap<String, String>);
+
+impl Call {
+    pub fn new(parameters: &[(String, String)]) -> Self {
+        Self(parameters.iter().map(|(name, value)| (name.to_lowercase(), value.clone())).collect())
+    }
+
+    pub fn command(&self) -> &str {
+        self.get("command").unwrap_or_default()
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    pub fn required(&self, name: &str) -> Result<&str, Fault> {
+        let command = self.command().to_lowercase();
+        let missing = || {
+            Fault::parameter(format!(
+                "Unable to execute API command {command} due to missing parameter {name}"
+            ))
+        };
+        self.get(name).ok_or_else(missing)
+    }
+
+    pub fn number<T: FromStr>(&self, name: &str) -> Result<Option<T>, Fault> {
+        let invalid = |_| {
+            Fault::parameter(format!(
+                "Unable to execute API command due to invalid value for {name}"
+            ))
+        };
+        self.get(name).map(|text| text.parse().map_err(invalid)).transpose()
+    }
+
+    pub fn port(&self, name: &str) -> Result<u16, Fault> {
+        let port = self.number(name)?.filter(|&port| port != 0);
+        port.ok_or_else(|| Fault::parameter(format!("{name} is an invalid value")))
+    }
+
+    /// `startport` and `endport`, if there are any.
+    pub fn port_range(&self) -> Result<Option<(u16, u16)>, Fault> {
+        let end = self.number("endport")?;
+        Ok(self.number("startport")?.map(|start| (start, end.unwrap_or(start))))
+    }
+
+    pub fn list(&self, name: &str) -> Vec<String> {
+        self.get(name)
+            .unwrap_or_default()
+            .split(',')
+            .filter(|item| !item.is_empty())
+            .map(str::to_owned)
+            .collect()
+    }
+
+    pub fn cidrs(&self) -> Result<Vec<String>, Fault> {
+        let cidrs = self.list("cidrlist");
+        Fault::when(
+            cidrs.iter().any(|cidr| cidr.parse::<ipnet::IpNet>().is_err()),
+            "Source cidrs formatting error",
+        )?;
+        Ok(cidrs)
+    }
+
+    pub fn tags(&self) -> Vec<(String, Option<String>)> {
+        let part = |index: usize, part: &str| {
+            self.get(&format!("tags[{index}].{part}")).map(str::to_owned)
+        };
+        (0..).map_while(|index| Some((part(index, "key")?, part(index, "value")))).collect()
+    }
+
+    /// Whether an item with this value passes the filter `name`, which may be absent.
+    pub fn selects(&self, name: &str, value: &str) -> bool {
+        self.get(name).is_none_or(|wanted| wanted == value)
+    }
+
+    /// Refuses control characters, and ids that the server never had. The id of a removed entity passes.
+    pub fn check(&self, cloud: &Cloud) -> Result<(), Fault> {
+        for (name, value) in &self.0 {
+            Fault::when(
+                value.contains(|c: char| c.is_ascii_control()),
+                "Received value containing illegal ASCII non-printable characters",
+            )?;
+            let holds_ids = name.ends_with("id") || name.ends_with("ids");
+            if holds_ids
+                && let Some(id) = self.list(name).iter().find(|&id| !cloud.issued.contains(id))
+            {
+                return Err(Fault::parameter(format!(
+                    "Unable to execute API command {} due to invalid value. Invalid parameter {name} value={id} due to \
+                     incorrect long value format, or entity does not exist or due to incorrect parameter annotation \
+                     for the field in api cmd class.",
+                    self.command().to_lowercase()
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the call looks at the project, or the account, that holds the resources.
+    pub fn in_scope(&self, cloud: &Cloud) -> bool {
+        self.get("projectid") == cloud.settings.in_project.then_some(cloud.project.as_str())
+    }
+
+    /// The asked-for page of a listing that `projectid` scopes.
+    pub fn scoped_page<T>(
+        &self,
+        cloud: &Cloud,
+        key: &str,
+        items: impl Iterator<Item = T>,
+        render: impl Fn(T) -> Value,
+    ) -> Answer {
+        let visible = self.in_scope(cloud);
+        self.page(cloud, key, items.filter(|_| visible), render)
+    }
+
+    /// The asked-for page. Without paging parameters the listing is cut silently.
+    pub fn page<T>(
+        &self,
+        cloud: &Cloud,
+        key: &str,
+        items: impl Iterator<Item = T>,
+        render: impl Fn(T) -> Value,
+    ) -> Answer {
+        let most = cloud.settings.page_size;
+        let (skip, take) = match (self.number::<usize>("page")?, self.number::<isize>("pagesize")?)
+        {
+            (None, None) => (0, most),
+            (None, Some(-1)) => (0, usize::MAX),
+            (Some(page @ 1..), Some(size @ 1..)) => {
+                let size = size.unsigned_abs();
+                Fault::when(
+                    size > most,
+                    &format!("Page size can't exceed max allowed page size value: {most}"),
+                )?;
+                ((page - 1).saturating_mul(size), size)
+            }
+            _ => return Err(Fault::parameter("\"page\" and \"pagesize\" must be given together")),
+        };
+        let items: Vec<T> = items.collect();
+        Ok(listing(key, items.len(), items.into_iter().skip(skip).take(take).map(render).collect()))
+    }
+}
+
+/// An empty listing has neither key, and a page past the end has only the count.
+pub(crate) fn listing(key: &str, count: usize, items: Vec<Value>) -> Value {
+    json!({"count": (count > 0).then_some(count), key: (!items.is_empty()).then_some(items)})
+}

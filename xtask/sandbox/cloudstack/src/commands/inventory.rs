@@ -1,0 +1,73 @@
+//! Listings of what a controller never changes: the version, projects, VMs and networks.
+
+use serde_json::{Value, json};
+
+use crate::call::{Answer, Call, Fault, listing};
+use crate::{Cloud, Vm};
+
+pub fn capabilities(cloud: &mut Cloud, _: &Call) -> Answer {
+    Ok(
+        json!({"capability": {"cloudstackversion": cloud.settings.version, "dynamicrolesenabled": true}}),
+    )
+}
+
+pub fn management_servers(cloud: &mut Cloud, _: &Call) -> Answer {
+    Ok(listing(
+        "managementserver",
+        1,
+        vec![json!({"name": "management-1", "version": cloud.settings.version})],
+    ))
+}
+
+pub fn projects(cloud: &mut Cloud, call: &Call) -> Answer {
+    let projects = [(&cloud.project, "cluster"), (&cloud.empty_project, "empty")];
+    let found = projects
+        .into_iter()
+        .filter(|(id, name)| call.selects("id", id) && call.selects("name", name));
+    call.page(
+        cloud,
+        "project",
+        found,
+        |(id, name)| json!({"id": id, "name": name, "state": "Active"}),
+    )
+}
+
+pub fn vms(cloud: &mut Cloud, call: &Call) -> Answer {
+    let ids = call.list("ids");
+    Fault::when(
+        !ids.is_empty() && call.get("id").is_some(),
+        "Specify either id or ids but not both",
+    )?;
+    let name = call.get("name").map(str::to_lowercase);
+    let named = |vm: &Vm| match &name {
+        None => true,
+        Some(name) if cloud.is_at_least(17) => vm.name.eq_ignore_ascii_case(name),
+        Some(name) => vm.name.to_lowercase().contains(name),
+    };
+    let found = cloud.vms.iter().filter(|(id, vm)| {
+        call.selects("id", id) && (ids.is_empty() || ids.contains(id)) && named(vm)
+    });
+    call.scoped_page(cloud, "virtualmachine", found, |(id, vm)| {
+        render_vm(cloud, id, vm, call.get("details").unwrap_or("all"))
+    })
+}
+
+pub fn render_vm(cloud: &Cloud, id: &str, vm: &Vm, details: &str) -> Value {
+    let shows = |detail: &str| details.split(',').any(|asked| asked == detail || asked == "all");
+    let nics = vm.nics.iter().enumerate().filter(|_| shows("nics"));
+    let nics = nics.map(|(index, (network, ip))| json!({"ipaddress": ip, "networkid": network, "isdefault": index == 0}));
+    json!({
+        "id": id, "name": vm.name, "displayname": vm.name, "state": vm.state, "zonename": vm.zone,
+        "serviceofferingname": shows("servoff").then_some(&vm.offering),
+        "hostname": cloud.settings.admin.then_some("hypervisor-7"),
+        "publicip": vm.public_ip, "nic": nics.collect::<Vec<_>>(),
+    })
+}
+
+pub fn networks(cloud: &mut Cloud, call: &Call) -> Answer {
+    let found = cloud.networks.iter().filter(|(id, _)| call.selects("id", id));
+    call.scoped_page(cloud, "network", found, |(id, network)| {
+        let services: Vec<_> = network.services.iter().map(|name| json!({"name": name})).collect();
+        json!({"id": id, "name": "nodes", "type": "Isolated", "vpcid": network.vpc, "aclid": network.acl, "service": services})
+    })
+}

@@ -1,0 +1,47 @@
+//! The commands that the server knows.
+
+mod addresses;
+mod inventory;
+mod openings;
+mod rules;
+
+use crate::call::{Answer, Call};
+use crate::{Cloud, jobs};
+
+type Handler = fn(&mut Cloud, &Call) -> Answer;
+
+pub(crate) fn handler(cloud: &Cloud, command: &str) -> Option<Handler> {
+    Some(match command {
+        "listCapabilities" => inventory::capabilities,
+        "listManagementServersMetrics" if cloud.is_at_least(17) => inventory::management_servers,
+        "listProjects" => inventory::projects,
+        "listVirtualMachines" => inventory::vms,
+        "listNetworks" => inventory::networks,
+        "listPublicIpAddresses" => addresses::list,
+        "associateIpAddress" => addresses::associate,
+        "disassociateIpAddress" => addresses::disassociate,
+        "listPortForwardingRules" => addresses::forwarding_rules,
+        "createTags" => addresses::create_tags,
+        "deleteTags" => addresses::delete_tags,
+        "listLoadBalancerRules" => rules::list,
+        "createLoadBalancerRule" => rules::create,
+        "updateLoadBalancerRule" => rules::update,
+        "deleteLoadBalancerRule" => rules::delete,
+        "listLoadBalancerRuleInstances" => rules::members,
+        "assignToLoadBalancerRule" => rules::assign,
+        "removeFromLoadBalancerRule" => rules::remove,
+        "listFirewallRules" => openings::firewall_rules,
+        "createFirewallRule" => openings::create_firewall_rule,
+        "deleteFirewallRule" => openings::delete_firewall_rule,
+        "listNetworkACLLists" => openings::acl_lists,
+        "listNetworkACLs" => openings::acl_items,
+        "createNetworkACL" => openings::create_acl_item,
+        "deleteNetworkACL" => openings::delete_acl_item,
+        "queryAsyncJobResult" => jobs::query,
+        _ => return None,
+    })
+}
+
+pub(crate) fn changes_state(command: &str) -> bool {
+    !command.starts_with("list") && command != "queryAsyncJobResult"
+}

@@ -1,0 +1,206 @@
+//! Load balancer rules and their members.
+
+use serde_json::{Value, json};
+
+use super::{addresses, inventory};
+use crate::call::{Answer, Call, Fault, listing};
+use crate::jobs::success;
+use crate::{Cloud, FirewallRule, Rule};
+
+/// HAProxy's statistics page listens here on the virtual router.
+const STATISTICS_PORT: u16 = 8081;
+
+fn render(cloud: &Cloud, id: &str, rule: &Rule) -> Value {
+    let state = match rule {
+        Rule { revoked: true, .. } => "Revoke",
+        _ if rule.members.is_empty() => "Add",
+        _ => "Active",
+    };
+    json!({
+        "id": id, "name": rule.name, "description": rule.description, "algorithm": rule.algorithm,
+        "protocol": rule.protocol, "publicipid": rule.address, "networkid": rule.network, "state": state,
+        "publicip": cloud.addresses.get(&rule.address).map(|address| &address.ip),
+        "publicport": rule.public_port.to_string(), "privateport": rule.private_port.to_string(),
+        "cidrlist": rule.cidrs.join(" "),
+    })
+}
+
+fn existing<'a>(cloud: &'a mut Cloud, id: &str) -> Result<&'a mut Rule, Fault> {
+    cloud
+        .rules
+        .get_mut(id)
+        .ok_or_else(|| Fault::parameter(format!("Unable to find load balancer rule {id}")))
+}
+
+fn job_result(cloud: &mut Cloud, id: &str) -> Answer {
+    let rule = existing(cloud, id)?.clone();
+    Ok(json!({"loadbalancer": render(cloud, id, &rule)}))
+}
+
+pub fn list(cloud: &mut Cloud, call: &Call) -> Answer {
+    let keyword = call.get("keyword").unwrap_or_default();
+    let found = cloud.rules.iter().filter(|(id, rule)| {
+        call.selects("id", id)
+            && call.selects("publicipid", &rule.address)
+            && (rule.name.contains(keyword)
+                || rule.description.as_ref().is_some_and(|text| text.contains(keyword)))
+    });
+    call.scoped_page(cloud, "loadbalancerrule", found, |(id, rule)| render(cloud, id, rule))
+}
+
+pub fn create(cloud: &mut Cloud, call: &Call) -> Answer {
+    let rule = Rule {
+        name: call.required("name")?.into(),
+        description: call.get("description").map(str::to_owned),
+        address: call.required("publicipid")?.into(),
+        network: call.required("networkid")?.into(),
+        algorithm: call.required("algorithm")?.into(),
+        protocol: call.get("protocol").map(str::to_owned),
+        public_port: call.port("publicport")?,
+        private_port: call.port("privateport")?,
+        cidrs: call.cidrs()?,
+        ..Rule::default()
+    };
+    let port = rule.public_port;
+    let address = addresses::allocated(cloud, &rule.address)?.clone();
+    let opens_firewall =
+        call.get("openfirewall").map_or(address.vpc.is_none(), |value| value == "true");
+    let is_udp =
+        rule.protocol.as_ref().is_some_and(|protocol| protocol.eq_ignore_ascii_case("udp"));
+    Fault::when(
+        call.get("cidrlist").is_some() && !cloud.is_at_least(18),
+        "Parameter cidrList is deprecated",
+    )?;
+    Fault::when(
+        opens_firewall && address.vpc.is_some(),
+        "Can't have openFirewall=true when IP address belongs to VPC",
+    )?;
+    Fault::when(
+        !["roundrobin", "leastconn", "source"].contains(&rule.algorithm.as_str()),
+        "Invalid algorithm",
+    )?;
+    Fault::when(
+        address.network.as_ref().is_some_and(|id| *id != rule.network),
+        "The address belongs to another network",
+    )?;
+    Fault::when(
+        port == 53 && address.source_nat,
+        "Port 53 of the source NAT address is used by the DNS service",
+    )?;
+    Fault::when(
+        port == STATISTICS_PORT || (is_udp && !cloud.settings.udp),
+        "LB service provider cannot support this rule",
+    )?;
+    let taken = cloud
+        .rules
+        .values()
+        .any(|other| other.address == rule.address && other.public_port == port);
+    if taken || address.static_nat || address.forwarded_ports.contains(&port) {
+        return Err(Fault::new(
+            537,
+            format!(
+                "The range specified, {port}-{port}, conflicts with rule which has {port}-{port}"
+            ),
+        ));
+    }
+
+    addresses::allocated(cloud, &rule.address)?.network = Some(rule.network.clone());
+    if opens_firewall {
+        let (id, protocol) = (cloud.new_id(), if is_udp { "udp" } else { "tcp" }.into());
+        let cidrs = vec!["0.0.0.0/0".into()];
+        cloud.firewall.insert(
+            id,
+            FirewallRule {
+                address: rule.address.clone(),
+                protocol,
+                ports: Some((port, port)),
+                cidrs,
+            },
+        );
+    }
+    let id = cloud.new_id();
+    cloud.rules.insert(id.clone(), rule);
+    cloud.start_job(call, Some(id.clone()), move |cloud| job_result(cloud, &id))
+}
+
+pub fn update(cloud: &mut Cloud, call: &Call) -> Answer {
+    let id = call.required("id")?.to_owned();
+    existing(cloud, &id)?;
+    let [name, algorithm, protocol] =
+        ["name", "algorithm", "protocol"].map(|field| call.get(field).map(str::to_owned));
+    // An older server passes over a parameter that it does not know.
+    let cidrs = (call.get("cidrlist").is_some() && cloud.is_at_least(22))
+        .then(|| call.cidrs())
+        .transpose()?;
+    cloud.start_job(call, None, move |cloud| {
+        let rule = existing(cloud, &id)?;
+        rule.name = name.unwrap_or_else(|| rule.name.clone());
+        rule.algorithm = algorithm.unwrap_or_else(|| rule.algorithm.clone());
+        rule.protocol = protocol.or(rule.protocol.take());
+        rule.cidrs = cidrs.unwrap_or_else(|| rule.cidrs.clone());
+        job_result(cloud, &id)
+    })
+}
+
+pub fn delete(cloud: &mut Cloud, call: &Call) -> Answer {
+    let id = call.required("id")?.to_owned();
+    existing(cloud, &id)?.revoked = true;
+    cloud.start_job(call, None, move |cloud| {
+        existing(cloud, &id)?;
+        cloud.rules.remove(&id);
+        success()
+    })
+}
+
+/// Never paged, as on the real server.
+pub fn members(cloud: &mut Cloud, call: &Call) -> Answer {
+    let members = cloud.rules.get(call.required("id")?).into_iter().flat_map(|rule| &rule.members);
+    let shown: Vec<_> = members
+        .filter_map(|id| cloud.vms.get_key_value(id))
+        .filter(|(_, vm)| {
+            !["Destroyed", "Expunging", "Error", "Unknown"].contains(&vm.state.as_str())
+        })
+        .map(|(id, vm)| inventory::render_vm(cloud, id, vm, "all"))
+        .collect();
+    Ok(listing("loadbalancerruleinstance", shown.len(), shown))
+}
+
+fn rule_and_vms(cloud: &mut Cloud, call: &Call) -> Result<(String, Vec<String>), Fault> {
+    let (id, vms) = (call.required("id")?, call.list("virtualmachineids"));
+    existing(cloud, id)?;
+    Fault::when(vms.is_empty(), "Both instanceids and vmidipmap can't be null")?;
+    Ok((id.to_owned(), vms))
+}
+
+pub fn assign(cloud: &mut Cloud, call: &Call) -> Answer {
+    let (id, vms) = rule_and_vms(cloud, call)?;
+    cloud.start_job(call, None, move |cloud| {
+        let network = existing(cloud, &id)?.network.clone();
+        for vm in vms.iter().map(|vm| cloud.vms.get(vm)) {
+            let vm = vm.filter(|vm| !["Destroyed", "Expunging"].contains(&vm.state.as_str()));
+            let vm = vm.ok_or_else(|| Fault::parameter("Invalid instance id specified"))?;
+            Fault::when(
+                vm.nics.iter().all(|(id, _)| *id != network),
+                "VM doesn't belong in the rule's network",
+            )?;
+        }
+        let members = &mut existing(cloud, &id)?.members;
+        Fault::when(
+            vms.iter().any(|vm| members.contains(vm)),
+            "VM is already mapped to load balancer.",
+        )?;
+        members.extend(vms);
+        success()
+    })
+}
+
+pub fn remove(cloud: &mut Cloud, call: &Call) -> Answer {
+    let (id, vms) = rule_and_vms(cloud, call)?;
+    cloud.start_job(call, None, move |cloud| {
+        let members = &mut existing(cloud, &id)?.members;
+        for vm in &vms {
+            members.remove(vm);
+        }
+        success()
+    })
+}

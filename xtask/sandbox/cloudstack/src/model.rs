@@ -1,0 +1,340 @@
+//! What the simulated cloud holds. Everything is public, so that a test can play the operator at the console.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use k8s_openapi::jiff::Timestamp;
+
+use crate::jobs::Jobs;
+use crate::server::Throttle;
+
+/// Public addresses come from 198.18.0.0/15, which is reserved for benchmarks.
+const FIRST_PUBLIC_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+const GUEST_GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 1, 0, 1);
+const PUBLIC_ADDRESSES: u32 = 2048;
+
+/// The management server's version and settings, and the caller's account.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// As `listCapabilities` reports it.
+    pub version: String,
+    /// The valid API keys, with their secrets.
+    pub keys: BTreeMap<String, String>,
+    /// A root admin sees hypervisor names and may list management servers; the User role may not.
+    pub admin: bool,
+    /// Commands that a custom role lacks.
+    pub denied: BTreeSet<String>,
+    /// Whether all resources belong to the project [`Cloud::project`], and so are hidden without `projectid`.
+    pub in_project: bool,
+    /// `default.page.size`.
+    pub page_size: usize,
+    /// `api.throttling.max`, per second.
+    pub throttle: Option<u32>,
+    /// The account's limit on public addresses.
+    pub address_limit: usize,
+    /// How long a job takes.
+    pub job_time: Duration,
+    /// Whether jobs wait for each other, as those of one real network do.
+    pub serial_jobs: bool,
+    /// Whether the router takes UDP rules. The stock virtual router does not.
+    pub udp: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            version: "4.22.0.0".into(),
+            keys: BTreeMap::from([key_pair(0)]),
+            admin: true,
+            denied: BTreeSet::new(),
+            in_project: false,
+            page_size: 500,
+            throttle: None,
+            address_limit: usize::MAX,
+            job_time: Duration::ZERO,
+            serial_jobs: false,
+            udp: false,
+        }
+    }
+}
+
+/// A virtual machine.
+#[derive(Clone, Debug)]
+pub struct Vm {
+    /// Its host name, which need not be unique.
+    pub name: String,
+    /// `Running`, `Stopped`, `Destroyed` and so on.
+    pub state: String,
+    /// The zone's name.
+    pub zone: String,
+    /// The service offering's name.
+    pub offering: String,
+    /// The network id and address of each NIC.
+    pub nics: Vec<(String, String)>,
+    /// Its static NAT address.
+    pub public_ip: Option<String>,
+}
+
+/// An isolated network, or a tier of a VPC.
+#[derive(Clone, Debug)]
+pub struct Network {
+    /// The VPC of a tier.
+    pub vpc: Option<String>,
+    /// The id of a tier's ACL list.
+    pub acl: Option<String>,
+    /// Service names, such as `Lb` and `Firewall`.
+    pub services: Vec<String>,
+}
+
+/// A public address, free or allocated.
+#[derive(Clone, Debug, Default)]
+pub struct Address {
+    /// The address itself.
+    pub ip: String,
+    /// When the account acquired it; `None` while it is free.
+    pub allocated: Option<Timestamp>,
+    /// Its guest network. An address of a VPC has none until its first rule.
+    pub network: Option<String>,
+    /// Its VPC.
+    pub vpc: Option<String>,
+    /// Whether the network's outbound traffic uses it.
+    pub source_nat: bool,
+    /// Whether it is mapped whole to one VM.
+    pub static_nat: bool,
+    /// Public ports with a port-forwarding rule.
+    pub forwarded_ports: Vec<u16>,
+    /// Resource tags.
+    pub tags: BTreeMap<String, String>,
+}
+
+/// A load balancer rule.
+#[derive(Clone, Debug, Default)]
+pub struct Rule {
+    /// Not unique.
+    pub name: String,
+    /// Searched by `keyword`, like the name.
+    pub description: Option<String>,
+    /// The id of its public address.
+    pub address: String,
+    /// The id of its guest network.
+    pub network: String,
+    /// `roundrobin`, `leastconn` or `source`.
+    pub algorithm: String,
+    /// As it was sent, if it was.
+    pub protocol: Option<String>,
+    /// The port that clients use.
+    pub public_port: u16,
+    /// The port on the members.
+    pub private_port: u16,
+    /// Who is admitted; everyone if empty.
+    pub cidrs: Vec<String>,
+    /// VM ids.
+    pub members: BTreeSet<String>,
+    /// Whether its deletion is under way.
+    pub revoked: bool,
+}
+
+/// A firewall rule.
+#[derive(Clone, Debug)]
+pub struct FirewallRule {
+    /// The id of its public address.
+    pub address: String,
+    /// `tcp`, `udp` or `icmp`.
+    pub protocol: String,
+    /// The first and last port, if it has ports.
+    pub ports: Option<(u16, u16)>,
+    /// Who is admitted.
+    pub cidrs: Vec<String>,
+}
+
+/// An item of a network ACL list.
+#[derive(Clone, Debug)]
+pub struct AclItem {
+    /// The id of its list.
+    pub list: String,
+    /// `tcp`, `udp`, `icmp`, `all` or a number.
+    pub protocol: String,
+    /// The first and last port, if it has ports.
+    pub ports: Option<(u16, u16)>,
+    /// `Allow` or `Deny`.
+    pub action: String,
+    /// `Ingress` or `Egress`.
+    pub traffic: String,
+    /// Whom it concerns.
+    pub cidrs: Vec<String>,
+    /// Free text.
+    pub reason: Option<String>,
+}
+
+/// One account's part of a CloudStack installation. Maps are keyed by id, and ids sort oldest first.
+pub struct Cloud {
+    /// See [`Settings`].
+    pub settings: Settings,
+    /// The id of the project `cluster`.
+    pub project: String,
+    /// The id of the project `empty`, which never holds anything.
+    pub empty_project: String,
+    /// The id of the network that new VMs join.
+    pub network: String,
+    /// Virtual machines.
+    pub vms: BTreeMap<String, Vm>,
+    /// Guest networks.
+    pub networks: BTreeMap<String, Network>,
+    /// The pool of public addresses.
+    pub addresses: BTreeMap<String, Address>,
+    /// Load balancer rules.
+    pub rules: BTreeMap<String, Rule>,
+    /// Firewall rules.
+    pub firewall: BTreeMap<String, FirewallRule>,
+    /// The names of ACL lists.
+    pub acl_lists: BTreeMap<String, String>,
+    /// The items of all ACL lists.
+    pub acl_items: BTreeMap<String, AclItem>,
+    /// The next job of each of these commands fails with code 530.
+    pub failing_jobs: Vec<String>,
+    pub(crate) jobs: Jobs,
+    pub(crate) throttle: Throttle,
+    pub(crate) issued: HashSet<String>,
+    nics_made: u32,
+}
+
+impl Default for Cloud {
+    /// An isolated network with its source NAT address, and a pool of free addresses.
+    fn default() -> Self {
+        let mut cloud = Self {
+            settings: Settings::default(),
+            project: String::new(),
+            empty_project: String::new(),
+            network: String::new(),
+            vms: BTreeMap::new(),
+            networks: BTreeMap::new(),
+            addresses: BTreeMap::new(),
+            rules: BTreeMap::new(),
+            firewall: BTreeMap::new(),
+            acl_lists: BTreeMap::new(),
+            acl_items: BTreeMap::new(),
+            failing_jobs: Vec::new(),
+            jobs: Jobs::default(),
+            throttle: Throttle::default(),
+            issued: HashSet::new(),
+            nics_made: 0,
+        };
+        cloud.project = cloud.new_id();
+        cloud.empty_project = cloud.new_id();
+        for offset in 0..PUBLIC_ADDRESSES {
+            let id = cloud.new_id();
+            let ip = Ipv4Addr::from_bits(FIRST_PUBLIC_ADDRESS.to_bits() + offset).to_string();
+            cloud.addresses.insert(id, Address { ip, ..Address::default() });
+        }
+        cloud.use_network(Network {
+            vpc: None,
+            acl: None,
+            services: names(&["Dns", "Firewall", "Lb", "SourceNat"]),
+        });
+        cloud
+    }
+}
+
+impl Cloud {
+    /// A UUID that the server knows from now on.
+    pub fn new_id(&mut self) -> String {
+        let id = format!("c10d57ac-0000-4000-8000-{:012x}", self.issued.len());
+        self.issued.insert(id.clone());
+        id
+    }
+
+    /// Makes a VPC tier whose ACL list has the given name, and lets new VMs join it.
+    pub fn use_vpc(&mut self, acl_list: &str) {
+        let (vpc, acl) = (self.new_id(), self.new_id());
+        self.acl_lists.insert(acl.clone(), acl_list.into());
+        let services = names(&["Dns", "Lb", "NetworkACL", "SourceNat"]);
+        self.use_network(Network { vpc: Some(vpc), acl: Some(acl), services });
+    }
+
+    fn use_network(&mut self, network: Network) {
+        self.network = self.new_id();
+        self.networks.insert(self.network.clone(), network);
+        if let Some(address) = self.reserve_address().and_then(|id| self.addresses.get_mut(&id)) {
+            address.source_nat = true;
+        }
+    }
+
+    /// Starts a VM and gives its id.
+    pub fn add_vm(&mut self, name: &str) -> String {
+        let id = self.new_id();
+        let vm = Vm {
+            name: name.into(),
+            state: "Running".into(),
+            zone: "zone-1".into(),
+            offering: "Medium Instance".into(),
+            nics: vec![self.new_nic()],
+            public_ip: None,
+        };
+        self.vms.insert(id.clone(), vm);
+        id
+    }
+
+    pub(crate) fn new_nic(&mut self) -> (String, String) {
+        self.nics_made += 1;
+        (
+            self.network.clone(),
+            Ipv4Addr::from_bits(GUEST_GATEWAY.to_bits() + self.nics_made).to_string(),
+        )
+    }
+
+    /// Expunges a VM, which also takes it out of every rule.
+    pub fn remove_vm(&mut self, id: &str) {
+        self.vms.remove(id);
+        for rule in self.rules.values_mut() {
+            rule.members.remove(id);
+        }
+    }
+
+    /// The id of an address that an operator acquired for the current network long ago; `None` if none was free.
+    pub fn reserve_address(&mut self) -> Option<String> {
+        let vpc = self.networks.get(&self.network)?.vpc.clone();
+        let (id, address) =
+            self.addresses.iter_mut().find(|(_, address)| address.allocated.is_none())?;
+        address.allocated = Some(Timestamp::UNIX_EPOCH);
+        address.network = vpc.is_none().then(|| self.network.clone());
+        address.vpc = vpc;
+        Some(id.clone())
+    }
+
+    /// Returns an address to the pool, with every rule and tag on it.
+    pub fn release_address(&mut self, id: &str) {
+        if let Some(address) = self.addresses.get_mut(id) {
+            *address = Address { ip: address.ip.clone(), ..Address::default() };
+        }
+        self.rules.retain(|_, rule| rule.address != id);
+        self.firewall.retain(|_, rule| rule.address != id);
+    }
+
+    /// The allocated addresses other than those for source NAT, by id.
+    pub fn acquired(&self) -> impl Iterator<Item = (&String, &Address)> {
+        self.addresses
+            .iter()
+            .filter(|(_, address)| address.allocated.is_some() && !address.source_nat)
+    }
+
+    pub(crate) fn is_at_least(&self, minor: u32) -> bool {
+        self.settings.version.split('.').nth(1).and_then(|text| text.parse::<u32>().ok())
+            >= Some(minor)
+    }
+
+    pub(crate) fn has_service(&self, network: Option<&String>, service: &str) -> bool {
+        network
+            .and_then(|id| self.networks.get(id))
+            .is_some_and(|network| network.services.iter().any(|s| s == service))
+    }
+}
+
+/// The API key and secret that the given number of rotations leads to.
+pub(crate) fn key_pair(rotations: usize) -> (String, String) {
+    (format!("sandbox-api-key-{rotations}"), format!("sandbox-secret-key-{rotations}"))
+}
+
+fn names(names: &[&str]) -> Vec<String> {
+    names.iter().map(|&name| name.to_owned()).collect()
+}

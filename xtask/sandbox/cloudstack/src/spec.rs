@@ -1,0 +1,85 @@
+//! Checks requests and answers against CloudStack 4.18's own description of its API, when
+//! `CCM_SPECS_DIR` holds it as `cloudstack/listApis.json`.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use sandbox::objects::{items, text};
+use serde_json::Value;
+
+/// Part of every request, and so of no command's description.
+const ENVELOPE: [&str; 6] =
+    ["command", "apikey", "response", "signature", "signatureversion", "expires"];
+
+/// The description is an excerpt, which leaves this command out.
+const UNDESCRIBED: &str = "listPortForwardingRules";
+
+/// Added in 4.22.
+const NEWER_PARAMETER: (&str, &str) = ("updateLoadBalancerRule", "cidrlist");
+
+pub(crate) struct Spec(Value);
+
+impl Spec {
+    pub fn from_environment() -> Result<Option<Self>> {
+        let Some(dir) = std::env::var_os("CCM_SPECS_DIR") else { return Ok(None) };
+        let path = Path::new(&dir).join("cloudstack/listApis.json");
+        let bytes = std::fs::read(&path).with_context(|| format!("reading {}", path.display()))?;
+        Ok(Some(Self(serde_json::from_slice(&bytes)?)))
+    }
+
+    pub fn check(
+        &self,
+        command: &str,
+        parameters: &[(String, String)],
+        answer: &Value,
+    ) -> Result<()> {
+        if command == UNDESCRIBED {
+            return Ok(());
+        }
+        let api = items(&self.0["api"])
+            .iter()
+            .find(|api| api["name"] == command)
+            .context("unknown command")?;
+        let sent = || {
+            parameters
+                .iter()
+                .filter_map(|(name, value)| Some((name.split('[').next()?.to_lowercase(), value)))
+        };
+        for (name, value) in sent().filter(|(name, _)| {
+            !ENVELOPE.contains(&name.as_str()) && (command, name.as_str()) != NEWER_PARAMETER
+        }) {
+            let described =
+                find(&api["params"], &name).with_context(|| format!("unknown parameter {name}"))?;
+            let fits = described["type"] != "string"
+                || described["length"].as_u64() >= Some(value.len() as u64);
+            ensure!(fits, "parameter {name} is too long");
+        }
+        for required in
+            items(&api["params"]).iter().filter(|parameter| parameter["required"] == true)
+        {
+            ensure!(
+                sent().any(|(name, _)| name == text(&required["name"])),
+                "missing parameter {}",
+                required["name"]
+            );
+        }
+
+        // The description gives a rule's members in a shape that no server sends.
+        let listed = command != "listLoadBalancerRuleInstances";
+        let entities = fields(answer)
+            .flat_map(|(_, wrapped)| fields(wrapped))
+            .flat_map(|(_, list)| items(list));
+        for (name, _) in entities.take(3).filter(|_| listed).flat_map(fields) {
+            ensure!(find(&api["response"], name).is_some(), "unknown field {name} in the answer");
+        }
+        Ok(())
+    }
+}
+
+fn find<'a>(descriptions: &'a Value, name: &str) -> Option<&'a Value> {
+    items(descriptions).iter().find(|description| description["name"] == name)
+}
+
+fn fields(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    object.as_object().into_iter().flatten()
+}
