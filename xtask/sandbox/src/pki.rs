@@ -46,7 +46,8 @@ fn crypto() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
-pub(crate) fn install_crypto() {
+/// Gives `rustls` its algorithms, without which `reqwest` builds no client.
+pub fn install_crypto() {
     // Fails only when a provider is installed already.
     crypto().install_default().ok();
 }
