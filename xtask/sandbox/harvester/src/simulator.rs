@@ -1,0 +1,190 @@
+//! Harvester in the terms that the shared scenarios, the benchmark and the chaos run use.
+
+use std::collections::HashMap;
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::sync::atomic::Ordering;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use sandbox::objects::{name, text, uid};
+use sandbox::{
+    Abilities, Access, Balancer, ControlPlane, Launch, Machine, Options, Simulator, Traffic, lock,
+};
+use serde_json::{Value, json};
+
+use crate::objects::label;
+use crate::{
+    BALANCERS, CLUSTER, Harvester, NAMESPACE, OTHER_NAMESPACE, Pool, VMIS, VMS, Vm, manifests,
+};
+
+const FIRST_MACHINE: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 10);
+const FIRST_BALANCER: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 10);
+const CLUSTER_LABEL: &str = "cloudprovider.harvesterhci.io/cluster";
+
+impl Harvester {
+    fn next_address(&self) -> String {
+        let offset = self.addresses_given.fetch_add(1, Ordering::Relaxed);
+        Ipv4Addr::from_bits(FIRST_MACHINE.to_bits() + offset).to_string()
+    }
+
+    fn recall(&self, name: &str) -> Result<(Vm, String)> {
+        lock(&self.machines)
+            .get(name)
+            .cloned()
+            .with_context(|| format!("no machine is called {name}"))
+    }
+
+    fn remember(&self, vm: Vm, provider_id: String) -> Machine {
+        let machine = Machine { name: vm.name.clone(), address: vm.ips.concat(), provider_id };
+        lock(&self.machines).insert(vm.name.clone(), (vm, machine.provider_id.clone()));
+        machine
+    }
+
+    /// The guest cluster's load balancers, and everyone else's.
+    async fn ours_and_theirs(&self) -> Result<(Vec<Value>, Vec<Value>)> {
+        let all = self.cluster.list(BALANCERS).await?;
+        Ok(all.into_iter().partition(|balancer| label(balancer, CLUSTER_LABEL) == CLUSTER))
+    }
+}
+
+/// The end of the name of a Service's load balancer, which is all that ties the two together.
+fn checksum(service: &Value) -> String {
+    let namespace = text(&service["metadata"]["namespace"]);
+    let hashed = format!("{CLUSTER}-{namespace}-{}-{}", name(service), uid(service));
+    format!("{:08x}", crc32fast::hash(hashed.as_bytes()))
+}
+
+#[async_trait]
+impl Simulator for Harvester {
+    async fn start(options: Options, cluster: &ControlPlane) -> Result<Self> {
+        let harvester =
+            Self::with_pools(cluster, vec![Pool::global("global", FIRST_BALANCER, 4096)]).await?;
+        harvester.traffic.set_latency(options.latency);
+        Ok(harvester)
+    }
+
+    fn name(&self) -> &'static str {
+        "harvester"
+    }
+
+    fn abilities(&self) -> Abilities {
+        Abilities { power_states: true, removals: true, source_ranges: false, credentials: true }
+    }
+
+    fn traffic(&self) -> &Traffic {
+        &self.traffic
+    }
+
+    fn launch(&self, dir: &Path, access: Access) -> Launch {
+        let config = match access {
+            Access::Valid => self.kubeconfig(NAMESPACE),
+            Access::WrongKey => self.kubeconfig_with("never-issued", NAMESPACE),
+            Access::OtherScope => self.kubeconfig(OTHER_NAMESPACE),
+        };
+        let path = dir.join("cloud-config");
+        Launch {
+            args: vec![
+                format!("--cloud-config={}", path.display()),
+                format!("--cluster-name={CLUSTER}"),
+            ],
+            env: Vec::new(),
+            files: vec![("cloud-config".into(), config)],
+        }
+    }
+
+    fn rbac(&self) -> String {
+        manifests::guest_access()
+    }
+
+    async fn add_machine(&self, name: &str) -> Result<Machine> {
+        let vm = Vm::new(name, &self.next_address());
+        let provider_id = self.add_vm(&vm).await?;
+        Ok(self.remember(vm, provider_id))
+    }
+
+    async fn set_running(&self, name: &str, running: bool) -> Result<()> {
+        let instance = format!("{VMIS}/{name}");
+        if !running {
+            self.cluster.delete(&instance).await?;
+        } else if self.cluster.find(&instance).await?.is_none() {
+            self.cluster.create(VMIS, &self.recall(name)?.0.instance()).await?;
+        }
+        let word = if running { "Running" } else { "Stopped" };
+        // KubeVirt leaves `ready` out when it is false.
+        let status =
+            json!({ "status": { "ready": running.then_some(true), "printableStatus": word } });
+        self.cluster.patch(&format!("{VMS}/{name}"), &status).await.map(drop)
+    }
+
+    async fn remove_machine(&self, name: &str) -> Result<()> {
+        lock(&self.machines).remove(name);
+        self.cluster.delete(&format!("{VMIS}/{name}")).await?;
+        self.cluster.delete(&format!("{VMS}/{name}")).await
+    }
+
+    async fn readdress_machine(&self, name: &str) -> Result<Machine> {
+        let (vm, provider_id) = self.recall(name)?;
+        let vm = Vm { ips: vec![self.next_address()], ..vm };
+        if self.cluster.find(&format!("{VMIS}/{name}")).await?.is_some() {
+            self.update_vm(&vm).await?;
+        }
+        Ok(self.remember(vm, provider_id))
+    }
+
+    async fn balancers(&self, services: &[Value]) -> Result<Vec<Balancer>> {
+        let owners: HashMap<_, _> =
+            services.iter().map(|service| (checksum(service), uid(service))).collect();
+        let describe = |balancer: &Value| {
+            let (name, status) = (name(balancer), &balancer["status"]);
+            let address = match text(&status["allocatedAddress"]["ip"]) {
+                "0.0.0.0" => &status["address"],
+                _ => &status["allocatedAddress"]["ip"],
+            };
+            Balancer {
+                name: name.to_owned(),
+                owner: owners
+                    .get(&name[name.len().saturating_sub(8)..])
+                    .map(|uid| (*uid).to_owned()),
+                address: address.as_str().map(str::to_owned),
+                ..Balancer::default()
+            }
+        };
+        Ok(self.ours_and_theirs().await?.0.iter().map(describe).collect())
+    }
+
+    async fn leftovers(&self) -> Result<Vec<String>> {
+        let mut bookings = self.bookings();
+        let balancers = self.cluster.list(BALANCERS).await?;
+        let owners: Vec<_> =
+            balancers.iter().map(|balancer| format!("{NAMESPACE}/{}", name(balancer))).collect();
+        bookings.retain(|_, owner| !owners.contains(owner));
+        Ok(bookings.keys().map(ToString::to_string).collect())
+    }
+
+    async fn add_foreign(&self) -> Result<()> {
+        // Another guest cluster, whose name starts like ours.
+        self.add_balancer("guest-2-default-web-0badc0de", "guest-2", "web", json!({}))
+            .await
+            .map(drop)
+    }
+
+    async fn foreign(&self) -> Result<Value> {
+        Ok(self.ours_and_theirs().await?.1.into())
+    }
+
+    async fn rotate_credentials(&self) -> Result<()> {
+        self.issue_token();
+        Ok(())
+    }
+
+    async fn revoke_old_credentials(&self) -> Result<()> {
+        let mut tokens = lock(&self.front.tokens);
+        tokens.revoked = tokens.issued.len() - 1;
+        Ok(())
+    }
+
+    fn secrets(&self) -> Vec<String> {
+        lock(&self.front.tokens).issued.clone()
+    }
+}
