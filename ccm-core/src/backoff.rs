@@ -1,0 +1,25 @@
+//! Pauses that grow with each failure, with jitter so that keys that failed together part ways.
+
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Backoff {
+    pub first: Duration,
+    pub longest: Duration,
+}
+
+impl Backoff {
+    /// The pause after this many failures in a row, give or take a quarter.
+    pub fn after(self, failures: u32) -> Duration {
+        jitter(self.doubled(failures.saturating_sub(1)))
+    }
+
+    pub fn doubled(self, times: u32) -> Duration {
+        self.first.saturating_mul(2u32.saturating_pow(times)).min(self.longest)
+    }
+}
+
+/// Between three and five quarters of `period`.
+pub(crate) fn jitter(period: Duration) -> Duration {
+    period.mul_f64(0.75 + fastrand::f64() / 2.0)
+}

@@ -1,0 +1,238 @@
+//! The HTTP client for cloud APIs. Its errors never hold a URL, which may be signed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::HeaderMap;
+use reqwest::{IntoUrl, Method, RequestBuilder};
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, timeout};
+
+use super::Fence;
+use super::pace::Pace;
+use crate::metrics::names::{CLOUD_REQUEST_DURATION, CLOUD_REQUESTS};
+use crate::{Error, ErrorKind, Metrics, Result};
+
+const DEADLINE: Duration = Duration::from_secs(30);
+const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
+const IN_FLIGHT: usize = 64;
+pub(super) const MAX_ANSWER_BYTES: usize = 32 << 20;
+
+/// Options for an [`Http`] client, from [`Setup::http`](crate::Setup::http).
+#[must_use]
+pub struct HttpBuilder {
+    client: reqwest::ClientBuilder,
+    metrics: Metrics,
+    fence: Fence,
+}
+
+impl HttpBuilder {
+    pub(crate) fn new(metrics: Metrics, fence: Fence) -> Self {
+        let client = reqwest::Client::builder()
+            .user_agent(concat!("ccm/", env!("CARGO_PKG_VERSION")))
+            .connect_timeout(CONNECT_DEADLINE)
+            // A redirect would carry credentials to a place that nobody configured.
+            .redirect(reqwest::redirect::Policy::none());
+        Self { client, metrics, fence }
+    }
+
+    /// Whether to skip verifying the server's certificate.
+    pub fn accept_invalid_certificates(self, accept: bool) -> Self {
+        Self { client: self.client.danger_accept_invalid_certs(accept), ..self }
+    }
+
+    /// Ignores `HTTP_PROXY` and its like, for a link-local service.
+    pub fn without_proxy(self) -> Self {
+        Self { client: self.client.no_proxy(), ..self }
+    }
+
+    /// The client. It follows no redirect and keeps at most 64 calls in flight.
+    pub fn build(self) -> Result<Http> {
+        let client = self.client.build().map_err(|cause| {
+            Error::from_cause(&cause)
+                .with_kind(ErrorKind::Invalid)
+                .context("setting up the HTTP client")
+        })?;
+        Ok(Http {
+            client,
+            pace: Arc::new(Pace::new(IN_FLIGHT, None)),
+            metrics: self.metrics,
+            fence: self.fence,
+        })
+    }
+}
+
+/// A client for one cloud API. Clones share connections and pauses.
+#[derive(Clone)]
+pub struct Http {
+    client: reqwest::Client,
+    pace: Arc<Pace>,
+    metrics: Metrics,
+    fence: Fence,
+}
+
+impl Http {
+    /// The most pages that one listing may have.
+    pub const MAX_PAGES: usize = 1000;
+
+    /// Starts a request, to be passed to [`read`](Self::read) or [`write`](Self::write).
+    pub fn request(&self, method: Method, url: impl IntoUrl) -> RequestBuilder {
+        self.client.request(method, url)
+    }
+
+    /// A call that changes nothing in the cloud, whatever its method. `operation` labels its metrics.
+    pub fn read(&self, operation: &'static str, request: RequestBuilder) -> Call<'_> {
+        Call {
+            http: self,
+            operation,
+            request,
+            is_write: false,
+            deadline: DEADLINE,
+            limit: MAX_ANSWER_BYTES,
+            heeds_429: true,
+        }
+    }
+
+    /// A call that changes something. It is withheld unless this replica is the leader.
+    pub fn write(&self, operation: &'static str, request: RequestBuilder) -> Call<'_> {
+        Call { is_write: true, ..self.read(operation, request) }
+    }
+
+    /// Slows every caller as a 429 does, for a cloud that says so in another way. Returns the pause.
+    pub fn throttle(&self, asked: Option<Duration>) -> Duration {
+        self.pace.throttle(asked)
+    }
+}
+
+/// A request that is ready to be sent.
+#[must_use]
+pub struct Call<'a> {
+    http: &'a Http,
+    operation: &'static str,
+    request: RequestBuilder,
+    is_write: bool,
+    deadline: Duration,
+    limit: usize,
+    heeds_429: bool,
+}
+
+impl Call<'_> {
+    /// The time allowed for the whole answer, in place of 30 s.
+    pub fn with_deadline(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// The largest answer in bytes, in place of 32 MiB.
+    pub fn with_limit(self, limit: usize) -> Self {
+        Self { limit, ..self }
+    }
+
+    /// Hands back a 429 as an ordinary answer, for a call where it means something else.
+    pub fn without_throttling(self) -> Self {
+        Self { heeds_429: false, ..self }
+    }
+
+    /// Sends it once. Any status is an [`Answer`], except that a 429 pauses every caller and is a
+    /// [throttled](ErrorKind::Throttled) error. Other errors have no [`status`](Error::status).
+    pub async fn send(self) -> Result<Answer> {
+        let Self { http, operation, request, is_write, deadline, limit, heeds_429 } = self;
+        let _turn = http.pace.turn().await;
+        if is_write {
+            http.fence.check()?;
+        }
+        let start = Instant::now();
+        let answer = timeout(deadline, exchange(request, limit))
+            .await
+            .unwrap_or_else(|_| Err(no_answer(deadline)));
+        let code =
+            answer.as_ref().map_or_else(|_| "error".to_owned(), |answer| answer.status.to_string());
+        http.metrics.increment(&CLOUD_REQUESTS, &[operation, &code]);
+        http.metrics.observe(&CLOUD_REQUEST_DURATION, &[operation], start.elapsed());
+        tracing::trace!(operation, code, elapsed = ?start.elapsed(), "cloud call");
+        let answer = answer.map_err(|error| error.context(operation))?;
+        if answer.status == 429 && heeds_429 {
+            let pause = http.pace.throttle(retry_after(&answer.headers));
+            let error = Error::from_status(429, "the cloud asks for fewer requests");
+            return Err(error.with_retry_after(pause).context(operation));
+        }
+        http.pace.succeed();
+        Ok(answer)
+    }
+}
+
+async fn exchange(request: RequestBuilder, limit: usize) -> Result<Answer> {
+    let failed = |cause: reqwest::Error| Error::from_cause(&cause.without_url());
+    let mut response = request.send().await.map_err(failed)?;
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(failed)? {
+        if body.len() + chunk.len() > limit {
+            return Err(too_large(limit));
+        }
+        body.extend_from_slice(&chunk);
+    }
+    Ok(Answer {
+        status: response.status().as_u16(),
+        headers: std::mem::take(response.headers_mut()),
+        body,
+    })
+}
+
+pub(super) fn no_answer(deadline: Duration) -> Error {
+    Error::transient(format!("no answer within the deadline of {deadline:?}"))
+}
+
+pub(super) fn too_large(limit: usize) -> Error {
+    let limit =
+        if limit >= 1 << 20 { format!("{} MiB", limit >> 20) } else { format!("{limit} bytes") };
+    Error::transient(format!("the answer is over the size limit of {limit}"))
+}
+
+pub(super) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    headers
+        .get(http::header::RETRY_AFTER)?
+        .to_str()
+        .ok()?
+        .trim()
+        .parse()
+        .ok()
+        .map(Duration::from_secs)
+}
+
+/// A complete answer. It has no `Debug`, since it may hold a token.
+#[non_exhaustive]
+pub struct Answer {
+    /// The HTTP status.
+    pub status: u16,
+    /// The whole body.
+    pub body: Vec<u8>,
+    pub(super) headers: HeaderMap,
+}
+
+impl Answer {
+    /// Whether the status is 2xx.
+    pub fn is_success(&self) -> bool {
+        (200..300).contains(&self.status)
+    }
+
+    /// A header's value, if it is text.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
+
+    /// The body as JSON. The error says where it went wrong, and never quotes a value.
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_slice(&self.body).map_err(|cause| {
+            let fault = match cause.to_string() {
+                missing if missing.starts_with("missing field") => missing,
+                _ if cause.is_data() => {
+                    format!("unexpected value at line {} column {}", cause.line(), cause.column())
+                }
+                syntax => syntax,
+            };
+            Error::transient(format!(
+                "the answer (HTTP {}) is not the JSON that was expected: {fault}",
+                self.status
+            ))
+        })
+    }
+}

@@ -1,0 +1,334 @@
+//! A Kubernetes client that speaks JSON by path.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::Method;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use kube::client::ClientBuilder;
+use kube::core::Status;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use super::Fence;
+use super::http::{Answer, MAX_ANSWER_BYTES, no_answer, retry_after, too_large};
+use super::metered::{Meter, Metered};
+use super::pace::{Pace, Rate};
+use super::service_account::ServiceAccount;
+use crate::error::Clipped;
+use crate::{Error, ErrorKind, Metrics, Result};
+
+const JSON: &str = "application/json";
+
+/// A partial update.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Patch {
+    /// RFC 7386: lists are replaced whole, and `null` removes a key.
+    Merge(Value),
+    /// Kubernetes' own, for built-in kinds: lists merge by their key.
+    Strategic(Value),
+}
+
+#[derive(Clone)]
+pub(crate) struct KubeOptions {
+    pub metrics: Metrics,
+    pub fence: Fence,
+    pub is_cloud: bool,
+    pub deadline: Duration,
+    pub rate: Option<Rate>,
+}
+
+impl KubeOptions {
+    pub fn new(metrics: &Metrics, fence: &Fence) -> Self {
+        let deadline = Duration::from_secs(30);
+        Self {
+            metrics: metrics.clone(),
+            fence: fence.clone(),
+            is_cloud: false,
+            deadline,
+            rate: None,
+        }
+    }
+
+    /// Applies `--kube-api-qps` and `--kube-api-burst`, where a rate of 0 or less means none.
+    pub fn with_rate(self, per_second: f64, burst: i64) -> Self {
+        let interval =
+            (per_second > 0.0).then(|| Duration::from_secs_f64(1.0 / per_second.max(0.001)));
+        let burst = u32::try_from(burst.max(1)).unwrap_or(u32::MAX);
+        Self { rate: interval.map(|interval| Rate { interval, burst }), ..self }
+    }
+}
+
+/// A client of one Kubernetes API server. Writes are withheld unless this replica is the leader.
+#[derive(Clone)]
+pub struct Kube(Arc<Inner>);
+
+struct Inner {
+    client: kube::Client,
+    config: kube::Config,
+    options: KubeOptions,
+    /// Shared by the clients of one API server, so that the cap holds for the process.
+    slots: Arc<Pace>,
+    rate: Pace,
+    account: Option<ServiceAccount>,
+}
+
+impl Kube {
+    /// Each call in flight costs a connection, since the client speaks HTTP/1.1.
+    const IN_FLIGHT: usize = 24;
+
+    pub(crate) fn new(mut config: kube::Config, options: KubeOptions) -> Result<Self> {
+        // Its hidden retries would outlast deadlines, and repeat a write after the Lease is lost.
+        config.default_retry = false;
+        let client = connect(&config, &options)?;
+        let (slots, rate) =
+            (Arc::new(Pace::new(Self::IN_FLIGHT, None)), Pace::new(Self::IN_FLIGHT, options.rate));
+        Ok(Self(Arc::new(Inner { client, config, options, slots, rate, account: None })))
+    }
+
+    /// A client of nothing, whose every request fails with `why`.
+    pub(crate) fn unavailable(why: Error, options: KubeOptions) -> Self {
+        let refuse = move |_: http::Request<kube::client::Body>| {
+            std::future::ready(Err::<http::Response<kube::client::Body>, _>(why.clone()))
+        };
+        let client = kube::Client::new(tower::service_fn(refuse), "default");
+        let (config, slots) =
+            (kube::Config::new(http::Uri::default()), Arc::new(Pace::new(1, None)));
+        Self(Arc::new(Inner {
+            client,
+            config,
+            options,
+            slots,
+            rate: Pace::new(1, None),
+            account: None,
+        }))
+    }
+
+    /// The same identity outside the fence, the rate and the cap: for the Lease and for reviews.
+    pub(crate) fn unrestricted(&self, deadline: Duration) -> Self {
+        let options =
+            KubeOptions { fence: Fence::opened(), deadline, rate: None, ..self.0.options.clone() };
+        self.derive(
+            self.0.client.clone(),
+            options,
+            Arc::new(Pace::new(Self::IN_FLIGHT, None)),
+            None,
+        )
+    }
+
+    /// The same identity with a rate of its own, as each of Go's named clients has.
+    pub(crate) fn sibling(&self) -> Self {
+        self.derive(self.0.client.clone(), self.0.options.clone(), self.0.slots.clone(), None)
+    }
+
+    /// A client that drops these credentials for the tokens of a ServiceAccount in `kube-system`.
+    pub(crate) fn as_service_account(&self, name: &str) -> Result<Self> {
+        let mut anonymous = self.0.config.clone();
+        anonymous.auth_info = kube::config::AuthInfo::default();
+        let (client, account) = (
+            connect(&anonymous, &self.0.options)?,
+            ServiceAccount::new(self.unrestricted_cap(), name),
+        );
+        Ok(self.derive(client, self.0.options.clone(), self.0.slots.clone(), Some(account)))
+    }
+
+    /// A token must be obtainable while every slot is taken by calls that wait for it.
+    fn unrestricted_cap(&self) -> Self {
+        self.derive(
+            self.0.client.clone(),
+            self.0.options.clone(),
+            Arc::new(Pace::new(1, None)),
+            None,
+        )
+    }
+
+    fn derive(
+        &self,
+        client: kube::Client,
+        options: KubeOptions,
+        slots: Arc<Pace>,
+        account: Option<ServiceAccount>,
+    ) -> Self {
+        let rate = Pace::new(Self::IN_FLIGHT, options.rate);
+        Self(Arc::new(Inner {
+            client,
+            config: self.0.config.clone(),
+            options,
+            slots,
+            rate,
+            account,
+        }))
+    }
+
+    pub(crate) fn client(&self) -> kube::Client {
+        self.0.client.clone()
+    }
+
+    pub(crate) fn in_flight(&self) -> usize {
+        self.0.slots.in_flight()
+    }
+
+    /// The namespace of the kubeconfig's current context, or `default`.
+    pub fn namespace(&self) -> &str {
+        Some(self.0.config.default_namespace.as_str())
+            .filter(|name| !name.is_empty())
+            .unwrap_or("default")
+    }
+
+    /// The server's URL, without any user name or password.
+    pub fn server(&self) -> String {
+        let url = &self.0.config.cluster_url;
+        format!(
+            "{}://{}{}",
+            url.scheme_str().unwrap_or("https"),
+            host(url),
+            url.path().trim_end_matches('/')
+        )
+    }
+
+    /// Reads from the server. `None` means that the API server itself said that this object does not
+    /// exist; any other 404, such as a proxy's or that of a missing CRD, is an error.
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
+        let answer = self.send(Method::GET, path, JSON, None).await?;
+        if says_not_found(&answer) { Ok(None) } else { decode(&answer).map(Some) }
+    }
+
+    /// Posts an object to a collection.
+    pub async fn create<T: DeserializeOwned>(&self, path: &str, object: &Value) -> Result<T> {
+        decode(&self.send(Method::POST, path, JSON, Some(object)).await?)
+    }
+
+    /// Replaces an object whole.
+    pub async fn replace<T: DeserializeOwned>(&self, path: &str, object: &Value) -> Result<T> {
+        decode(&self.send(Method::PUT, path, JSON, Some(object)).await?)
+    }
+
+    /// Patches an object.
+    pub async fn patch<T: DeserializeOwned>(&self, path: &str, patch: &Patch) -> Result<T> {
+        let (content_type, body) = match patch {
+            Patch::Merge(body) => ("application/merge-patch+json", body),
+            Patch::Strategic(body) => ("application/strategic-merge-patch+json", body),
+        };
+        decode(&self.send(Method::PATCH, path, content_type, Some(body)).await?)
+    }
+
+    /// Deletes an object, unless another of that name has replaced it. Gone already is a success.
+    pub async fn delete(&self, path: &str, uid: &str) -> Result<()> {
+        let answer = self
+            .send(Method::DELETE, path, JSON, Some(&json!({"preconditions": {"uid": uid}})))
+            .await?;
+        if says_not_found(&answer) {
+            Ok(())
+        } else {
+            decode(&answer).map(|serde::de::IgnoredAny| ())
+        }
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        content_type: &str,
+        body: Option<&Value>,
+    ) -> Result<Answer> {
+        let Inner { client, options, slots, rate, account, .. } = &*self.0;
+        let mut request = http::Request::builder()
+            .method(&method)
+            .uri(path)
+            .header(http::header::CONTENT_TYPE, content_type);
+        if let Some(account) = account {
+            request = request.header(http::header::AUTHORIZATION, account.authorization().await?);
+        }
+        let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
+        let request = request.body(body.into()).map_err(|cause| Error::from_cause(&cause))?;
+        drop(rate.turn().await);
+        let _turn = slots.turn().await;
+        if method != Method::GET {
+            options.fence.check()?;
+        }
+        let answer = timeout(options.deadline, exchange(client, request))
+            .await
+            .map_err(|_| no_answer(options.deadline))??;
+        match (answer.status, account) {
+            (429, _) => {
+                return Err(
+                    refusal(&answer).with_retry_after(slots.throttle(retry_after(&answer.headers)))
+                );
+            }
+            (401, Some(account)) => account.discard_token().await,
+            _ => slots.succeed(),
+        }
+        Ok(answer)
+    }
+}
+
+fn connect(config: &kube::Config, options: &KubeOptions) -> Result<kube::Client> {
+    let host = (!options.is_cloud).then(|| host(&config.cluster_url).to_owned());
+    let meter = Meter { metrics: options.metrics.clone(), host };
+    let builder = ClientBuilder::try_from(config.clone()).map_err(|cause| {
+        Error::from_cause(&cause).with_kind(ErrorKind::Invalid).remedy("check its credentials")
+    })?;
+    Ok(builder
+        .with_layer(&tower::layer::layer_fn(move |inner| Metered { inner, meter: meter.clone() }))
+        .build())
+}
+
+fn host(url: &http::Uri) -> &str {
+    url.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default()
+}
+
+async fn exchange(
+    client: &kube::Client,
+    request: http::Request<kube::client::Body>,
+) -> Result<Answer> {
+    let (head, body) = client.send(request).await.map_err(error_from_kube)?.into_parts();
+    let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await.map_err(|cause| {
+        if cause.is::<LengthLimitError>() {
+            too_large(MAX_ANSWER_BYTES)
+        } else {
+            Error::from_cause(&*cause)
+        }
+    })?;
+    Ok(Answer { status: head.status.as_u16(), headers: head.headers, body: body.to_bytes().into() })
+}
+
+fn decode<T: DeserializeOwned>(answer: &Answer) -> Result<T> {
+    if answer.is_success() { answer.json() } else { Err(refusal(answer)) }
+}
+
+fn says_not_found(answer: &Answer) -> bool {
+    let names_an_object = |status: Status| {
+        status.reason == "NotFound" && status.details.is_some_and(|d| !d.name.is_empty())
+    };
+    answer.status == 404 && answer.json().is_ok_and(names_an_object)
+}
+
+fn refusal(answer: &Answer) -> Error {
+    let message = answer.json::<Status>().map(|status| status.message).unwrap_or_default();
+    status_error(answer.status, &message)
+}
+
+fn status_error(code: u16, message: &str) -> Error {
+    let is_readable = !message.is_empty() && !message.trim_start().starts_with('<');
+    let message =
+        if is_readable { message.trim() } else { "the answer is not from a Kubernetes API server" };
+    let error = Error::from_status(code, Clipped(message, 600));
+    match code {
+        401 => error.remedy("check the token or client certificate"),
+        // Every patch carries the UID that it is meant for.
+        422 if message.contains("metadata.uid") => error.with_kind(ErrorKind::Conflict),
+        _ => error,
+    }
+}
+
+pub(crate) fn error_from_kube(error: kube::Error) -> Error {
+    match error {
+        kube::Error::Api(status) => status_error(status.code, &status.message),
+        kube::Error::Service(cause) => {
+            cause.downcast_ref::<Error>().cloned().unwrap_or_else(|| Error::from_cause(&*cause))
+        }
+        other => Error::from_cause(&other),
+    }
+}

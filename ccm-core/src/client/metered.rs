@@ -1,0 +1,57 @@
+//! Counts a Kubernetes client's requests at the transport, so that lists and watches count too.
+
+use std::task::{Context, Poll};
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use http::{Request, Response};
+use tokio::time::Instant;
+use tower::Service;
+
+use crate::Metrics;
+use crate::metrics::names::{CLOUD_REQUEST_DURATION, CLOUD_REQUESTS, KUBERNETES_REQUESTS};
+
+#[derive(Clone)]
+pub(super) struct Meter {
+    pub metrics: Metrics,
+    /// The API server's host, or `None` for a cloud's.
+    pub host: Option<String>,
+}
+
+pub(super) struct Metered<S> {
+    pub inner: S,
+    pub meter: Meter,
+}
+
+impl<S, In, Out> Service<Request<In>> for Metered<S>
+where
+    S: Service<Request<In>, Response = Response<Out>, Future: Send + 'static>,
+{
+    type Response = S::Response;
+    type Error = S::Error;
+    type Future = BoxFuture<'static, Result<S::Response, S::Error>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, request: Request<In>) -> Self::Future {
+        let (method, uri) = (request.method().clone(), request.uri().clone());
+        let (Meter { metrics, host }, start) = (self.meter.clone(), Instant::now());
+        let count = move |result: &Result<Response<Out>, S::Error>| {
+            let status = result.as_ref().ok().map(Response::status);
+            let code = status.as_ref().map(http::StatusCode::as_str);
+            tracing::trace!(%method, path = uri.path(), code, elapsed = ?start.elapsed(), "Kubernetes request");
+            if let Some(host) = host {
+                metrics.increment(
+                    &KUBERNETES_REQUESTS,
+                    &[code.unwrap_or("<error>"), &host, method.as_str()],
+                );
+            } else {
+                metrics.increment(&CLOUD_REQUESTS, &[method.as_str(), code.unwrap_or("error")]);
+                metrics.observe(&CLOUD_REQUEST_DURATION, &[method.as_str()], start.elapsed());
+            }
+        };
+        self.inner.call(request).inspect(count).boxed()
+    }
+}

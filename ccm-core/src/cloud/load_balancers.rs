@@ -1,0 +1,186 @@
+//! Load balancers: observe and plan, then apply. The controller applies what `plan` prints.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use serde_json::json;
+use tokio::time::Instant;
+
+use crate::{Error, Node, Outcome, Patch, Plan, Result, Service, Store};
+
+/// The cloud's load balancers. Calls for one Service never overlap.
+#[async_trait]
+pub trait LoadBalancers: Send + Sync + 'static {
+    /// What [`apply`](Self::apply) needs in order to carry out a plan.
+    type Change: Send + 'static;
+
+    /// Compares the Service with the cloud. It writes nothing.
+    async fn plan_ensure(&self, request: &Request<'_>) -> Result<Plan<Self::Change>>;
+
+    /// Finds what is left of the Service in the cloud. It writes nothing, and must not depend on
+    /// the Service's annotations being valid. With nothing left it settles on [`Outcome::Removed`].
+    async fn plan_delete(&self, request: &Request<'_>) -> Result<Plan<Self::Change>>;
+
+    /// Carries out a plan, or its first part and then answers [`Outcome::Pending`]. It may be cut
+    /// off at any point; the next plan starts from what it finds.
+    async fn apply(&self, service: &mut ServiceHandle, change: Self::Change) -> Result<Outcome>;
+
+    /// Resources under our names or marks that belong to none of `services`, the cluster's
+    /// LoadBalancer Services and those still being cleaned up. They are reported, never deleted.
+    async fn orphans(&self, _services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
+        Ok(Vec::new())
+    }
+
+    /// False for a cloud that carries no traffic: it gets no members, and Node changes cost nothing.
+    fn uses_members(&self) -> bool {
+        true
+    }
+
+    /// Chooses the members from the Nodes that the Service's node selector admits. A change of the
+    /// choice, or of a member's provider ID or addresses, causes a new plan.
+    fn members(&self, _service: &Service, mut nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
+        nodes.retain(|node| node.may_be_member());
+        nodes
+    }
+}
+
+/// What to plan for.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Request<'a> {
+    /// The newest known state of the Service.
+    pub service: &'a Service,
+    /// The Nodes to send traffic to, sorted by name. Empty for a deletion.
+    pub members: &'a [Arc<Node>],
+    /// A shared listing begun at or after this is recent enough. It lies after the end of the
+    /// Service's last [`apply`](LoadBalancers::apply).
+    pub since: Instant,
+}
+
+/// A cloud resource whose Service is gone.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Orphan {
+    /// What and where it is, so that a person can find it.
+    pub resource: String,
+    /// Why it may be another cluster's, unless it is certainly ours.
+    pub doubt: Option<String>,
+}
+
+impl Orphan {
+    /// One that carries this cluster's mark.
+    pub fn certain(resource: impl Into<String>) -> Self {
+        Self { resource: resource.into(), doubt: None }
+    }
+
+    /// One that only looks like ours.
+    pub fn uncertain(resource: impl Into<String>, doubt: impl Into<String>) -> Self {
+        Self { resource: resource.into(), doubt: Some(doubt.into()) }
+    }
+}
+
+/// The Service being worked on, and the way to write on it without queueing it again.
+pub struct ServiceHandle {
+    /// As it was read, plus our own edits. Others' edits are left out, so that they are noticed.
+    pub(crate) service: Service,
+    /// `None` when the Service no longer exists, so that edits stay local.
+    pub(crate) store: Option<Store<Service>>,
+}
+
+impl ServiceHandle {
+    /// The Service that was planned for, with the edits made through this handle.
+    pub fn service(&self) -> &Service {
+        &self.service
+    }
+
+    /// Sets or, for `None`, removes annotations. Nothing is written if all of them hold already.
+    pub async fn annotate(&mut self, annotations: &[(&str, Option<&str>)]) -> Result<()> {
+        self.edit(annotations, &[]).await
+    }
+
+    /// As [`annotate`](Self::annotate), for annotations and labels in one write. It goes through
+    /// `services/status`, which every controller's role may patch.
+    pub async fn edit(
+        &mut self,
+        annotations: &[(&str, Option<&str>)],
+        labels: &[(&str, Option<&str>)],
+    ) -> Result<()> {
+        let mut edited = self.service.metadata.clone();
+        for (map, edits) in [(&mut edited.annotations, annotations), (&mut edited.labels, labels)] {
+            for &(key, value) in edits {
+                match value {
+                    Some(value) => map.insert(key.to_owned(), value.to_owned()),
+                    None => map.remove(key),
+                };
+            }
+        }
+        if edited != self.service.metadata {
+            let object = |edits: &[(&str, Option<&str>)]| {
+                serde_json::Value::from_iter(edits.iter().copied())
+            };
+            let patch =
+                json!({"metadata": {"annotations": object(annotations), "labels": object(labels)}});
+            self.write(Patch::Merge(patch))
+                .await
+                .map_err(|error| error.context("annotating the Service"))?;
+            self.service.metadata = edited;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn write(&self, patch: Patch) -> Result<()> {
+        match &self.store {
+            Some(store) => store.patch_status(&self.service, patch).await.map(drop),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(crate) type AnyChange = Box<dyn Any + Send>;
+
+/// [`LoadBalancers`] with its change type hidden, so that the controllers are compiled once.
+#[async_trait]
+pub(crate) trait AnyLoadBalancers: Send + Sync {
+    async fn plan_ensure(&self, request: &Request<'_>) -> Result<Plan<AnyChange>>;
+    async fn plan_delete(&self, request: &Request<'_>) -> Result<Plan<AnyChange>>;
+    async fn apply(&self, service: &mut ServiceHandle, change: AnyChange) -> Result<Outcome>;
+    async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>>;
+    fn uses_members(&self) -> bool;
+    fn members(&self, service: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>>;
+}
+
+#[async_trait]
+impl<T: LoadBalancers> AnyLoadBalancers for T {
+    async fn plan_ensure(&self, request: &Request<'_>) -> Result<Plan<AnyChange>> {
+        Ok(LoadBalancers::plan_ensure(self, request)
+            .await?
+            .map(|change| Box::new(change) as AnyChange))
+    }
+
+    async fn plan_delete(&self, request: &Request<'_>) -> Result<Plan<AnyChange>> {
+        Ok(LoadBalancers::plan_delete(self, request)
+            .await?
+            .map(|change| Box::new(change) as AnyChange))
+    }
+
+    async fn apply(&self, service: &mut ServiceHandle, change: AnyChange) -> Result<Outcome> {
+        let change = change
+            .downcast()
+            .map_err(|_| Error::transient("the plan was made by another provider"))?;
+        LoadBalancers::apply(self, service, *change).await
+    }
+
+    async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
+        LoadBalancers::orphans(self, services).await
+    }
+
+    fn uses_members(&self) -> bool {
+        LoadBalancers::uses_members(self)
+    }
+
+    fn members(&self, service: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
+        LoadBalancers::members(self, service, nodes)
+    }
+}

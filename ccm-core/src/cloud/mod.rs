@@ -1,0 +1,170 @@
+//! What a provider implements, and what it is given to do so.
+
+pub(crate) mod instances;
+pub(crate) mod load_balancers;
+pub(crate) mod plan;
+pub(crate) mod profile;
+pub(crate) mod routes;
+pub(crate) mod setup;
+
+use std::any::Any;
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+use self::load_balancers::AnyLoadBalancers;
+use crate::sync::Locked;
+use crate::{Instances, LoadBalancers, Profile, Result, Routes, Setup};
+
+/// A cloud, as the framework first meets it.
+#[async_trait]
+pub trait Provider: Send + Sync + 'static {
+    /// Its name, flags, annotations and other fixed facts.
+    fn profile(&self) -> Profile;
+
+    /// Reads the configuration and builds the clients, writing nothing.
+    ///
+    /// It runs on every replica at start, and again whenever a file that it read through `setup`
+    /// changes. State that must outlive a reload belongs in the provider itself. At start a
+    /// [transient](crate::ErrorKind::Transient) error is retried and any other ends the process; on
+    /// a reload, an error leaves the last good cloud in use.
+    async fn connect(&self, setup: &Setup) -> Result<Cloud>;
+}
+
+pub(crate) struct Diagnostic {
+    pub name: &'static str,
+    pub is_required: bool,
+    pub run: Box<dyn Fn() -> BoxFuture<'static, Result<String>> + Send + Sync>,
+}
+
+/// A connected cloud. A controller whose capability is absent stays idle and starts no watch.
+#[derive(Default)]
+pub struct Cloud {
+    pub(crate) instances: Option<Arc<dyn Instances>>,
+    pub(crate) load_balancers: Option<Arc<dyn AnyLoadBalancers>>,
+    pub(crate) routes: Option<Arc<dyn Routes>>,
+    pub(crate) scope: String,
+    pub(crate) lacks_cluster_id: bool,
+    pub(crate) diagnostics: Vec<Diagnostic>,
+    tasks: Mutex<Vec<BoxFuture<'static, ()>>>,
+    extensions: Vec<Box<dyn Any + Send + Sync>>,
+}
+
+impl Cloud {
+    /// A cloud that can do nothing yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Enables the node and node lifecycle controllers.
+    #[must_use]
+    pub fn with_instances(mut self, instances: impl Instances) -> Self {
+        self.instances = Some(Arc::new(instances));
+        self
+    }
+
+    /// Enables the service controller.
+    #[must_use]
+    pub fn with_load_balancers(mut self, load_balancers: impl LoadBalancers) -> Self {
+        self.load_balancers = Some(Arc::new(load_balancers));
+        self
+    }
+
+    /// Enables the route controller.
+    #[must_use]
+    pub fn with_routes(mut self, routes: impl Routes) -> Self {
+        self.routes = Some(Arc::new(routes));
+        self
+    }
+
+    /// Says in words where machines are looked for, such as `project 42 in eu01`. A reload that
+    /// changes it is refused, since every Node would look gone.
+    #[must_use]
+    pub fn with_scope(mut self, scope: impl Into<String>) -> Self {
+        self.scope = scope.into();
+        self
+    }
+
+    /// Says that the cloud cannot tell this cluster's resources from another's, which is fatal
+    /// without `--allow-untagged-cloud`.
+    #[must_use]
+    pub fn without_cluster_id(mut self) -> Self {
+        self.lacks_cluster_id = true;
+        self
+    }
+
+    /// Adds background work. It runs on the leader only, until a reload replaces this cloud or the
+    /// process stops.
+    #[must_use]
+    pub fn with_task(self, task: impl Future<Output = ()> + Send + 'static) -> Self {
+        self.tasks.locked().push(task.boxed());
+        self
+    }
+
+    /// Adds a line to the `check` command: what was found, or an error that fails the command.
+    #[must_use]
+    pub fn with_check<F>(
+        self,
+        name: &'static str,
+        check: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<String>> + Send + 'static,
+    {
+        self.with_diagnostic(Diagnostic {
+            name,
+            is_required: true,
+            run: Box::new(move || check().boxed()),
+        })
+    }
+
+    /// As [`with_check`](Self::with_check), but an error is only a warning.
+    #[must_use]
+    pub fn with_optional_check<F>(
+        self,
+        name: &'static str,
+        check: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<String>> + Send + 'static,
+    {
+        self.with_diagnostic(Diagnostic {
+            name,
+            is_required: false,
+            run: Box::new(move || check().boxed()),
+        })
+    }
+
+    /// Keeps a value, such as the provider's own client, for added controllers to find by its type.
+    #[must_use]
+    pub fn with_extension(mut self, value: impl Any + Send + Sync) -> Self {
+        self.extensions.push(Box::new(value));
+        self
+    }
+
+    /// The value of this type that was given to [`with_extension`](Self::with_extension).
+    pub fn extension<T: Any>(&self) -> Option<&T> {
+        self.extensions.iter().find_map(|value| value.downcast_ref())
+    }
+
+    /// Its machines, if it has that capability.
+    pub fn instances(&self) -> Option<&dyn Instances> {
+        self.instances.as_deref()
+    }
+
+    /// Its routes, if it has that capability.
+    pub fn routes(&self) -> Option<&dyn Routes> {
+        self.routes.as_deref()
+    }
+
+    pub(crate) fn take_tasks(&self) -> Vec<BoxFuture<'static, ()>> {
+        std::mem::take(&mut self.tasks.locked())
+    }
+
+    fn with_diagnostic(mut self, diagnostic: Diagnostic) -> Self {
+        self.diagnostics.push(diagnostic);
+        self
+    }
+}

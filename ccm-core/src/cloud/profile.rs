@@ -1,0 +1,107 @@
+//! The fixed facts about a provider, and the permissions that `check` tests.
+
+use crate::config::Annotation;
+use crate::{Flag, Metric};
+
+/// What the framework must know before it reads the command line.
+#[derive(Clone, Debug, Default)]
+pub struct Profile {
+    pub(crate) name: &'static str,
+    pub(crate) title: &'static str,
+    pub(crate) version: &'static str,
+    pub(crate) aliases: Vec<&'static str>,
+    pub(crate) flags: Vec<Flag>,
+    pub(crate) defaults: Vec<(&'static str, &'static str)>,
+    pub(crate) annotations: Vec<Annotation>,
+    pub(crate) metrics: Vec<Metric>,
+    pub(crate) permissions: Vec<Permission>,
+}
+
+impl Profile {
+    /// `name` is the value of `--cloud-provider`, and `title` is how people write it.
+    pub fn new(name: &'static str, title: &'static str) -> Self {
+        Self { name, title, version: env!("CARGO_PKG_VERSION"), ..Self::default() }
+    }
+
+    /// The binary's version, when it is not the framework's.
+    #[must_use]
+    pub fn with_version(self, version: &'static str) -> Self {
+        Self { version, ..self }
+    }
+
+    /// Another value that `--cloud-provider` may have.
+    #[must_use]
+    pub fn with_alias(mut self, alias: &'static str) -> Self {
+        self.aliases.push(alias);
+        self
+    }
+
+    /// The provider's own flags.
+    #[must_use]
+    pub fn with_flags(mut self, flags: &[Flag]) -> Self {
+        self.flags.extend(flags);
+        self
+    }
+
+    /// Another default for one of the framework's flags.
+    #[must_use]
+    pub fn with_default(mut self, flag: &'static str, value: &'static str) -> Self {
+        self.defaults.push((flag, value));
+        self
+    }
+
+    /// Annotations for the reference page.
+    #[must_use]
+    pub fn with_annotations(mut self, annotations: &[Annotation]) -> Self {
+        self.annotations.extend(annotations);
+        self
+    }
+
+    /// Metrics for the reference page.
+    #[must_use]
+    pub fn with_metrics(mut self, metrics: &[Metric]) -> Self {
+        self.metrics.extend(metrics);
+        self
+    }
+
+    /// Kubernetes permissions that it needs beyond the controllers' own.
+    #[must_use]
+    pub fn with_permissions(mut self, permissions: &[Permission]) -> Self {
+        self.permissions.extend(permissions);
+        self
+    }
+}
+
+/// Verbs on a Kubernetes resource.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Permission {
+    pub(crate) verbs: &'static [&'static str],
+    pub(crate) group: &'static str,
+    pub(crate) resource: &'static str,
+    pub(crate) namespace: &'static str,
+    pub(crate) name: &'static str,
+    pub(crate) loss: Option<&'static str>,
+}
+
+impl Permission {
+    /// In every namespace. `resource` may be of the form `nodes/status`; the core group is `""`.
+    pub const fn new(
+        verbs: &'static [&'static str],
+        group: &'static str,
+        resource: &'static str,
+    ) -> Self {
+        Self { verbs, group, resource, namespace: "", name: "", loss: None }
+    }
+
+    /// Only in one namespace and, unless `name` is empty, on one object.
+    #[must_use]
+    pub const fn on(self, namespace: &'static str, name: &'static str) -> Self {
+        Self { namespace, name, ..self }
+    }
+
+    /// Makes its absence a warning. `loss` completes "without it, ...".
+    #[must_use]
+    pub const fn optional(self, loss: &'static str) -> Self {
+        Self { loss: Some(loss), ..self }
+    }
+}

@@ -1,0 +1,141 @@
+//! What a provider is given while it connects.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use crate::client::{Fence, KubeOptions, kubeconfig};
+use crate::sync::Locked;
+use crate::{Cluster, Error, Flags, HttpBuilder, Kube, Metrics, Result};
+
+/// Four times what a Secret can hold.
+const MAX_FILE_BYTES: u64 = 4 << 20;
+
+/// The flags, environment, files and clients from which a provider builds its [`Cloud`](crate::Cloud).
+pub struct Setup {
+    pub(crate) flags: Arc<Flags>,
+    pub(crate) environment: BTreeMap<String, String>,
+    pub(crate) cluster: Cluster,
+    pub(crate) metrics: Metrics,
+    pub(crate) fence: Fence,
+    pub(crate) files: ReadFiles,
+}
+
+impl Setup {
+    /// The command line.
+    pub fn flags(&self) -> &Flags {
+        &self.flags
+    }
+
+    /// `--cluster-name`.
+    pub fn cluster_name(&self) -> &str {
+        self.flags.text("cluster-name")
+    }
+
+    /// An environment variable, unless it is unset or empty.
+    pub fn env(&self, name: &str) -> Option<&str> {
+        self.environment.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    /// Reads and parses the `--cloud-config` file; `None` without that flag. Errors name the file.
+    pub fn cloud_config<T>(&self, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+        let path = self.flags.text("cloud-config");
+        if path.is_empty() {
+            return Ok(None);
+        }
+        let text = self.read_file(path).map_err(|error| error.context("--cloud-config"))?;
+        parse(&text).map(Some).map_err(|error| error.context(format!("--cloud-config {path}")))
+    }
+
+    /// Reads a UTF-8 file of up to 4 MiB, without its byte order mark. When the file changes, appears
+    /// or vanishes, the provider is connected again.
+    pub fn read_file(&self, path: impl AsRef<Path>) -> Result<String> {
+        let text = read_text(path.as_ref());
+        self.files.0.locked().insert(path.as_ref().to_owned(), digest(&text));
+        text
+    }
+
+    /// The cluster that we run in.
+    pub fn cluster(&self) -> &Cluster {
+        &self.cluster
+    }
+
+    /// The process's metrics, which outlive a reload.
+    pub fn metrics(&self) -> &Metrics {
+        &self.metrics
+    }
+
+    /// Starts building a client for the cloud's HTTP API.
+    pub fn http(&self) -> HttpBuilder {
+        HttpBuilder::new(self.metrics.clone(), self.fence.clone())
+    }
+
+    /// For a cloud that is itself a Kubernetes cluster: a client from `--cloud-config`, read as a
+    /// kubeconfig. Its requests count as cloud calls.
+    pub async fn kube_from_cloud_config(&self) -> Result<Kube> {
+        let path = self.flags.text("cloud-config");
+        let parsed = self.cloud_config(|text| kubeconfig::parse(text, Path::new(path)))?;
+        let parsed = parsed.ok_or_else(|| {
+            Error::invalid("--cloud-config is missing; give it a kubeconfig's path")
+        })?;
+        for file in kubeconfig::certificate_files(&parsed) {
+            // Read only so that a change is noticed; the client reports one that cannot be read.
+            let _ = self.read_file(file);
+        }
+        let options =
+            KubeOptions { is_cloud: true, ..KubeOptions::new(&self.metrics, &self.fence) };
+        let client = async { Kube::new(kubeconfig::load(parsed).await?, options) };
+        client.await.map_err(|error| error.context(format!("--cloud-config {path}")))
+    }
+}
+
+/// The files that a provider read, with a digest of what each held.
+#[derive(Default)]
+pub(crate) struct ReadFiles(Mutex<BTreeMap<PathBuf, u64>>);
+
+impl ReadFiles {
+    /// A digest of what the files hold now, if that is not what was read.
+    pub fn change(&self) -> Option<u64> {
+        let files = self.0.locked();
+        let now: Vec<u64> = files.keys().map(|path| digest(&read_text(path))).collect();
+        files.values().ne(&now).then(|| hash(&now))
+    }
+
+    /// Takes what the files hold now as seen, since the next connect may stop before it reads them all.
+    pub fn acknowledge(&self) {
+        self.0.locked().iter_mut().for_each(|(path, seen)| *seen = digest(&read_text(path)));
+    }
+}
+
+fn digest(text: &Result<String>) -> u64 {
+    hash(&text.as_ref().ok())
+}
+
+pub(crate) fn hash(value: &impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let problem = |what: String| Error::invalid(format!("{} {what}", path.display()));
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|cause| {
+            problem(format!(
+                "cannot be read: {cause}; check the path, the mount and the file's mode"
+            ))
+        })?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(problem(format!(
+            "is over the limit of {} MiB; check that it is the right file",
+            MAX_FILE_BYTES >> 20
+        )));
+    }
+    let text = String::from_utf8(bytes)
+        .map_err(|_| problem("is not UTF-8 text; save it as UTF-8".into()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}

@@ -1,0 +1,223 @@
+//! The contents of a [`Store`](super::Store): what the watch and our own writes have shown so far.
+//!
+//! A write's answer and the watch's echo of it arrive in either order, so an object only ever moves
+//! to a later resource version. A relist is the exception, since etcd may have been restored.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+
+use crate::Object;
+
+/// One object's step from one state to the next.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Change<K> {
+    /// The object's [key](crate::Meta::key).
+    pub key: String,
+    /// `None` if it is new.
+    pub old: Option<Arc<K>>,
+    /// `None` if it was deleted.
+    pub new: Option<Arc<K>>,
+    /// Whether it was there before the subscriber began to listen.
+    pub is_initial: bool,
+}
+
+pub(super) struct Cache<K> {
+    pub objects: BTreeMap<String, Arc<K>>,
+    is_synced: bool,
+    /// The keys that the listing in progress has not shown yet.
+    unlisted: HashSet<String>,
+    /// The latest resource version that came from the server's own stream.
+    watched_version: u64,
+    subscribers: Vec<mpsc::UnboundedSender<Change<K>>>,
+}
+
+impl<K> Default for Cache<K> {
+    fn default() -> Self {
+        let (objects, unlisted) = (BTreeMap::new(), HashSet::new());
+        Self { objects, is_synced: false, unlisted, watched_version: 0, subscribers: Vec::new() }
+    }
+}
+
+fn version(object: &impl Object) -> Option<u64> {
+    object.meta().resource_version.parse().ok()
+}
+
+/// Where versions cannot be compared, the later arrival counts as newer.
+fn is_newer<K: Object>(object: &K, than: &K) -> bool {
+    match (version(object), version(than)) {
+        (Some(object), Some(than)) => object > than,
+        _ => true,
+    }
+}
+
+impl<K: Object> Cache<K> {
+    pub fn subscribe(&mut self) -> mpsc::UnboundedReceiver<Change<K>> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        if self.is_synced {
+            self.replay(&sender);
+        }
+        self.subscribers.push(sender);
+        receiver
+    }
+
+    pub fn begin_listing(&mut self) {
+        self.unlisted = self.objects.keys().cloned().collect();
+        self.watched_version = 0;
+    }
+
+    pub fn listed(&mut self, object: Arc<K>) {
+        let key = object.meta().key();
+        self.unlisted.remove(&key);
+        self.note_version(&object);
+        if self
+            .objects
+            .get(&key)
+            .is_none_or(|old| old.meta().resource_version != object.meta().resource_version)
+        {
+            self.set(key, Some(object));
+        }
+    }
+
+    pub fn end_listing(&mut self) {
+        for key in std::mem::take(&mut self.unlisted) {
+            self.set(key, None);
+        }
+        if !std::mem::replace(&mut self.is_synced, true) {
+            self.subscribers.iter().for_each(|subscriber| self.replay(subscriber));
+        }
+    }
+
+    pub fn watched(&mut self, object: Arc<K>) {
+        let key = object.meta().key();
+        self.note_version(&object);
+        if self.objects.get(&key).is_none_or(|old| is_newer(&*object, old)) {
+            self.set(key, Some(object));
+        }
+    }
+
+    pub fn deleted(&mut self, object: &K) {
+        let key = object.meta().key();
+        self.note_version(object);
+        if self
+            .objects
+            .get(&key)
+            .is_some_and(|old| old.meta().uid == object.meta().uid || is_newer(object, old))
+        {
+            self.set(key, None);
+        }
+    }
+
+    /// The answer to a write or direct read. An absent object that the watch has passed was deleted.
+    pub fn answered(&mut self, object: Arc<K>) {
+        let key = object.meta().key();
+        let is_news = match self.objects.get(&key) {
+            Some(old) => is_newer(&*object, old),
+            None => {
+                self.is_synced
+                    && version(&*object).is_some_and(|version| version > self.watched_version)
+            }
+        };
+        if is_news {
+            self.set(key, Some(object));
+        }
+    }
+
+    fn note_version(&mut self, object: &K) {
+        self.watched_version = self.watched_version.max(version(object).unwrap_or(0));
+    }
+
+    fn set(&mut self, key: String, new: Option<Arc<K>>) {
+        let old = match &new {
+            Some(object) => self.objects.insert(key.clone(), object.clone()),
+            None => self.objects.remove(&key),
+        };
+        if self.is_synced && (old.is_some() || new.is_some()) {
+            let change = || Change {
+                key: key.clone(),
+                old: old.clone(),
+                new: new.clone(),
+                is_initial: false,
+            };
+            self.subscribers.retain(|subscriber| subscriber.send(change()).is_ok());
+        }
+    }
+
+    fn replay(&self, subscriber: &mpsc::UnboundedSender<Change<K>>) {
+        for (key, object) in &self.objects {
+            // A subscriber that has gone is dropped at the next change.
+            let _ = subscriber.send(Change {
+                key: key.clone(),
+                old: None,
+                new: Some(object.clone()),
+                is_initial: true,
+            });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::Node;
+
+    fn node(name: &str, uid: &str, version: u32) -> Arc<Node> {
+        crate::testing::node(
+            json!({"metadata": {"name": name, "uid": uid, "resourceVersion": version.to_string()}}),
+        )
+    }
+
+    fn list(cache: &mut Cache<Node>, nodes: &[Arc<Node>]) {
+        cache.begin_listing();
+        nodes.iter().for_each(|node| cache.listed(node.clone()));
+        cache.end_listing();
+    }
+
+    fn drain(changes: &mut mpsc::UnboundedReceiver<Change<Node>>) -> Vec<String> {
+        let describe = |change: Change<Node>| {
+            format!(
+                "{}@{}",
+                change.key,
+                change.new.as_ref().map_or("gone", |node| &node.metadata.resource_version)
+            )
+        };
+        std::iter::from_fn(|| changes.try_recv().ok()).map(describe).collect()
+    }
+
+    #[test]
+    fn a_restarted_relist_still_reports_what_vanished() {
+        let mut cache = Cache::default();
+        let mut changes = cache.subscribe();
+        list(&mut cache, &[node("a", "1", 1), node("b", "2", 2)]);
+        cache.begin_listing();
+        cache.listed(node("b", "2", 2));
+        list(&mut cache, &[node("a", "1", 1), node("c", "3", 3)]);
+        assert_eq!(drain(&mut changes), ["a@1", "b@2", "c@3", "b@gone"]);
+    }
+
+    #[test]
+    fn a_write_and_its_echo_make_one_change_and_never_go_back() {
+        let mut cache = Cache::default();
+        list(&mut cache, &[node("a", "1", 1)]);
+        let mut changes = cache.subscribe();
+        cache.answered(node("a", "1", 3));
+        cache.watched(node("a", "1", 2));
+        cache.watched(node("a", "1", 3));
+        assert_eq!(drain(&mut changes), ["a@1", "a@3"]);
+    }
+
+    #[test]
+    fn a_late_answer_revives_nothing_and_a_late_deletion_spares_a_successor() {
+        let mut cache = Cache::default();
+        list(&mut cache, &[node("a", "1", 1), node("b", "2", 2)]);
+        cache.deleted(&node("a", "1", 5));
+        cache.answered(node("a", "1", 4));
+        cache.answered(node("b", "successor", 7));
+        cache.deleted(&node("b", "2", 6));
+        assert_eq!(drain(&mut cache.subscribe()), ["b@7"]);
+    }
+}

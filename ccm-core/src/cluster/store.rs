@@ -1,0 +1,299 @@
+//! A watch cache that shows our own writes at once.
+
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Duration;
+
+use futures::StreamExt;
+use kube::runtime::watcher::Event;
+use serde_json::Value;
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::cache::{Cache, Change};
+use crate::backoff::Backoff;
+use crate::sync::Locked;
+use crate::{Error, ErrorKind, Kube, Object, Patch, Result};
+
+/// The longest that one page of a listing may take.
+const PAGE_DEADLINE: Duration = Duration::from_secs(60);
+const RETRY: Backoff =
+    Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(10) };
+const RETRY_WHEN_DENIED: Backoff =
+    Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(120) };
+/// Failures further apart than this are not one streak.
+const CALM: Duration = Duration::from_secs(30);
+
+/// Which objects of a kind to watch.
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    pub(super) namespace: Option<String>,
+    pub(super) name: Option<String>,
+    is_optional: bool,
+}
+
+impl Selection {
+    /// Every one in the cluster.
+    pub fn all() -> Self {
+        Self::default()
+    }
+
+    /// Every one in a namespace.
+    pub fn namespace(namespace: impl Into<String>) -> Self {
+        Self { namespace: Some(namespace.into()), ..Self::default() }
+    }
+
+    /// Only the one of this name.
+    #[must_use]
+    pub fn named(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// Takes a 403 to mean that there are none, with one log line.
+    #[must_use]
+    pub fn optional(self) -> Self {
+        Self { is_optional: true, ..self }
+    }
+}
+
+#[derive(Clone, Default)]
+struct Standing {
+    is_synced: bool,
+    failure: Option<Error>,
+}
+
+struct Shared<K> {
+    watcher: Kube,
+    selection: Selection,
+    cache: Mutex<Cache<K>>,
+    standing: watch::Sender<Standing>,
+    task: OnceLock<Option<AbortOnDropHandle<()>>>,
+}
+
+/// The objects of one kind, kept current by a watch. The watch starts when someone first waits for
+/// it or subscribes, and ends with the last clone.
+pub struct Store<K> {
+    shared: Arc<Shared<K>>,
+    writer: Kube,
+}
+
+impl<K> Clone for Store<K> {
+    fn clone(&self) -> Self {
+        Self { shared: self.shared.clone(), writer: self.writer.clone() }
+    }
+}
+
+impl<K: Object> Store<K> {
+    /// A store that has made no request yet.
+    pub fn new(kube: &Kube, selection: Selection) -> Self {
+        let (cache, standing, task) = (Mutex::default(), watch::Sender::default(), OnceLock::new());
+        Self {
+            shared: Arc::new(Shared { watcher: kube.clone(), selection, cache, standing, task }),
+            writer: kube.clone(),
+        }
+    }
+
+    /// Waits for the first complete listing, or for an attempt at it to fail. Read nothing from the
+    /// store before this has succeeded: an empty cache looks like an empty cluster.
+    pub async fn synced(&self) -> Result<()> {
+        let standing =
+            self.wait_for(|standing| standing.is_synced || standing.failure.is_some()).await;
+        standing.failure.filter(|_| !standing.is_synced).map_or(Ok(()), Err)
+    }
+
+    /// Waits for the first complete listing, through any number of failures.
+    pub async fn ready(&self) {
+        self.wait_for(|standing| standing.is_synced).await;
+    }
+
+    /// Why the watch is failing, in which case the store may be out of date.
+    pub fn failure(&self) -> Option<Error> {
+        self.shared.standing.borrow().failure.clone()
+    }
+
+    /// The object with this [key](crate::Meta::key).
+    pub fn get(&self, key: &str) -> Option<Arc<K>> {
+        self.shared.cache.locked().objects.get(key).cloned()
+    }
+
+    /// Every object, sorted by key.
+    pub fn all(&self) -> Vec<Arc<K>> {
+        self.shared.cache.locked().objects.values().cloned().collect()
+    }
+
+    /// Every object as an initial change, once the store is synced, and then every later change.
+    /// A change is in the store, and in this channel, before the write that caused it returns.
+    pub fn changes(&self) -> mpsc::UnboundedReceiver<Change<K>> {
+        self.start();
+        self.shared.cache.locked().subscribe()
+    }
+
+    /// Reads one object from the server: see [`Kube::get`].
+    pub async fn fetch(&self, namespace: &str, name: &str) -> Result<Option<Arc<K>>> {
+        Ok(self
+            .writer
+            .get(&K::RESOURCE.path(namespace, name))
+            .await?
+            .map(|object| self.record(object)))
+    }
+
+    /// Creates an object.
+    pub async fn create(&self, namespace: &str, object: &Value) -> Result<Arc<K>> {
+        Ok(self.record(self.writer.create(&K::RESOURCE.path(namespace, ""), object).await?))
+    }
+
+    /// Replaces an object with `whole`, which must hold every field and the resource version.
+    pub async fn replace(&self, object: &K, whole: &Value) -> Result<Arc<K>> {
+        Ok(self.record(self.writer.replace(&path(object), whole).await?))
+    }
+
+    /// Patches an object. It is a [conflict](ErrorKind::Conflict) if another has taken its name.
+    pub async fn patch(&self, object: &K, patch: Patch) -> Result<Arc<K>> {
+        Ok(self.record(self.writer.patch(&path(object), &pinned(patch, object)).await?))
+    }
+
+    /// As [`patch`](Self::patch), on the `status` subresource.
+    pub async fn patch_status(&self, object: &K, patch: Patch) -> Result<Arc<K>> {
+        Ok(self.record(
+            self.writer.patch(&format!("{}/status", path(object)), &pinned(patch, object)).await?,
+        ))
+    }
+
+    /// Deletes an object: see [`Kube::delete`]. It leaves the store when the watch says so.
+    pub async fn delete(&self, object: &K) -> Result<()> {
+        self.writer.delete(&path(object), &object.meta().uid).await
+    }
+
+    /// The same cache, written to under another identity.
+    pub(crate) fn written_by(&self, writer: &Kube) -> Self {
+        Self { shared: self.shared.clone(), writer: writer.clone() }
+    }
+
+    /// Whether it has been asked for and is not synced yet.
+    pub(crate) fn is_loading(&self) -> bool {
+        self.shared.task.get().is_some() && !self.shared.standing.borrow().is_synced
+    }
+
+    /// Makes these the store's contents in place of a watch, for tests that have no API server.
+    pub(crate) fn fill(&self, objects: impl IntoIterator<Item = Arc<K>>) {
+        self.shared.task.get_or_init(|| None);
+        let mut cache = self.shared.cache.locked();
+        cache.begin_listing();
+        objects.into_iter().for_each(|object| cache.listed(object));
+        cache.end_listing();
+        self.shared.standing.send_replace(Standing { is_synced: true, failure: None });
+    }
+
+    fn record(&self, object: K) -> Arc<K> {
+        let object = Arc::new(object);
+        self.shared.cache.locked().answered(object.clone());
+        object
+    }
+
+    fn start(&self) {
+        self.shared.task.get_or_init(|| {
+            let Shared { watcher, selection, .. } = &*self.shared;
+            Some(AbortOnDropHandle::new(tokio::spawn(follow(
+                Arc::downgrade(&self.shared),
+                watcher.clone(),
+                selection.clone(),
+            ))))
+        });
+    }
+
+    async fn wait_for(&self, condition: impl FnMut(&Standing) -> bool) -> Standing {
+        self.start();
+        let mut standing = self.shared.standing.subscribe();
+        standing.wait_for(condition).await.map(|standing| standing.clone()).unwrap_or_default()
+    }
+}
+
+fn path<K: Object>(object: &K) -> String {
+    K::RESOURCE.path(&object.meta().namespace, &object.meta().name)
+}
+
+fn pinned(mut patch: Patch, object: &impl Object) -> Patch {
+    let (Patch::Merge(body) | Patch::Strategic(body)) = &mut patch;
+    body["metadata"]["uid"] = object.meta().uid.as_str().into();
+    patch
+}
+
+async fn follow<K: Object>(store: Weak<Shared<K>>, kube: Kube, selection: Selection) {
+    let mut events = super::watch::events::<K>(&kube, &selection).boxed();
+    let (mut is_listing, mut failures, mut retried_at) = (false, 0, Instant::now());
+    loop {
+        // While watching, the watcher notices a dead stream by itself; a listing has no such guard.
+        let deadline = match (is_listing, failures) {
+            (true, _) => PAGE_DEADLINE,
+            (false, 0) => Duration::MAX,
+            (false, _) => CALM,
+        };
+        let event = timeout(deadline, events.next()).await;
+        let Some(shared) = store.upgrade() else { return };
+        let error = match event {
+            Ok(Some(Ok(event))) => {
+                is_listing = matches!(event, Event::Init | Event::InitApply(_));
+                shared.apply(event);
+                continue;
+            }
+            Err(_) if !is_listing => {
+                failures = 0;
+                shared.standing.send_if_modified(|standing| standing.failure.take().is_some());
+                continue;
+            }
+            Ok(Some(Err(error))) => error,
+            Ok(None) | Err(_) => {
+                events = super::watch::events::<K>(&kube, &selection).boxed();
+                Error::transient(format!(
+                    "listing {}: no answer within {PAGE_DEADLINE:?}",
+                    K::RESOURCE.plural
+                ))
+            }
+        };
+        failures = if retried_at.elapsed() > CALM && !is_listing { 1 } else { failures + 1 };
+        shared.fail(&error);
+        drop(shared);
+        let backoff = if error.kind() == ErrorKind::Denied { RETRY_WHEN_DENIED } else { RETRY };
+        sleep(backoff.after(failures)).await;
+        retried_at = Instant::now();
+    }
+}
+
+impl<K: Object> Shared<K> {
+    fn apply(&self, event: Event<super::watch::Wire<K>>) {
+        let mut cache = self.cache.locked();
+        match event {
+            Event::Init => return cache.begin_listing(),
+            Event::InitApply(wire) => return cache.listed(wire.object),
+            Event::InitDone => cache.end_listing(),
+            Event::Apply(wire) => cache.watched(wire.object),
+            Event::Delete(wire) => cache.deleted(&wire.object),
+        }
+        self.standing.send_if_modified(|standing| {
+            !std::mem::replace(&mut standing.is_synced, true) | standing.failure.take().is_some()
+        });
+    }
+
+    fn fail(&self, error: &Error) {
+        // An expired resource version is routine: the watcher lists again.
+        if error.status() == Some(410) {
+            return;
+        }
+        let is_excused = self.selection.is_optional && error.status() == Some(403);
+        if self.standing.borrow().failure.as_ref() != Some(error) {
+            tracing::warn!(
+                "{error}; {}",
+                if is_excused { "carrying on without them" } else { "trying again" }
+            );
+        }
+        if is_excused {
+            let mut cache = self.cache.locked();
+            cache.begin_listing();
+            cache.end_listing();
+        }
+        self.standing.send_modify(|standing| {
+            standing.is_synced |= is_excused;
+            standing.failure = Some(error.clone());
+        });
+    }
+}

@@ -1,0 +1,63 @@
+//! Booleans and durations as Go spells them.
+
+use std::time::Duration;
+
+use crate::error::Clipped;
+use crate::{Error, Result};
+
+/// Go's largest duration. Staying below it keeps every later addition to an instant from overflowing.
+const LONGEST: Duration = Duration::from_nanos(i64::MAX.unsigned_abs());
+
+/// Reads what Go's `strconv.ParseBool` reads.
+pub fn parse_bool(text: &str) -> Result<bool> {
+    match text {
+        "1" | "t" | "T" | "true" | "TRUE" | "True" => Ok(true),
+        "0" | "f" | "F" | "false" | "FALSE" | "False" => Ok(false),
+        _ => Err(Error::invalid(format!(
+            "\"{}\" is not a boolean; write true or false",
+            Clipped(text, 40)
+        ))),
+    }
+}
+
+/// Reads a Go duration that is not negative.
+pub fn parse_duration(text: &str) -> Result<Duration> {
+    let parsed = text.parse::<kube::core::Duration>().ok();
+    parsed
+        .filter(|duration| text.contains(|c: char| c.is_ascii_digit()) && !duration.is_negative())
+        .map(Duration::from)
+        .filter(|duration| *duration <= LONGEST)
+        .ok_or_else(|| {
+            Error::invalid(format!(
+                "\"{}\" is not a duration; write one such as 30s or 1h30m",
+                Clipped(text, 40)
+            ))
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_read_as_in_go() {
+        for (text, millis) in
+            [("0", 0), ("1m0s", 60_000), ("1.5h", 5_400_000), ("1000µs", 1), ("+2s", 2000)]
+        {
+            assert_eq!(parse_duration(text), Ok(Duration::from_millis(millis)), "{text}");
+        }
+        for text in
+            ["", "+", "5", "1d", "-1s", "s", "1 s", "9999999999h", "99999999999999999999999h"]
+        {
+            assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn booleans_read_as_in_go() {
+        assert_eq!(
+            ["T", "0", "yes", ""].map(|text| parse_bool(text).ok()),
+            [Some(true), Some(false), None, None]
+        );
+    }
+}

@@ -1,0 +1,197 @@
+//! The one error type. Its kind picks the retry, the event and the metric label.
+
+use std::fmt::{self, Display, Write};
+use std::time::Duration;
+
+/// A result whose error is, unless stated, [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What a failure means for the next attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// It may work next time: retried soon, then less often.
+    Transient,
+    /// The other side asked for less traffic.
+    Throttled,
+    /// Credentials or permissions are wrong: retried slowly, and at once after a reload.
+    Denied,
+    /// A person must change something: retried slowly, and at once after an edit.
+    Invalid,
+    /// Someone else wrote first: retried at once, and reported only if it keeps happening.
+    Conflict,
+}
+
+impl ErrorKind {
+    pub(crate) fn label(self) -> &'static str {
+        match self {
+            Self::Transient => "transient",
+            Self::Throttled => "throttled",
+            Self::Denied => "denied",
+            Self::Invalid => "invalid",
+            Self::Conflict => "conflict",
+        }
+    }
+}
+
+/// A failure. Its text reaches logs, events and conditions, so it names the cause and the remedy
+/// and never holds a secret.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    status: Option<u16>,
+    retry_after: Option<Duration>,
+}
+
+impl Error {
+    /// An error of any kind.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), status: None, retry_after: None }
+    }
+
+    /// See [`ErrorKind::Transient`].
+    pub fn transient(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Transient, message)
+    }
+
+    /// See [`ErrorKind::Denied`].
+    pub fn denied(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Denied, message)
+    }
+
+    /// See [`ErrorKind::Invalid`].
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    /// See [`ErrorKind::Conflict`].
+    pub fn conflict(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Conflict, message)
+    }
+
+    /// An error of the kind that an HTTP status usually means, reading `HTTP 403: <message>`.
+    pub fn from_status(status: u16, message: impl Display) -> Self {
+        let kind = match status {
+            401 | 403 => ErrorKind::Denied,
+            400 | 422 => ErrorKind::Invalid,
+            409 => ErrorKind::Conflict,
+            429 => ErrorKind::Throttled,
+            _ => ErrorKind::Transient,
+        };
+        Self { status: Some(status), ..Self::new(kind, format!("HTTP {status}: {message}")) }
+    }
+
+    /// A transient error that spells out a library error's whole chain of causes.
+    pub fn from_cause(cause: &dyn std::error::Error) -> Self {
+        let mut message = cause.to_string();
+        for source in std::iter::successors(cause.source(), |source| source.source()) {
+            let text = source.to_string();
+            if !message.contains(&text) {
+                let _ = write!(message, ": {text}");
+            }
+        }
+        Self::transient(message)
+    }
+
+    /// Puts what was being done in front: `<context>: <message>`.
+    #[must_use]
+    pub fn context(self, context: impl Display) -> Self {
+        Self { message: format!("{context}: {}", self.message), ..self }
+    }
+
+    /// Puts what to do about it behind: `<message>; <remedy>`.
+    #[must_use]
+    pub fn remedy(self, remedy: impl Display) -> Self {
+        Self { message: format!("{}; {remedy}", self.message), ..self }
+    }
+
+    /// The same error as another kind, for a cloud whose status codes mislead.
+    #[must_use]
+    pub fn with_kind(self, kind: ErrorKind) -> Self {
+        Self { kind, ..self }
+    }
+
+    /// Asks that the next attempt wait at least this long.
+    #[must_use]
+    pub fn with_retry_after(self, wait: Duration) -> Self {
+        Self { retry_after: Some(wait), ..self }
+    }
+
+    /// What the failure means for the next attempt.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The HTTP status behind it, if there was one.
+    pub fn status(&self) -> Option<u16> {
+        self.status
+    }
+
+    /// The least wait before the next attempt, if one was asked for.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
+    }
+}
+
+/// Collects everything wrong with an input, so that one message reports it all.
+#[derive(Debug, Default)]
+pub struct Problems(Vec<String>);
+
+impl Problems {
+    /// Notes a problem.
+    pub fn add(&mut self, problem: impl Display) {
+        self.0.push(problem.to_string());
+    }
+
+    /// The value, or `None` with its error noted.
+    pub fn keep<T>(&mut self, result: Result<T, impl Display>) -> Option<T> {
+        result.map_err(|problem| self.add(problem)).ok()
+    }
+
+    /// An [`ErrorKind::Invalid`] error that lists the problems, if there are any.
+    pub fn finish(self) -> Result<()> {
+        if self.0.is_empty() { Ok(()) } else { Err(Error::invalid(self.0.join("; "))) }
+    }
+}
+
+/// Text from outside, cut to a number of characters so that it fits a message.
+pub(crate) struct Clipped<'a>(pub &'a str, pub usize);
+
+impl Display for Clipped<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.char_indices().nth(self.1) {
+            Some((end, _)) => write!(f, "{}...", &self.0[..end]),
+            None => f.write_str(self.0),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_status_picks_the_kind_and_shows_in_the_text() {
+        let error = Error::from_status(403, "no").context("listing").remedy("grant it");
+        assert_eq!((error.kind(), error.status()), (ErrorKind::Denied, Some(403)));
+        assert_eq!(error.to_string(), "listing: HTTP 403: no; grant it");
+        assert_eq!(Error::from_status(404, "").kind(), ErrorKind::Transient);
+    }
+
+    #[test]
+    fn problems_are_reported_together() {
+        let mut problems = Problems::default();
+        assert_eq!(problems.keep(Ok::<_, Error>(1)), Some(1));
+        assert_eq!(problems.keep(Err::<u8, _>("first")), None);
+        problems.add("second");
+        assert_eq!(problems.finish(), Err(Error::invalid("first; second")));
+    }
+
+    #[test]
+    fn clipping_respects_characters() {
+        assert_eq!(Clipped("ééé", 2).to_string(), "éé...");
+        assert_eq!(Clipped("ééé", 3).to_string(), "ééé");
+    }
+}

@@ -1,0 +1,191 @@
+//! The flags that every binary takes, apart from those of the HTTPS server.
+
+use super::Flag;
+
+pub(crate) const CLOUD: &[Flag] = &[
+    Flag::text("cloud-config", "", "Path of the cloud's configuration; reloaded when it changes"),
+    Flag::text(
+        "cluster-name",
+        "kubernetes",
+        "Name of this cluster, unique among those that share the cloud",
+    ),
+    Flag::text("cloud-provider", "", "Name of the provider; if given, it must be this binary's")
+        .advanced(),
+    Flag::boolean("allow-untagged-cloud", "false", "Run although the provider has no cluster ID")
+        .advanced(),
+];
+
+pub(crate) const KUBERNETES: &[Flag] = &[
+    Flag::text(
+        "kubeconfig",
+        "",
+        "Path of a kubeconfig; without one, the pod's service account is used",
+    ),
+    Flag::text("master", "", "URL of the API server; overrides the kubeconfig's").advanced(),
+    Flag::number(
+        "kube-api-qps",
+        "0",
+        "Requests a second to the API server for each client; 0 for no limit",
+    )
+    .advanced(),
+    Flag::integer("kube-api-burst", "30", "Requests allowed at once above --kube-api-qps")
+        .advanced(),
+    Flag::boolean(
+        "use-service-account-credentials",
+        "false",
+        "Give each controller its own service account",
+    )
+    .advanced(),
+];
+
+pub(crate) const CONTROLLERS: &[Flag] = &[
+    Flag::list(
+        "controllers",
+        "*",
+        "Controllers to run: * for all, a name to add one, -name to drop one",
+    ),
+    Flag::text("load-balancer-class", "", "Also serve Services with this loadBalancerClass"),
+    Flag::boolean(
+        "ignore-classless-services",
+        "false",
+        "Leave Services with no loadBalancerClass alone",
+    ),
+    Flag::duration(
+        "drift-check-period",
+        "10m",
+        "How often each load balancer is checked; 0 for never",
+    ),
+    Flag::boolean("refresh-node-labels", "false", "Keep type, zone and region labels current"),
+    Flag::boolean(
+        "taint-out-of-service",
+        "false",
+        "Give the out-of-service taint to Nodes of stopped machines",
+    ),
+    Flag::duration(
+        "node-status-update-frequency",
+        "5m",
+        "How often Node addresses are read from the cloud",
+    )
+    .advanced(),
+    Flag::duration(
+        "node-monitor-period",
+        "5s",
+        "First pause between checks of a Node that is not Ready",
+    )
+    .advanced(),
+    Flag::integer("concurrent-service-syncs", "64", "Services worked on at once").advanced(),
+    Flag::integer("concurrent-node-syncs", "32", "Nodes worked on at once").advanced(),
+    Flag::integer(
+        "concurrent-node-status-updates",
+        "0",
+        "Of those, periodic refreshes; 0 for most of them",
+    )
+    .advanced(),
+    Flag::boolean(
+        "configure-cloud-routes",
+        "true",
+        "Keep the cloud's routes in step, if it has any",
+    )
+    .advanced(),
+    Flag::text(
+        "cluster-cidr",
+        "",
+        "The pod network whose routes are ours: one CIDR, or one of each family",
+    )
+    .advanced(),
+    Flag::duration("route-reconciliation-period", "10s", "How often routes are checked").advanced(),
+    Flag::list(
+        "feature-gates",
+        "",
+        "Name=bool pairs; only the gate for watch-based routes has an effect",
+    )
+    .advanced(),
+];
+
+pub(crate) const ELECTION: &[Flag] = &[
+    Flag::boolean("leader-elect", "true", "Hold a Lease, so that one replica acts at a time"),
+    Flag::duration(
+        "leader-elect-lease-duration",
+        "15s",
+        "How long a standby waits for a silent leader",
+    )
+    .advanced(),
+    Flag::duration(
+        "leader-elect-renew-deadline",
+        "10s",
+        "How long the leader acts without renewing",
+    )
+    .advanced(),
+    Flag::duration("leader-elect-retry-period", "2s", "Pause between attempts on the Lease")
+        .advanced(),
+    Flag::text("leader-elect-resource-name", "cloud-controller-manager", "Name of the Lease")
+        .advanced(),
+    Flag::text("leader-elect-resource-namespace", "kube-system", "Namespace of the Lease")
+        .advanced(),
+    Flag::text("leader-elect-resource-lock", "leases", "Kind of lock; only leases exists")
+        .advanced(),
+];
+
+pub(crate) const OUTPUT: &[Flag] = &[
+    Flag::integer("v", "0", "Log detail: 3 adds debug lines, 5 adds every request").short('v'),
+    Flag::text("logging-format", "text", "Log format: text or json"),
+    Flag::text("output", "table", "Format of check, plan and instances: table or json").short('o'),
+    Flag::boolean("help", "false", "Show the everyday flags").short('h'),
+    Flag::boolean("help-all", "false", "Show every flag"),
+    Flag::boolean("version", "false", "Show the version"),
+];
+
+const fn ignored_text(name: &'static str) -> Flag {
+    Flag::text(name, "", "").ignored()
+}
+
+const fn ignored_boolean(name: &'static str) -> Flag {
+    Flag::boolean(name, "false", "").ignored()
+}
+
+const fn ignored_duration(name: &'static str) -> Flag {
+    Flag::duration(name, "0", "").ignored()
+}
+
+/// What Go controllers accept and we have no use for.
+pub(crate) const IGNORED: &[Flag] = &[
+    ignored_text("vmodule"),
+    ignored_duration("log-flush-frequency"),
+    ignored_boolean("log-text-split-stream"),
+    ignored_boolean("log-json-split-stream"),
+    ignored_text("log-text-info-buffer-size"),
+    ignored_text("log-json-info-buffer-size"),
+    ignored_duration("min-resync-period"),
+    ignored_duration("controller-start-interval"),
+    ignored_duration("node-sync-period"),
+    ignored_text("kube-api-content-type"),
+    ignored_boolean("allocate-node-cidrs"),
+    ignored_text("cidr-allocator-type"),
+    ignored_text("external-cloud-volume-plugin"),
+    ignored_boolean("profiling"),
+    ignored_boolean("contention-profiling"),
+    ignored_boolean("enable-leader-migration"),
+    ignored_text("leader-migration-config"),
+    ignored_text("webhooks"),
+    ignored_text("webhook-bind-address"),
+    Flag::integer("webhook-secure-port", "0", "").ignored(),
+    ignored_text("webhook-cert-dir"),
+    ignored_text("webhook-tls-cert-file"),
+    ignored_text("webhook-tls-private-key-file"),
+    ignored_text("webhook-tls-min-version"),
+    ignored_text("webhook-tls-sni-cert-key"),
+    ignored_text("webhook-tls-cipher-suites"),
+    ignored_text("webhook-tls-curve-preferences"),
+    ignored_boolean("webhook-disable-http2-serving"),
+    ignored_boolean("logtostderr"),
+    ignored_boolean("alsologtostderr"),
+    ignored_boolean("add-dir-header"),
+    ignored_boolean("one-output"),
+    ignored_boolean("skip-headers"),
+    ignored_boolean("skip-log-headers"),
+    ignored_text("log-dir"),
+    ignored_text("log-file"),
+    ignored_text("log-file-max-size"),
+    ignored_text("log-backtrace-at"),
+    ignored_text("stderrthreshold"),
+];

@@ -1,0 +1,234 @@
+//! Runs a provider with no Kubernetes, for its own tests.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::time::{Instant, sleep};
+
+use crate::client::{Fence, KubeOptions};
+use crate::cloud::load_balancers::{AnyChange, AnyLoadBalancers};
+use crate::cloud::plan::Action;
+use crate::cluster::Claim;
+use crate::{
+    Cloud, Cluster, Error, Freshness, Instance, Kube, Metrics, Node, Notice, Orphan, Outcome, Plan,
+    Presence, Provider, Request, Result, Service, ServiceHandle, Setup,
+};
+
+/// A Node from its JSON.
+///
+/// # Panics
+///
+/// If the JSON is not a Node's.
+pub fn node(json: Value) -> Arc<Node> {
+    Arc::new(serde_json::from_value(json).expect("the JSON of a Node"))
+}
+
+/// A Service from its JSON.
+///
+/// # Panics
+///
+/// If the JSON is not a Service's.
+pub fn service(json: Value) -> Service {
+    serde_json::from_value(json).expect("the JSON of a Service")
+}
+
+/// What one or more rounds of planning and applying did.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Report {
+    /// The steps of every round.
+    pub steps: Vec<String>,
+    /// The notices of every round, without repeats.
+    pub notices: Vec<Notice>,
+    /// How the last round ended.
+    pub outcome: Result<Outcome>,
+}
+
+/// A connected provider, called as the controllers call it. Its cluster has no API server: the
+/// stores hold what [`set_cluster`](Self::set_cluster) put there, and edits of a Service stay local.
+pub struct Harness {
+    cloud: Cloud,
+    setup: Setup,
+}
+
+impl Harness {
+    /// Connects with these flags, and with this environment in place of the process's.
+    pub async fn connect(
+        provider: &impl Provider,
+        arguments: &[impl AsRef<str>],
+        env: &[(&str, &str)],
+    ) -> Result<Self> {
+        crate::client::install_crypto();
+        let (flags, _) = crate::flags::parser::parse(
+            &crate::flags::sections(&provider.profile(), &[])?,
+            arguments,
+        )?;
+        let (metrics, fence) = (Metrics::default(), Fence::opened());
+        let kube = Kube::unavailable(
+            Error::transient("this test has no API server"),
+            KubeOptions::new(&metrics, &fence),
+        );
+        let cluster = Cluster::new(kube, Claim::from_flags(&flags));
+        let environment =
+            env.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect();
+        let setup = Setup {
+            flags: Arc::new(flags),
+            environment,
+            cluster,
+            metrics,
+            fence,
+            files: Default::default(),
+        };
+        let harness = Self { cloud: provider.connect(&setup).await?, setup };
+        harness.set_cluster(&[], &[]);
+        Ok(harness)
+    }
+
+    /// What the provider built.
+    pub fn cloud(&self) -> &Cloud {
+        &self.cloud
+    }
+
+    /// The words that it gave to [`Cloud::with_scope`].
+    pub fn scope(&self) -> &str {
+        &self.cloud.scope
+    }
+
+    /// What the provider was given, with its metrics and cluster.
+    pub fn setup(&self) -> &Setup {
+        &self.setup
+    }
+
+    /// Replaces the contents of the cluster's stores. An object counts as changed when its resource
+    /// version has.
+    pub fn set_cluster(&self, nodes: &[Arc<Node>], services: &[Service]) {
+        self.setup.cluster.nodes().fill(nodes.iter().cloned());
+        self.setup.cluster.services().fill(services.iter().cloned().map(Arc::new));
+    }
+
+    /// Starts the provider's background tasks, which run until the result is dropped.
+    pub fn start_tasks(&self) -> impl Drop + use<> {
+        self.cloud.take_tasks().into_iter().collect::<tokio::task::JoinSet<()>>()
+    }
+
+    /// A look-up that accepts no listing begun before now.
+    pub async fn lookup(&self, node: &Node) -> Result<Presence> {
+        self.instances()?.lookup(node, Freshness::Since(Instant::now())).await
+    }
+
+    /// The look-up that precedes a Node's deletion.
+    pub async fn lookup_directly(&self, node: &Node) -> Result<Presence> {
+        self.instances()?.lookup(node, Freshness::Direct).await
+    }
+
+    /// Every machine.
+    pub async fn list(&self) -> Result<Vec<Instance>> {
+        self.instances()?.list().await
+    }
+
+    /// The steps that `plan` would print.
+    pub async fn plan(&self, service: &Service, nodes: &[Arc<Node>]) -> Result<Vec<String>> {
+        let plan = self.make_plan(service, Some(nodes)).await?;
+        plan.refusal.map_or(Ok(plan.steps), Err)
+    }
+
+    /// One round of planning and applying. The Service gets the provider's edits and its new status.
+    pub async fn ensure_once(&self, service: &mut Service, nodes: &[Arc<Node>]) -> Report {
+        self.run(service, Some(nodes), 1).await
+    }
+
+    /// Up to 500 rounds, at most 20 ms apart, until the outcome is no longer pending.
+    pub async fn ensure(&self, service: &mut Service, nodes: &[Arc<Node>]) -> Report {
+        self.run(service, Some(nodes), 500).await
+    }
+
+    /// As [`ensure_once`](Self::ensure_once), for a deletion.
+    pub async fn delete_once(&self, service: &mut Service) -> Report {
+        self.run(service, None, 1).await
+    }
+
+    /// As [`ensure`](Self::ensure), for a deletion.
+    pub async fn delete(&self, service: &mut Service) -> Report {
+        self.run(service, None, 500).await
+    }
+
+    /// The orphans of a cluster that has these Services.
+    pub async fn orphans(&self, services: &[Service]) -> Result<Vec<Orphan>> {
+        self.load_balancers()?
+            .orphans(&services.iter().cloned().map(Arc::new).collect::<Vec<_>>())
+            .await
+    }
+
+    async fn run(
+        &self,
+        service: &mut Service,
+        nodes: Option<&[Arc<Node>]>,
+        rounds: usize,
+    ) -> Report {
+        let mut report =
+            Report { steps: Vec::new(), notices: Vec::new(), outcome: Ok(Outcome::Removed) };
+        for _ in 0..rounds {
+            report.outcome = self.round(service, nodes, &mut report).await;
+            match &report.outcome {
+                Ok(Outcome::Pending { check_in, .. }) if rounds > 1 => {
+                    sleep(Duration::from_millis(20).min(*check_in)).await
+                }
+                _ => break,
+            }
+        }
+        report
+    }
+
+    async fn round(
+        &self,
+        service: &mut Service,
+        nodes: Option<&[Arc<Node>]>,
+        report: &mut Report,
+    ) -> Result<Outcome> {
+        let plan = self.make_plan(service, nodes).await?;
+        report.steps.extend(plan.steps);
+        let news: Vec<Notice> =
+            plan.notices.into_iter().filter(|notice| !report.notices.contains(notice)).collect();
+        report.notices.extend(news);
+        let mut handle = ServiceHandle { service: service.clone(), store: None };
+        let outcome = match plan.action {
+            Action::Settled(outcome) => Ok(outcome),
+            Action::Change(change) => self.load_balancers()?.apply(&mut handle, change).await,
+        };
+        *service = handle.service;
+        match outcome.as_ref().map_err(Clone::clone)? {
+            Outcome::Ready(ingress) => service.status.load_balancer.ingress.clone_from(ingress),
+            Outcome::Removed => service.status.load_balancer.ingress.clear(),
+            _ => {}
+        }
+        plan.refusal.map_or(outcome, Err)
+    }
+
+    async fn make_plan(
+        &self,
+        service: &Service,
+        nodes: Option<&[Arc<Node>]>,
+    ) -> Result<Plan<AnyChange>> {
+        let (load_balancers, since) = (self.load_balancers()?, Instant::now());
+        let Some(nodes) = nodes else {
+            return load_balancers.plan_delete(&Request { service, members: &[], since }).await;
+        };
+        let mut nodes = nodes.to_vec();
+        nodes.sort_by(|a, b| a.name().cmp(b.name()));
+        let members =
+            crate::controllers::service::members::choose(load_balancers, service, || nodes)?;
+        load_balancers.plan_ensure(&Request { service, members: &members, since }).await
+    }
+
+    fn instances(&self) -> Result<&dyn crate::Instances> {
+        self.cloud.instances().ok_or_else(|| Error::invalid("the cloud has no instances"))
+    }
+
+    fn load_balancers(&self) -> Result<&dyn AnyLoadBalancers> {
+        self.cloud
+            .load_balancers
+            .as_deref()
+            .ok_or_else(|| Error::invalid("the cloud has no load balancers"))
+    }
+}
