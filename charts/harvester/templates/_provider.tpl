@@ -18,10 +18,10 @@ args:
 {{- if .Values.loadBalancers.enabled }}
 clusterRules:
   # An annotation on the Service hands its address to kube-vip.
-  - { apiGroups: [""], resources: [services], verbs: [get, patch] }
+  - { apiGroups: [""], resources: [services], verbs: [patch] }
 {{- end }}
 systemRules:
   # The ConfigMap that says which interface is on which network.
   - { apiGroups: [""], resources: [configmaps], verbs: [create] }
-  - { apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, update], resourceNames: [harvester-nad-mapping] }
+  - { apiGroups: [""], resources: [configmaps], verbs: [list, watch, update], resourceNames: [harvester-nad-mapping] }
 {{- end }}

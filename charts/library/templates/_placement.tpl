@@ -35,7 +35,7 @@ rollingUpdate:
 nodeAffinity:
   # Preferred, because a cluster with a hosted control plane has no such Node.
   preferredDuringSchedulingIgnoredDuringExecution:
-    {{- range list "control-plane" "controlplane" "master" }}
+    {{- range list "control-plane" "controlplane" }}
     - weight: 100
       preference:
         matchExpressions:

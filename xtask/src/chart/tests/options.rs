@@ -1,0 +1,86 @@
+//! The shared options, and what each one renders.
+
+use super::*;
+
+#[tokio::test]
+async fn options_become_flags() {
+    let values = json!({
+        "nodes": {"refreshLabels": true, "taintOutOfService": true},
+        "loadBalancers": {"class": "example.com/lb", "ignoreClassless": true, "driftCheckPeriod": "1h30m"},
+        "metrics": {"plainPort": 9100},
+        "logging": {"format": "json", "verbosity": 4},
+    });
+    let release = Release::of("darvaza", &values).await;
+    let flags = "--refresh-node-labels --taint-out-of-service --load-balancer-class=example.com/lb \
+        --ignore-classless-services --drift-check-period=1h30m --metrics-address=:9100 --logging-format=json --v=4";
+    for flag in flags.split(' ') {
+        assert!(release.has_arg(flag), "{flag}");
+    }
+}
+
+#[tokio::test]
+async fn a_controller_that_is_off_loses_its_rights() {
+    let off = json!({"enabled": false});
+    let release = Release::of("darvaza", &json!({"nodes": off})).await;
+    assert!(release.has_arg("--controllers=service-lb-controller"));
+    assert!(!release.grants("delete", "nodes") && !release.grants("patch", "nodes/status"));
+
+    let release = Release::of("harvester", &json!({"loadBalancers": off})).await;
+    assert!(release.has_arg("--controllers=*,-service-lb-controller"));
+    assert!(!release.grants("patch", "services") && !release.grants("patch", "services/status"));
+    assert!(release.find("DaemonSet").is_none());
+}
+
+#[tokio::test]
+async fn values_stay_text() {
+    let note = json!({"note": HOSTILE});
+    let values = json!({
+        "clusterName": HOSTILE,
+        "loadBalancers": {"class": HOSTILE},
+        "harvester": {"managementNetwork": HOSTILE},
+        "extraArgs": [HOSTILE],
+        "extraEnv": [{"name": "NOTE", "value": HOSTILE}],
+        "podAnnotations": note,
+        "podLabels": {"number": "1e3", "app.kubernetes.io/name": "other"},
+        "serviceAccount": {"annotations": note},
+        "kube-vip": {"enabled": false},
+    });
+    let release = Release::of("harvester", &values).await;
+    assert!(release.find("Evil").is_none());
+    for flag in ["cluster-name", "load-balancer-class", "management-network"] {
+        // Kubernetes turns `$$` back into `$`.
+        assert!(release.has_arg(&format!("--{flag}={}", HOSTILE.replace('$', "$$"))), "{flag}");
+    }
+    assert!(release.has_arg(HOSTILE));
+    assert_eq!(release.env("NOTE"), Some(HOSTILE));
+    assert_eq!(release.object("ServiceAccount")["metadata"]["annotations"], note);
+    let pod = &release.object("Deployment")["spec"]["template"]["metadata"];
+    assert_eq!(pod["annotations"], note);
+    assert_eq!(pod["labels"]["number"], "1e3");
+    assert_eq!(pod["labels"]["app.kubernetes.io/name"], "harvester-cloud-provider");
+}
+
+#[tokio::test]
+async fn monitoring_is_optional_and_reads_only_documented_metrics() {
+    let optional =
+        ["PodDisruptionBudget", "Service", "ServiceMonitor", "PrometheusRule", "ConfigMap"];
+    let bare = Release::of("darvaza", &json!({})).await;
+    assert!(optional.iter().all(|kind| bare.find(kind).is_none()));
+
+    let release = Release::of("darvaza", &everything("darvaza")).await;
+    assert!(optional.iter().all(|kind| release.find(kind).is_some()));
+    let dashboard = text(&release.object("ConfigMap")["data"]["ccm-darvaza.json"]);
+    let dashboard: Value = serde_json::from_str(dashboard).unwrap();
+    let panels = items(&dashboard["panels"]).iter().map(|panel| &panel["targets"][0]);
+    let alerts = items(&release.object("PrometheusRule")["spec"]["groups"][0]["rules"]);
+    let queries: Vec<_> = panels.chain(alerts).map(|query| text(&query["expr"])).collect();
+    assert!(queries.len() > alerts.len() && !alerts.is_empty());
+
+    let documented = std::fs::read_to_string(crate::root().join("docs/options.md")).unwrap();
+    for query in queries {
+        let (before, _) =
+            query.split_once(r#"{job="ccm-darvaza-metrics",namespace="kube-system""#).expect(query);
+        let metric = before.rsplit('(').next().unwrap().trim_end_matches("_bucket");
+        assert!(documented.contains(&format!("`{metric}`")), "{metric} is not in docs/options.md");
+    }
+}

@@ -1,0 +1,195 @@
+//! A chart's values, read from their one source and written as defaults, as a schema and as a reference page.
+
+use std::fmt::Write;
+use std::fs;
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::folder;
+
+/// One value. `charts/library/values.source.yaml` explains the fields.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    key: String,
+    #[serde(default)]
+    help: String,
+    default: Option<Value>,
+    #[serde(default)]
+    schema: Map<String, Value>,
+    #[serde(default)]
+    required: bool,
+}
+
+/// Values under their shared prefixes, in the order in which they were written.
+enum Tree {
+    Value(Entry),
+    Group(Vec<(String, Tree)>),
+}
+
+/// Every value of one chart.
+pub struct Values {
+    provider: String,
+    members: Vec<(String, Tree)>,
+}
+
+impl Values {
+    /// Reads the provider's own values, which come first, and the shared ones.
+    pub fn of(provider: &str) -> Result<Self> {
+        let mut shared = read("library")?;
+        let mut entries = Vec::new();
+        for own in read(provider)? {
+            match shared.iter_mut().find(|entry| entry.key == own.key) {
+                Some(entry) => entry.default = own.default,
+                None => entries.push(own),
+            }
+        }
+        entries.append(&mut shared);
+        Ok(Self { provider: provider.to_owned(), members: group(entries, 0) })
+    }
+
+    /// The text of `values.yaml`.
+    pub fn defaults(&self) -> Result<String> {
+        let mut text = "# Written by `cargo xtask docs` from values.source.yaml.\n".to_owned();
+        for (name, tree) in &self.members {
+            write!(text, "\n{}", tree.defaults(name)?)?;
+        }
+        Ok(text)
+    }
+
+    /// The text of `values.schema.json`.
+    pub fn schema(&self) -> Result<String> {
+        let mut schema = group_schema(&self.members, false);
+        schema["$schema"] = json!("http://json-schema.org/draft-07/schema#");
+        schema["$comment"] = json!("Written by `cargo xtask docs` from values.source.yaml.");
+        // Helm adds these two by itself.
+        for name in ["ccm-library", "global"] {
+            schema["properties"][name]["type"] = json!("object");
+        }
+        Ok(serde_json::to_string_pretty(&schema)? + "\n")
+    }
+
+    /// The reference page, in Markdown.
+    pub fn reference(&self) -> String {
+        let rows: String = self.members.iter().map(|(_, tree)| tree.rows()).collect();
+        format!(
+            "# Values of `charts/{}`\n\nA wrong or unknown value stops the installation. \
+             [Installing](../install.md) shows them in use.\n\n\
+             | Value | Default | Meaning |\n| --- | --- | --- |\n{rows}",
+            self.provider
+        )
+    }
+}
+
+fn read(chart: &str) -> Result<Vec<Entry>> {
+    let path = folder(chart).join("values.source.yaml");
+    let context = || format!("reading {}", path.display());
+    serde_saphyr::from_str(&fs::read_to_string(&path).with_context(context)?).with_context(context)
+}
+
+/// Groups entries by the part of their key at `depth`.
+fn group(mut entries: Vec<Entry>, depth: usize) -> Vec<(String, Tree)> {
+    let part = |entry: &Entry, depth| entry.key.split('.').nth(depth).map(str::to_owned);
+    let mut members = Vec::new();
+    while let Some(name) = entries.first().and_then(|first| part(first, depth)) {
+        let mut inside: Vec<_> =
+            entries.extract_if(.., |entry| part(entry, depth).as_ref() == Some(&name)).collect();
+        let is_value = part(&inside[0], depth + 1).is_none();
+        members.push((
+            name,
+            if is_value {
+                Tree::Value(inside.remove(0))
+            } else {
+                Tree::Group(group(inside, depth + 1))
+            },
+        ));
+    }
+    members
+}
+
+/// An `open` group also takes keys that are not listed.
+fn group_schema(members: &[(String, Tree)], open: bool) -> Value {
+    let mut schema = json!({ "type": "object", "additionalProperties": open });
+    let mut required = Vec::new();
+    for (name, tree) in members {
+        schema["properties"][name] = match tree {
+            // `global` belongs to every chart of a release, and to whoever installs it.
+            Tree::Group(members) => group_schema(members, open || name == "global"),
+            Tree::Value(entry) => {
+                required.extend(entry.required.then_some(name));
+                entry.schema()
+            }
+        };
+    }
+    if !required.is_empty() {
+        schema["if"] = json!({ "minProperties": 1 });
+        schema["then"] = json!({ "required": required });
+    }
+    schema
+}
+
+impl Entry {
+    fn schema(&self) -> Value {
+        let kind = match self.default {
+            Some(Value::Bool(_)) => "boolean",
+            Some(Value::Number(_)) => "integer",
+            Some(Value::Array(_)) => "array",
+            Some(Value::Object(_)) => "object",
+            _ => "string",
+        };
+        let mut schema = self.schema.clone();
+        schema.entry("type").or_insert(json!(kind));
+        schema.insert("description".into(), json!(self.help));
+        schema.into()
+    }
+}
+
+impl Tree {
+    fn has_default(&self) -> bool {
+        match self {
+            Self::Value(entry) => entry.default.is_some(),
+            Self::Group(members) => members.iter().any(|(_, tree)| tree.has_default()),
+        }
+    }
+
+    fn defaults(&self, name: &str) -> Result<String> {
+        let indent =
+            |text: &str| text.lines().map(|line| format!("  {line}\n")).collect::<String>();
+        Ok(match self {
+            Self::Value(Entry { help, default, .. }) => match default {
+                None => format!("# {help}\n# {name}:\n"),
+                Some(Value::Object(map)) if !map.is_empty() => {
+                    format!("# {help}\n{name}:\n{}", indent(&serde_saphyr::to_string(map)?))
+                }
+                Some(default) => format!("# {help}\n{name}: {default}\n"),
+            },
+            Self::Group(members) => {
+                let inside = members
+                    .iter()
+                    .map(|(name, tree)| tree.defaults(name))
+                    .collect::<Result<String>>()?;
+                format!(
+                    "{name}:{}\n{}",
+                    if self.has_default() { "" } else { " {}" },
+                    indent(&inside)
+                )
+            }
+        })
+    }
+
+    fn rows(&self) -> String {
+        match self {
+            Self::Group(members) => members.iter().map(|(_, tree)| tree.rows()).collect(),
+            Self::Value(entry) => {
+                let default = match &entry.default {
+                    Some(default) => format!("`{}`", default.to_string().replace(",\"", ", \"")),
+                    None if entry.required => "required with its group".to_owned(),
+                    None => "unset".to_owned(),
+                };
+                format!("| `{}` | {default} | {} |\n", entry.key, entry.help)
+            }
+        }
+    }
+}

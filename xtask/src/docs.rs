@@ -1,0 +1,78 @@
+//! `cargo xtask docs`: the files that are written from another source, and whether they are current.
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+
+use crate::cargo::{self, Profile};
+use crate::chart::Values;
+use crate::provider::Provider;
+
+/// Writes the reference pages, and each chart's values.yaml and schema
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Write nothing, and fail if a file is out of date
+    #[arg(long)]
+    check: bool,
+    /// Only the charts' files, which need no build
+    #[arg(long)]
+    charts: bool,
+}
+
+/// A path in the repository, and what it should hold.
+type Generated = (String, String);
+
+pub fn run(args: &Args) -> Result<()> {
+    let mut files = Vec::new();
+    for provider in Provider::value_variants() {
+        files.extend(chart_files(provider.name())?);
+    }
+    if !args.charts {
+        files.extend(option_pages()?);
+    }
+    files.retain(|(path, text)| {
+        !fs::read_to_string(crate::root().join(path)).is_ok_and(|old| old == *text)
+    });
+    let stale: Vec<_> = files.iter().map(|(path, _)| path.as_str()).collect();
+    ensure!(
+        !args.check || stale.is_empty(),
+        "run `cargo xtask docs`; out of date: {}",
+        stale.join(", ")
+    );
+    for (path, text) in &files {
+        fs::write(crate::root().join(path), text).with_context(|| format!("writing {path}"))?;
+        println!("Wrote {path}");
+    }
+    Ok(())
+}
+
+fn chart_files(provider: &str) -> Result<[Generated; 3]> {
+    let values = Values::of(provider)?;
+    Ok([
+        (format!("charts/{provider}/values.yaml"), values.defaults()?),
+        (format!("charts/{provider}/values.schema.json"), values.schema()?),
+        (format!("docs/{provider}/values.md"), page(&values.reference())),
+    ])
+}
+
+/// Each binary describes its own flags, annotations and metrics, and any of them what all share.
+fn option_pages() -> Result<Vec<Generated>> {
+    let reference = |provider: Provider, flags: &[&str]| {
+        let binary = cargo::build(&provider.binary_name(), Profile::Debug)?;
+        let output = Command::new(binary).arg("reference").args(flags).output()?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        Ok(page(&String::from_utf8(output.stdout)?))
+    };
+    let mut pages =
+        vec![("docs/options.md".to_owned(), reference(Provider::Darvaza, &["--common"])?)];
+    for provider in Provider::value_variants() {
+        pages.push((format!("docs/{}/options.md", provider.name()), reference(*provider, &[])?));
+    }
+    Ok(pages)
+}
+
+fn page(markdown: &str) -> String {
+    format!("<!-- Written by `cargo xtask docs`. -->\n\n{}\n", markdown.trim())
+}

@@ -1,0 +1,88 @@
+//! The one program in an image: building it, and making sure that it needs nothing beside it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+use crate::provider::Provider;
+
+/// A statically linked Linux program.
+pub struct Binary {
+    pub bytes: Vec<u8>,
+    /// In OCI's words, such as `arm64`.
+    pub architecture: &'static str,
+}
+
+impl Binary {
+    pub fn read(path: &Path) -> Result<Self> {
+        let inspect = || Self::new(fs::read(path)?);
+        inspect().with_context(|| format!("cannot pack {}", path.display()))
+    }
+
+    pub fn new(bytes: Vec<u8>) -> Result<Self> {
+        const INTERPRETER: usize = 3;
+        let number = |at: usize, size: usize| {
+            let field = bytes.get(at..).and_then(|rest| rest.get(..size));
+            let field = field.context("the file is cut short")?;
+            anyhow::Ok(field.iter().rev().fold(0, |sum, byte| sum << 8 | usize::from(*byte)))
+        };
+        // Where an ELF header keeps the start of the segment table, and the size of an entry.
+        let (table, layout) = match bytes.as_slice() {
+            [0x7f, b'E', b'L', b'F', 1, 1, ..] => (number(0x1c, 4)?, 0x2a),
+            [0x7f, b'E', b'L', b'F', 2, 1, ..] => (number(0x20, 8)?, 0x36),
+            _ => bail!("it is not a little-endian Linux program; pass a Linux --target"),
+        };
+        for segment in 0..number(layout + 2, 2)? {
+            ensure!(
+                number(table.saturating_add(segment * number(layout, 2)?), 4)? != INTERPRETER,
+                "it needs shared libraries, and an image has none; link it with -C target-feature=+crt-static"
+            );
+        }
+        let architecture = match number(0x12, 2)? {
+            3 => "386",
+            21 => "ppc64le",
+            40 => "arm",
+            62 => "amd64",
+            183 => "arm64",
+            243 => "riscv64",
+            other => bail!("its ELF machine type, {other}, is not one that Kubernetes runs on"),
+        };
+        Ok(Self { bytes, architecture })
+    }
+}
+
+/// Builds a provider's static binary.
+pub fn compile(provider: Provider, target: Option<&str>) -> Result<PathBuf> {
+    let mut cargo = crate::cargo();
+    cargo.args(["rustc", "--release", "--locked", "--message-format=json-render-diagnostics"]);
+    cargo.args([
+        "--package",
+        &format!("provider-{}", provider.name()),
+        "--bin",
+        &provider.binary_name(),
+    ]);
+    cargo.args(target.map(|target| format!("--target={target}")));
+    // Given to the last link only, so the dependencies of an ordinary release build are reused.
+    cargo.args(["--", "-C", "target-feature=+crt-static"]);
+    let output = cargo.stderr(Stdio::inherit()).output().context("cannot start cargo")?;
+    match target {
+        _ if output.status.success() => {}
+        None => bail!("the build failed"),
+        Some(target) => bail!(
+            "the build failed. It needs `rustup target add {target}`, and a C compiler and linker for that target"
+        ),
+    }
+    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
+    let built = messages.flatten().find_map(|line| line["executable"].as_str().map(PathBuf::from));
+    built.context("cargo named no executable")
+}
+
+/// The commit that is checked out, unless the source came without its history.
+pub fn revision() -> Option<String> {
+    let mut git = Command::new("git");
+    let output = git.current_dir(crate::root()).args(["rev-parse", "HEAD"]).output().ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}
