@@ -11,6 +11,8 @@ mod flags;
 mod health;
 mod metrics;
 mod object;
+mod queue;
+mod serving;
 mod sync;
 pub mod testing;
 

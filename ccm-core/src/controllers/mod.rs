@@ -1,6 +1,7 @@
 //! The controllers, and the interface that built-in and added ones share.
 
 mod context;
+pub(crate) mod route;
 pub(crate) mod service {
     pub(crate) mod members;
 }

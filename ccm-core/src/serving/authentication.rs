@@ -1,0 +1,145 @@
+//! Who is calling: the owner of a client certificate or of a bearer token, or nobody.
+//!
+//! Front-proxy headers are never believed.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use http::HeaderMap;
+use http::header::AUTHORIZATION;
+use rustls::pki_types::CertificateDer;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::cache::Cache;
+use super::client_ca::ClientCa;
+use super::delegate::{self, Reviews};
+use crate::{Metrics, Result};
+
+const AUTHENTICATED: &str = "system:authenticated";
+
+#[derive(Clone, Debug)]
+pub(super) struct Options {
+    pub(super) kubeconfig: String,
+    pub(super) client_ca_file: Option<PathBuf>,
+    pub(super) skip_lookup: bool,
+    pub(super) tolerate_lookup_failure: bool,
+    pub(super) token_ttl: Duration,
+}
+
+/// Read from a TokenReview and written into a SubjectAccessReview, which name the first field differently.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq)]
+#[serde(default)]
+pub(super) struct User {
+    #[serde(rename(deserialize = "username", serialize = "user"))]
+    pub(super) name: String,
+    pub(super) groups: Vec<String>,
+    uid: Option<String>,
+    extra: Value,
+}
+
+impl User {
+    pub(super) fn new(name: String, groups: Vec<String>) -> Self {
+        Self { name, groups, ..Self::default() }
+    }
+
+    fn anonymous() -> Self {
+        Self::new("system:anonymous".into(), vec!["system:unauthenticated".into()])
+    }
+
+    fn authenticated(mut self) -> Self {
+        if !self.groups.iter().any(|group| group == AUTHENTICATED) {
+            self.groups.push(AUTHENTICATED.into());
+        }
+        self
+    }
+}
+
+/// What one kind of credential says about a request.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Credential {
+    Good(User),
+    Bad,
+    /// None was sent, or we have no way to judge it.
+    Absent,
+}
+
+pub(super) struct Authenticator {
+    client_ca: Option<ClientCa>,
+    reviews: Option<Reviews>,
+    tokens: Cache<Credential>,
+    token_ttl: Duration,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct TokenStatus {
+    authenticated: bool,
+    user: User,
+}
+
+impl Authenticator {
+    pub(super) async fn new(options: Options, metrics: &Metrics) -> Result<Self> {
+        let delegate =
+            delegate::connect("--authentication-kubeconfig", &options.kubeconfig, metrics).await?;
+        let client_ca = match (options.client_ca_file, &delegate) {
+            (Some(path), _) => Some(ClientCa::from_file(path).await?),
+            (None, Some(delegate)) if !options.skip_lookup => Some(
+                ClientCa::from_cluster(delegate.clone(), options.tolerate_lookup_failure).await?,
+            ),
+            (None, _) => None,
+        };
+        let reviews = delegate.map(|delegate| {
+            let path = "/apis/authentication.k8s.io/v1/tokenreviews";
+            Reviews::new(delegate, path, "callers with a bearer token count as anonymous")
+        });
+        Ok(Self { client_ca, reviews, tokens: Cache::new(), token_ttl: options.token_ttl })
+    }
+
+    pub(super) fn takes_certificates(&self) -> bool {
+        self.client_ca.is_some()
+    }
+
+    /// The first good credential decides. `None` means that there were only bad ones.
+    pub(super) async fn user(
+        &self,
+        chain: &[CertificateDer<'_>],
+        headers: &HeaderMap,
+    ) -> Option<User> {
+        let certificate = match &self.client_ca {
+            Some(client_ca) => client_ca.judge(chain).await,
+            None => Credential::Absent,
+        };
+        if let Credential::Good(user) = certificate {
+            return Some(user.authenticated());
+        }
+        match (self.judge_token(headers).await, certificate) {
+            (Credential::Good(user), _) => Some(user.authenticated()),
+            (Credential::Absent, Credential::Absent) => Some(User::anonymous()),
+            _ => None,
+        }
+    }
+
+    async fn judge_token(&self, headers: &HeaderMap) -> Credential {
+        let (Some(token), Some(reviews)) = (bearer_token(headers), &self.reviews) else {
+            return Credential::Absent;
+        };
+        if let Some(credential) = self.tokens.get(token) {
+            return credential;
+        }
+        let credential = match reviews.ask(json!({ "token": token })).await {
+            Ok(Some(TokenStatus { authenticated: true, user })) => Credential::Good(user),
+            Ok(Some(_)) => Credential::Bad,
+            // Go answers 401 here. An anonymous caller gains nothing, and a probe that sends a token keeps working.
+            Ok(None) => Credential::Absent,
+            Err(_) => return Credential::Absent,
+        };
+        self.tokens.put(token, credential.clone(), self.token_ttl);
+        credential
+    }
+}
+
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.trim().split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+}

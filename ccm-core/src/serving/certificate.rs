@@ -1,0 +1,128 @@
+//! The certificate that the HTTPS server presents: read from files, or self-signed.
+
+use std::fmt::Display;
+use std::fs;
+use std::io::Write;
+use std::net::IpAddr;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
+
+use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, KeyPair, SanType};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
+
+use super::tls::crypto;
+use crate::cloud::setup::read_text;
+use crate::{Error, Result};
+
+/// The file names in `--cert-dir`, which a Go controller may have filled before us.
+const FILE_STEM: &str = "cloud-controller-manager";
+const VALIDITY: Duration = Duration::from_secs(365 * 24 * 3600);
+/// Clients whose clock is behind must accept a certificate made just now.
+const BACKDATE: Duration = Duration::from_secs(3600);
+
+/// Where the flags say the certificate comes from.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Source {
+    Files(Files),
+    /// Holds the files, or receives a self-signed pair.
+    Directory(PathBuf),
+    Memory,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Files {
+    pub(super) certificate: PathBuf,
+    pub(super) key: PathBuf,
+}
+
+impl Source {
+    /// The certificate to start with, and the files in which its successors will appear.
+    pub(super) fn open(self, address: IpAddr) -> Result<(CertifiedKey, Option<Files>)> {
+        let files = match self {
+            Self::Memory => {
+                let (certificate, key) = self_signed(address)?;
+                return Ok((parse(&certificate, &key).map_err(Error::invalid)?, None));
+            }
+            Self::Files(files) => files,
+            Self::Directory(directory) => Files::generated_in(&directory, address)?,
+        };
+        Ok((files.read()?, Some(files)))
+    }
+}
+
+impl Files {
+    fn generated_in(directory: &Path, address: IpAddr) -> Result<Self> {
+        let stem = directory.join(FILE_STEM);
+        let files =
+            Self { certificate: stem.with_extension("crt"), key: stem.with_extension("key") };
+        // Half a pair is left alone: reading it names the file that is missing.
+        if !files.certificate.exists() && !files.key.exists() {
+            let (certificate, key) = self_signed(address)?;
+            let write = || {
+                fs::create_dir_all(directory)?;
+                let mut private = fs::File::options()
+                    .write(true)
+                    .create_new(true)
+                    .mode(0o600)
+                    .open(&files.key)?;
+                private.write_all(key.as_bytes())?;
+                fs::write(&files.certificate, certificate)
+            };
+            write().map_err(|error| {
+                Error::invalid(format!(
+                    "--cert-dir {}: {error}; make it writable, or leave the flag out to keep the certificate in memory",
+                    directory.display()
+                ))
+            })?;
+        }
+        Ok(files)
+    }
+
+    pub(super) fn read(&self) -> Result<CertifiedKey> {
+        parse(&read_text(&self.certificate)?, &read_text(&self.key)?).map_err(|cause| {
+            let (certificate, key) = (self.certificate.display(), self.key.display());
+            Error::invalid(format!(
+                "cannot serve the certificate {certificate} with the key {key}: {cause}"
+            ))
+        })
+    }
+}
+
+/// The certificates in a PEM text, of which there must be one at least.
+pub(super) fn parse_chain(pem: &str) -> Result<Vec<CertificateDer<'static>>, &'static str> {
+    let chain = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
+    chain.ok().filter(|chain| !chain.is_empty()).ok_or("expected certificates in PEM format")
+}
+
+// The PEM parser's own errors quote their input, which here may be the private key.
+fn parse(certificate: &str, key: &str) -> Result<CertifiedKey, String> {
+    let chain = parse_chain(certificate)?;
+    let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
+        .map_err(|_| "expected an unencrypted private key in PEM format")?;
+    CertifiedKey::from_der(chain, key, &crypto()).map_err(|error| match error {
+        rustls::Error::InconsistentKeys(_) => "the key belongs to another certificate".to_owned(),
+        other => other.to_string(),
+    })
+}
+
+/// A certificate and its key as PEM. The key is P-256: making an RSA key would be most of our start-up time.
+fn self_signed(address: IpAddr) -> Result<(String, String)> {
+    fn failed(error: impl Display) -> Error {
+        Error::invalid(format!("cannot make a self-signed certificate: {error}"))
+    }
+    let mut params =
+        CertificateParams::new(["localhost".to_owned(), "127.0.0.1".to_owned()]).map_err(failed)?;
+    let bound = SanType::IpAddress(address);
+    if !address.is_unspecified() && !params.subject_alt_names.contains(&bound) {
+        params.subject_alt_names.push(bound);
+    }
+    params.distinguished_name.push(DnType::CommonName, FILE_STEM);
+    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+    let now = rcgen::date_time_ymd(1970, 1, 1) + UNIX_EPOCH.elapsed().map_err(failed)?;
+    (params.not_before, params.not_after) = (now - BACKDATE, now + VALIDITY);
+    let key = KeyPair::generate().map_err(failed)?;
+    Ok((params.self_signed(&key).map_err(failed)?.pem(), key.serialize_pem()))
+}

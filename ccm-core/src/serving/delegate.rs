@@ -1,0 +1,66 @@
+//! The API server, as the judge of our callers.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::client::{Fence, KubeOptions, kubeconfig};
+use crate::{Kube, Metrics, Result};
+
+/// Below Prometheus' default scrape timeout, so that a scraper sees our answer.
+const DEADLINE: Duration = Duration::from_secs(5);
+
+/// A client from the kubeconfig that `flag` names, else the pod's own, else none. As in Go,
+/// `--kubeconfig` plays no part: it may lead to another cluster than the one that our callers use.
+pub(super) async fn connect(flag: &str, path: &str, metrics: &Metrics) -> Result<Option<Kube>> {
+    let config = match path {
+        "" => kube::Config::incluster().ok(),
+        path => Some(kubeconfig::from_file(path).await.map_err(|error| error.context(flag))?),
+    };
+    // A review stores nothing, so a standby may post one too.
+    let options = KubeOptions { deadline: DEADLINE, ..KubeOptions::new(metrics, &Fence::opened()) };
+    config.map(|config| Kube::new(config, options).map_err(|error| error.context(flag))).transpose()
+}
+
+/// One kind of review.
+pub(super) struct Reviews {
+    kube: Kube,
+    path: &'static str,
+    /// Completes "until that works, ...".
+    loss: &'static str,
+    is_failing: AtomicBool,
+}
+
+#[derive(Deserialize)]
+struct Review<T> {
+    status: T,
+}
+
+impl Reviews {
+    pub(super) fn new(kube: Kube, path: &'static str, loss: &'static str) -> Self {
+        Self { kube, path, loss, is_failing: AtomicBool::new(false) }
+    }
+
+    /// The review's status, or `None` if we may not ask. A run of failures is logged once.
+    pub(super) async fn ask<T: DeserializeOwned>(&self, spec: Value) -> Result<Option<T>> {
+        let answer = self.kube.create::<Review<T>>(self.path, &json!({ "spec": spec })).await;
+        let was_failing = self.is_failing.swap(answer.is_err(), Ordering::Relaxed);
+        let error = match answer {
+            Ok(review) => return Ok(Some(review.status)),
+            Err(error) => error,
+        };
+        let is_refused = error.status() == Some(403);
+        if !was_failing {
+            let remedy =
+                if is_refused { "; bind the ClusterRole system:auth-delegator" } else { "" };
+            tracing::warn!(
+                "cannot review a caller: {error}{remedy}; until that works, {}",
+                self.loss
+            );
+        }
+        if is_refused { Ok(None) } else { Err(error) }
+    }
+}
