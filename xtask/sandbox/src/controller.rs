@@ -166,6 +166,11 @@ impl Controller {
         .await
     }
 
+    /// Whether it believes that it holds the Lease.
+    pub async fn is_leader(&self) -> Result<bool> {
+        Ok(self.metric("leader_election_master_status", "").await? > 0.0)
+    }
+
     /// Sends SIGTERM, and expects exit code 0.
     pub async fn stop(self) -> Result<()> {
         let status = self.terminate().await?;

@@ -5,10 +5,12 @@
 
 mod control_plane;
 mod controller;
+mod convergence;
 pub mod objects;
 mod pki;
 mod process;
 pub mod programs;
+pub mod scenarios;
 mod simulator;
 mod stage;
 mod traffic;
@@ -21,12 +23,12 @@ pub use control_plane::{
     kubeconfig, yaml_documents,
 };
 pub use controller::{Controller, Invocation, Output};
-pub use pki::http_client;
+pub use pki::{http_client, install_crypto};
 pub use process::{Process, Scratch, free_port};
 pub use simulator::{Abilities, Access, Balancer, Launch, Machine, Options, Simulator};
 pub use stage::{Stage, each};
 pub use traffic::{Call, Effect, Fault, Moment, Operation, Server, Traffic};
-pub use wait::{PATIENCE, until, until_within};
+pub use wait::{PATIENCE, until, until_ok, until_within};
 
 /// Locks a mutex even if a holder panicked: that panic is the failure worth reporting.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

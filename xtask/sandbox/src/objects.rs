@@ -1,5 +1,7 @@
 //! Nodes and Services as JSON: making them, and reading what a controller wrote.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 /// The taint of a Node that waits for its cloud controller.
@@ -8,6 +10,8 @@ pub const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized"
 pub const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
 /// The finalizer of a Service that has a load balancer.
 pub const CLEANUP_FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
+/// The source range that admits everyone.
+pub const EVERYONE: &str = "0.0.0.0/0";
 
 /// A Ready, tainted Node as a kubelet registers it. The images give it a real Node's size.
 pub fn node(name: &str) -> Value {
@@ -99,6 +103,14 @@ pub fn addresses<'a>(node: &'a Value, kind: &str) -> Vec<&'a str> {
 pub fn ingress(service: &Value) -> Vec<&str> {
     let all = items(&service["status"]["loadBalancer"]["ingress"]).iter();
     all.filter_map(|entry| entry["ip"].as_str().or(entry["hostname"].as_str())).collect()
+}
+
+/// A Service's `loadBalancerSourceRanges`, or [`EVERYONE`].
+pub fn source_ranges(service: &Value) -> BTreeSet<String> {
+    match items(&service["spec"]["loadBalancerSourceRanges"]) {
+        [] => [EVERYONE.to_owned()].into(),
+        ranges => ranges.iter().map(|range| text(range).to_owned()).collect(),
+    }
 }
 
 /// The status condition of one type; null if it is absent.

@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use futures::{StreamExt, TryStreamExt};
 use serde_json::Value;
 
 use crate::{
-    Access, Balancer, ControlPlane, Controller, Identity, Invocation, Machine, Options, Output,
-    Scratch, Simulator, objects,
+    Access, Balancer, ControlPlane, Controller, Identity, Invocation, Machine, NODES, Options,
+    Output, Scratch, Simulator, convergence, objects, until, until_ok,
 };
 
 /// Everything that an end-to-end test needs.
@@ -126,6 +126,39 @@ impl<S: Simulator + ?Sized> Stage<S> {
         found.retain(|balancer| balancer.owner.as_deref() == Some(objects::uid(&object)));
         ensure!(found.len() == 1, "Service {service} has these load balancers: {found:?}");
         Ok(found.remove(0))
+    }
+
+    /// Each way in which a Service's load balancer is not what the cluster asks for right now.
+    pub async fn mismatches(&self) -> Result<Vec<String>> {
+        let (nodes, services) =
+            (self.cluster.list(NODES).await?, self.cluster.load_balancer_services().await?);
+        Ok(convergence::mismatches(&nodes, &services, &self.cloud.balancers(&services).await?))
+    }
+
+    /// Waits until every Service has one load balancer with the right address, ports, members and
+    /// source ranges.
+    pub async fn converged(&self) -> Result<()> {
+        until("the load balancers are right", || async {
+            let wrong = self.mismatches().await?;
+            ensure!(wrong.is_empty(), "{}", wrong.join("\n"));
+            Ok(true)
+        })
+        .await
+    }
+
+    /// Waits until `plan` finds nothing to do, and returns what it printed.
+    pub async fn planned_nothing(&self) -> Result<Output> {
+        until_ok("`plan` finds nothing", || async { self.command(&["plan"]).await?.expect_code(0) })
+            .await
+    }
+
+    /// Fails if `text`, which came from `place`, holds one of the cloud's secrets.
+    pub fn expect_no_secret(&self, place: &str, text: &str) -> Result<()> {
+        let secrets = self.cloud.secrets();
+        match text.lines().find(|line| secrets.iter().any(|secret| line.contains(secret))) {
+            Some(line) => bail!("a secret is in {place}: {line:.500}"),
+            None => Ok(()),
+        }
     }
 
     /// Forgets the requests to the cluster and the calls to the cloud.

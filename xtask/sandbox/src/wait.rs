@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
 
 /// Generous, since a deadline only decides how soon a broken test fails.
 pub const PATIENCE: Duration = Duration::from_secs(90);
@@ -22,18 +22,34 @@ pub async fn until_within<F: Future<Output = Result<bool>>>(
     what: &str,
     mut condition: impl FnMut() -> F,
 ) -> Result<()> {
+    retry(limit, what, || {
+        let holds = condition();
+        async { holds.await?.then_some(()).context("it never happened") }
+    })
+    .await
+}
+
+/// Repeats `attempt` until it succeeds, and returns what it gave.
+pub async fn until_ok<T, F: Future<Output = Result<T>>>(
+    what: &str,
+    attempt: impl FnMut() -> F,
+) -> Result<T> {
+    retry(PATIENCE, what, attempt).await
+}
+
+async fn retry<T, F: Future<Output = Result<T>>>(
+    limit: Duration,
+    what: &str,
+    mut attempt: impl FnMut() -> F,
+) -> Result<T> {
     let start = Instant::now();
     loop {
-        let cause = match condition().await {
-            Ok(true) => return Ok(()),
-            Ok(false) => anyhow!("it never happened"),
-            Err(error) => error,
-        };
-        if start.elapsed() > limit {
-            return Err(cause.context(format!("waited {limit:?} until {what}")));
+        match attempt().await {
+            Err(_) if start.elapsed() < limit => {}
+            outcome => return outcome.with_context(|| format!("waited {limit:?} until {what}")),
         }
         tokio::time::sleep(
-            (start.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(250)),
+            (start.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(500)),
         )
         .await;
     }

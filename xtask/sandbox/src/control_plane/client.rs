@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::{ControlPlane, yaml_documents};
 use crate::objects::{items, name, text};
-use crate::{PATIENCE, until};
+use crate::{PATIENCE, until, until_ok};
 
 /// The API server's answer to a request that it did not carry out; found with `downcast_ref`.
 #[derive(Debug)]
@@ -115,19 +115,17 @@ impl ControlPlane {
         what: &str,
         test: impl Fn(&Value) -> bool,
     ) -> Result<Value> {
-        let passed = std::sync::OnceLock::new();
-        until(&format!("{path} {what}"), || async {
+        until_ok(&format!("{path} {what}"), || async {
             let mut object = self.get(path).await?;
             if test(&object) {
-                return Ok(passed.set(object).is_ok());
+                return Ok(object);
             }
             for (part, bulk) in [("metadata", "managedFields"), ("status", "images")] {
                 object[part].as_object_mut().map(|fields| fields.remove(bulk));
             }
             anyhow::bail!("it is {object}")
         })
-        .await?;
-        passed.into_inner().context("no object passed")
+        .await
     }
 
     /// Waits until nothing is at `path`.

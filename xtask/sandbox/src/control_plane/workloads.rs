@@ -1,14 +1,14 @@
 //! Nodes, Services and Events: acting as kubelets and users do, and waiting for the controller.
 //! A Service is named `name` if it is in `default`, and otherwise `namespace/name`.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::ControlPlane;
 use crate::objects::{ingress, is_initialized, text};
-use crate::until;
+use crate::until_ok;
 
 /// The path of the Nodes.
 pub const NODES: &str = "/api/v1/nodes";
@@ -157,18 +157,14 @@ impl ControlPlane {
     pub async fn wait_event(&self, name: &str, needle: &str) -> Result<Event> {
         let matches =
             |event: &Event| event.reason.contains(needle) || event.message.contains(needle);
-        let find = || async {
+        until_ok(&format!("{name} has an event with {needle:?}"), || async {
             let events = self.events(name).await?;
             events
                 .iter()
                 .find(|event| matches(event))
                 .cloned()
-                .ok_or_else(|| anyhow::anyhow!("it has {events:#?}"))
-        };
-        until(&format!("{name} has an event with {needle:?}"), || async {
-            find().await.map(|_| true)
+                .with_context(|| format!("it has {events:#?}"))
         })
-        .await?;
-        find().await
+        .await
     }
 }

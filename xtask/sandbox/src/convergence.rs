@@ -1,0 +1,85 @@
+//! Whether a cloud's load balancers are what the cluster asks for.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use crate::Balancer;
+use crate::objects::{condition, ingress, items, name, source_ranges, uid};
+
+/// Each way in which a Service lacks exactly one load balancer with its address, ports, members and
+/// source ranges. Services of another class are left out.
+///
+/// Every Ready Node must be a member. One that is not Ready may be, since clouds differ on that.
+pub fn mismatches(nodes: &[Value], services: &[Value], balancers: &[Balancer]) -> Vec<String> {
+    let ours = services.iter().filter(|service| service["spec"]["loadBalancerClass"].is_null());
+    let check = |service: &Value| {
+        let is_its = |balancer: &&Balancer| balancer.owner.as_deref() == Some(uid(service));
+        let problem = match balancers.iter().filter(is_its).collect::<Vec<_>>()[..] {
+            [balancer] => difference(nodes, service, balancer)?,
+            ref found => format!("it has {} load balancers: {found:?}", found.len()),
+        };
+        Some(format!("Service {}: {problem}", name(service)))
+    };
+    ours.filter_map(check).collect()
+}
+
+fn difference(nodes: &[Value], service: &Value, balancer: &Balancer) -> Option<String> {
+    let shown = ingress(service);
+    if !balancer.address.as_deref().is_some_and(|address| shown.contains(&address)) {
+        return Some(format!("its status shows {shown:?}, and the cloud {:?}", balancer.address));
+    }
+    let ports = items(&service["spec"]["ports"]).iter();
+    let ports: BTreeSet<u16> =
+        ports.filter_map(|port| port["port"].as_u64()?.try_into().ok()).collect();
+    if let Some(open) = balancer.ports.as_ref().filter(|open| **open != ports) {
+        return Some(format!("it asks for ports {ports:?}, and has {open:?}"));
+    }
+    let allowed = source_ranges(service);
+    if let Some(sources) = balancer.sources.as_ref().filter(|sources| **sources != allowed) {
+        return Some(format!("it allows {allowed:?}, and is open to {sources:?}"));
+    }
+    let members = balancer.members.as_ref()?;
+    let ready = nodes.iter().filter(|node| condition(node, "Ready")["status"] == "True");
+    let missing: Vec<_> = ready.map(name).filter(|node| !members.contains(*node)).collect();
+    let known: BTreeSet<_> = nodes.iter().map(name).collect();
+    let extra: Vec<_> = members.iter().filter(|member| !known.contains(member.as_str())).collect();
+    (!missing.is_empty() || !extra.is_empty())
+        .then(|| format!("its members lack {missing:?}, and should not include {extra:?}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::objects::{merged, node, service};
+
+    #[test]
+    fn names_each_way_in_which_a_load_balancer_can_be_wrong() {
+        let status = json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}});
+        let web = [merged(service("web"), json!({"metadata": {"uid": "1"}, "status": status}))];
+        let set = |items: &[&str]| Some(items.iter().map(|item| (*item).to_owned()).collect());
+        let right = || Balancer {
+            name: "a1".into(),
+            owner: Some("1".into()),
+            address: Some("192.0.2.1".into()),
+            ports: Some([80].into()),
+            members: set(&["w1"]),
+            sources: set(&["0.0.0.0/0"]),
+        };
+        assert_eq!(mismatches(&[node("w1")], &web, &[right()]), [""; 0]);
+        for (balancers, complaint) in [
+            (vec![], "0 load balancers"),
+            (vec![right(), right()], "2 load balancers"),
+            (vec![Balancer { address: Some("192.0.2.2".into()), ..right() }], "status shows"),
+            (vec![Balancer { ports: Some([80, 81].into()), ..right() }], "asks for ports"),
+            (vec![Balancer { sources: set(&[]), ..right() }], "is open to {}"),
+            (vec![Balancer { members: set(&[]), ..right() }], r#"lack ["w1"]"#),
+            (vec![Balancer { members: set(&["w1", "w2"]), ..right() }], r#"include ["w2"]"#),
+        ] {
+            let found = mismatches(&[node("w1")], &web, &balancers).concat();
+            assert!(found.contains(complaint), "{complaint}: {found}");
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! End-to-end scenarios that hold for every provider.
+//!
+//! Each needs a stage with no Nodes or Services and leaves it so, which lets one test run several:
+//!
+//! ```no_run
+//! # use sandbox::{Simulator, Stage, scenarios};
+//! # async fn test<MyCloud: Simulator>() -> anyhow::Result<()> {
+//! let stage = Stage::<MyCloud>::start("target/debug/ccm-mycloud").await?;
+//! scenarios::check(&stage).await?;
+//! scenarios::plan(&stage).await
+//! # }
+//! ```
+
+mod commands;
+mod life_cycle;
+mod reload;
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+pub use commands::{check, instances, plan};
+pub use life_cycle::{condition, life_cycle, life_cycle_under_chart, silent_restart};
+pub use reload::credential_reload;
+
+use crate::objects::{self, name};
+use crate::{Controller, NODES, Stage, each};
+
+/// A patch that moves a Service's one port, to a number that no sample Service has.
+pub fn moved_port(service: &Value) -> Value {
+    let mut port = service["spec"]["ports"][0].clone();
+    port["port"] = (port["port"].as_u64().unwrap_or_default() ^ 0x4000).into();
+    json!({"spec": {"ports": [port]}})
+}
+
+/// Joins `nodes`, creates `services`, and waits until a running controller has dealt with all.
+async fn populate(stage: &Stage, nodes: &[&str], services: &[&str]) -> Result<()> {
+    each(nodes, |node| stage.join(node)).await?;
+    each(nodes, |node| stage.cluster.initialized(node)).await?;
+    each(services, |service| stage.add_service(service, Value::Null)).await?;
+    each(services, |service| ready(stage, service)).await?;
+    stage.converged().await
+}
+
+/// Waits until a Service's condition says that its present spec is served.
+async fn ready(stage: &Stage, service: &str) -> Result<Value> {
+    let is_ready = |service: &Value| {
+        let condition = objects::condition(service, "LoadBalancerReady");
+        let [seen, present] =
+            [&condition["observedGeneration"], &service["metadata"]["generation"]];
+        condition["status"] == "True" && seen.as_u64().unwrap_or(0) == present.as_u64().unwrap_or(0)
+    };
+    stage.cluster.wait_service(service, "is LoadBalancerReady", is_ready).await
+}
+
+/// Has the controller remove every load balancer, and checks that it leaked and disclosed nothing.
+async fn tear_down(stage: &Stage, controller: Controller) -> Result<()> {
+    let services = stage.cluster.load_balancer_services().await?;
+    each(&services, |service| stage.cluster.remove_service(name(service))).await?;
+    let (balancers, leftovers) =
+        (stage.cloud.balancers(&services).await?, stage.cloud.leftovers().await?);
+    ensure!(
+        balancers.is_empty() && leftovers.is_empty(),
+        "left in the cloud: {balancers:?} {leftovers:?}"
+    );
+    let events = stage.cluster.get("/api/v1/events").await?;
+    stage.expect_no_secret("the log or an event", &format!("{}{events}", controller.log()))?;
+    controller.stop().await?;
+    remove_nodes(stage).await
+}
+
+async fn remove_nodes(stage: &Stage) -> Result<()> {
+    for node in stage.cluster.list(NODES).await? {
+        stage.cluster.delete_node(name(&node)).await?;
+    }
+    Ok(())
+}
