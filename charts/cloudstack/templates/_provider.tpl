@@ -5,9 +5,4 @@ cloudConfig: {{ include "ccm.ini" (dict
   "api-url" .apiUrl "api-key" .apiKey "secret-key" .secretKey "ssl-no-verify" .sslNoVerify
   "project-id" .projectId "zone" .zone "region" .region) | toJson }}
 {{- end }}
-{{- if .Values.loadBalancers.enabled }}
-clusterRules:
-  # An annotation on the Service records the address that was acquired for it.
-  - { apiGroups: [""], resources: [services], verbs: [patch] }
-{{- end }}
 {{- end }}

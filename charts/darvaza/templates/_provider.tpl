@@ -2,9 +2,4 @@
 {{- with .Values.darvaza }}
 cloudConfig: {{ toYaml . | toJson }}
 {{- end }}
-{{- if .Values.loadBalancers.enabled }}
-clusterRules:
-  # An annotation on the Service hands its address to kube-vip.
-  - { apiGroups: [""], resources: [services], verbs: [patch] }
-{{- end }}
 {{- end }}

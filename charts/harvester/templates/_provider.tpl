@@ -15,11 +15,6 @@ args:
   {{- with .Values.harvester.nodeIpCidr }}
   - {{ print "--node-ip-cidr=" . | toJson }}
   {{- end }}
-{{- if .Values.loadBalancers.enabled }}
-clusterRules:
-  # An annotation on the Service hands its address to kube-vip.
-  - { apiGroups: [""], resources: [services], verbs: [patch] }
-{{- end }}
 systemRules:
   # The ConfigMap that says which interface is on which network.
   - { apiGroups: [""], resources: [configmaps], verbs: [create] }

@@ -6,7 +6,6 @@ Everything that a provider's chart installs. The chart says what is its own by d
   hostFile      a path on the host to use when there is no other cloud-config
   files         more files for /etc/ccm by name, each a `content`, or a `secretName` and `secretKey`
   args, env     more flags, as a list, and environment variables, as a map
-  clusterRules  more RBAC rules
   systemRules   more RBAC rules in kube-system
   name, replicas, clusterName, registry
                 defaults and overrides for the shared values

@@ -23,10 +23,8 @@ rules:
   {{- end }}
   {{- if .Values.loadBalancers.enabled }}
   - { apiGroups: [""], resources: [services], verbs: [list, watch] }
+  # Annotations are written through the status too, so the controller cannot change a Service's spec.
   - { apiGroups: [""], resources: [services/status], verbs: [patch] }
-  {{- end }}
-  {{- range $provider.clusterRules }}
-  - {{ toJson . }}
   {{- end }}
 ---
 {{ include "ccm.binding" (dict "root" . "kind" "ClusterRole" "namespace" "") }}

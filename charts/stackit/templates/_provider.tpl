@@ -24,11 +24,6 @@ env:
   STACKIT_REMOTEWRITE_USER_PATH: /etc/ccm/remote-write-user
   STACKIT_REMOTEWRITE_PASSWORD_PATH: /etc/ccm/remote-write-password
   {{- end }}
-{{- if and $remote.endpoint .Values.loadBalancers.enabled }}
-clusterRules:
-  # An annotation on the Service records which password its load balancer has.
-  - { apiGroups: [""], resources: [services], verbs: [patch] }
-{{- end }}
 {{- end }}
 
 {{- define "stackit.cloudConfig" -}}

@@ -47,7 +47,6 @@ async fn existing_secrets_are_mounted_and_none_is_made() {
         release.env("STACKIT_REMOTEWRITE_PASSWORD_PATH"),
         Some("/etc/ccm/remote-write-password")
     );
-    assert!(release.grants("patch", "services"));
 }
 
 #[tokio::test]

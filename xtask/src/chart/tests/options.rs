@@ -27,7 +27,7 @@ async fn a_controller_that_is_off_loses_its_rights() {
 
     let release = Release::of("harvester", &json!({"loadBalancers": off})).await;
     assert!(release.has_arg("--controllers=*,-service-lb-controller"));
-    assert!(!release.grants("patch", "services") && !release.grants("patch", "services/status"));
+    assert!(!release.grants("watch", "services") && !release.grants("patch", "services/status"));
     assert!(release.find("DaemonSet").is_none());
 }
 
