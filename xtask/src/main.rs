@@ -1,2 +1,61 @@
-//! Development tasks.
-fn main() {}
+//! Development tasks: `cargo xtask --help`.
+
+mod bench;
+mod cargo;
+mod chaos;
+mod chart;
+mod demo;
+mod docs;
+mod e2e;
+mod image;
+mod provider;
+mod sim;
+mod table;
+mod test;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use sandbox::programs::{target_dir, workspace as root};
+
+use crate::cargo::cargo;
+
+/// Development tasks
+#[derive(Debug, Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    Demo(demo::Args),
+    Test(test::Args),
+    Sim(sim::Args),
+    Bench(bench::Args),
+    Chaos(chaos::Args),
+    Image(image::Args),
+    E2e(e2e::Args),
+    Docs(docs::Args),
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Demo(args) => demo::run(args).await,
+        Task::Test(args) => test::run(args).await,
+        Task::Sim(args) => sim::run(args).await,
+        Task::Bench(args) => bench::run(args).await,
+        Task::Chaos(args) => chaos::run(args).await,
+        Task::Image(args) => image::run(args).await.map(drop),
+        Task::E2e(args) => e2e::run(args).await,
+        Task::Docs(args) => docs::run(&args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// `prefix-1` to `prefix-<count>`.
+fn numbered(prefix: &str, count: usize) -> Vec<String> {
+    (1..=count).map(|number| format!("{prefix}-{number}")).collect()
+}

@@ -51,7 +51,8 @@ impl Fault {
         }
     }
 
-    pub(super) fn random(random: &mut fastrand::Rng, effect: Effect) -> Self {
+    /// Any fault that can befall a call with this effect, except an endless answer.
+    pub fn random(random: &mut fastrand::Rng, effect: Effect) -> Self {
         loop {
             // Hangs and 429s stall the controller, so they are rare: a stalled one meets no faults.
             let fault = match random.u8(..40) {

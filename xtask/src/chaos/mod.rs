@@ -1,0 +1,167 @@
+//! `cargo xtask chaos`: two real replicas under random work and random faults, then six checks.
+
+mod disruption;
+mod gateway;
+mod ledger;
+mod replicas;
+mod verdict;
+mod workload;
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use sandbox::{NODES, Options, SERVICES, Stage, lock};
+
+use crate::cargo::{Profile, build};
+use crate::provider::Provider;
+use crate::table::table;
+use disruption::Disruptor;
+use ledger::{Check, Ledger};
+use replicas::Replicas;
+use workload::Workload;
+
+/// The share of calls that meet a fault.
+const CLOUD_FAULTS: f64 = 0.08;
+const API_FAULTS: f64 = 0.04;
+const CLOUD: Options = Options {
+    latency: Duration::from_millis(5),
+    job_time: Duration::from_millis(50),
+    provisioning_time: Duration::from_millis(300),
+};
+
+/// Runs two replicas under random work and faults, and checks that nothing was lost
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    provider: Provider,
+    /// Decides the work and the faults, though not how they interleave [default: random]
+    #[arg(long)]
+    seed: Option<u64>,
+    /// How long to inject faults
+    #[arg(long, default_value = "2", value_parser = minutes)]
+    minutes: Duration,
+    /// Go on past that time until there have been this many faults
+    #[arg(long, default_value_t = 0)]
+    faults: usize,
+    /// Run this controller instead of building one
+    #[arg(long, value_name = "PATH")]
+    binary: Option<PathBuf>,
+}
+
+fn minutes(text: &str) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse::<f64>()? * 60.0)?)
+}
+
+/// What the parts of a run share.
+struct World<'a> {
+    stage: &'a Stage,
+    ledger: Arc<Mutex<Ledger>>,
+    /// Held while the API server is down, so that the workload's own requests never fail.
+    api_server: tokio::sync::Mutex<()>,
+}
+
+impl World<'_> {
+    fn note(&self, what: impl Into<String>) {
+        lock(&self.ledger).note(what.into());
+    }
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let binary = args
+        .binary
+        .clone()
+        .map_or_else(|| build(&args.provider.binary_name(), Profile::Debug), Ok)?;
+    let seed = args.seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
+    println!("Chaos on {} with seed {seed}", args.provider.name());
+    let stage = args.provider.stage(&binary, CLOUD).await?;
+    let world =
+        World { stage: &stage, ledger: Arc::default(), api_server: tokio::sync::Mutex::default() };
+    let mut replicas = Replicas::start(&stage).await?;
+    let outcome = exercise(&world, &mut replicas, &args, seed).await;
+
+    replicas.collect_calls(&world);
+    let ledger = lock(&world.ledger);
+    println!("\n{}\n", table(&ledger.fault_rows()));
+    if outcome.is_ok() {
+        println!("{}", table(&Check::ALL.map(|check| ledger.verdict_row(check))));
+    }
+    if outcome.is_err() || !ledger.violations.is_empty() {
+        let folder = crate::target_dir().join(format!("chaos/{}-{seed}", args.provider.name()));
+        std::fs::create_dir_all(&folder)?;
+        std::fs::write(folder.join("history.txt"), ledger.history(true))?;
+        std::fs::write(folder.join("controllers.log"), replicas.logs())?;
+        println!("\nHistory:\n{}", ledger.history(false));
+        println!(
+            "The controllers' logs, and the history with every write and fault, are in {}",
+            folder.display()
+        );
+    }
+    for (check, what) in &ledger.violations {
+        println!("Check {} failed: {what}", *check as u8);
+    }
+    outcome.map_err(|error| error.context(format!("the run with seed {seed} broke off")))?;
+    ensure!(ledger.violations.is_empty(), "the run with seed {seed} failed");
+    Ok(())
+}
+
+async fn exercise(
+    world: &World<'_>,
+    replicas: &mut Replicas<'_>,
+    args: &Args,
+    seed: u64,
+) -> Result<()> {
+    let (stage, mut random) = (world.stage, fastrand::Rng::with_seed(seed));
+    let (nodes, services) = (world.ledger.clone(), world.ledger.clone());
+    let _nodes = stage
+        .cluster
+        .watch(NODES, move |change, node| lock(&nodes).saw_node(change, &node))
+        .await?;
+    let _services = stage
+        .cluster
+        .watch(SERVICES, move |_, service| lock(&services).saw_service(&service))
+        .await?;
+    let mut workload = Workload::begin(world, random.fork()).await?;
+
+    let foreign = stage.cloud.foreign().await?;
+
+    let storm_and_calm = async {
+        stage.cloud.traffic().fail_randomly(random.u64(..), CLOUD_FAULTS);
+        replicas.fail_randomly(&mut random, API_FAULTS);
+        let (start, stop) = (Instant::now(), tokio_util::sync::CancellationToken::new());
+        let disrupt = async {
+            let mut disruptor = Disruptor::new(world, random.fork());
+            while start.elapsed() < args.minutes || lock(&world.ledger).fault_count() < args.faults
+            {
+                disruptor.strike(replicas).await?;
+            }
+            stop.cancel();
+            Ok(())
+        };
+        tokio::try_join!(disrupt, workload.run(&stop))?;
+
+        println!("The faults stopped after {:.0?}.", start.elapsed());
+        world.note("the faults stop");
+        stage.cloud.traffic().heal();
+        replicas.heal();
+        verdict::judge(world, replicas, &workload.finish().await?, &foreign).await
+    };
+    tokio::select! {
+        outcome = storm_and_calm => outcome,
+        () = sample_sources(world) => Ok(()),
+    }
+}
+
+/// Looks at who can reach each load balancer, more often than the cloud finishes a job. Never ends.
+async fn sample_sources(world: &World<'_>) {
+    if !world.stage.cloud.abilities().source_ranges {
+        return std::future::pending().await;
+    }
+    loop {
+        let services = lock(&world.ledger).services_ever();
+        if let Ok(balancers) = world.stage.cloud.balancers(&services).await {
+            lock(&world.ledger).saw_balancers(&balancers);
+        }
+        tokio::time::sleep(CLOUD.job_time / 3).await;
+    }
+}

@@ -1,0 +1,118 @@
+//! Two replicas, restarted whenever they end, as a kubelet would.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use sandbox::{Access, Controller, Fault, PATIENCE, Stage, lock};
+
+use super::World;
+use super::gateway::{Gateway, LEASE};
+
+/// How long the leader may go without renewing.
+pub const RENEW_DEADLINE: Duration = Duration::from_secs(3);
+/// How often every load balancer and Node is compared with the cloud.
+pub const RECHECK_PERIOD: Duration = Duration::from_secs(8);
+
+pub struct Replica {
+    pub controller: Arc<Controller>,
+    pub gateway: Gateway,
+}
+
+pub struct Replicas<'a> {
+    stage: &'a Stage,
+    pub both: [Replica; 2],
+    /// Of the processes that have ended.
+    old_logs: String,
+}
+
+impl<'a> Replicas<'a> {
+    pub async fn start(stage: &'a Stage) -> Result<Self> {
+        let start = async || {
+            let gateway = Gateway::open(stage).await?;
+            anyhow::Ok(Replica { controller: spawn(stage, &gateway)?, gateway })
+        };
+        Ok(Self { stage, both: [start().await?, start().await?], old_logs: String::new() })
+    }
+
+    /// Restarts the replicas that have ended, and returns how many.
+    pub fn revive(&mut self, world: &World) -> Result<usize> {
+        let mut revived = 0;
+        for (index, replica) in self.both.iter_mut().enumerate() {
+            let Some(status) = replica.controller.exit_status() else { continue };
+            let log = replica.controller.log();
+            self.old_logs += &format!("=== replica {index}, until {status}\n{log}");
+            if log.contains("panicked at") {
+                bail!("replica {index} panicked:\n{}", replica.controller.log_tail(10));
+            }
+            world.note(format!("replica {index} ended with {status}, and starts again"));
+            replica.controller = spawn(self.stage, &replica.gateway)?;
+            revived += 1;
+        }
+        Ok(revived)
+    }
+
+    /// Waits until both run and just one leads, and returns the indexes of the leader and the standby.
+    pub async fn roles(&mut self, world: &World<'_>) -> Result<(usize, usize)> {
+        let start = Instant::now();
+        while start.elapsed() < PATIENCE {
+            self.revive(world)?;
+            match tokio::join!(
+                self.both[0].controller.is_leader(),
+                self.both[1].controller.is_leader()
+            ) {
+                (Ok(true), Ok(false)) => return Ok((0, 1)),
+                (Ok(false), Ok(true)) => return Ok((1, 0)),
+                _ => tokio::time::sleep(Duration::from_millis(100)).await,
+            }
+        }
+        bail!("there was no single leader for {PATIENCE:?}")
+    }
+
+    pub fn fail_randomly(&self, random: &mut fastrand::Rng, share: f64) {
+        for replica in &self.both {
+            let mut random = random.fork();
+            replica.gateway.traffic.inject(move |call| {
+                (call.operation != LEASE && random.f64() < share)
+                    .then(|| Fault::random(&mut random, call.effect))
+            });
+        }
+    }
+
+    pub fn heal(&self) {
+        self.both.iter().for_each(|replica| replica.gateway.traffic.heal());
+    }
+
+    /// Moves the calls so far, on both sides, into the ledger.
+    pub fn collect_calls(&self, world: &World) {
+        let mut ledger = lock(&world.ledger);
+        ledger.saw_calls("cloud", self.stage.cloud.traffic().clear());
+        for replica in &self.both {
+            ledger.saw_calls("API server", replica.gateway.traffic.clear());
+        }
+    }
+
+    /// All that any replica has printed.
+    pub fn logs(&self) -> String {
+        let running = self.both.iter().enumerate();
+        running.fold(self.old_logs.clone(), |logs, (index, replica)| {
+            format!("{logs}=== replica {index}\n{}", replica.controller.log())
+        })
+    }
+}
+
+/// Every period is short, so that a run of minutes holds many elections and checks.
+fn spawn(stage: &Stage, gateway: &Gateway) -> Result<Arc<Controller>> {
+    let invocation = stage.invocation(Access::Valid).args(&[
+        &format!("--kubeconfig={}", gateway.kubeconfig.display()),
+        "--leader-elect=true",
+        "--leader-elect-lease-duration=4s",
+        &format!("--leader-elect-renew-deadline={}s", RENEW_DEADLINE.as_secs()),
+        "--leader-elect-retry-period=250ms",
+        "--node-monitor-period=1s",
+        &format!("--node-status-update-frequency={}s", RECHECK_PERIOD.as_secs()),
+        &format!("--drift-check-period={}s", RECHECK_PERIOD.as_secs()),
+        "--v=4",
+    ]);
+    invocation.spawn_with_metrics().map(Arc::new)
+}

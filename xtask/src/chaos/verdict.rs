@@ -1,0 +1,136 @@
+//! The checks that are made once the faults have stopped and the controller has had time to recover.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use sandbox::objects::{
+    CLEANUP_FINALIZER, SHUTDOWN, addresses, has_taint, is_initialized, items, name, text, uid,
+};
+use sandbox::{Machine, NODES, SERVICES, Stage, lock};
+use serde_json::Value;
+use tokio::time::sleep;
+
+use super::World;
+use super::ledger::Check;
+use super::replicas::{RECHECK_PERIOD, Replicas};
+
+/// Longer than the controller's longest backoff.
+const RECOVERY: Duration = Duration::from_secs(330);
+/// How often the cluster may break its silence: work that was already due can still trickle in.
+const SILENCE_ATTEMPTS: usize = 4;
+
+pub async fn judge(
+    world: &World<'_>,
+    replicas: &mut Replicas<'_>,
+    machines: &[Machine],
+    foreign: &Value,
+) -> Result<()> {
+    let (stage, start) = (world.stage, Instant::now());
+    while start.elapsed() < RECOVERY && !unsettled(stage, machines).await?.is_empty() {
+        replicas.revive(world)?;
+        sleep(Duration::from_millis(500)).await;
+    }
+    println!("The cluster was given {:.0?} to settle.", start.elapsed());
+    let noise = noise(world, replicas).await?;
+    let unsettled = unsettled(stage, machines).await?;
+
+    let (events, services) =
+        (stage.cluster.get("/api/v1/events").await?, stage.cluster.get(SERVICES).await?);
+    let plan = stage.command(&["plan"]).await?;
+    let pending =
+        (plan.code != 0).then(|| format!("`plan` ends with {}:\n{}", plan.code, plan.text()));
+    let reports = format!("{}\n{events:#}", plan.text());
+    let (reported, unreported): (Vec<_>, Vec<_>) =
+        leaks(world).await?.into_iter().partition(|leak| reports.contains(leak));
+    println!("Left in the cloud, and reported by `plan` or an event: {reported:?}");
+    let unreported = unreported
+        .into_iter()
+        .map(|leak| format!("{leak} was left in the cloud, and nothing reports it"));
+    let now = stage.cloud.foreign().await?;
+    let touched =
+        (now != *foreign).then(|| format!("foreign resources went from {foreign} to {now}"));
+    let shown = format!("{}\n{reports}\n{services:#}", replicas.logs());
+    let secret = stage
+        .expect_no_secret("a log, event or status", &shown)
+        .err()
+        .map(|error| error.to_string());
+
+    let mut ledger = lock(&world.ledger);
+    for (check, problem) in unsettled {
+        ledger.judge(check, [problem]);
+    }
+    ledger.judge(Check::Services, pending);
+    ledger.judge(Check::Ownership, unreported.chain(touched));
+    ledger.judge(Check::Discretion, secret.into_iter().chain(noise));
+    Ok(())
+}
+
+/// Each way in which the cluster is not in its end state.
+async fn unsettled(stage: &Stage, machines: &[Machine]) -> Result<Vec<(Check, String)>> {
+    let mut problems: Vec<_> =
+        stage.mismatches().await?.into_iter().map(|problem| (Check::Services, problem)).collect();
+    for service in stage.cluster.list(SERVICES).await? {
+        let is_leaving = service["spec"]["type"] != "LoadBalancer"
+            || service["metadata"]["deletionTimestamp"].is_string();
+        if is_leaving
+            && items(&service["metadata"]["finalizers"])
+                .iter()
+                .any(|entry| entry == CLEANUP_FINALIZER)
+        {
+            problems.push((Check::Services, format!("Service {} is never let go", name(&service))));
+        }
+    }
+    for node in stage.cluster.list(NODES).await? {
+        let found = (text(&node["spec"]["providerID"]), addresses(&node, "InternalIP"));
+        let problem = match machines.iter().find(|machine| machine.name == name(&node)) {
+            None => "outlives its machine".to_owned(),
+            Some(_) if !is_initialized(&node) || has_taint(&node, SHUTDOWN) => {
+                format!("has {}", node["spec"]["taints"])
+            }
+            Some(machine) if found != (&machine.provider_id, vec![&machine.address]) => {
+                format!("is {found:?}, not {machine:?}")
+            }
+            Some(_) => continue,
+        };
+        problems.push((Check::Nodes, format!("Node {} {problem}", name(&node))));
+    }
+    Ok(problems)
+}
+
+/// The writes of a cluster that never stays silent for a whole round of its periodic checks.
+async fn noise(world: &World<'_>, replicas: &mut Replicas<'_>) -> Result<Option<String>> {
+    let mut noise = None;
+    for _ in 0..SILENCE_ATTEMPTS {
+        replicas.roles(world).await?;
+        replicas.collect_calls(world);
+        world.stage.cluster.clear_requests()?;
+        sleep(RECHECK_PERIOD * 3 / 2).await;
+        let ended = (replicas.revive(world)? > 0).then(|| "a replica ended by itself".to_owned());
+        noise = world
+            .stage
+            .expect_no_writes()
+            .err()
+            .map(|error| format!("it is not silent: {error:.600}"))
+            .or(ended);
+        if noise.is_none() {
+            break;
+        }
+    }
+    Ok(noise)
+}
+
+/// The names of what the cloud holds for no present LoadBalancer Service.
+async fn leaks(world: &World<'_>) -> Result<Vec<String>> {
+    let (cloud, present) =
+        (&world.stage.cloud, world.stage.cluster.load_balancer_services().await?);
+    let ever = lock(&world.ledger).services_ever();
+    let mut balancers = cloud.balancers(&ever).await?;
+    balancers.retain(|balancer| {
+        !present.iter().any(|service| balancer.owner.as_deref() == Some(uid(service)))
+    });
+    Ok(balancers
+        .into_iter()
+        .map(|balancer| balancer.name)
+        .chain(cloud.leftovers().await?)
+        .collect())
+}

@@ -1,0 +1,181 @@
+//! What users and machines do to the cluster meanwhile, at random.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+use sandbox::objects::{source_ranges, uid};
+use sandbox::scenarios::moved_port;
+use sandbox::{Machine, SERVICES, lock};
+use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
+
+use super::World;
+
+/// The fewest and the most Nodes, and Services.
+const FEWEST: usize = 4;
+const MOST: usize = 10;
+
+pub struct Workload<'a> {
+    world: &'a World<'a>,
+    random: fastrand::Rng,
+    /// Makes every name and source range a new one.
+    serial: u32,
+    machines: BTreeMap<String, Machine>,
+    services: Vec<String>,
+}
+
+impl<'a> Workload<'a> {
+    /// Makes the first Nodes and Services, and the resources of someone else.
+    pub async fn begin(world: &'a World<'a>, random: fastrand::Rng) -> Result<Self> {
+        let mut workload =
+            Self { world, random, serial: 0, machines: BTreeMap::new(), services: Vec::new() };
+        for _ in 0..FEWEST {
+            workload.join().await?;
+        }
+        world.stage.cloud.add_foreign().await?;
+        for _ in 0..FEWEST {
+            workload.create_service().await?;
+        }
+        Ok(workload)
+    }
+
+    pub async fn run(&mut self, stop: &CancellationToken) -> Result<()> {
+        while !stop.is_cancelled() {
+            tokio::time::sleep(Duration::from_millis(self.random.u64(50..600))).await;
+            let _up = self.world.api_server.lock().await;
+            if self.random.u8(..5) < 2 {
+                self.change_a_node().await?
+            } else {
+                self.change_a_service().await?
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts every machine, so that there is just one right end state, and returns the machines.
+    pub async fn finish(&mut self) -> Result<Vec<Machine>> {
+        for name in self.machines.keys() {
+            self.set_state(name, true, true).await?;
+        }
+        Ok(self.machines.values().cloned().collect())
+    }
+
+    fn next(&mut self) -> u32 {
+        self.serial += 1;
+        self.serial
+    }
+
+    async fn join(&mut self) -> Result<()> {
+        let name = format!("node-{}", self.next());
+        self.world.note(format!("{name} joins"));
+        self.machines.insert(name.clone(), self.world.stage.join(&name).await?);
+        Ok(())
+    }
+
+    async fn change_a_node(&mut self) -> Result<()> {
+        let (world, stage) = (self.world, self.world.stage);
+        let Some(Machine { name, address, .. }) =
+            self.random.choice(self.machines.values()).cloned()
+        else {
+            return self.join().await;
+        };
+        match self.random.u8(..10) {
+            0..2 if self.machines.len() < MOST => self.join().await,
+            2..4 if self.machines.len() > FEWEST => self.destroy(&name, address).await,
+            4 => {
+                world.note(format!("{name} gets a new address"));
+                lock(&world.ledger).retired_addresses.insert(address);
+                self.machines.insert(name.clone(), stage.cloud.readdress_machine(&name).await?);
+                Ok(())
+            }
+            5 => self.set_state(&name, false, false).await,
+            6 | 7 => self.set_state(&name, true, false).await,
+            _ => self.set_state(&name, true, true).await,
+        }
+    }
+
+    async fn set_state(&self, name: &str, running: bool, ready: bool) -> Result<()> {
+        let stage = self.world.stage;
+        self.world.note(format!("{name}: running {running}, Ready {ready}"));
+        if stage.cloud.abilities().power_states {
+            stage.cloud.set_running(name, running).await?;
+        }
+        self.while_node_exists(name, stage.cluster.set_ready(name, ready).await).await
+    }
+
+    /// A Node that was wrongly deleted is for check 1 to report, and no reason to stop.
+    async fn while_node_exists(&self, name: &str, outcome: Result<()>) -> Result<()> {
+        if outcome.is_err() && self.world.stage.cluster.node(name).await?.is_none() {
+            Ok(())
+        } else {
+            outcome
+        }
+    }
+
+    async fn destroy(&mut self, name: &str, address: String) -> Result<()> {
+        let (world, stage) = (self.world, self.world.stage);
+        world.note(format!("the machine of {name} is destroyed"));
+        self.machines.remove(name);
+        lock(&world.ledger).destroyed.insert(name.to_owned());
+        lock(&world.ledger).retired_addresses.insert(address);
+        let has_id = stage
+            .cluster
+            .node(name)
+            .await?
+            .is_some_and(|node| node["spec"]["providerID"].is_string());
+        stage.cloud.remove_machine(name).await?;
+        if has_id && stage.cloud.abilities().removals {
+            self.while_node_exists(name, stage.cluster.set_ready(name, false).await).await
+        } else {
+            // The controller will rightly keep this Node, so its operator removes it.
+            stage.cluster.delete_node(name).await
+        }
+    }
+
+    /// A spec with source ranges that no Service has had, or at times with none.
+    fn new_ranges(&mut self) -> Value {
+        let [.., high, low] = self.next().to_be_bytes();
+        let restricted =
+            self.world.stage.cloud.abilities().source_ranges && self.random.u8(..4) > 0;
+        json!({"spec": {"loadBalancerSourceRanges": restricted.then(|| [format!("100.{high}.{low}.0/24")])}})
+    }
+
+    async fn create_service(&mut self) -> Result<()> {
+        let (name, ranges) = (format!("svc-{}", self.next()), self.new_ranges());
+        let service = self.world.stage.add_service(&name, ranges.clone()).await?;
+        self.world.note(format!("{name} is created as {} with {ranges}", uid(&service)));
+        lock(&self.world.ledger).created(service);
+        self.services.push(name);
+        Ok(())
+    }
+
+    async fn change_a_service(&mut self) -> Result<()> {
+        let (world, cluster) = (self.world, &self.world.stage.cluster);
+        let index = self.random.usize(..self.services.len());
+        let name = self.services[index].clone();
+        let (service, ranges) = (cluster.service(&name).await?, self.new_ranges());
+        let patch = match self.random.u8(..12) {
+            0..3 if self.services.len() < MOST => return self.create_service().await,
+            3..5 if self.services.len() > FEWEST => {
+                world.note(format!("{name} is deleted"));
+                return cluster
+                    .delete(&format!("{SERVICES}/{}", self.services.swap_remove(index)))
+                    .await;
+            }
+            _ if service["spec"]["type"] != "LoadBalancer" => {
+                json!({"spec": {"type": "LoadBalancer"}})
+            }
+            // Only a LoadBalancer may have source ranges.
+            5 | 6 if service["spec"]["loadBalancerSourceRanges"].is_null() => {
+                json!({"spec": {"type": "ClusterIP"}})
+            }
+            7..10 if lock(&world.ledger).may_edit_ranges(uid(&service), source_ranges(&ranges)) => {
+                ranges
+            }
+            _ => moved_port(&service),
+        };
+        world.note(format!("{name} is patched with {patch}"));
+        cluster.patch_service(&name, &patch).await.map(drop)
+    }
+}
