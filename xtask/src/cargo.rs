@@ -32,13 +32,16 @@ pub fn cargo() -> Command {
 
 /// Builds one of the workspace's programs, and returns its path.
 pub fn build(program: &str, profile: Profile) -> Result<PathBuf> {
-    let (name, folder) = match profile {
-        Profile::Debug => ("dev", "debug"),
-        Profile::Release => ("release", "release"),
+    let package = program.replace("ccm-", "provider-");
+    let (scope, folder) = match profile {
+        // The whole workspace's features, so that the tests' build of each dependency serves.
+        Profile::Debug => (&["--workspace"][..], "debug"),
+        // Only its own features, as it is shipped.
+        Profile::Release => (&["--release", "--package", &package][..], "release"),
     };
-    // Naming the whole workspace keeps features unified, so every task shares one build of each dependency.
-    let status =
-        cargo().args(["build", "--workspace", "--profile", name, "--bin", program]).status()?;
-    ensure!(status.success(), "{program} did not build");
+    ensure!(
+        cargo().args(["build", "--bin", program]).args(scope).status()?.success(),
+        "{program} did not build"
+    );
     Ok(target_dir().join(folder).join(program))
 }

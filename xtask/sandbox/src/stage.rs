@@ -71,7 +71,10 @@ impl<S: Simulator + ?Sized> Stage<S> {
     /// The Go manifest's command line, pointed at this cluster and cloud. It writes no file.
     pub fn invocation(&self, access: Access) -> Invocation {
         let mut launch = self.cloud.launch(self.files.path(), access);
-        launch.args.push(format!("--kubeconfig={}", self.identity.kubeconfig.display()));
+        let kubeconfig = self.identity.kubeconfig.display().to_string();
+        launch.args.push(format!("--kubeconfig={kubeconfig}"));
+        // Some of Go's clients ignore the flag, and without the variable would go to a default server.
+        launch.env.push(("KUBECONFIG".to_owned(), kubeconfig));
         Invocation { binary: self.binary.clone(), args: launch.args, env: launch.env }
     }
 

@@ -44,8 +44,8 @@ impl<'a> Run<'a> {
             run.initialise(&controller, &machines, progress, start).await?;
             run.while_running(&controller, is_ours).await
         };
-        scenarios.await.with_context(|| {
-            format!("the controller's log ends:\n{}\n", controller.log_tail(10))
+        scenarios.await.inspect_err(|_| {
+            eprintln!("The controller's log ends:\n{}", controller.log_tail(10))
         })?;
         drop(controller);
         if args.wants(Scenario::Restart) {
