@@ -1,1 +1,99 @@
-//! The Kubernetes cloud controller manager for Rancher.
+//! The cloud provider for Rancher 1.x (Cattle): hosts as instances, HAProxy services as load balancers.
+//!
+//! Rancher 1.6 is end-of-life, and Rancher 2 has another API that this crate does not speak.
+
+mod api;
+mod config;
+mod instances;
+mod load_balancer;
+mod metadata;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use ccm_core::{Cloud, Profile, Provider, Result, Setup};
+use tokio::time::Instant;
+
+use crate::api::Cattle;
+use crate::config::Config;
+use crate::instances::HostInstances;
+use crate::instances::hosts::Hosts;
+use crate::load_balancer::Balancers;
+use crate::metadata::Metadata;
+
+/// The provider, to be given to [`ccm_core::App`].
+#[derive(Default)]
+pub struct Rancher {
+    shared: Arc<load_balancer::Shared>,
+}
+
+#[async_trait]
+impl Provider for Rancher {
+    fn profile(&self) -> Profile {
+        Profile::new("rancher", "Rancher 1.x")
+    }
+
+    async fn connect(&self, setup: &Setup) -> Result<Cloud> {
+        let config = Config::load(setup)?;
+        let cattle = Arc::new(Cattle::discover(setup.http().build()?, &config).await?);
+        let hosts = Arc::new(Hosts::new(cattle.clone()));
+        let metadata = match config.metadata_url {
+            Some(url) => Some(Arc::new(Metadata::new(
+                setup.http().without_proxy().build()?,
+                url,
+                config.request_timeout,
+            ))),
+            None => None,
+        };
+        let cloud = Cloud::new()
+            .with_scope(cattle.scope())
+            .with_instances(HostInstances { hosts: hosts.clone(), metadata: metadata.clone() })
+            .with_load_balancers(Balancers {
+                cattle: cattle.clone(),
+                hosts: hosts.clone(),
+                shared: self.shared.clone(),
+                cluster: setup.cluster().clone(),
+                timeout: config.balancer_timeout,
+            })
+            .with_check("Hosts", with(&hosts, count_hosts))
+            .with_optional_check(
+                "Balancer image",
+                with(&cattle, |cattle| async move { Balancers::image(&cattle).await }),
+            );
+        let Some(metadata) = metadata else { return Ok(cloud) };
+        Ok(cloud
+            .with_optional_check(
+                "Metadata service",
+                with(&metadata, |it| async move { it.describe_own_host().await }),
+            )
+            .with_task(metadata.watch(hosts, setup.cluster().clone())))
+    }
+}
+
+async fn count_hosts(hosts: Arc<Hosts>) -> Result<String> {
+    let listing = hosts.since(Instant::now()).await?;
+    hosts.require_any(&listing).map(|()| format!("{} in the environment", listing.all().count()))
+}
+
+/// A check that gets its own handle on `subject` each time it runs.
+fn with<T, F>(subject: &Arc<T>, check: fn(Arc<T>) -> F) -> impl Fn() -> F + use<T, F> {
+    let subject = subject.clone();
+    move || check(subject.clone())
+}
+
+trait Locked<T> {
+    /// A panic ends the process, so a poisoned lock has nobody left to mislead.
+    fn locked(&self) -> std::sync::MutexGuard<'_, T>;
+}
+
+impl<T> Locked<T> for std::sync::Mutex<T> {
+    fn locked(&self) -> std::sync::MutexGuard<'_, T> {
+        self.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+}
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(16);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

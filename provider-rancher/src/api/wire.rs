@@ -1,0 +1,378 @@
+//! Cattle's resources, cut down to the fields that we use.
+//!
+//! Cattle may send any field as `null` or leave it out, so all but the ids default to empty.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use ccm_core::null_as_default;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
+
+/// Text that is no IP address, an empty one included, counts as none.
+pub fn address<'de, D: Deserializer<'de>>(from: D) -> Result<Option<IpAddr>, D::Error> {
+    Ok(Option::<String>::deserialize(from)?.and_then(|text| text.parse().ok()))
+}
+
+#[derive(Deserialize)]
+#[serde(bound = "T: Deserialize<'de>")]
+pub struct Page<T> {
+    /// Required, so that another server's JSON is never taken for an empty list.
+    #[serde(rename = "type")]
+    _kind: CollectionTag,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub data: Vec<T>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub pagination: Pagination,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum CollectionTag {
+    Collection,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum ErrorTag {
+    Error,
+}
+
+#[derive(Default, Deserialize)]
+pub struct Pagination {
+    pub next: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Schema {
+    pub id: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub links: SchemaLinks,
+}
+
+#[derive(Default, Deserialize)]
+pub struct SchemaLinks {
+    pub collection: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Problem {
+    #[serde(rename = "type")]
+    _kind: ErrorTag,
+    pub code: String,
+    pub field_name: Option<String>,
+    pub message: Option<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+pub struct Links {
+    #[serde(rename = "self")]
+    pub own: Option<String>,
+    #[serde(rename = "ipAddresses")]
+    pub ip_addresses: Option<String>,
+    #[serde(rename = "consumedbyservices")]
+    pub consumers: Option<String>,
+}
+
+/// Only those that the resource's present state allows.
+#[derive(Debug, Default, Deserialize)]
+pub struct Actions {
+    pub activate: Option<String>,
+    #[serde(rename = "setservicelinks")]
+    pub set_links: Option<String>,
+}
+
+/// What every resource with a life cycle has.
+pub trait Resource {
+    /// The state, and whether `removed` has its timestamp.
+    fn life(&self) -> (&str, bool);
+
+    /// Whether removal has not begun. `removed` is set only when it ends, so the state counts too.
+    fn is_live(&self) -> bool {
+        !self.is_removed() && self.life().0 != "removing"
+    }
+
+    /// Whether removal has ended, which frees the name.
+    fn is_removed(&self) -> bool {
+        matches!(self.life(), ("removed" | "purging" | "purged", _) | (_, true))
+    }
+}
+
+macro_rules! resources {
+    ($($kind:ty),+) => {$(
+        impl Resource for $kind {
+            fn life(&self) -> (&str, bool) {
+                (&self.state, self.removed.is_some())
+            }
+        }
+    )+};
+}
+resources!(Host, IpAddress, Stack, External, Balancer);
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Host {
+    pub id: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub uuid: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub hostname: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub state: String,
+    removed: Option<String>,
+    #[serde(default, deserialize_with = "address")]
+    pub agent_ip_address: Option<IpAddr>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub labels: HostLabels,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub links: Links,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+pub struct HostLabels {
+    #[serde(rename = "io.rancher.host.zone")]
+    pub zone: Option<String>,
+    #[serde(rename = "io.rancher.host.region")]
+    pub region: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct IpAddress {
+    #[serde(default, deserialize_with = "address")]
+    pub address: Option<IpAddr>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    state: String,
+    removed: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Setting {
+    pub name: String,
+    pub value: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Stack {
+    pub id: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub name: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub state: String,
+    removed: Option<String>,
+}
+
+/// An `externalService`: a name for an address outside Cattle's network.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct External {
+    pub id: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub name: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub stack_id: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub state: String,
+    removed: Option<String>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub description: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub hostname: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub external_ip_addresses: Vec<String>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub links: Links,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub actions: Actions,
+}
+
+/// A `loadBalancerService`. Any other service that consumes an external one reads as this too.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Balancer {
+    pub id: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub name: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub stack_id: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub state: String,
+    removed: Option<String>,
+    pub transitioning_message: Option<String>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub launch_config: LaunchConfig,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub lb_config: LbConfig,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub public_endpoints: Vec<Endpoint>,
+    /// Service ids by link name.
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub linked_services: BTreeMap<String, String>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub links: Links,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub actions: Actions,
+}
+
+impl Balancer {
+    /// The ids of the services that it links or has a rule for, with repeats.
+    pub fn consumed(&self) -> impl Iterator<Item = &str> {
+        let ruled = self.lb_config.port_rules.iter().map(|rule| rule.route.service_id.as_str());
+        self.linked_services.values().map(String::as_str).chain(ruled)
+    }
+}
+
+/// A PUT replaces the whole object, so what we do not manage is kept in `rest` and sent back.
+#[derive(Debug, Default, Deserialize, Serialize)]
+pub struct LaunchConfig {
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub ports: Vec<String>,
+    #[serde(flatten)]
+    pub rest: Map<String, Value>,
+}
+
+/// Sent back whole, as [`LaunchConfig`] is.
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LbConfig {
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub port_rules: Vec<PortRule>,
+    #[serde(flatten)]
+    pub rest: Map<String, Value>,
+}
+
+/// The part of a port rule that we manage.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Route {
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub source_port: u32,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub target_port: u32,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub protocol: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub service_id: String,
+}
+
+/// A port rule. One that stays goes back as it was read, with whatever an operator added to it.
+#[derive(Debug)]
+pub struct PortRule {
+    pub route: Route,
+    as_read: Option<Box<RawValue>>,
+}
+
+impl From<Route> for PortRule {
+    fn from(route: Route) -> Self {
+        Self { route, as_read: None }
+    }
+}
+
+impl<'de> Deserialize<'de> for PortRule {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let as_read = Box::<RawValue>::deserialize(from)?;
+        let route = serde_json::from_str(as_read.get()).map_err(serde::de::Error::custom)?;
+        Ok(Self { route, as_read: Some(as_read) })
+    }
+}
+
+impl Serialize for PortRule {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        match &self.as_read {
+            Some(as_read) => as_read.serialize(to),
+            None => self.route.serialize(to),
+        }
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Endpoint {
+    #[serde(default, deserialize_with = "address")]
+    pub ip_address: Option<IpAddr>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub port: u32,
+}
+
+/// Reads a resource that a test has written as JSON.
+#[cfg(test)]
+pub fn fixture<T: serde::de::DeserializeOwned>(json: Value) -> T {
+    serde_json::from_str(&json.to_string()).unwrap()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+    use crate::seeded;
+
+    const FIELDS: &str = "uuid hostname name state removed agentIpAddress labels links actions stackId description \
+        externalIpAddresses launchConfig lbConfig portRules ports sourcePort publicEndpoints linkedServices data";
+
+    #[test]
+    fn any_field_but_the_id_may_be_null() {
+        let mut nulls: Value =
+            FIELDS.split_whitespace().map(|field| (field, Value::Null)).collect();
+        nulls["id"] = json!("1x1");
+        assert!(fixture::<Host>(nulls.clone()).is_live());
+        assert!(fixture::<External>(nulls.clone()).external_ip_addresses.is_empty());
+        assert_eq!(fixture::<Balancer>(nulls).consumed().count(), 0);
+    }
+
+    #[test]
+    fn only_a_collection_is_a_list() {
+        let is_list = |text| serde_json::from_str::<Page<Host>>(text).is_ok();
+        assert!(is_list(r#"{"type":"collection","data":null,"pagination":null}"#));
+        for other in [
+            "{}",
+            "[]",
+            r#"{"type":"error","status":500}"#,
+            r#"{"type":"collection","data":[{"id":"#,
+        ] {
+            assert!(!is_list(other), "{other}");
+        }
+    }
+
+    #[test]
+    fn settings_that_we_do_not_manage_go_back_as_read() {
+        let rule = json!({"sourcePort": 80, "targetPort": 1, "protocol": "tcp", "serviceId": "1s1", "priority": 3});
+        let config = json!({"config": "defaults\n  timeout client 5m", "certificateIds": ["1c1"], "portRules": [rule]});
+        assert_eq!(json!(fixture::<LbConfig>(config.clone())), config);
+    }
+
+    fn any_answer() -> impl Strategy<Value = Value> {
+        let field = || prop::sample::select(FIELDS.split_whitespace().collect::<Vec<_>>());
+        let leaf = prop_oneof![
+            Just(Value::Null),
+            any::<i64>().prop_map(Value::from),
+            ".{0,6}".prop_map(Value::from)
+        ];
+        leaf.prop_recursive(4, 24, 4, move |inner| {
+            prop_oneof![
+                prop::collection::vec(inner.clone(), 0..3).prop_map(Value::from),
+                prop::collection::vec((field(), inner), 0..4).prop_map(Value::from_iter),
+            ]
+        })
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_strange_answer_is_refused_or_read_with_its_id(mut answer in any_answer()) {
+            if answer.is_object() {
+                answer["id"] = json!("1x1");
+            }
+            let text = answer.to_string();
+            let ids = [
+                serde_json::from_str::<Host>(&text).map(|host| host.id),
+                serde_json::from_str::<External>(&text).map(|external| external.id),
+                serde_json::from_str::<Balancer>(&text).map(|balancer| balancer.id),
+            ];
+            prop_assert!(ids.into_iter().flatten().all(|id| id == "1x1"));
+        }
+    }
+}

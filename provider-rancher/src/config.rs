@@ -1,0 +1,255 @@
+//! The settings, from the environment and the optional INI cloud-config.
+//!
+//! A variable that is not empty wins over the file. No message repeats a URL or a key.
+
+use std::time::Duration;
+
+use ccm_core::config::{ini, parse_duration};
+use ccm_core::{Error, Problems, Result, Setup};
+use reqwest::Url;
+use secrecy::SecretString;
+
+const DEFAULT_METADATA_URL: &str = "http://rancher-metadata/2016-07-29";
+const DEFAULT_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const DEFAULT_BALANCER_TIMEOUT: Duration = Duration::from_secs(60);
+
+const CATTLE_URL: Setting = Setting { variable: "CATTLE_URL", key: "cattle-url" };
+const ACCESS_KEY: Setting = Setting { variable: "CATTLE_ACCESS_KEY", key: "cattle-access-key" };
+const SECRET_KEY: Setting = Setting { variable: "CATTLE_SECRET_KEY", key: "cattle-secret-key" };
+const METADATA_URL: Setting = Setting { variable: "RANCHER_METADATA_URL", key: "metadata-url" };
+const BALANCER_TIMEOUT: Setting =
+    Setting { variable: "RANCHER_BALANCER_TIMEOUT", key: "balancer-timeout" };
+/// The Go client library's variable, in whole seconds.
+const REQUEST_TIMEOUT: &str = "RANCHER_CLIENT_TIMEOUT";
+
+const GLOBAL: ini::Schema = ini::Schema {
+    section: "Global",
+    texts: &[
+        CATTLE_URL.key,
+        ACCESS_KEY.key,
+        SECRET_KEY.key,
+        METADATA_URL.key,
+        BALANCER_TIMEOUT.key,
+    ],
+    booleans: &[],
+};
+
+#[derive(Debug)]
+pub struct Config {
+    /// The root of the `v2-beta` API.
+    pub cattle_url: Url,
+    /// `None` for a server with access control off.
+    pub key: Option<ApiKey>,
+    pub request_timeout: Duration,
+    /// `None` when the metadata service is not to be used.
+    pub metadata_url: Option<Url>,
+    /// How long a balancer may stay in transition before that counts as a failure.
+    pub balancer_timeout: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct ApiKey {
+    pub access: SecretString,
+    pub secret: SecretString,
+}
+
+#[derive(Clone, Copy)]
+struct Setting {
+    variable: &'static str,
+    key: &'static str,
+}
+
+/// A setting's text, and the name under which the user gave it.
+struct Given {
+    name: &'static str,
+    text: String,
+}
+
+impl Given {
+    fn parse<T>(&self, parse: impl Fn(&str) -> Result<T>) -> Result<T> {
+        parse(&self.text).map_err(|error| error.context(self.name))
+    }
+}
+
+impl Config {
+    pub fn load(setup: &Setup) -> Result<Self> {
+        let parse = |file: &str| Self::parse(file, |name| setup.env(name).map(str::to_owned));
+        setup.cloud_config(parse)?.map_or_else(|| parse(""), Ok)
+    }
+
+    /// Reports every problem at once. `file` is empty when there is no cloud-config.
+    fn parse(file: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let file = GLOBAL.parse(file)?;
+        // A Secret made with `echo` ends in a newline, which is never part of the value.
+        let given = |name, text: Option<&str>| {
+            text.map(|text| Given { name, text: text.trim().to_owned() })
+        };
+        let from_environment = |name| given(name, variable(name).as_deref());
+        let given = |Setting { variable, key }| match from_environment(variable) {
+            Some(given) if !given.text.is_empty() => Some(given),
+            empty => given(key, file.text(key)).or(empty),
+        };
+        let filled = |setting| given(setting).filter(|given| !given.text.is_empty());
+
+        let mut problems = Problems::default();
+        let cattle_url = problems.keep(match filled(CATTLE_URL) {
+            Some(given) => given.parse(api_root),
+            None => Err(Error::invalid(
+                "no Cattle URL: set CATTLE_URL, or cattle-url in the cloud-config",
+            )),
+        });
+        let key = match (filled(ACCESS_KEY), filled(SECRET_KEY)) {
+            (Some(access), Some(secret)) => {
+                Some(ApiKey { access: access.text.into(), secret: secret.text.into() })
+            }
+            (None, None) => None,
+            (access, _) => {
+                let Setting { variable, key } =
+                    if access.is_none() { ACCESS_KEY } else { SECRET_KEY };
+                problems.add(format_args!(
+                    "half of the API key is missing: set {variable}, or {key} in the cloud-config"
+                ));
+                None
+            }
+        };
+        let metadata_url = match given(METADATA_URL) {
+            None => problems.keep(http_url(DEFAULT_METADATA_URL)),
+            Some(given) if given.text.is_empty() => None,
+            Some(given) => problems.keep(given.parse(http_url)),
+        };
+        let request_timeout =
+            from_environment(REQUEST_TIMEOUT).and_then(|given| problems.keep(given.parse(seconds)));
+        let balancer_timeout =
+            filled(BALANCER_TIMEOUT).and_then(|given| problems.keep(given.parse(parse_duration)));
+        problems.finish()?;
+        Ok(Self {
+            cattle_url: cattle_url.ok_or_else(|| Error::invalid("no Cattle URL"))?,
+            key,
+            request_timeout: request_timeout.unwrap_or(DEFAULT_REQUEST_TIMEOUT),
+            metadata_url,
+            balancer_timeout: balancer_timeout.unwrap_or(DEFAULT_BALANCER_TIMEOUT),
+        })
+    }
+}
+
+fn http_url(text: &str) -> Result<Url> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    match url {
+        None => Err(Error::invalid("this is not a URL that starts with http:// or https://")),
+        Some(url) if !url.username().is_empty() || url.password().is_some() => Err(Error::invalid(
+            "the URL holds a user or password; give the API key in its own settings",
+        )),
+        Some(url) if url.query().is_some() || url.fragment().is_some() => Err(Error::invalid(
+            "the URL has a query or fragment; to select an environment, end it in /v2-beta/projects/<id>",
+        )),
+        Some(url) => Ok(url),
+    }
+}
+
+/// Cattle injects a URL that ends in `/v1`, an API whose balancers have no port rules.
+fn api_root(text: &str) -> Result<Url> {
+    let mut url = http_url(text)?;
+    let path = url.path().trim_end_matches('/');
+    let below_version = if path.is_empty() { Some("") } else { path.strip_prefix("/v1") };
+    if let Some(rest) = below_version.filter(|rest| rest.is_empty() || rest.starts_with('/')) {
+        url.set_path(&format!("/v2-beta{rest}"));
+    }
+    Ok(url)
+}
+
+/// As in Go, nothing and 0 mean the default.
+fn seconds(text: &str) -> Result<Duration> {
+    match text.parse::<u16>() {
+        Ok(seconds @ 1..) => Ok(Duration::from_secs(seconds.into())),
+        Ok(0) => Ok(DEFAULT_REQUEST_TIMEOUT),
+        Err(_) if text.is_empty() => Ok(DEFAULT_REQUEST_TIMEOUT),
+        Err(_) => Err(Error::invalid("this is not a number of seconds; write one such as 10")),
+    }
+}
+
+/// These tests only parse: nothing here connects to any of the URLs.
+#[cfg(test)]
+mod tests {
+    use secrecy::ExposeSecret;
+
+    use super::*;
+
+    const FILE: &str = "[Global]\ncattle-url = http://127.0.0.1:8080\ncattle-access-key = A\ncattle-secret-key = s3cret\n\
+        metadata-url = http://127.0.0.1:8081/latest\n";
+
+    fn parse(file: &str, variables: &[(&str, &str)]) -> Result<Config> {
+        Config::parse(file, |name| {
+            variables.iter().find(|(set, _)| *set == name).map(|(_, text)| (*text).to_owned())
+        })
+    }
+
+    #[test]
+    fn the_path_is_rewritten_as_the_go_client_does() {
+        for (path, expected) in [
+            ("", "/v2-beta"),
+            ("/", "/v2-beta"),
+            ("/v1", "/v2-beta"),
+            ("/v1/", "/v2-beta"),
+            ("/v1/projects/1a5", "/v2-beta/projects/1a5"),
+            ("/v2-beta/projects/1a5", "/v2-beta/projects/1a5"),
+            ("/v10", "/v10"),
+            ("/rancher/v1", "/rancher/v1"),
+        ] {
+            assert_eq!(
+                api_root(&format!("http://127.0.0.1:8080{path}")).unwrap().path(),
+                expected,
+                "{path}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_variable_wins_over_the_file_unless_it_is_empty() {
+        let variables =
+            [("CATTLE_URL", ""), ("CATTLE_SECRET_KEY", "newer\n"), ("RANCHER_CLIENT_TIMEOUT", "3")];
+        let config = parse(FILE, &variables).unwrap();
+        assert_eq!(config.cattle_url.as_str(), "http://127.0.0.1:8080/v2-beta");
+        assert_eq!(config.key.unwrap().secret.expose_secret(), "newer");
+        assert_eq!((config.request_timeout.as_secs(), config.balancer_timeout.as_secs()), (3, 60));
+    }
+
+    #[test]
+    fn an_empty_metadata_url_turns_metadata_off() {
+        let url = |file: &str, variables: &[_]| {
+            parse(file, variables).unwrap().metadata_url.map(String::from)
+        };
+        let empty = [("CATTLE_URL", "http://127.0.0.1"), ("RANCHER_METADATA_URL", "")];
+        assert_eq!(url("", &empty), None);
+        assert_eq!(url(&format!("{FILE}metadata-url =\n"), &[]), None);
+        assert_eq!(url(FILE, &empty).unwrap(), "http://127.0.0.1:8081/latest");
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_reads_like_a_clean_one() {
+        let saved = format!(
+            "\u{feff}; Rancher\r\n{}",
+            FILE.replace("= s3cret", "=  \"s3cret\" ; key").replace('\n', " \r\n")
+        );
+        let (saved, clean) = (parse(&saved, &[]).unwrap(), parse(FILE, &[]).unwrap());
+        assert_eq!(format!("{saved:?}"), format!("{clean:?}"));
+        assert_eq!(saved.key.unwrap().secret.expose_secret(), "s3cret");
+    }
+
+    #[test]
+    fn every_problem_is_named_and_no_secret_is() {
+        let file = "[Global]\ncattle-url = http://A:s3cret@127.0.0.1\ncattle-secret-key = s3cret\nbalancer-timeout = 5";
+        let variables =
+            [("RANCHER_METADATA_URL", "127.0.0.1:8081"), ("RANCHER_CLIENT_TIMEOUT", "10s")];
+        let message = parse(file, &variables).unwrap_err().to_string();
+        for expected in [
+            "cattle-url: the URL holds a user or password",
+            "set CATTLE_ACCESS_KEY",
+            "RANCHER_METADATA_URL: this is not a URL",
+            "RANCHER_CLIENT_TIMEOUT: this is not a number of seconds",
+            "balancer-timeout: \"5\" is not a duration",
+        ] {
+            assert!(message.contains(expected), "{expected} is not in: {message}");
+        }
+        assert!(!format!("{message} {:?}", parse(FILE, &[])).contains("s3cret"));
+    }
+}

@@ -1,0 +1,218 @@
+//! The pure half: the choice of external services, and the edits to a balancer.
+
+use std::net::Ipv4Addr;
+
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::api::wire::{External, fixture};
+use crate::load_balancer::desired::Member;
+use crate::load_balancer::targets::{assign, mark};
+use crate::seeded;
+
+const STACK: Option<&str> = Some("1st1");
+
+fn member(node: &str, last_octet: u8) -> Member {
+    Member { node: node.to_owned(), address: Ipv4Addr::new(192, 0, 2, last_octet).into() }
+}
+
+/// An active external service as the Go provider leaves it. Its id is its name.
+fn external(name: &str, last_octet: u8) -> External {
+    let address = format!("192.0.2.{last_octet}");
+    fixture(
+        json!({"id": name, "name": name, "stackId": STACK, "state": "active", "externalIpAddresses": [address]}),
+    )
+}
+
+fn marked(name: &str, last_octet: u8, node: &str) -> External {
+    let mut external = external(name, last_octet);
+    external.description = mark(node);
+    external
+}
+
+fn names(members: &[Member], externals: &[External]) -> Vec<String> {
+    assign(members, externals, STACK).into_iter().map(|target| target.name).collect()
+}
+
+fn web(members: Vec<Member>) -> Desired {
+    Desired { ports: vec![Port { port: 80, node_port: 30080 }], members }
+}
+
+/// A balancer that serves [`web`] from these external services.
+fn serving(ids: &[&str]) -> Balancer {
+    let rule =
+        |id| json!({"sourcePort": 80, "targetPort": 30080, "protocol": "tcp", "serviceId": id});
+    let endpoint = |address| json!({"ipAddress": address, "port": 80});
+    fixture(json!({
+        "id": "1s1", "name": "lb", "state": "active", "launchConfig": {"ports": ["80:80/tcp"]},
+        "lbConfig": {"portRules": ids.iter().map(rule).collect::<Value>()},
+        "linkedServices": ids.iter().map(|id| (*id, *id)).collect::<Value>(),
+        "publicEndpoints": (["192.0.2.10", "", "192.0.2.9", "192.0.2.10"].map(endpoint)),
+    }))
+}
+
+#[test]
+fn of_two_colliding_nodes_the_one_at_the_services_address_keeps_it() {
+    let members = [member("a-b", 1), member("a.b", 2)];
+    let names = names(&members, &[external("a-b", 2)]);
+    assert!(names[0].starts_with("a-b-"), "{names:?}");
+    assert_eq!(names[1], "a-b");
+}
+
+#[test]
+fn a_name_that_is_marked_for_a_node_outside_this_balancer_is_not_taken() {
+    assert_ne!(names(&[member("a.b", 2)], &[marked("a-b", 1, "a-b")]), ["a-b"]);
+}
+
+#[test]
+fn a_node_keeps_its_suffix_when_the_plain_name_comes_free() {
+    let members = [member("a.b", 2)];
+    let suffixed = names(&members, &[marked("a-b", 1, "a-b")]).remove(0);
+    assert_eq!(names(&members, &[marked(&suffixed, 2, "a.b")]), [suffixed]);
+}
+
+#[test]
+fn an_operators_alias_and_other_stacks_are_not_adopted() {
+    let (mut alias, mut elsewhere) = (external("db", 1), external("web", 2));
+    alias.hostname = "db.example.test".to_owned();
+    alias.external_ip_addresses.clear();
+    elsewhere.stack_id = "1st2".to_owned();
+    let (members, externals) = ([member("db", 1), member("web", 2)], [alias, elsewhere]);
+    assert!(assign(&members, &externals, STACK).iter().all(|target| target.existing.is_none()));
+}
+
+#[test]
+fn a_target_is_repaired_only_in_a_state_that_allows_it() {
+    for (state, last_octet, expected) in [
+        ("active", 1, "none"),
+        ("active", 9, "readdress"),
+        ("activating", 9, "readdress"),
+        ("inactive", 1, "activate"),
+        ("activating", 1, "none"),
+        ("updating-active", 1, "none"),
+        ("registering", 9, "none"),
+        ("removing", 9, "none"),
+    ] {
+        let (members, mut externals) = ([member("a", 1)], [external("A", last_octet)]);
+        externals[0].state = state.to_owned();
+        let repair = match assign(&members, &externals, STACK)[0].repair() {
+            Some(Repair::Create) => "create",
+            Some(Repair::Readdress(_)) => "readdress",
+            Some(Repair::Activate(_)) => "activate",
+            None => "none",
+        };
+        assert_eq!(repair, expected, "{state}");
+    }
+}
+
+#[test]
+fn a_balancer_that_is_right_in_another_order_is_ready_with_distinct_sorted_addresses() {
+    let (desired, externals) =
+        (web(vec![member("a", 1), member("b", 2)]), [external("a", 1), external("b", 2)]);
+    let (targets, balancer) = (assign(&desired.members, &externals, STACK), serving(&["b", "a"]));
+    assert!(Edits::new(&desired, &targets, Some(&balancer)).is_empty());
+    let found = addresses(&desired, &targets, &balancer).unwrap();
+    assert_eq!(
+        found.iter().map(IpAddr::to_string).collect::<Vec<_>>(),
+        ["192.0.2.9", "192.0.2.10"]
+    );
+}
+
+#[test]
+fn an_active_balancer_is_not_ready_until_every_port_has_an_endpoint() {
+    let mut balancer = serving(&[]);
+    balancer.public_endpoints.iter_mut().for_each(|endpoint| endpoint.port = 81);
+    assert_eq!(addresses(&web(Vec::new()), &[], &balancer), None);
+}
+
+#[test]
+fn rules_stay_until_one_new_target_can_take_over() {
+    let (members, mut externals) = ([member("b", 2)], [external("b", 2)]);
+    assert!(can_route(&assign(&members, &externals, STACK), &serving(&["a"])));
+    externals[0].state = "registering".to_owned();
+    assert!(!can_route(&assign(&members, &externals, STACK), &serving(&["a"])));
+    assert!(can_route(&assign(&members, &externals, STACK), &serving(&[])));
+}
+
+#[test]
+fn steps_read_well() {
+    let mut desired =
+        web(["a", "b", "c"].iter().zip(1..).map(|(node, n)| member(node, n)).collect());
+    desired.ports[0].port = 8080;
+    let externals = [external("a", 1), external("b", 9)];
+    let targets = assign(&desired.members, &externals, STACK);
+    assert_eq!(
+        describe(
+            "lb",
+            &targets,
+            &Edits::new(&desired, &targets, Some(&serving(&["a", "b", "gone"])))
+        ),
+        [
+            "create and activate external service c (192.0.2.3)",
+            "change the address of external service b (192.0.2.2)",
+            "set the service links of lb: 1 added, 1 dropped",
+            "set the port rules of lb: 3 added, 3 dropped",
+            "publish 8080:8080/tcp on lb",
+        ]
+    );
+    let many: Vec<String> = (1..=7).map(|n| n.to_string()).collect();
+    assert_eq!(
+        on_externals("delete", &many).unwrap(),
+        "delete external services 1, 2, 3, 4, 5 and 2 more"
+    );
+}
+
+/// Few letters and many separators, so that names collide.
+fn any_members() -> impl Strategy<Value = Vec<Member>> {
+    let nodes = prop::collection::btree_set("(a{62})?[ab]([.-][ab]){0,2}", 0..8);
+    nodes.prop_map(|nodes| nodes.iter().zip(1..).map(|(node, n)| member(node, n)).collect())
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    /// Services with different members take turns, and each run stops after some of its creates.
+    #[test]
+    fn every_node_ends_with_one_external_service_whatever_the_order(
+        members in any_members(),
+        turns in prop::collection::vec((any::<u8>(), 0..8usize), 0..4),
+    ) {
+        let mut externals = Vec::new();
+        for (selector, budget) in turns.into_iter().chain([(u8::MAX, usize::MAX)]) {
+            let chosen = members.iter().enumerate().filter(|(index, _)| selector & (1 << index) != 0);
+            let chosen: Vec<Member> = chosen.map(|(_, member)| member.clone()).collect();
+            let mut created = Vec::new();
+            for target in assign(&chosen, &externals, STACK).iter().filter(|target| !target.is_serving()).take(budget) {
+                prop_assert!(matches!(target.repair(), Some(Repair::Create)), "{target:?}");
+                let mut external = marked(&target.name, 0, &target.member.node);
+                external.external_ip_addresses = vec![target.member.address.to_string()];
+                created.push(external);
+            }
+            externals.extend(created);
+        }
+        prop_assert_eq!(externals.iter().map(|external| &external.name).collect::<HashSet<_>>().len(), members.len());
+        prop_assert_eq!(externals.len(), members.len());
+        prop_assert!(assign(&members, &externals, STACK).iter().all(Target::is_serving));
+    }
+
+    #[test]
+    fn after_one_write_the_rules_are_exactly_the_wanted_ones(
+        present in prop::collection::vec((80..83u32, 1..3u32, "tcp|http", "[a-d]"), 0..12),
+        ports in prop::collection::btree_map(80..83u16, 1..3u16, 1..3),
+    ) {
+        let ports = ports.into_iter().map(|(port, node_port)| Port { port, node_port }).collect();
+        let desired = Desired { ports, members: vec![member("a", 1), member("b", 2)] };
+        let externals = [external("a", 1), external("b", 2)];
+        let targets = assign(&desired.members, &externals, STACK);
+        let present = present.into_iter().map(|(source_port, target_port, protocol, service_id)| {
+            PortRule::from(Route { source_port, target_port, protocol, service_id })
+        });
+        let mut balancer = serving(&[]);
+        balancer.lb_config.port_rules = port_rules(&desired, &targets, present.collect());
+
+        let routes: HashSet<&Route> = balancer.lb_config.port_rules.iter().map(|rule| &rule.route).collect();
+        prop_assert_eq!(routes.len(), 2 * desired.ports.len());
+        prop_assert_eq!(Edits::new(&desired, &targets, Some(&balancer)).rules, None);
+    }
+}

@@ -1,0 +1,138 @@
+//! Which balancers use which external services, as last seen.
+//!
+//! Reading every balancer of a large project is costly, and each Service would do it whenever a node
+//! leaves. This record lets all but the last of them skip that. It only ever holds a deletion back:
+//! what it calls unused is checked against Cattle before it goes.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
+
+use tokio::time::Instant;
+
+use crate::api::wire::{Balancer, Resource};
+
+/// Ids are kept as hashes, because there is one per node and balancer. A collision can only make an
+/// unused external service look used.
+#[derive(Default)]
+pub struct Usage {
+    hasher: RandomState,
+    consumers: HashMap<String, Consumer>,
+    /// Every id that the balancer of one of our Services has been seen to use.
+    adopted: HashSet<u64>,
+}
+
+struct Consumer {
+    name: String,
+    /// `None` once it is known to be removed.
+    url: Option<String>,
+    /// When the read that this comes from began.
+    seen: Instant,
+    /// Sorted.
+    used: Box<[u64]>,
+}
+
+impl Usage {
+    /// Notes what a service consumes, unless a later read has already said so.
+    pub fn record(&mut self, consumer: &Balancer, seen: Instant) {
+        if self.consumers.get(&consumer.id).is_some_and(|known| known.seen > seen) {
+            return;
+        }
+        let consumed = consumer.consumed().filter(|_| consumer.is_live());
+        let mut used: Vec<u64> = consumed.map(|id| self.hasher.hash_one(id)).collect();
+        used.sort_unstable();
+        used.dedup();
+        let (name, url) =
+            (consumer.name.clone(), consumer.links.own.clone().filter(|_| consumer.is_live()));
+        self.consumers.insert(consumer.id.clone(), Consumer { name, url, seen, used: used.into() });
+    }
+
+    /// Notes that no balancer of this name was found.
+    pub fn record_absence(&mut self, name: &str) {
+        for consumer in self.consumers.values_mut().filter(|consumer| consumer.name == name) {
+            (consumer.used, consumer.seen) = (Box::default(), Instant::now());
+        }
+    }
+
+    /// Notes that we deleted the balancer of this name, which unlike an empty answer leaves no doubt.
+    pub fn record_removal(&mut self, name: &str) {
+        self.record_absence(name);
+        self.consumers
+            .values_mut()
+            .filter(|consumer| consumer.name == name)
+            .for_each(|consumer| consumer.url = None);
+    }
+
+    /// Notes that what this balancer uses is ours to delete, once nothing does.
+    pub fn adopt(&mut self, balancer: &Balancer) {
+        self.adopted.extend(balancer.consumed().map(|id| self.hasher.hash_one(id)));
+    }
+
+    pub fn is_adopted(&self, id: &str) -> bool {
+        self.adopted.contains(&self.hasher.hash_one(id))
+    }
+
+    pub fn forget_external(&mut self, id: &str) {
+        self.adopted.remove(&self.hasher.hash_one(id));
+    }
+
+    /// Whether any consumer but the balancer named `except` uses this external service.
+    pub fn is_used(&self, id: &str, except: &str) -> bool {
+        let id = self.hasher.hash_one(id);
+        self.consumers
+            .values()
+            .any(|consumer| consumer.used.binary_search(&id).is_ok() && consumer.name != except)
+    }
+
+    /// The names of the consumers that still exist.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.consumers
+            .values()
+            .filter(|consumer| consumer.url.is_some())
+            .map(|consumer| consumer.name.as_str())
+    }
+
+    /// The URL of each consumer that no read since `start` has shown, and that may still exist.
+    pub fn unseen_since(&self, start: Instant) -> Vec<String> {
+        let unseen = self.consumers.values().filter(|consumer| consumer.seen < start);
+        unseen.filter_map(|consumer| consumer.url.clone()).collect()
+    }
+
+    pub fn forget_unseen_since(&mut self, start: Instant) {
+        self.consumers.retain(|_, consumer| consumer.seen >= start);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use serde_json::json;
+
+    use super::*;
+    use crate::api::wire::fixture;
+
+    fn balancer(state: &str, linked: &str, ruled: &str) -> Balancer {
+        let (links, config) = (json!({"x": linked}), json!({"portRules": [{"serviceId": ruled}]}));
+        fixture(
+            json!({"id": "1s1", "name": "lb", "state": state, "linkedServices": links, "lbConfig": config}),
+        )
+    }
+
+    #[test]
+    fn a_link_or_a_rule_of_another_live_balancer_is_a_use() {
+        let mut usage = Usage::default();
+        usage.record(&balancer("inactive", "a", "b"), Instant::now());
+        assert_eq!(["a", "b", "c"].map(|id| usage.is_used(id, "other")), [true, true, false]);
+        assert!(!usage.is_used("a", "lb"));
+        usage.record(&balancer("removing", "a", "b"), Instant::now());
+        assert!(!usage.is_used("a", "other"));
+    }
+
+    #[test]
+    fn a_slow_read_does_not_undo_a_later_one() {
+        let (mut usage, start) = (Usage::default(), Instant::now());
+        usage.record(&balancer("active", "new", "new"), start + Duration::from_secs(1));
+        usage.record(&balancer("active", "old", "old"), start);
+        assert_eq!(["old", "new"].map(|id| usage.is_used(id, "other")), [false, true]);
+    }
+}

@@ -1,0 +1,205 @@
+//! Rancher's metadata service: a signal that hosts have changed, and a stand-in while Cattle is down.
+//!
+//! Cattle is the authority. The metadata leaves out some hosts that exist, so absence here means nothing.
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ccm_core::{Cluster, Error, Http, Instance, Result, Snapshot, null_as_default};
+use reqwest::header::ACCEPT;
+use reqwest::{Method, Url};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::api::wire::{self, HostLabels};
+use crate::instances::hosts::Hosts;
+use crate::instances::{identity, instance};
+
+const LONG_POLL: Duration = Duration::from_secs(60);
+/// The server checks for expiry only every 5 s.
+const LONG_POLL_DEADLINE: Duration = Duration::from_secs(75);
+/// Keeps a server that never blocks from being polled in a tight loop.
+const SHORTEST_QUIET_POLL: Duration = Duration::from_secs(1);
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LONGEST_RETRY: Duration = Duration::from_secs(60);
+
+pub struct Metadata {
+    http: Http,
+    url: Url,
+    timeout: Duration,
+    hosts: Snapshot<HostsByUuid>,
+    own_host: Snapshot<Host>,
+}
+
+type HostsByUuid = HashMap<String, Host>;
+
+/// Only what bears on a Node, so that equality says whether a change matters.
+#[derive(Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+struct Host {
+    #[serde(deserialize_with = "null_as_default")]
+    uuid: String,
+    #[serde(deserialize_with = "null_as_default")]
+    hostname: String,
+    #[serde(deserialize_with = "wire::address")]
+    agent_ip: Option<IpAddr>,
+    #[serde(deserialize_with = "null_as_default")]
+    state: String,
+    #[serde(deserialize_with = "null_as_default")]
+    labels: HostLabels,
+    environment_uuid: Option<String>,
+}
+
+impl Host {
+    fn as_instance(&self) -> Instance {
+        instance(&self.uuid, &self.hostname, &self.state, self.agent_ip.as_slice(), &self.labels)
+    }
+}
+
+impl Metadata {
+    pub fn new(http: Http, url: Url, timeout: Duration) -> Self {
+        Self { http, url, timeout, hosts: Snapshot::default(), own_host: Snapshot::default() }
+    }
+
+    /// Where the controller itself runs, in words.
+    pub async fn describe_own_host(&self) -> Result<String> {
+        let remedy = "host changes are then noticed only at the next periodic look-up; \
+            set metadata-url to nothing if this does not run on a Rancher host";
+        let own = self
+            .own_host(Instant::now())
+            .await
+            .map_err(|error| error.remedy(remedy))?
+            .as_instance();
+        Ok(format!("this is host {} in zone {}, region {}", own.name, own.zone, own.region))
+    }
+
+    /// A Node's host, if it is in the controller's own environment. Without a uuid only the exact
+    /// hostname will do: a looser match might lose to a host that the metadata leaves out.
+    pub async fn stand_in(
+        &self,
+        node: &str,
+        uuid: Option<&str>,
+        since: Instant,
+    ) -> Option<Instance> {
+        let (own, hosts) = tokio::try_join!(self.own_host(since), self.hosts(since)).ok()?;
+        let is_local = |host: &&Host| {
+            own.environment_uuid.is_some() && host.environment_uuid == own.environment_uuid
+        };
+        let candidates: Vec<&Host> = match uuid {
+            Some(uuid) => hosts.get(uuid).filter(is_local).into_iter().collect(),
+            None => hosts
+                .values()
+                .filter(|host| host.hostname.eq_ignore_ascii_case(node))
+                .filter(is_local)
+                .collect(),
+        };
+        let [host] = candidates[..] else { return None };
+        tracing::debug!(node, "Cattle is unreachable; using the metadata service");
+        Some(host.as_instance())
+    }
+
+    /// Follows the metadata for ever, and wakes the Nodes and Services that a change bears on.
+    pub async fn watch(self: Arc<Self>, cattle_hosts: Arc<Hosts>, cluster: Cluster) {
+        // Starting from nothing makes every host news, which covers a change made before the first read.
+        let (mut version, mut known) = ("init".to_owned(), Arc::default());
+        let mut retry = FIRST_RETRY;
+        loop {
+            match self.next_change(&version).await {
+                Ok((new_version, hosts)) => {
+                    if hosts != known {
+                        cattle_hosts.invalidate();
+                        wake(&cluster, &known, &hosts);
+                    }
+                    (version, known, retry) = (new_version, hosts, FIRST_RETRY);
+                }
+                Err(error) => {
+                    if retry == FIRST_RETRY {
+                        tracing::warn!(
+                            "host changes are noticed late until the metadata service answers: {error}"
+                        );
+                    }
+                    sleep(retry).await;
+                    retry = LONGEST_RETRY.min(retry * 2);
+                }
+            }
+        }
+    }
+
+    /// The version changes with every container in the environment, so the hosts may be the same.
+    async fn next_change(&self, old: &str) -> Result<(String, Arc<HostsByUuid>)> {
+        let wait =
+            [("wait", "true"), ("value", old), ("maxWait", &LONG_POLL.as_secs().to_string())];
+        loop {
+            let start = Instant::now();
+            let version: String =
+                self.get("metadataVersion", "version", &wait, LONG_POLL_DEADLINE).await?;
+            if version != old {
+                return Ok((version, self.hosts(Instant::now()).await?));
+            }
+            sleep_until(start + SHORTEST_QUIET_POLL).await;
+        }
+    }
+
+    async fn hosts(&self, since: Instant) -> Result<Arc<HostsByUuid>> {
+        let fetch = async {
+            let hosts: Option<Vec<Host>> =
+                self.get("metadataHosts", "hosts", &[], self.timeout).await?;
+            Ok(hosts.into_iter().flatten().map(|host| (host.uuid.clone(), host)).collect())
+        };
+        self.hosts.since(since, fetch).await
+    }
+
+    async fn own_host(&self, since: Instant) -> Result<Arc<Host>> {
+        self.own_host
+            .since(since, self.get("metadataOwnHost", "self/host", &[], self.timeout))
+            .await
+    }
+
+    async fn get<T: DeserializeOwned>(
+        &self,
+        operation: &'static str,
+        path: &str,
+        query: &[(&str, &str)],
+        deadline: Duration,
+    ) -> Result<T> {
+        let url = format!("{}/{path}", self.url.as_str().trim_end_matches('/'));
+        let request =
+            self.http.request(Method::GET, url).query(query).header(ACCEPT, "application/json");
+        let answer = self.http.read(operation, request).with_deadline(deadline).send().await?;
+        let value = if answer.is_success() {
+            answer.json()
+        } else {
+            Err(Error::from_status(answer.status, path))
+        };
+        value.map_err(|error| error.context(operation))
+    }
+}
+
+fn wake(cluster: &Cluster, old: &HostsByUuid, new: &HostsByUuid) {
+    let has_changed = |uuid: &str| old.get(uuid) != new.get(uuid);
+    for node in cluster.nodes().all() {
+        // A Node with no provider ID may have been waiting for any new host.
+        if node
+            .provider_id()
+            .is_none_or(|id| matches!(identity::uuid(id), Ok(Some(uuid)) if has_changed(uuid)))
+        {
+            cluster.wake_node(node.name());
+        }
+    }
+    // A balancer has its host's address, whether or not that host is a member.
+    let changed = old.values().filter(|host| has_changed(&host.uuid));
+    let addresses: HashSet<String> =
+        changed.filter_map(|host| Some(host.agent_ip?.to_string())).collect();
+    for service in cluster.services().all() {
+        if service
+            .ingress()
+            .iter()
+            .any(|ingress| ingress.ip.as_ref().is_some_and(|ip| addresses.contains(ip)))
+        {
+            cluster.wake_service(&service.key());
+        }
+    }
+}
