@@ -1,0 +1,250 @@
+//! One Service's balancer: its creation, its changes, and what is refused.
+
+use anyhow::Result;
+use ccm_core::{ErrorKind, Outcome};
+use sandbox::objects::items;
+use serde_json::{Value, json};
+
+use crate::world::{STACK, World, assert_says, node, service, service_with};
+
+/// rancher/rancher#4036: a dot in a node's name made Go create and destroy the balancer in a loop.
+#[tokio::test]
+async fn a_balancer_is_built_as_planned_and_as_go_builds_it_and_then_removed() -> Result<()> {
+    let world = World::start().await?;
+    let (web, nodes) = (service(80), [world.join("edge.k8s", 1), world.join("node-2", 2)]);
+    let name = "lb-a000000805d4a4b6c9e7f0a1b2c3d4e5";
+    let planned = world.plan(&web, &nodes).await?;
+    let expected = [
+        "create stack kubernetes-loadbalancers",
+        "create balancer LB from rancher/lb-service-haproxy:v0.9.14, publishing 80:80/tcp",
+        "create and activate external services edge-k8s (192.0.2.1), node-2 (192.0.2.2)",
+        "set the service links of LB: 2 added, 0 dropped",
+        "set the port rules of LB: 2 added, 0 dropped",
+        "activate balancer LB",
+    ];
+    assert_eq!(planned, expected.map(|step| step.replace("LB", name)));
+    assert_eq!(world.take_writes(), [""; 0]);
+
+    assert_eq!(world.serve(&web, &nodes).await?, ["192.0.2.1"]);
+    assert_eq!(world.take_writes().len(), 9, "one each, and two per external service");
+    let (stack, balancer) =
+        (world.named("stacks", STACK)?, world.named("loadbalancerservices", name)?);
+    assert_eq!(stack["externalId"], "kubernetes-loadbalancers://");
+    assert_eq!((&balancer["stackId"], &balancer["state"]), (&stack["id"], &json!("active")));
+    assert_eq!(balancer["launchConfig"]["imageUuid"], "docker:rancher/lb-service-haproxy:v0.9.14");
+    assert_eq!(
+        balancer["linkedServices"]["edge-k8s"],
+        world.named("externalservices", "edge-k8s")?["id"]
+    );
+    assert_eq!(world.routes(&web)?, ["80 tcp 192.0.2.1:30080", "80 tcp 192.0.2.2:30080"]);
+
+    world.remove(&web).await?;
+    let deleted =
+        ["delete loadbalancerservices", "delete externalservices", "delete externalservices"];
+    assert_eq!(world.take_writes(), deleted, "Go cuts the traffic first");
+    assert_eq!((world.live("services")?.len(), world.live("stacks")?.len()), (0, 1));
+    world.remove(&web).await?;
+    assert_eq!(world.take_writes(), [""; 0], "F11");
+    Ok(())
+}
+
+#[tokio::test]
+async fn gos_layout_is_taken_over_with_no_write() -> Result<()> {
+    let world = World::start().await?;
+    let nodes = [world.join("node-1.example.test", 1), node("node-2", ""), world.join("Node-3", 3)];
+    world.join("node-2.example.test", 2);
+    let members = [("node-1-example-test", 1), ("node-2", 2), ("node-3", 3)];
+    let services = [world.lay_out_like_go(80, &members)?, world.lay_out_like_go(443, &members)?];
+    // Go never deletes the external service of a node that has left.
+    let stack = &world.named("stacks", STACK)?["id"];
+    world.create(
+        "externalservices",
+        json!({"name": "left", "stackId": stack, "externalIpAddresses": ["192.0.2.9"]}),
+    )?;
+    // The setting is needed only to create a balancer.
+    world.rancher.set_setting("lb.instance.image", None);
+
+    for service in &services {
+        let report = world.ensure_once(&mut service.clone(), &nodes).await;
+        assert!(
+            matches!(&report.outcome, Ok(Outcome::Ready(ingress)) if ingress.len() == 1),
+            "{report:?}"
+        );
+        assert_eq!((report.steps.len(), report.notices.len()), (0, 0));
+    }
+    let orphans = world.orphans(&services[..1]).await?;
+    assert_eq!(orphans.len(), 2, "{orphans:?}");
+    assert_says(&orphans[0].resource, "balancer lb-a00000443");
+    assert_says(&orphans[1].resource, "external service left");
+    assert_eq!(world.take_writes(), [""; 0]);
+    Ok(())
+}
+
+/// rancher/rancher#4319, and E2.
+#[tokio::test]
+async fn ports_change_in_place_and_an_operators_settings_survive() -> Result<()> {
+    let world = World::start().await?;
+    let nodes = [world.join("a", 1)];
+    world.join("spare", 2);
+    let before = world.balancer(&world.lay_out_like_go(666, &[("a", 1)])?)?;
+    let (mut launch, mut config) = (before["launchConfig"].clone(), before["lbConfig"].clone());
+    launch["labels"]["io.rancher.scheduler.affinity:host_label"] = json!("edge=true");
+    config["config"] = json!("backend named\n  timeout server 5m");
+    config["portRules"][0]["backendName"] = json!("named");
+    world.operate(
+        "PUT",
+        &before,
+        "",
+        json!({"scale": 2, "launchConfig": launch, "lbConfig": config}),
+    )?;
+    let with_ports = |ports: &[(u16, u16)]| {
+        let ports: Value = ports
+            .iter()
+            .map(|(port, node_port)| json!({"port": port, "nodePort": node_port}))
+            .collect();
+        service_with(666, json!({"ports": ports}))
+    };
+
+    let web = with_ports(&[(666, 30666), (443, 30443)]);
+    assert_eq!(world.serve(&web, &nodes).await?, ["192.0.2.1", "192.0.2.2"], "each address once");
+    assert_eq!(world.balancer(&web)?["lbConfig"]["portRules"][0]["backendName"], "named");
+
+    world.serve(&with_ports(&[(6661, 30666)]), &nodes).await?;
+    let after = world.balancer(&web)?;
+    launch["ports"] = json!(["6661:6661/tcp"]);
+    assert_eq!(
+        [&after["id"], &after["scale"], &after["launchConfig"]],
+        [&before["id"], &json!(2), &launch]
+    );
+    assert_eq!(after["lbConfig"]["config"], config["config"]);
+    assert_eq!(world.routes(&web)?, ["6661 tcp 192.0.2.1:30666"]);
+    assert!(items(&after["publicEndpoints"]).iter().all(|endpoint| endpoint["port"] == 6661));
+    assert_eq!(world.take_writes(), ["update loadbalancerservices"; 2]);
+
+    world.serve(&with_ports(&[(6661, 31000)]), &nodes).await?;
+    assert_eq!(world.routes(&web)?, ["6661 tcp 192.0.2.1:31000"]);
+    let written = world
+        .traffic()
+        .calls()
+        .into_iter()
+        .filter(|call| call.is_write())
+        .map(|call| call.body)
+        .collect::<Vec<_>>();
+    assert_eq!(serde_json::from_slice::<Value>(&written.concat())?.get("launchConfig"), None);
+    Ok(())
+}
+
+#[tokio::test]
+async fn what_cattle_cannot_do_is_refused_before_any_call() -> Result<()> {
+    let world = World::start().await?;
+    let nodes = [world.join("a", 1)];
+    world.traffic().clear();
+    let port = |port: Value| service_with(80, json!({"ports": [port]}));
+    let mut annotated = service(80);
+    let annotation = "service.beta.kubernetes.io/load-balancer-source-ranges";
+    annotated.metadata.annotations.insert(annotation.to_owned(), "10.0.0.0/8".to_owned());
+    for (mut refused, why) in [
+        (port(json!({"port": 53, "nodePort": 30053, "protocol": "UDP"})), "port 53 is UDP"),
+        (port(json!({"port": 42, "nodePort": 30042})), "port 42 is reserved"),
+        (port(json!({"port": 80})), "port 80 has no node port"),
+        (service_with(80, json!({"ports": []})), "no ports"),
+        (
+            service_with(80, json!({"loadBalancerIP": "192.0.2.1"})),
+            "loadBalancerIP cannot be honoured",
+        ),
+        (
+            service_with(80, json!({"sessionAffinity": "ClientIP"})),
+            "sessionAffinity is not supported",
+        ),
+        (
+            service_with(80, json!({"loadBalancerSourceRanges": ["10.0.0.0/8"]})),
+            "cannot be enforced",
+        ),
+        (service_with(80, json!({"loadBalancerSourceRanges": ["::/0"]})), "cannot be enforced"),
+        (annotated, "cannot be enforced"),
+    ] {
+        let error = world.ensure_once(&mut refused, &nodes).await.outcome.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Invalid);
+        assert_says(error, why);
+    }
+    assert_eq!(world.traffic().total(), 0);
+
+    let open = service_with(
+        80,
+        json!({"loadBalancerSourceRanges": ["0.0.0.0/0"], "sessionAffinity": "None"}),
+    );
+    assert!(!world.plan(&open, &nodes).await?.is_empty());
+    world.lay_out_like_go(80, &[("a", 1)])?;
+    world.remove(&port(json!({"port": 53, "protocol": "UDP"}))).await?;
+    assert_eq!(world.live("services")?.len(), 0, "an invalid Service can still be deleted");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_missing_image_setting_stops_a_creation_before_any_write() -> Result<()> {
+    let world = World::start().await?;
+    let nodes = [world.join("a", 1)];
+    for value in [None, Some("")] {
+        world.rancher.set_setting("lb.instance.image", value);
+        assert_says(
+            world.failure(&service(80), &nodes).await,
+            "lb.instance.image is missing or empty",
+        );
+    }
+    world.traffic().fail("get settings", 1, sandbox::Fault::Html(404));
+    assert_says(world.failure(&service(80), &nodes).await, "getSetting: HTTP 404");
+    assert_eq!(world.take_writes(), [""; 0]);
+    Ok(())
+}
+
+/// F13
+#[tokio::test]
+async fn nodes_without_a_usable_host_are_left_out_but_never_all_of_them() -> Result<()> {
+    let world = World::start().await?;
+    let nodes =
+        [world.join("a", 1), world.join("bare", 2), node("edge", "metal://7"), node("ghost", "")];
+    world.rancher.edit_host("bare", |host| host.set_address(None))?;
+    world.lay_out_like_go(80, &[("a", 1)])?;
+    let mut web = service_with(80, json!({"externalTrafficPolicy": "Local"}));
+
+    let report = world.ensure_once(&mut web, &nodes).await;
+    assert!(matches!(report.outcome, Ok(Outcome::Ready(_))), "{report:?}");
+    assert!(report.notices.iter().all(|notice| notice.is_warning));
+    let left_out = "bare (its host has no address), edge (it has no Cattle host), ghost (it has no Cattle host)";
+    assert_says(&report.notices[0].message, left_out);
+    assert_says(&report.notices[1].message, "healthCheckNodePort");
+
+    assert_says(world.failure(&web, &nodes[1..]).await, "no node can be a member");
+    assert_eq!(world.take_writes(), [""; 0]);
+
+    assert_eq!(world.serve(&web, &[]).await?, ["192.0.2.1"]);
+    let emptied = world.balancer(&web)?;
+    assert_eq!(
+        (&emptied["lbConfig"]["portRules"], &emptied["linkedServices"]),
+        (&json!([]), &Value::Null)
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_port_that_is_taken_on_every_host_is_an_error_with_cattles_reason() -> Result<()> {
+    let world = World::start_with(&[("RANCHER_BALANCER_TIMEOUT", "0s")]).await?;
+    let nodes = [world.join("a", 1)];
+    world.lay_out_like_go(80, &[("a", 1)])?;
+    let mut second = service_with(81, json!({"ports": [{"port": 80, "nodePort": 30081}]}));
+    let error = sandbox::until_ok("Cattle's reason shows", async || {
+        let outcome = world.ensure_once(&mut second.clone(), &nodes).await.outcome;
+        let error = outcome.expect_err("every wait is overdue at once");
+        anyhow::ensure!(error.to_string().contains("host needs ports 80/tcp available"), "{error}");
+        Ok(error)
+    });
+    assert_eq!(error.await?.kind(), ErrorKind::Transient);
+    assert_eq!(world.traffic().count("create loadbalancerservices"), 1);
+
+    world.join("room", 2);
+    world.rancher.step();
+    world.rancher.step();
+    world.ensure_once(&mut second, &nodes).await.outcome?;
+    assert_eq!(second.ingress()[0].to_string(), "192.0.2.2");
+    Ok(())
+}

@@ -1,0 +1,9 @@
+//! The provider against its simulator: first with no Kubernetes, then as a binary with a real API server.
+
+mod balancers;
+mod connection;
+mod instances;
+mod recovery;
+mod schemas;
+mod sharing;
+mod world;
