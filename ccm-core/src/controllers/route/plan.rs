@@ -116,7 +116,7 @@ pub(super) fn plan(ours: &[IpNet], nodes: &[Arc<Node>], listed: Vec<Route>) -> P
         let Some(destination) = network(&route.destination) else { continue };
         match node {
             Some(node) if node.is_unmanaged() || serves(&route, node) => {
-                drop(served.insert((node.name(), destination)))
+                served.insert((node.name(), destination));
             }
             // Go also deletes a wider route that starts or ends inside the cluster's network.
             _ if ours.iter().any(|cidr| cidr.contains(&destination)) => plan.stale.push(route),
