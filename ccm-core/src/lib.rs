@@ -1,11 +1,14 @@
 //! A framework for Kubernetes cloud controller managers.
 
+mod app;
 mod backoff;
 mod client;
 mod cloud;
 mod cluster;
+mod commands;
 pub mod config;
 mod controllers;
+mod election;
 mod error;
 mod flags;
 mod health;
@@ -16,6 +19,7 @@ mod serving;
 mod sync;
 pub mod testing;
 
+pub use app::App;
 pub use async_trait::async_trait;
 pub use client::{Answer, Call, Http, HttpBuilder, Kube, Patch, Snapshot, path_segment};
 pub use cloud::instances::{Freshness, Instance, Instances, Presence};
@@ -33,5 +37,6 @@ pub use metrics::{Metric, Metrics};
 pub use object::{
     AddressKind, Condition, Ingress, IngressPort, IpMode, LoadBalancerStatus, Meta, Node,
     NodeAddress, NodeCondition, NodeSpec, NodeStatus, Object, Protocol, Resource, Service,
-    ServicePort, ServiceSpec, ServiceStatus, Taint, null_as_default,
+    ServicePort, ServiceSpec, ServiceStatus, Taint, null_as_default, parse_source_ranges,
 };
+pub use sync::Locked;

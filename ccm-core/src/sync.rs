@@ -2,7 +2,8 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub(crate) trait Locked<T> {
+/// A lock for a [`Mutex`] that needs no `unwrap`.
+pub trait Locked<T> {
     /// A panic ends the process, so a poisoned lock has nobody left to mislead.
     fn locked(&self) -> MutexGuard<'_, T>;
 }

@@ -37,6 +37,16 @@ impl Fence {
         *self.0.locked() = State::Closed;
     }
 
+    /// Fails for a leader that should have stopped long ago and has not.
+    pub fn health(&self) -> Result<(), String> {
+        match *self.0.locked() {
+            State::OpenUntil(deadline) if deadline.elapsed().as_secs() > 20 => {
+                Err("the Lease has lapsed".into())
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub fn check(&self) -> Result<()> {
         match *self.0.locked() {
             State::Open => Ok(()),

@@ -24,6 +24,10 @@ pub fn path_segment(text: &str) -> String {
 }
 
 /// reqwest and kube both panic without this.
+#[allow(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but it is the one stack that kube and rcgen share"
+)]
 pub(crate) fn install_crypto() {
     // An error only says that it is installed already.
     let _ = rustls::crypto::ring::default_provider().install_default();

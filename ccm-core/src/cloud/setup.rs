@@ -39,6 +39,11 @@ impl Setup {
         self.environment.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
+    /// Whether an environment variable is set, even to nothing.
+    pub fn env_is_set(&self, name: &str) -> bool {
+        self.environment.contains_key(name)
+    }
+
     /// Reads and parses the `--cloud-config` file; `None` without that flag. Errors name the file.
     pub fn cloud_config<T>(&self, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
         let path = self.flags.text("cloud-config");

@@ -1,10 +1,12 @@
 //! The controllers, and the interface that built-in and added ones share.
 
+mod complaints;
 mod context;
+pub(crate) mod lifecycle;
+pub(crate) mod node;
+pub(crate) mod registry;
 pub(crate) mod route;
-pub(crate) mod service {
-    pub(crate) mod members;
-}
+pub(crate) mod service;
 
 pub use context::Context;
 use futures::FutureExt;
@@ -70,4 +72,13 @@ impl Controller {
     pub(crate) fn short_name(&self) -> &'static str {
         self.aliases.first().unwrap_or(&self.name)
     }
+
+    fn answers_to(&self, name: &str) -> bool {
+        self.name == name || self.aliases.contains(&name)
+    }
+}
+
+/// An integer flag that was checked at start not to be negative.
+fn count_flag(flags: &Flags, name: &str) -> usize {
+    usize::try_from(flags.integer(name)).unwrap_or_default()
 }

@@ -93,7 +93,12 @@ pub(crate) const CONTROLLERS: &[Flag] = &[
         "The pod network whose routes are ours: one CIDR, or one of each family",
     )
     .advanced(),
-    Flag::duration("route-reconciliation-period", "10s", "How often routes are checked").advanced(),
+    Flag::duration(
+        "route-reconciliation-period",
+        "10s",
+        "If given, replaces --drift-check-period for routes",
+    )
+    .advanced(),
     Flag::list(
         "feature-gates",
         "",

@@ -22,7 +22,7 @@ pub(crate) fn sections(profile: &Profile, added: &[Section]) -> Result<Vec<Secti
         Section::new("Kubernetes", common::KUBERNETES),
         Section::new("Controllers", common::CONTROLLERS),
         Section::new("Leader election", common::ELECTION),
-        Section::new("Health and metrics", &[]),
+        Section::new("Health and metrics", crate::serving::FLAGS),
         Section::new("Output", common::OUTPUT),
         Section::new("Accepted for compatibility", common::IGNORED),
     ]);
@@ -224,6 +224,11 @@ impl Flags {
     /// Whether the flag was on the command line.
     pub fn is_given(&self, name: &str) -> bool {
         self.0.get(name).is_some_and(|setting| setting.given)
+    }
+
+    /// Whether a boolean flag that only some providers define exists and is set.
+    pub(crate) fn is_true(&self, name: &str) -> bool {
+        self.0.get(name).is_some_and(|setting| setting.value == Value::Boolean(true))
     }
 
     /// The flags that were given but have no effect.

@@ -12,7 +12,7 @@ use serde::{Deserialize, Deserializer};
 pub(crate) use service::SOURCE_RANGES;
 pub use service::{
     Condition, Ingress, IngressPort, IpMode, LoadBalancerStatus, Protocol, Service, ServicePort,
-    ServiceSpec, ServiceStatus,
+    ServiceSpec, ServiceStatus, parse_source_ranges,
 };
 
 /// A kind of object that a [`Store`](crate::Store) can watch.

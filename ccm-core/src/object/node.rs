@@ -177,9 +177,13 @@ impl Node {
 
     /// Upstream's rule for load balancer members, in which readiness plays no part.
     pub fn may_be_member(&self) -> bool {
-        !self.has_label_switch("node.kubernetes.io/exclude-from-external-load-balancers")
-            && !self.has_taint("ToBeDeletedByClusterAutoscaler")
-            && !self.metadata.is_terminating()
+        !self.is_excluded_from_load_balancers() && !self.metadata.is_terminating()
+    }
+
+    /// Whether the standard label or the autoscaler's taint keeps it out of load balancers.
+    pub fn is_excluded_from_load_balancers(&self) -> bool {
+        self.has_label_switch("node.kubernetes.io/exclude-from-external-load-balancers")
+            || self.has_taint("ToBeDeletedByClusterAutoscaler")
     }
 
     /// The kubelet's `--node-ip`: nothing, one address, or one of each family.

@@ -218,16 +218,17 @@ impl Service {
         if self.spec.load_balancer_source_ranges.is_empty() {
             let parse = |text: &str| match text.trim() {
                 "" => Ok(Vec::new()),
-                text => parse_ranges(text.split(',')),
+                text => parse_source_ranges(text.split(',')),
             };
             return Ok(SOURCE_RANGES.parse(&self.metadata, parse)?.unwrap_or_default());
         }
-        parse_ranges(self.spec.load_balancer_source_ranges.iter().map(String::as_str))
+        parse_source_ranges(self.spec.load_balancer_source_ranges.iter().map(String::as_str))
             .map_err(|error| error.context("spec.loadBalancerSourceRanges"))
     }
 }
 
-fn parse_ranges<'a>(entries: impl Iterator<Item = &'a str>) -> Result<Vec<IpNet>> {
+/// Reads CIDRs as [`Service::source_ranges`] does, for a provider's own annotation.
+pub fn parse_source_ranges<'a>(entries: impl Iterator<Item = &'a str>) -> Result<Vec<IpNet>> {
     let mut seen = std::collections::HashSet::new();
     let mut ranges = Vec::new();
     for entry in entries.map(str::trim) {

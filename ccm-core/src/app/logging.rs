@@ -1,0 +1,38 @@
+//! Log set-up from `-v` and `--logging-format`.
+
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt;
+use tracing_subscriber::prelude::*;
+
+use crate::{Error, Flags, Result};
+
+/// Libraries that log URLs, headers or bodies, any of which can hold a secret.
+const SILENCED: [&str; 8] =
+    ["kube_client", "kube_runtime", "reqwest", "hyper", "hyper_util", "h2", "rustls", "tower"];
+
+/// A command that prints a report logs nothing unless `-v` asks for it.
+pub(super) fn start(flags: &Flags, is_report: bool) -> Result<()> {
+    let level = match flags.integer("v") {
+        5.. => LevelFilter::TRACE,
+        3.. => LevelFilter::DEBUG,
+        _ if is_report => LevelFilter::OFF,
+        _ => LevelFilter::INFO,
+    };
+    let filter = Targets::new()
+        .with_default(level)
+        .with_targets(SILENCED.map(|target| (target, LevelFilter::OFF)));
+    let lines = fmt::layer().with_target(false).with_writer(std::io::stderr);
+    let lines = match flags.text("logging-format") {
+        "text" => lines.boxed(),
+        "json" => lines.json().flatten_event(true).boxed(),
+        other => {
+            return Err(Error::invalid(format!(
+                "--logging-format: \"{other}\" is neither text nor json"
+            )));
+        }
+    };
+    // A program that embeds us may have a subscriber of its own.
+    let _ = tracing_subscriber::registry().with(lines).with(filter).try_init();
+    Ok(())
+}

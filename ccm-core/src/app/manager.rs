@@ -1,0 +1,242 @@
+//! The life of the controller process: serve, connect, win the Lease, lead, drain, release.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::pending;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Invocation;
+use super::connector::{Connector, may_pass};
+use crate::cluster::events::Events;
+use crate::election::{self, Elector, LEASES};
+use crate::health::{Health, Probe};
+use crate::metrics::names::{BUILD_INFO, LEADER, RUNNING_CONTROLLERS};
+use crate::{Cloud, Context, Controller, Error, Notice, Result, Setup, serving};
+
+/// With the time to flush and release, this fits a pod's default grace period of 30 s.
+const LONGEST_DRAIN: Duration = Duration::from_secs(20);
+const LONGEST_FLUSH: Duration = Duration::from_millis(500);
+const MANAGER: &str = "cloud-controller-manager";
+
+pub(super) async fn run(invocation: Invocation) -> Result<()> {
+    let Invocation { provider, profile, flags, controllers, configz, .. } = invocation;
+    let (serving, election) =
+        (serving::Options::from_flags(&flags)?, election::Settings::from_flags(&flags)?);
+    let signals = Signals::listen()?;
+    let connector = Connector::new(provider, flags, false).await;
+    // A mistake in the configuration is reported before any port is taken.
+    let first_attempt = tokio::select! {
+        result = connector.connect() => result,
+        () = signals.stop.cancelled() => return Ok(()),
+    };
+    if let Some(error) = first_attempt
+        .as_ref()
+        .err()
+        .filter(|error| !may_pass(error))
+        .or(connector.cluster_failure.as_ref())
+    {
+        return Err(error.clone());
+    }
+    let setup = &connector.setup;
+    tracing::info!(
+        version = profile.version,
+        cluster = setup.cluster_name(),
+        "starting the controller for {}",
+        profile.title
+    );
+    setup.flags.ignored().for_each(|flag| tracing::info!("--{flag} has no effect"));
+    let platform = format!("{}/{}", std::env::consts::OS, std::env::consts::ARCH);
+    setup.metrics.set(&BUILD_INFO, &[&format!("v{}", profile.version), &platform], 1.0);
+
+    let (health, connected) = (Health::default(), CancellationToken::new());
+    add_readiness_checks(&health, setup, &connected);
+    let endpoints =
+        serving::Endpoints { health: health.clone(), metrics: setup.metrics.clone(), configz };
+    let _server = AbortOnDropHandle::new(tokio::spawn(serving::start(serving, endpoints).await?));
+    let Some(cloud) =
+        signals.stop.run_until_cancelled(connector.connect_patiently(first_attempt)).await
+    else {
+        return Ok(());
+    };
+    let cloud = watch::Sender::new(Arc::new(cloud?));
+    connected.cancel();
+
+    let (events, sending) = Events::new(setup.cluster.kube(), MANAGER);
+    let _sender = AbortOnDropHandle::new(tokio::spawn(sending));
+    let leader = Leader { setup, cloud: cloud.subscribe(), health, events, signals };
+    tokio::select! {
+        result = leader.campaign(election, controllers) => result,
+        () = connector.reload_forever(&cloud) => Ok(()),
+    }
+}
+
+/// A standby is ready too, or a rolling update would wait for it for ever.
+fn add_readiness_checks(health: &Health, setup: &Setup, connected: &CancellationToken) {
+    let (connected, cluster) = (connected.clone(), setup.cluster.clone());
+    health.add("cloud", Probe::Readiness, move || match connected.is_cancelled() {
+        true => Ok(()),
+        false => Err("the cloud has not answered yet".into()),
+    });
+    health.add("informer-sync", Probe::Readiness, move || {
+        match cluster.nodes().is_loading() || cluster.services().is_loading() {
+            true => Err("Nodes or Services have not been listed yet".into()),
+            false => Ok(()),
+        }
+    });
+}
+
+/// The first SIGTERM or SIGINT begins the shutdown, and a second cuts the drain short.
+struct Signals {
+    stop: CancellationToken,
+    hurry: CancellationToken,
+    _listener: AbortOnDropHandle<()>,
+}
+
+impl Signals {
+    fn listen() -> Result<Self> {
+        let listen = |kind| {
+            signal(kind).map_err(|cause| Error::from_cause(&cause).context("listening for signals"))
+        };
+        let (mut terminate, mut interrupt) =
+            (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+        let tokens = [CancellationToken::new(), CancellationToken::new()];
+        let [stop, hurry] = tokens.clone();
+        let listener = tokio::spawn(async move {
+            for token in tokens {
+                tokio::select! {
+                    _ = terminate.recv() => token.cancel(),
+                    _ = interrupt.recv() => token.cancel(),
+                }
+            }
+        });
+        Ok(Self { stop, hurry, _listener: AbortOnDropHandle::new(listener) })
+    }
+}
+
+struct Leader<'a> {
+    setup: &'a Setup,
+    cloud: watch::Receiver<Arc<Cloud>>,
+    health: Health,
+    events: Events,
+    signals: Signals,
+}
+
+impl Leader<'_> {
+    async fn campaign(
+        &self,
+        election: Option<election::Settings>,
+        controllers: Vec<Controller>,
+    ) -> Result<()> {
+        let Setup { cluster, metrics, fence, .. } = self.setup;
+        let Some(settings) = election else {
+            fence.open();
+            return self.lead(controllers).await;
+        };
+        let lease_name = settings.name.clone();
+        metrics.set(&LEADER, &[&lease_name], 0.0);
+        let lapsed = fence.clone();
+        self.health.add("leaderElection", Probe::Liveness, move || lapsed.health());
+        let mut elector = Elector::new(cluster.kube(), settings, fence);
+        let has_won = self.signals.stop.run_until_cancelled(elector.acquire()).await.is_some();
+        let mut result = Ok(());
+        if has_won {
+            tracing::info!(identity = elector.identity(), "leading");
+            metrics.set(&LEADER, &[&lease_name], 1.0);
+            let notice =
+                Notice::normal("LeaderElection", format!("{} became leader", elector.identity()));
+            self.events.publish_on(LEASES, &elector.lease(), notice);
+            result = tokio::select! {
+                result = self.lead(controllers) => result,
+                lost = elector.hold() => return Err(lost),
+            };
+        }
+        // Even a candidate that was stopped may have won without hearing of it.
+        match timeout(Duration::from_secs(if has_won { 5 } else { 1 }), elector.release()).await {
+            Ok(Err(error)) if has_won => tracing::warn!("releasing the Lease: {error}"),
+            _ => tracing::info!("stopped"),
+        }
+        result
+    }
+
+    /// Runs the controllers until one fails or, after a signal, all have finished their work in hand.
+    async fn lead(&self, controllers: Vec<Controller>) -> Result<()> {
+        let mut running = JoinSet::new();
+        for controller in controllers {
+            running.spawn(self.start(controller)?);
+        }
+        let finish = async {
+            while let Some(ended) = running.join_next().await {
+                ended.map_err(|panic| Error::from_cause(&panic))??;
+            }
+            self.signals.stop.cancelled().await;
+            let _ = timeout(LONGEST_FLUSH, self.events.flush()).await;
+            Ok(())
+        };
+        let give_up = async {
+            self.signals.stop.cancelled().await;
+            tracing::info!("finishing the work in hand");
+            self.signals.hurry.run_until_cancelled(sleep(LONGEST_DRAIN)).await;
+            tracing::warn!("leaving unfinished work to the next leader");
+        };
+        tokio::select! {
+            biased;
+            result = self.run_cloud_tasks() => result,
+            result = finish => result,
+            () = give_up => Ok(()),
+        }
+    }
+
+    fn start(&self, controller: Controller) -> Result<impl Future<Output = Result<()>> + use<>> {
+        let Setup { flags, cluster, metrics, .. } = self.setup;
+        let kube = match flags.boolean("use-service-account-credentials") {
+            true => cluster.kube().as_service_account(controller.client_name)?,
+            false => cluster.kube().sibling(),
+        };
+        let context = Context {
+            name: controller.name,
+            flags: flags.clone(),
+            events: self.events.as_source(&kube, controller.event_source),
+            cluster: cluster.written_by(kube),
+            cloud: self.cloud.clone(),
+            metrics: metrics.clone(),
+            health: self.health.clone(),
+            stop: self.signals.stop.clone(),
+        };
+        let (name, labels, metrics) =
+            (controller.name, [controller.short_name(), MANAGER], metrics.clone());
+        if (controller.applies)(&context.cloud(), flags) {
+            context.add_health_check(|| Ok(()));
+            metrics.set(&RUNNING_CONTROLLERS, &labels, 1.0);
+        }
+        let running = (controller.run)(context);
+        Ok(async move {
+            let result = running.await;
+            metrics.set(&RUNNING_CONTROLLERS, &labels, 0.0);
+            result.map_err(|error| error.context(name))
+        })
+    }
+
+    /// Runs each cloud's background tasks until a reload replaces it. Returns only if one panics.
+    async fn run_cloud_tasks(&self) -> Result<()> {
+        let mut cloud = self.cloud.clone();
+        loop {
+            let mut tasks: JoinSet<()> =
+                cloud.borrow_and_update().take_tasks().into_iter().collect();
+            loop {
+                tokio::select! {
+                    Some(ended) = tasks.join_next() => ended.map_err(|panic| Error::from_cause(&panic))?,
+                    Ok(()) = cloud.changed() => break,
+                    else => pending().await,
+                }
+            }
+            self.setup.cluster.wake_nodes();
+            self.setup.cluster.wake_services();
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! The builder that turns a provider into a program.
+
+pub(crate) mod connector;
+mod logging;
+mod manager;
+mod reference;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use crate::commands::{self, Command};
+use crate::controllers::registry::Registry;
+use crate::flags::parser::{self, Section};
+use crate::{Controller, Error, Flag, Flags, Problems, Profile, Provider, Result};
+
+const COMMANDS: &str = "\
+With no command it runs the controller. The commands take the same flags, and write nothing:
+  check              Test the configuration, the cloud, the permissions and every Node
+  plan               Show what the controller would do now; exit code 2 if there are changes
+  instances [REGEX]  List the cloud's machines, or those whose whole name matches";
+
+/// A cloud controller manager: the framework's controllers and flags around one provider.
+///
+/// Each builder has its own controllers and flags.
+#[must_use]
+pub struct App {
+    provider: Box<dyn Provider>,
+    controllers: Registry,
+    sections: Vec<Section>,
+}
+
+/// A command line that has been read and checked.
+pub(crate) struct Invocation {
+    pub provider: Box<dyn Provider>,
+    pub profile: Profile,
+    pub flags: Flags,
+    pub controllers: Vec<Controller>,
+    configz: serde_json::Value,
+}
+
+impl App {
+    /// The node, node lifecycle, service and route controllers, with the default flags.
+    pub fn new(provider: impl Provider) -> Self {
+        Self {
+            provider: Box::new(provider),
+            controllers: Registry::built_in(),
+            sections: Vec::new(),
+        }
+    }
+
+    /// Adds a controller, in place of any of the same name.
+    pub fn add_controller(mut self, controller: Controller) -> Self {
+        self.controllers.add(controller);
+        self
+    }
+
+    /// Removes a controller, with its aliases.
+    pub fn remove_controller(mut self, name: &str) -> Self {
+        self.controllers.remove(name);
+        self
+    }
+
+    /// Adds flags under a heading of `--help`, which is created on first use.
+    pub fn add_flags(mut self, section: &'static str, flags: &[Flag]) -> Self {
+        match self.sections.iter_mut().find(|known| known.title == section) {
+            Some(known) => known.flags.extend(flags),
+            None => self.sections.push(Section::new(section, flags)),
+        }
+        self
+    }
+
+    /// Runs the process's command line. The exit code is 0, 1 for any error, or 2 when `plan` finds changes.
+    pub fn run(self) -> ExitCode {
+        self.run_with(
+            std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned()),
+        )
+    }
+
+    /// As [`run`](Self::run), with these arguments after the program's name. It makes its own Tokio runtime.
+    pub fn run_with(self, arguments: impl IntoIterator<Item = impl Into<String>>) -> ExitCode {
+        let arguments: Vec<String> = arguments.into_iter().map(Into::into).collect();
+        self.execute(&arguments).unwrap_or_else(|error| {
+            let _ = writeln!(std::io::stderr(), "error: {error}");
+            ExitCode::FAILURE
+        })
+    }
+
+    fn execute(self, arguments: &[String]) -> Result<ExitCode> {
+        let profile = self.provider.profile();
+        let sections = crate::flags::sections(&profile, &self.sections)?;
+        if let Some(page) = page_for(arguments, &profile, &sections) {
+            return Ok(commands::print(&page));
+        }
+        // `--version=vX.Y.Z` only changed what the Go controller called itself.
+        let arguments: Vec<_> =
+            arguments.iter().filter(|argument| !argument.starts_with("--version=v")).collect();
+        let (flags, words) = parser::parse(&sections, &arguments)?;
+        if flags.boolean("help") || flags.boolean("help-all") {
+            return Ok(commands::print(&self.help(&profile, &sections, flags.boolean("help-all"))));
+        }
+        if flags.boolean("version") {
+            return Ok(commands::print(&version(&profile)));
+        }
+        let command = Command::parse(&words)?;
+        let full_help =
+            flags.is_true("show-full-help-on-error").then(|| self.help(&profile, &sections, true));
+        let result = self.start(profile, flags, command);
+        if let (Err(_), Some(help)) = (&result, full_help) {
+            let _ = writeln!(std::io::stderr(), "{help}");
+        }
+        result
+    }
+
+    fn start(self, profile: Profile, flags: Flags, command: Option<Command>) -> Result<ExitCode> {
+        validate(&flags, &profile)?;
+        logging::start(&flags, command.is_some())?;
+        crate::client::install_crypto();
+        // Only the framework's own flags are shown, since a provider's may hold a secret.
+        let shown = crate::flags::sections(&Profile::default(), &[])?;
+        let configz = flags.to_json(shown.iter().flat_map(|section| &section.flags));
+        let controllers = self.controllers.select(flags.list("controllers"))?;
+        let invocation =
+            Invocation { provider: self.provider, profile, flags, controllers, configz };
+        // The work is waiting on sockets, which one thread does with the least memory and CPU.
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.map_err(|cause| Error::from_cause(&cause))?;
+        let result = match command {
+            Some(command) => runtime.block_on(commands::run(command, invocation)),
+            None => runtime.block_on(manager::run(invocation)).map(|()| ExitCode::SUCCESS),
+        };
+        // A DNS look-up that hangs on its thread must not delay the exit.
+        runtime.shutdown_background();
+        result
+    }
+
+    fn help(&self, profile: &Profile, sections: &[Section], all: bool) -> String {
+        let (Profile { name, title, .. }, flags) = (profile, parser::help(sections, all));
+        format!(
+            "The Kubernetes cloud controller manager for {title}\n\nUsage: ccm-{name} [COMMAND] [FLAGS]\n\n{COMMANDS}\n\n\
+             {flags}\nControllers: {}\n",
+            self.controllers.describe()
+        )
+    }
+}
+
+fn page_for(arguments: &[String], profile: &Profile, sections: &[Section]) -> Option<String> {
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["reference"] => Some(reference::provider(profile)),
+        ["reference", "--common"] => Some(reference::common()),
+        ["help"] => Some(parser::help(sections, false)),
+        ref words if words.contains(&"--version=raw") => Some(version(profile)),
+        _ => None,
+    }
+}
+
+fn version(profile: &Profile) -> String {
+    format!("ccm-{} v{}\n", profile.name, profile.version)
+}
+
+fn validate(flags: &Flags, profile: &Profile) -> Result<()> {
+    let mut problems = Problems::default();
+    let provider = flags.text("cloud-provider");
+    if !provider.is_empty() && provider != profile.name && !profile.aliases.contains(&provider) {
+        problems.add(format!(
+            "--cloud-provider: this binary serves {}, not \"{provider}\"; correct or drop the flag",
+            profile.name
+        ));
+    }
+    for (name, least) in [
+        ("concurrent-service-syncs", 1),
+        ("concurrent-node-syncs", 1),
+        ("concurrent-node-status-updates", 0),
+    ] {
+        if !(least..=i64::from(i32::MAX)).contains(&flags.integer(name)) {
+            problems.add(format!("--{name} must be {least} or more, and fit 32 bits"));
+        }
+    }
+    if flags.boolean("ignore-classless-services") && flags.text("load-balancer-class").is_empty() {
+        problems.add("--ignore-classless-services needs --load-balancer-class; to serve no Service, use --controllers=*,-service");
+    }
+    for gate in flags.list("feature-gates").iter().filter(|gate| !gate.trim().is_empty()) {
+        if gate
+            .split_once('=')
+            .is_none_or(|(_, value)| crate::config::parse_bool(value.trim()).is_err())
+        {
+            problems.add(format!("--feature-gates: write \"{gate}\" as Name=true or Name=false"));
+        }
+    }
+    if !["table", "json"].contains(&flags.text("output")) {
+        problems.add("--output must be table or json");
+    }
+    problems.finish()
+}

@@ -1,0 +1,106 @@
+//! Tables and progress. Colour and redrawing are for terminals only.
+
+use std::io::{ErrorKind, IsTerminal, Write, stderr, stdout};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+/// Writes to standard output. A reader that has seen enough, such as `head`, is no failure.
+pub(crate) fn print(text: &str) -> ExitCode {
+    match stdout().write_all(text.as_bytes()).and_then(|()| stdout().flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => ExitCode::FAILURE,
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+/// The ANSI code of a row's first cell.
+#[derive(Clone, Copy)]
+pub(super) enum Tone {
+    Plain = 0,
+    Bad = 31,
+    Good = 32,
+    Notable = 33,
+}
+
+pub(super) struct Table<const N: usize>(Vec<(Tone, [String; N])>);
+
+impl<const N: usize> Table<N> {
+    pub fn new(columns: [&str; N]) -> Self {
+        Self(vec![(Tone::Plain, columns.map(str::to_owned))])
+    }
+
+    /// Cells come from the cloud and the cluster, so control characters never reach the terminal.
+    pub fn row(&mut self, tone: Tone, cells: [&str; N]) {
+        self.0.push((tone, cells.map(|cell| cell.replace(char::is_control, " "))));
+    }
+
+    /// Nothing at all when there are no rows.
+    pub fn render(&self) -> String {
+        if self.0.len() == 1 {
+            return String::new();
+        }
+        let has_colour = stdout().is_terminal()
+            && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+        let width = |column: usize| {
+            self.0.iter().map(|(_, cells)| cells[column].chars().count()).max().unwrap_or(0)
+        };
+        let widths: [usize; N] =
+            std::array::from_fn(|column| if column + 1 < N { width(column) } else { 0 });
+        let line = |(tone, cells): &(Tone, [String; N])| {
+            let mut cells: Vec<String> =
+                cells.iter().zip(widths).map(|(cell, width)| pad(cell, width)).collect();
+            if let Some(first) = cells.first_mut().filter(|_| has_colour) {
+                *first = format!("\x1b[{}m{first}\x1b[0m", *tone as u8);
+            }
+            format!("{}\n", cells.join("  ").trim_end())
+        };
+        self.0.iter().map(line).collect()
+    }
+}
+
+fn pad(cell: &str, width: usize) -> String {
+    cell.to_owned() + &" ".repeat(width.saturating_sub(cell.chars().count()))
+}
+
+/// A counter on standard error, which appears only if the work takes a while.
+pub(super) struct Progress {
+    what: &'static str,
+    done: usize,
+    total: usize,
+    drawn_at: Instant,
+    is_drawn: bool,
+}
+
+impl Progress {
+    pub fn new(what: &'static str, total: usize) -> Self {
+        Self { what, done: 0, total, drawn_at: Instant::now(), is_drawn: false }
+    }
+
+    pub fn advance(&mut self) {
+        self.done += 1;
+        if self.drawn_at.elapsed() > Duration::from_millis(200) && stderr().is_terminal() {
+            let _ = write!(stderr(), "\r{}: {} of {}", self.what, self.done, self.total);
+            (self.drawn_at, self.is_drawn) = (Instant::now(), true);
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if self.is_drawn {
+            let _ = write!(stderr(), "\r\x1b[K");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_align_and_cells_stay_text() {
+        let mut table = Table::new(["NAME", "STATE"]);
+        table.row(Tone::Plain, ["wé\x1b[2Jb", "a\nb"]);
+        let text = table.render().replace("\x1b[0m", "");
+        assert_eq!(text, "NAME     STATE\nwé [2Jb  a b\n");
+    }
+}

@@ -1,0 +1,37 @@
+//! The addresses that a Node should have, given its machine's.
+
+use crate::{AddressKind, Error, Node, NodeAddress, Result};
+
+/// The cloud's addresses with the kubelet's hostname, narrowed to the kubelet's `--node-ip`.
+pub(super) fn desired(node: &Node, from_cloud: &[NodeAddress]) -> Result<Vec<NodeAddress>> {
+    let is_hostname = |address: &&NodeAddress| address.kind == AddressKind::Hostname;
+    let mut addresses = from_cloud.to_vec();
+    if !from_cloud.iter().any(|address| is_hostname(&address)) {
+        addresses.extend(node.status.addresses.iter().filter(is_hostname).cloned());
+    }
+    let mut provided = Vec::new();
+    for ip in node.provided_ips()? {
+        let before = provided.len();
+        provided.extend(addresses.iter().filter(|address| address.ip() == Some(ip)).cloned());
+        if provided.len() == before {
+            let problem = format!(
+                "the kubelet's --node-ip {ip} is not among the machine's addresses ({})",
+                list(from_cloud)
+            );
+            return Err(Error::invalid(problem)
+                .remedy("correct that flag, or give the machine that address"));
+        }
+    }
+    addresses.retain(|address| provided.iter().all(|chosen| chosen.kind != address.kind));
+    // The API server refuses a list with a repeated entry.
+    let mut seen = std::collections::HashSet::new();
+    Ok(provided
+        .into_iter()
+        .chain(addresses)
+        .filter(|address| seen.insert(address.clone()))
+        .collect())
+}
+
+pub(crate) fn list(addresses: &[NodeAddress]) -> String {
+    addresses.iter().map(|address| address.address.as_str()).collect::<Vec<_>>().join(", ")
+}
