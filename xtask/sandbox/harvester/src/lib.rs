@@ -45,11 +45,13 @@ pub struct Harvester {
     /// The machines made through the `Simulator` trait, with their provider IDs.
     machines: Mutex<BTreeMap<String, (Vm, String)>>,
     addresses_given: AtomicU32,
+    may_delete_nodes: bool,
     _operators: [Operator; 2],
 }
 
 impl Harvester {
-    /// Installs Harvester on `cluster`, with these address pools.
+    /// Installs Harvester on `cluster`, with these address pools. The controller gets exactly the
+    /// Go chart's rights in the guest cluster.
     pub async fn with_pools(cluster: &ControlPlane, pools: Vec<Pool>) -> Result<Self> {
         install(cluster).await?;
         let pools = Arc::new(Mutex::new(Pools::new(pools)));
@@ -77,6 +79,7 @@ impl Harvester {
             pools,
             machines: Mutex::default(),
             addresses_given: AtomicU32::default(),
+            may_delete_nodes: false,
             _operators: [allocator, announcer],
         };
         harvester.issue_token();

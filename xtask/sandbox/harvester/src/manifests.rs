@@ -93,15 +93,16 @@ pub fn host_access(user: &str, namespaces: &[&str]) -> Vec<Value> {
     std::iter::once(cluster_role(role, &rules)).chain(granted).collect()
 }
 
-/// What the Go controller's chart grants in the guest cluster. It may not delete Nodes.
-pub fn guest_access() -> String {
+/// What the Go controller's chart grants in the guest cluster, which does not let it delete Nodes.
+pub fn guest_access(adds_node_deletion: bool) -> String {
     let name = "harvester-cloud-provider";
-    let rules = [
+    let mut rules = vec![
         rule("", &["services", "nodes", "events"], "get list watch create update patch"),
         rule("", &["services/status", "nodes/status"], "update patch"),
         rule("", &["configmaps"], "get list watch create update"),
         rule("coordination.k8s.io", &["leases"], "get create update"),
     ];
+    rules.extend(adds_node_deletion.then(|| rule("", &["nodes"], "delete")));
     let account = json!({ "name": name, "namespace": "kube-system" });
     let documents = [
         json!({ "apiVersion": "v1", "kind": "ServiceAccount", "metadata": account }),

@@ -61,7 +61,8 @@ impl Simulator for Harvester {
         let harvester =
             Self::with_pools(cluster, vec![Pool::global("global", FIRST_BALANCER, 4096)]).await?;
         harvester.traffic.set_latency(options.latency);
-        Ok(harvester)
+        // The shared scenarios delete Nodes, so they get the one verb that the Go chart lacks.
+        Ok(Self { may_delete_nodes: true, ..harvester })
     }
 
     fn name(&self) -> &'static str {
@@ -94,7 +95,7 @@ impl Simulator for Harvester {
     }
 
     fn rbac(&self) -> String {
-        manifests::guest_access()
+        manifests::guest_access(self.may_delete_nodes)
     }
 
     async fn add_machine(&self, name: &str) -> Result<Machine> {

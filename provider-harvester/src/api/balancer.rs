@@ -1,0 +1,69 @@
+//! Harvester's `LoadBalancer`. It carries no traffic: it only reserves an address.
+
+use ccm_core::{Meta, Object, Resource};
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::time::Instant;
+
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Balancer {
+    pub meta: Meta,
+    pub ipam: String,
+    pub workload_type: String,
+    /// `status.address`: the Service's address, which we copy there.
+    pub address: String,
+    /// What Harvester reserved, or `0.0.0.0` for DHCP. Empty until then.
+    pub allocated_ip: String,
+    /// Why Harvester could not reserve an address.
+    pub refusal: Option<String>,
+    /// When this version of the object reached us.
+    pub seen_at: Instant,
+    /// Our role cannot patch, and a PUT erases what it omits. Text is far smaller than a JSON tree.
+    whole: Box<str>,
+}
+
+impl Balancer {
+    /// The object with every field, known to us or not.
+    pub fn whole(&self) -> Value {
+        serde_json::from_str(&self.whole).unwrap_or_default()
+    }
+}
+
+impl Object for Balancer {
+    const RESOURCE: Resource =
+        Resource::new("loadbalancer.harvesterhci.io", "v1beta1", "LoadBalancer", "loadbalancers");
+
+    fn meta(&self) -> &Meta {
+        &self.meta
+    }
+}
+
+impl TryFrom<Value> for Balancer {
+    type Error = serde_json::Error;
+
+    fn try_from(mut object: Value) -> Result<Self, Self::Error> {
+        // The API server keeps these when a PUT leaves them out.
+        if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
+            metadata.remove("managedFields");
+        }
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let (spec, status) = (&object["spec"], &object["status"]);
+        let allocated_ip = text(&status["allocatedAddress"]["ip"]);
+        let mut conditions = status["conditions"].as_array().into_iter().flatten();
+        let failure = conditions
+            .find(|condition| condition["type"] == "Ready" && condition["status"] == "False");
+        Ok(Self {
+            meta: Meta::deserialize(&object["metadata"])?,
+            ipam: text(&spec["ipam"]),
+            workload_type: text(&spec["workloadType"]),
+            address: text(&status["address"]),
+            refusal: failure
+                .filter(|_| allocated_ip.is_empty())
+                .map(|failure| text(&failure["message"])),
+            allocated_ip,
+            seen_at: Instant::now(),
+            whole: object.to_string().into(),
+        })
+    }
+}

@@ -1,0 +1,127 @@
+//! The Harvester cluster, as far as a cloud provider's role reaches: one namespace, and no `patch`.
+
+mod balancer;
+mod machine;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+pub use balancer::Balancer;
+use ccm_core::{Error, ErrorKind, Kube, Object, Resource, Result, Selection, Store, path_segment};
+pub use machine::{Nic, Vm, Vmi};
+use serde::Deserialize;
+
+const GUEST_AGENT: Resource = Resource::new(
+    "subresources.kubevirt.io",
+    "v1",
+    "VirtualMachineInstance",
+    "virtualmachineinstances",
+);
+
+const PAGE_SIZE: usize = 250;
+/// Room for 50,000 VMs in one namespace.
+const MAX_PAGES: usize = 200;
+
+/// Clones share the client and the watch caches.
+#[derive(Clone)]
+pub struct Host {
+    kube: Kube,
+    pub vms: Store<Vm>,
+    pub vmis: Store<Vmi>,
+    pub balancers: Store<Balancer>,
+}
+
+impl Host {
+    pub fn new(kube: Kube) -> Self {
+        let selection = || Selection::namespace(kube.namespace());
+        let (vms, vmis) = (Store::new(&kube, selection()), Store::new(&kube, selection()));
+        Self { vms, vmis, balancers: Store::new(&kube, selection()), kube }
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.kube.namespace()
+    }
+
+    /// Waits until `store` can be read.
+    pub async fn synced<K: Object>(&self, store: &Store<K>) -> Result<()> {
+        store.synced().await.map_err(|error| self.explain(error))
+    }
+
+    /// The object of this name, as the watch last saw it.
+    pub fn cached<K: Object>(&self, store: &Store<K>, name: &str) -> Option<Arc<K>> {
+        store.get(&format!("{}/{name}", self.namespace()))
+    }
+
+    /// The object of this name, as Harvester has it now.
+    pub async fn fetch<K: Object>(&self, store: &Store<K>, name: &str) -> Result<Option<Arc<K>>> {
+        store
+            .fetch(self.namespace(), name)
+            .await
+            .map_err(|error| self.explain(error.context(format!("reading {name}"))))
+    }
+
+    /// Every VM's name by its UID, as Harvester has them now.
+    pub async fn fetch_vm_names(&self) -> Result<HashMap<String, String>> {
+        #[derive(Deserialize)]
+        struct Page {
+            metadata: Position,
+            items: Vec<Vm>,
+        }
+        #[derive(Deserialize)]
+        struct Position {
+            #[serde(default, rename = "continue")]
+            next: String,
+        }
+
+        let collection = Vm::RESOURCE.path(self.namespace(), "");
+        let (mut names, mut next) = (HashMap::new(), String::new());
+        for _ in 0..MAX_PAGES {
+            let path = format!("{collection}?limit={PAGE_SIZE}&continue={}", path_segment(&next));
+            let page = self
+                .kube
+                .get::<Page>(&path)
+                .await
+                .map_err(|error| self.explain(error.context("listing VMs")))?;
+            let page =
+                page.ok_or_else(|| Error::transient("listing VMs: Harvester answered 404"))?;
+            names.extend(page.items.into_iter().map(|vm| (vm.meta.uid, vm.meta.name)));
+            next = page.metadata.next;
+            if next.is_empty() {
+                return Ok(names);
+            }
+        }
+        Err(Error::transient(format!(
+            "listing VMs: the listing is over the limit of {MAX_PAGES} pages"
+        )))
+    }
+
+    /// What the guest agent inside a running VM calls the machine.
+    pub async fn fetch_hostname(&self, vm: &str) -> Result<String> {
+        #[derive(Deserialize)]
+        struct GuestOsInfo {
+            #[serde(default)]
+            hostname: String,
+        }
+
+        let path = format!("{}/guestosinfo", GUEST_AGENT.path(self.namespace(), vm));
+        let info = self.kube.get::<GuestOsInfo>(&path).await?;
+        let hostname = info.map(|info| info.hostname).filter(|hostname| !hostname.is_empty());
+        hostname.ok_or_else(|| Error::transient("the guest agent gave no hostname"))
+    }
+
+    /// Says which side refused, and what to do about it.
+    pub fn explain(&self, error: Error) -> Error {
+        let error = error.context(format!("Harvester at {}", self.kube.server()));
+        match error.status() {
+            Some(403) => error.remedy(format!(
+                "check that {} in the cloud-config's context is the VMs' namespace, and that its user \
+                 has the role harvesterhci.io:cloudprovider there",
+                self.namespace()
+            )),
+            Some(404) => error.remedy("check that the cloud-config is the kubeconfig of the Harvester cluster"),
+            // Harvester's webhook refuses with 500, although trying again will not help.
+            Some(500) if error.to_string().contains("denied the request") => error.with_kind(ErrorKind::Invalid),
+            _ => error,
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! The annotations and labels on Services and `LoadBalancer` objects. All are frozen: Harvester,
+//! kube-vip, Rancher's UI and the Go controller read them.
+
+use ccm_core::config::Annotation;
+
+pub const IPAM: Annotation = Annotation::new(
+    "cloudprovider.harvesterhci.io/ipam",
+    "`pool` or `dhcp`",
+    "`pool`",
+    "Where the address comes from. Fixed once the load balancer exists",
+);
+pub const NETWORK: Annotation = Annotation::new(
+    "cloudprovider.harvesterhci.io/network",
+    "`namespace/name` of a VM network",
+    "`--management-network`, else a VM's first network",
+    "The network of the address. Fixed once the load balancer exists",
+);
+/// A secondary also gets a label of this name, whose value has a dot for the slash.
+pub const PRIMARY: Annotation = Annotation::new(
+    "cloudprovider.harvesterhci.io/primary-service",
+    "`namespace/name` of a Service",
+    "none",
+    "Share that Service's address, on other ports",
+);
+pub const PROJECT: Annotation = Annotation::new(
+    "cloudprovider.harvesterhci.io/project",
+    "text",
+    "none",
+    "Passed to Harvester, which overwrites it",
+);
+pub const NAMESPACE: Annotation = Annotation::new(
+    "cloudprovider.harvesterhci.io/namespace",
+    "text",
+    "none",
+    "Passed to Harvester, which overwrites it",
+);
+pub const VIP: Annotation = Annotation::new(
+    "kube-vip.io/loadbalancerIPs",
+    "an IP, or `0.0.0.0` for DHCP",
+    "none",
+    "Written by the controller: the address for kube-vip to announce",
+);
+pub const INTERFACE: Annotation = Annotation::new(
+    "kube-vip.io/serviceInterface",
+    "an interface's name",
+    "kube-vip's default",
+    "The guest interface for the address. Written by the controller when the network is mapped",
+);
+
+pub const ANNOTATIONS: &[Annotation] =
+    &[IPAM, NETWORK, PRIMARY, PROJECT, NAMESPACE, VIP, INTERFACE];
+
+/// Labels of a `LoadBalancer`.
+pub mod label {
+    pub const CLUSTER: &str = "cloudprovider.harvesterhci.io/cluster";
+    pub const SERVICE_NAMESPACE: &str = "cloudprovider.harvesterhci.io/serviceNamespace";
+    pub const SERVICE_NAME: &str = "cloudprovider.harvesterhci.io/serviceName";
+}
+
+/// Annotations of a `LoadBalancer`.
+pub mod annotation {
+    pub const CLUSTER: &str = "loadbalancer.harvesterhci.io/cluster";
+    pub const MANAGEMENT_NETWORK: &str = "cloudprovider.harvesterhci.io/managementNetwork";
+    /// What the Service asked for when the object was made. Go's releases up to v0.2.6 wrote none.
+    pub const REQUESTED_NETWORK: &str = "cloudprovider.harvesterhci.io/lb-network";
+    // Harvester's webhook owns these three once the object exists.
+    pub const NETWORK: &str = "loadbalancer.harvesterhci.io/network";
+    pub const PROJECT: &str = "loadbalancer.harvesterhci.io/project";
+    pub const NAMESPACE: &str = "loadbalancer.harvesterhci.io/namespace";
+}

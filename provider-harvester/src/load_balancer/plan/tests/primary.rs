@@ -1,0 +1,166 @@
+//! A Service with an address of its own.
+
+use super::*;
+
+const MANAGEMENT: &str = keys::annotation::MANAGEMENT_NETWORK;
+const REQUESTED: &str = keys::annotation::REQUESTED_NETWORK;
+
+#[test]
+fn a_new_service_gets_the_object_that_go_would_write() {
+    let asked = json!({IPAM: "dhcp", NETWORK: "infra/dmz", keys::PROJECT.name(): "p"});
+    let settings = Settings { management_network: Some("default/vlan1".into()), ..settings() };
+    let decision = ensure(&alone(service("web", &[annotations(asked)]), None), &settings).unwrap();
+    assert_eq!(lines(&decision), [format!("create load balancer {NAME} (dhcp)")]);
+    let expected = json!({
+        "apiVersion": "loadbalancer.harvesterhci.io/v1beta1",
+        "kind": "LoadBalancer",
+        "metadata": {
+            "name": NAME,
+            "labels": balancer(json!({})).meta.labels,
+            "annotations": {
+                "cloudprovider.harvesterhci.io/lb-network": "infra/dmz",
+                "cloudprovider.harvesterhci.io/managementNetwork": "default/vlan1",
+                "loadbalancer.harvesterhci.io/cluster": "guest",
+                "loadbalancer.harvesterhci.io/namespace": "",
+                "loadbalancer.harvesterhci.io/network": "infra/dmz",
+                "loadbalancer.harvesterhci.io/project": "p",
+            },
+        },
+        "spec": {"workloadType": "cluster", "ipam": "dhcp"},
+    });
+    assert_eq!(*written(&decision), expected);
+}
+
+#[test]
+fn what_go_left_needs_no_write() {
+    assert_settled(&alone(served(json!({})), balancer(json!({}))));
+    let lease =
+        served(annotations(json!({IPAM: "dhcp", VIP: "0.0.0.0", "kube-vip.io/requestedIP": IP})));
+    let dhcp = json!({"spec": {"ipam": "dhcp"}, "status": {"allocatedAddress": {"ip": "0.0.0.0", "ipPool": null}}});
+    assert_settled(&alone(lease, balancer(dhcp)));
+}
+
+#[test]
+fn nothing_is_written_while_harvester_allocates_or_deletes() {
+    let outdated = json!({"status": null, "metadata": {"annotations": {MANAGEMENT: "old/net"}}});
+    assert_waits(decide(&alone(served(json!({})), balancer(outdated))), "reserve an address");
+    let going = json!({"metadata": {"deletionTimestamp": DELETED_AT}});
+    assert_waits(decide(&alone(service("web", &[]), balancer(going))), "finish deleting");
+}
+
+#[test]
+fn a_refusal_is_reported_at_once_with_its_remedy() {
+    for (message, remedy) in [
+        (
+            "fail to get ip from pool p, error: no IP addresses available in range set: a-b",
+            "pool is full",
+        ),
+        ("no matched IPPool with requirement &{Network:n}", "create an IP pool"),
+        ("fail to get allocator p", "keeps trying"),
+    ] {
+        let decision = decide(&alone(served(json!({})), refused(message)));
+        assert!(decision.steps.is_empty());
+        let error = decision.outcome.unwrap_err().to_string();
+        assert!(error.contains(message) && error.contains(remedy), "{error}");
+    }
+}
+
+#[test]
+fn the_reserved_address_replaces_whatever_a_user_wrote() {
+    let decision = decide(&alone(
+        service("web", &[annotations(json!({VIP: "203.0.113.1"}))]),
+        balancer(json!({})),
+    ));
+    assert_eq!(lines(&decision), [format!("edit the Service: set {VIP}={IP}")]);
+}
+
+#[test]
+fn the_interface_is_written_when_it_is_known_and_kept_when_it_is_not() {
+    let with_interface = || served(annotations(json!({INTERFACE: "eth7"})));
+    assert_settled(&alone(with_interface(), balancer(json!({}))));
+    for service in [with_interface(), served(json!({}))] {
+        let observed =
+            Observed { interface: Some("enp1s0".into()), ..alone(service, balancer(json!({}))) };
+        assert_eq!(
+            lines(&decide(&observed)),
+            [format!("edit the Service: set {INTERFACE}=enp1s0")]
+        );
+    }
+}
+
+#[test]
+fn an_update_changes_our_fields_and_keeps_all_others() {
+    let foreign = json!({
+        "metadata": {"annotations": {"example.com/owner": "me"}, "resourceVersion": "7"},
+        "spec": {"ipPool": "chosen", "future": [1]},
+    });
+    let outdated =
+        json!({"metadata": {"annotations": {MANAGEMENT: "old/net"}}, "status": {"address": null}});
+    let decision = decide(&alone(
+        served(json!({})),
+        Arc::new(parse(merged(balancer(foreign.clone()).whole(), outdated))),
+    ));
+    assert_eq!(
+        lines(&decision),
+        [format!("update load balancer {NAME}: remove {MANAGEMENT}, set address={IP}")]
+    );
+    assert_eq!(*written(&decision), balancer(foreign).whole());
+}
+
+#[test]
+fn the_mirrored_address_is_never_cleared() {
+    assert_settled(&alone(served(json!({"status": null})), balancer(json!({}))));
+}
+
+/// Go passes an empty value on, and Harvester then never releases the address.
+#[test]
+fn an_empty_ipam_means_pool() {
+    let empty = || served(annotations(json!({IPAM: ""})));
+    assert_eq!(written(&decide(&alone(empty(), None)))["spec"]["ipam"], "pool");
+    assert_eq!(
+        written(&decide(&alone(empty(), balancer(json!({"spec": {"ipam": null}})))))["spec"]["ipam"],
+        "pool"
+    );
+}
+
+#[test]
+fn a_change_that_would_cost_the_address_is_refused() {
+    let asking = |asked| alone(served(annotations(asked)), balancer(json!({})));
+    assert_untouched(&asking(json!({IPAM: "static"})), r#"ipam: "static" is not known"#);
+    assert_untouched(&asking(json!({IPAM: "dhcp"})), "cannot change a load balancer to dhcp");
+    assert_untouched(&asking(json!({NETWORK: "default/vlan1"})), r#"was made for """#);
+    let elsewhere = balancer(annotations(json!({REQUESTED: "infra/dmz"})));
+    assert_untouched(&alone(served(json!({})), elsewhere), r#"was made for "infra/dmz""#);
+}
+
+/// Go fails for ever on a load balancer that its own v0.2.6 made.
+#[test]
+fn an_old_object_is_judged_by_the_network_that_harvester_recorded() {
+    let asking = |network| {
+        alone(
+            served(annotations(json!({NETWORK: network}))),
+            balancer(annotations(json!({REQUESTED: null}))),
+        )
+    };
+    assert_settled(&asking(""));
+    assert_settled(&asking("default/vlan1"));
+    assert_untouched(&asking("infra/dmz"), r#"was made for "default/vlan1""#);
+}
+
+/// harvester/harvester#11345
+#[test]
+fn a_predecessor_is_deleted_even_while_the_pool_is_full() {
+    let old = balancer(json!({"metadata": {"name": "guest-default-web-00000000"}}));
+    let observed = Observed {
+        predecessors: vec![old],
+        ..alone(service("web", &[]), refused("no IP addresses available"))
+    };
+    let decision = decide(&observed);
+    assert_eq!(
+        lines(&decision),
+        [
+            "delete load balancer guest-default-web-00000000, left by an earlier Service of this name"
+        ]
+    );
+    assert!(decision.outcome.is_err());
+}

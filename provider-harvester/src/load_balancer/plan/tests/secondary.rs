@@ -1,0 +1,109 @@
+//! A Service that shares another's address.
+
+use super::*;
+
+#[test]
+fn a_secondary_takes_the_address_and_network_and_drops_its_own_settings() {
+    let mut observed =
+        sharing_web(secondary("api", annotations(json!({IPAM: "dhcp", INTERFACE: "eth7"}))), &[]);
+    observed.primary.as_mut().unwrap().service = served(annotations(json!({NETWORK: "infra/dmz"})));
+    assert_eq!(
+        lines(&decide(&observed)),
+        [format!(
+            "edit the Service: set {VIP}={IP}, remove {INTERFACE}, remove {IPAM}, set {NETWORK}=infra/dmz, \
+             set {PRIMARY}=default.web"
+        )]
+    );
+}
+
+#[test]
+fn an_attached_secondary_is_written_only_when_the_address_changes() {
+    let api = secondary("api", merged(attached(), annotations(json!({IPAM: ""}))));
+    let mut observed = sharing_web(api.clone(), &[api]);
+    assert_settled(&observed);
+    observed.primary.as_mut().unwrap().service = served(ingress("192.0.2.51"));
+    assert_eq!(lines(&decide(&observed)), [format!("edit the Service: set {VIP}=192.0.2.51")]);
+    observed.primary.as_mut().unwrap().service = service("web", &[]);
+    assert_waits(decide(&observed), "default/web to get its address");
+}
+
+#[test]
+fn a_port_is_taken_by_the_primary_or_an_attached_secondary_on_the_same_protocol() {
+    let on = |port, protocol| {
+        secondary("api", json!({"spec": {"ports": [{"port": port, "protocol": protocol}]}}))
+    };
+    let (first, waiting) = (secondary("first", attached()), secondary("waiting", json!({})));
+    assert_untouched(&sharing_web(on(80, "TCP"), &[]), "default/web already uses port 80/TCP");
+    assert_untouched(
+        &sharing_web(on(443, "TCP"), std::slice::from_ref(&first)),
+        "default/first already uses port 443/TCP",
+    );
+    // Go compares the numbers alone.
+    for observed in [sharing_web(on(80, "UDP"), &[first]), sharing_web(on(443, "TCP"), &[waiting])]
+    {
+        assert_eq!(decide(&observed).steps.len(), 1);
+    }
+}
+
+#[test]
+fn a_reference_that_cannot_work_says_why() {
+    let naming = |reference: &str, primary: Option<Arc<Service>>| Observed {
+        primary: primary.map(|primary| holder(primary, None)),
+        ..alone(secondary("api", annotations(json!({PRIMARY: reference}))), None)
+    };
+    for reference in ["", "web", "/web", "default/"] {
+        assert_untouched(&naming(reference, None), "write namespace/name");
+    }
+    assert_untouched(&naming("default/web", None), "does not exist");
+    assert_untouched(
+        &naming("default/chained", Some(secondary("chained", attached()))),
+        "a secondary itself",
+    );
+    assert_untouched(
+        &naming("default/web", Some(served(json!({"spec": {"type": "ClusterIP"}})))),
+        "not of type",
+    );
+    assert_untouched(
+        &naming(&format!("default/{}", "w".repeat(56)), Some(served(json!({})))),
+        "63 bytes",
+    );
+    assert_untouched(
+        &sharing_web(secondary("api", annotations(json!({NETWORK: "infra/dmz"}))), &[]),
+        "was made for",
+    );
+}
+
+#[test]
+fn a_former_primary_gives_up_its_load_balancer_last_and_only_if_nobody_shares_it() {
+    let mut observed = sharing_web(secondary("api", json!({})), &[]);
+    observed.own.balancer = Some(balancer(json!({})));
+    assert!(matches!(decide(&observed).steps[..], [Step::EditService { .. }, Step::Delete { .. }]));
+    observed.own.secondaries = vec![secondary("third", json!({}))];
+    assert_untouched(&observed, "shared by default/third");
+}
+
+#[test]
+fn a_former_secondary_keeps_its_label_until_it_has_its_own_address() {
+    let freed = || {
+        served(
+            json!({"metadata": {"annotations": {VIP: "192.0.2.1"}, "labels": {PRIMARY: "default.other"}}}),
+        )
+    };
+    assert!(matches!(decide(&alone(freed(), None)).steps[..], [Step::Create { .. }]));
+    let decision = decide(&alone(freed(), balancer(json!({}))));
+    assert_eq!(lines(&decision), [format!("edit the Service: set {VIP}={IP}, set {PRIMARY}=")]);
+}
+
+/// In Go, a label left on any Service blocks the primary's deletion.
+#[test]
+fn only_a_live_load_balancer_service_counts_as_a_secondary() {
+    let counts = |patch| {
+        sharing::primaries_of(&secondary("api", merged(attached(), patch)))
+            .contains(&"default/web".into())
+    };
+    assert!(counts(json!({})));
+    assert!(counts(annotations(json!({PRIMARY: "mistyped"}))), "it still uses the address");
+    assert!(!counts(json!({"spec": {"type": "ClusterIP"}})));
+    assert!(!counts(json!({"metadata": {"deletionTimestamp": DELETED_AT}})));
+    assert!(!counts(json!({"metadata": {"name": "web"}})), "it names itself");
+}

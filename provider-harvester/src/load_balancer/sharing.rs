@@ -1,0 +1,101 @@
+//! Several Services on one address: a secondary names its primary, and has no load balancer of its own.
+
+use std::sync::Arc;
+
+use ccm_core::{Error, Result, Service};
+
+use super::keys::PRIMARY;
+
+const MAX_LABEL_BYTES: usize = 63;
+
+/// The `namespace/name` of a secondary's primary.
+pub fn primary_of(service: &Service) -> Result<Option<String>> {
+    PRIMARY.parse(&service.metadata, |text| match text.split_once('/') {
+        Some((namespace, name)) if !namespace.is_empty() && !name.is_empty() => Ok(text.to_owned()),
+        _ => Err(format!(
+            "\"{text:.130}\" names no Service; write namespace/name, or remove the annotation"
+        )),
+    })
+}
+
+/// The primary that a Service was last attached to, by its label. Neither part can hold a dot.
+fn attached_to(service: &Service) -> Option<String> {
+    let label = service.metadata.label(PRIMARY.name()).filter(|label| !label.is_empty())?;
+    Some(label.replacen('.', "/", 1))
+}
+
+/// The primaries whose address a Service uses or asks for. One that is no longer a live
+/// LoadBalancer Service has none, whatever is left on it.
+pub fn primaries_of(service: &Service) -> Vec<String> {
+    if !service.is_load_balancer() || service.metadata.is_terminating() {
+        return Vec::new();
+    }
+    let named = primary_of(service).ok().flatten();
+    named
+        .into_iter()
+        .chain(attached_to(service))
+        .filter(|primary| *primary != service.key())
+        .collect()
+}
+
+/// The label that marks the secondaries of `primary`.
+pub fn label_for(primary: &str) -> Result<String> {
+    if primary.len() > MAX_LABEL_BYTES {
+        let limit =
+            format!("the name {primary} does not fit the {MAX_LABEL_BYTES} bytes of a label");
+        return Err(Error::invalid(limit)
+            .remedy("share the address of a Service with a shorter name or namespace"));
+    }
+    Ok(primary.replacen('/', ".", 1))
+}
+
+/// Fails if `primary` cannot lend its address at all.
+pub fn check_can_lend(primary: &Service) -> Result<()> {
+    let key = primary.key();
+    if PRIMARY.get(&primary.metadata).is_some_and(|value| !value.is_empty()) {
+        Err(Error::invalid(format!(
+            "the primary Service {key} is a secondary itself; name one that has its own address"
+        )))
+    } else if !primary.is_load_balancer() {
+        Err(Error::invalid(format!(
+            "the primary Service {key} is not of type LoadBalancer; name one that is"
+        )))
+    } else {
+        Ok(())
+    }
+}
+
+/// Fails if a port of `service` is in use on the address. Unlike in Go, 53/TCP and 53/UDP differ.
+pub fn check_ports(
+    service: &Service,
+    primary: &Service,
+    secondaries: &[Arc<Service>],
+) -> Result<()> {
+    let (own_key, primary_key) = (service.key(), Some(primary.key()));
+    let attached = secondaries
+        .iter()
+        .filter(|other| other.key() != own_key && attached_to(other) == primary_key);
+    for other in std::iter::once(primary).chain(attached.map(Arc::as_ref)) {
+        let uses = |port, protocol| {
+            other.spec.ports.iter().any(|used| (used.port, used.protocol) == (port, protocol))
+        };
+        if let Some(clash) = service.spec.ports.iter().find(|own| uses(own.port, own.protocol)) {
+            let (port, protocol, other) = (clash.port, clash.protocol, other.key());
+            return Err(Error::invalid(format!(
+                "{other} already uses port {port}/{protocol} of the shared address"
+            ))
+            .remedy("choose another port"));
+        }
+    }
+    Ok(())
+}
+
+/// Fails while other Services depend on a Service's address.
+pub fn check_unshared(secondaries: &[Arc<Service>]) -> Result<()> {
+    if secondaries.is_empty() {
+        return Ok(());
+    }
+    let keys = Vec::from_iter(secondaries.iter().map(|secondary| secondary.key())).join(", ");
+    Err(Error::invalid(format!("the address is kept because it is shared by {keys}"))
+        .remedy(format!("delete those Services, or remove their annotation {}", PRIMARY.name())))
+}

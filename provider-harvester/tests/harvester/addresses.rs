@@ -1,0 +1,230 @@
+//! Services with an address of their own.
+
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+use sandbox::objects::{condition, ingress, text, uid};
+use sandbox::{Fault, Simulator, Stage, each, until};
+use sandbox_harvester::{BALANCERS, CLUSTER, Harvester, Pool, Tenant, VMS};
+use serde_json::{Value, json};
+
+use crate::{IPAM, VIP, annotated, go_stage};
+
+const CREATE: &str = "create loadbalancers";
+
+#[tokio::test]
+async fn services_get_and_keep_their_addresses() -> Result<()> {
+    let stage = go_stage(1).await?;
+    stage.cloud.add_balancer("guest-default-web-00000000", CLUSTER, "web", json!({})).await?;
+    stage
+        .cloud
+        .add_balancer(
+            "guest-default-gone-00000000",
+            CLUSTER,
+            "gone",
+            json!({"spec": {"ipam": "dhcp"}}),
+        )
+        .await?;
+    stage
+        .cloud
+        .add_balancer(
+            "other-default-web-00000000",
+            "other",
+            "web",
+            json!({"spec": {"ipam": "dhcp"}}),
+        )
+        .await?;
+    let foreign = stage.cloud.foreign().await?;
+
+    let controller = stage.run(&[])?;
+    a_replaced_service_inherits_the_last_address(&stage).await?;
+    a_full_pool_is_reported_and_waited_out(&stage).await?;
+    jammed_allocations_are_left_to_recover(&stage).await?;
+    a_lease_is_mirrored_and_dhcp_cannot_be_left(&stage).await?;
+    lost_answers_and_a_manual_deletion_cost_no_address(&stage).await?;
+    an_unannounced_service_is_cleaned_up(&stage).await?;
+    a_webhook_denial_reaches_the_service(&stage).await?;
+    controller.stop().await?;
+
+    let plan = stage.command(&["plan"]).await?.text();
+    assert!(
+        plan.contains("guest-default-gone-00000000") && !plan.contains("other-default"),
+        "{plan}"
+    );
+    clusters_with_the_default_name_leave_each_other_alone(&stage).await?;
+    assert_eq!(stage.cloud.foreign().await?, foreign);
+    assert_eq!(stage.cloud.leftovers().await?, [""; 0]);
+    Ok(())
+}
+
+async fn balancer_path(stage: &Stage<Harvester>, service: &str) -> Result<String> {
+    Ok(format!("{BALANCERS}/{}", stage.balancer(service).await?.name))
+}
+
+/// Waits until a Service is served and its load balancer says so too.
+async fn settled(stage: &Stage<Harvester>, service: &str) -> Result<(String, Value)> {
+    let address = stage.cluster.served(service).await?;
+    let is_mirrored = |balancer: &Value| balancer["status"]["address"] == address;
+    let balancer = stage
+        .cluster
+        .wait_for(&balancer_path(stage, service).await?, "has the address", is_mirrored)
+        .await?;
+    Ok((address, balancer))
+}
+
+async fn warnings(stage: &Stage<Harvester>, service: &str) -> Result<Vec<String>> {
+    let events = stage.cluster.events(service).await?.into_iter();
+    Ok(events.filter(|event| event.kind == "Warning").map(|event| event.message).collect())
+}
+
+/// harvester/harvester#11345
+async fn a_replaced_service_inherits_the_last_address(stage: &Stage<Harvester>) -> Result<()> {
+    stage.add_service("web", Value::Null).await?;
+    assert_eq!(settled(stage, "web").await?.0, "192.0.2.10");
+    stage.cluster.wait_gone(&format!("{BALANCERS}/guest-default-web-00000000")).await
+}
+
+async fn a_full_pool_is_reported_and_waited_out(stage: &Stage<Harvester>) -> Result<()> {
+    stage.cloud.traffic().clear();
+    stage.add_service("waiting", Value::Null).await?;
+    let says_why = |service: &Value| {
+        text(&condition(service, "LoadBalancerReady")["message"]).contains("pool is full")
+    };
+    stage.cluster.wait_service("waiting", "says why it waits", says_why).await?;
+    assert_eq!(
+        stage.cluster.wait_event("waiting", "no IP addresses available").await?.reason,
+        "SyncLoadBalancerFailed"
+    );
+    let report = stage.command(&["check"]).await?.expect_code(1)?.text();
+    assert!(report.contains("default/waiting") && report.contains("pool is full"), "{report}");
+    assert_eq!(stage.cloud.traffic().writes(), [CREATE]);
+
+    let tenant = Tenant { project: "*".into(), namespace: "*".into(), cluster: CLUSTER.into() };
+    stage
+        .cloud
+        .add_pool(Pool::global("more", Ipv4Addr::new(192, 0, 2, 100), 20).scoped("", tenant, 1));
+    assert_eq!(settled(stage, "waiting").await?.0, "192.0.2.100");
+    Ok(())
+}
+
+/// harvester/harvester#7449, and harvester/harvester#9019: an edit meanwhile causes no conflict.
+async fn jammed_allocations_are_left_to_recover(stage: &Stage<Harvester>) -> Result<()> {
+    let (names, traffic) = (["jam-1", "jam-2", "jam-3"], stage.cloud.traffic());
+    stage.cloud.jam_pools(true);
+    traffic.clear();
+    each(names, |name| stage.add_service(name, Value::Null)).await?;
+    each(names, |name| stage.cluster.wait_event(name, "duplicate allocation")).await?;
+    assert_eq!(traffic.writes(), [CREATE; 3]);
+    stage.cloud.jam_pools(false);
+    let mut addresses = each(names, async |name| Ok(settled(stage, name).await?.0)).await?;
+    addresses.sort();
+    assert_eq!(addresses, ["192.0.2.101", "192.0.2.102", "192.0.2.103"]);
+    assert_eq!((traffic.count(CREATE), traffic.count("delete loadbalancers")), (3, 0));
+
+    stage.add_service("edited", Value::Null).await?;
+    let edits = std::cell::Cell::new(0);
+    until("the Service is served between edits", || async {
+        let edit =
+            json!({"metadata": {"labels": {"edit": edits.replace(edits.get() + 1).to_string()}}});
+        Ok(!ingress(&stage.cluster.patch_service("edited", &edit).await?).is_empty())
+    })
+    .await?;
+    settled(stage, "edited").await?;
+    assert_eq!((warnings(stage, "edited").await?, traffic.count(CREATE)), (Vec::new(), 4));
+    Ok(())
+}
+
+async fn a_lease_is_mirrored_and_dhcp_cannot_be_left(stage: &Stage<Harvester>) -> Result<()> {
+    stage.add_service("leased", annotated(json!({IPAM: "dhcp"}))).await?;
+    let (lease, balancer) = settled(stage, "leased").await?;
+    let annotations = stage.cluster.service("leased").await?["metadata"]["annotations"].take();
+    assert_eq!(
+        (text(&annotations[VIP]), text(&annotations["kube-vip.io/requestedIP"])),
+        ("0.0.0.0", &*lease)
+    );
+    assert_eq!(balancer["status"]["allocatedAddress"]["ip"], "0.0.0.0");
+
+    stage.cluster.patch_service("leased", &annotated(json!({IPAM: "pool"}))).await?;
+    assert_eq!(
+        stage.cluster.wait_event("leased", "cannot change a load balancer to pool").await?.kind,
+        "Warning"
+    );
+    assert_eq!(settled(stage, "leased").await?, (lease, balancer));
+    Ok(())
+}
+
+/// F18. Go deletes the load balancer after any such failure.
+async fn lost_answers_and_a_manual_deletion_cost_no_address(
+    stage: &Stage<Harvester>,
+) -> Result<()> {
+    let traffic = stage.cloud.traffic();
+    traffic.clear();
+    traffic.fail(CREATE, 1, Fault::LostAnswer);
+    traffic.fail("update loadbalancers", 1, Fault::Status(503));
+    stage.add_service("unlucky", Value::Null).await?;
+    let (address, first) = settled(stage, "unlucky").await?;
+    assert_eq!(traffic.count("delete loadbalancers"), 0);
+
+    let path = balancer_path(stage, "unlucky").await?;
+    stage.cluster.delete(&path).await?;
+    let is_rebuilt =
+        |new: &Value| uid(new) != uid(&first) && new["status"]["allocatedAddress"]["ip"] == address;
+    stage.cluster.wait_for(&path, "is back with its address", is_rebuilt).await?;
+
+    stage.cluster.patch_service("unlucky", &annotated(json!({VIP: null}))).await?;
+    let is_mended = |service: &Value| service["metadata"]["annotations"][VIP] == address;
+    stage.cluster.wait_service("unlucky", "has its annotation back", is_mended).await.map(drop)
+}
+
+/// Go takes a load balancer with no `status.address` for absent, and leaves it behind.
+async fn an_unannounced_service_is_cleaned_up(stage: &Stage<Harvester>) -> Result<()> {
+    let before = stage.cloud.bookings();
+    stage.add_service("ignored", annotated(json!({"kube-vip.io/ignore": "true"}))).await?;
+    let has_address = |service: &Value| service["metadata"]["annotations"][VIP].is_string();
+    let service =
+        stage.cluster.wait_service("ignored", "is handed to kube-vip", has_address).await?;
+    assert!(ingress(&service).is_empty() && stage.cloud.bookings() != before);
+    let path = balancer_path(stage, "ignored").await?;
+    stage.cluster.remove_service("ignored").await?;
+    stage.cluster.wait_gone(&path).await?;
+    assert_eq!(stage.cloud.bookings(), before);
+    Ok(())
+}
+
+async fn a_webhook_denial_reaches_the_service(stage: &Stage<Harvester>) -> Result<()> {
+    stage.cloud.add_machine("doomed").await?;
+    let mark = annotated(json!({"harvesterhci.io/removeAllPersistentVolumeClaims": "true"}));
+    stage.cluster.patch(&format!("{VMS}/doomed"), &mark).await?;
+    stage.add_service("too-late", Value::Null).await?;
+    assert_eq!(stage.cluster.wait_event("too-late", "is being removed").await?.kind, "Warning");
+    stage.cluster.remove_service("too-late").await?;
+    stage.cloud.remove_machine("doomed").await
+}
+
+/// F17
+async fn clusters_with_the_default_name_leave_each_other_alone(
+    stage: &Stage<Harvester>,
+) -> Result<()> {
+    let name = "kubernetes-default-twin-00000000";
+    let theirs = stage
+        .cloud
+        .add_balancer(name, "kubernetes", "twin", json!({"spec": {"ipam": "dhcp"}}))
+        .await?;
+    let flags = [
+        "--cluster-name=\"kubernetes\"",
+        "--load-balancer-class=twins",
+        "--ignore-classless-services",
+    ];
+    let controller = stage.run(&flags)?;
+    let twin = json!({"metadata": {"annotations": {IPAM: "dhcp"}}, "spec": {"loadBalancerClass": "twins"}});
+    stage.add_service("twin", twin).await?;
+    stage.cluster.served("twin").await?;
+    stage.cluster.remove_service("twin").await?;
+    controller.stop().await?;
+    let plan = stage.command(&[&["plan"], &flags[..]].concat()).await?.text();
+    assert!(plan.contains(name) && plan.contains("another cluster"), "{plan}");
+    let path = format!("{BALANCERS}/{name}");
+    assert_eq!(stage.cluster.get(&path).await?, theirs);
+    stage.cluster.delete(&path).await?;
+    stage.cluster.wait_gone(&path).await
+}

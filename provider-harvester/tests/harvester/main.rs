@@ -1,0 +1,54 @@
+//! The real binary against a real API server and the Harvester simulator.
+
+mod addresses;
+mod nodes;
+mod sharing;
+mod start_up;
+
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+use sandbox::{ControlPlane, Stage, scenarios};
+use sandbox_harvester::{Harvester, Pool};
+use serde_json::{Value, json};
+
+const BINARY: &str = env!("CARGO_BIN_EXE_ccm-harvester");
+
+const IPAM: &str = "cloudprovider.harvesterhci.io/ipam";
+const NETWORK: &str = "cloudprovider.harvesterhci.io/network";
+const VIP: &str = "kube-vip.io/loadbalancerIPs";
+
+/// A stage with exactly the Go chart's RBAC on both clusters, and a pool that starts at 192.0.2.10.
+async fn go_stage(pool_size: u32) -> Result<Stage<Harvester>> {
+    let cluster = ControlPlane::start().await?;
+    let pool = Pool::global("pool", Ipv4Addr::new(192, 0, 2, 10), pool_size);
+    let harvester = Harvester::with_pools(&cluster, vec![pool]).await?;
+    Stage::assemble(BINARY, cluster, harvester).await
+}
+
+fn annotated(annotations: Value) -> Value {
+    json!({"metadata": {"annotations": annotations}})
+}
+
+#[tokio::test]
+async fn nodes_and_services_live_and_die() -> Result<()> {
+    let mut stage = Stage::<Harvester>::start(BINARY).await?;
+    scenarios::life_cycle(&stage).await?;
+    scenarios::condition(&stage).await?;
+    scenarios::life_cycle_under_chart(&mut stage).await
+}
+
+#[tokio::test]
+async fn the_commands_tell_the_truth_and_write_nothing() -> Result<()> {
+    let stage = Stage::<Harvester>::start(BINARY).await?;
+    scenarios::check(&stage).await?;
+    scenarios::instances(&stage).await?;
+    scenarios::plan(&stage).await
+}
+
+#[tokio::test]
+async fn restarts_are_silent_and_credentials_reload() -> Result<()> {
+    let stage = go_stage(16).await?;
+    scenarios::silent_restart(&stage).await?;
+    scenarios::credential_reload(&stage).await
+}

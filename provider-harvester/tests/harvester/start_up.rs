@@ -1,0 +1,95 @@
+//! What the binary makes of its flags and cloud-config. No server is involved.
+
+use anyhow::Result;
+use ccm_core::testing::Harness;
+use sandbox::{Invocation, Scratch};
+
+use crate::BINARY;
+
+/// As Harvester issues it. Nothing listens on that port.
+const KUBECONFIG: &str = "\
+apiVersion: v1
+kind: Config
+clusters:
+- cluster:
+    server: http://127.0.0.1:9/k8s/clusters/local
+  name: default
+contexts:
+- context:
+    cluster: default
+    namespace: tenant
+    user: default
+  name: default
+current-context: default
+users:
+- name: default
+  user:
+    token: top-secret
+";
+
+#[tokio::test]
+async fn the_namespace_comes_from_the_context_however_the_file_was_saved() -> Result<()> {
+    let dir = Scratch::new()?;
+    for (text, scope) in [
+        (KUBECONFIG.to_owned(), "namespace tenant"),
+        (
+            format!("\u{feff}# from Rancher\n---\n{KUBECONFIG}\n").replace('\n', " \r\n"),
+            "namespace tenant",
+        ),
+        (KUBECONFIG.replace("tenant", "\"tenant\" # ours"), "namespace tenant"),
+        (KUBECONFIG.replace("    namespace: tenant\n", ""), "namespace default"),
+        (KUBECONFIG.replace("tenant", "''"), "namespace default"),
+    ] {
+        let flag = format!("--cloud-config={}", dir.write("config", &text)?.display());
+        assert_eq!(
+            Harness::connect(&provider_harvester::Harvester, &[flag], &[]).await?.scope(),
+            scope,
+            "{text}"
+        );
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn bad_input_ends_the_process_with_its_cause() -> Result<()> {
+    let dir = Scratch::new()?;
+    let config = |name, text: &str| {
+        Ok::<_, anyhow::Error>(format!("--cloud-config={}", dir.write(name, text)?.display()))
+    };
+    let (good, cut) = (
+        config("good", KUBECONFIG)?,
+        config("cut", &KUBECONFIG.replace("top-secret", "\"top-secret"))?,
+    );
+    let (empty, absent) = (config("empty", "")?, format!("{good}-absent"));
+    let guest = format!("--kubeconfig={}", dir.path().join("good").display());
+    for (flags, causes) in [
+        (vec![], vec!["--cloud-config is missing"]),
+        (vec![&*absent], vec!["good-absent", "cannot be read"]),
+        (vec![&*cut], vec!["cut", "line", "kubeconfig"]),
+        (vec![&*empty], vec!["empty", "current-context"]),
+        (
+            vec![
+                &*good,
+                "--management-network=a/b/c",
+                "--node-ip-cidr=0.0.0.0/0",
+                "--node-exclude-ip-ranges=10.0.0.1,x",
+            ],
+            vec![
+                "--management-network",
+                "namespace/name",
+                "--node-ip-cidr",
+                r#"--node-exclude-ip-ranges: "x""#,
+            ],
+        ),
+    ] {
+        let invocation = Invocation::new(BINARY)
+            .args(&[&guest, "--secure-port=0", "--show-full-help-on-error"])
+            .args(&flags);
+        let text = invocation.output().await?.expect_code(1)?.text();
+        assert!(
+            causes.iter().all(|cause| text.contains(cause)) && !text.contains("top-secret"),
+            "{flags:?}: {text}"
+        );
+    }
+    Ok(())
+}
