@@ -1,0 +1,176 @@
+//! Machines, as their kubelets and the inventory describe them.
+//!
+//! Nothing here can see a machine, so none is ever reported as stopped or gone.
+
+use std::collections::BTreeMap;
+
+use ccm_core::{
+    AddressKind, Cluster, Error, Freshness, Instance, Instances, Node, NodeAddress, Presence,
+    Result, async_trait,
+};
+
+use crate::config::Machine;
+
+/// Frozen: Nodes carry it for life.
+const PROVIDER_ID_PREFIX: &str = "darvaza://";
+
+pub(crate) struct Inventory {
+    pub(crate) machines: BTreeMap<String, Machine>,
+    pub(crate) cluster: Cluster,
+}
+
+#[async_trait]
+impl Instances for Inventory {
+    async fn lookup(&self, node: &Node, _: Freshness) -> Result<Presence> {
+        let Some(name) = machine_name(node) else { return Ok(Presence::NotOurs) };
+        let instance = self.describe(name, node)?;
+        if instance.addresses.is_empty() && node.is_uninitialized() {
+            return Err(Error::invalid("its kubelet reported no address")
+                .remedy("start the kubelet with --node-ip, or give the machine internalIPs in the cloud-config"));
+        }
+        Ok(instance.into())
+    }
+
+    async fn list(&self) -> Result<Vec<Instance>> {
+        self.cluster.nodes().synced().await?;
+        let (nodes, unregistered) = (self.cluster.nodes().all(), Node::default());
+        let listed = self.machines.keys().map(|name| (name.as_str(), &unregistered));
+        let registered = nodes.iter().filter_map(|node| Some((machine_name(node)?, &**node)));
+        let machines: BTreeMap<_, _> = listed.chain(registered).collect();
+        // One kubelet's bad --node-ip is its look-up's to report, and hides no machine.
+        let describe = |(name, node)| {
+            self.describe(name, node).or_else(|_| self.describe(name, &unregistered))
+        };
+        machines.into_iter().map(describe).collect()
+    }
+
+    fn keeps_labels_current(&self) -> bool {
+        true
+    }
+}
+
+impl Inventory {
+    fn describe(&self, name: &str, node: &Node) -> Result<Instance> {
+        let mut instance = Instance::new(format!("{PROVIDER_ID_PREFIX}{name}"), name);
+        let Some(machine) = self.machines.get(name) else {
+            instance.state = "self-reported".into();
+            instance.addresses = reported_addresses(node)?;
+            return Ok(instance);
+        };
+        instance.state = "in inventory".into();
+        instance.addresses = match &machine.internal_ips[..] {
+            [] => reported_addresses(node)?,
+            ips => ips.iter().map(NodeAddress::internal).collect(),
+        };
+        // An ExternalIP on the Node came from here, and must go when the inventory drops it.
+        instance.addresses.retain(|address| address.kind != AddressKind::ExternalIp);
+        instance.addresses.extend(machine.external_ips.iter().map(NodeAddress::external));
+        instance.zone = machine.zone.clone().unwrap_or_default();
+        instance.region = machine.region.clone().unwrap_or_default();
+        instance.instance_type = machine.instance_type.clone().unwrap_or_default();
+        instance.labels = machine.labels.clone();
+        Ok(instance)
+    }
+}
+
+/// `None` for a Node that is another provider's.
+fn machine_name(node: &Node) -> Option<&str> {
+    node.provider_id().map_or(Some(node.name()), |id| id.strip_prefix(PROVIDER_ID_PREFIX))
+}
+
+fn reported_addresses(node: &Node) -> Result<Vec<NodeAddress>> {
+    Ok(match &node.provided_ips()?[..] {
+        [] => node.status.addresses.clone(),
+        ips => ips.iter().map(NodeAddress::internal).collect(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use ccm_core::testing::{Harness, node};
+    use sandbox::objects::{UNINITIALIZED, merged};
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::tests::connect;
+
+    const INVENTORY: &str = "machines:
+  - {name: full, internalIPs: [10.0.0.1, 'fd00::1'], externalIPs: [203.0.113.1], zone: a, region: r, type: t}
+  - {name: zoned, zone: b, labels: {rack: '7'}}";
+
+    fn registered(name: &str, patch: Value) -> std::sync::Arc<Node> {
+        let addresses = json!([
+            {"type": "InternalIP", "address": "10.9.9.9"},
+            {"type": "ExternalIP", "address": "203.0.113.9"},
+        ]);
+        node(merged(json!({"metadata": {"name": name}, "status": {"addresses": addresses}}), patch))
+    }
+
+    fn provided(ips: &str) -> Value {
+        json!({"metadata": {"annotations": {Node::PROVIDED_IP: ips}}})
+    }
+
+    async fn found(harness: &Harness, name: &str, patch: Value) -> Instance {
+        match harness.lookup_directly(&registered(name, patch)).await.unwrap() {
+            Presence::Found(instance) => *instance,
+            other => panic!("{name} is {other:?}"),
+        }
+    }
+
+    #[tokio::test]
+    async fn addresses_come_from_the_inventory_then_the_node_ip_then_the_status() {
+        let harness = connect(INVENTORY).await;
+        let (internal, external) = (NodeAddress::internal, NodeAddress::external);
+        for (name, patch, expected) in [
+            (
+                "full",
+                provided("10.0.0.1"),
+                vec![internal("10.0.0.1"), internal("fd00::1"), external("203.0.113.1")],
+            ),
+            (
+                "zoned",
+                provided("fd00::2,10.0.0.2"),
+                vec![internal("fd00::2"), internal("10.0.0.2")],
+            ),
+            ("zoned", json!({}), vec![internal("10.9.9.9")]),
+            ("unlisted", provided("10.0.0.3"), vec![internal("10.0.0.3")]),
+            ("unlisted", json!({}), vec![internal("10.9.9.9"), external("203.0.113.9")]),
+        ] {
+            assert_eq!(found(&harness, name, patch).await.addresses, expected, "{name}");
+        }
+    }
+
+    /// F1, F3
+    #[tokio::test]
+    async fn no_machine_is_ever_gone_and_others_nodes_are_left_alone() {
+        let harness = connect(INVENTORY).await;
+        let with_id = |id: &str| json!({"spec": {"providerID": id}});
+        let unlisted = found(&harness, "old", with_id("darvaza://old")).await;
+        assert!(unlisted.provider_id == "darvaza://old" && !unlisted.is_stopped);
+        assert_eq!(found(&harness, "renamed", with_id("darvaza://zoned")).await.zone, "b");
+        assert_eq!(
+            harness.lookup(&registered("full", with_id("metal://7"))).await,
+            Ok(Presence::NotOurs)
+        );
+    }
+
+    #[tokio::test]
+    async fn a_node_with_no_address_is_told_how_to_get_one() {
+        let bare = json!({"spec": {"taints": [{"key": UNINITIALIZED}]}, "status": null});
+        let error = connect("").await.lookup(&registered("bare", bare)).await.unwrap_err();
+        assert!(error.to_string().contains("--node-ip"), "{error}");
+    }
+
+    #[tokio::test]
+    async fn the_list_joins_the_inventory_and_the_nodes() {
+        let harness = connect(INVENTORY).await;
+        let foreign = registered("foreign", json!({"spec": {"providerID": "metal://7"}}));
+        harness.set_cluster(
+            &[registered("zoned", json!({})), registered("typo", provided("10.0")), foreign],
+            &[],
+        );
+        let names: Vec<_> =
+            harness.list().await.unwrap().into_iter().map(|instance| instance.name).collect();
+        assert_eq!(names, ["full", "typo", "zoned"]);
+    }
+}
