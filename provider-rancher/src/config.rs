@@ -73,7 +73,10 @@ impl Given {
 
 impl Config {
     pub fn load(setup: &Setup) -> Result<Self> {
-        let parse = |file: &str| Self::parse(file, |name| setup.env(name).map(str::to_owned));
+        let variable = |name: &str| {
+            setup.env_is_set(name).then(|| setup.env(name).unwrap_or_default().to_owned())
+        };
+        let parse = |file: &str| Self::parse(file, variable);
         setup.cloud_config(parse)?.map_or_else(|| parse(""), Ok)
     }
 

@@ -30,7 +30,8 @@ pub struct Rancher {
 #[async_trait]
 impl Provider for Rancher {
     fn profile(&self) -> Profile {
-        Profile::new("rancher", "Rancher 1.x")
+        // The Go controller predates that look-up, so its role does not allow it.
+        Profile::new("rancher", "Rancher 1.x").with_default("authentication-skip-lookup", "true")
     }
 
     async fn connect(&self, setup: &Setup) -> Result<Cloud> {
@@ -79,17 +80,6 @@ async fn count_hosts(hosts: Arc<Hosts>) -> Result<String> {
 fn with<T, F>(subject: &Arc<T>, check: fn(Arc<T>) -> F) -> impl Fn() -> F + use<T, F> {
     let subject = subject.clone();
     move || check(subject.clone())
-}
-
-trait Locked<T> {
-    /// A panic ends the process, so a poisoned lock has nobody left to mislead.
-    fn locked(&self) -> std::sync::MutexGuard<'_, T>;
-}
-
-impl<T> Locked<T> for std::sync::Mutex<T> {
-    fn locked(&self) -> std::sync::MutexGuard<'_, T> {
-        self.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-    }
 }
 
 #[cfg(test)]

@@ -23,6 +23,8 @@ const LONG_POLL: Duration = Duration::from_secs(60);
 const LONG_POLL_DEADLINE: Duration = Duration::from_secs(75);
 /// Keeps a server that never blocks from being polled in a tight loop.
 const SHORTEST_QUIET_POLL: Duration = Duration::from_secs(1);
+/// Lets a new leader initialise Nodes from its first listing, before the first read here outdates it.
+const HEAD_START: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
@@ -103,6 +105,7 @@ impl Metadata {
 
     /// Follows the metadata for ever, and wakes the Nodes and Services that a change bears on.
     pub async fn watch(self: Arc<Self>, cattle_hosts: Arc<Hosts>, cluster: Cluster) {
+        sleep(HEAD_START).await;
         // Starting from nothing makes every host news, which covers a change made before the first read.
         let (mut version, mut known) = ("init".to_owned(), Arc::default());
         let mut retry = FIRST_RETRY;

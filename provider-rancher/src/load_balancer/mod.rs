@@ -19,8 +19,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use ccm_core::{
-    Cluster, Error, ErrorKind, Ingress, LoadBalancers, Notice, Orphan, Outcome, Plan, Request,
-    Result, Service, ServiceHandle, Snapshot,
+    Cluster, Error, ErrorKind, Ingress, LoadBalancers, Locked, Notice, Orphan, Outcome, Plan,
+    Request, Result, Service, ServiceHandle, Snapshot,
 };
 use tokio::sync::RwLock;
 use tokio::time::Instant;
@@ -31,7 +31,6 @@ use self::sweep::Sweep;
 use self::targets::Target;
 use self::usage::Usage;
 use self::waits::Waits;
-use crate::Locked;
 use crate::api::Cattle;
 use crate::api::wire::{Balancer, External, Links, Resource};
 use crate::instances::hosts::Hosts;

@@ -8,11 +8,10 @@ use std::hash::BuildHasher;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use ccm_core::{Error, Result};
+use ccm_core::{Error, Locked, Result};
 use tokio::time::Instant;
 
 use super::desired::Desired;
-use crate::Locked;
 
 /// By balancer name. Losing it costs no more than a restarted clock and one repeated write.
 #[derive(Default)]

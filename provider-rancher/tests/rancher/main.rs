@@ -2,6 +2,7 @@
 
 mod balancers;
 mod connection;
+mod end_to_end;
 mod instances;
 mod recovery;
 mod schemas;

@@ -1,0 +1,155 @@
+//! The binary, a real API server and the simulator.
+
+use anyhow::{Result, ensure};
+use sandbox::objects::{addresses, ingress, is_initialized};
+use sandbox::{
+    Access, Fault, Invocation, Options, Scratch, Simulator, Stage, each, scenarios, until,
+};
+use sandbox_rancher::{Host, Rancher};
+use serde_json::{Value, json};
+
+use crate::world::assert_says;
+
+const BINARY: &str = env!("CARGO_BIN_EXE_ccm-rancher");
+
+#[tokio::test]
+async fn nodes_and_services_live_and_die_under_either_rbac() -> Result<()> {
+    let mut stage = Stage::<Rancher>::start(BINARY).await?;
+    scenarios::life_cycle(&stage).await?;
+    scenarios::condition(&stage).await?;
+    scenarios::life_cycle_under_chart(&mut stage).await
+}
+
+#[tokio::test]
+async fn the_commands_tell_the_truth() -> Result<()> {
+    let stage = Stage::<Rancher>::start(BINARY).await?;
+    scenarios::check(&stage).await?;
+    scenarios::instances(&stage).await?;
+    scenarios::plan(&stage).await?;
+
+    assert_says(
+        stage.command(&["check"]).await?.expect_code(0)?.stdout,
+        "in zone north-a, region north",
+    );
+    stage.cloud.metadata_traffic().fail("*", usize::MAX, Fault::Status(404));
+    assert_says(
+        stage.command(&["check"]).await?.expect_code(0)?.stdout,
+        "set metadata-url to nothing",
+    );
+    Ok(())
+}
+
+#[tokio::test]
+async fn restarts_are_silent_and_keys_reload() -> Result<()> {
+    let stage = Stage::<Rancher>::start(BINARY).await?;
+    scenarios::silent_restart(&stage).await?;
+    scenarios::credential_reload(&stage).await
+}
+
+/// F7, F8
+#[tokio::test]
+async fn calls_do_not_grow_with_nodes_and_a_changed_host_is_followed() -> Result<()> {
+    let stage = Stage::<Rancher>::start(BINARY).await?;
+    let (cluster, traffic) = (&stage.cluster, stage.cloud.traffic());
+    let names: Vec<String> = (0..50).map(|n| format!("node-{n}")).collect();
+    stage.join_all(&names).await?;
+    // With the periodic look-up out of the way, only the metadata's signal can bring news of a host.
+    let _controller = stage.run(&["--node-status-update-frequency=1h"])?;
+    each(&names, |name| cluster.initialized(name)).await?;
+    ensure!(traffic.total() <= 10, "{:?}", traffic.counts());
+
+    let services = ["a", "b", "c"];
+    each(services, |name| stage.add_service(name, Value::Null)).await?;
+    stage.converged().await?;
+    traffic.clear();
+    stage.join("joining").await?;
+    stage.converged().await?;
+    let writes = traffic.writes();
+    ensure!(
+        traffic.count("create externalservices") == 1 && writes.len() == 2 + 2 * services.len(),
+        "{writes:?}"
+    );
+
+    // The balancers run on the oldest host, so their addresses change too.
+    let before = cluster.served("a").await?;
+    let carrier = cluster
+        .list(sandbox::NODES)
+        .await?
+        .into_iter()
+        .find(|node| addresses(node, "InternalIP") == [&before]);
+    let moved = stage.cloud.readdress_machine(sandbox::objects::name(&carrier.unwrap())).await?;
+    cluster
+        .wait_node(&moved.name, "has its new address", |node| {
+            addresses(node, "InternalIP") == [&moved.address]
+        })
+        .await?;
+    cluster
+        .wait_service("a", "has its new address", |service| ingress(service) == [&moved.address])
+        .await?;
+    stage.converged().await
+}
+
+#[tokio::test]
+async fn the_injected_variables_are_enough_and_bad_input_holds_up_nothing_else() -> Result<()> {
+    let stage = Stage::<Rancher>::start(BINARY).await?;
+    let (cluster, rancher, key) = (&stage.cluster, &stage.cloud, stage.cloud.key(Access::Valid));
+    rancher.metadata_traffic().fail("*", usize::MAX, Fault::Hang);
+    rancher.add_host(Host::new("twin.a.test", "192.0.2.1"));
+    rancher.add_host(Host::new("twin.b.test", "192.0.2.2"));
+    cluster.add_node(&sandbox::objects::node("twin")).await?;
+    stage.join("good").await?;
+    let _controller = Invocation::new(BINARY)
+        .args(&[&format!("--kubeconfig={}", stage.identity.kubeconfig.display())])
+        .env("CATTLE_URL", &format!("{}/v1", rancher.cattle_url()))
+        .env("CATTLE_ACCESS_KEY", &key.access)
+        .env("CATTLE_SECRET_KEY", &key.secret)
+        .env("RANCHER_METADATA_URL", &rancher.metadata_url())
+        .spawn()?;
+
+    cluster.initialized("good").await?;
+    assert_eq!(
+        cluster.wait_event("twin", "1h1 (twin.a.test), 1h2 (twin.b.test)").await?.kind,
+        "Warning"
+    );
+    assert!(!is_initialized(&cluster.node("twin").await?.unwrap()));
+    for (name, spec, why) in [
+        ("udp", json!({"ports": [{"port": 53, "protocol": "UDP"}]}), "carry only TCP"),
+        ("reserved", json!({"ports": [{"port": 42}]}), "port 42 is reserved"),
+        ("address", json!({"loadBalancerIP": "192.0.2.1"}), "loadBalancerIP"),
+        ("affinity", json!({"sessionAffinity": "ClientIP"}), "sessionAffinity"),
+        ("ranges", json!({"loadBalancerSourceRanges": ["10.0.0.0/8"]}), "loadBalancerSourceRanges"),
+    ] {
+        stage.add_service(name, json!({"spec": spec})).await?;
+        assert_eq!(cluster.wait_event(name, why).await?.kind, "Warning");
+    }
+    assert_eq!(rancher.traffic().writes(), [""; 0]);
+
+    stage.add_service("web", Value::Null).await?;
+    cluster.served("web").await?;
+    cluster.wait_event("web", "Left out of the balancer: twin").await?;
+    until("the long poll was tried", async || Ok(rancher.metadata_traffic().total() > 0)).await
+}
+
+#[tokio::test]
+async fn a_bad_configuration_ends_the_process_with_its_cause() -> Result<()> {
+    let (rancher, files) = (Rancher::serve(Options::default()).await?, Scratch::new()?);
+    let kubeconfig = files
+        .write("kubeconfig", sandbox::kubeconfig("http://127.0.0.1:1", "", "token", "default"))?;
+    let misspelt = files.write("misspelt", "[Global]\ncattle-uri = http://127.0.0.1:1\n")?;
+    let flag = |path: &std::path::Path| format!("--cloud-config={}", path.display());
+    for (flag, causes) in [
+        ("--cloud-config=".to_owned(), ["no Cattle URL", "set CATTLE_URL"]),
+        (flag(&files.path().join("absent")), ["absent", "cannot be read"]),
+        (flag(&misspelt), ["misspelt: line 2", "cattle-uri"]),
+    ] {
+        let run = Invocation::new(BINARY).env("RANCHER_METADATA_URL", &rancher.metadata_url());
+        let run = run.args(&[
+            &flag,
+            "--secure-port=0",
+            &format!("--kubeconfig={}", kubeconfig.display()),
+        ]);
+        let output = run.output().await?.expect_code(1)?;
+        causes.iter().for_each(|cause| assert_says(&output.stderr, cause));
+    }
+    Ok(())
+}
