@@ -65,12 +65,18 @@ impl ControlPlane {
         Ok(entries.map(|entry| Request::from_entry(&entry)).collect())
     }
 
-    /// The writes among [`requests`](Self::requests), Events included and Leases left out.
+    /// The writes among [`requests`](Self::requests). Events count, but not Leases or Events about them.
     pub fn writes(&self) -> Result<Vec<Request>> {
-        Ok(self
-            .requests()?
+        let (leases, others): (Vec<_>, Vec<_>) =
+            self.requests()?.into_iter().partition(|request| request.resource == "leases");
+        // An Event's name is its object's, a dot and a serial number.
+        let is_about_a_lease = |request: &Request| {
+            let object = request.name.rsplit_once('.').map(|(object, _)| object);
+            request.resource == "events" && leases.iter().any(|lease| object == Some(&lease.name))
+        };
+        Ok(others
             .into_iter()
-            .filter(|request| request.is_write() && request.resource != "leases")
+            .filter(|request| request.is_write() && !is_about_a_lease(request))
             .collect())
     }
 

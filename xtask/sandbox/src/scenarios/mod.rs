@@ -71,6 +71,7 @@ async fn tear_down(stage: &Stage, controller: Controller) -> Result<()> {
 async fn remove_nodes(stage: &Stage) -> Result<()> {
     for node in stage.cluster.list(NODES).await? {
         stage.cluster.delete_node(name(&node)).await?;
+        stage.cloud.remove_machine(name(&node)).await?;
     }
     Ok(())
 }
