@@ -18,6 +18,8 @@ mod queue;
 mod serving;
 mod sync;
 pub mod testing;
+#[cfg(test)]
+mod tests;
 
 pub use app::App;
 pub use async_trait::async_trait;

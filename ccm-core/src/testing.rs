@@ -232,3 +232,10 @@ impl Harness {
             .ok_or_else(|| Error::invalid("the cloud has no load balancers"))
     }
 }
+
+/// Property tests that try the same cases on every run.
+#[cfg(test)]
+pub(crate) fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(2026);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

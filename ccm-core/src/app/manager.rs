@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::pending;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -13,6 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Invocation;
 use super::connector::{Connector, may_pass};
+use super::signals::Signals;
 use crate::cluster::events::Events;
 use crate::election::{self, Elector, LEASES};
 use crate::health::{Health, Probe};
@@ -24,11 +24,10 @@ const LONGEST_DRAIN: Duration = Duration::from_secs(20);
 const LONGEST_FLUSH: Duration = Duration::from_millis(500);
 const MANAGER: &str = "cloud-controller-manager";
 
-pub(super) async fn run(invocation: Invocation) -> Result<()> {
+pub(crate) async fn run(invocation: Invocation, signals: Signals) -> Result<()> {
     let Invocation { provider, profile, flags, controllers, configz, .. } = invocation;
     let (serving, election) =
         (serving::Options::from_flags(&flags)?, election::Settings::from_flags(&flags)?);
-    let signals = Signals::listen()?;
     let connector = Connector::new(provider, flags, false).await;
     // A mistake in the configuration is reported before any port is taken.
     let first_attempt = tokio::select! {
@@ -89,34 +88,6 @@ fn add_readiness_checks(health: &Health, setup: &Setup, connected: &Cancellation
             false => Ok(()),
         }
     });
-}
-
-/// The first SIGTERM or SIGINT begins the shutdown, and a second cuts the drain short.
-struct Signals {
-    stop: CancellationToken,
-    hurry: CancellationToken,
-    _listener: AbortOnDropHandle<()>,
-}
-
-impl Signals {
-    fn listen() -> Result<Self> {
-        let listen = |kind| {
-            signal(kind).map_err(|cause| Error::from_cause(&cause).context("listening for signals"))
-        };
-        let (mut terminate, mut interrupt) =
-            (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
-        let tokens = [CancellationToken::new(), CancellationToken::new()];
-        let [stop, hurry] = tokens.clone();
-        let listener = tokio::spawn(async move {
-            for token in tokens {
-                tokio::select! {
-                    _ = terminate.recv() => token.cancel(),
-                    _ = interrupt.recv() => token.cancel(),
-                }
-            }
-        });
-        Ok(Self { stop, hurry, _listener: AbortOnDropHandle::new(listener) })
-    }
 }
 
 struct Leader<'a> {

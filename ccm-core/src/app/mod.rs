@@ -2,12 +2,14 @@
 
 pub(crate) mod connector;
 mod logging;
-mod manager;
+pub(crate) mod manager;
 mod reference;
+pub(crate) mod signals;
 
 use std::io::Write;
 use std::process::ExitCode;
 
+use self::signals::Signals;
 use crate::commands::{self, Command};
 use crate::controllers::registry::Registry;
 use crate::flags::parser::{self, Section};
@@ -88,14 +90,14 @@ impl App {
     fn execute(self, arguments: &[String]) -> Result<ExitCode> {
         let profile = self.provider.profile();
         let sections = crate::flags::sections(&profile, &self.sections)?;
-        if let Some(page) = page_for(arguments, &profile, &sections) {
+        if let Some(page) = page_for(arguments, &profile) {
             return Ok(commands::print(&page));
         }
         // `--version=vX.Y.Z` only changed what the Go controller called itself.
         let arguments: Vec<_> =
             arguments.iter().filter(|argument| !argument.starts_with("--version=v")).collect();
         let (flags, words) = parser::parse(&sections, &arguments)?;
-        if flags.boolean("help") || flags.boolean("help-all") {
+        if words == ["help"] || flags.boolean("help") || flags.boolean("help-all") {
             return Ok(commands::print(&self.help(&profile, &sections, flags.boolean("help-all"))));
         }
         if flags.boolean("version") {
@@ -112,25 +114,30 @@ impl App {
     }
 
     fn start(self, profile: Profile, flags: Flags, command: Option<Command>) -> Result<ExitCode> {
-        validate(&flags, &profile)?;
         logging::start(&flags, command.is_some())?;
-        crate::client::install_crypto();
-        // Only the framework's own flags are shown, since a provider's may hold a secret.
-        let shown = crate::flags::sections(&Profile::default(), &[])?;
-        let configz = flags.to_json(shown.iter().flat_map(|section| &section.flags));
-        let controllers = self.controllers.select(flags.list("controllers"))?;
-        let invocation =
-            Invocation { provider: self.provider, profile, flags, controllers, configz };
+        let invocation = self.invoke(profile, flags)?;
         // The work is waiting on sockets, which one thread does with the least memory and CPU.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime = runtime.map_err(|cause| Error::from_cause(&cause))?;
         let result = match command {
             Some(command) => runtime.block_on(commands::run(command, invocation)),
-            None => runtime.block_on(manager::run(invocation)).map(|()| ExitCode::SUCCESS),
+            None => runtime
+                .block_on(async { manager::run(invocation, Signals::listen()?).await })
+                .map(|()| ExitCode::SUCCESS),
         };
         // A DNS look-up that hangs on its thread must not delay the exit.
         runtime.shutdown_background();
         result
+    }
+
+    pub(crate) fn invoke(self, profile: Profile, flags: Flags) -> Result<Invocation> {
+        validate(&flags, &profile)?;
+        crate::client::install_crypto();
+        // Only the framework's own flags are shown, since a provider's may hold a secret.
+        let shown = crate::flags::sections(&Profile::default(), &[])?;
+        let configz = flags.to_json(shown.iter().flat_map(|section| &section.flags));
+        let controllers = self.controllers.select(flags.list("controllers"))?;
+        Ok(Invocation { provider: self.provider, profile, flags, controllers, configz })
     }
 
     fn help(&self, profile: &Profile, sections: &[Section], all: bool) -> String {
@@ -143,11 +150,10 @@ impl App {
     }
 }
 
-fn page_for(arguments: &[String], profile: &Profile, sections: &[Section]) -> Option<String> {
+fn page_for(arguments: &[String], profile: &Profile) -> Option<String> {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["reference"] => Some(reference::provider(profile)),
         ["reference", "--common"] => Some(reference::common()),
-        ["help"] => Some(parser::help(sections, false)),
         ref words if words.contains(&"--version=raw") => Some(version(profile)),
         _ => None,
     }
@@ -157,7 +163,7 @@ fn version(profile: &Profile) -> String {
     format!("ccm-{} v{}\n", profile.name, profile.version)
 }
 
-fn validate(flags: &Flags, profile: &Profile) -> Result<()> {
+pub(crate) fn validate(flags: &Flags, profile: &Profile) -> Result<()> {
     let mut problems = Problems::default();
     let provider = flags.text("cloud-provider");
     if !provider.is_empty() && provider != profile.name && !profile.aliases.contains(&provider) {

@@ -9,6 +9,8 @@ mod metered;
 mod pace;
 mod service_account;
 mod snapshot;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use self::fence::Fence;
 pub use self::http::{Answer, Call, Http, HttpBuilder};

@@ -221,6 +221,7 @@ fn pinned(mut patch: Patch, object: &impl Object) -> Patch {
 async fn follow<K: Object>(store: Weak<Shared<K>>, kube: Kube, selection: Selection) {
     let mut events = super::watch::events::<K>(&kube, &selection).boxed();
     let (mut is_listing, mut failures, mut retried_at) = (false, 0, Instant::now());
+    let (mut has_listed_any, mut has_doubted) = (false, false);
     loop {
         // While watching, the watcher notices a dead stream by itself; a listing has no such guard.
         let deadline = match (is_listing, failures) {
@@ -231,7 +232,17 @@ async fn follow<K: Object>(store: Weak<Shared<K>>, kube: Kube, selection: Select
         let event = timeout(deadline, events.next()).await;
         let Some(shared) = store.upgrade() else { return };
         let error = match event {
+            // An empty listing would blind the store until the next one, so it is asked for twice.
+            Ok(Some(Ok(Event::InitDone)))
+                if !has_listed_any && !has_doubted && selection.name.is_none() =>
+            {
+                has_doubted = true;
+                events = super::watch::events::<K>(&kube, &selection).boxed();
+                continue;
+            }
             Ok(Some(Ok(event))) => {
+                has_listed_any = matches!(event, Event::InitApply(_));
+                has_doubted &= !matches!(event, Event::InitDone);
                 is_listing = matches!(event, Event::Init | Event::InitApply(_));
                 shared.apply(event);
                 continue;

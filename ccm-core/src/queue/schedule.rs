@@ -191,7 +191,7 @@ impl Schedule {
         }
         match (entry.demand, entry.timer) {
             (Some(demand), _) => {
-                drop(self.line.insert((demand.priority, demand.order, key.clone())))
+                self.line.insert((demand.priority, demand.order, key.clone()));
             }
             (None, None) => drop(self.entries.remove(key)),
             (None, Some(_)) => {}

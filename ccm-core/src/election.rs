@@ -3,9 +3,6 @@
 //! Expiry is timed on the local clock from when the record was last seen to change, so clock skew
 //! cannot take a live Lease. Every write is a PUT that carries the resource version that was read.
 
-#[cfg(test)]
-mod tests;
-
 use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;

@@ -1,0 +1,33 @@
+//! The first SIGTERM or SIGINT begins the shutdown, and a second cuts the drain short.
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::{Error, Result};
+
+#[derive(Clone, Default)]
+pub(crate) struct Signals {
+    pub stop: CancellationToken,
+    pub hurry: CancellationToken,
+}
+
+impl Signals {
+    pub fn listen() -> Result<Self> {
+        let listen = |kind| {
+            signal(kind).map_err(|cause| Error::from_cause(&cause).context("listening for signals"))
+        };
+        let (mut terminate, mut interrupt) =
+            (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+        let signals = Self::default();
+        let in_order = [signals.stop.clone(), signals.hurry.clone()];
+        tokio::spawn(async move {
+            for token in in_order {
+                tokio::select! {
+                    _ = terminate.recv() => token.cancel(),
+                    _ = interrupt.recv() => token.cancel(),
+                }
+            }
+        });
+        Ok(signals)
+    }
+}
