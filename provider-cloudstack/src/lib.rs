@@ -1,1 +1,82 @@
-//! The Kubernetes cloud controller manager for CloudStack.
+//! The Kubernetes cloud controller manager for Apache CloudStack.
+//!
+//! It takes over the flags, cloud-config, Nodes and load balancers of
+//! `apache/cloudstack-kubernetes-provider`, and of the provider that Kubernetes once had built in.
+
+mod api;
+mod config;
+mod instances;
+mod load_balancer;
+
+use std::sync::Arc;
+
+use ccm_core::{Cloud, Error, Profile, Provider, Result, Setup, async_trait};
+
+use crate::api::Api;
+use crate::config::Config;
+use crate::instances::{Inventory, Machines};
+use crate::load_balancer::{Balancers, Memories};
+
+/// The provider, to be given to [`ccm_core::App`].
+#[derive(Default)]
+pub struct CloudStack {
+    /// Kept here, so that jobs under way outlive a reload of the credentials.
+    memories: Arc<Memories>,
+}
+
+#[async_trait]
+impl Provider for CloudStack {
+    fn profile(&self) -> Profile {
+        Profile::new("external-cloudstack", "CloudStack")
+            .with_alias("cloudstack")
+            .with_annotations(load_balancer::ANNOTATIONS)
+    }
+
+    async fn connect(&self, setup: &Setup) -> Result<Cloud> {
+        let missing = || {
+            Error::invalid("no cloud provider config given")
+                .remedy("pass --cloud-config the path of an INI file")
+        };
+        let config = setup.cloud_config(Config::parse)?.ok_or_else(missing)?;
+        let http = setup.http().accept_invalid_certificates(config.ssl_no_verify).build()?;
+        let scope = config
+            .project
+            .as_ref()
+            .map_or_else(|| "the key's account".to_owned(), |project| format!("project {project}"));
+        let api = Arc::new(Api::new(http, config.endpoint, config.project));
+        let inventory = Arc::new(Inventory::new(api.clone()));
+        let balancers = Balancers::new(api.clone(), inventory.clone(), self.memories.clone());
+        Ok(Cloud::new()
+            .with_scope(scope)
+            .with_instances(Machines { api: api.clone(), inventory, region: config.region })
+            .with_load_balancers(balancers)
+            .with_optional_check("CloudStack version", move || {
+                let api = api.clone();
+                async move { Ok(api.version().await?.to_string()) }
+            }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    //! What the unit tests share.
+
+    use proptest::test_runner::{Config, RngSeed};
+    use serde_json::{Value, json};
+
+    /// The base name of [`service`].
+    pub const BASE: &str = "a3f2b8c1e7d4a4e6b9c051a2b3c4d5e6";
+
+    /// A Service with TCP port 80, and a merge patch applied.
+    pub fn service(patch: Value) -> ccm_core::Service {
+        let plain = json!({
+            "metadata": {"name": "web", "namespace": "default", "uid": "3f2b8c1e-7d4a-4e6b-9c05-1a2b3c4d5e6f"},
+            "spec": {"type": "LoadBalancer", "ports": [{"port": 80, "nodePort": 30080}]},
+        });
+        ccm_core::testing::service(sandbox::objects::merged(plain, patch))
+    }
+
+    pub fn seeded() -> Config {
+        Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+    }
+}

@@ -1,0 +1,272 @@
+//! The entities as the server lists them, with only the fields that are used.
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+use ccm_core::{Error, Result};
+use k8s_openapi::jiff::Timestamp;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+
+/// An entity with a listing command.
+pub trait Listed: DeserializeOwned {
+    const COMMAND: &'static str;
+    /// The key of the items in the answer.
+    const KEY: &'static str;
+    /// Whether the command takes `projectid` and `listall`.
+    const SCOPED: bool;
+
+    fn id(&self) -> &str;
+}
+
+macro_rules! listed {
+    ($($kind:ty: $command:literal, $key:literal, scoped: $scoped:literal;)*) => {$(
+        impl Listed for $kind {
+            const COMMAND: &'static str = $command;
+            const KEY: &'static str = $key;
+            const SCOPED: bool = $scoped;
+
+            fn id(&self) -> &str {
+                &self.id
+            }
+        }
+    )*};
+}
+
+listed! {
+    Project: "listProjects", "project", scoped: false;
+    Vm: "listVirtualMachines", "virtualmachine", scoped: true;
+    Network: "listNetworks", "network", scoped: true;
+    Address: "listPublicIpAddresses", "publicipaddress", scoped: true;
+    Rule: "listLoadBalancerRules", "loadbalancerrule", scoped: true;
+    Member: "listLoadBalancerRuleInstances", "loadbalancerruleinstance", scoped: false;
+    PortForward: "listPortForwardingRules", "portforwardingrule", scoped: true;
+    FirewallRule: "listFirewallRules", "firewallrule", scoped: true;
+    AclList: "listNetworkACLLists", "networkacllist", scoped: true;
+    AclItem: "listNetworkACLs", "networkacl", scoped: true;
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Project {
+    pub id: String,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Vm {
+    pub id: String,
+    pub name: String,
+    pub state: String,
+    #[serde(rename = "zonename")]
+    pub zone: String,
+    #[serde(rename = "serviceofferingname")]
+    pub offering: String,
+    /// Its static NAT address.
+    #[serde(rename = "publicip")]
+    pub public_ip: Option<String>,
+    #[serde(rename = "nic")]
+    pub nics: Box<[Nic]>,
+}
+
+impl Vm {
+    pub fn is_destroyed(&self) -> bool {
+        matches!(self.state.as_str(), "Destroyed" | "Expunging")
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Nic {
+    #[serde(rename = "ipaddress")]
+    pub ip: Option<String>,
+    #[serde(rename = "networkid")]
+    pub network: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Network {
+    pub id: String,
+    #[serde(rename = "vpcid")]
+    pub vpc: Option<String>,
+    #[serde(rename = "aclid")]
+    pub acl: Option<String>,
+    #[serde(rename = "service")]
+    pub services: Vec<NetworkService>,
+}
+
+impl Network {
+    pub fn offers(&self, service: &str) -> bool {
+        self.services.iter().any(|offered| offered.name == service)
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct NetworkService {
+    pub name: String,
+}
+
+/// A public address.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Address {
+    pub id: String,
+    #[serde(rename = "ipaddress")]
+    pub ip: String,
+    /// When it was acquired; absent while it is free.
+    pub allocated: Option<String>,
+    pub state: String,
+    #[serde(rename = "issourcenat")]
+    pub is_source_nat: bool,
+    #[serde(rename = "isstaticnat")]
+    pub is_static_nat: bool,
+    #[serde(rename = "issystem")]
+    pub is_system: bool,
+    /// The guest network. In a VPC there is none before the first rule.
+    #[serde(rename = "associatednetworkid")]
+    pub network: Option<String>,
+    pub tags: Vec<Tag>,
+}
+
+impl Address {
+    pub fn allocated_at(&self) -> Option<Timestamp> {
+        self.allocated.as_ref()?.parse().ok()
+    }
+
+    pub fn tag(&self, key: &str) -> Option<&str> {
+        self.tags.iter().find(|tag| tag.key == key).map(|tag| tag.value.as_str())
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Tag {
+    pub key: String,
+    pub value: String,
+}
+
+/// A load balancer rule.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Rule {
+    pub id: String,
+    pub name: String,
+    pub description: String,
+    pub algorithm: String,
+    /// In any case, and empty for TCP.
+    pub protocol: String,
+    #[serde(rename = "publicip")]
+    pub ip: String,
+    #[serde(rename = "publicipid")]
+    pub address: String,
+    #[serde(rename = "publicport", deserialize_with = "port")]
+    pub public_port: u16,
+    #[serde(rename = "privateport", deserialize_with = "port")]
+    pub private_port: u16,
+    #[serde(rename = "networkid")]
+    pub network: String,
+    #[serde(rename = "cidrlist")]
+    pub cidrs: String,
+    pub state: String,
+}
+
+/// A VM behind a rule.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Member {
+    pub id: String,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct PortForward {
+    pub id: String,
+    #[serde(rename = "publicport", deserialize_with = "port")]
+    pub start_port: u16,
+    #[serde(rename = "publicendport", deserialize_with = "port")]
+    pub end_port: u16,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct FirewallRule {
+    pub id: String,
+    pub protocol: String,
+    /// 0 if the rule has no ports.
+    #[serde(rename = "startport", deserialize_with = "port")]
+    pub start_port: u16,
+    #[serde(rename = "endport", deserialize_with = "port")]
+    pub end_port: u16,
+    #[serde(rename = "cidrlist")]
+    pub cidrs: String,
+    pub state: String,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct AclList {
+    pub id: String,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct AclItem {
+    pub id: String,
+    pub protocol: String,
+    #[serde(rename = "startport", deserialize_with = "port")]
+    pub start_port: u16,
+    #[serde(rename = "endport", deserialize_with = "port")]
+    pub end_port: u16,
+    pub action: String,
+    #[serde(rename = "traffictype")]
+    pub traffic: String,
+    pub reason: String,
+}
+
+/// The `state` of a rule whose deletion has begun.
+pub const REVOKED: &str = "Revoke";
+
+/// Ports come as numbers or as text, by command and by version.
+fn port<'de, D: Deserializer<'de>>(input: D) -> Result<u16, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Port {
+        Number(u16),
+        Text(String),
+    }
+    match Port::deserialize(input)? {
+        Port::Number(port) => Ok(port),
+        Port::Text(text) if text.is_empty() => Ok(0),
+        Port::Text(text) => text.parse().map_err(serde::de::Error::custom),
+    }
+}
+
+/// The first three numbers of the server's version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(pub u32, pub u32, pub u32);
+
+impl FromStr for Version {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut numbers = text.split(['.', '-']).map_while(|part| part.parse().ok());
+        match (numbers.next(), numbers.next()) {
+            (Some(major), Some(minor)) => Ok(Self(major, minor, numbers.next().unwrap_or(0))),
+            _ => Err(Error::transient(format!("\"{text:.40}\" is not a CloudStack version"))),
+        }
+    }
+}
+
+impl Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.0, self.1, self.2)
+    }
+}
+
+/// Whether `text` has the shape of an entity's id.
+pub fn is_uuid(text: &str) -> bool {
+    text.split('-').map(str::len).eq([8, 4, 4, 4, 12])
+        && text.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
+}

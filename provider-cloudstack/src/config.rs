@@ -1,0 +1,122 @@
+//! The cloud-config: the Go controller's INI file.
+
+use ccm_core::config::ini::Schema;
+use ccm_core::{Error, Result};
+use reqwest::Url;
+
+use crate::api::Endpoint;
+
+/// `zone` is accepted and not used: in the Go controller it has no effect on any Node or Service.
+const GLOBAL: Schema = Schema {
+    section: "Global",
+    texts: &["api-url", "api-key", "secret-key", "project-id", "zone", "region"],
+    booleans: &["ssl-no-verify"],
+};
+
+pub struct Config {
+    pub endpoint: Endpoint,
+    pub ssl_no_verify: bool,
+    /// A project's UUID or name.
+    pub project: Option<String>,
+    pub region: Option<String>,
+}
+
+impl Config {
+    pub fn parse(text: &str) -> Result<Self> {
+        let global = GLOBAL.parse(text)?;
+        let value = |key: &str| global.text(key).filter(|value| !value.is_empty());
+        let (Some(url), Some(key), Some(secret)) =
+            (value("api-url"), value("api-key"), value("secret-key"))
+        else {
+            let missing: Vec<_> = ["api-url", "api-key", "secret-key"]
+                .into_iter()
+                .filter(|key| value(key).is_none())
+                .collect();
+            return Err(Error::invalid("no cloud provider config given")
+                .remedy(format_args!("set {} in [Global]", missing.join(", "))));
+        };
+        // To gcfg these marks are part of the value, which would only show later, as a refused key.
+        let is_misquoted =
+            |key: &&&str| value(key).is_some_and(|value| value.starts_with(['\'', '‘', '“']));
+        if let Some(key) = GLOBAL.texts.iter().find(is_misquoted) {
+            return Err(Error::invalid(format!(
+                "the value of {key} is in single or curly quotes; use \" or no quotes"
+            )));
+        }
+        let url = Url::parse(url)
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https") && url.query().is_none());
+        let url = url.ok_or_else(|| {
+            Error::invalid("api-url is not a URL such as https://cloud.example.com/client/api")
+        })?;
+        Ok(Self {
+            endpoint: Endpoint { url, key: key.into(), secret: secret.into() },
+            ssl_no_verify: global.boolean("ssl-no-verify").unwrap_or(false),
+            project: value("project-id").map(str::to_owned),
+            region: value("region").map(str::to_owned),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use secrecy::ExposeSecret;
+
+    use super::*;
+
+    const CLEAN: &str = "[Global]\napi-url = https://cloud.example.com/client/api\napi-key = k3y\nsecret-key = s3cret==\n";
+
+    #[test]
+    fn a_file_reads_the_same_however_it_was_saved() {
+        let full =
+            format!("{CLEAN}ssl-no-verify = true\nproject-id = shop\nzone = z\nregion = eu\n");
+        let saved = [
+            full.clone(),
+            format!("\u{feff}{}", full.replace('\n', "\r\n")),
+            full.replace(" = ", "\t\t= ").replace('\n', " \n\t"),
+            full.replace(" = ", "=\"").replace('\n', "\" ; note\n").replacen("]\"", "]", 1),
+        ];
+        for text in saved {
+            let Config { endpoint, ssl_no_verify, project, region } = Config::parse(&text).unwrap();
+            assert_eq!(endpoint.url.as_str(), "https://cloud.example.com/client/api");
+            assert_eq!(
+                (endpoint.key.expose_secret(), endpoint.secret.expose_secret()),
+                ("k3y", "s3cret==")
+            );
+            assert_eq!(
+                (ssl_no_verify, project.as_deref(), region.as_deref()),
+                (true, Some("shop"), Some("eu"))
+            );
+        }
+    }
+
+    #[test]
+    fn an_empty_value_is_no_value() {
+        let config = Config::parse(&format!("{CLEAN}project-id =\nregion =\n")).unwrap();
+        assert_eq!((config.ssl_no_verify, config.project, config.region), (false, None, None));
+    }
+
+    #[test]
+    fn a_bad_file_is_refused_with_its_cause_and_no_secret() {
+        for (text, cause) in [
+            (
+                String::new(),
+                "no cloud provider config given; set api-url, api-key, secret-key in [Global]",
+            ),
+            (format!("{CLEAN}api-key =\n"), "no cloud provider config given; set api-key in"),
+            (format!("{CLEAN}secretkey = s3cret\n"), "line 5: unknown key secretkey"),
+            (format!("{CLEAN}secret-key = 's3cret'\n"), "secret-key is in single or curly quotes"),
+            (
+                format!("{CLEAN}api-url = cloud.example.com:8080/client/api\n"),
+                "api-url is not a URL",
+            ),
+            (
+                format!("{CLEAN}api-url = http://cloud.example.com/?secret=s3cret\n"),
+                "api-url is not a URL",
+            ),
+        ] {
+            let error = Config::parse(&text).err().unwrap().to_string();
+            assert!(error.contains(cause) && !error.contains("s3cret"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Finds a Node's VM, and says what the Node should show of it.
+
+pub mod inventory;
+pub mod provider_id;
+
+use std::sync::Arc;
+
+use ccm_core::{
+    Error, Freshness, Instance, Instances, Node, NodeAddress, Presence, Result, async_trait,
+};
+use tokio::time::Instant;
+
+pub use self::inventory::Inventory;
+use self::provider_id::Reference;
+use crate::api::{Api, Vm, is_uuid};
+
+const LONGEST_LABEL: usize = 63;
+
+pub struct Machines {
+    pub api: Arc<Api>,
+    pub inventory: Arc<Inventory>,
+    /// The configured region of every Node.
+    pub region: Option<String>,
+}
+
+#[async_trait]
+impl Instances for Machines {
+    async fn lookup(&self, node: &Node, freshness: Freshness) -> Result<Presence> {
+        let since = match (Reference::parse(&node.spec.provider_id), freshness) {
+            (Reference::Foreign, _) => return Ok(Presence::NotOurs),
+            (Reference::Id(id), Freshness::Direct) if is_uuid(id) => {
+                return self
+                    .api
+                    .get(id, &[inventory::DETAILS])
+                    .await?
+                    .map_or(Ok(Presence::Gone), |vm| self.presence(&vm));
+            }
+            (_, Freshness::Direct) => Instant::now(),
+            (_, Freshness::Since(since)) => since,
+        };
+        match self.inventory.since(since).await?.of_node(node)? {
+            Some(vm) if !vm.is_destroyed() => self.presence(vm),
+            _ => Ok(Presence::Unlisted),
+        }
+    }
+
+    async fn list(&self) -> Result<Vec<Instance>> {
+        let vms = self.inventory.since(Instant::now()).await?;
+        let mut instances: Vec<_> =
+            vms.iter().map(|vm| instance(vm, self.region.as_deref())).collect();
+        instances.sort_by(|a, b| (&a.name, &a.provider_id).cmp(&(&b.name, &b.provider_id)));
+        Ok(instances)
+    }
+}
+
+impl Machines {
+    fn presence(&self, vm: &Vm) -> Result<Presence> {
+        if vm.is_destroyed() {
+            Ok(Presence::Gone)
+        } else if vm.nics.is_empty() {
+            Err(Error::transient(format!(
+                "VM {} has no NIC, so its Node can have no address",
+                vm.name
+            )))
+        } else {
+            Ok(instance(vm, self.region.as_deref()).into())
+        }
+    }
+}
+
+/// Unlike the Go controller, it gives no `Hostname` address: a VM's `hostname` is its hypervisor's.
+fn instance(vm: &Vm, region: Option<&str>) -> Instance {
+    let internal = vm.nics.first().and_then(|nic| nic.ip.as_ref()).map(NodeAddress::internal);
+    let mut instance = Instance::new(provider_id::of_vm(&vm.id), &vm.name);
+    instance.addresses =
+        internal.into_iter().chain(vm.public_ip.as_ref().map(NodeAddress::external)).collect();
+    instance.addresses.retain(|address| !address.address.is_empty());
+    instance.is_stopped = vm.state == "Stopped";
+    instance.state.clone_from(&vm.state);
+    // Dropping even `-` and `.` is the Go controller's rule, on which node selectors depend.
+    instance.instance_type =
+        vm.offering.chars().filter(char::is_ascii_alphanumeric).take(LONGEST_LABEL).collect();
+    instance.zone = label_value(&vm.zone);
+    instance.region = label_value(region.unwrap_or(&vm.zone));
+    instance
+}
+
+fn label_value(name: &str) -> String {
+    let legal = |c: char| if c.is_ascii_alphanumeric() || "-.".contains(c) { c } else { '_' };
+    let cut: String = name.chars().map(legal).take(LONGEST_LABEL).collect();
+    cut.trim_matches(|c: char| !c.is_ascii_alphanumeric()).to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    fn described(vm: serde_json::Value, region: Option<&str>) -> Instance {
+        instance(&serde_json::from_value(vm).unwrap(), region)
+    }
+
+    /// F5.
+    #[test]
+    fn addresses_are_the_first_nics_and_the_static_nat_one() {
+        let nics =
+            json!([{"ipaddress": "10.1.0.5", "ip6address": "fd00::5"}, {"ipaddress": "10.0.0.5"}]);
+        let plain = described(json!({"nic": nics, "hostname": "hypervisor-7"}), None);
+        assert_eq!(plain.addresses, [NodeAddress::internal("10.1.0.5")]);
+        let mapped = described(json!({"nic": nics, "publicip": "192.0.2.5"}), None);
+        assert_eq!(
+            mapped.addresses,
+            [NodeAddress::internal("10.1.0.5"), NodeAddress::external("192.0.2.5")]
+        );
+    }
+
+    #[test]
+    fn the_type_keeps_letters_and_digits_only() {
+        let long = "x".repeat(70);
+        for (offering, label) in [
+            ("Small Instance (4 GB / 2 CPU)", "SmallInstance4GB2CPU"),
+            ("m1.large", "m1large"),
+            (&long, &long[..63]),
+        ] {
+            assert_eq!(
+                described(json!({"serviceofferingname": offering}), None).instance_type,
+                label
+            );
+        }
+    }
+
+    #[test]
+    fn the_region_is_the_configured_one_or_the_zone() {
+        for (zone, region, labels) in [
+            ("ch-gva_2.a", None, ("ch-gva_2.a", "ch-gva_2.a")),
+            ("(Zone A)", None, ("Zone_A", "Zone_A")),
+            ("Zürich", Some("Europe West"), ("Z_rich", "Europe_West")),
+            ("", Some("eu"), ("", "eu")),
+        ] {
+            let instance = described(json!({"zonename": zone}), region);
+            assert_eq!((instance.zone.as_str(), instance.region.as_str()), labels);
+        }
+    }
+
+    #[test]
+    fn only_stopped_is_stopped() {
+        for state in ["Stopped", "Running", "Starting", "Stopping", "Migrating", "Error", "Unknown"]
+        {
+            assert_eq!(described(json!({"state": state}), None).is_stopped, state == "Stopped");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::tests::seeded())]
+
+        #[test]
+        fn any_name_gives_a_valid_label(name in r"([a-z ._-]|\PC){0,80}") {
+            let label = label_value(&name);
+            prop_assert!(label.len() <= 63 && label.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)));
+            prop_assert_eq!(label.trim_matches(['-', '_', '.']), &label);
+        }
+    }
+}

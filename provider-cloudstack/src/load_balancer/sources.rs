@@ -1,0 +1,111 @@
+//! Sets of client ranges, compared as CloudStack means them.
+
+use std::collections::BTreeSet;
+use std::fmt::{self, Display};
+
+use ipnet::{IpNet, Ipv4Net};
+
+/// Who may connect. Never empty: to CloudStack an empty list admits everyone.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Sources(BTreeSet<IpNet>);
+
+impl Sources {
+    pub fn everyone() -> Self {
+        Self(BTreeSet::from([Ipv4Net::default().into()]))
+    }
+
+    pub fn new(ranges: impl IntoIterator<Item = IpNet>) -> Self {
+        let ranges: BTreeSet<_> = ranges.into_iter().map(|range| range.trunc()).collect();
+        if ranges.is_empty() || ranges.contains(&Ipv4Net::default().into()) {
+            Self::everyone()
+        } else {
+            Self(ranges)
+        }
+    }
+
+    /// A listed `cidrlist`, which commas or blanks separate; `None` if it cannot be read.
+    pub fn listed(cidrs: &str) -> Option<Self> {
+        let entries = cidrs.split([',', ' ']).filter(|entry| !entry.is_empty());
+        entries.map(|entry| entry.parse().ok()).collect::<Option<Vec<_>>>().map(Self::new)
+    }
+
+    pub fn is_everyone(&self) -> bool {
+        *self == Self::everyone()
+    }
+
+    pub fn equals(&self, cidrs: &str) -> bool {
+        Self::listed(cidrs).as_ref() == Some(self)
+    }
+
+    /// Whether each range of `other` lies in one of these.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.is_everyone()
+            || other.0.iter().all(|inner| self.0.iter().any(|outer| outer.contains(inner)))
+    }
+
+    /// The clients in both; `None` if there are none.
+    pub fn intersection(&self, other: &Self) -> Option<Self> {
+        if self.is_everyone() || other.is_everyone() {
+            return Some(if self.is_everyone() { other } else { self }.clone());
+        }
+        // Two CIDRs are either nested or disjoint.
+        let nested = |inner: &Self, outer: &Self| -> Vec<IpNet> {
+            inner
+                .0
+                .iter()
+                .copied()
+                .filter(|range| outer.0.iter().any(|around| around.contains(range)))
+                .collect()
+        };
+        let both = [nested(self, other), nested(other, self)].concat();
+        (!both.is_empty()).then(|| Self::new(both))
+    }
+}
+
+/// The form of the parameter `cidrlist`.
+impl Display for Sources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(IpNet::to_string).collect::<Vec<_>>().join(","))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{IpAddr, Ipv4Addr};
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn lists_compare_as_sets() {
+        for open in ["", " ", "0.0.0.0/0", "10.0.0.0/8,0.0.0.0/0"] {
+            assert!(Sources::everyone().equals(open), "{open:?}");
+        }
+        let two = Sources::listed("10.0.0.0/8,192.0.2.0/24").unwrap();
+        for same in ["192.0.2.0/24 10.0.0.0/8", "192.0.2.9/24, 10.0.0.0/8,10.0.0.0/8"] {
+            assert!(two.equals(same), "{same}");
+        }
+        for other in ["", "10.0.0.0/8", "10.0.0.0/8,192.0.2.0/24,nonsense"] {
+            assert!(!two.equals(other), "{other}");
+        }
+    }
+
+    fn sources() -> impl Strategy<Value = Sources> {
+        let range = (any::<u8>(), 0..=8_u8).prop_map(|(first, bits)| {
+            IpNet::new(Ipv4Addr::new(first, 0, 0, 0).into(), bits).unwrap()
+        });
+        prop::collection::vec(range, 0..4).prop_map(Sources::new)
+    }
+
+    proptest! {
+        #![proptest_config(crate::tests::seeded())]
+
+        #[test]
+        fn an_intersection_admits_exactly_those_whom_both_admit(a in sources(), b in sources(), first: u8) {
+            let client = IpAddr::from([first, 0, 0, 1]);
+            let admits = |sources: &Sources| sources.0.iter().any(|range| range.contains(&client));
+            prop_assert_eq!(a.intersection(&b).as_ref().is_some_and(admits), admits(&a) && admits(&b));
+        }
+    }
+}

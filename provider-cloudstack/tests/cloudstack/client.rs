@@ -1,0 +1,131 @@
+//! Credentials, projects, paging, throttling, deadlines and TLS.
+
+use anyhow::{Context, Result};
+use ccm_core::ErrorKind;
+use sandbox::Fault;
+use sandbox_cloudstack::CloudStack;
+
+use crate::world::*;
+
+#[tokio::test(start_paused = true)]
+async fn a_wrong_key_or_project_is_explained_without_a_secret() -> Result<()> {
+    let mut world = World::new().await?;
+    for (lines, kind, parts) in [
+        (
+            "secret-key = wrong-s3cret",
+            ErrorKind::Denied,
+            ["HTTP 401", "check api-key and secret-key"],
+        ),
+        (
+            "project-id = 00000000-0000-4000-8000-000000000000",
+            ErrorKind::Invalid,
+            ["HTTP 431", "check project-id"],
+        ),
+        ("project-id = no such~project", ErrorKind::Invalid, ["0 projects named", "project-id"]),
+        (
+            &format!("api-url = {}/v2", world.simulator.url()),
+            ErrorKind::Transient,
+            ["HTTP 404", "check api-url"],
+        ),
+        (
+            &format!("api-url = http://127.0.0.1:{}", sandbox::free_port()?),
+            ErrorKind::Transient,
+            ["listVirtualMachines", "refused"],
+        ),
+    ] {
+        world.restart_with(lines).await?;
+        let error = world.provider.list().await.err().context("it worked")?;
+        assert_says(&error, &parts);
+        assert_eq!(error.kind(), kind, "{error}");
+        assert!(
+            ["s3cret", "sandbox-", "signature="]
+                .iter()
+                .all(|secret| !error.to_string().contains(secret)),
+            "{error}"
+        );
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_project_name_is_resolved_once_and_used_everywhere() -> Result<()> {
+    let mut world = World::new().await?;
+    world.restart_with("project-id = cluster").await?;
+    let mut web = plain();
+    world.serve(&mut web).await?;
+    world.remove(&mut web).await?;
+    assert_eq!(world.traffic().count("listProjects"), 1);
+    assert_eq!(world.acquired(), NOTHING);
+    Ok(())
+}
+
+/// apache/cloudstack-kubernetes-provider#99.
+#[tokio::test(start_paused = true)]
+async fn the_newest_vms_are_found_past_the_page_size() -> Result<()> {
+    for (page_size, pages) in [(500, 2), (20, 31)] {
+        let world = World::with(|cloud| {
+            cloud.settings.page_size = page_size;
+            (0..618).for_each(|number| drop(cloud.add_vm(&format!("other-{number}"))));
+        })
+        .await?;
+        world.serve(&mut plain()).await?;
+        assert_eq!(world.members(&world.rules()[0]), ["w1", "w2"]);
+        assert_eq!(world.traffic().count("listVirtualMachines"), pages);
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_endless_listing_or_answer_is_refused_by_name() -> Result<()> {
+    let world = World::with(|cloud| {
+        cloud.settings.page_size = 1;
+        (0..1000).for_each(|number| drop(cloud.add_vm(&format!("other-{number}"))));
+    })
+    .await?;
+    assert_says(world.provider.list().await.err().context("it worked")?, &["limit of 1000 pages"]);
+    assert_eq!(world.traffic().total(), 1);
+    world.traffic().fail("*", 1, Fault::Endless);
+    assert_says(world.provider.list().await.err().context("it worked")?, &["size limit of 32 MiB"]);
+    Ok(())
+}
+
+/// F8.
+#[tokio::test(start_paused = true)]
+async fn a_throttled_call_is_repeated_after_a_pause() -> Result<()> {
+    let world = World::new().await?;
+    world.traffic().fail("associateIpAddress", 2, Fault::Status(429));
+    let start = tokio::time::Instant::now();
+    world.serve(&mut plain()).await?;
+    assert!(start.elapsed().as_secs() >= 2, "the simulated clock shows no pause");
+    assert_eq!((world.traffic().count("associateIpAddress"), world.acquired().len()), (3, 1));
+    Ok(())
+}
+
+/// F9.
+#[tokio::test(start_paused = true)]
+async fn an_unanswered_call_meets_its_deadline_and_holds_up_no_node() -> Result<()> {
+    let world = World::new().await?;
+    world.traffic().fail("listLoadBalancerRules", 1, Fault::Hang);
+    let mut web = plain();
+    {
+        let mut stuck = std::pin::pin!(world.refusal(&mut web));
+        tokio::select! {
+            biased;
+            early = &mut stuck => panic!("the look-up waited for {early:?}"),
+            found = world.provider.lookup(&world.nodes[0]) => drop(found?),
+        }
+        assert_says(stuck.await?, &["listLoadBalancerRules", "deadline"]);
+    }
+    world.serve(&mut web).await.map(drop)
+}
+
+#[tokio::test]
+async fn a_certificate_is_verified_unless_the_config_says_otherwise() -> Result<()> {
+    let simulator = CloudStack::serve_untrusted_tls().await?;
+    simulator.state().add_vm("w1");
+    let strict = connect(&simulator.config()).await?;
+    assert_says(strict.list().await.err().context("it worked")?, &["certificate"]);
+    let lenient = connect(&(simulator.config() + "ssl-no-verify")).await?;
+    assert_eq!(lenient.list().await?.len(), 1);
+    Ok(())
+}

@@ -1,0 +1,226 @@
+//! A crash or a lost answer at any point converges, with no address leaked or acquired twice.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::Result;
+use ccm_core::Service;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use sandbox::{Fault, Moment};
+use serde_json::json;
+
+use crate::world::*;
+
+/// Lets `survivors` writes take effect, the last of them unanswered, and no more.
+fn cut_off_after(world: &World, survivors: usize) {
+    let seen = AtomicUsize::new(0);
+    world.traffic().around_writes(move |moment, _| match moment {
+        Moment::Before => {
+            (seen.fetch_add(1, Ordering::SeqCst) >= survivors).then_some(Fault::Disconnect)
+        }
+        Moment::After => (seen.load(Ordering::SeqCst) >= survivors).then_some(Fault::LostAnswer),
+    });
+}
+
+async fn recover(world: &mut World) -> Result<()> {
+    world.traffic().heal();
+    world.restart().await
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_crash_at_any_write_of_a_creation_or_deletion_leaks_nothing_unreported() -> Result<()> {
+    for requested in ["", "198.18.0.200"] {
+        for survivors in 0..=5 {
+            let (mut world, mut web) =
+                (World::new().await?, service(1, json!({"spec": {"loadBalancerIP": requested}})));
+            cut_off_after(&world, survivors);
+            world.refusal(&mut web).await?;
+            recover(&mut world).await?;
+            let notices = warnings(&world.ensure(&mut web).await);
+            let ip = world.serve(&mut web).await?;
+            assert_eq!(
+                (world.acquired(), world.rules()[0].members.len()),
+                (vec![ip.clone()], 2),
+                "{survivors}"
+            );
+
+            // Only an unanswered request for any address leaves no proof.
+            let is_unproven = survivors == 1 && requested.is_empty();
+            assert_eq!(notices.contains(&ip), is_unproven, "{survivors}: {notices}");
+            cut_off_after(&world, survivors % 4);
+            let interrupted = warnings(&world.provider.delete(&mut web).await);
+            recover(&mut world).await?;
+            let notices = interrupted + &world.remove(&mut web).await?;
+            assert_eq!(
+                (world.acquired().len() == 1, notices.contains(&ip)),
+                (is_unproven, is_unproven),
+                "{survivors}: {notices}"
+            );
+            assert_eq!((world.rules().len(), world.firewall().len()), (0, 0));
+        }
+    }
+    Ok(())
+}
+
+async fn lose_an_address(world: &World, service: &mut Service) -> Result<String> {
+    world.traffic().fail("associateIpAddress", 1, Fault::LostAnswer);
+    world.refusal(service).await?;
+    Ok(world.acquired().pop().unwrap_or_default())
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_lost_addresses_go_to_two_services_and_a_reserved_one_to_none() -> Result<()> {
+    let (mut world, mut first, mut second) = (World::new().await?, plain(), service(2, json!({})));
+    world.reserve()?;
+    let lost =
+        [lose_an_address(&world, &mut first).await?, lose_an_address(&world, &mut second).await?];
+    world.restart().await?;
+    world.traffic().fail("listPublicIpAddresses", 3, Fault::EmptyListing);
+    let mut served =
+        <[String; 2]>::from(tokio::try_join!(world.serve(&mut first), world.serve(&mut second))?);
+    served.sort();
+    assert_eq!((served, world.acquired().len()), (lost, 3));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lost_address_that_is_not_reused_is_named_and_kept() -> Result<()> {
+    let (world, mut deleted, mut skewed) = (World::new().await?, plain(), service(2, json!({})));
+    let ip = lose_an_address(&world, &mut deleted).await?;
+    assert_says(world.remove(&mut deleted).await?, &["PublicAddressUnproven", &ip]);
+
+    let ip = lose_an_address(&world, &mut skewed).await?;
+    let behind = k8s_openapi::jiff::SignedDuration::from_mins(5);
+    world
+        .cloud()
+        .addresses
+        .values_mut()
+        .for_each(|address| address.allocated = address.allocated.map(|at| at - behind));
+    assert_says(warnings(&world.ensure(&mut skewed).await), &["PublicAddressUnproven", &ip]);
+    assert_eq!(world.acquired().len(), 3);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_job_or_poll_acquires_no_second_address() -> Result<()> {
+    let (world, mut web) = (World::new().await?, plain());
+    world
+        .cloud()
+        .failing_jobs
+        .extend(["associateIpAddress", "createTags", "createTags"].map(str::to_owned));
+    world.refusal(&mut web).await?;
+    world.refusal(&mut web).await?;
+    world.traffic().fail("queryAsyncJobResult", 3, Fault::Status(503));
+    assert_says(world.refusal(&mut web).await?, &["queryAsyncJobResult", "503"]);
+    world.traffic().fail("queryAsyncJobResult", 2, Fault::Disconnect);
+    assert_eq!(vec![world.serve(&mut web).await?], world.acquired());
+    assert_eq!(world.remove(&mut web).await?, "");
+    assert_eq!(world.acquired(), NOTHING);
+    Ok(())
+}
+
+/// A form of a Service, and after how many writes the change to it crashes.
+#[derive(Clone, Debug)]
+struct Edit {
+    ports: Vec<(u16, u16)>,
+    is_proxied: bool,
+    ranges: Option<&'static str>,
+    cidrs: Option<&'static str>,
+    survivors: usize,
+}
+
+impl Edit {
+    fn apply(&self, web: &mut Service) {
+        let ports: Vec<_> = self
+            .ports
+            .iter()
+            .map(|(port, node_port)| json!({"port": port, "nodePort": node_port}))
+            .collect();
+        let annotations = json!({PROXY: self.is_proxied.to_string(), CIDRS: self.cidrs});
+        let edited =
+            service(1, json!({"metadata": {"annotations": annotations}, "spec": {"ports": ports}}));
+        (web.spec, web.metadata) = (edited.spec, edited.metadata);
+        restrict(web, self.ranges.as_slice());
+    }
+
+    /// The ranges are nested, so the longest prefix is their intersection.
+    fn admits(&self) -> &'static str {
+        self.ranges
+            .into_iter()
+            .chain(self.cidrs)
+            .max_by_key(|cidr| prefix(cidr))
+            .unwrap_or(EVERYONE)
+    }
+}
+
+fn prefix(cidr: &str) -> Option<u8> {
+    cidr.rsplit('/').next()?.parse().ok()
+}
+
+fn edits() -> impl Strategy<Value = Edit> {
+    let range = || prop::sample::select(&[None, Some("10.0.0.0/8"), Some("10.1.0.0/16")][..]);
+    let ports =
+        prop::collection::btree_map(80..83_u16, 30000..30002_u16, 1..3).prop_map(Vec::from_iter);
+    (ports, any::<bool>(), range(), range(), 0..6_usize).prop_map(
+        |(ports, is_proxied, ranges, cidrs, survivors)| Edit {
+            ports,
+            is_proxied,
+            ranges,
+            cidrs,
+            survivors,
+        },
+    )
+}
+
+async fn follow(is_vpc: bool, version: &str, edits: &[Edit]) -> Result<()> {
+    let mut world = World::with(|cloud| {
+        cloud.settings.version = version.into();
+        is_vpc.then(|| cloud.use_vpc("custom"));
+    })
+    .await?;
+    let mut web = plain();
+    let (ip, mut old) = (world.serve(&mut web).await?, EVERYONE);
+    for edit in edits {
+        edit.apply(&mut web);
+        cut_off_after(&world, edit.survivors);
+        world.ensure(&mut web).await;
+        let widest = prefix(old).min(prefix(edit.admits()));
+        assert!(
+            world.admitted().iter().all(|cidr| prefix(cidr) >= widest),
+            "{:?} after {old}",
+            world.admitted()
+        );
+
+        recover(&mut world).await?;
+        assert_eq!(
+            (world.serve(&mut web).await?, world.admitted()),
+            (ip.clone(), vec![edit.admits().to_owned()])
+        );
+        assert_eq!(
+            Vec::from_iter(world.rules().iter().map(|rule| (rule.public_port, rule.private_port))),
+            edit.ports
+        );
+        assert!(world.rules().iter().all(|rule| rule.members.len() == 2));
+        let cloud = world.cloud();
+        assert_eq!(
+            (cloud.firewall.len() + cloud.acl_items.len(), cloud.acquired().count()),
+            (edit.ports.len(), 1)
+        );
+        old = edit.admits();
+    }
+    Ok(())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 16, rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 16, ..Default::default() })]
+
+    #[test]
+    fn any_edit_cut_short_is_never_wider_and_then_converges(
+        is_vpc: bool,
+        version in prop::sample::select(&["4.19.0.0", "4.22.0.0"][..]),
+        edits in prop::collection::vec(edits(), 4),
+    ) {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().start_paused(true).build()?;
+        prop_assert_eq!(runtime.block_on(follow(is_vpc, version, &edits)).map_err(|error| error.to_string()), Ok(()));
+    }
+}

@@ -1,0 +1,115 @@
+//! The binary, with a real API server, under the Go manifest's RBAC and flags.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use sandbox::{Access, Fault, Moment, Options, Simulator, Stage, objects, scenarios, until};
+use sandbox_cloudstack::CloudStack;
+use serde_json::{Value, json};
+
+use crate::world::{ACQUIRED, assert_says};
+
+/// With User-role keys in a project, as the CloudStack Kubernetes Service sets a cluster up.
+async fn stage_with(options: Options) -> Result<Stage<CloudStack>> {
+    let stage =
+        Stage::<CloudStack>::start_with(env!("CARGO_BIN_EXE_ccm-cloudstack"), options).await?;
+    stage.cloud.state().settings.admin = false;
+    stage.cloud.state().settings.in_project = true;
+    stage.write_files(Access::Valid)?;
+    Ok(stage)
+}
+
+async fn stage() -> Result<Stage<CloudStack>> {
+    stage_with(Options::default()).await
+}
+
+#[tokio::test]
+async fn nodes_and_services_live_and_die() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::life_cycle(&stage).await?;
+    scenarios::condition(&stage).await
+}
+
+#[tokio::test]
+async fn the_charts_rbac_is_enough_in_a_vpc() -> Result<()> {
+    let mut stage = stage().await?;
+    stage.cloud.state().use_vpc("custom");
+    scenarios::life_cycle_under_chart(&mut stage).await
+}
+
+#[tokio::test]
+async fn the_commands_tell_the_truth() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::check(&stage).await?;
+    scenarios::instances(&stage).await?;
+    scenarios::plan(&stage).await?;
+
+    // Nothing listens at the configured URL, so only the proxy, which is the simulator, can have answered.
+    let (url, config) = (stage.cloud.url(), stage.cloud.config());
+    stage.cloud.add_machine("behind-a-proxy").await?;
+    stage.files.write(
+        "cloud-config",
+        format!("{config}api-url = http://127.0.0.1:{}/client/api\n", sandbox::free_port()?),
+    )?;
+    let proxied = stage
+        .invocation(Access::Valid)
+        .args(&["instances"])
+        .env("HTTP_PROXY", url.trim_end_matches("/client/api"));
+    assert_says(proxied.output().await?.expect_code(0)?.text(), &["behind-a-proxy"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn restarts_are_silent_and_credentials_reload() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::silent_restart(&stage).await?;
+    scenarios::credential_reload(&stage).await
+}
+
+#[tokio::test]
+async fn an_address_survives_a_kill_and_a_full_pool_is_explained() -> Result<()> {
+    let stage =
+        stage_with(Options { job_time: Duration::from_millis(100), ..Options::default() }).await?;
+    let (cluster, traffic) = (&stage.cluster, stage.cloud.traffic());
+    stage.cloud.state().settings.serial_jobs = true;
+    stage.join("w1").await?;
+    let flags = ["--leader-elect=false", "--cloud-provider=cloudstack"];
+
+    let doomed = std::sync::Arc::new(stage.run(&flags)?);
+    let victim = doomed.clone();
+    traffic.around_writes(move |moment, _| {
+        (moment == Moment::After).then(|| victim.kill()).map(|()| Fault::LostAnswer)
+    });
+    stage.add_service("web", Value::Null).await?;
+    doomed.exited().await?;
+    traffic.heal();
+    let controller = stage.run(&flags)?;
+    let ip = cluster.served("web").await?;
+    assert_says(cluster.wait_event("web", "PublicAddressUnproven").await?.message, &[&ip]);
+    assert_eq!(traffic.count("associateIpAddress"), 1);
+
+    stage.cloud.state().settings.address_limit = 1;
+    stage.add_service("pinned", json!({"spec": {"loadBalancerIP": "198.18.0.200"}})).await?;
+    let is_explained = |service: &Value| {
+        objects::text(&objects::condition(service, "LoadBalancerReady")["message"])
+            .contains("raise the limit")
+    };
+    cluster.wait_service("pinned", "the limit is explained", is_explained).await?;
+    assert_says(stage.command(&["check"]).await?.text(), &["pinned", "HTTP 532"]);
+    stage.cloud.state().settings.address_limit = 2;
+    assert_eq!(cluster.served("pinned").await?, "198.18.0.200");
+    assert_eq!(
+        cluster.service("pinned").await?["metadata"]["annotations"],
+        json!({ACQUIRED: "true"})
+    );
+
+    cluster.remove_service("pinned").await?;
+    cluster.remove_service("web").await?;
+    assert_says(cluster.wait_event("web", "PublicAddressKept").await?.message, &[&ip]);
+    until("only the unproven address is left", || async {
+        Ok(stage.cloud.leftovers().await? == [ip.as_str()])
+    })
+    .await?;
+    assert_says(stage.command(&["plan"]).await?.text(), &[&ip]);
+    controller.stop().await
+}
