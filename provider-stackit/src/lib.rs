@@ -1,1 +1,55 @@
-//! The Kubernetes cloud controller manager for STACKIT.
+//! The cloud controller manager for STACKIT: servers become Nodes, and Services get network load
+//! balancers.
+
+mod api;
+mod auth;
+mod config;
+#[cfg(test)]
+mod fixtures;
+mod instances;
+mod load_balancer;
+
+use std::sync::Arc;
+
+use ccm_core::{Cloud, Error, Profile, Provider, Result, Setup, async_trait};
+
+use crate::api::{Apis, transport};
+use crate::config::Config;
+use crate::instances::Servers;
+use crate::load_balancer::{Balancers, RemoteWrite};
+
+/// The STACKIT provider.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stackit;
+
+#[async_trait]
+impl Provider for Stackit {
+    fn profile(&self) -> Profile {
+        Profile::new("stackit", "STACKIT")
+            // The Go controller always listens there, and monitoring relies on it.
+            .with_default("metrics-address", ":9090")
+            .with_annotations(load_balancer::ANNOTATIONS)
+            .with_metrics(transport::METRICS)
+    }
+
+    async fn connect(&self, setup: &Setup) -> Result<Cloud> {
+        let config = Arc::new(setup.cloud_config(Config::parse)?.ok_or_else(|| {
+            Error::invalid("--cloud-config is missing")
+                .remedy("give it a YAML file with the project, region and network")
+        })?);
+        for key in &config.unknown_keys {
+            tracing::warn!("the cloud-config's key {key} is unknown, and has no effect");
+        }
+        let remote_write = RemoteWrite::from_environment(setup, &config.project_id)?;
+        let Apis { iaas, nlb, authenticator } = Apis::connect(setup, &config)?;
+        let servers = Servers::new(iaas, config.clone());
+        let (reachable, quota) = (nlb.clone(), nlb.clone());
+        Ok(Cloud::new()
+            .with_scope(format!("project {} in {}", config.project_id, config.region))
+            .with_check("authentication", move || authenticator.clone().check())
+            .with_check("load balancer API", move || reachable.clone().check())
+            .with_optional_check("load balancer quota", move || quota.clone().check_quota())
+            .with_instances(servers.clone())
+            .with_load_balancers(Balancers::new(nlb, servers, config, remote_write)))
+    }
+}

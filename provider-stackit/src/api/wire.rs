@@ -1,0 +1,245 @@
+//! What STACKIT's APIs send and receive, as far as we use it.
+//!
+//! An answer may spell "nothing" as an absent field, `null`, `""` or `{}`, and all read alike.
+//! Enumerations stay text, so that a new value breaks nothing. Read-only fields are never sent.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ccm_core::null_as_default;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Server {
+    pub id: String,
+    pub name: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub status: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub machine_type: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub availability_zone: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub nics: Vec<Nic>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Nic {
+    pub network_id: String,
+    pub network_name: String,
+    pub ipv4: Option<String>,
+    pub ipv6: Option<String>,
+    pub public_ip: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct LoadBalancer {
+    /// The one field that must be there, so that no stray JSON passes for a load balancer.
+    pub name: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub version: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub plan_id: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub disable_target_security_group_assignment: Option<bool>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub external_address: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub networks: Vec<Network>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub options: Options,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub listeners: Vec<Listener>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub target_pools: Vec<Pool>,
+    #[serde(default, deserialize_with = "null_as_default", skip_serializing)]
+    pub status: String,
+    #[serde(default, deserialize_with = "null_as_default", skip_serializing)]
+    pub errors: Vec<Failure>,
+    #[serde(default, deserialize_with = "null_as_default", skip_serializing)]
+    pub private_address: String,
+    #[serde(default, deserialize_with = "null_as_default", skip_serializing)]
+    pub target_security_group: SecurityGroup,
+}
+
+impl LoadBalancer {
+    pub const READY: &str = "STATUS_READY";
+    pub const ERROR: &str = "STATUS_ERROR";
+    pub const PENDING: &str = "STATUS_PENDING";
+
+    pub fn is_terminating(&self) -> bool {
+        self.status == "STATUS_TERMINATING"
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Network {
+    pub network_id: String,
+    pub role: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Options {
+    #[serde(deserialize_with = "null_as_default")]
+    pub private_network_only: bool,
+    #[serde(deserialize_with = "null_as_default")]
+    pub ephemeral_address: bool,
+    #[serde(deserialize_with = "null_as_default")]
+    pub access_control: AccessControl,
+    #[serde(deserialize_with = "null_as_default", skip_serializing_if = "is_default")]
+    pub observability: Observability,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct AccessControl {
+    #[serde(deserialize_with = "null_as_default", skip_serializing_if = "Vec::is_empty")]
+    pub allowed_source_ranges: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default)]
+pub(crate) struct Observability {
+    #[serde(deserialize_with = "null_as_default", skip_serializing_if = "is_default")]
+    pub metrics: Shipping,
+    #[serde(deserialize_with = "null_as_default", skip_serializing_if = "is_default")]
+    pub logs: Shipping,
+}
+
+/// Where metrics or logs go. The default is nowhere.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Shipping {
+    pub credentials_ref: String,
+    pub push_url: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Listener {
+    pub display_name: String,
+    pub port: u16,
+    pub protocol: String,
+    pub target_pool: String,
+    #[serde(deserialize_with = "null_as_default", skip_serializing_if = "is_default")]
+    pub tcp: Timeout,
+    #[serde(deserialize_with = "null_as_default", skip_serializing_if = "is_default")]
+    pub udp: Timeout,
+}
+
+impl Listener {
+    pub const TCP: &str = "PROTOCOL_TCP";
+    pub const PROXY: &str = "PROTOCOL_TCP_PROXY";
+    pub const UDP: &str = "PROTOCOL_UDP";
+
+    /// The timeout that applies to its protocol. The API may fill in the other one too.
+    pub fn idle_timeout(&self) -> &str {
+        if self.protocol == Self::UDP { &self.udp.idle_timeout } else { &self.tcp.idle_timeout }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Timeout {
+    #[serde(deserialize_with = "null_as_default")]
+    pub idle_timeout: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Pool {
+    pub name: String,
+    pub target_port: u16,
+    #[serde(deserialize_with = "null_as_default")]
+    pub session_persistence: Persistence,
+    /// Shared, since every pool of a load balancer gets the same ones.
+    #[serde(deserialize_with = "null_as_default")]
+    pub targets: Arc<Vec<Target>>,
+    /// Untyped, so that a check which someone else set is sent back whole.
+    #[serde(skip_serializing_if = "serde_json::Value::is_null")]
+    pub active_health_check: serde_json::Value,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Persistence {
+    #[serde(deserialize_with = "null_as_default")]
+    pub use_source_ip_address: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Target {
+    #[serde(default)]
+    pub display_name: String,
+    pub ip: IpAddr,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Failure {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub description: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct SecurityGroup {
+    pub id: String,
+}
+
+/// A stored remote-write login. The API never returns its password.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Credential {
+    pub credentials_ref: String,
+    #[serde(default)]
+    pub display_name: String,
+    #[serde(default)]
+    pub username: String,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// cloud-provider-stackit#1233: an update was refused for carrying `status`.
+    #[test]
+    fn what_is_read_only_unknown_or_empty_is_not_sent_back() {
+        let read: LoadBalancer = serde_json::from_value(json!({
+            "name": "a", "version": "lb-1", "externalAddress": "", "labels": null, "novelty": 1,
+            "status": "STATUS_NEW", "errors": [{"type": "TYPE_NEW"}], "region": "eu01",
+            "privateAddress": "10.0.0.9", "targetSecurityGroup": {"id": "x"},
+            "options": {"accessControl": null, "observability": {"metrics": {}, "logs": null}},
+            "listeners": [{"name": "tcp-80", "port": 80, "udp": null, "tcp": {}}],
+        }))
+        .unwrap();
+        let options =
+            json!({"privateNetworkOnly": false, "ephemeralAddress": false, "accessControl": {}});
+        let listener = json!({"displayName": "", "port": 80, "protocol": "", "targetPool": ""});
+        assert_eq!(
+            json!(read),
+            json!({
+                "name": "a", "version": "lb-1", "networks": [], "options": options,
+                "listeners": [listener], "targetPools": [],
+            })
+        );
+    }
+}

@@ -1,0 +1,193 @@
+//! Bearer tokens: one exchange serves every caller, and a token that was refused is not used again.
+
+mod discover;
+mod jwt;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ccm_core::{Error, ErrorKind, Result, Setup};
+use reqwest::{Method, Url};
+use secrecy::SecretString;
+use serde::Deserialize;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
+use crate::api::transport::{Transport, explanation, refusal};
+
+const OPERATION: &str = "GetAccessToken";
+/// A token is renewed this long before it expires, or halfway if it is short-lived.
+const RENEWAL_MARGIN: Duration = Duration::from_secs(60);
+const LONGEST_USE: Duration = Duration::from_secs(24 * 3600);
+
+pub(crate) type Token = Arc<SecretString>;
+
+enum Flow {
+    /// Exchanges a token of the cluster, which the kubelet keeps renewing in `file`.
+    WorkloadIdentity {
+        url: Url,
+        account: String,
+        file: PathBuf,
+    },
+    Key {
+        url: Url,
+        signer: Box<jwt::Signer>,
+    },
+    Fixed {
+        source: &'static str,
+        token: Token,
+    },
+}
+
+/// How the last exchange ended.
+struct Exchange {
+    token: Result<Token>,
+    /// Callers who asked before this get the same result.
+    good_until: Instant,
+}
+
+pub(crate) struct Authenticator {
+    flow: Flow,
+    transport: Transport,
+    /// Held during an exchange, so that the other callers wait for it.
+    last: Mutex<Option<Exchange>>,
+}
+
+impl Authenticator {
+    /// Picks the first flow that can be set up.
+    pub fn discover(setup: &Setup, transport: Transport) -> Result<Self> {
+        let authenticator =
+            Self { flow: discover::flow(setup)?, transport, last: Mutex::default() };
+        tracing::info!("authenticating with {}", authenticator.name());
+        Ok(authenticator)
+    }
+
+    /// Always sends `token`, which comes from the variable `source`.
+    pub fn fixed(source: &'static str, token: &str, transport: Transport) -> Self {
+        Self { flow: Flow::fixed(source, token), transport, last: Mutex::default() }
+    }
+
+    /// The flow in words.
+    pub fn name(&self) -> String {
+        match &self.flow {
+            Flow::WorkloadIdentity { account, .. } => format!("the workload identity of {account}"),
+            Flow::Key { signer, .. } => {
+                format!("the service account key {} of {}", signer.key_id, signer.issuer)
+            }
+            Flow::Fixed { source, .. } => format!("the static token in {source}"),
+        }
+    }
+
+    pub async fn token(&self) -> Result<Token> {
+        let asked_at = Instant::now();
+        let mut last = self.last.lock().await;
+        if let Some(exchange) = last.as_ref().filter(|it| asked_at <= it.good_until) {
+            return exchange.token.clone();
+        }
+        let (token, lasts) = match self.obtain().await {
+            Ok((token, lasts)) => (Ok(token), lasts),
+            Err(error) => (Err(error), Duration::ZERO),
+        };
+        last.insert(Exchange { token, good_until: Instant::now() + lasts }).token.clone()
+    }
+
+    /// Forgets a token that got a 401, and says whether another can be had.
+    pub async fn discard(&self, refused: &Token) -> bool {
+        let is_refused =
+            |it: &mut Exchange| it.token.as_ref().is_ok_and(|it| Arc::ptr_eq(it, refused));
+        self.last.lock().await.take_if(is_refused);
+        !matches!(self.flow, Flow::Fixed { .. })
+    }
+
+    /// For the `check` command.
+    pub async fn check(self: Arc<Self>) -> Result<String> {
+        self.token().await.map(|_| self.name())
+    }
+
+    /// A token, and how long to use it.
+    async fn obtain(&self) -> Result<(Token, Duration)> {
+        match &self.flow {
+            Flow::Fixed { token, .. } => Ok((token.clone(), LONGEST_USE)),
+            Flow::Key { url, signer } => {
+                let grant = [("grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer")];
+                self.exchange(url, &grant, ("assertion", &signer.assertion()?)).await
+            }
+            Flow::WorkloadIdentity { url, account, file } => {
+                let grant = [
+                    ("grant_type", "client_credentials"),
+                    ("client_id", account.as_str()),
+                    (
+                        "client_assertion_type",
+                        "urn:schwarz:params:oauth:client-assertion-type:workload-jwt",
+                    ),
+                ];
+                let assertion = discover::read_federated_token(file)?;
+                self.exchange(url, &grant, ("client_assertion", &assertion)).await
+            }
+        }
+    }
+
+    async fn exchange(
+        &self,
+        url: &Url,
+        grant: &[(&str, &str)],
+        assertion: (&str, &str),
+    ) -> Result<(Token, Duration)> {
+        #[derive(Deserialize)]
+        struct Reply {
+            access_token: String,
+        }
+        let (form, http) = ([grant, &[assertion]].concat(), self.transport.http());
+        let prepare = |request: reqwest::RequestBuilder| {
+            http.read(OPERATION, request.form(&form)).with_limit(1 << 20)
+        };
+        let answer = self.transport.send(OPERATION, &Method::POST, url, prepare).await?;
+        if answer.status != 200 {
+            // Made anew without the status, so that no caller takes it for an answer of its own API.
+            let kind = if answer.status < 500 && explanation(&answer).is_some() {
+                ErrorKind::Denied
+            } else {
+                ErrorKind::Transient
+            };
+            let error = Error::new(kind, refusal(&answer, assertion.1).to_string());
+            let remedy = format!("check {}, and this machine's clock", self.name());
+            return Err(error.context(OPERATION).remedy(remedy));
+        }
+        let reply: Reply = answer.json().map_err(|error| error.context(OPERATION))?;
+        let lasts = usable_for(&reply.access_token, jwt::unix_time());
+        Ok((Arc::new(reply.access_token.into()), lasts))
+    }
+}
+
+impl Flow {
+    fn fixed(source: &'static str, token: &str) -> Self {
+        Self::Fixed { source, token: Arc::new(token.trim().into()) }
+    }
+}
+
+/// How long to use a token, by its own `exp`. One without it is used until it is refused.
+fn usable_for(token: &str, now: u64) -> Duration {
+    let expiry = jwt::claims(token).and_then(|claims| claims["exp"].as_u64()).unwrap_or(u64::MAX);
+    let left = Duration::from_secs(expiry.saturating_sub(now)).min(LONGEST_USE);
+    left - RENEWAL_MARGIN.min(left / 2)
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::Engine;
+    use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+
+    use super::*;
+
+    #[test]
+    fn a_token_is_renewed_before_it_expires() {
+        let seconds = |claims: &str| {
+            usable_for(&format!("e30.{}.c2ln", URL_SAFE_NO_PAD.encode(claims)), 1000).as_secs()
+        };
+        assert_eq!(seconds(r#"{"exp": 4600}"#), 3540);
+        assert_eq!(seconds(r#"{"exp": 1010}"#), 5);
+        assert_eq!(seconds(r#"{"exp": 999}"#), 0);
+        assert_eq!(seconds("not JSON"), (LONGEST_USE - RENEWAL_MARGIN).as_secs());
+    }
+}

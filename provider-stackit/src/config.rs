@@ -1,0 +1,256 @@
+//! The cloud-config, in each of the three layouts that the Go controller has used.
+
+use std::collections::BTreeMap;
+
+use ccm_core::config::parse_duration;
+use ccm_core::config::yaml::{self, UnknownKeys};
+use ccm_core::{Error, Problems, Result};
+use reqwest::Url;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+const IAAS_API: &str = "https://iaas.api.stackit.cloud";
+const LOAD_BALANCER_API: &str = "https://load-balancer.api.stackit.cloud";
+const MAX_LABELS: usize = 64;
+/// Labels that start so belong to STACKIT.
+pub(crate) const RESERVED_LABEL_PREFIX: &str = "stackit-";
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Config {
+    pub project_id: String,
+    pub region: String,
+    pub network_id: String,
+    pub extra_labels: BTreeMap<String, String>,
+    pub iaas_api: Url,
+    pub load_balancer_api: Url,
+    /// The name or ID of the network whose addresses come first on a Node.
+    pub default_network: Option<String>,
+    pub unknown_keys: Vec<String>,
+}
+
+type Text = Option<String>;
+type Labels = Option<BTreeMap<String, Text>>;
+
+/// Declares a section of the file. Every key may be absent or empty, and unknown ones are kept.
+macro_rules! section {
+    ($name:ident { $($field:ident: $kind:ty),* $(,)? }) => {
+        #[derive(Default, Deserialize)]
+        #[serde(default, rename_all = "camelCase")]
+        struct $name {
+            $(#[serde(deserialize_with = "ccm_core::null_as_default")] $field: $kind,)*
+            #[serde(flatten)]
+            unknown: UnknownKeys,
+        }
+    };
+}
+
+section!(File {
+    global: Global,
+    load_balancer: LoadBalancer,
+    instance: Instance,
+    metadata: Metadata,
+    // The keys of older layouts.
+    instances: Instances,
+    project_id: Text,
+    region: Text,
+    network_id: Text,
+    extra_labels: Labels,
+    load_balancer_api: LoadBalancerApi,
+    _non_stackit_class_names: IgnoredAny,
+});
+// `global.iaasApi` only ever served the CSI driver.
+section!(Global { project_id: Text, region: Text, api_endpoints: Endpoints, _iaas_api: Text });
+section!(Endpoints { iaas_api: Text, load_balancer_api: Text });
+section!(LoadBalancer { network_id: Text, extra_labels: Labels, api: Text });
+section!(Instance { default_network: Text });
+section!(Metadata { request_timeout: Text, _search_order: Text });
+section!(Instances { api: Text });
+section!(LoadBalancerApi { url: Text });
+
+impl Config {
+    /// Where layouts are mixed, the newest one wins, key by key.
+    pub fn parse(text: &str) -> Result<Self> {
+        let file: File = yaml::parse(text)?;
+        let (global, balancer) = (&file.global, &file.load_balancer);
+        let endpoints = &global.api_endpoints;
+        let mut problems = Problems::default();
+        let mut required = |key: &str, places: &[&Text]| {
+            problems.keep(first(places).ok_or(format!("{key} must be set"))).unwrap_or_default()
+        };
+        let project_id = required("global.projectId", &[&global.project_id, &file.project_id]);
+        let region = required("global.region", &[&global.region, &file.region]);
+        let network_id =
+            required("loadBalancer.networkId", &[&balancer.network_id, &file.network_id]);
+
+        let labels = balancer.extra_labels.iter().chain(&file.extra_labels).take(1).flatten();
+        let extra_labels =
+            labels.map(|(key, value)| (key.clone(), value.clone().unwrap_or_default())).collect();
+        problems.keep(check_labels(&extra_labels).map_err(|it| it.context("extraLabels")));
+        if let Some(timeout) = first(&[&file.metadata.request_timeout]) {
+            problems
+                .keep(parse_duration(&timeout).map_err(|it| it.context("metadata.requestTimeout")));
+        }
+        problems.finish()?;
+
+        let iaas_api = first(&[&endpoints.iaas_api, &file.instances.api]);
+        let load_balancer_api =
+            first(&[&endpoints.load_balancer_api, &balancer.api, &file.load_balancer_api.url]);
+        let sections = [
+            ("", &file.unknown),
+            ("global.", &global.unknown),
+            ("global.apiEndpoints.", &endpoints.unknown),
+            ("loadBalancer.", &balancer.unknown),
+            ("instance.", &file.instance.unknown),
+            ("metadata.", &file.metadata.unknown),
+            ("instances.", &file.instances.unknown),
+            ("loadBalancerApi.", &file.load_balancer_api.unknown),
+        ];
+        Ok(Self {
+            project_id,
+            region,
+            network_id,
+            extra_labels,
+            iaas_api: parse_url(
+                "global.apiEndpoints.iaasApi",
+                iaas_api.as_deref().unwrap_or(IAAS_API),
+            )?,
+            load_balancer_api: parse_url(
+                "global.apiEndpoints.loadBalancerApi",
+                load_balancer_api.as_deref().unwrap_or(LOAD_BALANCER_API),
+            )?,
+            default_network: first(&[&file.instance.default_network]),
+            unknown_keys: sections.iter().flat_map(|(path, keys)| keys.with_prefix(path)).collect(),
+        })
+    }
+}
+
+/// The first place that is not blank.
+fn first(places: &[&Text]) -> Option<String> {
+    let values = places.iter().filter_map(|place| place.as_deref());
+    values.map(str::trim).find(|value| !value.is_empty()).map(str::to_owned)
+}
+
+/// Reads the URL of `setting`. The error leaves the text out, since it may hold a password.
+pub(crate) fn parse_url(setting: &str, text: &str) -> Result<Url> {
+    let is_usable = |url: &Url| {
+        matches!(url.scheme(), "http" | "https")
+            && url.username().is_empty()
+            && url.password().is_none()
+    };
+    Url::parse(text).ok().filter(is_usable).ok_or_else(|| {
+        Error::invalid(format!("{setting} is not usable"))
+            .remedy("write a URL that starts with https:// and holds no user name")
+    })
+}
+
+fn check_labels(labels: &BTreeMap<String, String>) -> Result<()> {
+    let is_inner = |c: char| "._-".contains(c);
+    let is_valid = |text: &str| {
+        text.len() <= 63
+            && text.trim_matches(is_inner) == text
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || is_inner(c))
+    };
+    let mut problems = Problems::default();
+    if labels.len() > MAX_LABELS {
+        return Err(Error::invalid(format!("more than the limit of {MAX_LABELS} labels")));
+    }
+    for (key, value) in labels {
+        if key.starts_with(RESERVED_LABEL_PREFIX) {
+            problems.add(format!("{key:?} has the reserved prefix {RESERVED_LABEL_PREFIX}"));
+        } else if key.is_empty() || !is_valid(key) || !is_valid(value) {
+            problems.add(format!(
+                "the key and value of {key:?} must each be up to 63 letters and digits, with only \
+                 '.', '_' or '-' between them"
+            ));
+        }
+    }
+    problems.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CURRENT: &str = "global:
+  projectId: p
+  region: eu01
+  apiEndpoints:
+    loadBalancerApi: http://127.0.0.1:1
+loadBalancer:
+  networkId: n
+  extraLabels:
+    team: 1
+    empty:
+";
+
+    fn refusal(text: &str) -> String {
+        Config::parse(text).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn every_layout_and_spelling_gives_the_same_config() {
+        let expected = Config::parse(CURRENT).unwrap();
+        let labels = [("empty", ""), ("team", "1")].map(|(key, value)| (key.into(), value.into()));
+        assert_eq!(expected.extra_labels, labels.into());
+        assert_eq!((&*expected.project_id, &*expected.region), ("p", "eu01"));
+        assert_eq!(expected.load_balancer_api.as_str(), "http://127.0.0.1:1/");
+        assert_eq!(expected.iaas_api.host_str(), Some("iaas.api.stackit.cloud"));
+
+        let labels = "extraLabels: {team: '1', empty: \"\"}";
+        for text in [
+            format!("\u{feff}# Saved on Windows\r\n{}", CURRENT.replace('\n', "  \r\n")),
+            CURRENT.replace("  ", "    ").replace(": p", ":   \" p \" # ours"),
+            format!(
+                "global: {{projectId: p, region: eu01, iaasApi: 'http://127.0.0.1:2'}}\n\
+                 loadBalancer: {{networkId: n, api: 'http://127.0.0.1:1', {labels}}}\n\
+                 metadata: {{searchOrder: configDrive, requestTimeout: 5s}}\ninstance:\n"
+            ),
+            format!(
+                "projectId: p\nregion: eu01\nnetworkId: n\n{labels}\nnonStackitClassNames: ignore\n\
+                 loadBalancerApi:\n  url: http://127.0.0.1:1\n"
+            ),
+            format!("{CURRENT}projectId: old\nloadBalancerApi: {{url: 'http://127.0.0.1:2'}}\n"),
+        ] {
+            assert_eq!(Config::parse(&text).as_ref(), Ok(&expected), "{text}");
+        }
+    }
+
+    #[test]
+    fn the_older_key_of_the_iaas_api_still_works() {
+        let config = Config::parse(&format!("{CURRENT}instances: {{api: 'http://127.0.0.1:3'}}"));
+        assert_eq!(config.unwrap().iaas_api.port(), Some(3));
+    }
+
+    #[test]
+    fn unknown_keys_are_named() {
+        let text = format!("{CURRENT}  networkID: x\nblockStorage: {{rescanOnResize: true}}\n");
+        let config = Config::parse(&text).unwrap();
+        assert_eq!(config.unknown_keys, ["blockStorage", "loadBalancer.networkID"]);
+    }
+
+    #[test]
+    fn an_empty_file_lacks_all_three_required_keys() {
+        assert_eq!(
+            refusal(""),
+            "global.projectId must be set; global.region must be set; \
+             loadBalancer.networkId must be set"
+        );
+    }
+
+    #[test]
+    fn a_bad_value_is_refused_by_its_key() {
+        for (from, to, expected) in [
+            ("team: 1", "example.com/team: a", "\"example.com/team\" must each be up to 63"),
+            ("team: 1", "team: a b", "\"team\" must each be up to 63"),
+            ("team: 1", "stackit-team: a", "reserved prefix"),
+            ("http://", "", "loadBalancerApi is not usable"),
+            ("http://", "http://me:hunter2@", "loadBalancerApi is not usable"),
+            ("empty:", "empty:\nmetadata: {requestTimeout: 5}", "metadata.requestTimeout"),
+            ("region: eu01", "projectId: q", "line 3: the key projectId is given twice"),
+            ("  region", " region", "line 3"),
+        ] {
+            let message = refusal(&CURRENT.replace(from, to));
+            assert!(message.contains(expected) && !message.contains("hunter2"), "{message}");
+        }
+    }
+}

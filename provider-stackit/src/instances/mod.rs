@@ -1,0 +1,262 @@
+//! Servers as instances. One shared listing serves every Node; only a deletion asks for more.
+
+mod provider_id;
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ccm_core::{
+    Error, Freshness, Instance, Instances, Node, NodeAddress, Presence, Result, Snapshot,
+    async_trait,
+};
+use tokio::time::Instant;
+
+use crate::api::Iaas;
+use crate::api::wire::{Nic, Server};
+use crate::config::Config;
+
+const STOPPED: [&str; 4] = ["STOPPING", "INACTIVE", "DEALLOCATING", "DEALLOCATED"];
+
+/// The project's servers at one moment.
+#[derive(Default)]
+pub(crate) struct Listing {
+    by_id: HashMap<String, Server>,
+    ids_by_name: HashMap<String, Vec<String>>,
+    /// The servers' addresses on the network of the load balancers.
+    pub on_target_network: HashSet<IpAddr>,
+}
+
+/// Clones share the listing.
+#[derive(Clone)]
+pub(crate) struct Servers {
+    api: Arc<Iaas>,
+    config: Arc<Config>,
+    listing: Arc<Snapshot<Listing>>,
+}
+
+impl Servers {
+    pub fn new(api: Iaas, config: Arc<Config>) -> Self {
+        Self { api: Arc::new(api), config, listing: Arc::default() }
+    }
+
+    /// A listing begun at or after `since`.
+    pub async fn listing(&self, since: Instant) -> Result<Arc<Listing>> {
+        let fetch = async { Ok(Listing::new(self.api.servers().await?, &self.config.network_id)) };
+        self.listing.since(since, fetch).await
+    }
+
+    /// The newest listing, however old.
+    pub fn latest(&self) -> Option<Arc<Listing>> {
+        self.listing.latest()
+    }
+
+    fn presence(&self, server: Option<&Server>) -> Presence {
+        server.map_or(Presence::Unlisted, |server| instance(server, &self.config).into())
+    }
+
+    /// A 404 alone could come from a wrong URL, so a working listing has to agree with it.
+    async fn confirm(&self, id: &str) -> Result<Presence> {
+        if let Some(server) = self.api.server(id).await? {
+            return Ok(self.presence(Some(&server)));
+        }
+        Ok(match self.listing(Instant::now()).await?.by_id.get(id) {
+            None => Presence::Gone,
+            listed => self.presence(listed),
+        })
+    }
+}
+
+#[async_trait]
+impl Instances for Servers {
+    async fn lookup(&self, node: &Node, freshness: Freshness) -> Result<Presence> {
+        let since = match freshness {
+            Freshness::Since(since) => since,
+            Freshness::Direct => Instant::now(),
+        };
+        let Some(provider_id) = node.provider_id() else {
+            return Ok(self.presence(self.listing(since).await?.by_name(node)?));
+        };
+        let Some(id) = provider_id::parse(provider_id, &self.config.region)? else {
+            return Ok(Presence::NotOurs);
+        };
+        if freshness == Freshness::Direct {
+            return self.confirm(id).await;
+        }
+        match self.listing(since).await {
+            // The Go controller needs no right to list while every Node has a provider ID.
+            Err(error) if error.status() == Some(403) => {
+                Ok(self.presence(self.api.server(id).await?.as_ref()))
+            }
+            listing => Ok(self.presence(listing?.by_id.get(id))),
+        }
+    }
+
+    async fn list(&self) -> Result<Vec<Instance>> {
+        let listing = self.listing(Instant::now()).await?;
+        Ok(listing.by_id.values().map(|server| instance(server, &self.config)).collect())
+    }
+}
+
+impl Listing {
+    fn new(servers: Vec<Server>, target_network: &str) -> Self {
+        let mut listing = Self::default();
+        for server in servers {
+            let nics = server.nics.iter().filter(|nic| nic.network_id == target_network);
+            listing.on_target_network.extend(nics.flat_map(private_ips));
+            listing.ids_by_name.entry(server.name.clone()).or_default().push(server.id.clone());
+            listing.by_id.insert(server.id.clone(), server);
+        }
+        listing
+    }
+
+    /// Among servers of one name, the address that the kubelet reported decides.
+    fn by_name(&self, node: &Node) -> Result<Option<&Server>> {
+        let ids = self.ids_by_name.get(node.name()).map_or(&[][..], Vec::as_slice);
+        let mut servers: Vec<_> = ids.iter().filter_map(|id| self.by_id.get(id)).collect();
+        if servers.len() > 1 {
+            let reported = node.provided_ips()?;
+            servers
+                .retain(|it| it.nics.iter().flat_map(private_ips).any(|ip| reported.contains(&ip)));
+            if servers.len() != 1 {
+                return Err(Error::invalid(format!(
+                    "{} servers are named {}",
+                    ids.len(),
+                    node.name()
+                ))
+                .remedy("rename the others, or give the kubelet --node-ip or --provider-id"));
+            }
+        }
+        Ok(servers.pop())
+    }
+}
+
+fn private_ips(nic: &Nic) -> impl Iterator<Item = IpAddr> {
+    nic.ipv4.iter().chain(&nic.ipv6).filter_map(|address| address.parse().ok())
+}
+
+fn instance(server: &Server, config: &Config) -> Instance {
+    let mut instance = Instance::new(provider_id::format(&server.id), &server.name);
+    instance.is_stopped = STOPPED.contains(&server.status.as_str());
+    instance.state = server.status.clone();
+    instance.addresses = addresses(server, config.default_network.as_deref());
+    instance.instance_type = server.machine_type.clone();
+    instance.zone = zone_label(&server.availability_zone);
+    instance.region = config.region.clone();
+    instance
+}
+
+/// The API lists interfaces in any order, and the first address becomes the Node's primary one.
+fn addresses(server: &Server, default_network: Option<&str>) -> Vec<NodeAddress> {
+    let mut nics: Vec<&Nic> = server.nics.iter().collect();
+    nics.sort_by_key(|&it| (&it.network_name, &it.network_id, &it.ipv4, &it.ipv6, &it.public_ip));
+    let is_default =
+        |it: &&Nic| [Some(&*it.network_name), Some(&*it.network_id)].contains(&default_network);
+    if let Some(index) = nics.iter().position(is_default) {
+        nics[..=index].rotate_right(1);
+    }
+    let mut addresses = Vec::new();
+    for nic in nics {
+        let public = nic.public_ip.iter().filter(|it| !it.is_empty()).map(NodeAddress::external);
+        for address in private_ips(nic).map(NodeAddress::internal).chain(public) {
+            if !addresses.contains(&address) {
+                addresses.push(address);
+            }
+        }
+    }
+    // A host name alone must not pass for having addresses.
+    if !addresses.is_empty() {
+        addresses.push(NodeAddress::hostname(&server.name));
+    }
+    addresses
+}
+
+/// The zone as a label value, spelt as volumes and live Nodes have it.
+fn zone_label(zone: &str) -> String {
+    let is_inner = |c: char| "-_.".contains(c);
+    let words = zone.split(|c: char| !c.is_ascii_alphanumeric() && !is_inner(c));
+    let joined = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
+    let label: String = joined.trim_start_matches(is_inner).chars().take(63).collect();
+    label.trim_end_matches(is_inner).to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn server(nics: &[(&str, &str)]) -> Server {
+        let nic = |&(network, ip): &(&str, &str)| Nic {
+            network_id: format!("id-{network}"),
+            network_name: network.to_owned(),
+            ipv4: Some(ip.to_owned()),
+            ..Nic::default()
+        };
+        Server { name: "w1".to_owned(), nics: nics.iter().map(nic).collect(), ..Server::default() }
+    }
+
+    fn texts(server: &Server, default_network: Option<&str>) -> Vec<String> {
+        addresses(server, default_network).into_iter().map(|it| it.address).collect()
+    }
+
+    #[test]
+    fn the_default_network_comes_first_and_the_rest_by_name() {
+        let server = server(&[("foo", "10.3.0.1"), ("default", "10.2.0.1"), ("abc", "10.1.0.1")]);
+        for (default_network, expected) in [
+            (None, ["10.1.0.1", "10.2.0.1", "10.3.0.1", "w1"]),
+            (Some("absent"), ["10.1.0.1", "10.2.0.1", "10.3.0.1", "w1"]),
+            (Some("default"), ["10.2.0.1", "10.1.0.1", "10.3.0.1", "w1"]),
+            (Some("id-foo"), ["10.3.0.1", "10.1.0.1", "10.2.0.1", "w1"]),
+        ] {
+            assert_eq!(texts(&server, default_network), expected);
+        }
+    }
+
+    #[test]
+    fn each_interface_gives_its_private_then_public_addresses_once() {
+        let mut server = server(&[("a", "10.0.0.1"), ("b", "10.0.0.1")]);
+        server.nics[0].ipv6 = Some("fd00::1".to_owned());
+        server.nics[0].public_ip = Some("192.0.2.1".to_owned());
+        let expected = [
+            NodeAddress::internal("10.0.0.1"),
+            NodeAddress::internal("fd00::1"),
+            NodeAddress::external("192.0.2.1"),
+            NodeAddress::hostname("w1"),
+        ];
+        assert_eq!(addresses(&server, None), expected);
+        assert_eq!(addresses(&self::server(&[]), None), []);
+    }
+
+    #[test]
+    fn a_zone_becomes_a_label_value() {
+        for (zone, label) in [
+            ("eu01-m", "eu01-m"),
+            ("test-label_with.special@chars!", "test-label_with.special-chars"),
+            ("...test-label---", "test-label"),
+            ("a @ b- c", "a-b--c"),
+            ("@!#", ""),
+            (&"z".repeat(70), &"z".repeat(63)),
+        ] {
+            assert_eq!(zone_label(zone), label);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::fixtures::seeded())]
+        /// F5, and cloud-provider-stackit#1307. Two of the networks share a name.
+        #[test]
+        fn the_order_of_the_answer_plays_no_part(
+            nics in Just(vec![("b", "10.0.0.3"), ("a", "10.0.0.2"), ("b", "10.0.0.1")]).prop_shuffle(),
+        ) {
+            let expected = ["10.0.0.1", "10.0.0.2", "10.0.0.3", "w1"];
+            prop_assert_eq!(texts(&server(&nics), Some("b")), expected);
+        }
+
+        #[test]
+        fn no_answer_panics(zone in "\\PC{0,80}", ip in "[0-9a-f:.]{0,16}") {
+            let server = Server { availability_zone: zone, ..server(&[("a", &ip)]) };
+            prop_assert!(instance(&server, &crate::fixtures::config()).zone.len() <= 63);
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Compares load balancers, and builds the body of an update. Pure.
+//!
+//! An update replaces the whole object, so it starts from what was read: labels, health checks and
+//! log shipping that others have set survive it. The order of a list never counts as a difference.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+
+use ccm_core::{Problems, Result};
+use ipnet::IpNet;
+
+use super::annotations::{EXTERNAL_ADDRESS, INTERNAL, LISTENER_NETWORK};
+use super::health_check;
+use crate::api::wire::{Listener, LoadBalancer, Pool, Target};
+use crate::config::RESERVED_LABEL_PREFIX;
+
+/// Fails if `wanted` differs from `present` in something that STACKIT cannot change.
+pub(super) fn check_mutable(wanted: &LoadBalancer, present: &LoadBalancer) -> Result<()> {
+    let mut problems = Problems::default();
+    let mut fixed = |field: &str, now: &str, source: &str| {
+        problems.add(format!(
+            "{field} is {now} and cannot be changed; set {source} to match, or recreate the Service"
+        ));
+    };
+    let (internal, address) = (present.options.private_network_only, &present.external_address);
+    let annotation = format!("the annotation {}", EXTERNAL_ADDRESS.name());
+    if wanted.options.private_network_only != internal {
+        let source = format!("the annotation {}", INTERNAL.name());
+        fixed(".options.privateNetworkOnly", &internal.to_string(), &source);
+    } else if !wanted.external_address.is_empty() && wanted.external_address != *address {
+        let now = if address.is_empty() { "not assigned yet" } else { address };
+        fixed(".externalAddress", now, &format!("{annotation} or spec.loadBalancerIP"));
+    } else if wanted.options.ephemeral_address && !present.options.ephemeral_address {
+        fixed(".options.ephemeralAddress", &format!("false (static {address})"), &annotation);
+    }
+
+    let (want, have) = (set(&wanted.networks), set(&present.networks));
+    if want != have {
+        let separate = |it: &LoadBalancer| {
+            it.networks.iter().find(|network| network.role == "ROLE_LISTENERS").cloned()
+        };
+        let source = match separate(wanted) == separate(present) {
+            true => "loadBalancer.networkId in the cloud-config".to_owned(),
+            false => format!("the annotation {}", LISTENER_NETWORK.name()),
+        };
+        let now = list(have.iter().map(|it| format!("{} ({})", it.network_id, it.role)));
+        fixed(".networks", &now, &source);
+    }
+    problems.finish()
+}
+
+/// The body of an update that changes nothing.
+pub(super) fn unchanged(present: &LoadBalancer) -> LoadBalancer {
+    let mut body = present.clone();
+    if body.options.ephemeral_address {
+        body.external_address.clear();
+    }
+    body.labels.retain(|key, _| !key.starts_with(RESERVED_LABEL_PREFIX));
+    body
+}
+
+/// The body of an update to `wanted`, which has passed [`check_mutable`].
+pub(super) fn updated(wanted: LoadBalancer, present: &LoadBalancer) -> LoadBalancer {
+    let mut body = unchanged(present);
+    body.plan_id = wanted.plan_id;
+    body.labels.extend(wanted.labels);
+    body.external_address = wanted.external_address;
+    body.options.ephemeral_address = wanted.options.ephemeral_address;
+    body.options.access_control = wanted.options.access_control;
+    body.listeners = wanted.listeners;
+    body.target_pools = wanted.target_pools;
+    for pool in &mut body.target_pools {
+        if let Some(old) = find_pool(present, &pool.name) {
+            pool.active_health_check = health_check::merge(&pool.active_health_check, old);
+        }
+    }
+    body
+}
+
+/// What an update with `body` would change, in words. Empty if nothing.
+pub(super) fn describe(body: &LoadBalancer, present: &LoadBalancer) -> Vec<String> {
+    let mut changes = Vec::new();
+    if body.plan_id != present.plan_id {
+        changes.push(format!("plan {}", body.plan_id));
+    }
+    if body.options.ephemeral_address != present.options.ephemeral_address {
+        changes.push(format!("make {} static", body.external_address));
+    }
+    if sources(body) != sources(present) {
+        changes.push(format!("admit {}", list(sources(body))));
+    }
+    let labels = body.labels.iter().filter(|(key, value)| present.labels.get(*key) != Some(value));
+    changes.extend(labels.map(|(key, value)| format!("label {key}={value}")));
+    let metrics = &body.options.observability.metrics;
+    if *metrics != present.options.observability.metrics {
+        let verb = if metrics.push_url.is_empty() { "stop shipping" } else { "ship" };
+        changes.push(format!("{verb} metrics"));
+    }
+
+    let listeners = |it: &LoadBalancer| set(it.listeners.iter().map(describe_listener));
+    changes.extend(exchange("listeners", &listeners(body), &listeners(present)));
+    let pools = |it: &LoadBalancer| set(it.target_pools.iter().map(describe_pool));
+    changes.extend(exchange("pools", &pools(body), &pools(present)));
+    for pool in &body.target_pools {
+        let Some(old) = find_pool(present, &pool.name) else { continue };
+        if pool.active_health_check != old.active_health_check {
+            let verb = if pool.active_health_check.is_null() { "remove" } else { "set" };
+            changes.push(format!("{verb} the health check of {}", pool.name));
+        }
+        // Pools usually change alike, which is then said once.
+        for change in exchange("targets", &set(&*pool.targets), &set(&*old.targets)) {
+            if !changes.contains(&change) {
+                changes.push(change);
+            }
+        }
+    }
+    changes
+}
+
+/// A new load balancer in words.
+pub(super) fn summarize(body: &LoadBalancer) -> String {
+    let address = match (body.options.private_network_only, body.external_address.as_str()) {
+        (true, _) => "internal",
+        (false, "") => "ephemeral address",
+        (false, address) => address,
+    };
+    let ports = list(body.listeners.iter().map(|listener| listener.port));
+    let targets = body.target_pools.first().map_or(0, |pool| pool.targets.len());
+    let sources = list(sources(body));
+    format!("{address}; plan {}; ports {ports}; {targets} targets; admit {sources}", body.plan_id)
+}
+
+fn find_pool<'a>(balancer: &'a LoadBalancer, name: &str) -> Option<&'a Pool> {
+    balancer.target_pools.iter().find(|pool| pool.name == name)
+}
+
+/// The source ranges in one spelling. A load balancer holds them as a user once wrote them.
+fn sources(balancer: &LoadBalancer) -> BTreeSet<String> {
+    let masked = |range: &String| {
+        range.trim().parse::<IpNet>().map_or_else(|_| range.clone(), |it| it.trunc().to_string())
+    };
+    match &balancer.options.access_control.allowed_source_ranges[..] {
+        [] => set(["0.0.0.0/0".to_owned()]),
+        ranges => set(ranges.iter().map(masked)),
+    }
+}
+
+fn describe_listener(listener: &Listener) -> String {
+    let Listener { display_name, port, protocol, target_pool, .. } = listener;
+    let (protocol, idle) = (protocol.trim_start_matches("PROTOCOL_"), listener.idle_timeout());
+    format!("{display_name} ({protocol} {port} to pool {target_pool}, idle {idle})")
+}
+
+fn describe_pool(pool: &Pool) -> String {
+    let sticky = if pool.session_persistence.use_source_ip_address { ", by source IP" } else { "" };
+    format!("{} (node port {}{sticky})", pool.name, pool.target_port)
+}
+
+impl Display for Target {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} ({})", self.display_name, self.ip)
+    }
+}
+
+fn exchange<T: Ord + Display>(what: &str, new: &BTreeSet<T>, old: &BTreeSet<T>) -> Vec<String> {
+    let sides = [("add", list(new.difference(old))), ("remove", list(old.difference(new)))];
+    let changed = sides.into_iter().filter(|(_, items)| !items.is_empty());
+    changed.map(|(verb, items)| format!("{verb} {what} {items}")).collect()
+}
+
+fn set<T: Ord>(items: impl IntoIterator<Item = T>) -> BTreeSet<T> {
+    items.into_iter().collect()
+}
+
+/// The first few items, and how many more there are.
+fn list(items: impl IntoIterator<Item = impl Display>) -> String {
+    let mut items = items.into_iter();
+    let shown = items.by_ref().take(5).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
+    match items.count() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}

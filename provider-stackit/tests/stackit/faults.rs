@@ -1,0 +1,165 @@
+//! Load balancers on a cloud that fails, refuses or changes under us.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use ccm_core::{ErrorKind, Outcome};
+use sandbox::{Fault, Moment};
+use sandbox_stackit::Quirk;
+use serde_json::json;
+
+use crate::rig::{NAME, Rig, annotated, assert_mentions, failure, made_by_go, nodes, served, web};
+
+#[tokio::test]
+async fn a_concurrent_edit_is_a_conflict_and_survives_the_retry() -> Result<()> {
+    for quirks in [&[][..], &[Quirk::StaleVersionIsBadRequest]] {
+        let rig = Arc::new(Rig::with(quirks).await?);
+        rig.cloud.create_load_balancer(made_by_go(json!({})))?;
+        let (provider, other_client) = (rig.connect().await?, rig.clone());
+        rig.traffic().around_writes(move |moment, _| {
+            if moment == Moment::Before {
+                let label = |body: &mut serde_json::Value| body["labels"] = json!({"by": "hand"});
+                other_client.cloud.edit_load_balancer(NAME, label).unwrap();
+            }
+            None
+        });
+        let report = provider.ensure(&mut web(json!({})), &nodes(3)).await;
+        assert_eq!(report.outcome.unwrap_err().kind(), ErrorKind::Conflict);
+
+        rig.traffic().heal();
+        served(provider.ensure(&mut web(json!({})), &nodes(3)).await)?;
+        assert_eq!((rig.targets().len(), &rig.balancer()["labels"]["by"]), (3, &json!("hand")));
+    }
+    Ok(())
+}
+
+/// F18
+#[tokio::test]
+async fn a_load_balancer_that_vanishes_during_an_update_is_made_again() -> Result<()> {
+    for quirks in [&[][..], &[Quirk::UpdatingMissingIsBadRequest]] {
+        let rig = Arc::new(Rig::with(quirks).await?);
+        rig.cloud.create_load_balancer(made_by_go(json!({})))?;
+        let (provider, other_client) = (rig.connect().await?, rig.clone());
+        rig.traffic().around_writes(move |_, _| {
+            other_client.cloud.delete_load_balancer(NAME);
+            None
+        });
+        let report = provider.ensure(&mut web(json!({})), &nodes(3)).await;
+        assert_eq!(report.outcome.unwrap_err().kind(), ErrorKind::Conflict);
+        rig.traffic().heal();
+        served(provider.ensure(&mut web(json!({})), &nodes(3)).await)?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_update_that_a_pending_load_balancer_refuses_is_waiting_not_failing() -> Result<()> {
+    let rig = Rig::with(&[Quirk::UpdateNeedsReady]).await?;
+    rig.cloud.configure(|settings| settings.provisioning = Duration::MAX);
+    rig.cloud.create_load_balancer(made_by_go(json!({})))?;
+    let provider = rig.connect().await?;
+    let outcome = provider.ensure_once(&mut web(json!({})), &nodes(3)).await.outcome?;
+    assert!(matches!(outcome, Outcome::Pending { check_in, .. } if check_in.as_secs() >= 10));
+    Ok(())
+}
+
+#[tokio::test]
+async fn what_only_the_api_can_refuse_is_reported_in_its_words() -> Result<()> {
+    let rig = Rig::with(&[Quirk::RefusesEmptyPools]).await?;
+    rig.cloud.configure(|settings| settings.max_targets = Some(2));
+    rig.cloud.create_load_balancer(made_by_go(json!({})))?;
+    let provider = rig.connect().await?;
+    for (count, words) in [(0, "a pool needs a target"), (3, "more than 2 targets")] {
+        let error = provider.ensure(&mut web(json!({})), &nodes(count)).await.outcome.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Invalid);
+        assert_mentions(&error.to_string(), &["UpdateLoadBalancer: HTTP 400", words]);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_429_to_a_create_is_the_quota_unless_a_gateway_sent_it() -> Result<()> {
+    let rig = Rig::new().await?;
+    rig.cloud.configure(|settings| settings.max_load_balancers = Some(0));
+    let provider = rig.connect().await?;
+    let error = provider.ensure(&mut web(json!({})), &nodes(1)).await.outcome.unwrap_err();
+    assert_eq!((error.kind(), error.retry_after()), (ErrorKind::Invalid, None));
+    assert_mentions(&error.to_string(), &["HTTP 429", "ask STACKIT for a higher quota"]);
+
+    rig.traffic().fail("CreateLoadBalancer", 1, Fault::Throttle(3));
+    let error = provider.ensure(&mut web(json!({})), &nodes(1)).await.outcome.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Throttled);
+    assert!(error.retry_after() >= Some(Duration::from_secs(3)));
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_error_state_lists_its_causes() -> Result<()> {
+    let rig = Rig::new().await?;
+    let taken = json!({"externalAddress": "192.0.2.1", "options": {"ephemeralAddress": false}});
+    let mut holder = made_by_go(taken);
+    holder["name"] = "holder".into();
+    rig.cloud.create_load_balancer(holder)?;
+    let provider = rig.connect().await?;
+    let mut service = annotated(json!({"lb.stackit.cloud/external-address": "192.0.2.1"}));
+    let error = failure(provider.ensure(&mut service, &nodes(1)).await);
+    assert_mentions(&error, &["STATUS_ERROR: [TYPE_FIP_NOT_CONFIGURED] simulated; check that"]);
+
+    rig.cloud.report_errors(NAME, &[]);
+    rig.cloud.report_errors(NAME, &["TYPE_INTERNAL", "TYPE_TARGET_NOT_ACTIVE"]);
+    let error = failure(provider.ensure(&mut service, &nodes(1)).await);
+    assert_mentions(&error, &["simulated; [TYPE_TARGET_NOT_ACTIVE]", "attach the security group"]);
+    Ok(())
+}
+
+/// E11
+#[tokio::test]
+async fn nodes_that_fail_our_health_check_are_no_error() -> Result<()> {
+    let rig = Rig::new().await?;
+    let provider = rig.connect().await?;
+    let local = |opt_in| {
+        web(json!({
+            "metadata": {"annotations": {"ccm.k8s.rs/use-health-check-node-port": opt_in}},
+            "spec": {"externalTrafficPolicy": "Local", "healthCheckNodePort": 31000},
+        }))
+    };
+    served(provider.ensure(&mut local("true"), &nodes(2)).await)?;
+    rig.cloud.report_errors(NAME, &["TYPE_TARGET_NOT_ACTIVE"]);
+    served(provider.ensure(&mut local("true"), &nodes(2)).await)?;
+    assert!(provider.ensure(&mut local("false"), &nodes(2)).await.outcome.is_err());
+    Ok(())
+}
+
+/// F11
+#[tokio::test]
+async fn only_the_apis_own_404_lets_a_service_go() -> Result<()> {
+    let mut rig = Rig::new().await?;
+    let delete =
+        async |rig: &Rig| anyhow::Ok(rig.connect().await?.delete(&mut web(json!({}))).await);
+    assert_eq!(delete(&rig).await?.outcome?, Outcome::Removed);
+    rig.cloud.configure(|settings| settings.denied.extend(["nlb.loadbalancer.list"]));
+    assert_eq!(delete(&rig).await?.outcome?, Outcome::Removed);
+
+    rig.cloud.create_load_balancer(made_by_go(json!({})))?;
+    for fault in [Fault::Html(404), Fault::Status(404), Fault::Html(200), Fault::CutOff] {
+        rig.traffic().fail("GetLoadBalancer", 1, fault);
+        assert_mentions(&failure(delete(&rig).await?), &["GetLoadBalancer"]);
+    }
+    let url = rig.cloud.url();
+    rig.config = rig.config.replace(&url, &format!("{url}/nowhere"));
+    assert_mentions(&failure(delete(&rig).await?), &["HTTP 404", "apiEndpoints.loadBalancerApi"]);
+    assert_eq!(rig.writes(), [""; 0]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn endless_paging_is_refused_by_its_limit() -> Result<()> {
+    let mut rig = Rig::new().await?;
+    let routes = axum::Router::new().fallback(async || r#"{"nextPageId": "again"}"#);
+    let endless = rig.traffic().serve(routes, |_, _| sandbox::Operation::list("page")).await?;
+    rig.config = rig.config.replace(&rig.cloud.url(), &endless.url());
+    let error = rig.connect().await?.orphans(&[]).await.unwrap_err();
+    assert_mentions(&error.to_string(), &["ListLoadBalancers", "limit of 1000 pages"]);
+    Ok(())
+}
