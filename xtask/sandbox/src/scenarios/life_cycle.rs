@@ -142,7 +142,11 @@ pub async fn silent_restart(stage: &Stage) -> Result<()> {
     first.stop().await?;
 
     stage.clear_counts()?;
-    let election = ["--leader-elect=true", "--leader-elect-retry-period=250ms"];
+    let election = [
+        "--leader-elect=true",
+        "--leader-elect-retry-period=250ms",
+        "--authorization-always-allow-paths=/healthz",
+    ];
     let leader = stage.run(&election)?;
     has_looked_at(&leader, services.len()).await?;
     let standby = stage.run(&election)?;
