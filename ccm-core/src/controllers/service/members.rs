@@ -21,10 +21,10 @@ pub(crate) fn choose(
     service: &Service,
     nodes: impl FnOnce() -> Vec<Arc<Node>>,
 ) -> Result<Vec<Arc<Node>>> {
+    let selector = NODE_SELECTOR.parse(&service.metadata, parse_selector)?.unwrap_or_default();
     if !load_balancers.uses_members() {
         return Ok(Vec::new());
     }
-    let selector = NODE_SELECTOR.parse(&service.metadata, parse_selector)?.unwrap_or_default();
     let mut nodes = nodes();
     nodes.retain(|node| !node.is_unmanaged() && selector.iter().all(|term| term.admits(node)));
     Ok(load_balancers.members(service, nodes))
