@@ -3,10 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
-use ccm_core::{Change, Object, Store};
+use ccm_core::{Change, Locked, Object, Store};
 use tokio::sync::mpsc::UnboundedReceiver;
-
-use crate::lock;
 
 /// It takes in the store's changes before each search, so it is never behind the store. Whoever
 /// follows the store must call [`catch_up`](Self::catch_up), or changes pile up between searches.
@@ -30,7 +28,7 @@ impl<K: Object> Index<K> {
 
     /// The objects that have this term, sorted by key.
     pub fn find(&self, term: &str) -> Vec<Arc<K>> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.locked();
         let entries = self.current(&mut state).range((term.to_owned(), String::new())..);
         entries
             .take_while(|(found, _)| found == term)
@@ -39,7 +37,7 @@ impl<K: Object> Index<K> {
     }
 
     pub fn catch_up(&self) {
-        self.current(&mut lock(&self.state));
+        self.current(&mut self.state.locked());
     }
 
     fn current<'a>(&self, state: &'a mut Option<State<K>>) -> &'a BTreeSet<(String, String)> {

@@ -12,7 +12,7 @@ mod load_balancer;
 mod network_mapping;
 mod settings;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use ccm_core::{Cloud, Profile, Provider, Result, Setup};
@@ -57,9 +57,4 @@ impl Provider for Harvester {
             .with_instances(machines)
             .with_load_balancers(balancers))
     }
-}
-
-/// A panic ends the process, so a poisoned lock has nobody left to mislead.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -36,7 +36,8 @@ pub const FLAGS: &[Flag] = &[
         "false",
         "Turn off hostname discovery, topology updates and the network mapping",
     ),
-    Flag::boolean("show-full-help-on-error", "false", "").ignored(),
+    Flag::boolean("show-full-help-on-error", "false", "Print every flag after a start-up error")
+        .advanced(),
 ];
 
 #[derive(Debug, Default)]

@@ -11,14 +11,14 @@ use std::sync::{Arc, Mutex, Once};
 pub use addresses::{HIDDEN_IPS, is_node_address};
 use async_trait::async_trait;
 use ccm_core::{
-    Change, Cluster, Error, Freshness, Instance, Instances, Node, Presence, Result, Snapshot,
+    Change, Cluster, Error, Freshness, Instance, Instances, Locked, Node, Presence, Result,
+    Snapshot,
 };
 use tokio::time::Instant;
 
 use self::hostnames::Hostnames;
 use crate::api::{Host, Vm, Vmi};
 use crate::index::Index;
-use crate::lock;
 use crate::settings::Settings;
 
 /// Frozen: every existing Node has it, followed by its VM's UID.
@@ -74,7 +74,7 @@ impl Instances for Machines {
         let Some(vm) = vm else { return Ok(Presence::Unlisted) };
         // Linked before the VMI is read, so that any later change of it wakes the Node.
         let link = Link { node: node.name().to_owned(), vm: vm.meta.name.clone() };
-        lock(&self.links).insert(vm.meta.uid.clone(), link);
+        self.links.locked().insert(vm.meta.uid.clone(), link);
         self.describe_for(node, &vm).map(Presence::from)
     }
 
@@ -129,7 +129,7 @@ impl Machines {
         }
         [&change.old, &change.new].into_iter().flatten().for_each(|vm| self.wake_node_of(vm));
         if change.new.is_none() {
-            lock(&self.links).retain(|_, link| self.cluster.nodes().get(&link.node).is_some());
+            self.links.locked().retain(|_, link| self.cluster.nodes().get(&link.node).is_some());
         }
     }
 
@@ -141,11 +141,11 @@ impl Machines {
     }
 
     fn wake_node_of(&self, vm: &Vm) {
-        if let Some(link) = lock(&self.links).get(&vm.meta.uid) {
+        if let Some(link) = self.links.locked().get(&vm.meta.uid) {
             return self.cluster.wake_node(&link.node);
         }
         self.cluster.wake_node(&vm.meta.name);
-        let mut unmatched = lock(&self.unmatched);
+        let mut unmatched = self.unmatched.locked();
         unmatched.retain(|name, _| {
             self.cluster.nodes().get(name).is_some_and(|node| node.provider_id().is_none())
         });
@@ -172,7 +172,7 @@ impl Machines {
             return Ok(namesake);
         }
         self.cluster.nodes().synced().await?;
-        let since = *lock(&self.unmatched).entry(node.to_owned()).or_insert_with(Instant::now);
+        let since = *self.unmatched.locked().entry(node.to_owned()).or_insert_with(Instant::now);
         let ask = async |vm: String| self.host.fetch_hostname(&vm).await;
         let finding = self.hostnames.find(node, since, &self.discovery_candidates(), ask).await;
         let vm_named = |name: &String| self.host.cached(&self.host.vms, name);
@@ -223,7 +223,7 @@ impl Machines {
         let fetch = async |name: &str| {
             Ok(self.host.fetch(&self.host.vms, name).await?.filter(|vm| vm.meta.uid == uid))
         };
-        let known_name = lock(&self.links).get(uid).map(|link| link.vm.clone());
+        let known_name = self.links.locked().get(uid).map(|link| link.vm.clone());
         let found = fetch(known_name.as_deref().unwrap_or(node)).await?;
         if found.is_some() || known_name.is_some() {
             return Ok(found);

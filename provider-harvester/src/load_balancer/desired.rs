@@ -8,6 +8,12 @@ use super::name::balancer_name;
 use crate::api::Balancer;
 use crate::settings::Settings;
 
+/// The field of the object's status that mirrors the Service's address.
+pub const ADDRESS: &str = "address";
+
+/// A key, with its new value or `None` to remove it.
+pub type Edit = (&'static str, Option<String>);
+
 pub fn name_for(service: &Service, settings: &Settings) -> String {
     let meta = &service.metadata;
     balancer_name(&settings.cluster_name, &meta.namespace, &meta.name, &meta.uid)
@@ -109,8 +115,8 @@ impl<'a> Desired<'a> {
         .remedy("restore the annotation, or create the Service anew"))
     }
 
-    /// `balancer` with our fields corrected and all others kept, and the corrections in words.
-    pub fn correct(&self, balancer: &'a Balancer) -> Option<(Value, String)> {
+    /// `balancer` with our fields corrected and all others kept, and the corrections.
+    pub fn correct(&self, balancer: &'a Balancer) -> Option<(Value, Vec<Edit>)> {
         let fields =
             self.fields().chain(self.address().filter(|_| !balancer.allocated_ip.is_empty()));
         let wrong: Vec<_> =
@@ -120,7 +126,10 @@ impl<'a> Desired<'a> {
         }
         let mut object = balancer.whole();
         wrong.iter().for_each(|field| field.write(&mut object));
-        Some((object, describe(wrong.iter().map(|field| (field.key, field.wanted)))))
+        Some((
+            object,
+            wrong.iter().map(|field| (field.key, field.wanted.map(str::to_owned))).collect(),
+        ))
     }
 
     fn fields(&self) -> impl Iterator<Item = Field<'a>> {
@@ -155,7 +164,7 @@ impl<'a> Desired<'a> {
         let wanted = Some(address_of(self.service)?);
         Some(Field {
             path: &["status"],
-            key: "address",
+            key: ADDRESS,
             wanted,
             read: |balancer, _| Some(&balancer.address),
         })
@@ -182,13 +191,4 @@ fn merge(target: &mut Value, patch: Value) {
         }
     }
     *target = fields.into();
-}
-
-/// Edits of named fields in words, such as `set ipam=pool, remove managementNetwork`.
-pub fn describe<'a>(edits: impl Iterator<Item = (&'a str, Option<&'a str>)>) -> String {
-    let words = edits.map(|(key, value)| match value {
-        Some(value) => format!("set {key}={value}"),
-        None => format!("remove {key}"),
-    });
-    Vec::from_iter(words).join(", ")
 }

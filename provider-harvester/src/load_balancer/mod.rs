@@ -20,8 +20,8 @@ pub use keys::ANNOTATIONS;
 pub use name::is_rfc1123_label;
 use tokio::sync::Mutex;
 
-use self::desired::{bears_cluster_name, name_for, network_of, service_of};
-use self::plan::{Decision, Edit, Holder, Observed, Step};
+use self::desired::{Edit, bears_cluster_name, name_for, network_of, service_of};
+use self::plan::{Decision, Holder, Observed, Step};
 use crate::api::{Balancer, Host};
 use crate::index::Index;
 use crate::network_mapping::NetworkMapping;
@@ -52,7 +52,7 @@ impl LoadBalancers for Balancers {
     type Change = Change;
 
     async fn plan_ensure(&self, request: &Request<'_>) -> Result<Plan<Change>> {
-        let plan = into_plan(self.decide(request.service).await?)?;
+        let plan = into_plan(self.decide(request.service).await?, request.service)?;
         Ok(match sharing::primary_of(request.service)? {
             Some(primary) => plan.map(|_| Change::Attach { primary }),
             None => plan.map(Change::Decided),
@@ -78,7 +78,7 @@ impl LoadBalancers for Balancers {
                 && !present.metadata.is_terminating()
                 && !present.is_load_balancer()
         });
-        Ok(into_plan(plan::delete(&own, lives_on)?)?.map(Change::Decided))
+        Ok(into_plan(plan::delete(&own, lives_on)?, service)?.map(Change::Decided))
     }
 
     async fn apply(&self, service: &mut ServiceHandle, change: Change) -> Result<Outcome> {
@@ -237,11 +237,12 @@ impl Balancers {
     }
 }
 
-fn into_plan(decision: Decision) -> Result<Plan<Decision>> {
+fn into_plan(decision: Decision, service: &Service) -> Result<Plan<Decision>> {
     if decision.steps.is_empty() {
         return decision.outcome.map(Plan::settled);
     }
-    let lines = Vec::from_iter(decision.steps.iter().map(Step::to_string));
+    let news = decision.steps.iter().filter(|step| !step.is_bookkeeping(service));
+    let lines = Vec::from_iter(news.map(Step::to_string));
     Ok(Plan::change(decision, lines))
 }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use ccm_core::{Error, Outcome, Result, Service};
 use serde_json::Value;
 
-use super::desired::{Desired, address_of, check_network, describe, name_for, network_of};
+use super::desired::{ADDRESS, Desired, Edit, address_of, check_network, name_for, network_of};
 use super::{keys, sharing};
 use crate::api::Balancer;
 use crate::settings::Settings;
@@ -40,13 +40,10 @@ pub struct Observed {
     pub interface: Option<String>,
 }
 
-/// A key, with its new value or `None` to remove it.
-pub type Edit = (&'static str, Option<String>);
-
 #[derive(Debug)]
 pub enum Step {
     Create { name: String, ipam: &'static str, object: Value },
-    Update { balancer: Arc<Balancer>, object: Value, corrections: String },
+    Update { balancer: Arc<Balancer>, object: Value, corrections: Vec<Edit> },
     Delete { balancer: Arc<Balancer>, why: &'static str },
     EditService { annotations: Vec<Edit>, labels: Vec<Edit> },
 }
@@ -56,18 +53,35 @@ impl Display for Step {
         match self {
             Self::Create { name, ipam, .. } => write!(f, "create load balancer {name} ({ipam})"),
             Self::Update { balancer, corrections, .. } => {
-                write!(f, "update load balancer {}: {corrections}", balancer.meta.name)
+                write!(f, "update load balancer {}: {}", balancer.meta.name, describe(corrections))
             }
             Self::Delete { balancer, why } => {
                 write!(f, "delete load balancer {}{why}", balancer.meta.name)
             }
             Self::EditService { annotations, labels } => {
-                let edits =
-                    annotations.iter().chain(labels).map(|(key, value)| (*key, value.as_deref()));
-                write!(f, "edit the Service: {}", describe(edits))
+                write!(f, "edit the Service: {}", describe(annotations.iter().chain(labels)))
             }
         }
     }
+}
+
+impl Step {
+    /// Copying a new address onto the load balancer ends every provisioning, and deserves no events
+    /// of its own. For a Service that the Go controller left, it is a repair that `plan` must show.
+    pub fn is_bookkeeping(&self, service: &Service) -> bool {
+        let is_in_our_care =
+            service.status.conditions.iter().any(|condition| condition.kind == "LoadBalancerReady");
+        is_in_our_care
+            && matches!(self, Self::Update { corrections, .. } if matches!(corrections[..], [(ADDRESS, _)]))
+    }
+}
+
+fn describe<'a>(edits: impl IntoIterator<Item = &'a Edit>) -> String {
+    let words = edits.into_iter().map(|(key, value)| match value {
+        Some(value) => format!("set {key}={value}"),
+        None => format!("remove {key}"),
+    });
+    Vec::from_iter(words).join(", ")
 }
 
 /// The writes to make, in order, and where the Service stands after them.

@@ -40,12 +40,13 @@ impl Balancers {
             return;
         }
         let primaries = [old, new].into_iter().flatten().flat_map(sharing::primaries_of);
-        for key in primaries.chain([change.key]) {
-            self.cluster.wake_service(&key);
-            for secondary in self.secondaries_by_primary.find(&key) {
-                self.cluster.wake_service(&secondary.key());
-            }
+        // The service controller notices the change of this Service by itself.
+        let mut concerned = self.secondaries_by_primary.find(&change.key);
+        for primary in primaries {
+            self.cluster.wake_service(&primary);
+            concerned.extend(self.secondaries_by_primary.find(&primary));
         }
+        concerned.iter().for_each(|secondary| self.cluster.wake_service(&secondary.key()));
     }
 
     fn mapping_changed(&self) {
@@ -56,7 +57,7 @@ impl Balancers {
     }
 }
 
-/// What a Service's load balancer mirrors, and what others on its address depend on.
+/// What others on a Service's address depend on.
 fn what_is_shared(service: &Service) -> impl PartialEq {
     let (meta, spec) = (&service.metadata, &service.spec);
     let role = (keys::PRIMARY.get(meta), meta.label(keys::PRIMARY.name()), meta.is_terminating());

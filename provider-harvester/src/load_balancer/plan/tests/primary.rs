@@ -108,6 +108,21 @@ fn an_update_changes_our_fields_and_keeps_all_others() {
 }
 
 #[test]
+fn mirroring_the_address_is_news_only_for_a_service_that_go_left() {
+    let is_bookkeeping = |service: Arc<Service>, patch| {
+        decide(&alone(service.clone(), balancer(patch))).steps[0].is_bookkeeping(&service)
+    };
+    let ours = || served(json!({"status": {"conditions": [{"type": "LoadBalancerReady"}]}}));
+    let unmirrored = || json!({"status": {"address": null}});
+    assert!(is_bookkeeping(ours(), unmirrored()));
+    assert!(!is_bookkeeping(served(json!({})), unmirrored()));
+    assert!(!is_bookkeeping(
+        ours(),
+        merged(unmirrored(), annotations(json!({MANAGEMENT: "old/net"})))
+    ));
+}
+
+#[test]
 fn the_mirrored_address_is_never_cleared() {
     assert_settled(&alone(served(json!({"status": null})), balancer(json!({}))));
 }
