@@ -86,8 +86,10 @@ impl<'a> Run<'a> {
     }
 
     fn spawn(&self, elect: bool) -> Result<Controller> {
-        let mut invocation =
-            self.stage.invocation(Access::Valid).args(&[&format!("--leader-elect={elect}")]);
+        let mut invocation = self.stage.invocation(Access::Valid).args(&[
+            &format!("--leader-elect={elect}"),
+            "--authorization-always-allow-paths=/healthz,/readyz",
+        ]);
         invocation.args.extend_from_slice(self.flags);
         invocation.spawn()
     }

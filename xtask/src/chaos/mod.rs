@@ -22,9 +22,6 @@ use ledger::{Check, Ledger};
 use replicas::Replicas;
 use workload::Workload;
 
-/// The share of calls that meet a fault.
-const CLOUD_FAULTS: f64 = 0.08;
-const API_FAULTS: f64 = 0.04;
 const CLOUD: Options = Options {
     latency: Duration::from_millis(5),
     job_time: Duration::from_millis(50),
@@ -44,6 +41,9 @@ pub struct Args {
     /// Go on past that time until there have been this many faults
     #[arg(long, default_value_t = 0)]
     faults: usize,
+    /// How many calls in a hundred meet a fault, to the cloud and to the API server
+    #[arg(long, default_value_t = 12, value_parser = clap::value_parser!(u8).range(..=100))]
+    percent: u8,
     /// Run this controller instead of building one
     #[arg(long, value_name = "PATH")]
     binary: Option<PathBuf>,
@@ -126,8 +126,9 @@ async fn exercise(
     let foreign = stage.cloud.foreign().await?;
 
     let storm_and_calm = async {
-        stage.cloud.traffic().fail_randomly(random.u64(..), CLOUD_FAULTS);
-        replicas.fail_randomly(&mut random, API_FAULTS);
+        let share = f64::from(args.percent) / 100.0;
+        stage.cloud.traffic().fail_randomly(random.u64(..), share);
+        replicas.fail_randomly(&mut random, share);
         let (start, stop) = (Instant::now(), tokio_util::sync::CancellationToken::new());
         let disrupt = async {
             let mut disruptor = Disruptor::new(world, random.fork());

@@ -39,17 +39,19 @@ pub async fn judge(
     let plan = stage.command(&["plan"]).await?;
     let pending =
         (plan.code != 0).then(|| format!("`plan` ends with {}:\n{}", plan.code, plan.text()));
-    let reports = format!("{}\n{events:#}", plan.text());
+    let warnings = items(&events["items"]).iter().filter(|event| event["type"] == "Warning");
+    let reports =
+        warnings.fold(plan.text(), |reports, event| reports + "\n" + text(&event["message"]));
     let (reported, unreported): (Vec<_>, Vec<_>) =
-        leaks(world).await?.into_iter().partition(|leak| reports.contains(leak));
-    println!("Left in the cloud, and reported by `plan` or an event: {reported:?}");
+        leaks(world).await?.into_iter().partition(|leak| mentions(&reports, leak));
+    println!("Left in the cloud, and reported by `plan` or a Warning: {reported:?}");
     let unreported = unreported
         .into_iter()
         .map(|leak| format!("{leak} was left in the cloud, and nothing reports it"));
     let now = stage.cloud.foreign().await?;
     let touched =
         (now != *foreign).then(|| format!("foreign resources went from {foreign} to {now}"));
-    let shown = format!("{}\n{reports}\n{services:#}", replicas.logs());
+    let shown = format!("{}\n{reports}\n{events:#}\n{services:#}", replicas.logs());
     let secret = stage
         .expect_no_secret("a log, event or status", &shown)
         .err()
@@ -63,6 +65,11 @@ pub async fn judge(
     ledger.judge(Check::Ownership, unreported.chain(touched));
     ledger.judge(Check::Discretion, secret.into_iter().chain(noise));
     Ok(())
+}
+
+/// Whether `text` has `name` in it, and not just as the start of a longer name or address.
+fn mentions(text: &str, name: &str) -> bool {
+    text.split(name).skip(1).any(|rest| !rest.starts_with(char::is_alphanumeric))
 }
 
 /// Each way in which the cluster is not in its end state.

@@ -42,7 +42,7 @@ impl<'a> Workload<'a> {
 
     pub async fn run(&mut self, stop: &CancellationToken) -> Result<()> {
         while !stop.is_cancelled() {
-            tokio::time::sleep(Duration::from_millis(self.random.u64(50..600))).await;
+            tokio::time::sleep(Duration::from_millis(self.random.u64(20..400))).await;
             let _up = self.world.api_server.lock().await;
             if self.random.u8(..5) < 2 {
                 self.change_a_node().await?
