@@ -17,7 +17,8 @@ async fn nodes_need_no_config_and_then_follow_the_inventory() -> Result<()> {
     cluster
         .add_node(&merged(objects::node("silent"), json!({"status": {"addresses": null}})))
         .await?;
-    let plain = stage.join("plain").await?;
+    let present = json!({"addresses": [{"type": "InternalIP", "address": "192.0.2.9"}]});
+    cluster.add_node(&merged(objects::node("plain"), json!({"status": present}))).await?;
     let untouched = stage.add_service("web", Value::Null).await?;
 
     let controller =
@@ -26,7 +27,7 @@ async fn nodes_need_no_config_and_then_follow_the_inventory() -> Result<()> {
     assert_eq!(node["spec"]["providerID"], "darvaza://flagged");
     assert_eq!(addresses(&node, "InternalIP"), ["192.0.2.1", "2001:db8::1"]);
     assert_eq!(addresses(&node, "Hostname"), ["flagged"]);
-    assert_eq!(addresses(&cluster.initialized("plain").await?, "InternalIP"), [&plain.address]);
+    assert_eq!(addresses(&cluster.initialized("plain").await?, "InternalIP"), ["192.0.2.9"]);
     cluster.set_ready("plain", false).await?;
     assert_eq!(cluster.wait_event("silent", "--node-ip").await?.kind, "Warning");
     controller.stop().await?;

@@ -73,6 +73,11 @@ impl Site {
     }
 }
 
+/// The patch by which a kubelet reports its `--node-ip`, or that it has none.
+fn node_ip(address: Option<&str>) -> Value {
+    json!({"metadata": {"annotations": {"alpha.kubernetes.io/provided-node-ip": address}}})
+}
+
 #[async_trait]
 impl Simulator for Darvaza {
     async fn start(_: Options, cluster: &ControlPlane) -> Result<Self> {
@@ -120,6 +125,10 @@ impl Simulator for Darvaza {
     }
 
     async fn readdress_machine(&self, name: &str) -> Result<Machine> {
+        // A kubelet that still insisted on the old address would overrule the inventory.
+        if self.cluster.node(name).await?.is_some() {
+            self.cluster.patch_node(name, &node_ip(None)).await?;
+        }
         let mut site = lock(&self.site);
         site.machines.get(name).with_context(|| format!("there is no machine {name}"))?;
         let machine = site.with_new_address(name);
@@ -129,11 +138,7 @@ impl Simulator for Darvaza {
     }
 
     fn node(&self, machine: &Machine) -> Value {
-        let addresses = json!([
-            {"type": "InternalIP", "address": machine.address},
-            {"type": "Hostname", "address": machine.name},
-        ]);
-        merged(objects::node(&machine.name), json!({"status": {"addresses": addresses}}))
+        merged(objects::node(&machine.name), node_ip(Some(&machine.address)))
     }
 
     async fn balancers(&self, services: &[Value]) -> Result<Vec<Balancer>> {
