@@ -9,8 +9,8 @@ use ini::Ini;
 
 use crate::Error;
 
-/// What gcfg counts as blank around names and values.
-const BLANKS: [char; 2] = [' ', '\t'];
+/// What gcfg counts as blank around names and values, and the no-break space of text pasted from a web page.
+const BLANKS: [char; 3] = [' ', '\t', '\u{a0}'];
 
 /// A longer name is more likely part of a credential than a misspelt key.
 const LONGEST_NAME_SHOWN: usize = 32;
@@ -223,6 +223,7 @@ mod tests {
             (r#"k = "\\ \" \n \t.""#, "\\ \" \n \t."),
             ("k = a\\\r\nb", "ab"),
             ("k = a=b==", "a=b=="),
+            ("k\u{a0}=\u{a0}x\u{a0}", "x"),
             ("k =", ""),
             ("  ; indented comment\nk = x", "x"),
             ("flag\nk = x", "x"),
