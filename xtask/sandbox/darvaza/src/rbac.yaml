@@ -19,3 +19,11 @@ metadata: {name: darvaza}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: darvaza}
 subjects:
   - {kind: ServiceAccount, name: darvaza, namespace: kube-system}
+---
+# In a pod, neither binary starts without this, unless it is given --authentication-skip-lookup.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: darvaza, namespace: kube-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: extension-apiserver-authentication-reader}
+subjects:
+  - {kind: ServiceAccount, name: darvaza, namespace: kube-system}
