@@ -68,6 +68,10 @@ impl Fixture {
         self.world.locked()
     }
 
+    fn count(&self, call: &str) -> usize {
+        self.world().count(call)
+    }
+
     /// Starts a replica on a thread of its own. It holds no Lease unless `flags` ask for that.
     fn run(&self, flags: &[&str]) -> Result<Replica> {
         let mut arguments = vec![
@@ -118,7 +122,7 @@ impl Fixture {
 
     /// Waits until the cloud has had this call a few more times, so that its answer has been acted on.
     async fn after_more(&self, call: &str) -> Result<()> {
-        let before = self.world().count(call);
+        let before = self.count(call);
         self.until(&format!("{call} is repeated"), |world| world.count(call) >= before + 2).await
     }
 

@@ -62,7 +62,7 @@ async fn nodes_are_initialised_and_kept_current() -> Result<()> {
     fixture.until("the look-up begins", |world| world.count("lookup slow") == 1).await?;
     cluster.heartbeat("slow").await?;
     cluster.heartbeat("late").await?;
-    let lookups = fixture.world().count("lookup late");
+    let lookups = fixture.count("lookup late");
     fixture.join("quick", "10.0.0.7").await?;
     fixture.world().held.clear();
     cluster.initialized("slow").await?;
@@ -79,11 +79,8 @@ async fn nodes_are_initialised_and_kept_current() -> Result<()> {
             node["metadata"]["labels"]["node.kubernetes.io/instance-type"] == "big"
         })
         .await?;
-    assert_eq!(
-        (fixture.world().count("lookup slow"), fixture.world().count("lookup quick")),
-        (1, 1)
-    );
-    assert_eq!(fixture.world().count("lookup late"), lookups);
+    assert_eq!((fixture.count("lookup slow"), fixture.count("lookup quick")), (1, 1));
+    assert_eq!(fixture.count("lookup late"), lookups);
 
     // A wake brings the new address, but the zone follows only on request.
     fixture.world().add_machine("quick", "10.0.0.8");
@@ -179,10 +176,7 @@ async fn only_a_confirmed_loss_deletes_a_node() -> Result<()> {
     for survivor in ["w2", "edge1", "edge2", "nameless", "anchor"] {
         assert!(exists(survivor).await?, "{survivor}");
     }
-    assert_eq!(
-        (fixture.world().count("lookup edge"), fixture.world().count("read nameless")),
-        (0, 0)
-    );
+    assert_eq!((fixture.count("lookup edge"), fixture.count("read nameless")), (0, 0));
     assert_eq!(
         [fixture.reasons("edge1").await?, fixture.reasons("edge2").await?].concat(),
         [""; 0]

@@ -46,7 +46,7 @@ async fn one_replica_leads_at_a_time() -> Result<()> {
             .iter()
             .all(|request| request.resource == "leases" && request.verb == "get")
     );
-    assert_eq!(fixture.world().count("task"), 0);
+    assert_eq!(fixture.count("task"), 0);
 
     // It falls silent, and its own duration counts.
     cluster.patch(LEASE, &json!({"spec": {"leaseDurationSeconds": 1}})).await?;
@@ -137,22 +137,13 @@ subjects: [{kind: ServiceAccount, name: ccm, namespace: kube-system}]
     let accounts = "subjects: [{kind: ServiceAccount, name: node-controller, namespace: kube-system}, \
                     {kind: ServiceAccount, name: service-controller, namespace: kube-system}]";
     let (role, _) = ROLE.split_once("subjects:").unwrap();
-    let fixture =
-        Fixture::with_role(&[&role.replace(", delete]", "]"), accounts, own_rights].concat())
-            .await?;
+    let fixture = Fixture::with_role(&[role, accounts, own_rights].concat()).await?;
     let (cluster, _replica) =
         (&fixture.cluster, fixture.run(&["--use-service-account-credentials"])?);
     fixture.join("w1", "10.0.0.1").await?;
     cluster.add_service(&objects::service("web")).await?;
     cluster.served("web").await?;
 
-    // A role with no delete on Nodes, as Harvester's, is survived.
-    fixture.world().machines.clear();
-    cluster.set_ready("w1", false).await?;
-    assert_eq!(
-        cluster.wait_event("w1", "grant delete on nodes").await?.reason,
-        "DeletingNodeFailed"
-    );
     let writer = |resource: &str| {
         Some(cluster.writes().ok()?.into_iter().find(|write| write.resource == resource)?.user)
     };

@@ -71,7 +71,7 @@ async fn a_service_is_served_explained_and_cleaned_up() -> Result<()> {
     cluster.wait_event("web", "EnsuredLoadBalancer").await?;
     assert_eq!(fixture.reasons("web").await?, ["EnsuringLoadBalancer", "EnsuredLoadBalancer"]);
     // Our own writes, the provider's annotation among them, cause no further plan.
-    assert_eq!((fixture.world().count("plan classy"), fixture.world().count("apply web")), (1, 1));
+    assert_eq!((fixture.count("plan classy"), fixture.count("apply web")), (1, 1));
 
     // F19, and a wiped status, which upstream leaves until the next edit.
     cluster.patch_service("web", &annotation("proxy", json!("on"))).await?;
@@ -89,10 +89,7 @@ async fn a_service_is_served_explained_and_cleaned_up() -> Result<()> {
     let service = fixture.reason_becomes("web", "InvalidConfiguration").await?;
     assert_eq!(cluster.wait_event("web", SELECTOR).await?.reason, "SyncLoadBalancerFailed");
     assert!(fixture.world().has_members("web", &["w1=10.0.0.1"]) && ingress(&service).len() == 1);
-    assert!(
-        fixture.world().has_metric("ccm_services_pending{} 1.0")
-            || fixture.world().has_metric("ccm_services_pending 1.0")
-    );
+    assert!(fixture.world().has_metric("ccm_services_pending{} 1.0"));
 
     // E4, E5: the annotation is still bad, and the first deletion fails.
     fixture.world().fail("apply web", Error::transient("busy"));
@@ -154,16 +151,16 @@ async fn members_follow_the_nodes() -> Result<()> {
 
     // F14: the second Service shows when the change of readiness has been seen.
     fixture.serve("picky", annotation("ccm.k8s.rs/node-selector", json!("role=edge"))).await?;
-    let plans = fixture.world().count("plan web");
+    let plans = fixture.count("plan web");
     cluster.set_ready("w1", false).await?;
     cluster.patch_node("w2", &json!({"metadata": {"labels": {"role": "edge"}}})).await?;
     fixture
         .until("the selector admits w2", |world| world.has_members("picky", &["w2=10.0.0.2"]))
         .await?;
-    assert_eq!(fixture.world().count("plan web"), plans);
+    assert_eq!(fixture.count("plan web"), plans);
 
     // F15, with a changed address and the autoscaler's taint, neither of which upstream reacts to.
-    let applies = fixture.world().count("apply web");
+    let applies = fixture.count("apply web");
     fixture.world().held.insert("apply web".into());
     cluster.patch_node("w1", &json!({"spec": {"taints": [{"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}]}})).await?;
     fixture.until("the update begins", |world| world.count("apply web") > applies).await?;
@@ -180,10 +177,8 @@ async fn members_follow_the_nodes() -> Result<()> {
                 && world.balancer("web").unwrap().ports == [8080]
         })
         .await?;
-    assert_eq!(
-        (fixture.world().has_overlapped, fixture.world().count("apply web")),
-        (false, applies + 2)
-    );
+    assert!(!fixture.world().has_overlapped);
+    assert_eq!(fixture.count("apply web"), applies + 2);
     Ok(())
 }
 
@@ -218,14 +213,14 @@ async fn a_restart_catches_up_and_is_otherwise_silent() -> Result<()> {
     replica.stop().await?;
 
     cluster.clear_requests()?;
-    let applies = fixture.world().count("apply");
+    let applies = fixture.count("apply");
     let _replica = fixture.run(&["--drift-check-period=200ms"])?;
     fixture.after_more("plan k5").await?;
     // An outage of the cloud says nothing about a load balancer that was in order.
     fixture.world().fail("plan k1", Error::transient("down"));
     fixture.after_more("plan k1").await?;
     fixture.world().failures.clear();
-    assert_eq!((cluster.writes()?.len(), fixture.world().count("apply")), (0, applies));
+    assert_eq!((cluster.writes()?.len(), fixture.count("apply")), (0, applies));
 
     // F18
     fixture.world().balancers.retain(|_, balancer| balancer.service != "k2");

@@ -75,8 +75,7 @@ impl Turn<'_> {
         if !self.begin() && !has_new_members {
             return Next::Unchanged;
         }
-        let follows_nodes =
-            has_new_members && self.record.digest.is_some() && !self.record.is_edited;
+        let follows_nodes = has_new_members && self.record.digest.is_some() && self.is_in_order();
         let task = if follows_nodes { Task::UpdateMembers } else { Task::Ensure };
         let result = async {
             let outcome = self.converge(task, members).await?;
@@ -315,8 +314,7 @@ impl Turn<'_> {
         if task == Task::UpdateMembers {
             self.worker.context.metrics().increment(&MEMBER_UPDATE_ERRORS, &[]);
         }
-        let is_serving = task == Task::UpdateMembers
-            || (status::is_ready(&self.handle.service) && !self.record.is_edited);
+        let is_serving = task == Task::UpdateMembers || self.is_in_order();
         let is_persistent = self.ticket.failures >= 3;
         // A cloud that cannot be read says nothing about a load balancer that was in order.
         let (warns, is_unready) = match error.kind() {
@@ -346,6 +344,11 @@ impl Turn<'_> {
             }
         }
         Next::Retry(error)
+    }
+
+    /// Whether the load balancer was last seen to match the Service as it is now.
+    fn is_in_order(&self) -> bool {
+        status::is_ready(&self.handle.service) && !self.record.is_edited
     }
 
     /// Whether the Service was edited or deleted during this turn, which then failed for a stale reason.
