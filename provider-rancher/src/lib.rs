@@ -56,24 +56,24 @@ impl Provider for Rancher {
                 cluster: setup.cluster().clone(),
                 timeout: config.balancer_timeout,
             })
-            .with_check("Hosts", with(&hosts, count_hosts))
+            .with_check("environment", with(&hosts, has_hosts))
             .with_optional_check(
-                "Balancer image",
+                "balancer image",
                 with(&cattle, |cattle| async move { Balancers::image(&cattle).await }),
             );
         let Some(metadata) = metadata else { return Ok(cloud) };
         Ok(cloud
             .with_optional_check(
-                "Metadata service",
+                "metadata",
                 with(&metadata, |it| async move { it.describe_own_host().await }),
             )
             .with_task(metadata.watch(hosts, setup.cluster().clone())))
     }
 }
 
-async fn count_hosts(hosts: Arc<Hosts>) -> Result<String> {
+async fn has_hosts(hosts: Arc<Hosts>) -> Result<String> {
     let listing = hosts.since(Instant::now()).await?;
-    hosts.require_any(&listing).map(|()| format!("{} in the environment", listing.all().count()))
+    hosts.require_any(&listing).map(|()| "the key sees its hosts".to_owned())
 }
 
 /// A check that gets its own handle on `subject` each time it runs.

@@ -59,7 +59,6 @@ impl Instances for HostInstances {
         for host in self.hosts.since(Instant::now()).await?.all() {
             instances.push(self.describe(host).await?);
         }
-        instances.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(instances)
     }
 }

@@ -94,13 +94,21 @@ impl Balancers {
     /// Creates, repoints and activates external services, and returns a listing that shows it.
     ///
     /// Services that want the same ones take turns, and each decides again on its turn: the first does
-    /// the work, and the others find none left.
+    /// the work, and the others find none left. A Service with nothing to repair waits for no turn.
     async fn repair_targets(
         &self,
         desired: &Desired,
         stack: &str,
         since: Instant,
     ) -> Result<Arc<Vec<External>>> {
+        let seen = self.externals(since).await?;
+        if targets::assign(&desired.members, &seen, Some(stack))
+            .iter()
+            .all(|target| target.repair().is_none())
+        {
+            return Ok(seen);
+        }
+        drop(seen);
         let _alone = self.shared.creating.lock().await;
         let externals = self.externals(since).await?;
         let targets = targets::assign(&desired.members, &externals, Some(stack));

@@ -17,6 +17,8 @@ async fn nodes_and_services_live_and_die_under_either_rbac() -> Result<()> {
     let mut stage = Stage::<Rancher>::start(BINARY).await?;
     scenarios::life_cycle(&stage).await?;
     scenarios::condition(&stage).await?;
+    // `check` fails on an environment with no hosts at all.
+    stage.cloud.add_machine("not-a-node").await?;
     scenarios::life_cycle_under_chart(&mut stage).await
 }
 
@@ -26,6 +28,15 @@ async fn the_commands_tell_the_truth() -> Result<()> {
     scenarios::check(&stage).await?;
     scenarios::instances(&stage).await?;
     scenarios::plan(&stage).await?;
+
+    assert_says(stage.command(&["check"]).await?.expect_code(1)?.stdout, "no hosts at all");
+    stage.cloud.add_machine("web").await?;
+    stage.cloud.add_machine("web-2").await?;
+    for (pattern, expected) in [("web", 1), ("'web.*'", 2), ("eb", 0)] {
+        let listed = stage.command(&["instances", pattern]).await?.expect_code(0)?.stdout;
+        assert_eq!(listed.matches("rancher://").count(), expected, "{pattern}: {listed}");
+    }
+    stage.command(&["instances", "("]).await?.expect_code(1)?;
 
     assert_says(
         stage.command(&["check"]).await?.expect_code(0)?.stdout,

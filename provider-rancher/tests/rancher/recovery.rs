@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use ccm_core::{Node, Outcome, Service};
 use futures::future::try_join_all;
-use sandbox::{Access, Fault};
+use sandbox::{Access, Fault, PATIENCE, until};
 use serde_json::{Value, json};
 
 use crate::world::{STACK, World, assert_says, balancer_name, connect, service};
@@ -191,5 +191,43 @@ async fn no_failure_reads_as_a_missing_balancer() -> Result<()> {
     world.traffic().fail("list loadbalancerservices", 1, Fault::EmptyListing);
     world.remove(&web).await?;
     assert_eq!(world.live("services")?.len(), 0);
+    Ok(())
+}
+
+/// F9
+#[tokio::test]
+async fn a_create_that_hangs_holds_up_no_service_that_does_not_need_it() -> Result<()> {
+    let world = World::start_with(&[("RANCHER_CLIENT_TIMEOUT", "600")]).await?;
+    let nodes = [world.join("a", 1), world.join("b", 2)];
+    let stuck = world.lay_out_like_go(80, &[("a", 1)])?;
+    let mut other = world.lay_out_like_go(81, &[("a", 1)])?;
+    other.spec.ports[0].node_port = 31000;
+    world.traffic().fail("create externalservices", 1, Fault::Hang);
+    let meanwhile = async {
+        until("the create hangs", async || Ok(!world.traffic().writes().is_empty())).await?;
+        tokio::time::timeout(PATIENCE, world.serve(&other, &nodes[..1])).await?
+    };
+    tokio::select! {
+        outcome = world.serve(&stuck, &nodes) => panic!("the create did not hang: {outcome:?}"),
+        outcome = meanwhile => outcome?,
+    };
+    assert_eq!(world.routes(&other)?, ["81 tcp 192.0.2.1:31000"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_failure_to_tidy_up_is_reported_only_once_the_status_has_its_address() -> Result<()> {
+    let world = World::start().await?;
+    let nodes = [world.join("a", 1)];
+    let mut web = world.lay_out_like_go(80, &[("a", 1), ("left", 2)])?;
+    world.traffic().fail("delete externalservices", 2, Fault::Status(500));
+    world.ensure(&mut web, &nodes).await.outcome?;
+    assert_eq!(web.ingress().len(), 1);
+    assert_says(
+        world.failure(&web, &nodes).await,
+        "external service left: deleteService: HTTP 500",
+    );
+    world.serve(&web, &nodes).await?;
+    assert_eq!(world.externals()?, ["a"]);
     Ok(())
 }
