@@ -179,9 +179,8 @@ fn accept(answer: Answer) -> Result<Answer> {
         300..=399 => {
             error.remedy("redirects are not followed, so set the Cattle URL to their destination")
         }
-        401 => error.remedy(
-            "check the access key and secret key, and that the key is still active in Rancher",
-        ),
+        401 => error
+            .remedy("check the access key and secret key: both must be set, and active in Rancher"),
         403 => error.remedy("use an API key of the cluster's environment that is not read-only"),
         _ => error,
     })

@@ -88,7 +88,7 @@ impl Simulator for Rancher {
     }
 
     fn abilities(&self) -> Abilities {
-        Abilities { machine_states: false, source_ranges: false, credentials: true }
+        Abilities { power_states: false, removals: true, source_ranges: false, credentials: true }
     }
 
     fn traffic(&self) -> &Traffic {
