@@ -104,7 +104,7 @@ impl Api {
     pub async fn get<T: Listed>(&self, id: &str, details: &Parameters<'_>) -> Result<Option<T>> {
         match self.list::<T>(&[details, &[("id", id)]].concat()).await {
             Ok(items) if items.is_empty() => Ok(None),
-            Ok(items) => match items.into_iter().find(|item| item.id().eq_ignore_ascii_case(id)) {
+            Ok(items) => match items.into_iter().find(|item| item.id() == id) {
                 None => Err(Error::transient(format!(
                     "{}: the answer is about another id than {id}",
                     T::COMMAND

@@ -127,6 +127,9 @@ pub struct Address {
     #[serde(rename = "associatednetworkid")]
     pub network: Option<String>,
     pub tags: Vec<Tag>,
+    /// 0 while a job on it is under way.
+    #[serde(rename = "jobstatus")]
+    pub job_status: Option<u8>,
 }
 
 impl Address {

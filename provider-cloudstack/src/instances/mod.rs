@@ -29,11 +29,8 @@ impl Instances for Machines {
         let since = match (Reference::parse(&node.spec.provider_id), freshness) {
             (Reference::Foreign, _) => return Ok(Presence::NotOurs),
             (Reference::Id(id), Freshness::Direct) if is_uuid(id) => {
-                return self
-                    .api
-                    .get(id, &[inventory::DETAILS])
-                    .await?
-                    .map_or(Ok(Presence::Gone), |vm| self.presence(&vm));
+                let vm = self.api.get(&id.to_ascii_lowercase(), &[inventory::DETAILS]).await?;
+                return vm.map_or(Ok(Presence::Gone), |vm| self.presence(&vm));
             }
             (_, Freshness::Direct) => Instant::now(),
             (_, Freshness::Since(since)) => since,

@@ -1,10 +1,12 @@
 //! Finds a Service's public address: by its rules, its request, its tag, its status, or the note
 //! that was written before it was acquired. A new one is acquired only when all of them fail.
 
+use std::net::Ipv4Addr;
+
 use ccm_core::{Error, Result, Service};
 use k8s_openapi::jiff::Timestamp;
 
-use super::annotations::ACQUIRING_SINCE;
+use super::annotations::{ACQUIRED, ACQUIRING_SINCE};
 use super::desired::Desired;
 use super::memory::Recall;
 use super::names::{BaseName, OWNER_TAG};
@@ -60,6 +62,7 @@ impl<'a> Search<'a> {
             return self.held(self.observer.api.require(&rule.address).await?, desired).await;
         }
         if let Some(ip) = &desired.requested {
+            self.note_suspects().await?;
             return match self.by_ip(ip).await? {
                 Some(address) if address.allocated.is_some() => self.held(address, desired).await,
                 Some(_) => Ok(Target::Missing(Wish::Requested(ip.clone()))),
@@ -112,14 +115,9 @@ impl<'a> Search<'a> {
             addresses.extend(self.former().await?);
         }
         if addresses.is_empty() && self.asked_at().is_some() {
-            match self.service.spec.load_balancer_ip.as_str() {
-                ip if ip.parse::<std::net::Ipv4Addr>().is_ok() => {
-                    addresses.extend(self.by_ip(ip).await?)
-                }
-                _ => {
-                    self.suspects =
-                        self.lost(&[]).await?.into_iter().map(|(_, site)| site.address.ip).collect()
-                }
+            self.note_suspects().await?;
+            if let Ok(ip) = self.service.spec.load_balancer_ip.parse::<Ipv4Addr>() {
+                addresses.extend(self.by_ip(&ip.to_string()).await?);
             }
         }
         addresses.retain(|address| address.allocated.is_some() && address.state != "Releasing");
@@ -227,6 +225,15 @@ impl<'a> Search<'a> {
             (*fit, site.address.tags.is_empty(), distance(&site.address))
         });
         Ok(found)
+    }
+
+    /// A request for one particular address leaves no doubt about what it acquired.
+    async fn note_suspects(&mut self) -> Result<()> {
+        if ACQUIRED.get(&self.service.metadata).is_none() {
+            self.suspects =
+                self.lost(&[]).await?.into_iter().map(|(_, site)| site.address.ip).collect();
+        }
+        Ok(())
     }
 
     async fn by_ip(&self, ip: &str) -> Result<Option<Address>> {

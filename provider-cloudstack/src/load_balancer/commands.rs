@@ -21,6 +21,10 @@ impl Commands<'_> {
         &self.balancers.observer.api
     }
 
+    fn remember_acquired(&self, id: Option<&str>) {
+        self.balancers.memories.of(self.service, |memory| memory.acquired = id.map(str::to_owned));
+    }
+
     pub async fn progress(&self, job: &str) -> Result<Progress> {
         self.api().progress(job).await
     }
@@ -42,31 +46,22 @@ impl Commands<'_> {
     pub async fn job_failed(&self, step: &Step, error: Error) -> Result<()> {
         if let Step::Acquire { .. } = step {
             // The server has put the address back in the pool, where anyone may take it.
-            self.balancers.memories.of(self.service, |memory| memory.acquired = None);
+            self.remember_acquired(None);
         }
         self.judge(step, error).await
     }
 
     async fn send(&self, step: &Step, address: &Held, new_rule: &str) -> Result<Queued> {
         let api = self.api();
-        let change_members = async |command, rule: &RuleRef, ids: Vec<&str>| {
-            api.submit(
-                command,
-                &[
-                    ("id", rule.id.as_deref().unwrap_or(new_rule)),
-                    ("virtualmachineids", &ids.join(",")),
-                ],
-            )
-            .await
+        let on_rule = async |command, rule: &RuleRef, vms: Vec<&str>| {
+            let id = rule.id.as_deref().unwrap_or(new_rule);
+            api.submit(command, &[("id", id), ("virtualmachineids", &vms.join(","))]).await
         };
         match step {
             Step::Acquire { wish, network } => associate(api, network, wish.ip()).await,
             Step::Tag { address, value } => {
-                api.submit(
-                    "createTags",
-                    &[&owner_tag(address)[..], &[("tags[0].value", value)]].concat(),
-                )
-                .await
+                let tag = [&owner_tag(address)[..], &[("tags[0].value", value)]].concat();
+                api.submit("createTags", &tag).await
             }
             Step::Untag(address) => api.submit("deleteTags", &owner_tag(address)).await,
             Step::Release(address) => self.release(address).await,
@@ -81,20 +76,12 @@ impl Commands<'_> {
                 api.submit("deleteLoadBalancerRule", &[("id", id)]).await
             }
             Step::Assign(rule, vms) => {
-                change_members(
-                    "assignToLoadBalancerRule",
-                    rule,
-                    vms.iter().map(|vm| vm.id.as_str()).collect(),
-                )
-                .await
+                let ids = vms.iter().map(|vm| vm.id.as_str()).collect();
+                on_rule("assignToLoadBalancerRule", rule, ids).await
             }
-            Step::Remove(rule, vms) => {
-                change_members(
-                    "removeFromLoadBalancerRule",
-                    rule,
-                    vms.iter().map(|vm| vm.id.as_str()).collect(),
-                )
-                .await
+            Step::Remove(rule, members) => {
+                let ids = members.iter().map(|member| member.id.as_str()).collect();
+                on_rule("removeFromLoadBalancerRule", rule, ids).await
             }
             Step::OpenFirewall { transport, port, sources } => {
                 let (port, cidrs) = (port.to_string(), sources.to_string());
@@ -124,19 +111,17 @@ impl Commands<'_> {
     /// Releasing takes every rule on the address with it, and the plan may be minutes old.
     async fn release(&self, held: &Held) -> Result<Queued> {
         let address: Address = self.api().require(&held.id).await?;
+        // It may be our own release from before a crash. A second one could hit the next owner.
+        if address.job_status == Some(0) {
+            return Err(Error::conflict("a job on it is still running"));
+        }
         let is_anothers =
             address.tag(OWNER_TAG).is_some_and(|tag| tag != BaseName::of(self.service).as_str());
-        if is_anothers
-            || !self
-                .balancers
-                .observer
-                .site(self.service, address, &[], Depth::WithNeighbours)
-                .await?
-                .is_idle()
-        {
+        let site = self.balancers.observer.site(self.service, address, &[], Depth::WithNeighbours);
+        if is_anothers || !site.await?.is_idle() {
             return Err(Error::conflict("it has come into use"));
         }
-        self.balancers.memories.of(self.service, |memory| memory.acquired = None);
+        self.remember_acquired(None);
         self.api().submit("disassociateIpAddress", &[("id", &held.id)]).await
     }
 
@@ -196,10 +181,7 @@ impl Commands<'_> {
             answer = associate(self.api(), network, None).await;
         }
         match &answer {
-            Ok(queued) => self
-                .balancers
-                .memories
-                .of(self.service, |memory| memory.acquired = Some(queued.id.clone())),
+            Ok(queued) => self.remember_acquired(Some(&queued.id)),
             Err(error) if api::is_refusal(error) => {
                 intent.iter_mut().for_each(|(_, value)| *value = None);
                 handle.annotate(&intent).await?;

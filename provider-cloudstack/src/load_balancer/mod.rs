@@ -162,10 +162,7 @@ impl Balancers {
     /// A VM's id and network hardly ever change, so only a Node without a VM is worth a new listing.
     async fn members(&self, request: &Request<'_>) -> Result<Members> {
         let listed = async |since| {
-            Ok::<_, ccm_core::Error>(Members::of(
-                request.members,
-                &*self.inventory.since(since).await?,
-            ))
+            self.inventory.since(since).await.map(|vms| Members::of(request.members, &vms))
         };
         let members = listed(self.observer.ago(COMPLETE_LISTING_AGE)).await?;
         let is_usable = members.network().is_ok();

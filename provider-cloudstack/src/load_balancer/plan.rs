@@ -197,8 +197,9 @@ pub fn removal(
     acl_items: &[AclItem],
 ) -> (Script, Vec<Notice>) {
     let base = BaseName::of(service);
-    let (mut first, mut last, mut warnings) = (Vec::new(), Vec::new(), Vec::new());
-    let mut lanes = openings::obsolete_acl_items(acl_items, &base, &Default::default());
+    // Only a rule shows which tier's ACL list to look in, so the items go before the rules.
+    let mut first = openings::obsolete_acl_items(acl_items, &base, &Default::default());
+    let (mut lanes, mut last, mut warnings) = (Vec::new(), Vec::new(), Vec::new());
     for (site, ownership) in sites {
         let (address, tag) = (&site.address, site.address.tag(OWNER_TAG));
         let mut own: Vec<_> = site.rules.iter().map(|rule| retire(site, rule)).collect();

@@ -84,6 +84,7 @@ async fn an_endless_listing_or_answer_is_refused_by_name() -> Result<()> {
     .await?;
     assert_says(world.provider.list().await.err().context("it worked")?, &["limit of 1000 pages"]);
     assert_eq!(world.traffic().total(), 1);
+    later().await;
     world.traffic().fail("*", 1, Fault::Endless);
     assert_says(world.provider.list().await.err().context("it worked")?, &["size limit of 32 MiB"]);
     Ok(())

@@ -85,19 +85,26 @@ async fn two_lost_addresses_go_to_two_services_and_a_reserved_one_to_none() -> R
 
 #[tokio::test(start_paused = true)]
 async fn a_lost_address_that_is_not_reused_is_named_and_kept() -> Result<()> {
-    let (world, mut deleted, mut skewed) = (World::new().await?, plain(), service(2, json!({})));
-    let ip = lose_an_address(&world, &mut deleted).await?;
-    assert_says(world.remove(&mut deleted).await?, &["PublicAddressUnproven", &ip]);
-
-    let ip = lose_an_address(&world, &mut skewed).await?;
-    let behind = k8s_openapi::jiff::SignedDuration::from_mins(5);
-    world
-        .cloud()
-        .addresses
-        .values_mut()
-        .for_each(|address| address.allocated = address.allocated.map(|at| at - behind));
-    assert_says(warnings(&world.ensure(&mut skewed).await), &["PublicAddressUnproven", &ip]);
-    assert_eq!(world.acquired().len(), 3);
+    for case in ["deleted", "pinned elsewhere", "clocks differ"] {
+        let (world, mut web) = (World::new().await?, plain());
+        let ip = lose_an_address(&world, &mut web).await?;
+        let behind = k8s_openapi::jiff::SignedDuration::from_mins(5);
+        let report = match case {
+            "deleted" => world.provider.delete(&mut web).await,
+            "pinned elsewhere" => {
+                web.spec.load_balancer_ip = "198.18.0.200".into();
+                world.ensure(&mut web).await
+            }
+            _ => {
+                for address in world.cloud().addresses.values_mut() {
+                    address.allocated = address.allocated.map(|at| at - behind);
+                }
+                world.ensure(&mut web).await
+            }
+        };
+        assert_says(warnings(&report), &["PublicAddressUnproven", &ip]);
+        assert!(report.outcome.is_ok() && world.acquired().contains(&ip), "{case}");
+    }
     Ok(())
 }
 
@@ -116,6 +123,20 @@ async fn a_failed_job_or_poll_acquires_no_second_address() -> Result<()> {
     assert_eq!(vec![world.serve(&mut web).await?], world.acquired());
     assert_eq!(world.remove(&mut web).await?, "");
     assert_eq!(world.acquired(), NOTHING);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_release_that_is_still_queued_is_not_sent_again() -> Result<()> {
+    let (mut world, mut web) = (World::new().await?, plain());
+    world.serve(&mut web).await?;
+    world.cloud().rules.clear();
+    world.cloud().firewall.clear();
+    world.cloud().settings.job_time = std::time::Duration::from_secs(3600);
+    world.provider.delete_once(&mut web).await.outcome?;
+    world.restart().await?;
+    assert_says(world.remove(&mut web).await.unwrap_err(), &["still running"]);
+    assert_eq!(world.traffic().count("disassociateIpAddress"), 1);
     Ok(())
 }
 

@@ -73,11 +73,13 @@ async fn a_name_never_proves_absence_nor_matches_in_part() -> Result<()> {
         assert_eq!(world.provider.lookup_directly(&node("web-1", id)).await?, Presence::Unlisted);
     }
     let twin = world.cloud().add_vm("W1");
+    later().await;
     assert_says(
         world.provider.lookup(&node("w1", "")).await.err().context("it worked")?,
         &["2 VMs are named", "--provider-id"],
     );
     world.cloud().vms.entry(twin).and_modify(|vm| vm.state = "Destroyed".into());
+    later().await;
     assert_eq!(found(world.provider.lookup(&node("w1", "")).await?)?.name, "w1");
     Ok(())
 }
@@ -116,6 +118,6 @@ async fn a_vm_is_gone_only_when_the_server_says_so() -> Result<()> {
     assert_eq!(provider.lookup_directly(&never_known).await?, Presence::Gone);
 
     world.restart_with("project-id = 00000000-0000-4000-8000-000000000000").await?;
-    assert!(world.provider.lookup_directly(&never_known).await.is_err());
+    assert!(world.provider.lookup_directly(&world.nodes[0]).await.is_err());
     Ok(())
 }

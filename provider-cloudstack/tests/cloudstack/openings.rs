@@ -127,7 +127,7 @@ async fn an_unknown_version_holds_up_only_what_depends_on_it() -> Result<()> {
     annotate(&mut web, CIDRS, "10.0.0.0/8");
     assert_says(world.refusal(&mut web).await?, &["listCapabilities", "not a CloudStack version"]);
     world.cloud().settings.version = "4.22.1.0-SNAPSHOT".into();
-    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    later().await;
     world.serve(&mut web).await?;
     assert_eq!(world.rules()[0].cidrs, ["10.0.0.0/8"]);
     Ok(())

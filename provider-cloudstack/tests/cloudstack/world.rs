@@ -23,6 +23,9 @@ pub const ACQUIRED: &str =
 pub const EVERYONE: &str = "0.0.0.0/0";
 pub const NOTHING: [&str; 0] = [];
 
+/// The world speaks plain HTTP, and loading the CA roots would be most of a test's work.
+const NO_ROOTS: &str = "ssl-no-verify\n";
+
 pub struct World {
     pub simulator: CloudStack,
     pub provider: Harness,
@@ -41,7 +44,7 @@ impl World {
         simulator.state().settings.admin = false;
         simulator.state().settings.in_project = true;
         prepare(&mut simulator.state());
-        let provider = connect(&simulator.config()).await?;
+        let provider = connect(&(simulator.config() + NO_ROOTS)).await?;
         let mut world = Self { simulator, provider, nodes: Vec::new(), _clock: fast_clock() };
         world.join("w1");
         world.join("w2");
@@ -50,7 +53,7 @@ impl World {
 
     /// Connects a provider that remembers nothing, with more lines of config.
     pub async fn restart_with(&mut self, lines: &str) -> Result<()> {
-        self.provider = connect(&(self.simulator.config() + lines)).await?;
+        self.provider = connect(&(self.simulator.config() + NO_ROOTS + lines)).await?;
         Ok(())
     }
 
@@ -175,6 +178,11 @@ pub fn fast_clock() -> JoinSet<()> {
             tokio::time::advance(Duration::from_millis(20)).await;
         }
     }])
+}
+
+/// Lets the clock move on, so that the last listing no longer counts as one made now.
+pub async fn later() {
+    tokio::time::sleep(Duration::from_secs(1)).await;
 }
 
 pub fn node(name: &str, provider_id: &str) -> Arc<Node> {

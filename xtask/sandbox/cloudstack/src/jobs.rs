@@ -16,6 +16,8 @@ struct Queued {
     due: Instant,
     /// The record that the command wrote before it answered, which a failure takes back.
     created: Option<String>,
+    /// The entity in the parameter `id`.
+    subject: Option<String>,
     effect: Effect,
 }
 
@@ -42,14 +44,16 @@ impl Cloud {
             command: call.command().into(),
             due,
             created,
+            subject: call.get("id").map(str::to_owned),
             effect: Box::new(effect),
         });
         Ok(answer)
     }
 
-    /// How many jobs have not finished.
-    pub fn running_jobs(&self) -> usize {
-        self.jobs.queue.len()
+    /// The id of an unfinished job on this entity.
+    pub(crate) fn job_on(&self, entity: &str) -> Option<&str> {
+        let job = self.jobs.queue.iter().find(|job| job.subject.as_deref() == Some(entity))?;
+        Some(&job.id)
     }
 
     pub(crate) fn finish_due_jobs(&mut self) {

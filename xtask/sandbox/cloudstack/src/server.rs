@@ -171,6 +171,16 @@ mod tests {
     }
 
     #[test]
+    fn a_throttled_account_is_told_how_long_to_wait() {
+        let mut cloud = Cloud::default();
+        cloud.settings.throttle = Some(0);
+        assert_eq!(send(&mut cloud, "listCapabilities").0, 200, "a root admin is exempt");
+        cloud.settings.admin = false;
+        let (status, body) = send(&mut cloud, "listCapabilities");
+        assert!(status == 429 && body["errortext"].to_string().contains("retry after ["), "{body}");
+    }
+
+    #[test]
     fn listings_are_cut_silently_at_the_page_size() {
         let mut cloud = Cloud::default();
         cloud.settings.page_size = 2;

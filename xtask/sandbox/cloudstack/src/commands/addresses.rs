@@ -39,7 +39,13 @@ pub fn list(cloud: &mut Cloud, call: &Call) -> Answer {
                 .iter()
                 .all(|(key, value)| value.is_some() && address.tags.get(key) == value.as_ref())
     });
-    call.page(cloud, "publicipaddress", found, |(id, address)| render(id, address))
+    call.page(cloud, "publicipaddress", found, |(id, address)| {
+        let mut listed = render(id, address);
+        if let Some(job) = cloud.job_on(id) {
+            (listed["jobid"], listed["jobstatus"]) = (job.into(), 0.into());
+        }
+        listed
+    })
 }
 
 pub fn associate(cloud: &mut Cloud, call: &Call) -> Answer {
