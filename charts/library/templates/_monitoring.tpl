@@ -62,13 +62,13 @@ spec:
           annotations:
             summary: Over a quarter of the calls to the cloud fail. The check command names the cause.
         - alert: CloudControllerReconcilesFail
-          expr: sum by (controller) (rate(ccm_reconcile_total{ {{- $ours }},result="error"}[15m])) > 0
+          expr: sum by (controller) (rate(ccm_reconcile_total{ {{- $ours }},result!~"ok|waiting"}[15m])) > 0
           for: 30m
           labels: { severity: warning }
           annotations:
             summary: A Node or Service keeps failing. Its Warning events say why.
         - alert: CloudControllerConfigRefused
-          expr: sum(increase(ccm_config_reloads_total{ {{- $ours }},result!="success"}[1h])) > 0
+          expr: sum(increase(ccm_config_reloads_total{ {{- $ours }},result!="applied"}[1h])) > 0
           labels: { severity: warning }
           annotations:
             summary: A changed cloud-config was refused and the last good one is in use. The log says why.
