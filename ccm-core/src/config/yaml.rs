@@ -91,7 +91,7 @@ fn cause(error: &DeserializeError) -> String {
         | E::SerdeInvalidValue { expected, .. }
         | E::SerdeInvalidLength { expected, .. } => format!("expected {expected}"),
         E::Unexpected { expected: "mapping start", .. } => {
-            "expected `key: value` lines, with a space after each colon".to_owned()
+            "expected `key: value` lines, with a plain space after each colon".to_owned()
         }
         E::Unexpected { expected: "sequence start", .. } => "expected a list".to_owned(),
         E::Unexpected { expected, .. } => format!("expected {expected}"),

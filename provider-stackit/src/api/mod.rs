@@ -177,7 +177,7 @@ impl Client {
                 operation.permission
             )),
             404 => error.remedy(format!("{scope}, and global.apiEndpoints.{}", self.setting)),
-            // To a create, the API says 429 when the quota is used up. A gateway may still throttle.
+            // To a create, the API's 429 means a full quota. A gateway's still means throttling.
             429 => match (answer.header("retry-after"), explanation(answer)) {
                 (None, Some(_)) => error.with_kind(ErrorKind::Invalid).remedy(nlb::QUOTA_REMEDY),
                 (seconds, _) => {

@@ -86,7 +86,7 @@ impl Nlb {
                 .call::<Page>(&LIST, "load-balancers?pageSize=1", Body::default())
                 .await
             {
-                // The Go controller needs no right to list, and a refusal shows that the path exists.
+                // The Go controller needs no right to list. A refusal shows that the path exists.
                 Err(error) if error.status() != Some(403) => return Err(error),
                 _ => self.is_confirmed.store(true, Ordering::Relaxed),
             }

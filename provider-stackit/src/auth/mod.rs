@@ -17,6 +17,8 @@ use tokio::time::Instant;
 use crate::api::transport::{Transport, explanation, refusal};
 
 const OPERATION: &str = "GetAccessToken";
+/// Shorter than that of other calls, since all of them wait for this one.
+const DEADLINE: Duration = Duration::from_secs(10);
 /// A token is renewed this long before it expires, or halfway if it is short-lived.
 const RENEWAL_MARGIN: Duration = Duration::from_secs(60);
 const LONGEST_USE: Duration = Duration::from_secs(24 * 3600);
@@ -140,11 +142,11 @@ impl Authenticator {
         }
         let (form, http) = ([grant, &[assertion]].concat(), self.transport.http());
         let prepare = |request: reqwest::RequestBuilder| {
-            http.read(OPERATION, request.form(&form)).with_limit(1 << 20)
+            http.read(OPERATION, request.form(&form)).with_limit(1 << 20).with_deadline(DEADLINE)
         };
         let answer = self.transport.send(OPERATION, &Method::POST, url, prepare).await?;
         if answer.status != 200 {
-            // Made anew without the status, so that no caller takes it for an answer of its own API.
+            // Made anew without the status, which a caller would take for its own API's.
             let kind = if answer.status < 500 && explanation(&answer).is_some() {
                 ErrorKind::Denied
             } else {

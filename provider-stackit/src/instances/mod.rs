@@ -247,7 +247,8 @@ mod tests {
         /// F5, and cloud-provider-stackit#1307. Two of the networks share a name.
         #[test]
         fn the_order_of_the_answer_plays_no_part(
-            nics in Just(vec![("b", "10.0.0.3"), ("a", "10.0.0.2"), ("b", "10.0.0.1")]).prop_shuffle(),
+            nics in Just(vec![("b", "10.0.0.3"), ("a", "10.0.0.2"), ("b", "10.0.0.1")])
+                .prop_shuffle(),
         ) {
             let expected = ["10.0.0.1", "10.0.0.2", "10.0.0.3", "w1"];
             prop_assert_eq!(texts(&server(&nics), Some("b")), expected);

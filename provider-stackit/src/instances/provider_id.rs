@@ -71,7 +71,8 @@ mod tests {
     proptest! {
         #![proptest_config(crate::fixtures::seeded())]
         #[test]
-        fn yields_nothing_but_a_uuid(text in format!("(stackit://|openstack://|/|eu01|{ID}|\\PC){{0,5}}").leak() as &str) {
+        fn yields_nothing_but_a_uuid(text in "(stackit://|openstack://|/|eu01|ID|\\PC){0,5}") {
+            let text = text.replace("ID", ID);
             if let Ok(Some(id)) = parse(&text, "eu01") {
                 prop_assert_eq!(id, ID);
             }

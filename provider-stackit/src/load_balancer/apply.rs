@@ -1,4 +1,4 @@
-//! Carries out a change. It may be cut off after any write; the next plan starts from what it finds.
+//! Carries out a change. It may be cut off after any write: the next plan resumes from there.
 
 use std::time::Duration;
 

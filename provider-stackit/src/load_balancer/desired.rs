@@ -241,7 +241,7 @@ impl<'a> Reader<'a> {
         ports.iter().take(MAX_PORTS).map(serve).unzip()
     }
 
-    /// The field, else yawol's annotation, which live load balancers enforce, else the standard one.
+    /// yawol's annotation beats the standard one, since live load balancers enforce it.
     fn source_ranges(&mut self) -> Result<Vec<String>> {
         let yawol = annotation::YAWOL_SOURCE_RANGES;
         let text = yawol.get(self.meta()).filter(|text| !text.trim().is_empty());

@@ -285,8 +285,10 @@ mod tests {
         let sets = || prop::collection::btree_set(1..4u8, 0..3);
         (ports, sets(), sets(), any::<[bool; 4]>()).prop_map(|(ports, ranges, nodes, switches)| {
             let port = |&(port, udp): &(u16, bool)| {
-                json!({"port": port, "nodePort": 30000 + port, "protocol": if udp { "UDP" } else { "TCP" }})
+                let protocol = if udp { "UDP" } else { "TCP" };
+                json!({"port": port, "nodePort": 30000 + port, "protocol": protocol})
             };
+            let ranges = Value::from_iter(ranges.iter().map(|it| format!("10.{it}.0.0/16")));
             let service = json!({
                 "metadata": {"annotations": {
                     "lb.stackit.cloud/tcp-proxy-protocol": switches[0].to_string(),
@@ -299,12 +301,13 @@ mod tests {
                     "externalTrafficPolicy": "Local",
                     "healthCheckNodePort": 31000,
                     "ports": Value::from_iter(ports.iter().map(port)),
-                    "loadBalancerSourceRanges": Value::from_iter(ranges.iter().map(|it| format!("10.{it}.0.0/16"))),
+                    "loadBalancerSourceRanges": ranges,
                 },
             });
             let service = ccm_core::testing::service(service);
             let mut balancer = Desired::new(&service, &config()).unwrap().balancer;
-            let target = |&i: &u8| Target { display_name: format!("w{i}"), ip: [10, 0, 0, i].into() };
+            let target =
+                |&i: &u8| Target { display_name: format!("w{i}"), ip: [10, 0, 0, i].into() };
             set_targets(&mut balancer, &Arc::new(nodes.iter().map(target).collect()));
             balancer
         })
@@ -331,13 +334,18 @@ mod tests {
         fn no_answer_panics(
             wanted in balancers(),
             place in any::<prop::sample::Index>(),
-            junk in prop_oneof![Just(json!(null)), Just(json!({})), Just(json!([])), any::<i64>().prop_map(Value::from), "\\PC{0,9}".prop_map(Value::from)],
+            junk in prop_oneof![
+                prop::sample::select(vec![json!(null), json!({}), json!([])]),
+                any::<i64>().prop_map(Value::from),
+                "\\PC{0,9}".prop_map(Value::from),
+            ],
         ) {
             let mut answer = json!(wanted);
             let places = [
-                "/name", "/networks", "/networks/0/role", "/options", "/listeners/0", "/listeners/0/port",
-                "/options/accessControl/allowedSourceRanges/0", "/targetPools", "/targetPools/0/targets",
-                "/targetPools/0/activeHealthCheck", "/targetPools/0/activeHealthCheck/altPort",
+                "/name", "/networks", "/networks/0/role", "/options", "/listeners/0",
+                "/listeners/0/port", "/options/accessControl/allowedSourceRanges/0",
+                "/targetPools", "/targetPools/0/targets", "/targetPools/0/activeHealthCheck",
+                "/targetPools/0/activeHealthCheck/altPort",
             ];
             if let Some(field) = answer.pointer_mut(places[place.index(places.len())]) {
                 *field = junk;

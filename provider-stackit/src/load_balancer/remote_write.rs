@@ -88,7 +88,8 @@ pub(super) fn plan(
         return LoginPlan { store: None, metrics, discard: references.collect() };
     };
     let kept = attached.or(ours.first());
-    // The Go controller records nothing, but stores the login at every sync: what it attached is current.
+    // The Go controller records nothing, but it stores the login at every sync, so what it has
+    // attached is current.
     let is_current = recorded.map_or(attached.is_some(), |digest| digest == wanted.digest);
     let store = match kept {
         None => Some(Store::Create),

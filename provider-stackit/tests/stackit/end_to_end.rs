@@ -83,9 +83,15 @@ async fn takes_over_without_a_write_and_follows_the_nodes_even_when_invalid() ->
     let status = json!({"status": {"loadBalancer": {"ingress": ingress}}});
     cluster.patch("/api/v1/namespaces/default/services/web/status", &status).await?;
 
-    let flags = ["--controllers=service-lb-controller", "--concurrent-service-syncs=3"];
+    let flags = [
+        "--controllers=service-lb-controller",
+        "--concurrent-service-syncs=3",
+        "--authorization-always-allow-paths=/metrics",
+    ];
     let mut invocation = stage.invocation(Access::Valid);
-    invocation.args.retain(|flag| !flag.starts_with("--controllers"));
+    invocation
+        .args
+        .retain(|flag| !flag.starts_with("--controllers") && !flag.starts_with("--authorization"));
     let invocation = invocation.args(&flags);
     let mut plan = invocation.clone();
     plan.args.insert(0, "plan".to_owned());

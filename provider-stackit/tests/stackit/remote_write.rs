@@ -143,6 +143,23 @@ async fn a_broken_load_balancer_is_deleted_before_its_credential() -> Result<()>
 }
 
 #[tokio::test]
+async fn a_credential_that_someone_deleted_first_holds_up_nothing() -> Result<()> {
+    for quirks in [&[][..], &[Quirk::DeletingMissingCredentialIsNotFound]] {
+        let rig = std::sync::Arc::new(Rig::with(quirks).await?);
+        let (reference, other_client) = (existing(&rig, NAME, USER.1, json!({}))?, rig.clone());
+        rig.traffic().around_writes(move |_, _| {
+            other_client.cloud.lose_credential(&reference);
+            None
+        });
+        let outcome = rig.connect().await?.delete(&mut web(json!({}))).await.outcome;
+        rig.traffic().heal();
+        assert_eq!(outcome?, Outcome::Removed);
+        assert_eq!(rig.writes(), [UPDATE, "DeleteCredentials", "DeleteLoadBalancer"]);
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn someone_elses_credential_is_never_changed_or_deleted() -> Result<()> {
     let (rig, mut service) = (Rig::new().await?, web(json!({})));
     existing(&rig, "by-hand", "me", json!({}))?;
@@ -190,6 +207,6 @@ async fn a_life_cycle_that_is_cut_off_at_any_write_leaks_nothing() -> Result<()>
         );
         anyhow::Ok(())
     };
-    // A credential whose creation was never confirmed costs a sixth write, to be sure of its password.
+    // A credential whose creation was never confirmed is written once more.
     tokio::try_join!(life_cycle(Moment::Before, 5), life_cycle(Moment::After, 6)).map(drop)
 }

@@ -89,7 +89,10 @@ impl Rig {
 pub fn web(patch: Value) -> Service {
     let service = json!({
         "metadata": {"namespace": "default", "name": "web", "uid": UID},
-        "spec": {"type": "LoadBalancer", "ports": [{"name": "http", "port": 80, "nodePort": 30080}]},
+        "spec": {
+            "type": "LoadBalancer",
+            "ports": [{"name": "http", "port": 80, "nodePort": 30080}],
+        },
     });
     testing::service(merged(service, patch))
 }

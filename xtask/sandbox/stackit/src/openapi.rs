@@ -109,8 +109,9 @@ mod tests {
     fn finds_each_kind_of_violation() {
         let thing = json!({"$ref": "#/components/schemas/Thing"});
         let message = json!({"content": {"application/json": {"schema": thing}}});
+        let put = json!({"requestBody": message, "responses": {"200": message}});
         let document = json!({
-            "paths": {"/things/{id}": {"put": {"requestBody": message, "responses": {"200": message}}}},
+            "paths": {"/things/{id}": {"put": put}},
             "components": {"schemas": {"Thing": {"properties": {"port": {"maximum": 65535}}}}},
         });
         let documents = Documents::new([document.clone(), document]);

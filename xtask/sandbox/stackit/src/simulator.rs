@@ -15,13 +15,13 @@ use crate::{NETWORK, Nic, PROJECT, RsaKey, STATIC_TOKEN, Server, Stackit, balanc
 /// Another cluster's load balancer, for a Service that has the same name as one of ours.
 const FOREIGN: &str = "k8s-svc-f04e1900-0000-4000-8000-000000000001-web";
 
-/// The flags of the Go controller's Deployment. It runs only the service controller; the node
-/// controllers are added so that they are tested too.
+/// The flags of the Go controller's Deployment. Added are the node controllers, which it leaves
+/// off, and open probes; its three workers are left out, so that a benchmark gets the default.
 const FLAGS: [&str; 8] = [
     "--cloud-provider=stackit",
     "--webhook-secure-port=0",
     "--controllers=service-lb-controller,cloud-node-controller,cloud-node-lifecycle-controller",
-    "--authorization-always-allow-paths=/metrics",
+    "--authorization-always-allow-paths=/metrics,/healthz,/readyz",
     "--leader-elect=true",
     "--leader-elect-resource-name=stackit-cloud-controller-manager",
     "--cluster-name=kubernetes",
