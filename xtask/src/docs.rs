@@ -6,7 +6,6 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
-use crate::cargo::{self, Profile};
 use crate::chart::Values;
 use crate::provider::Provider;
 
@@ -59,16 +58,23 @@ fn chart_files(provider: &str) -> Result<[Generated; 3]> {
 
 /// Each binary describes its own flags, annotations and metrics, and any of them what all share.
 fn option_pages() -> Result<Vec<Generated>> {
+    let built = crate::cargo().args(["build", "--quiet", "--workspace", "--bins"]).status()?;
+    ensure!(built.success(), "the build failed");
     let reference = |provider: Provider, flags: &[&str]| {
-        let binary = cargo::build(&provider.binary_name(), Profile::Debug)?;
+        let binary = crate::target_dir().join("debug").join(provider.binary_name());
         let output = Command::new(binary).arg("reference").args(flags).output()?;
         ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        Ok(page(&String::from_utf8(output.stdout)?))
+        Ok(String::from_utf8(output.stdout)?)
     };
-    let mut pages =
-        vec![("docs/options.md".to_owned(), reference(Provider::Darvaza, &["--common"])?)];
-    for provider in Provider::value_variants() {
-        pages.push((format!("docs/{}/options.md", provider.name()), reference(*provider, &[])?));
+    let common = reference(Provider::Darvaza, &["--common"])?;
+    let common = page(&format!("# Options of every provider\n\n{common}"));
+    let mut pages = vec![("docs/options.md".to_owned(), common)];
+    for &provider in Provider::value_variants() {
+        let (binary, own) = (provider.binary_name(), reference(provider, &[])?);
+        let text = format!(
+            "# Options of `{binary}`\n\nThese add to [the options of every provider](../options.md).\n\n{own}"
+        );
+        pages.push((format!("docs/{}/options.md", provider.name()), page(&text)));
     }
     Ok(pages)
 }

@@ -9,7 +9,7 @@ use super::binary::{self, Binary};
 use super::oci::{Contents, File};
 use crate::provider::Provider;
 
-/// Where the Go controller's image keeps its program. Manifests in use name these paths.
+/// The Go controller's path, for manifests that name it as their `command`.
 pub fn go_command(provider: Provider) -> &'static str {
     match provider {
         Provider::Cloudstack => "/app/cloudstack-ccm",
