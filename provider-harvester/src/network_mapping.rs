@@ -63,7 +63,8 @@ impl ConfigMap {
         let mut mapping: BTreeMap<String, String> = match self.value() {
             "" => BTreeMap::new(),
             text => serde_json::from_str(text).map_err(|cause| {
-                Error::invalid(format!("{KEY} in the ConfigMap {NAMESPACE}/{NAME} is not a JSON object of names: {cause}"))
+                Error::invalid(format!("{KEY} is not a JSON object of names: {cause}"))
+                    .context(format!("ConfigMap {NAMESPACE}/{NAME}"))
                     .remedy("correct it, or delete the ConfigMap")
             })?,
         };

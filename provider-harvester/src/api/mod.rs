@@ -114,14 +114,54 @@ impl Host {
         let error = error.context(format!("Harvester at {}", self.kube.server()));
         match error.status() {
             Some(403) => error.remedy(format!(
-                "check that {} in the cloud-config's context is the VMs' namespace, and that its user \
-                 has the role harvesterhci.io:cloudprovider there",
+                "check that {} in the cloud-config's context is the VMs' namespace, and that \
+                 its user has the role harvesterhci.io:cloudprovider there",
                 self.namespace()
             )),
-            Some(404) => error.remedy("check that the cloud-config is the kubeconfig of the Harvester cluster"),
+            Some(404) => error.remedy("check that the cloud-config is for Harvester"),
             // Harvester's webhook refuses with 500, although trying again will not help.
-            Some(500) if error.to_string().contains("denied the request") => error.with_kind(ErrorKind::Invalid),
+            Some(500) if error.to_string().contains("denied the request") => {
+                error.with_kind(ErrorKind::Invalid)
+            }
             _ => error,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::extract::Query;
+    use axum::{Json, Router};
+    use ccm_core::testing::Harness;
+    use sandbox::{Operation, Scratch, Traffic};
+    use serde_json::json;
+
+    use super::*;
+
+    /// Lists from a server with one VM on each page, whose `last` page has no successor.
+    async fn list_pages(last: usize) -> anyhow::Result<HashMap<String, String>> {
+        let page = async move |Query(query): Query<HashMap<String, String>>| {
+            let number = query["continue"].trim_end_matches("&+=").parse().unwrap_or(1);
+            let next = if number == last { String::new() } else { format!("{}&+=", number + 1) };
+            let vm =
+                json!({"metadata": {"name": format!("vm-{number}"), "uid": number.to_string()}});
+            Json(json!({"metadata": {"continue": next}, "items": [vm]}))
+        };
+        let routes = Router::new().fallback(page);
+        let server = Traffic::default().serve_tls(routes, |_, _| Operation::list("list")).await?;
+        let (dir, ca) = (Scratch::new()?, server.ca_pem().unwrap());
+        let config =
+            dir.write("config", sandbox::kubeconfig(&server.url(), ca, "token", "tenant"))?;
+        let flags = [format!("--cloud-config={}", config.display())];
+        let harness = Harness::connect(&crate::Harvester, &flags, &[]).await?;
+        Ok(Host::new(harness.setup().kube_from_cloud_config().await?).fetch_vm_names().await?)
+    }
+
+    #[tokio::test]
+    async fn a_listing_follows_its_pages_up_to_the_limit() {
+        let names = list_pages(3).await.unwrap();
+        assert_eq!((names.len(), &*names["3"]), (3, "vm-3"));
+        let error = list_pages(usize::MAX).await.unwrap_err().to_string();
+        assert!(error.contains("limit of 200 pages"), "{error}");
     }
 }

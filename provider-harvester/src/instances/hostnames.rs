@@ -53,13 +53,15 @@ impl Hostnames {
         // Held across the calls, so that Nodes which join together share one round of them.
         let mut attempts = self.0.lock().await;
         let known = finding(&attempts, node, candidates);
-        if !known.vms.is_empty() {
+        if known.vms.len() == 1 {
             return known;
         }
         *attempts =
             candidates.iter().filter_map(|vmi| attempts.remove_entry(&vmi.meta.uid)).collect();
         let is_due = |vmi: &&Arc<Vmi>| match attempts.get(&vmi.meta.uid) {
             None => true,
+            // Someone may have mended the clash since.
+            Some(Attempt { vm, at, .. }) if known.vms.contains(vm) => at.elapsed() >= PAUSE,
             Some(Attempt { hostname: Some(_), at, .. }) => *at < since,
             Some(Attempt { at, vmi_version, .. }) => {
                 at.elapsed() >= PAUSE || *vmi_version != vmi.meta.resource_version
@@ -176,6 +178,16 @@ mod tests {
                 found(vms, silent, "x1")
             );
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn agents_with_one_hostname_are_asked_until_they_differ() {
+        let (agents, start) = (Agents::default(), Instant::now());
+        let twins = [("x1", "1", "alpha"), ("x2", "2", "alpha")];
+        assert_eq!(agents.find("alpha", start, &twins).await, found(&["x1", "x2"], &[], "x1 x2"));
+        tokio::time::advance(PAUSE).await;
+        let mended = [("x1", "1", "alpha"), ("x2", "2", "beta")];
+        assert_eq!(agents.find("alpha", start, &mended).await, found(&["x1"], &[], "x1 x2"));
     }
 
     #[tokio::test(start_paused = true)]

@@ -176,18 +176,12 @@ impl Machines {
         let ask = async |vm: String| self.host.fetch_hostname(&vm).await;
         let finding = self.hostnames.find(node, since, &self.discovery_candidates(), ask).await;
         let vm_named = |name: &String| self.host.cached(&self.host.vms, name);
+        let mut silent = finding.silent.iter().filter_map(vm_named);
+        let has_heard_from_all_ours = silent.all(|vm| self.is_anothers(&vm.cluster));
         match &finding.vms[..] {
             [name] => Ok(vm_named(name)),
             // A label can be wrong, so the namesake is taken once none of our own VMs can be meant.
-            [] if finding
-                .silent
-                .iter()
-                .filter_map(vm_named)
-                .all(|vm| self.is_anothers(&vm.cluster)) =>
-            {
-                Ok(namesake)
-            }
-            [] => Ok(None),
+            [] => Ok(namesake.filter(|_| has_heard_from_all_ours)),
             names => Err(Error::invalid(format!(
                 "the VMs {} all have the hostname {node}",
                 names.join(", ")
@@ -204,15 +198,12 @@ impl Machines {
         let mut vmis = self.host.vmis.all();
         // If no VM bears --cluster-name, the labels spell this cluster's name differently.
         let trusts_labels = vmis.iter().any(|vmi| vmi.cluster == self.settings.cluster_name);
+        let is_free = |vm: Arc<Vm>| !taken.contains(vm.meta.uid.as_str());
         vmis.retain(|vmi| {
             vmi.is_from_node_driver
                 && vmi.is_running
                 && !(trusts_labels && self.is_anothers(&vmi.cluster))
-                && self
-                    .host
-                    .vms
-                    .get(&vmi.meta.key())
-                    .is_some_and(|vm| !taken.contains(vm.meta.uid.as_str()))
+                && self.host.vms.get(&vmi.meta.key()).is_some_and(is_free)
         });
         vmis
     }
@@ -250,7 +241,8 @@ impl Machines {
         if vmi.nics.len() > 1 && self.settings.management_network.is_none() {
             static WARNED: Once = Once::new();
             WARNED.call_once(|| {
-                tracing::warn!(vm = vm.meta.name, "a VM has several networks and the first is used; --management-network chooses another");
+                let hint = "--management-network chooses another";
+                tracing::warn!(vm = vm.meta.name, "the first of several networks is used; {hint}");
             });
         }
         match addresses::node_addresses(&vmi, node, &self.settings) {

@@ -64,7 +64,7 @@ impl LoadBalancers for Balancers {
         let service = request.service;
         let mut own = self.holder(Arc::new(service.clone()));
         if own.balancer.is_none() {
-            // The finalizer goes next, so a cache that trails a lost answer must not have the last word.
+            // The finalizer goes next, so a cache that trails a lost answer must not decide.
             own.balancer =
                 self.host.fetch(&self.host.balancers, &name_for(service, &self.settings)).await?;
         }

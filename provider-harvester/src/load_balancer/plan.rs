@@ -69,10 +69,10 @@ impl Step {
     /// Copying a new address onto the load balancer ends every provisioning, and deserves no events
     /// of its own. For a Service that the Go controller left, it is a repair that `plan` must show.
     pub fn is_bookkeeping(&self, service: &Service) -> bool {
-        let is_in_our_care =
-            service.status.conditions.iter().any(|condition| condition.kind == "LoadBalancerReady");
-        is_in_our_care
-            && matches!(self, Self::Update { corrections, .. } if matches!(corrections[..], [(ADDRESS, _)]))
+        let Self::Update { corrections, .. } = self else { return false };
+        let mut conditions = service.status.conditions.iter();
+        let is_in_our_care = conditions.any(|condition| condition.kind == "LoadBalancerReady");
+        is_in_our_care && matches!(corrections[..], [(ADDRESS, _)])
     }
 }
 

@@ -1,18 +1,20 @@
 //! What the binary makes of its flags and cloud-config. No server is involved.
 
+use std::net::TcpListener;
+
 use anyhow::Result;
 use ccm_core::testing::Harness;
 use sandbox::{Invocation, Scratch};
 
 use crate::BINARY;
 
-/// As Harvester issues it. Nothing listens on that port.
-const KUBECONFIG: &str = "\
+/// As Harvester issues it.
+const TEMPLATE: &str = "\
 apiVersion: v1
 kind: Config
 clusters:
 - cluster:
-    server: http://127.0.0.1:9/k8s/clusters/local
+    server: http://SERVER/k8s/clusters/local
   name: default
 contexts:
 - context:
@@ -27,18 +29,24 @@ users:
     token: top-secret
 ";
 
+/// A kubeconfig whose server never answers, and the socket that keeps its port ours.
+fn kubeconfig() -> Result<(String, TcpListener)> {
+    let socket = TcpListener::bind("127.0.0.1:0")?;
+    Ok((TEMPLATE.replace("SERVER", &socket.local_addr()?.to_string()), socket))
+}
+
 #[tokio::test]
 async fn the_namespace_comes_from_the_context_however_the_file_was_saved() -> Result<()> {
-    let dir = Scratch::new()?;
+    let (dir, (clean, _socket)) = (Scratch::new()?, kubeconfig()?);
     for (text, scope) in [
-        (KUBECONFIG.to_owned(), "namespace tenant"),
+        (clean.clone(), "namespace tenant"),
         (
-            format!("\u{feff}# from Rancher\n---\n{KUBECONFIG}\n").replace('\n', " \r\n"),
+            format!("\u{feff}# from Rancher\n---\n{clean}\n").replace('\n', " \r\n"),
             "namespace tenant",
         ),
-        (KUBECONFIG.replace("tenant", "\"tenant\" # ours"), "namespace tenant"),
-        (KUBECONFIG.replace("    namespace: tenant\n", ""), "namespace default"),
-        (KUBECONFIG.replace("tenant", "''"), "namespace default"),
+        (clean.replace("tenant", "\"tenant\" # ours"), "namespace tenant"),
+        (clean.replace("    namespace: tenant\n", ""), "namespace default"),
+        (clean.replace("tenant", "''"), "namespace default"),
     ] {
         let flag = format!("--cloud-config={}", dir.write("config", &text)?.display());
         assert_eq!(
@@ -52,14 +60,12 @@ async fn the_namespace_comes_from_the_context_however_the_file_was_saved() -> Re
 
 #[tokio::test]
 async fn bad_input_ends_the_process_with_its_cause() -> Result<()> {
-    let dir = Scratch::new()?;
+    let (dir, (clean, _socket)) = (Scratch::new()?, kubeconfig()?);
     let config = |name, text: &str| {
         Ok::<_, anyhow::Error>(format!("--cloud-config={}", dir.write(name, text)?.display()))
     };
-    let (good, cut) = (
-        config("good", KUBECONFIG)?,
-        config("cut", &KUBECONFIG.replace("top-secret", "\"top-secret"))?,
-    );
+    let (good, cut) =
+        (config("good", &clean)?, config("cut", &clean.replace("top-secret", "\"top-secret"))?);
     let (empty, absent) = (config("empty", "")?, format!("{good}-absent"));
     let guest = format!("--kubeconfig={}", dir.path().join("good").display());
     for (flags, causes) in [

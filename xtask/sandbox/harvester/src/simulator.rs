@@ -13,7 +13,7 @@ use sandbox::{
 };
 use serde_json::{Value, json};
 
-use crate::objects::label;
+use crate::objects::{is_terminating, label};
 use crate::{
     BALANCERS, CLUSTER, Harvester, NAMESPACE, OTHER_NAMESPACE, Pool, VMIS, VMS, Vm, manifests,
 };
@@ -43,7 +43,9 @@ impl Harvester {
 
     /// The guest cluster's load balancers, and everyone else's.
     async fn ours_and_theirs(&self) -> Result<(Vec<Value>, Vec<Value>)> {
-        let all = self.cluster.list(BALANCERS).await?;
+        let mut all = self.cluster.list(BALANCERS).await?;
+        // A provider does not wait for Harvester's own finalizer.
+        all.retain(|balancer| !is_terminating(balancer));
         Ok(all.into_iter().partition(|balancer| label(balancer, CLUSTER_LABEL) == CLUSTER))
     }
 }
@@ -159,7 +161,9 @@ impl Simulator for Harvester {
         let balancers = self.cluster.list(BALANCERS).await?;
         let owners: Vec<_> =
             balancers.iter().map(|balancer| format!("{NAMESPACE}/{}", name(balancer))).collect();
-        bookings.retain(|_, owner| !owners.contains(owner));
+        // Read before and after the listing, since Harvester books and releases meanwhile.
+        let later = self.bookings();
+        bookings.retain(|ip, owner| later.get(ip) == Some(owner) && !owners.contains(owner));
         Ok(bookings.keys().map(ToString::to_string).collect())
     }
 

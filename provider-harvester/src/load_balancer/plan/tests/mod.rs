@@ -225,23 +225,28 @@ proptest! {
         spoils_all in any::<bool>(),
     ) {
         let [spec_ipam, address, allocated, conditions] = fields;
-        let patch = match spoils_all {
-            true => json!({"spec": spec_ipam, "status": address, "metadata": {"labels": null, "annotations": null}}),
-            false => json!({"spec": {"ipam": spec_ipam}, "status": {"address": address, "allocatedAddress": allocated, "conditions": conditions}}),
+        let patch = if spoils_all {
+            let metadata = json!({"labels": null, "annotations": null});
+            json!({"metadata": metadata, "spec": spec_ipam, "status": address})
+        } else {
+            let status =
+                json!({"address": address, "allocatedAddress": allocated, "conditions": conditions});
+            json!({"spec": {"ipam": spec_ipam}, "status": status})
         };
         let service = served(annotations(json!({IPAM: ipam, NETWORK: network})));
-        let steps = |balancer| ensure(&alone(service.clone(), balancer), &settings()).map_or(Vec::new(), |decision| decision.steps);
+        let steps = |balancer| {
+            let decision = ensure(&alone(service.clone(), balancer), &settings());
+            decision.map_or(Vec::new(), |decision| decision.steps)
+        };
         for step in steps(balancer(patch)) {
-            match step {
-                Step::Update { object, .. } => prop_assert!(steps(Arc::new(parse(object))).is_empty()),
-                other => prop_assert!(false, "{other}"),
-            }
+            let Step::Update { object, .. } = step else { panic!("it would {step}") };
+            prop_assert!(steps(Arc::new(parse(object))).is_empty());
         }
     }
 
     #[test]
-    fn any_reference_to_a_primary_is_followed_or_refused(reference in "[a-z/.]{0,80}|.{0,200}") {
+    fn any_reference_that_leads_nowhere_is_refused(reference in "[a-z/.]{0,80}|.{0,200}") {
         let observed = alone(service("api", &[annotations(json!({PRIMARY: reference}))]), None);
-        prop_assert!(ensure(&observed, &settings()).is_err_and(|error| error.kind() == ErrorKind::Invalid));
+        prop_assert_eq!(ensure(&observed, &settings()).unwrap_err().kind(), ErrorKind::Invalid);
     }
 }
