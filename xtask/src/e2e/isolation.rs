@@ -41,12 +41,9 @@ pub fn run_again(archive: &Path) -> Result<()> {
     for proxy in ["http_proxy", "https_proxy", "all_proxy"] {
         unshare.env_remove(proxy).env_remove(proxy.to_uppercase());
     }
-    let made_home = fs::create_dir(KUBELET_HOME).is_ok();
-    let status = unshare.status();
-    if made_home {
-        fs::remove_dir(KUBELET_HOME).ok();
-    }
-    ensure!(status?.success(), "the end-to-end run failed");
+    // It stays, empty: removing it would unmount it under another run.
+    fs::create_dir_all(KUBELET_HOME)?;
+    ensure!(unshare.status()?.success(), "the end-to-end run failed");
     Ok(())
 }
 
