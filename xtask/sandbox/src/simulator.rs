@@ -95,7 +95,7 @@ pub trait Simulator: Send + Sync + 'static {
     /// Starts an empty cloud with room for 5,000 machines and 1,000 load balancers.
     ///
     /// `cluster` is the one that the controller will manage. A cloud that is itself Kubernetes may
-    /// start a second [`ControlPlane`], and put [`ControlPlane::proxy`] behind its [`Traffic`].
+    /// keep its objects there too.
     async fn start(options: Options, cluster: &ControlPlane) -> Result<Self>
     where
         Self: Sized;

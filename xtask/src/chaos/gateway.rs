@@ -8,8 +8,8 @@ use anyhow::Result;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::request::Parts;
-use axum::http::{Method, StatusCode, Uri};
-use axum::response::{IntoResponse, Response};
+use axum::http::{Method, Uri};
+use axum::response::Response;
 use futures::StreamExt;
 use sandbox::{ControlPlane, Operation, Scratch, Server, Stage, Traffic, kubeconfig, lock};
 use tokio_util::sync::CancellationToken;
@@ -38,11 +38,8 @@ impl Gateway {
         let (traffic, watches, dir) =
             (Traffic::default(), Arc::<Mutex<Watches>>::default(), Scratch::new()?);
         let (cluster, shared) = (stage.cluster.clone(), watches.clone());
-        let routes = axum::Router::new().fallback(async move |request: Request| {
-            forward(&cluster, &shared, request)
-                .await
-                .unwrap_or_else(|_| StatusCode::BAD_GATEWAY.into_response())
-        });
+        let routes = axum::Router::new()
+            .fallback(async move |request| forward(&cluster, &shared, request).await);
         let (server, identity) = (traffic.serve_tls(routes, classify).await?, &stage.identity);
         let config = kubeconfig(
             &server.url(),
@@ -88,7 +85,7 @@ async fn forward(
     cluster: &ControlPlane,
     watches: &Mutex<Watches>,
     mut request: Request,
-) -> Result<Response> {
+) -> Response {
     if !is_watch(request.uri()) {
         return cluster.forward(request).await;
     }
@@ -96,13 +93,14 @@ async fn forward(
     let end = {
         let mut watches = lock(watches);
         if watches.expired.remove(&path) {
-            *request.uri_mut() = format!("{path}?watch=true&resourceVersion=1").parse()?;
+            *request.uri_mut() =
+                format!("{path}?watch=true&resourceVersion=1").parse().unwrap_or_default();
         }
         watches.seen.insert(path);
         watches.end.clone().cancelled_owned()
     };
-    Ok(cluster
+    cluster
         .forward(request)
-        .await?
-        .map(|body| Body::from_stream(body.into_data_stream().take_until(end))))
+        .await
+        .map(|body| Body::from_stream(body.into_data_stream().take_until(end)))
 }

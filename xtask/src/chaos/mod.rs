@@ -126,9 +126,7 @@ async fn exercise(
     let foreign = stage.cloud.foreign().await?;
 
     let storm_and_calm = async {
-        let share = f64::from(args.percent) / 100.0;
-        stage.cloud.traffic().fail_randomly(random.u64(..), share);
-        replicas.fail_randomly(&mut random, share);
+        replicas.fail_randomly(&mut random, args.percent);
         let (start, stop) = (Instant::now(), tokio_util::sync::CancellationToken::new());
         let disrupt = async {
             let mut disruptor = Disruptor::new(world, random.fork());
@@ -143,7 +141,7 @@ async fn exercise(
 
         println!("The faults stopped after {:.0?}.", start.elapsed());
         world.note("the faults stop");
-        stage.cloud.traffic().heal();
+
         replicas.heal();
         verdict::judge(world, replicas, &workload.finish().await?, &foreign).await
     };

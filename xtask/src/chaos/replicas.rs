@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use sandbox::{Access, Controller, Fault, PATIENCE, Stage, lock};
+use sandbox::{Access, Controller, Fault, PATIENCE, Stage, Traffic, lock};
 
 use super::World;
 use super::gateway::{Gateway, LEASE};
@@ -69,26 +69,33 @@ impl<'a> Replicas<'a> {
         bail!("there was no single leader for {PATIENCE:?}")
     }
 
-    pub fn fail_randomly(&self, random: &mut fastrand::Rng, share: f64) {
-        for replica in &self.both {
+    /// Every way out of the replicas.
+    fn traffics(&self) -> [(&'static str, &Traffic); 3] {
+        let [first, second] =
+            self.both.each_ref().map(|replica| ("API server", &replica.gateway.traffic));
+        [("cloud", self.stage.cloud.traffic()), first, second]
+    }
+
+    /// Gives a random fault to so many calls in a hundred, on both sides.
+    pub fn fail_randomly(&self, random: &mut fastrand::Rng, percent: u8) {
+        for (_, traffic) in self.traffics() {
             let mut random = random.fork();
-            replica.gateway.traffic.inject(move |call| {
-                (call.operation != LEASE && random.f64() < share)
+            traffic.inject(move |call| {
+                (call.operation != LEASE && random.u8(..100) < percent)
                     .then(|| Fault::random(&mut random, call.effect))
             });
         }
     }
 
     pub fn heal(&self) {
-        self.both.iter().for_each(|replica| replica.gateway.traffic.heal());
+        self.traffics().iter().for_each(|(_, traffic)| traffic.heal());
     }
 
     /// Moves the calls so far, on both sides, into the ledger.
     pub fn collect_calls(&self, world: &World) {
         let mut ledger = lock(&world.ledger);
-        ledger.saw_calls("cloud", self.stage.cloud.traffic().clear());
-        for replica in &self.both {
-            ledger.saw_calls("API server", replica.gateway.traffic.clear());
+        for (side, traffic) in self.traffics() {
+            ledger.saw_calls(side, traffic.clear());
         }
     }
 

@@ -7,7 +7,7 @@ use http::Method;
 use http::header::CONTENT_TYPE;
 use serde_json::Value;
 
-use super::{ControlPlane, yaml_documents};
+use super::ControlPlane;
 use crate::objects::{items, name, text};
 use crate::{PATIENCE, until, until_ok};
 
@@ -154,14 +154,6 @@ impl ControlPlane {
             }
         }
         Ok(applied)
-    }
-
-    /// [`apply`](Self::apply) for each document of a manifest.
-    pub async fn apply_yaml(&self, manifest: &str) -> Result<()> {
-        for object in yaml_documents(manifest)? {
-            self.apply(&object).await?;
-        }
-        Ok(())
     }
 
     /// Where an object lives, by the API server's discovery.

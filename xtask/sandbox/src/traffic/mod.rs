@@ -173,14 +173,6 @@ impl Traffic {
         });
     }
 
-    /// Gives a random fault to a share of all calls.
-    pub fn fail_randomly(&self, seed: u64, share: f64) {
-        let mut random = fastrand::Rng::with_seed(seed);
-        self.inject(move |call| {
-            (random.f64() < share).then(|| Fault::random(&mut random, call.effect))
-        });
-    }
-
     /// Lets `choose` pick each call's fault. The earliest chooser to pick one wins. It must not call
     /// this `Traffic`.
     pub fn inject(&self, choose: impl FnMut(&Call) -> Option<Fault> + Send + 'static) {

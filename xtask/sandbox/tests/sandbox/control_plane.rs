@@ -37,13 +37,16 @@ async fn enforces_rbac_counts_requests_and_survives_a_restart() -> Result<()> {
     assert_eq!(objects::items(&service["spec"]["clusterIPs"]).len(), 2);
 
     let token = cluster.identity(RBAC).await?.token;
-    let front = Traffic::default().serve(cluster.proxy(), |_, _| Operation::watch("any")).await?;
+    let target = cluster.clone();
+    let routes = axum::Router::new().fallback(async move |request| target.forward(request).await);
+    let front = Traffic::default().serve(routes, |_, _| Operation::watch("any")).await?;
     let (client, url) = (sandbox::http_client()?, format!("{}{NODES}", front.url()));
     let patch =
         client.patch(format!("{url}/w1")).header("content-type", "application/merge-patch+json");
     assert_eq!(patch.bearer_auth(&token).body("{}").send().await?.status(), 200);
     assert_eq!(client.delete(format!("{url}/w1")).bearer_auth(&token).send().await?.status(), 403);
-    let mut watch = client.get(format!("{url}?watch=1&resourceVersion=0")).bearer_auth(&token).send().await?;
+    let mut watch =
+        client.get(format!("{url}?watch=1&resourceVersion=0")).bearer_auth(&token).send().await?;
     assert!(watch.chunk().await?.is_some_and(|chunk| chunk.starts_with(br#"{"type":"ADDED""#)));
 
     until("both writes are audited", || async { Ok(cluster.writes()?.len() == 2) }).await?;
