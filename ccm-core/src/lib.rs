@@ -1,4 +1,46 @@
 //! A framework for Kubernetes cloud controller managers.
+//!
+//! It runs the node, node lifecycle, service and route controllers, with upstream's flags, Lease,
+//! events and metrics. A [`Provider`] builds a [`Cloud`] from whichever of [`Instances`],
+//! [`LoadBalancers`] and [`Routes`] it has, and [`App`] turns that into a program:
+//!
+//! ```no_run
+//! use ccm_core::*;
+//!
+//! struct Rack;
+//!
+//! #[async_trait]
+//! impl Provider for Rack {
+//!     fn profile(&self) -> Profile {
+//!         Profile::new("rack", "our rack")
+//!     }
+//!
+//!     async fn connect(&self, _: &Setup) -> Result<Cloud> {
+//!         Ok(Cloud::new().with_instances(Rack))
+//!     }
+//! }
+//!
+//! #[async_trait]
+//! impl Instances for Rack {
+//!     async fn lookup(&self, node: &Node, _: Freshness) -> Result<Presence> {
+//!         let machine = self.list().await?.into_iter().find(|machine| machine.name == node.name());
+//!         Ok(machine.map_or(Presence::Unlisted, Presence::from))
+//!     }
+//!
+//!     async fn list(&self) -> Result<Vec<Instance>> {
+//!         let mut machine = Instance::new("rack://1", "worker-1");
+//!         machine.addresses.push(NodeAddress::internal("192.0.2.1"));
+//!         Ok(vec![machine])
+//!     }
+//! }
+//!
+//! fn main() -> std::process::ExitCode {
+//!     App::new(Rack).run()
+//! }
+//! ```
+//!
+//! The binary chooses the Kubernetes version: it depends on `k8s-openapi` with a feature such as
+//! `earliest`.
 
 mod app;
 mod backoff;

@@ -24,8 +24,9 @@ impl Instances for Inventory {
     async fn lookup(&self, node: &Node, _: Freshness) -> Result<Presence> {
         let Some(name) = machine_name(node) else { return Ok(Presence::NotOurs) };
         let instance = self.describe(name, node)?;
-        if instance.addresses.is_empty() && node.is_uninitialized() {
-            return Err(Error::invalid("its kubelet reported no address")
+        let has_ip = instance.addresses.iter().any(|address| address.ip().is_some());
+        if !has_ip && node.is_uninitialized() {
+            return Err(Error::invalid("its kubelet reported no IP address")
                 .remedy("start the kubelet with --node-ip, or give the machine internalIPs in the cloud-config"));
         }
         Ok(instance.into())
@@ -155,10 +156,13 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_node_with_no_address_is_told_how_to_get_one() {
-        let bare = json!({"spec": {"taints": [{"key": UNINITIALIZED}]}, "status": null});
-        let error = connect("").await.lookup(&registered("bare", bare)).await.unwrap_err();
-        assert!(error.to_string().contains("--node-ip"), "{error}");
+    async fn a_node_with_no_ip_address_is_told_how_to_get_one() {
+        for addresses in [json!([]), json!([{"type": "Hostname", "address": "bare"}])] {
+            let status = json!({"addresses": addresses});
+            let bare = json!({"spec": {"taints": [{"key": UNINITIALIZED}]}, "status": status});
+            let error = connect("").await.lookup(&registered("bare", bare)).await.unwrap_err();
+            assert!(error.to_string().contains("--node-ip"), "{error}");
+        }
     }
 
     #[tokio::test]

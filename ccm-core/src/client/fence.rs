@@ -47,7 +47,24 @@ impl Fence {
         }
     }
 
-    pub fn check(&self) -> Result<()> {
+    /// Runs a call. A write is checked each time it moves on, since it may wait a long time for its
+    /// connection before anything is sent.
+    pub async fn guard<T>(
+        &self,
+        is_write: bool,
+        call: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let mut call = std::pin::pin!(call);
+        std::future::poll_fn(|context| {
+            if is_write {
+                self.check()?;
+            }
+            call.as_mut().poll(context)
+        })
+        .await
+    }
+
+    fn check(&self) -> Result<()> {
         match *self.0.locked() {
             State::Open => Ok(()),
             State::OpenUntil(deadline) if Instant::now() < deadline => Ok(()),
@@ -55,5 +72,25 @@ impl Fence {
                 Err(Error::transient("a write was withheld, since this process is not the leader"))
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_write_that_is_still_connecting_when_the_lease_lapses_is_withheld() {
+        let fence = Fence::default();
+        fence.open_until(Instant::now() + Duration::from_secs(3));
+        let slow_call = async || {
+            tokio::time::sleep(Duration::from_secs(2)).await;
+            Ok(())
+        };
+        assert!(fence.guard(true, slow_call()).await.is_ok());
+        assert!(fence.guard(true, slow_call()).await.is_err());
+        assert!(fence.guard(false, slow_call()).await.is_ok());
     }
 }

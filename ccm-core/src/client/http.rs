@@ -137,11 +137,8 @@ impl Call<'_> {
     pub async fn send(self) -> Result<Answer> {
         let Self { http, operation, request, is_write, deadline, limit, heeds_429 } = self;
         let _turn = http.pace.turn().await;
-        if is_write {
-            http.fence.check()?;
-        }
         let start = Instant::now();
-        let answer = timeout(deadline, exchange(request, limit))
+        let answer = timeout(deadline, http.fence.guard(is_write, exchange(request, limit)))
             .await
             .unwrap_or_else(|_| Err(no_answer(deadline)));
         let code =

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::Method;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http_body_util::BodyExt;
 use kube::client::ClientBuilder;
 use kube::core::Status;
 use serde::de::DeserializeOwned;
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::Fence;
-use super::http::{Answer, MAX_ANSWER_BYTES, no_answer, retry_after, too_large};
+use super::http::{Answer, no_answer, retry_after};
 use super::metered::{Meter, Metered};
 use super::pace::{Pace, Rate};
 use super::service_account::ServiceAccount;
@@ -245,12 +245,9 @@ impl Kube {
         let request = request.body(body.into()).map_err(|cause| Error::from_cause(&cause))?;
         drop(rate.turn().await);
         let _turn = slots.turn().await;
-        if method != Method::GET {
-            options.fence.check()?;
-        }
-        let answer = timeout(options.deadline, exchange(client, request))
-            .await
-            .map_err(|_| no_answer(options.deadline))??;
+        let call = options.fence.guard(method != Method::GET, exchange(client, request));
+        let answer =
+            timeout(options.deadline, call).await.map_err(|_| no_answer(options.deadline))??;
         match (answer.status, account) {
             (429, _) => {
                 return Err(
@@ -284,13 +281,7 @@ async fn exchange(
     request: http::Request<kube::client::Body>,
 ) -> Result<Answer> {
     let (head, body) = client.send(request).await.map_err(error_from_kube)?.into_parts();
-    let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await.map_err(|cause| {
-        if cause.is::<LengthLimitError>() {
-            too_large(MAX_ANSWER_BYTES)
-        } else {
-            Error::from_cause(&*cause)
-        }
-    })?;
+    let body = body.collect().await.map_err(error_from_kube)?;
     Ok(Answer { status: head.status.as_u16(), headers: head.headers, body: body.to_bytes().into() })
 }
 

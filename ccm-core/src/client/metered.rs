@@ -1,13 +1,15 @@
-//! Counts a Kubernetes client's requests at the transport, so that lists and watches count too.
+//! Counts and bounds a Kubernetes client's requests at the transport, so that lists and watches are
+//! covered too.
 
 use std::task::{Context, Poll};
 
-use futures::FutureExt;
 use futures::future::BoxFuture;
+use futures::{FutureExt, TryFutureExt};
 use http::{Request, Response};
 use tokio::time::Instant;
-use tower::Service;
+use tower::{BoxError, Service};
 
+use super::bounded::{Bounded, bound};
 use crate::Metrics;
 use crate::metrics::names::{CLOUD_REQUEST_DURATION, CLOUD_REQUESTS, KUBERNETES_REQUESTS};
 
@@ -26,10 +28,11 @@ pub(super) struct Metered<S> {
 impl<S, In, Out> Service<Request<In>> for Metered<S>
 where
     S: Service<Request<In>, Response = Response<Out>, Future: Send + 'static>,
+    Out: hyper::body::Body<Data = hyper::body::Bytes, Error = BoxError> + Send + 'static,
 {
-    type Response = S::Response;
+    type Response = Response<Bounded>;
     type Error = S::Error;
-    type Future = BoxFuture<'static, Result<S::Response, S::Error>>;
+    type Future = BoxFuture<'static, Result<Self::Response, S::Error>>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(context)
@@ -38,6 +41,8 @@ where
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (method, uri) = (request.method().clone(), request.uri().clone());
         let (Meter { metrics, host }, start) = (self.meter.clone(), Instant::now());
+        let is_watch =
+            uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
         let count = move |result: &Result<Response<Out>, S::Error>| {
             let status = result.as_ref().ok().map(Response::status);
             let code = status.as_ref().map(http::StatusCode::as_str);
@@ -52,6 +57,10 @@ where
                 metrics.observe(&CLOUD_REQUEST_DURATION, &[method.as_str()], start.elapsed());
             }
         };
-        self.inner.call(request).inspect(count).boxed()
+        self.inner
+            .call(request)
+            .inspect(count)
+            .map_ok(move |answer| answer.map(|body| bound(body, is_watch)))
+            .boxed()
     }
 }

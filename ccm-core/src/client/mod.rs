@@ -1,6 +1,7 @@
 //! Outgoing requests. Every one has a deadline, a size limit and a metric, and no write starts
 //! unless this replica is entitled to it.
 
+mod bounded;
 mod fence;
 mod http;
 mod kube;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{Fence, Http, HttpBuilder, Kube, KubeOptions, install_crypto};
-use crate::{ErrorKind, Metrics, Result};
+use crate::{ErrorKind, Metrics, Node, Result, Selection, Store};
 
 async fn serve(traffic: &Traffic) -> Server {
     let missing =
@@ -101,4 +101,35 @@ async fn only_the_api_servers_own_not_found_means_absent() {
     assert_eq!(get("/no-such-kind").await.unwrap_err().status(), Some(404));
     traffic.fail("call", 1, Fault::Html(404));
     assert_eq!(get("/missing").await.unwrap_err().status(), Some(404));
+}
+
+#[tokio::test]
+async fn a_store_refuses_an_endless_answer_and_endless_paging_and_doubts_an_empty_listing() {
+    install_crypto();
+    let traffic = Traffic::default();
+    let page = |items: Value, token: &str| {
+        json!({"metadata": {"resourceVersion": "1", "continue": token}, "items": items}).to_string()
+    };
+    let endless = page(json!(vec![json!({"metadata": {"name": "again"}}); 5000]), "more");
+    let empty = page(json!([]), "");
+    let routes = Router::new()
+        .route("/api/v1/nodes", any(async move || endless))
+        .route("/api/v1/namespaces/empty/nodes", any(async move || empty));
+    let server = traffic.serve(routes, |_, _| Operation::read("call")).await.unwrap();
+    let options = KubeOptions::new(&Metrics::default(), &Fence::opened());
+    let kube = Kube::new(kube::Config::new(server.url().parse().unwrap()), options).unwrap();
+    let list = async |selection| {
+        Store::<Node>::new(&kube, selection).synced().await.map_err(|error| error.to_string())
+    };
+    assert_eq!(list(Selection::namespace("empty")).await, Ok(()));
+    assert!(traffic.total() >= 2);
+    assert_eq!(
+        list(Selection::all()).await.unwrap_err(),
+        "listing nodes: over the limit of 100000 objects"
+    );
+    traffic.inject(|_| Some(Fault::Endless));
+    assert_eq!(
+        list(Selection::all()).await.unwrap_err(),
+        "watching nodes: the answer is over the size limit of 32 MiB"
+    );
 }

@@ -18,7 +18,7 @@ pub enum Outcome {
     /// The cloud is still working. This earns no Warning and leaves the status as it is.
     Pending {
         /// When to plan again. After an [`apply`](crate::LoadBalancers::apply) it is obeyed as
-        /// given; while plans only report waiting, it doubles up to 15 s.
+        /// given; while plans only report waiting, it doubles up to 12 s.
         check_in: Duration,
         /// What is being waited for.
         why: String,

@@ -17,6 +17,8 @@ use crate::{Error, ErrorKind, Kube, Object, Patch, Result};
 
 /// The longest that one page of a listing may take.
 const PAGE_DEADLINE: Duration = Duration::from_secs(60);
+/// Ten times the Services that Kubernetes itself is tested with.
+const MAX_OBJECTS: usize = 100_000;
 const RETRY: Backoff =
     Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(10) };
 const RETRY_WHEN_DENIED: Backoff =
@@ -221,7 +223,7 @@ fn pinned(mut patch: Patch, object: &impl Object) -> Patch {
 async fn follow<K: Object>(store: Weak<Shared<K>>, kube: Kube, selection: Selection) {
     let mut events = super::watch::events::<K>(&kube, &selection).boxed();
     let (mut is_listing, mut failures, mut retried_at) = (false, 0, Instant::now());
-    let (mut has_listed_any, mut has_doubted) = (false, false);
+    let (mut listed, mut has_doubted) = (0, false);
     loop {
         // While watching, the watcher notices a dead stream by itself; a listing has no such guard.
         let deadline = match (is_listing, failures) {
@@ -234,14 +236,21 @@ async fn follow<K: Object>(store: Weak<Shared<K>>, kube: Kube, selection: Select
         let error = match event {
             // An empty listing would blind the store until the next one, so it is asked for twice.
             Ok(Some(Ok(Event::InitDone)))
-                if !has_listed_any && !has_doubted && selection.name.is_none() =>
+                if listed == 0 && !has_doubted && selection.name.is_none() =>
             {
                 has_doubted = true;
                 events = super::watch::events::<K>(&kube, &selection).boxed();
                 continue;
             }
+            Ok(Some(Ok(Event::InitApply(_)))) if listed == MAX_OBJECTS => {
+                (listed, events) = (0, super::watch::events::<K>(&kube, &selection).boxed());
+                Error::transient(format!(
+                    "listing {}: over the limit of {MAX_OBJECTS} objects",
+                    K::RESOURCE.plural
+                ))
+            }
             Ok(Some(Ok(event))) => {
-                has_listed_any = matches!(event, Event::InitApply(_));
+                listed = if matches!(event, Event::InitApply(_)) { listed + 1 } else { 0 };
                 has_doubted &= !matches!(event, Event::InitDone);
                 is_listing = matches!(event, Event::Init | Event::InitApply(_));
                 shared.apply(event);

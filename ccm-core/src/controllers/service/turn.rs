@@ -18,7 +18,7 @@ use crate::{
     Error, ErrorKind, Node, Notice, Outcome, Plan, Request, Result, Service, ServiceHandle,
 };
 
-const LONGEST_POLL: Duration = Duration::from_secs(15);
+const LONGEST_POLL: Duration = Duration::from_secs(12);
 /// Keeps a provider that asks for no pause from spinning.
 const SHORTEST_POLL: Duration = Duration::from_millis(10);
 
