@@ -96,6 +96,7 @@ async fn nodes_are_initialised_and_kept_current() -> Result<()> {
     cluster
         .wait_node("quick", "is relabelled", |node| node["metadata"]["labels"][ZONE] == "south")
         .await?;
+    fixture.after_more("lookup quick").await?;
     cluster.clear_requests()?;
     fixture.after_more("lookup late").await?;
     assert_eq!(cluster.writes()?.len(), 0);

@@ -89,7 +89,9 @@ async fn a_service_is_served_explained_and_cleaned_up() -> Result<()> {
     let service = fixture.reason_becomes("web", "InvalidConfiguration").await?;
     assert_eq!(cluster.wait_event("web", SELECTOR).await?.reason, "SyncLoadBalancerFailed");
     assert!(fixture.world().has_members("web", &["w1=10.0.0.1"]) && ingress(&service).len() == 1);
-    assert!(fixture.world().has_metric("ccm_services_pending{} 1.0"));
+    fixture
+        .until("it counts as pending", |world| world.has_metric("ccm_services_pending 1.0"))
+        .await?;
 
     // E4, E5: the annotation is still bad, and the first deletion fails.
     fixture.world().fail("apply web", Error::transient("busy"));
@@ -208,6 +210,7 @@ async fn a_restart_catches_up_and_is_otherwise_silent() -> Result<()> {
     })
     .await?;
     fixture.serve("new", json!({})).await?;
+    cluster.wait_event("new", "EnsuredLoadBalancer").await?;
     assert_eq!(fixture.world().balancers.len(), kept.len() + 1);
     fixture.world().held.clear();
     replica.stop().await?;
