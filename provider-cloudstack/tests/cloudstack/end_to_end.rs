@@ -42,6 +42,7 @@ async fn the_commands_tell_the_truth() -> Result<()> {
     let stage = stage().await?;
     scenarios::check(&stage).await?;
     scenarios::instances(&stage).await?;
+    scenarios::options(&stage).await?;
     scenarios::plan(&stage).await?;
 
     // Nothing listens at the configured URL, so only the proxy, which is the simulator, can have answered.

@@ -28,7 +28,8 @@ async fn check_plan_and_instances() -> Result<()> {
     let stage = stage().await?;
     scenarios::check(&stage).await?;
     scenarios::plan(&stage).await?;
-    scenarios::instances(&stage).await
+    scenarios::instances(&stage).await?;
+    scenarios::options(&stage).await
 }
 
 #[tokio::test]

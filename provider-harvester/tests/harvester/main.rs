@@ -43,6 +43,7 @@ async fn the_commands_tell_the_truth_and_write_nothing() -> Result<()> {
     let stage = Stage::<Harvester>::start(BINARY).await?;
     scenarios::check(&stage).await?;
     scenarios::instances(&stage).await?;
+    scenarios::options(&stage).await?;
     scenarios::plan(&stage).await
 }
 

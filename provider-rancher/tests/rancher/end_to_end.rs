@@ -27,6 +27,7 @@ async fn the_commands_tell_the_truth() -> Result<()> {
     let stage = Stage::<Rancher>::start(BINARY).await?;
     scenarios::check(&stage).await?;
     scenarios::instances(&stage).await?;
+    scenarios::options(&stage).await?;
     scenarios::plan(&stage).await?;
 
     assert_says(stage.command(&["check"]).await?.expect_code(1)?.stdout, "no hosts at all");

@@ -40,6 +40,7 @@ async fn answers_the_operators_commands() -> Result<()> {
     let stage = stage().await?;
     scenarios::check(&stage).await?;
     scenarios::instances(&stage).await?;
+    scenarios::options(&stage).await?;
     scenarios::plan(&stage).await?;
 
     stage.cloud.configure(|settings| settings.max_load_balancers = Some(0));

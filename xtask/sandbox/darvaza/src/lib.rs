@@ -56,7 +56,8 @@ impl Site {
     }
 
     fn config(&self) -> String {
-        let entry = |(name, address)| json!({"name": name, "internalIPs": [address]});
+        let entry =
+            |(name, address)| json!({"name": name, "internalIPs": [address], "zone": "rack-a"});
         let machines: Vec<_> = self.inventory.iter().map(entry).collect();
         let pools = json!([{"name": "default", "addresses": [POOL]}]);
         format!("{:#}\n", json!({"machines": machines, "pools": pools}))

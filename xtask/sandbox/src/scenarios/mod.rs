@@ -13,6 +13,7 @@
 
 mod commands;
 mod life_cycle;
+mod options;
 mod reload;
 
 use anyhow::{Result, ensure};
@@ -20,6 +21,7 @@ use serde_json::{Value, json};
 
 pub use commands::{check, instances, plan};
 pub use life_cycle::{condition, life_cycle, life_cycle_under_chart, silent_restart};
+pub use options::options;
 pub use reload::credential_reload;
 
 use crate::objects::{self, name};
