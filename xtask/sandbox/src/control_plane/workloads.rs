@@ -150,7 +150,10 @@ impl ControlPlane {
                 ["type", "reason", "message"].map(|field| text(&event[field]).to_owned());
             Event { kind, reason, message }
         };
-        Ok(events.iter().map(read).collect())
+        // The API server's own allocators now and then warn about a Service that they see half made.
+        let is_a_controllers =
+            |event: &&Value| !text(&event["reportingComponent"]).ends_with("-repair-controller");
+        Ok(events.iter().filter(is_a_controllers).map(read).collect())
     }
 
     /// Waits for an Event about `name` whose reason or message holds `needle`.
