@@ -1,7 +1,9 @@
 //! The one error type. Its kind picks the retry, the event and the metric label.
 
-use std::fmt::{self, Display, Write};
+use std::fmt::{Display, Write};
 use std::time::Duration;
+
+use crate::text::abridge;
 
 /// A result whose error is, unless stated, [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -150,21 +152,10 @@ impl Problems {
         result.map_err(|problem| self.add(problem)).ok()
     }
 
-    /// An [`ErrorKind::Invalid`] error that lists the problems, if there are any.
+    /// An [`ErrorKind::Invalid`] error that lists the first 20 problems, if there are any. One slip
+    /// may be repeated in thousands of entries.
     pub fn finish(self) -> Result<()> {
-        if self.0.is_empty() { Ok(()) } else { Err(Error::invalid(self.0.join("; "))) }
-    }
-}
-
-/// Text from outside, cut to a number of characters so that it fits a message.
-pub(crate) struct Clipped<'a>(pub &'a str, pub usize);
-
-impl Display for Clipped<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0.char_indices().nth(self.1) {
-            Some((end, _)) => write!(f, "{}...", &self.0[..end]),
-            None => f.write_str(self.0),
-        }
+        if self.0.is_empty() { Ok(()) } else { Err(Error::invalid(abridge(self.0, 20, "; "))) }
     }
 }
 
@@ -187,11 +178,5 @@ mod tests {
         assert_eq!(problems.keep(Err::<u8, _>("first")), None);
         problems.add("second");
         assert_eq!(problems.finish(), Err(Error::invalid("first; second")));
-    }
-
-    #[test]
-    fn clipping_respects_characters() {
-        assert_eq!(Clipped("ééé", 2).to_string(), "éé...");
-        assert_eq!(Clipped("ééé", 3).to_string(), "ééé");
     }
 }

@@ -62,10 +62,11 @@ mod sync;
 pub mod testing;
 #[cfg(test)]
 mod tests;
+mod text;
 
 pub use app::App;
 pub use async_trait::async_trait;
-pub use client::{Answer, Call, Http, HttpBuilder, Kube, Patch, Snapshot, path_segment};
+pub use client::{Answer, Call, Http, HttpBuilder, Kube, Patch, Snapshot, ago, path_segment};
 pub use cloud::instances::{Freshness, Instance, Instances, Presence};
 pub use cloud::load_balancers::{LoadBalancers, Orphan, Request, ServiceHandle};
 pub use cloud::plan::{Notice, Outcome, Plan};
@@ -84,3 +85,4 @@ pub use object::{
     ServicePort, ServiceSpec, ServiceStatus, Taint, null_as_default, parse_source_ranges,
 };
 pub use sync::Locked;
+pub use text::first_few;

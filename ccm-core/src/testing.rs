@@ -9,9 +9,8 @@ use tokio::time::{Instant, sleep};
 use crate::client::{Fence, KubeOptions};
 use crate::cloud::load_balancers::{AnyChange, AnyLoadBalancers};
 use crate::cloud::plan::Action;
-use crate::cluster::Claim;
 use crate::{
-    Cloud, Cluster, Error, Freshness, Instance, Kube, Metrics, Node, Notice, Orphan, Outcome, Plan,
+    Cloud, Error, Freshness, Instance, Kube, Metrics, Node, Notice, Orphan, Outcome, Plan,
     Presence, Provider, Request, Result, Service, ServiceHandle, Setup,
 };
 
@@ -64,22 +63,10 @@ impl Harness {
             &crate::flags::sections(&provider.profile(), &[])?,
             arguments,
         )?;
-        let (metrics, fence) = (Metrics::default(), Fence::opened());
-        let kube = Kube::unavailable(
-            Error::transient("this test has no API server"),
-            KubeOptions::new(&metrics, &fence),
-        );
-        let cluster = Cluster::new(kube, Claim::from_flags(&flags));
-        let environment =
-            env.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect();
-        let setup = Setup {
-            flags: Arc::new(flags),
-            environment,
-            cluster,
-            metrics,
-            fence,
-            files: Default::default(),
-        };
+        let options = KubeOptions::new(&Metrics::default(), &Fence::opened());
+        let kube = Kube::unavailable(Error::transient("this test has no API server"), options);
+        let environment = env.iter().map(|&(name, value)| (name.to_owned(), value.to_owned()));
+        let setup = Setup::new(flags, environment.collect(), kube);
         let harness = Self { cloud: provider.connect(&setup).await?, setup };
         harness.set_cluster(&[], &[]);
         Ok(harness)
@@ -231,11 +218,4 @@ impl Harness {
             .as_deref()
             .ok_or_else(|| Error::invalid("the cloud has no load balancers"))
     }
-}
-
-/// Property tests that try the same cases on every run.
-#[cfg(test)]
-pub(crate) fn seeded() -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(2026);
-    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
 }

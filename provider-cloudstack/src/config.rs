@@ -7,11 +7,8 @@ use reqwest::Url;
 use crate::api::Endpoint;
 
 /// `zone` is accepted and not used: in the Go controller it has no effect on any Node or Service.
-const GLOBAL: Schema = Schema {
-    section: "Global",
-    texts: &["api-url", "api-key", "secret-key", "project-id", "zone", "region"],
-    booleans: &["ssl-no-verify"],
-};
+const TEXTS: &[&str] = &["api-url", "api-key", "secret-key", "project-id", "zone", "region"];
+const GLOBAL: Schema = Schema::new("Global", TEXTS).with_booleans(&["ssl-no-verify"]);
 
 pub struct Config {
     pub endpoint: Endpoint,
@@ -38,7 +35,7 @@ impl Config {
         // To gcfg these marks are part of the value, which would only show later, as a refused key.
         let is_misquoted =
             |key: &&&str| value(key).is_some_and(|value| value.starts_with(['\'', '‘', '“']));
-        if let Some(key) = GLOBAL.texts.iter().find(is_misquoted) {
+        if let Some(key) = TEXTS.iter().find(is_misquoted) {
             return Err(Error::invalid(format!(
                 "the value of {key} is in single or curly quotes; use \" or no quotes"
             )));

@@ -61,7 +61,6 @@ impl Provider for CloudStack {
 mod tests {
     //! What the unit tests share.
 
-    use proptest::test_runner::{Config, RngSeed};
     use serde_json::{Value, json};
 
     /// The base name of [`service`].
@@ -74,9 +73,5 @@ mod tests {
             "spec": {"type": "LoadBalancer", "ports": [{"port": 80, "nodePort": 30080}]},
         });
         ccm_core::testing::service(sandbox::objects::merged(plain, patch))
-    }
-
-    pub fn seeded() -> Config {
-        Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
     }
 }

@@ -9,9 +9,6 @@ use serde::Deserialize;
 
 use crate::pool::{self, Pool};
 
-/// Enough to show what is wrong, where one slip is repeated in thousands of entries.
-const MAX_PROBLEMS: usize = 20;
-
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Config {
     /// By Node name.
@@ -76,10 +73,7 @@ impl Config {
         found.extend(config.machines_in_pools());
 
         let mut problems = Problems::default();
-        found.iter().take(MAX_PROBLEMS).for_each(|problem| problems.add(problem));
-        if found.len() > MAX_PROBLEMS {
-            problems.add(format!("and {} more", found.len() - MAX_PROBLEMS));
-        }
+        found.iter().for_each(|problem| problems.add(problem));
         problems.finish().map(|()| config)
     }
 
@@ -309,7 +303,7 @@ pools:
     }
 
     proptest! {
-        #![proptest_config(crate::tests::seeded())]
+        #![proptest_config(sandbox::seeded())]
 
         #[test]
         fn no_edit_of_a_config_panics(place in 0..SAMPLE.len(), cut in 0..8usize, text in "[-0-9a-f:./ \\[\\]{}é]{0,8}") {

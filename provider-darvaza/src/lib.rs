@@ -57,18 +57,8 @@ impl Provider for Darvaza {
 #[cfg(test)]
 mod tests {
     use ccm_core::testing::Harness;
-    use proptest::test_runner::{Config, RngSeed};
 
     use super::*;
-
-    pub(crate) fn seeded() -> Config {
-        Config {
-            cases: 64,
-            rng_seed: RngSeed::Fixed(6),
-            failure_persistence: None,
-            ..Config::default()
-        }
-    }
 
     /// A new process with this cloud-config.
     pub(crate) async fn connect(config: &str) -> Harness {

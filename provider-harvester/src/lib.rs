@@ -32,8 +32,8 @@ impl Provider for Harvester {
     fn profile(&self) -> Profile {
         Profile::new("harvester", "Harvester")
             .with_flags(settings::FLAGS)
+            .with_help_on_error("show-full-help-on-error")
             .with_default("cloud-provider", "harvester")
-            .with_default("allow-untagged-cloud", "true")
             .with_default("authentication-skip-lookup", "true")
             .with_annotations(load_balancer::ANNOTATIONS)
             .with_annotations(&[instances::HIDDEN_IPS])

@@ -36,8 +36,6 @@ pub const FLAGS: &[Flag] = &[
         "false",
         "Turn off hostname discovery, topology updates and the network mapping",
     ),
-    Flag::boolean("show-full-help-on-error", "false", "Print every flag after a start-up error")
-        .advanced(),
 ];
 
 #[derive(Debug, Default)]
@@ -183,7 +181,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::fixtures::seeded())]
+        #![proptest_config(sandbox::seeded())]
 
         #[test]
         fn what_parses_reads_back_the_same(text in "[0-9a-f:./, ]{0,30}|.{0,20}") {

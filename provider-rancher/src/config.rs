@@ -22,17 +22,10 @@ const BALANCER_TIMEOUT: Setting =
 /// The Go client library's variable, in whole seconds.
 const REQUEST_TIMEOUT: &str = "RANCHER_CLIENT_TIMEOUT";
 
-const GLOBAL: ini::Schema = ini::Schema {
-    section: "Global",
-    texts: &[
-        CATTLE_URL.key,
-        ACCESS_KEY.key,
-        SECRET_KEY.key,
-        METADATA_URL.key,
-        BALANCER_TIMEOUT.key,
-    ],
-    booleans: &[],
-};
+const GLOBAL: ini::Schema = ini::Schema::new(
+    "Global",
+    &[CATTLE_URL.key, ACCESS_KEY.key, SECRET_KEY.key, METADATA_URL.key, BALANCER_TIMEOUT.key],
+);
 
 #[derive(Debug)]
 pub struct Config {

@@ -81,9 +81,3 @@ fn with<T, F>(subject: &Arc<T>, check: fn(Arc<T>) -> F) -> impl Fn() -> F + use<
     let subject = subject.clone();
     move || check(subject.clone())
 }
-
-#[cfg(test)]
-fn seeded() -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(16);
-    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
-}

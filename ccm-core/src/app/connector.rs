@@ -8,10 +8,8 @@ use tokio::time::sleep;
 
 use crate::backoff::Backoff;
 use crate::client::{Fence, KubeOptions, kubeconfig};
-use crate::cloud::setup::ReadFiles;
-use crate::cluster::Claim;
 use crate::metrics::names::CONFIG_RELOADS;
-use crate::{Cloud, Cluster, Error, ErrorKind, Flags, Kube, Metrics, Provider, Result, Setup};
+use crate::{Cloud, Error, ErrorKind, Flags, Kube, Metrics, Provider, Result, Setup};
 
 /// Files are polled because the kubelet swaps a symlink, which a file watch does not follow.
 const POLL: Duration = Duration::from_secs(2);
@@ -28,8 +26,7 @@ pub(crate) struct Connector {
 
 impl Connector {
     pub async fn new(provider: Box<dyn Provider>, flags: Flags, is_report: bool) -> Self {
-        let (metrics, fence) = (Metrics::default(), Fence::default());
-        let options = KubeOptions::new(&metrics, &fence)
+        let options = KubeOptions::new(&Metrics::default(), &Fence::default())
             .with_rate(flags.number("kube-api-qps"), flags.integer("kube-api-burst"));
         let config =
             kubeconfig::find(flags.text("kubeconfig"), flags.text("master"), is_report).await;
@@ -37,33 +34,16 @@ impl Connector {
             Kube::new(config, options.clone()).map_err(|error| error.context("--kubeconfig"))
         });
         let cluster_failure = kube.as_ref().err().cloned();
-        let cluster = Cluster::new(
-            kube.unwrap_or_else(|why| Kube::unavailable(why, options)),
-            Claim::from_flags(&flags),
-        );
+        let kube = kube.unwrap_or_else(|why| Kube::unavailable(why, options));
         let is_text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
             name.into_string().ok().zip(value.into_string().ok())
         };
         let environment = std::env::vars_os().filter_map(is_text).collect();
-        let setup = Setup {
-            flags: Arc::new(flags),
-            environment,
-            cluster,
-            metrics,
-            fence,
-            files: ReadFiles::default(),
-        };
-        Self { provider, setup, cluster_failure }
+        Self { provider, setup: Setup::new(flags, environment, kube), cluster_failure }
     }
 
     pub async fn connect(&self) -> Result<Cloud> {
-        let cloud = self.provider.connect(&self.setup).await?;
-        if cloud.lacks_cluster_id && !self.setup.flags.boolean("allow-untagged-cloud") {
-            return Err(Error::invalid(
-                "the cloud has no cluster ID; give it one, or pass --allow-untagged-cloud",
-            ));
-        }
-        Ok(cloud)
+        self.provider.connect(&self.setup).await
     }
 
     /// Tries until the cloud answers, beginning with the result of a first attempt.

@@ -206,8 +206,7 @@ impl Leader<'_> {
                     else => pending().await,
                 }
             }
-            self.setup.cluster.wake_nodes();
-            self.setup.cluster.wake_services();
+            self.setup.cluster.wake_all();
         }
     }
 }

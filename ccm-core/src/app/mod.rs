@@ -4,6 +4,7 @@ pub(crate) mod connector;
 mod logging;
 pub(crate) mod manager;
 mod reference;
+pub(crate) mod runtime;
 pub(crate) mod signals;
 
 use std::io::Write;
@@ -13,7 +14,7 @@ use self::signals::Signals;
 use crate::commands::{self, Command};
 use crate::controllers::registry::Registry;
 use crate::flags::parser::{self, Section};
-use crate::{Controller, Error, Flag, Flags, Problems, Profile, Provider, Result};
+use crate::{Controller, Flag, Flags, Problems, Profile, Provider, Result};
 
 const COMMANDS: &str = "\
 With no command it runs the controller. The commands take the same flags, and write nothing:
@@ -104,8 +105,8 @@ impl App {
             return Ok(commands::print(&version(&profile)));
         }
         let command = Command::parse(&words)?;
-        let full_help =
-            flags.is_true("show-full-help-on-error").then(|| self.help(&profile, &sections, true));
+        let wants_help = profile.help_on_error.is_some_and(|flag| flags.boolean(flag));
+        let full_help = wants_help.then(|| self.help(&profile, &sections, true));
         let result = self.start(profile, flags, command);
         if let (Err(_), Some(help)) = (&result, full_help) {
             let _ = writeln!(std::io::stderr(), "{help}");
@@ -116,9 +117,7 @@ impl App {
     fn start(self, profile: Profile, flags: Flags, command: Option<Command>) -> Result<ExitCode> {
         logging::start(&flags, command.is_some())?;
         let invocation = self.invoke(profile, flags)?;
-        // The work is waiting on sockets, which one thread does with the least memory and CPU.
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let runtime = runtime.map_err(|cause| Error::from_cause(&cause))?;
+        let runtime = runtime::build()?;
         let result = match command {
             Some(command) => runtime.block_on(commands::run(command, invocation)),
             None => runtime

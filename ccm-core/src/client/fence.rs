@@ -1,5 +1,6 @@
 //! The last check before a write. It reads the clock itself, so a leader that was paused past its
-//! Lease starts no write in the moment before the election notices.
+//! Lease starts no write in the moment before the election notices. What it had handed to a
+//! connection by then is held back by the [runtime](crate::app::runtime).
 
 use std::sync::{Arc, Mutex};
 

@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
 
 use super::Fence;
+use super::bounded::{Intake, MAX_ANSWER_BYTES, Portion};
 use super::pace::Pace;
 use crate::metrics::names::{CLOUD_REQUEST_DURATION, CLOUD_REQUESTS};
 use crate::{Error, ErrorKind, Metrics, Result};
@@ -16,7 +17,6 @@ use crate::{Error, ErrorKind, Metrics, Result};
 const DEADLINE: Duration = Duration::from_secs(30);
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 const IN_FLIGHT: usize = 64;
-pub(super) const MAX_ANSWER_BYTES: usize = 32 << 20;
 
 /// Options for an [`Http`] client, from [`Setup::http`](crate::Setup::http).
 #[must_use]
@@ -56,6 +56,7 @@ impl HttpBuilder {
         Ok(Http {
             client,
             pace: Arc::new(Pace::new(IN_FLIGHT, None)),
+            intake: Intake::default(),
             metrics: self.metrics,
             fence: self.fence,
         })
@@ -67,6 +68,7 @@ impl HttpBuilder {
 pub struct Http {
     client: reqwest::Client,
     pace: Arc<Pace>,
+    intake: Intake,
     metrics: Metrics,
     fence: Fence,
 }
@@ -138,9 +140,8 @@ impl Call<'_> {
         let Self { http, operation, request, is_write, deadline, limit, heeds_429 } = self;
         let _turn = http.pace.turn().await;
         let start = Instant::now();
-        let answer = timeout(deadline, http.fence.guard(is_write, exchange(request, limit)))
-            .await
-            .unwrap_or_else(|_| Err(no_answer(deadline)));
+        let call = http.fence.guard(is_write, exchange(request, http.intake.begin(limit)));
+        let answer = timeout(deadline, call).await.unwrap_or_else(|_| Err(no_answer(deadline)));
         let code =
             answer.as_ref().map_or_else(|_| "error".to_owned(), |answer| answer.status.to_string());
         http.metrics.increment(&CLOUD_REQUESTS, &[operation, &code]);
@@ -157,14 +158,12 @@ impl Call<'_> {
     }
 }
 
-async fn exchange(request: RequestBuilder, limit: usize) -> Result<Answer> {
+async fn exchange(request: RequestBuilder, mut portion: Portion) -> Result<Answer> {
     let failed = |cause: reqwest::Error| Error::from_cause(&cause.without_url());
     let mut response = request.send().await.map_err(failed)?;
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(failed)? {
-        if body.len() + chunk.len() > limit {
-            return Err(too_large(limit));
-        }
+        portion.grow(chunk.len())?;
         body.extend_from_slice(&chunk);
     }
     Ok(Answer {
@@ -176,12 +175,6 @@ async fn exchange(request: RequestBuilder, limit: usize) -> Result<Answer> {
 
 pub(super) fn no_answer(deadline: Duration) -> Error {
     Error::transient(format!("no answer within the deadline of {deadline:?}"))
-}
-
-pub(super) fn too_large(limit: usize) -> Error {
-    let limit =
-        if limit >= 1 << 20 { format!("{} MiB", limit >> 20) } else { format!("{limit} bytes") };
-    Error::transient(format!("the answer is over the size limit of {limit}"))
 }
 
 pub(super) fn retry_after(headers: &HeaderMap) -> Option<Duration> {

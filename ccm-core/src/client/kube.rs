@@ -16,7 +16,7 @@ use super::http::{Answer, no_answer, retry_after};
 use super::metered::{Meter, Metered};
 use super::pace::{Pace, Rate};
 use super::service_account::ServiceAccount;
-use crate::error::Clipped;
+use crate::text::Clipped;
 use crate::{Error, ErrorKind, Metrics, Result};
 
 const JSON: &str = "application/json";
@@ -61,7 +61,8 @@ impl KubeOptions {
     }
 }
 
-/// A client of one Kubernetes API server. Writes are withheld unless this replica is the leader.
+/// A client of one Kubernetes API server. Writes go through a [`Store`](crate::Store), and are
+/// withheld unless this replica is the leader.
 #[derive(Clone)]
 pub struct Kube(Arc<Inner>);
 
@@ -166,6 +167,10 @@ impl Kube {
         self.0.client.clone()
     }
 
+    pub(crate) fn options(&self) -> &KubeOptions {
+        &self.0.options
+    }
+
     pub(crate) fn in_flight(&self) -> usize {
         self.0.slots.in_flight()
     }
@@ -196,17 +201,25 @@ impl Kube {
     }
 
     /// Posts an object to a collection.
-    pub async fn create<T: DeserializeOwned>(&self, path: &str, object: &Value) -> Result<T> {
+    pub(crate) async fn create<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        object: &Value,
+    ) -> Result<T> {
         decode(&self.send(Method::POST, path, JSON, Some(object)).await?)
     }
 
     /// Replaces an object whole.
-    pub async fn replace<T: DeserializeOwned>(&self, path: &str, object: &Value) -> Result<T> {
+    pub(crate) async fn replace<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        object: &Value,
+    ) -> Result<T> {
         decode(&self.send(Method::PUT, path, JSON, Some(object)).await?)
     }
 
     /// Patches an object.
-    pub async fn patch<T: DeserializeOwned>(&self, path: &str, patch: &Patch) -> Result<T> {
+    pub(crate) async fn patch<T: DeserializeOwned>(&self, path: &str, patch: &Patch) -> Result<T> {
         let (content_type, body) = match patch {
             Patch::Merge(body) => ("application/merge-patch+json", body),
             Patch::Strategic(body) => ("application/strategic-merge-patch+json", body),
@@ -215,7 +228,7 @@ impl Kube {
     }
 
     /// Deletes an object, unless another of that name has replaced it. Gone already is a success.
-    pub async fn delete(&self, path: &str, uid: &str) -> Result<()> {
+    pub(crate) async fn delete(&self, path: &str, uid: &str) -> Result<()> {
         let answer = self
             .send(Method::DELETE, path, JSON, Some(&json!({"preconditions": {"uid": uid}})))
             .await?;
@@ -263,7 +276,7 @@ impl Kube {
 
 fn connect(config: &kube::Config, options: &KubeOptions) -> Result<kube::Client> {
     let host = (!options.is_cloud).then(|| host(&config.cluster_url).to_owned());
-    let meter = Meter { metrics: options.metrics.clone(), host };
+    let meter = Meter { metrics: options.metrics.clone(), intake: Default::default(), host };
     let builder = ClientBuilder::try_from(config.clone()).map_err(|cause| {
         Error::from_cause(&cause).with_kind(ErrorKind::Invalid).remedy("check its credentials")
     })?;
@@ -317,9 +330,12 @@ fn status_error(code: u16, message: &str) -> Error {
 pub(crate) fn error_from_kube(error: kube::Error) -> Error {
     match error {
         kube::Error::Api(status) => status_error(status.code, &status.message),
-        kube::Error::Service(cause) => {
-            cause.downcast_ref::<Error>().cloned().unwrap_or_else(|| Error::from_cause(&*cause))
-        }
+        kube::Error::Service(cause) => match cause.downcast::<kube::Error>() {
+            Ok(inner) => error_from_kube(*inner),
+            Err(cause) => {
+                cause.downcast_ref::<Error>().cloned().unwrap_or_else(|| Error::from_cause(&*cause))
+            }
+        },
         other => Error::from_cause(&other),
     }
 }

@@ -17,7 +17,7 @@ pub(crate) use self::fence::Fence;
 pub use self::http::{Answer, Call, Http, HttpBuilder};
 pub use self::kube::{Kube, Patch};
 pub(crate) use self::kube::{KubeOptions, error_from_kube};
-pub use self::snapshot::Snapshot;
+pub use self::snapshot::{Snapshot, ago};
 
 /// Escapes text so that it stays one segment of a URL's path.
 pub fn path_segment(text: &str) -> String {

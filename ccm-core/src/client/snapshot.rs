@@ -13,6 +13,12 @@ const SPACING: Duration = Duration::from_millis(500);
 /// A caller that needs a newer listing waits at least this long for the one in flight.
 const PATIENCE: Duration = Duration::from_secs(2);
 
+/// The instant so long ago, for a listing that may be that old.
+pub fn ago(age: Duration) -> Instant {
+    let now = Instant::now();
+    now.checked_sub(age).unwrap_or(now)
+}
+
 struct State<T> {
     /// The newest finished listing, and when it began.
     finished: Option<(Instant, Result<Arc<T>>)>,

@@ -46,7 +46,6 @@ pub struct Cloud {
     pub(crate) load_balancers: Option<Arc<dyn AnyLoadBalancers>>,
     pub(crate) routes: Option<Arc<dyn Routes>>,
     pub(crate) scope: String,
-    pub(crate) lacks_cluster_id: bool,
     pub(crate) diagnostics: Vec<Diagnostic>,
     tasks: Mutex<Vec<BoxFuture<'static, ()>>>,
     extensions: Vec<Box<dyn Any + Send + Sync>>,
@@ -87,14 +86,6 @@ impl Cloud {
         self
     }
 
-    /// Says that the cloud cannot tell this cluster's resources from another's, which is fatal
-    /// without `--allow-untagged-cloud`.
-    #[must_use]
-    pub fn without_cluster_id(mut self) -> Self {
-        self.lacks_cluster_id = true;
-        self
-    }
-
     /// Adds background work. It runs on the leader only, until a reload replaces this cloud or the
     /// process stops.
     #[must_use]
@@ -113,11 +104,7 @@ impl Cloud {
     where
         F: Future<Output = Result<String>> + Send + 'static,
     {
-        self.with_diagnostic(Diagnostic {
-            name,
-            is_required: true,
-            run: Box::new(move || check().boxed()),
-        })
+        self.with_diagnostic(name, true, move || check().boxed())
     }
 
     /// As [`with_check`](Self::with_check), but an error is only a warning.
@@ -130,11 +117,7 @@ impl Cloud {
     where
         F: Future<Output = Result<String>> + Send + 'static,
     {
-        self.with_diagnostic(Diagnostic {
-            name,
-            is_required: false,
-            run: Box::new(move || check().boxed()),
-        })
+        self.with_diagnostic(name, false, move || check().boxed())
     }
 
     /// Keeps a value, such as the provider's own client, for added controllers to find by its type.
@@ -154,8 +137,7 @@ impl Cloud {
         self.instances.as_deref()
     }
 
-    /// Its routes, if it has that capability.
-    pub fn routes(&self) -> Option<&dyn Routes> {
+    pub(crate) fn routes(&self) -> Option<&dyn Routes> {
         self.routes.as_deref()
     }
 
@@ -163,8 +145,13 @@ impl Cloud {
         std::mem::take(&mut self.tasks.locked())
     }
 
-    fn with_diagnostic(mut self, diagnostic: Diagnostic) -> Self {
-        self.diagnostics.push(diagnostic);
+    fn with_diagnostic(
+        mut self,
+        name: &'static str,
+        is_required: bool,
+        run: impl Fn() -> BoxFuture<'static, Result<String>> + Send + Sync + 'static,
+    ) -> Self {
+        self.diagnostics.push(Diagnostic { name, is_required, run: Box::new(run) });
         self
     }
 }

@@ -15,6 +15,7 @@ pub struct Profile {
     pub(crate) annotations: Vec<Annotation>,
     pub(crate) metrics: Vec<Metric>,
     pub(crate) permissions: Vec<Permission>,
+    pub(crate) help_on_error: Option<&'static str>,
 }
 
 impl Profile {
@@ -41,6 +42,14 @@ impl Profile {
     pub fn with_flags(mut self, flags: &[Flag]) -> Self {
         self.flags.extend(flags);
         self
+    }
+
+    /// Adds a boolean flag of this name, which prints every flag after a start-up error.
+    #[must_use]
+    pub fn with_help_on_error(self, flag: &'static str) -> Self {
+        let help = "Print every flag after a start-up error";
+        Self { help_on_error: Some(flag), ..self }
+            .with_flags(&[Flag::boolean(flag, "false", help).advanced()])
     }
 
     /// Another default for one of the framework's flags.

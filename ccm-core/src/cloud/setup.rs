@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use crate::client::{Fence, KubeOptions, kubeconfig};
+use crate::cluster::Claim;
 use crate::sync::Locked;
 use crate::{Cluster, Error, Flags, HttpBuilder, Kube, Metrics, Result};
 
@@ -24,6 +25,13 @@ pub struct Setup {
 }
 
 impl Setup {
+    pub(crate) fn new(flags: Flags, environment: BTreeMap<String, String>, kube: Kube) -> Self {
+        let KubeOptions { metrics, fence, .. } = kube.options().clone();
+        let cluster = Cluster::new(kube, Claim::from_flags(&flags));
+        let (flags, files) = (Arc::new(flags), ReadFiles::default());
+        Self { flags, environment, cluster, metrics, fence, files }
+    }
+
     /// The command line.
     pub fn flags(&self) -> &Flags {
         &self.flags

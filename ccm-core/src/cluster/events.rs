@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep};
 
 use crate::cloud::setup::hash;
-use crate::error::Clipped;
+use crate::text::Clipped;
 use crate::{ErrorKind, Kube, Meta, Notice, Object, Patch, Resource, Result};
 
 const EVENTS: Resource = Resource::new("", "v1", "Event", "events");

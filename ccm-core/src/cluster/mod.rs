@@ -3,23 +3,14 @@
 mod cache;
 pub(crate) mod events;
 mod store;
+pub(crate) mod wakes;
 mod watch;
-
-use std::sync::{Arc, Mutex};
 
 pub use cache::Change;
 pub use store::{Selection, Store};
-use tokio::sync::mpsc;
 
-use crate::sync::Locked;
+use self::wakes::{Cue, Wakes};
 use crate::{Flags, Kube, Node, Service};
-
-/// A request to look at objects again. `None` means all of the kind.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Wake {
-    Node(Option<String>),
-    Service(Option<String>),
-}
 
 /// Which Services are ours, by `spec.loadBalancerClass`.
 #[derive(Clone, Debug)]
@@ -51,14 +42,16 @@ pub struct Cluster {
     nodes: Store<Node>,
     services: Store<Service>,
     pub(crate) claim: Claim,
-    sleepers: Arc<Mutex<Vec<mpsc::UnboundedSender<Wake>>>>,
+    node_wakes: Wakes,
+    service_wakes: Wakes,
 }
 
 impl Cluster {
     pub(crate) fn new(kube: Kube, claim: Claim) -> Self {
         let (nodes, services) =
             (Store::new(&kube, Selection::all()), Store::new(&kube, Selection::all()));
-        Self { kube, nodes, services, claim, sleepers: Arc::default() }
+        let (node_wakes, service_wakes) = Default::default();
+        Self { kube, nodes, services, claim, node_wakes, service_wakes }
     }
 
     /// The same caches, written to under another identity.
@@ -86,38 +79,29 @@ impl Cluster {
         &self.services
     }
 
-    /// Whether the Service is of type LoadBalancer and of a class that this controller serves.
-    pub fn claims(&self, service: &Service) -> bool {
-        self.claim.covers(service)
-    }
-
     /// Says that a Node's machine has changed, so that it is looked up at once.
     pub fn wake_node(&self, name: &str) {
-        self.wake(&Wake::Node(Some(name.to_owned())));
-    }
-
-    /// Says that any machine may have changed.
-    pub fn wake_nodes(&self) {
-        self.wake(&Wake::Node(None));
+        self.node_wakes.send(Some(name));
     }
 
     /// Has the Service with this `namespace/name` planned again at once.
     pub fn wake_service(&self, key: &str) {
-        self.wake(&Wake::Service(Some(key.to_owned())));
+        self.service_wakes.send(Some(key));
     }
 
-    /// Has every Service of ours planned again.
-    pub fn wake_services(&self) {
-        self.wake(&Wake::Service(None));
+    /// Has every Node and Service looked at again.
+    pub(crate) fn wake_all(&self) {
+        self.node_wakes.send(None);
+        self.service_wakes.send(None);
     }
 
-    pub(crate) fn wakes(&self) -> mpsc::UnboundedReceiver<Wake> {
-        let (sender, receiver) = mpsc::unbounded_channel();
-        self.sleepers.locked().push(sender);
-        receiver
+    /// Passes on every reason to look at a Node. It never returns.
+    pub(crate) async fn follow_nodes(&self, take: impl FnMut(Cue<Node>)) {
+        self.node_wakes.follow(&self.nodes, take).await;
     }
 
-    fn wake(&self, wake: &Wake) {
-        self.sleepers.locked().retain(|sleeper| sleeper.send(wake.clone()).is_ok());
+    /// Passes on every reason to look at a Service. It never returns.
+    pub(crate) async fn follow_services(&self, take: impl FnMut(Cue<Service>)) {
+        self.service_wakes.follow(&self.services, take).await;
     }
 }

@@ -3,7 +3,6 @@
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
-use futures::StreamExt;
 use kube::runtime::watcher::Event;
 use serde_json::Value;
 use tokio::sync::{mpsc, watch};
@@ -11,14 +10,11 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::cache::{Cache, Change};
+use super::watch::{Watch, Wire};
 use crate::backoff::Backoff;
 use crate::sync::Locked;
 use crate::{Error, ErrorKind, Kube, Object, Patch, Result};
 
-/// The longest that one page of a listing may take.
-const PAGE_DEADLINE: Duration = Duration::from_secs(60);
-/// Ten times the Services that Kubernetes itself is tested with.
-const MAX_OBJECTS: usize = 100_000;
 const RETRY: Backoff =
     Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(10) };
 const RETRY_WHEN_DENIED: Backoff =
@@ -161,7 +157,8 @@ impl<K: Object> Store<K> {
         ))
     }
 
-    /// Deletes an object: see [`Kube::delete`]. It leaves the store when the watch says so.
+    /// Deletes an object, unless another of that name has replaced it. Gone already is a success. It
+    /// leaves the store when the watch says so.
     pub async fn delete(&self, object: &K) -> Result<()> {
         self.writer.delete(&path(object), &object.meta().uid).await
     }
@@ -194,12 +191,8 @@ impl<K: Object> Store<K> {
 
     fn start(&self) {
         self.shared.task.get_or_init(|| {
-            let Shared { watcher, selection, .. } = &*self.shared;
-            Some(AbortOnDropHandle::new(tokio::spawn(follow(
-                Arc::downgrade(&self.shared),
-                watcher.clone(),
-                selection.clone(),
-            ))))
+            let watch = Watch::new(self.shared.watcher.clone(), self.shared.selection.clone());
+            Some(AbortOnDropHandle::new(tokio::spawn(follow(Arc::downgrade(&self.shared), watch))))
         });
     }
 
@@ -220,57 +213,27 @@ fn pinned(mut patch: Patch, object: &impl Object) -> Patch {
     patch
 }
 
-async fn follow<K: Object>(store: Weak<Shared<K>>, kube: Kube, selection: Selection) {
-    let mut events = super::watch::events::<K>(&kube, &selection).boxed();
-    let (mut is_listing, mut failures, mut retried_at) = (false, 0, Instant::now());
-    let (mut listed, mut has_doubted) = (0, false);
+async fn follow<K: Object>(store: Weak<Shared<K>>, mut watch: Watch<K>) {
+    let (mut failures, mut retried_at) = (0, Instant::now());
     loop {
-        // While watching, the watcher notices a dead stream by itself; a listing has no such guard.
-        let deadline = match (is_listing, failures) {
-            (true, _) => PAGE_DEADLINE,
-            (false, 0) => Duration::MAX,
-            (false, _) => CALM,
-        };
-        let event = timeout(deadline, events.next()).await;
+        // A watch that has recovered may have nothing to say, so silence ends a failure too.
+        let patience = if failures > 0 && !watch.is_listing() { CALM } else { Duration::MAX };
+        let event = timeout(patience, watch.next()).await;
         let Some(shared) = store.upgrade() else { return };
         let error = match event {
-            // An empty listing would blind the store until the next one, so it is asked for twice.
-            Ok(Some(Ok(Event::InitDone)))
-                if listed == 0 && !has_doubted && selection.name.is_none() =>
-            {
-                has_doubted = true;
-                events = super::watch::events::<K>(&kube, &selection).boxed();
-                continue;
-            }
-            Ok(Some(Ok(Event::InitApply(_)))) if listed == MAX_OBJECTS => {
-                (listed, events) = (0, super::watch::events::<K>(&kube, &selection).boxed());
-                Error::transient(format!(
-                    "listing {}: over the limit of {MAX_OBJECTS} objects",
-                    K::RESOURCE.plural
-                ))
-            }
-            Ok(Some(Ok(event))) => {
-                listed = if matches!(event, Event::InitApply(_)) { listed + 1 } else { 0 };
-                has_doubted &= !matches!(event, Event::InitDone);
-                is_listing = matches!(event, Event::Init | Event::InitApply(_));
+            Ok(Ok(event)) => {
                 shared.apply(event);
                 continue;
             }
-            Err(_) if !is_listing => {
+            Err(_) => {
                 failures = 0;
                 shared.standing.send_if_modified(|standing| standing.failure.take().is_some());
                 continue;
             }
-            Ok(Some(Err(error))) => error,
-            Ok(None) | Err(_) => {
-                events = super::watch::events::<K>(&kube, &selection).boxed();
-                Error::transient(format!(
-                    "listing {}: no answer within {PAGE_DEADLINE:?}",
-                    K::RESOURCE.plural
-                ))
-            }
+            Ok(Err(error)) => error,
         };
-        failures = if retried_at.elapsed() > CALM && !is_listing { 1 } else { failures + 1 };
+        let is_new_streak = retried_at.elapsed() > CALM && !watch.is_listing();
+        failures = if is_new_streak { 1 } else { failures + 1 };
         shared.fail(&error);
         drop(shared);
         let backoff = if error.kind() == ErrorKind::Denied { RETRY_WHEN_DENIED } else { RETRY };
@@ -280,7 +243,7 @@ async fn follow<K: Object>(store: Weak<Shared<K>>, kube: Kube, selection: Select
 }
 
 impl<K: Object> Shared<K> {
-    fn apply(&self, event: Event<super::watch::Wire<K>>) {
+    fn apply(&self, event: Event<Wire<K>>) {
         let mut cache = self.cache.locked();
         match event {
             Event::Init => return cache.begin_listing(),

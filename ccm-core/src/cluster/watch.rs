@@ -3,18 +3,25 @@
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
-use futures::{Stream, StreamExt};
+use futures::StreamExt;
+use futures::stream::BoxStream;
 use kube::core::{DynamicResourceScope, ObjectMeta};
 use kube::runtime::watcher::{self, Event};
 use serde::{Deserialize, Deserializer};
+use tokio::time::timeout;
 
 use super::Selection;
 use crate::client::error_from_kube;
-use crate::{Error, Kube, Object, Result};
+use crate::{Error, Http, Kube, Object, Result};
 
 /// Half the usual page, since a page of full Nodes is the largest thing that we ever hold.
 const PAGE_SIZE: u32 = 250;
+/// While watching, the watcher notices a dead stream by itself; a listing has no such guard.
+const PAGE_DEADLINE: Duration = Duration::from_secs(60);
+/// Ten times the Services that Kubernetes itself is tested with.
+const MAX_OBJECTS: usize = 100_000;
 
 /// A slim object in the shape that the watcher asks for.
 pub(super) struct Wire<K> {
@@ -74,23 +81,90 @@ impl<K: Object> kube::Resource for Wire<K> {
     }
 }
 
-/// An endless stream that retries at once after an error; pausing is up to its reader.
-pub(super) fn events<K: Object>(
-    kube: &Kube,
-    selection: &Selection,
-) -> impl Stream<Item = Result<Event<Wire<K>>>> + use<K> {
+/// The watcher's events, within our limits. It tries again at once after an error; pausing is up to
+/// its reader.
+pub(super) struct Watch<K> {
+    kube: Kube,
+    selection: Selection,
+    events: Events<K>,
+    /// How many objects the listing in progress has shown.
+    listed: Option<usize>,
+    has_doubted: bool,
+}
+
+type Events<K> = BoxStream<'static, Result<Event<Wire<K>>>>;
+
+impl<K: Object> Watch<K> {
+    pub fn new(kube: Kube, selection: Selection) -> Self {
+        let events = events(&kube, &selection);
+        Self { kube, selection, events, listed: None, has_doubted: false }
+    }
+
+    pub fn is_listing(&self) -> bool {
+        self.listed.is_some()
+    }
+
+    pub async fn next(&mut self) -> Result<Event<Wire<K>>> {
+        let deadline = if self.is_listing() { PAGE_DEADLINE } else { Duration::MAX };
+        let Ok(Some(event)) = timeout(deadline, self.events.next()).await else {
+            return Err(self.give_up(format!("no answer within {PAGE_DEADLINE:?}")));
+        };
+        let event = event?;
+        self.listed = match (&event, self.listed) {
+            (Event::Init, _) => Some(0),
+            (Event::InitApply(_), Some(MAX_OBJECTS)) => {
+                return Err(self.give_up(format!("over the limit of {MAX_OBJECTS} objects")));
+            }
+            (Event::InitApply(_), listed) => listed.map(|listed| listed + 1),
+            // An empty listing would blind the store until the next one, so it is asked for twice.
+            (Event::InitDone, Some(0)) if !self.has_doubted && self.selection.name.is_none() => {
+                (self.has_doubted, self.events) = (true, events(&self.kube, &self.selection));
+                return Ok(Event::Init);
+            }
+            _ => None,
+        };
+        self.has_doubted &= self.is_listing();
+        Ok(event)
+    }
+
+    /// Drops the listing in progress, so that the next event begins another.
+    fn give_up(&mut self, why: String) -> Error {
+        self.events = events(&self.kube, &self.selection);
+        Error::transient(why).context(format!("listing {}", K::RESOURCE.plural))
+    }
+}
+
+fn events<K: Object>(kube: &Kube, selection: &Selection) -> Events<K> {
+    let client = with_page_limit(kube.client());
     let api = match &selection.namespace {
-        Some(namespace) => kube::Api::namespaced_with(kube.client(), namespace, &()),
-        None => kube::Api::all_with(kube.client(), &()),
+        Some(namespace) => kube::Api::namespaced_with(client, namespace, &()),
+        None => kube::Api::all_with(client, &()),
     };
     let config = watcher::Config {
         field_selector: selection.name.as_ref().map(|name| format!("metadata.name={name}")),
         page_size: Some(PAGE_SIZE),
         ..watcher::Config::default()
     };
-    watcher::watcher(api, config).map(|event| {
-        event.map_err(|error| explain(error).context(format!("watching {}", K::RESOURCE.plural)))
-    })
+    let failed = |error| explain(error).context(format!("watching {}", K::RESOURCE.plural));
+    watcher::watcher(api, config).map(move |event| event.map_err(failed)).boxed()
+}
+
+/// The watcher follows pages without a word, so empty ones can only be counted beneath it.
+fn with_page_limit(client: kube::Client) -> kube::Client {
+    let mut pages = 0;
+    let send = move |request: http::Request<kube::client::Body>| {
+        let continues = request.uri().query().is_some_and(|query| query.contains("continue="));
+        pages = if continues { pages + 1 } else { 1 };
+        let (client, is_over) = (client.clone(), pages > Http::MAX_PAGES);
+        async move {
+            if is_over {
+                let limit = format!("the listing is over the limit of {} pages", Http::MAX_PAGES);
+                return Err(Error::transient(limit));
+            }
+            client.send(request).await.map_err(error_from_kube)
+        }
+    };
+    kube::Client::new(tower::service_fn(send), "default")
 }
 
 fn explain(error: watcher::Error) -> Error {

@@ -20,7 +20,7 @@ const LONGEST_NAME_SHOWN: usize = 32;
 /// ```
 /// use ccm_core::config::ini::Schema;
 ///
-/// const GLOBAL: Schema = Schema { section: "Global", texts: &["api-url"], booleans: &["insecure"] };
+/// const GLOBAL: Schema = Schema::new("Global", &["api-url"]).with_booleans(&["insecure"]);
 /// let global = GLOBAL.parse("[global]\nAPI-URL = https://cloud.example.com ; production\ninsecure\n")?;
 /// assert_eq!(global.text("api-url"), Some("https://cloud.example.com"));
 /// assert_eq!(global.boolean("insecure"), Some(true));
@@ -28,12 +28,9 @@ const LONGEST_NAME_SHOWN: usize = 32;
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Schema {
-    /// The section's name, without brackets.
-    pub section: &'static str,
-    /// Keys that take any text.
-    pub texts: &'static [&'static str],
-    /// Keys that take `true`, `yes`, `on`, `1` or their opposites. The key alone means true.
-    pub booleans: &'static [&'static str],
+    section: &'static str,
+    texts: &'static [&'static str],
+    booleans: &'static [&'static str],
 }
 
 /// The values that a file gives. Where a key is repeated, the last one counts.
@@ -58,6 +55,17 @@ impl fmt::Debug for Section {
 }
 
 impl Schema {
+    /// The section's name without brackets, and the keys that take any text.
+    pub const fn new(section: &'static str, texts: &'static [&'static str]) -> Self {
+        Self { section, texts, booleans: &[] }
+    }
+
+    /// Keys that take `true`, `yes`, `on`, `1` or their opposites. The key alone means true.
+    #[must_use]
+    pub const fn with_booleans(self, booleans: &'static [&'static str]) -> Self {
+        Self { booleans, ..self }
+    }
+
     /// Reads a whole file. Anything outside the schema is an error, so that no setting is lost quietly.
     pub fn parse(&self, file: &str) -> Result<Section, Error> {
         let file = file.trim_start_matches('\u{feff}').replace('\r', "");

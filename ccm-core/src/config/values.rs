@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::error::Clipped;
+use crate::text::Clipped;
 use crate::{Error, Result};
 
 /// Go's largest duration. Staying below it keeps every later addition to an instant from overflowing.

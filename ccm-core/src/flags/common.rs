@@ -11,8 +11,6 @@ pub(crate) const CLOUD: &[Flag] = &[
     ),
     Flag::text("cloud-provider", "", "Name of the provider; if given, it must be this binary's")
         .advanced(),
-    Flag::boolean("allow-untagged-cloud", "false", "Run although the provider has no cluster ID")
-        .advanced(),
 ];
 
 pub(crate) const KUBERNETES: &[Flag] = &[
@@ -73,7 +71,12 @@ pub(crate) const CONTROLLERS: &[Flag] = &[
         "First pause between checks of a Node that is not Ready",
     )
     .advanced(),
-    Flag::integer("concurrent-service-syncs", "64", "Services worked on at once").advanced(),
+    Flag::integer(
+        "concurrent-service-syncs",
+        "64",
+        "Services worked on at once; unless given, it falls to 16 as members grow to 1,000",
+    )
+    .advanced(),
     Flag::integer("concurrent-node-syncs", "32", "Nodes worked on at once").advanced(),
     Flag::integer(
         "concurrent-node-status-updates",
@@ -154,6 +157,7 @@ const fn ignored_duration(name: &'static str) -> Flag {
 
 /// What Go controllers accept and we have no use for.
 pub(crate) const IGNORED: &[Flag] = &[
+    ignored_boolean("allow-untagged-cloud"),
     ignored_text("vmodule"),
     ignored_duration("log-flush-frequency"),
     ignored_boolean("log-text-split-stream"),

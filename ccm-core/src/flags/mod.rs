@@ -100,7 +100,11 @@ impl Flag {
     }
 
     /// A number that may have a fraction.
-    pub const fn number(name: &'static str, default: &'static str, help: &'static str) -> Self {
+    pub(crate) const fn number(
+        name: &'static str,
+        default: &'static str,
+        help: &'static str,
+    ) -> Self {
         Self::new(Kind::Number, name, default, help)
     }
 
@@ -122,7 +126,7 @@ impl Flag {
 
     /// Marks a flag that is accepted only so that old command lines work. Using it is logged.
     #[must_use]
-    pub const fn ignored(self) -> Self {
+    pub(crate) const fn ignored(self) -> Self {
         Self { standing: Standing::Ignored, ..self }
     }
 
@@ -202,9 +206,9 @@ struct Setting {
 pub struct Flags(BTreeMap<&'static str, Setting>);
 
 macro_rules! accessor {
-    ($(#[$doc:meta])* $method:ident, $variant:ident($value:ident) => $result:expr, $type:ty) => {
+    ($(#[$doc:meta])* $visibility:vis $method:ident, $variant:ident($value:ident) => $result:expr, $type:ty) => {
         $(#[$doc])*
-        pub fn $method(&self, name: &str) -> $type {
+        $visibility fn $method(&self, name: &str) -> $type {
             match self.0.get(name).map(|setting| &setting.value) {
                 Some(Value::$variant($value)) => $result,
                 _ => panic!("--{name} is not defined with Flag::{}", stringify!($method)),
@@ -214,21 +218,16 @@ macro_rules! accessor {
 }
 
 impl Flags {
-    accessor!(/** The value of a [`Flag::text`]. */ text, Text(value) => value, &str);
-    accessor!(/** The value of a [`Flag::boolean`]. */ boolean, Boolean(value) => *value, bool);
-    accessor!(/** The value of a [`Flag::integer`]. */ integer, Integer(value) => *value, i64);
-    accessor!(/** The value of a [`Flag::number`]. */ number, Number(value) => *value, f64);
-    accessor!(/** The value of a [`Flag::duration`]. */ duration, Duration(value) => *value, Duration);
-    accessor!(/** The entries of a [`Flag::list`]. */ list, List(value) => value, &[String]);
+    accessor!(/** The value of a [`Flag::text`]. */ pub text, Text(value) => value, &str);
+    accessor!(/** The value of a [`Flag::boolean`]. */ pub boolean, Boolean(value) => *value, bool);
+    accessor!(/** The value of a [`Flag::integer`]. */ pub integer, Integer(value) => *value, i64);
+    accessor!(/** The value of a [`Flag::number`]. */ pub(crate) number, Number(value) => *value, f64);
+    accessor!(/** The value of a [`Flag::duration`]. */ pub duration, Duration(value) => *value, Duration);
+    accessor!(/** The entries of a [`Flag::list`]. */ pub list, List(value) => value, &[String]);
 
     /// Whether the flag was on the command line.
-    pub fn is_given(&self, name: &str) -> bool {
+    pub(crate) fn is_given(&self, name: &str) -> bool {
         self.0.get(name).is_some_and(|setting| setting.given)
-    }
-
-    /// Whether a boolean flag that only some providers define exists and is set.
-    pub(crate) fn is_true(&self, name: &str) -> bool {
-        self.0.get(name).is_some_and(|setting| setting.value == Value::Boolean(true))
     }
 
     /// The flags that were given but have no effect.

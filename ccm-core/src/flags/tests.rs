@@ -142,7 +142,7 @@ fn a_provider_cannot_shadow_a_flag_or_preset_one_that_is_not_there() {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded())]
+    #![proptest_config(sandbox::seeded())]
 
     #[test]
     fn no_command_line_panics(index in any::<prop::sample::Index>(), value in "[-0-9.,\"xeµhms]{0,24}|.{0,8}", word in "-{0,2}.{0,6}") {

@@ -160,7 +160,7 @@ impl Node {
         self.has_condition("Ready")
     }
 
-    pub fn has_taint(&self, key: &str) -> bool {
+    pub(crate) fn has_taint(&self, key: &str) -> bool {
         self.spec.taints.iter().any(|taint| taint.key == key)
     }
 
@@ -197,7 +197,7 @@ impl Node {
             _ => false,
         };
         text.split(',').map(parse_ip).collect::<Option<Vec<_>>>().filter(is_valid).ok_or_else(|| {
-            Error::invalid(format!("annotation {}: \"{}\" is not usable", Self::PROVIDED_IP, crate::error::Clipped(text, 100)))
+            Error::invalid(format!("annotation {}: \"{}\" is not usable", Self::PROVIDED_IP, crate::text::Clipped(text, 100)))
                 .remedy("give the kubelet's --node-ip one address, or one of each family joined by a comma")
         })
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Meta, Object, Resource, null_as_default};
 use crate::config::Annotation;
-use crate::error::Clipped;
+use crate::text::Clipped;
 use crate::{Error, Result};
 
 pub(crate) const SOURCE_RANGES: Annotation = Annotation::new(

@@ -55,6 +55,12 @@ impl Queue {
         Self(Arc::new(Shared { names, metrics: metrics.clone(), schedule, added: Notify::new() }))
     }
 
+    /// Turns in progress go on, even if they are now too many.
+    pub fn set_limits(&self, limits: Limits) {
+        self.0.schedule.locked().limits = limits;
+        self.0.added.notify_one();
+    }
+
     /// Has the key worked on.
     pub fn add(&self, key: &str, priority: Priority) {
         self.push(key, priority, true);

@@ -88,18 +88,21 @@ pub(crate) struct Limits {
     pub workers: usize,
     /// Of those, how many may do work that is not urgent.
     pub patient_workers: usize,
+    /// Of those, how many may do routine work.
+    pub routine_workers: usize,
     pub longest_backoff: Duration,
 }
 
 impl Limits {
     /// A quarter of the workers are kept for urgent keys, so that a slow backlog never delays one.
     pub fn new(workers: usize, longest_backoff: Duration) -> Self {
-        Self { workers, patient_workers: (workers - workers.div_ceil(4)).max(1), longest_backoff }
+        let patient_workers = (workers - workers.div_ceil(4)).max(1);
+        Self { workers, patient_workers, routine_workers: patient_workers, longest_backoff }
     }
 }
 
 pub(super) struct Schedule {
-    limits: Limits,
+    pub limits: Limits,
     entries: HashMap<Key, Entry>,
     line: BTreeSet<(Priority, u64, Key)>,
     timers: BTreeSet<(Instant, Key)>,
@@ -143,11 +146,17 @@ impl Schedule {
             self.add(key, timer.priority, now.checked_sub(timer.look_back).unwrap_or(now), true);
         }
         let (priority, ..) = *self.line.first()?;
-        let patient =
-            self.active.values().filter(|(priority, _)| *priority != Priority::Urgent).count();
-        if self.active.len() >= self.limits.workers
-            || (priority != Priority::Urgent && patient >= self.limits.patient_workers)
-        {
+        let Limits { workers, patient_workers, routine_workers, .. } = self.limits;
+        let is_full = |(class, limit): (Priority, usize)| {
+            let busy = self.active.values().filter(|(active, _)| *active >= class);
+            priority >= class && busy.count() >= limit
+        };
+        let classes = [
+            (Priority::Urgent, workers),
+            (Priority::Bulk, patient_workers),
+            (Priority::Routine, routine_workers),
+        ];
+        if classes.into_iter().any(is_full) {
             return None;
         }
         let (_, _, key) = self.line.pop_first()?;

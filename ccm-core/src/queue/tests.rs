@@ -52,6 +52,15 @@ async fn urgent_keys_go_first_and_always_find_a_worker() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn routine_work_keeps_to_its_own_share() {
+    let mut schedule = Schedule::new(Limits { routine_workers: 1, ..Limits::new(4, SECOND) });
+    ["a", "b"].into_iter().for_each(|key| add(&mut schedule, key, Priority::Routine));
+    assert_eq!(take_all(&mut schedule), "a");
+    ["c", "d", "e"].into_iter().for_each(|key| add(&mut schedule, key, Priority::Bulk));
+    assert_eq!(take_all(&mut schedule), "cd");
+}
+
+#[tokio::test(start_paused = true)]
 async fn failures_back_off_with_jitter_and_survive_a_wait_but_not_a_success() {
     let mut schedule = working_on_one_key();
     for failures in 1..=12 {
@@ -134,7 +143,7 @@ async fn stuck_work_is_unhealthy() {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded())]
+    #![proptest_config(sandbox::seeded())]
 
     #[test]
     fn no_key_is_lost_or_worked_on_twice_at_once(moves in prop::collection::vec((0..4u8, "[a-e]", 0..3usize), 0..80)) {

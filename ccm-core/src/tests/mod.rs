@@ -89,7 +89,7 @@ impl Fixture {
             (Signals::default(), CancellationToken::new(), oneshot::channel());
         let replica =
             Replica { signals: signals.clone(), ended, _kill: killed.clone().drop_guard() };
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = crate::app::runtime::build()?;
         std::thread::spawn(move || {
             let result = runtime.block_on(
                 killed.run_until_cancelled(crate::app::manager::run(invocation, signals)),

@@ -289,7 +289,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::tests::seeded())]
+        #![proptest_config(sandbox::seeded())]
 
         #[test]
         fn a_damaged_answer_is_an_error_or_whole_items(at in 0..120_usize, cut in 0..6_usize, noise in r#"[\[\]{}",:0-9a-z\\-]{0,6}"#) {

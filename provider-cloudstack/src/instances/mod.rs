@@ -150,7 +150,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::tests::seeded())]
+        #![proptest_config(sandbox::seeded())]
 
         #[test]
         fn any_name_gives_a_valid_label(name in r"([a-z ._-]|\PC){0,80}") {

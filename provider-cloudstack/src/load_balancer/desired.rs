@@ -269,7 +269,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::tests::seeded())]
+        #![proptest_config(sandbox::seeded())]
 
         #[test]
         fn an_annotation_is_read_or_refused_by_name(index in 0..3_usize, value in r"([0-9./, :-]|\PC){0,70}") {

@@ -3,9 +3,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use ccm_core::{Error, Node, Result};
+use ccm_core::{Error, Node, Result, first_few};
 
-use super::step::some_names;
 use crate::api::{Member, Vm};
 use crate::instances::inventory::{Vms, vm_names};
 use crate::instances::provider_id::Reference;
@@ -41,7 +40,7 @@ impl Members {
         let mut placed =
             self.vms.iter().filter_map(|vm| Some((&vm.name, &vm.nics.first()?.network)));
         let Some((first, network)) = placed.next() else {
-            return Err(match some_names(self.unmatched.iter().map(|node| node.name())).as_str() {
+            return Err(match first_few(self.unmatched.iter().map(|node| node.name())).as_str() {
                 "" => {
                     Error::transient("no Node on CloudStack may be a member of the load balancer")
                 }

@@ -29,7 +29,7 @@ use std::time::Duration;
 
 use ccm_core::{
     LoadBalancers, Locked, Node, Notice, Orphan, Outcome, Plan, Request, Result, Service,
-    ServiceHandle, async_trait,
+    ServiceHandle, ago, async_trait,
 };
 
 use self::addresses::{Search, Target};
@@ -164,14 +164,14 @@ impl Balancers {
         let listed = async |since| {
             self.inventory.since(since).await.map(|vms| Members::of(request.members, &vms))
         };
-        let members = listed(self.observer.ago(COMPLETE_LISTING_AGE)).await?;
+        let members = listed(ago(COMPLETE_LISTING_AGE)).await?;
         let is_usable = members.network().is_ok();
         if is_usable && members.unmatched.is_empty() {
             return Ok(members);
         }
         let known = self.unmatched.locked().clone();
         if is_usable && members.unmatched.iter().all(|node| known.contains(node.name())) {
-            return listed(self.observer.ago(INCOMPLETE_LISTING_AGE)).await;
+            return listed(ago(INCOMPLETE_LISTING_AGE)).await;
         }
         let members = listed(request.since).await?;
         *self.unmatched.locked() =

@@ -5,9 +5,8 @@ use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ccm_core::{ErrorKind, Locked, Result, Service, Snapshot};
+use ccm_core::{ErrorKind, Locked, Result, Service, Snapshot, ago};
 use futures::future::try_join_all;
-use tokio::time::Instant;
 
 use super::names::BaseName;
 use crate::api::{
@@ -72,33 +71,22 @@ pub enum Depth {
 
 pub struct Observer {
     pub api: Arc<Api>,
-    created: Instant,
     version: Snapshot<Version>,
     topologies: Mutex<HashMap<String, Arc<Snapshot<Topology>>>>,
 }
 
 impl Observer {
     pub fn new(api: Arc<Api>) -> Self {
-        Self {
-            api,
-            created: Instant::now(),
-            version: Snapshot::default(),
-            topologies: Mutex::default(),
-        }
-    }
-
-    /// The moment `age` ago, for a listing that may be so old.
-    pub fn ago(&self, age: Duration) -> Instant {
-        Instant::now().checked_sub(age).unwrap_or(self.created)
+        Self { api, version: Snapshot::default(), topologies: Mutex::default() }
     }
 
     pub async fn version(&self) -> Result<Version> {
-        Ok(*self.version.since(self.ago(SETTINGS_LIFETIME), self.api.version()).await?)
+        Ok(*self.version.since(ago(SETTINGS_LIFETIME), self.api.version()).await?)
     }
 
     pub async fn topology(&self, network: &str) -> Result<Arc<Topology>> {
         let snapshot = self.topologies.locked().entry(network.to_owned()).or_default().clone();
-        snapshot.since(self.ago(SETTINGS_LIFETIME), self.read_topology(network)).await
+        snapshot.since(ago(SETTINGS_LIFETIME), self.read_topology(network)).await
     }
 
     async fn read_topology(&self, id: &str) -> Result<Topology> {

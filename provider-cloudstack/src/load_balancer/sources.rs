@@ -99,7 +99,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::tests::seeded())]
+        #![proptest_config(sandbox::seeded())]
 
         #[test]
         fn an_intersection_admits_exactly_those_whom_both_admit(a in sources(), b in sources(), first: u8) {

@@ -3,6 +3,8 @@
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
+use ccm_core::first_few;
+
 use super::desired::Transport;
 use super::sources::Sources;
 use crate::api::{Address, Member, Network, Vm};
@@ -158,13 +160,13 @@ impl Display for Step {
             Self::Assign(rule, vms) => write!(
                 f,
                 "assign {} to rule {}",
-                some_names(vms.iter().map(|vm| &vm.name)),
+                first_few(vms.iter().map(|vm| &vm.name)),
                 rule.name
             ),
             Self::Remove(rule, vms) => write!(
                 f,
                 "remove {} from rule {}",
-                some_names(vms.iter().map(|vm| &vm.name)),
+                first_few(vms.iter().map(|vm| &vm.name)),
                 rule.name
             ),
             Self::OpenFirewall { transport, port, sources } => {
@@ -179,13 +181,4 @@ impl Display for Step {
             Self::DeleteAclItem { port, .. } => write!(f, "delete the ACL item for port {port}"),
         }
     }
-}
-
-/// `a, b, c and 7 more`.
-pub fn some_names(names: impl ExactSizeIterator<Item = impl AsRef<str>>) -> String {
-    const SHOWN: usize = 3;
-    let more = names.len().saturating_sub(SHOWN);
-    let shown =
-        names.take(SHOWN).map(|name| name.as_ref().to_owned()).collect::<Vec<_>>().join(", ");
-    if more == 0 { shown } else { format!("{shown} and {more} more") }
 }

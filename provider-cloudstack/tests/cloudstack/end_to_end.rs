@@ -114,3 +114,12 @@ async fn an_address_survives_a_kill_and_a_full_pool_is_explained() -> Result<()>
     assert_says(stage.command(&["plan"]).await?.text(), &[&ip]);
     controller.stop().await
 }
+
+#[tokio::test]
+async fn input_without_end_is_refused_within_a_memory_cap() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::huge_config(&stage).await?;
+    let page = r#"{"answer": {"count": 999999999, "virtualmachine": [{"id": "again"}]}}"#;
+    scenarios::endless_paging(&stage, "listVirtualMachines", page, "limit of 1000 pages").await?;
+    scenarios::endless_answers(&stage).await
+}

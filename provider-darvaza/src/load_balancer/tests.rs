@@ -290,7 +290,7 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
 }
 
 proptest! {
-    #![proptest_config(crate::tests::seeded())]
+    #![proptest_config(sandbox::seeded())]
 
     #[test]
     fn no_address_is_given_twice_or_changes(moves in moves()) {

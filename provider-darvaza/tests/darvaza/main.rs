@@ -39,3 +39,8 @@ async fn restarts_conditions_and_a_broken_reload() -> Result<()> {
     scenarios::condition(&stage).await?;
     scenarios::credential_reload(&stage).await
 }
+
+#[tokio::test]
+async fn a_config_without_end_is_refused_within_a_memory_cap() -> Result<()> {
+    scenarios::huge_config(&stage().await?).await
+}

@@ -57,7 +57,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::fixtures::seeded())]
+        #![proptest_config(sandbox::seeded())]
 
         /// harvester/harvester#3333: a long name was cut after hashing and ended in a hyphen.
         #[test]

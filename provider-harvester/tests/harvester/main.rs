@@ -53,3 +53,12 @@ async fn restarts_are_silent_and_credentials_reload() -> Result<()> {
     scenarios::silent_restart(&stage).await?;
     scenarios::credential_reload(&stage).await
 }
+
+#[tokio::test]
+async fn input_without_end_is_refused_within_a_memory_cap() -> Result<()> {
+    let stage = go_stage(32).await?;
+    scenarios::huge_config(&stage).await?;
+    let page = r#"{"metadata": {"resourceVersion": "1", "continue": "more"}, "items": []}"#;
+    scenarios::endless_paging(&stage, "list virtualmachines", page, "limit of 1000 pages").await?;
+    scenarios::endless_answers(&stage).await
+}

@@ -2,10 +2,11 @@
 //!
 //! Cattle may send any field as `null` or leave it out, so all but the ids default to empty.
 
-use std::collections::BTreeMap;
+use std::fmt;
 use std::net::IpAddr;
 
 use ccm_core::null_as_default;
+use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
@@ -13,6 +14,30 @@ use serde_json::{Map, Value};
 /// Text that is no IP address, an empty one included, counts as none.
 pub fn address<'de, D: Deserializer<'de>>(from: D) -> Result<Option<IpAddr>, D::Error> {
     Ok(Option::<String>::deserialize(from)?.and_then(|text| text.parse().ok()))
+}
+
+/// The values of a map of links. There is one for each node, and nothing reads their names.
+fn link_ids<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    struct Ids;
+
+    impl<'de> Visitor<'de> for Ids {
+        type Value = Vec<String>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("service ids by link name")
+        }
+
+        fn visit_unit<E>(self) -> Result<Self::Value, E> {
+            Ok(Vec::new())
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, mut links: A) -> Result<Self::Value, A::Error> {
+            let entries = std::iter::from_fn(|| links.next_entry().transpose());
+            entries.map(|entry| entry.map(|(IgnoredAny, id)| id)).collect()
+        }
+    }
+
+    from.deserialize_any(Ids)
 }
 
 #[derive(Deserialize)]
@@ -206,9 +231,9 @@ pub struct Balancer {
     pub lb_config: LbConfig,
     #[serde(default, deserialize_with = "null_as_default")]
     pub public_endpoints: Vec<Endpoint>,
-    /// Service ids by link name.
-    #[serde(default, deserialize_with = "null_as_default")]
-    pub linked_services: BTreeMap<String, String>,
+    /// The ids of the services that it links.
+    #[serde(default, deserialize_with = "link_ids")]
+    pub linked_services: Vec<String>,
     #[serde(default, deserialize_with = "null_as_default")]
     pub links: Links,
     #[serde(default, deserialize_with = "null_as_default")]
@@ -219,7 +244,7 @@ impl Balancer {
     /// The ids of the services that it links or has a rule for, with repeats.
     pub fn consumed(&self) -> impl Iterator<Item = &str> {
         let ruled = self.lb_config.port_rules.iter().map(|rule| rule.route.service_id.as_str());
-        self.linked_services.values().map(String::as_str).chain(ruled)
+        self.linked_services.iter().map(String::as_str).chain(ruled)
     }
 }
 
@@ -307,7 +332,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::seeded;
 
     const FIELDS: &str = "uuid hostname name state removed agentIpAddress labels links actions stackId description \
         externalIpAddresses launchConfig lbConfig portRules ports sourcePort publicEndpoints linkedServices data";
@@ -359,7 +383,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(seeded())]
+        #![proptest_config(sandbox::seeded())]
 
         #[test]
         fn a_strange_answer_is_refused_or_read_with_its_id(mut answer in any_answer()) {

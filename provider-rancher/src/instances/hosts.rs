@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use ccm_core::{Error, Result, Snapshot};
+use ccm_core::{Error, Result, Snapshot, first_few};
 use tokio::sync::{Mutex, OnceCell};
 use tokio::time::Instant;
 
@@ -59,14 +59,9 @@ impl Listing {
             [] => Ok(None),
             [host] => Ok(Some(host.clone())),
             ref several => {
-                let named = several
-                    .iter()
-                    .take(10)
-                    .map(|host| format!("{} ({})", host.row.id, host.row.hostname));
-                let message = format!(
-                    "the name {node} fits several hosts: {}",
-                    named.collect::<Vec<_>>().join(", ")
-                );
+                let named =
+                    several.iter().map(|host| format!("{} ({})", host.row.id, host.row.hostname));
+                let message = format!("the name {node} fits several hosts: {}", first_few(named));
                 Err(Error::invalid(message)
                     .remedy("remove the stale host, or give the kubelet --provider-id"))
             }

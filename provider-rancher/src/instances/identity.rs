@@ -69,7 +69,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::seeded;
 
     fn matching<'a>(node: &str, hosts: &[&'a str]) -> Vec<&'a str> {
         let index: Hostnames<&str> = hosts.iter().map(|host| (*host, *host)).collect();
@@ -98,7 +97,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(seeded())]
+        #![proptest_config(sandbox::seeded())]
 
         #[test]
         fn a_provider_id_that_parses_round_trips(text in "(rancher://)?(.{0,90}|[a-f0-9-]{0,36})") {

@@ -60,8 +60,16 @@ impl Balancers {
     ) -> Result<String> {
         // Held until the links are set, since an external service that nothing links looks unused.
         let _no_deletions = self.shared.deleting.read().await;
-        let externals = self.repair_targets(desired, &balancer.stack_id, since).await?;
-        let targets = targets::assign(&desired.members, &externals, Some(&balancer.stack_id));
+        let stack = balancer.stack_id.as_str();
+        let mut externals = self.externals(since).await?;
+        let mut targets = targets::assign(&desired.members, &externals, Some(stack));
+        if targets.iter().any(|target| target.repair().is_some()) {
+            // Many Services may wait for their turn, and should hold no listing meanwhile.
+            drop(targets);
+            drop(externals);
+            externals = self.repair_targets(desired, stack, since).await?;
+            targets = targets::assign(&desired.members, &externals, Some(stack));
+        }
         if !plan::can_route(&targets, &balancer) {
             return Ok(plan::waiting_for(&targets, &balancer));
         }
@@ -94,21 +102,13 @@ impl Balancers {
     /// Creates, repoints and activates external services, and returns a listing that shows it.
     ///
     /// Services that want the same ones take turns, and each decides again on its turn: the first does
-    /// the work, and the others find none left. A Service with nothing to repair waits for no turn.
+    /// the work, and the others find none left.
     async fn repair_targets(
         &self,
         desired: &Desired,
         stack: &str,
         since: Instant,
     ) -> Result<Arc<Vec<External>>> {
-        let seen = self.externals(since).await?;
-        if targets::assign(&desired.members, &seen, Some(stack))
-            .iter()
-            .all(|target| target.repair().is_none())
-        {
-            return Ok(seen);
-        }
-        drop(seen);
         let _alone = self.shared.creating.lock().await;
         let externals = self.externals(since).await?;
         let targets = targets::assign(&desired.members, &externals, Some(stack));

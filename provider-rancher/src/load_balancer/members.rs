@@ -3,11 +3,10 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use ccm_core::{Error, Node, Notice, Result};
+use ccm_core::{Error, Node, Notice, Result, first_few};
 use tokio::time::Instant;
 
 use super::desired::Member;
-use super::plan::first_few;
 use crate::instances::hosts::{Hosts, Listing};
 use crate::instances::identity;
 

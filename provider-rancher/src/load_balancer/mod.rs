@@ -20,7 +20,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use ccm_core::{
     Cluster, Error, ErrorKind, Ingress, LoadBalancers, Locked, Notice, Orphan, Outcome, Plan,
-    Request, Result, Service, ServiceHandle, Snapshot,
+    Request, Result, Service, ServiceHandle, Snapshot, ago, first_few,
 };
 use tokio::sync::RwLock;
 use tokio::time::Instant;
@@ -38,7 +38,7 @@ use crate::instances::hosts::Hosts;
 const IMAGE_SETTING: &str = "lb.instance.image";
 
 const CHECK_IN: Duration = Duration::from_millis(200);
-/// How old a shared listing may be for a Service that is only checking in.
+/// How old a shared listing may be for a Service that is new, or only checking in.
 const CHECK_IN_LISTING_AGE: Duration = Duration::from_secs(30);
 
 pub struct Balancers {
@@ -97,8 +97,10 @@ impl LoadBalancers for Balancers {
     async fn plan_ensure(&self, request: &Request<'_>) -> Result<Plan<Change>> {
         let name = names::balancer(request.service);
         // Our own writes are in every listing that we are given, so a check-in need not list again.
-        let is_checking_in = self.shared.waits.is_under_way(&name);
-        let since = if is_checking_in {
+        // Nor need a Service that has no traffic to lose: Cattle refuses a write that is outdated.
+        let is_setting_up =
+            self.shared.waits.is_under_way(&name) || request.service.ingress().is_empty();
+        let since = if is_setting_up {
             request.since.min(ago(CHECK_IN_LISTING_AGE))
         } else {
             request.since
@@ -219,7 +221,7 @@ impl Balancers {
             self.cattle.balancers_named(name).await?.into_iter().partition(Resource::is_live);
         if live.len() > 1 {
             let ids: Vec<String> = live.into_iter().map(|balancer| balancer.id).collect();
-            let message = format!("several balancers are named {name}: {}", plan::first_few(&ids));
+            let message = format!("several balancers are named {name}: {}", first_few(&ids));
             return Err(Error::invalid(message).remedy("remove or rename all but one"));
         }
         let balancer = live.pop().or(leaving.pop());
@@ -284,19 +286,13 @@ impl Balancers {
             return Ok(self.wait(name, plan::describe_state(&balancer)));
         }
         let (stack, start) = (Some(balancer.stack_id.as_str()), Instant::now());
-        let mut externals = self.externals(since).await?;
-        let is_settled = |target: &Target| target.is_serving() || target.repair().is_some();
-        if !targets::assign(&desired.members, &externals, stack).iter().all(is_settled) {
-            externals = self.externals(start).await?;
+        let mut externals = &self.externals(since).await?;
+        let mut targets = targets::assign(&desired.members, externals, stack);
+        let newer;
+        if !targets.iter().all(|target| target.is_serving() || target.repair().is_some()) {
+            newer = self.externals(start).await?;
+            (externals, targets) = (&newer, targets::assign(&desired.members, &newer, stack));
         }
-        let targets = targets::assign(&desired.members, &externals, stack);
-        let keep = targets.iter().filter_map(Target::id).map(str::to_owned).collect();
-        let sweep = Sweep {
-            balancer: name.to_owned(),
-            stack: Some(balancer.stack_id.clone()),
-            own_stack: None,
-            keep,
-        };
 
         let edits = Edits::new(&desired, &targets, Some(&balancer));
         if let Some(addresses) =
@@ -304,7 +300,13 @@ impl Balancers {
         {
             self.shared.waits.end(name);
             let ingress = addresses.into_iter().map(Ingress::ip).collect();
-            return Ok(match self.describe_sweep(&sweep, &externals).await? {
+            let sweep = Sweep {
+                balancer: name.to_owned(),
+                stack: Some(balancer.stack_id.clone()),
+                own_stack: None,
+                keep: targets.iter().filter_map(Target::id).map(str::to_owned).collect(),
+            };
+            return Ok(match self.describe_sweep(&sweep, externals).await? {
                 None => Plan::settled(Outcome::Ready(ingress)),
                 step => Plan::change(Work::Tidy { sweep, ingress }, step),
             });
@@ -350,9 +352,4 @@ impl Balancers {
         }
         Ok(Outcome::Ready(ingress))
     }
-}
-
-/// The instant so long ago, or now on a machine that has not been up that long.
-fn ago(age: Duration) -> Instant {
-    Instant::now().checked_sub(age).unwrap_or_else(Instant::now)
 }

@@ -1,6 +1,8 @@
 //! The names of what we keep in Cattle. They are the Go provider's and are frozen: they are how
 //! existing balancers are found and adopted.
 
+use std::borrow::Cow;
+
 use ccm_core::Service;
 
 pub const STACK: &str = "kubernetes-loadbalancers";
@@ -22,18 +24,26 @@ pub fn is_balancer(name: &str) -> bool {
 
 /// The names that a node's external service may have, best first. The first is the Go provider's.
 /// The others tell apart nodes that it maps to one name, and depend on nothing but the node's own name.
-pub fn external_candidates(node: &str) -> impl Iterator<Item = String> {
+pub fn external_candidates(node: &str) -> impl Iterator<Item = Cow<'_, str>> {
+    let is_word = |word: &str| !word.is_empty() && word.bytes().all(|b| b.is_ascii_alphanumeric());
+    // This runs for every member of every balancer, and most names need no change.
+    let is_valid = node.len() <= LONGEST_NAME && node.split('-').all(is_word);
+    (0..).map(move |attempt| match attempt {
+        0 if is_valid => node.into(),
+        _ => altered(node, attempt).into(),
+    })
+}
+
+fn altered(node: &str, attempt: u32) -> String {
     let words: Vec<&str> =
         node.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
     let stem = if words.is_empty() { "node".to_owned() } else { words.join("-") };
-    (0u32..).map(move |attempt| {
-        let suffix = match attempt {
-            0 => String::new(),
-            _ => format!("-{:08x}", crc32fast::hash(format!("{node}/{attempt}").as_bytes())),
-        };
-        let cut = stem.get(..LONGEST_NAME - suffix.len()).unwrap_or(&stem);
-        format!("{}{suffix}", cut.trim_end_matches('-'))
-    })
+    let suffix = match attempt {
+        0 => String::new(),
+        _ => format!("-{:08x}", crc32fast::hash(format!("{node}/{attempt}").as_bytes())),
+    };
+    let cut = stem.get(..LONGEST_NAME - suffix.len()).unwrap_or(&stem);
+    format!("{}{suffix}", cut.trim_end_matches('-'))
 }
 
 #[cfg(test)]
@@ -41,7 +51,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::seeded;
 
     #[test]
     fn a_balancer_is_named_as_in_go() {
@@ -74,7 +83,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(seeded())]
+        #![proptest_config(sandbox::seeded())]
 
         #[test]
         fn cattle_accepts_every_candidate(node in "[a-z0-9.é-]{0,100}") {

@@ -6,11 +6,11 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use ccm_core::{Locked, Result};
+use ccm_core::{Locked, Result, ago};
 use tokio::time::Instant;
 
 use super::apply::run_all;
-use super::{Balancers, ago, targets};
+use super::{Balancers, targets};
 use crate::api::wire::{Balancer, External, Resource};
 
 /// How long a survey may stand for the balancers that none of our Services reads.

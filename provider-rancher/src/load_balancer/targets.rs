@@ -4,7 +4,8 @@
 //! out the same for Services with different members: it rests on what Cattle holds, and an external
 //! service that we create or repoint says in its description whose it is.
 
-use std::collections::{HashMap, HashSet};
+use std::borrow::Cow;
+use std::collections::HashMap;
 
 use super::desired::Member;
 use super::names;
@@ -26,7 +27,7 @@ pub fn marked_node(external: &External) -> Option<&str> {
 #[derive(Debug)]
 pub struct Target<'a> {
     pub member: &'a Member,
-    pub name: String,
+    pub name: Cow<'a, str>,
     pub existing: Option<&'a External>,
 }
 
@@ -73,6 +74,18 @@ fn points_at(external: &External, member: &Member) -> bool {
     matches!(&external.external_ip_addresses[..], [address] if address.parse() == Ok(member.address))
 }
 
+/// What stands under a name. Cattle compares names in any case.
+enum Place<'a> {
+    Empty,
+    Held(&'a External),
+    Claimed,
+}
+
+fn lower_case(name: Cow<'_, str>) -> Cow<'_, str> {
+    let has_capitals = name.bytes().any(|byte| byte.is_ascii_uppercase());
+    if has_capitals { name.to_ascii_lowercase().into() } else { name }
+}
+
 /// Gives every member a name of its own among the external services of `stack`, which may not exist yet.
 pub fn assign<'a>(
     members: &'a [Member],
@@ -80,19 +93,26 @@ pub fn assign<'a>(
     stack: Option<&str>,
 ) -> Vec<Target<'a>> {
     let in_stack = externals.iter().filter(|external| Some(external.stack_id.as_str()) == stack);
-    let by_name: HashMap<String, &External> =
-        in_stack.map(|found| (found.name.to_ascii_lowercase(), found)).collect();
-    let mut taken = HashSet::new();
-    let mut claim = |member: &'a Member, name: String, fits: &dyn Fn(Option<&External>) -> bool| {
-        let key = name.to_ascii_lowercase();
-        let existing = by_name.get(&key).copied();
-        (fits(existing) && taken.insert(key)).then_some(Target { member, name, existing })
+    let mut places = HashMap::with_capacity(externals.len().max(members.len()));
+    places
+        .extend(in_stack.map(|found| (lower_case(found.name.as_str().into()), Place::Held(found))));
+    let mut claim = |member, name: Cow<'a, str>, fits: &dyn Fn(Option<&External>) -> bool| {
+        let place = places.entry(lower_case(name.clone())).or_insert(Place::Empty);
+        let existing = match *place {
+            Place::Claimed => return None,
+            Place::Empty => None,
+            Place::Held(found) => Some(found),
+        };
+        fits(existing).then(|| {
+            *place = Place::Claimed;
+            Target { member, name, existing }
+        })
     };
 
     // Members that an external service already belongs to go first, so that a newcomer cannot take it.
     let mut settled = |member: &'a Member| {
         let is_own = |found: &External| {
-            marked_node(found).map_or(points_at(found, member), |node| node == member.node)
+            marked_node(found).map_or_else(|| points_at(found, member), |node| node == member.node)
         };
         names::external_candidates(&member.node)
             .take(2)

@@ -6,6 +6,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 
 use tokio::time::Instant;
 
@@ -27,8 +28,8 @@ struct Consumer {
     url: Option<String>,
     /// When the read that this comes from began.
     seen: Instant,
-    /// Sorted.
-    used: Box<[u64]>,
+    /// Sorted, and shared by the consumers that use the same ones, as most balancers do.
+    used: Arc<[u64]>,
 }
 
 impl Usage {
@@ -41,15 +42,17 @@ impl Usage {
         let mut used: Vec<u64> = consumed.map(|id| self.hasher.hash_one(id)).collect();
         used.sort_unstable();
         used.dedup();
+        let alike = self.consumers.values().find(|other| *other.used == *used);
+        let used = alike.map_or_else(|| used.into(), |other| other.used.clone());
         let (name, url) =
             (consumer.name.clone(), consumer.links.own.clone().filter(|_| consumer.is_live()));
-        self.consumers.insert(consumer.id.clone(), Consumer { name, url, seen, used: used.into() });
+        self.consumers.insert(consumer.id.clone(), Consumer { name, url, seen, used });
     }
 
     /// Notes that no balancer of this name was found.
     pub fn record_absence(&mut self, name: &str) {
         for consumer in self.consumers.values_mut().filter(|consumer| consumer.name == name) {
-            (consumer.used, consumer.seen) = (Box::default(), Instant::now());
+            (consumer.used, consumer.seen) = (Arc::default(), Instant::now());
         }
     }
 

@@ -165,3 +165,12 @@ async fn a_bad_configuration_ends_the_process_with_its_cause() -> Result<()> {
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn input_without_end_is_refused_within_a_memory_cap() -> Result<()> {
+    let stage = Stage::<Rancher>::start(BINARY).await?;
+    scenarios::huge_config(&stage).await?;
+    let page = r#"{"type": "collection", "pagination": {"next": "/v2-beta/externalservices"}}"#;
+    scenarios::endless_paging(&stage, "list externalservices", page, "limit of 1000 pages").await?;
+    scenarios::endless_answers(&stage).await
+}

@@ -243,7 +243,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::fixtures::seeded())]
+        #![proptest_config(sandbox::seeded())]
         /// F5, and cloud-provider-stackit#1307. Two of the networks share a name.
         #[test]
         fn the_order_of_the_answer_plays_no_part(

@@ -69,7 +69,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::fixtures::seeded())]
+        #![proptest_config(sandbox::seeded())]
         #[test]
         fn yields_nothing_but_a_uuid(text in "(stackit://|openstack://|/|eu01|ID|\\PC){0,5}") {
             let text = text.replace("ID", ID);

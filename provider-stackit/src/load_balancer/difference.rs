@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
-use ccm_core::{Problems, Result};
+use ccm_core::{Problems, Result, first_few};
 use ipnet::IpNet;
 
 use super::annotations::{EXTERNAL_ADDRESS, INTERNAL, LISTENER_NETWORK};
@@ -43,7 +43,7 @@ pub(super) fn check_mutable(wanted: &LoadBalancer, present: &LoadBalancer) -> Re
             true => "loadBalancer.networkId in the cloud-config".to_owned(),
             false => format!("the annotation {}", LISTENER_NETWORK.name()),
         };
-        let now = list(have.iter().map(|it| format!("{} ({})", it.network_id, it.role)));
+        let now = first_few(have.iter().map(|it| format!("{} ({})", it.network_id, it.role)));
         fixed(".networks", &now, &source);
     }
     problems.finish()
@@ -87,7 +87,7 @@ pub(super) fn describe(body: &LoadBalancer, present: &LoadBalancer) -> Vec<Strin
         changes.push(format!("make {} static", body.external_address));
     }
     if sources(body) != sources(present) {
-        changes.push(format!("admit {}", list(sources(body))));
+        changes.push(format!("admit {}", first_few(sources(body))));
     }
     let labels = body.labels.iter().filter(|(key, value)| present.labels.get(*key) != Some(value));
     changes.extend(labels.map(|(key, value)| format!("label {key}={value}")));
@@ -124,9 +124,9 @@ pub(super) fn summarize(body: &LoadBalancer) -> String {
         (false, "") => "ephemeral address",
         (false, address) => address,
     };
-    let ports = list(body.listeners.iter().map(|listener| listener.port));
+    let ports = first_few(body.listeners.iter().map(|listener| listener.port));
     let targets = body.target_pools.first().map_or(0, |pool| pool.targets.len());
-    let sources = list(sources(body));
+    let sources = first_few(sources(body));
     format!("{address}; plan {}; ports {ports}; {targets} targets; admit {sources}", body.plan_id)
 }
 
@@ -163,21 +163,12 @@ impl Display for Target {
 }
 
 fn exchange<T: Ord + Display>(what: &str, new: &BTreeSet<T>, old: &BTreeSet<T>) -> Vec<String> {
-    let sides = [("add", list(new.difference(old))), ("remove", list(old.difference(new)))];
+    let sides =
+        [("add", first_few(new.difference(old))), ("remove", first_few(old.difference(new)))];
     let changed = sides.into_iter().filter(|(_, items)| !items.is_empty());
     changed.map(|(verb, items)| format!("{verb} {what} {items}")).collect()
 }
 
 fn set<T: Ord>(items: impl IntoIterator<Item = T>) -> BTreeSet<T> {
     items.into_iter().collect()
-}
-
-/// The first few items, and how many more there are.
-fn list(items: impl IntoIterator<Item = impl Display>) -> String {
-    let mut items = items.into_iter();
-    let shown = items.by_ref().take(5).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
-    match items.count() {
-        0 => shown,
-        more => format!("{shown} and {more} more"),
-    }
 }

@@ -260,7 +260,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::fixtures::{config, seeded};
+    use crate::fixtures::config;
 
     #[test]
     fn only_a_ready_load_balancer_with_an_address_serves() {
@@ -314,7 +314,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(seeded())]
+        #![proptest_config(sandbox::seeded())]
         #[test]
         fn an_update_is_planned_exactly_when_needed_and_one_is_enough(
             present in balancers(),

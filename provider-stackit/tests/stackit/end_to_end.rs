@@ -179,3 +179,12 @@ async fn provisions_without_a_warning_and_reloads_the_remote_write_password() ->
     assert!(cloud.credentials().is_empty());
     controller.stop().await
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn input_without_end_is_refused_within_a_memory_cap() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::huge_config(&stage).await?;
+    let page = r#"{"nextPageId": "more"}"#;
+    scenarios::endless_paging(&stage, "ListLoadBalancers", page, "limit of 1000 pages").await?;
+    scenarios::endless_answers(&stage).await
+}

@@ -41,6 +41,15 @@ impl Invocation {
         self
     }
 
+    /// Runs it with so much memory for its data, beyond which an allocation ends it.
+    #[must_use]
+    pub fn capped(mut self, mib: usize) -> Self {
+        let script = format!(r#"ulimit -d {} && exec "$0" "$@""#, mib << 10);
+        let binary = std::mem::replace(&mut self.binary, "/bin/sh".into());
+        self.args.splice(..0, ["-c".to_owned(), script, binary.display().to_string()]);
+        self
+    }
+
     fn command(&self) -> Command {
         let mut command = Command::new(&self.binary);
         // Inheriting nothing keeps a developer's own kubeconfig, proxy and cloud keys out of reach.

@@ -34,3 +34,9 @@ pub use wait::{PATIENCE, until, until_ok, until_within};
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// For property tests that try the same cases on every run. `PROPTEST_CASES` asks for more.
+pub fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(2026);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

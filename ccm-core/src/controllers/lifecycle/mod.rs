@@ -15,7 +15,7 @@ use super::complaints::Complaints;
 use super::node::no_machine;
 use super::{Context, Controller, count_flag};
 use crate::backoff::Backoff;
-use crate::cluster::Wake;
+use crate::cluster::wakes::Cue;
 use crate::metrics::names::NODE_DELETIONS;
 use crate::queue::{Limits, Names, Next, Priority, Queue, Ticket};
 use crate::{Change, Error, ErrorKind, Node, Notice, Patch, Permission, Result};
@@ -65,25 +65,17 @@ async fn run(context: Context) -> Result<()> {
 
 async fn feed(context: &Context, queue: &Queue) {
     let nodes = context.cluster().nodes();
-    let (mut changes, mut wakes) = (nodes.changes(), context.cluster().wakes());
     let wake = |node: Arc<Node>| {
         if needs_attention(&node) {
             queue.add(node.name(), Priority::Urgent);
         }
     };
-    while let Ok(change) = changes.try_recv() {
-        notice(queue, &change);
-    }
-    loop {
-        tokio::select! {
-            Some(change) = changes.recv() => notice(queue, &change),
-            Some(woken) = wakes.recv() => match woken {
-                Wake::Node(Some(name)) => nodes.get(&name).into_iter().for_each(wake),
-                Wake::Node(None) => nodes.all().into_iter().for_each(wake),
-                Wake::Service(_) => {}
-            },
-        }
-    }
+    let take = |cue| match cue {
+        Cue::Changed(change) => notice(queue, &change),
+        Cue::Woken(name) => nodes.get(&name).into_iter().for_each(wake),
+        Cue::AllWoken => nodes.all().into_iter().for_each(wake),
+    };
+    context.cluster().follow_nodes(take).await;
 }
 
 fn needs_attention(node: &Node) -> bool {

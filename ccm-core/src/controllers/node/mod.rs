@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 use self::plan::{Refresh, Update};
 use super::complaints::Complaints;
 use super::{Context, Controller, count_flag};
-use crate::cluster::Wake;
+use crate::cluster::wakes::Cue;
 use crate::metrics::names::{INITIAL_NODE_SYNC_DELAY, TAINT_REMOVAL_DELAY};
 use crate::queue::{Limits, Names, Next, Priority, Queue, Ticket};
 use crate::{
@@ -52,6 +52,7 @@ async fn run(context: Context) -> Result<()> {
     if let refreshers @ 1.. = count_flag(context.flags(), "concurrent-node-status-updates") {
         limits = Limits {
             patient_workers: refreshers,
+            routine_workers: refreshers,
             workers: limits.workers.max(refreshers),
             ..limits
         };
@@ -68,21 +69,12 @@ async fn run(context: Context) -> Result<()> {
 }
 
 async fn feed(context: &Context, queue: &Queue) {
-    let (mut changes, mut wakes) = (context.cluster().nodes().changes(), context.cluster().wakes());
-    // Queued before any worker starts, so that one listing is recent enough for all of them.
-    while let Ok(change) = changes.try_recv() {
-        notice(queue, &change);
-    }
-    loop {
-        tokio::select! {
-            Some(change) = changes.recv() => notice(queue, &change),
-            Some(wake) = wakes.recv() => match wake {
-                Wake::Node(Some(name)) => queue.add(&name, Priority::Urgent),
-                Wake::Node(None) => add_all(context, queue, Priority::Bulk),
-                Wake::Service(_) => {}
-            },
-        }
-    }
+    let take = |cue| match cue {
+        Cue::Changed(change) => notice(queue, &change),
+        Cue::Woken(name) => queue.add(&name, Priority::Urgent),
+        Cue::AllWoken => add_all(context, queue, Priority::Bulk),
+    };
+    context.cluster().follow_nodes(take).await;
 }
 
 fn notice(queue: &Queue, change: &Change<Node>) {

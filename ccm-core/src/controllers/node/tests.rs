@@ -168,7 +168,7 @@ fn a_beta_label_wins_over_its_twin_but_not_over_a_refresh() {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded())]
+    #![proptest_config(sandbox::seeded())]
 
     #[test]
     fn written_addresses_are_not_rewritten(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use crate::error::Clipped;
+use crate::text::Clipped;
 use crate::{Error, Node, Result, Route};
 
 pub(super) const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";

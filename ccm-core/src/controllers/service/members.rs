@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::cloud::load_balancers::AnyLoadBalancers;
 use crate::cloud::setup::hash;
 use crate::config::Annotation;
-use crate::error::Clipped;
+use crate::text::Clipped;
 use crate::{Node, Result, Service};
 
 pub(crate) const NODE_SELECTOR: Annotation = Annotation::new(

@@ -7,6 +7,7 @@ pub(crate) mod duty;
 pub(crate) mod members;
 pub(crate) mod status;
 mod turn;
+mod workers;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -17,16 +18,15 @@ use tokio::time::{Instant, timeout_at};
 use self::duty::Duty;
 use self::turn::{Record, Task, Turn};
 use super::complaints::Complaints;
-use super::{Context, Controller, count_flag};
+use super::{Context, Controller};
 use crate::cloud::load_balancers::AnyLoadBalancers;
-use crate::cluster::Wake;
+use crate::cluster::wakes::Cue;
 use crate::metrics::names::SERVICES_PENDING;
-use crate::queue::{Limits, Names, Next, Priority, Queue, Ticket};
+use crate::queue::{Names, Next, Priority, Queue, Ticket};
 use crate::sync::Locked;
 use crate::{Change, Cloud, Node, Permission, Result, Service, ServiceHandle};
 
 pub(crate) const NAME: &str = "service-lb-controller";
-const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
 /// Members are updated once the Nodes have been still for this long, or have kept changing for the
 /// longest delay, so that a wave of joining Nodes costs each load balancer one or two updates.
 const NODE_QUIET: Duration = Duration::from_millis(500);
@@ -63,8 +63,8 @@ async fn run(context: Context) -> Result<()> {
     {
         return Ok(());
     }
-    let limits =
-        Limits::new(count_flag(context.flags(), "concurrent-service-syncs"), LONGEST_BACKOFF);
+    let members = if uses_members { cluster.nodes().all().len() } else { 0 };
+    let limits = workers::limits(context.flags(), members);
     let queue = Queue::new(&context, Names { queue: "service", controller: "service" }, limits);
     let worker = Arc::new(Worker {
         context: context.clone(),
@@ -74,7 +74,7 @@ async fn run(context: Context) -> Result<()> {
     let measured = cluster.clone();
     context.metrics().before_render(move |metrics| {
         let is_pending =
-            |service: &&Arc<Service>| measured.claims(service) && !status::is_ready(service);
+            |service: &&Arc<Service>| measured.claim.covers(service) && !status::is_ready(service);
         metrics.set(
             &SERVICES_PENDING,
             &[],
@@ -99,21 +99,12 @@ struct Worker {
 
 impl Worker {
     async fn feed(&self, queue: &Queue) {
-        let (mut changes, mut wakes) =
-            (self.context.cluster().services().changes(), self.context.cluster().wakes());
-        while let Ok(change) = changes.try_recv() {
-            self.notice(queue, &change);
-        }
-        loop {
-            tokio::select! {
-                Some(change) = changes.recv() => self.notice(queue, &change),
-                Some(wake) = wakes.recv() => match wake {
-                    Wake::Service(Some(key)) => queue.add(&key, Priority::Urgent),
-                    Wake::Service(None) => self.keys().iter().for_each(|key| queue.add(key, Priority::Bulk)),
-                    Wake::Node(_) => {}
-                },
-            }
-        }
+        let take = |cue| match cue {
+            Cue::Changed(change) => self.notice(queue, &change),
+            Cue::Woken(key) => queue.add(&key, Priority::Urgent),
+            Cue::AllWoken => self.keys().iter().for_each(|key| queue.add(key, Priority::Bulk)),
+        };
+        self.context.cluster().follow_services(take).await;
     }
 
     fn notice(&self, queue: &Queue, change: &Change<Service>) {
@@ -163,6 +154,8 @@ impl Worker {
                     quiet_at = latest.min(Instant::now() + NODE_QUIET);
                 }
             }
+            let members = self.context.cluster().nodes().all().len();
+            queue.set_limits(workers::limits(self.context.flags(), members));
             self.keys().iter().for_each(|key| queue.hint(key, Priority::Bulk));
         }
     }
@@ -201,8 +194,8 @@ impl Worker {
         let services = self.context.cluster().services();
         let still_owns = |owner: &Service| {
             services.get(&ticket.key).is_some_and(|service| {
-                let is_ours =
-                    self.duty(&service) != Duty::Nothing || self.context.cluster().claims(&service);
+                let is_ours = self.duty(&service) != Duty::Nothing
+                    || self.context.cluster().claim.covers(&service);
                 is_ours && service.metadata.uid == owner.metadata.uid
             })
         };

@@ -7,7 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 
 use super::duty::FINALIZER;
-use crate::error::Clipped;
+use crate::text::Clipped;
 use crate::{Condition, Error, ErrorKind, Ingress, Patch, Result, Service, ServiceHandle};
 
 const CONDITION: &str = "LoadBalancerReady";

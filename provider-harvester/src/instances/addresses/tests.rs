@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use serde_json::json;
 
 use super::*;
-use crate::fixtures::{parse, seeded, vmi};
+use crate::fixtures::{parse, vmi};
 
 const A: &str = "192.168.0.10";
 const B: &str = "192.168.0.11";
@@ -168,7 +168,7 @@ fn a_nic_with_no_usable_report_gives_no_answer() {
 }
 
 proptest! {
-    #![proptest_config(seeded())]
+    #![proptest_config(sandbox::seeded())]
 
     /// F5: the answer keeps the NIC's order, whatever the annotations say.
     #[test]

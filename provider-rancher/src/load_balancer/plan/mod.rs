@@ -9,6 +9,8 @@ use std::collections::{BTreeSet, HashSet};
 use std::fmt::{self, Display};
 use std::net::IpAddr;
 
+use ccm_core::first_few;
+
 use super::desired::{Desired, Port};
 use super::targets::{Repair, Target};
 use crate::api::wire::{Balancer, PortRule, Route};
@@ -47,11 +49,8 @@ impl Edits {
     /// `balancer` is `None` for one that is yet to be created, which gets its ports at once.
     pub fn new(desired: &Desired, targets: &[Target], balancer: Option<&Balancer>) -> Self {
         let wanted = Wanted::new(desired, targets);
-        let links: HashSet<&str> = balancer
-            .iter()
-            .flat_map(|found| found.linked_services.values())
-            .map(|id| &**id)
-            .collect();
+        let links: HashSet<&str> =
+            balancer.iter().flat_map(|found| &found.linked_services).map(String::as_str).collect();
         let routes: HashSet<&Route> = balancer
             .iter()
             .flat_map(|found| &found.lb_config.port_rules)
@@ -191,7 +190,7 @@ pub fn describe(name: &str, targets: &[Target], edits: &Edits) -> Vec<String> {
         match target.repair() {
             Some(Repair::Create) => create.push(addressed()),
             Some(Repair::Readdress(_)) => readdress.push(addressed()),
-            Some(Repair::Activate(_)) => activate.push(target.name.clone()),
+            Some(Repair::Activate(_)) => activate.push(target.name.to_string()),
             None => {}
         }
     }
@@ -211,12 +210,4 @@ pub fn describe(name: &str, targets: &[Target], edits: &Edits) -> Vec<String> {
 pub fn on_externals(verb: &str, names: &[String]) -> Option<String> {
     let plural = if names.len() > 1 { "s" } else { "" };
     (!names.is_empty()).then(|| format!("{verb} external service{plural} {}", first_few(names)))
-}
-
-/// A list that stays short enough for an event.
-pub fn first_few(items: &[String]) -> String {
-    match items.split_at_checked(5) {
-        Some((shown, rest @ [_, ..])) => format!("{} and {} more", shown.join(", "), rest.len()),
-        _ => items.join(", "),
-    }
 }

@@ -9,7 +9,6 @@ use super::*;
 use crate::api::wire::{External, fixture};
 use crate::load_balancer::desired::Member;
 use crate::load_balancer::targets::{assign, mark};
-use crate::seeded;
 
 const STACK: Option<&str> = Some("1st1");
 
@@ -32,7 +31,7 @@ fn marked(name: &str, last_octet: u8, node: &str) -> External {
 }
 
 fn names(members: &[Member], externals: &[External]) -> Vec<String> {
-    assign(members, externals, STACK).into_iter().map(|target| target.name).collect()
+    assign(members, externals, STACK).into_iter().map(|target| target.name.into()).collect()
 }
 
 fn web(members: Vec<Member>) -> Desired {
@@ -170,7 +169,7 @@ fn any_members() -> impl Strategy<Value = Vec<Member>> {
 }
 
 proptest! {
-    #![proptest_config(seeded())]
+    #![proptest_config(sandbox::seeded())]
 
     /// Services with different members take turns, and each run stops after some of its creates.
     #[test]

@@ -3,7 +3,7 @@ use sandbox::objects::merged;
 use serde_json::json;
 
 use super::*;
-use crate::fixtures::{NETWORK, config, seeded};
+use crate::fixtures::{NETWORK, config};
 
 const OTHER_NETWORK: &str = "0e7304c0-0000-4000-8000-000000000002";
 
@@ -271,7 +271,7 @@ fn a_requested_address_that_cannot_be_honoured_is_an_error() {
 }
 
 proptest! {
-    #![proptest_config(seeded())]
+    #![proptest_config(sandbox::seeded())]
     #[test]
     fn no_annotation_panics(
         values in prop::collection::vec(

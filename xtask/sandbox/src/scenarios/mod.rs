@@ -13,6 +13,7 @@
 
 mod commands;
 mod life_cycle;
+mod limits;
 mod options;
 mod reload;
 
@@ -21,6 +22,7 @@ use serde_json::{Value, json};
 
 pub use commands::{check, instances, plan};
 pub use life_cycle::{condition, life_cycle, life_cycle_under_chart, silent_restart};
+pub use limits::{endless_answers, endless_paging, huge_config};
 pub use options::options;
 pub use reload::credential_reload;
 

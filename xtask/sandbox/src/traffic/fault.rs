@@ -30,6 +30,8 @@ pub enum Fault {
     EmptyListing,
     /// A 200 whose body never ends. The cloud never sees the call.
     Endless,
+    /// A 200 with this JSON. The cloud never sees the call.
+    Forged(&'static str),
     /// The right answer, so much later.
     Delay(Duration),
 }
@@ -47,11 +49,12 @@ impl Fault {
             Self::CutOff => "cut-off answer",
             Self::EmptyListing => "empty listing",
             Self::Endless => "endless answer",
+            Self::Forged(_) => "forged answer",
             Self::Delay(_) => "slow answer",
         }
     }
 
-    /// Any fault that can befall a call with this effect, except an endless answer.
+    /// Any fault that can befall a call with this effect, except an endless or a forged answer.
     pub fn random(random: &mut fastrand::Rng, effect: Effect) -> Self {
         loop {
             // Hangs and 429s stall the controller, so they are rare: a stalled one meets no faults.
@@ -105,6 +108,9 @@ impl Fault {
                     ([(header::CONTENT_TYPE, "application/json")], Body::from_stream(spaces))
                         .into_response(),
                 )
+            }
+            Self::Forged(json) => {
+                Some(([(header::CONTENT_TYPE, "application/json")], json).into_response())
             }
             Self::Hang | Self::Disconnect | Self::LostAnswer => None,
             Self::Delay(_) => answer,

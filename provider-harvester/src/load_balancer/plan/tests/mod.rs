@@ -6,7 +6,7 @@ use sandbox::objects::merged;
 use serde_json::json;
 
 use super::*;
-use crate::fixtures::{parse, seeded};
+use crate::fixtures::parse;
 
 const IP: &str = "192.0.2.50";
 const NAME: &str = "guest-default-web-4a4411bc";
@@ -213,7 +213,7 @@ fn any_json() -> impl Strategy<Value = Value> {
 }
 
 proptest! {
-    #![proptest_config(seeded())]
+    #![proptest_config(sandbox::seeded())]
 
     /// Whatever the annotations and Harvester's answer hold, a primary never loses its load balancer,
     /// and one update is enough.
