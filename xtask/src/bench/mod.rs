@@ -56,6 +56,9 @@ pub struct Args {
     /// Seconds that `idle` and `churn` last
     #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u64).range(1..))]
     seconds: u64,
+    /// Seconds between two status posts of a Node in `idle`, if the API server keeps up
+    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..))]
+    heartbeat_seconds: u64,
     /// Seconds allowed for each step
     #[arg(long, default_value_t = 900)]
     limit: u64,
