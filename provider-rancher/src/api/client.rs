@@ -119,9 +119,11 @@ impl Client {
         operation: &'static str,
         method: Method,
         url: Url,
-        body: Option<&(impl Serialize + Sync)>,
+        body: Option<impl Serialize>,
     ) -> Result<Answer> {
-        let request = body.into_iter().fold(self.request(method, url), RequestBuilder::json);
+        // The body may have a rule for every node, so only its text is held while Cattle works.
+        let request = self.request(method, url);
+        let request = body.into_iter().fold(request, |request, body| request.json(&body));
         let answer = self.http.write(operation, request).with_deadline(self.timeout).send().await?;
         let is_outdated =
             problem(&answer).is_some_and(|problem| OUTDATED.contains(&problem.code.as_str()));

@@ -164,7 +164,7 @@ impl Cattle {
     pub async fn create_stack(&self, name: &str, external_id: &str) -> Result<Stack> {
         let body = json!({"name": name, "externalId": external_id});
         self.client
-            .write("createStack", Method::POST, self.stacks.clone(), Some(&body))
+            .write("createStack", Method::POST, self.stacks.clone(), Some(body))
             .await?
             .json()
     }
@@ -203,7 +203,7 @@ impl Cattle {
         let launch = json!({"imageUuid": format!("docker:{image}"), "ports": ports});
         let body = json!({"name": name, "stackId": stack, "lbConfig": {}, "launchConfig": launch});
         self.client
-            .write("createBalancer", Method::POST, self.balancers.clone(), Some(&body))
+            .write("createBalancer", Method::POST, self.balancers.clone(), Some(body))
             .await?
             .json()
     }
@@ -214,7 +214,7 @@ impl Cattle {
         update: BalancerUpdate,
     ) -> Result<Balancer> {
         let url = self.client.rebase(balancer.own.as_deref())?;
-        self.client.write("updateBalancer", Method::PUT, url, Some(&update)).await?.json()
+        self.client.write("updateBalancer", Method::PUT, url, Some(update)).await?.json()
     }
 
     /// Replaces all of a balancer's links.
@@ -226,7 +226,7 @@ impl Cattle {
         let body = ServiceLinks {
             service_links: ids.map(|service_id| ServiceLink { service_id }).collect(),
         };
-        self.act("setServiceLinks", balancer.set_links.as_deref(), &body).await
+        self.act("setServiceLinks", balancer.set_links.as_deref(), body).await
     }
 
     /// The external services of every stack, with those that are being removed.
@@ -246,7 +246,7 @@ impl Cattle {
     ) -> Result<()> {
         let body = json!({"name": name, "stackId": stack, "externalIpAddresses": [address], "description": description});
         self.client
-            .write("createExternalService", Method::POST, self.externals.clone(), Some(&body))
+            .write("createExternalService", Method::POST, self.externals.clone(), Some(body))
             .await
             .map(drop)
     }
@@ -259,7 +259,7 @@ impl Cattle {
     ) -> Result<()> {
         let body = json!({"externalIpAddresses": [address], "description": description});
         let url = self.client.rebase(external.own.as_deref())?;
-        self.client.write("updateExternalService", Method::PUT, url, Some(&body)).await.map(drop)
+        self.client.write("updateExternalService", Method::PUT, url, Some(body)).await.map(drop)
     }
 
     /// The services of any kind that link an external one.
@@ -274,14 +274,13 @@ impl Cattle {
     }
 
     pub async fn activate(&self, service: &Actions) -> Result<()> {
-        self.act("activateService", service.activate.as_deref(), &json!({})).await
+        self.act("activateService", service.activate.as_deref(), json!({})).await
     }
 
     /// Starts removing a service of either kind. One that is already on its way out is a success.
     pub async fn delete(&self, service: &Links) -> Result<()> {
         let url = self.client.rebase(service.own.as_deref())?;
-        match self.client.write("deleteService", Method::DELETE, url.clone(), None::<&Value>).await
-        {
+        match self.client.write("deleteService", Method::DELETE, url.clone(), None::<Value>).await {
             Err(error) if error.kind() == ErrorKind::Conflict => {
                 let left = self.client.get::<External>("getService", url).await?;
                 if left.is_some_and(|service| service.is_live()) { Err(error) } else { Ok(()) }
@@ -294,7 +293,7 @@ impl Cattle {
         &self,
         operation: &'static str,
         link: Option<&str>,
-        body: &(impl Serialize + Sync),
+        body: impl Serialize,
     ) -> Result<()> {
         let link = link.ok_or_else(|| {
             Error::conflict(format!("{operation}: Cattle does not offer it in this state"))

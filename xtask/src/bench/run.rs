@@ -205,8 +205,11 @@ impl<'a> Run<'a> {
         let (names, progress) = (numbered("web", self.args.size().1), self.watch_services().await?);
         self.stage.clear_counts()?;
         let start = Instant::now();
-        let time = self.serve(controller, &progress, &names).await?;
+        each(&names, |name| self.stage.add_service(name, Value::Null)).await?;
+        let creation = start.elapsed();
+        let time = self.timed(controller, &progress, &names, start).await?;
         self.settle().await?;
+        self.report.time("Services: created", creation);
         self.report.time("Services: served", time);
         self.report.calls("Services", self.stage.cloud.traffic().counts());
         self.report.count("Services: cluster writes", self.stage.cluster.writes()?.len());

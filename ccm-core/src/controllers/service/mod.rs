@@ -5,6 +5,7 @@
 
 pub(crate) mod duty;
 pub(crate) mod members;
+mod roster;
 pub(crate) mod status;
 mod turn;
 mod workers;
@@ -16,6 +17,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout_at};
 
 use self::duty::Duty;
+use self::roster::Roster;
 use self::turn::{Record, Task, Turn};
 use super::complaints::Complaints;
 use super::{Context, Controller};
@@ -70,6 +72,7 @@ async fn run(context: Context) -> Result<()> {
         context: context.clone(),
         complaints: Complaints::default(),
         records: Mutex::default(),
+        roster: Roster::default(),
     });
     let measured = cluster.clone();
     context.metrics().before_render(move |metrics| {
@@ -95,6 +98,7 @@ struct Worker {
     complaints: Complaints,
     /// Only the key's worker takes the inner lock; it keeps what a turn learned if the turn is cut off.
     records: Mutex<HashMap<Arc<str>, Arc<tokio::sync::Mutex<Record>>>>,
+    roster: Roster,
 }
 
 impl Worker {
@@ -102,7 +106,10 @@ impl Worker {
         let take = |cue| match cue {
             Cue::Changed(change) => self.notice(queue, &change),
             Cue::Woken(key) => queue.add(&key, Priority::Urgent),
-            Cue::AllWoken => self.keys().iter().for_each(|key| queue.add(key, Priority::Bulk)),
+            Cue::AllWoken => {
+                self.roster.outdate();
+                self.keys().iter().for_each(|key| queue.add(key, Priority::Bulk));
+            }
         };
         self.context.cluster().follow_services(take).await;
     }
@@ -154,6 +161,7 @@ impl Worker {
                     quiet_at = latest.min(Instant::now() + NODE_QUIET);
                 }
             }
+            self.roster.outdate();
             let members = self.context.cluster().nodes().all().len();
             queue.set_limits(workers::limits(self.context.flags(), members));
             self.keys().iter().for_each(|key| queue.hint(key, Priority::Bulk));

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::roster::{Choice, Members};
 use super::status::{self, DELETING, PROVISIONING, Standing};
 use super::{Worker, duty, members};
 use crate::backoff::{Backoff, jitter};
@@ -14,9 +15,7 @@ use crate::metrics::names::{
     MEMBER_UPDATE_DELAY, MEMBER_UPDATE_DURATION, MEMBER_UPDATE_ERRORS, MEMBER_UPDATES,
 };
 use crate::queue::{Next, Priority, Ticket};
-use crate::{
-    Error, ErrorKind, Node, Notice, Outcome, Plan, Request, Result, Service, ServiceHandle,
-};
+use crate::{Error, ErrorKind, Notice, Outcome, Plan, Request, Result, Service, ServiceHandle};
 
 const LONGEST_POLL: Duration = Duration::from_secs(12);
 /// Keeps a provider that asks for no pause from spinning.
@@ -40,6 +39,10 @@ pub(super) struct Record {
     /// The Service as the last turn left it, by which the echo of our own writes is known.
     digest: Option<u64>,
     members: Option<u64>,
+    /// The [roster's](super::Roster::epoch), at the last turn.
+    epoch: u64,
+    /// Kept only between two checks on the cloud, since it holds on to old copies of the Nodes.
+    choice: Option<Choice>,
     /// Whether the Service has changed since its load balancer was last in order.
     is_edited: bool,
     /// The task that has begun and has not succeeded yet.
@@ -67,12 +70,18 @@ pub(super) struct Turn<'a> {
 
 impl Turn<'_> {
     pub async fn ensure(mut self) -> Next {
-        let nodes = self.worker.context.cluster().nodes();
-        let members = members::choose(self.load_balancers, &self.handle.service, || nodes.all());
-        let members_digest = members.as_deref().ok().map(members::digest);
+        let (has_reason, epoch) = (self.begin(), self.worker.roster.epoch());
+        if std::mem::replace(&mut self.record.epoch, epoch) == epoch && !has_reason {
+            return Next::Unchanged;
+        }
+        let (nodes, service) = (self.worker.context.cluster().nodes(), &self.handle.service);
+        let choose = || members::choose(self.load_balancers, service, || nodes.all());
+        let mut choice = self.record.choice.take();
+        let members = self.worker.roster.members(service, &mut choice, choose);
+        let members_digest = members.as_ref().ok().map(|members| members.digest);
         let has_new_members =
             std::mem::replace(&mut self.record.members, members_digest) != members_digest;
-        if !self.begin() && !has_new_members {
+        if !has_reason && !has_new_members {
             return Next::Unchanged;
         }
         let follows_nodes = has_new_members && self.record.digest.is_some() && self.is_in_order();
@@ -82,6 +91,9 @@ impl Turn<'_> {
             self.conclude(outcome).await
         };
         let result = result.await;
+        if let Ok(Next::Resume(_) | Next::Poll(..)) = result {
+            self.record.choice = choice;
+        }
         self.end(task, result).await
     }
 
@@ -124,15 +136,14 @@ impl Turn<'_> {
         next
     }
 
-    async fn converge(&mut self, task: Task, members: Result<Vec<Arc<Node>>>) -> Result<Outcome> {
+    async fn converge(&mut self, task: Task, members: Result<Arc<Members>>) -> Result<Outcome> {
         if !duty::has_finalizer(&self.handle.service) {
             status::claim(&mut self.handle).await?;
             self.record.is_edited = true;
             self.open(Task::Ensure);
         }
-        let members = members?;
-        let request =
-            Request { service: &self.handle.service, members: &members, since: self.since() };
+        let members = &members?.nodes;
+        let request = Request { service: &self.handle.service, members, since: self.since() };
         let mut plan = self.load_balancers.plan_ensure(&request).await?;
         if members.is_empty() && self.load_balancers.uses_members() {
             plan.notices.push(Notice::warning(

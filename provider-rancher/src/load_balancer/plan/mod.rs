@@ -124,6 +124,7 @@ pub fn port_rules(
     });
     let added: Vec<PortRule> =
         routes.filter(|route| !kept.contains(route)).map(PortRule::from).collect();
+    present.reserve_exact(added.len());
     present.extend(added);
     present
 }
