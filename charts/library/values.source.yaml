@@ -128,7 +128,7 @@
   help: Let a drain evict only one replica at a time.
   default: false
 - key: resources
-  help: The requests fit 1,000 Nodes and 500 Services, except on Rancher, which needs 70Mi at that size.
+  help: The requests fit 1,000 Nodes and 500 Services, and the limit fits 5,000 Nodes.
   default: { requests: { cpu: 10m, memory: 40Mi }, limits: { memory: 256Mi } }
 - key: nodeSelector
   help: Which Nodes may run the controller. Never select a label that it sets itself, such as the zone.

@@ -117,7 +117,7 @@ podDisruptionBudget:
   # Let a drain evict only one replica at a time.
   enabled: false
 
-# The requests fit 1,000 Nodes and 500 Services, except on Rancher, which needs 70Mi at that size.
+# The requests fit 1,000 Nodes and 500 Services, and the limit fits 5,000 Nodes.
 resources:
   limits:
     memory: 256Mi

@@ -33,11 +33,12 @@ pub struct Disruptor<'a> {
     random: fastrand::Rng,
     /// Dealt like cards, so that even a short run meets every kind.
     deck: Vec<Disruption>,
+    pauses_only: bool,
 }
 
 impl<'a> Disruptor<'a> {
-    pub fn new(world: &'a World, random: fastrand::Rng) -> Self {
-        Self { world, random, deck: Vec::new() }
+    pub fn new(world: &'a World, random: fastrand::Rng, pauses_only: bool) -> Self {
+        Self { world, random, deck: Vec::new(), pauses_only }
     }
 
     /// Lets the replicas work for a moment, and then disrupts them once.
@@ -99,6 +100,7 @@ impl<'a> Disruptor<'a> {
             match self.deck.pop() {
                 Some(ExpireCredentials) if !self.world.stage.cloud.abilities().credentials => {}
                 Some(card) => return card,
+                None if self.pauses_only => return Pause,
                 None => {
                     self.deck =
                         vec![Pause, Terminate, RestartApiServer, ExpireWatches, ExpireCredentials];

@@ -44,6 +44,9 @@ pub struct Args {
     /// How many calls in a hundred meet a fault, to the cloud and to the API server
     #[arg(long, default_value_t = 12, value_parser = clap::value_parser!(u8).range(..=100))]
     percent: u8,
+    /// Disrupt the leader by pauses alone, to put check 5 to the test more often
+    #[arg(long)]
+    pauses_only: bool,
     /// Run this controller instead of building one
     #[arg(long, value_name = "PATH")]
     binary: Option<PathBuf>,
@@ -129,7 +132,7 @@ async fn exercise(
         replicas.fail_randomly(&mut random, args.percent);
         let (start, stop) = (Instant::now(), tokio_util::sync::CancellationToken::new());
         let disrupt = async {
-            let mut disruptor = Disruptor::new(world, random.fork());
+            let mut disruptor = Disruptor::new(world, random.fork(), args.pauses_only);
             while start.elapsed() < args.minutes || lock(&world.ledger).fault_count() < args.faults
             {
                 disruptor.strike(replicas).await?;
