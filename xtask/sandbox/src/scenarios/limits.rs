@@ -1,9 +1,6 @@
 //! Input without end. Each kind is refused by the name of its limit, by a process that has no more
 //! memory than the charts would let it use.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
@@ -40,17 +37,14 @@ pub async fn endless_answers(stage: &Stage) -> Result<()> {
     stage.join("flooded").await?;
     stage.cluster.initialized("flooded").await?;
 
-    let (traffic, floods) = (stage.cloud.traffic(), Arc::new(AtomicUsize::new(0)));
-    let counter = floods.clone();
-    traffic.inject(move |_| {
-        counter.fetch_add(1, Ordering::Relaxed);
-        Some(Fault::Endless)
-    });
+    let traffic = stage.cloud.traffic();
+    traffic.fail("*", usize::MAX, Fault::Endless);
+    let calls_before = traffic.total();
     let services: Vec<_> = (1..=16).map(|number| format!("flooded-{number}")).collect();
     each(&services, |name| stage.add_service(name, Value::Null)).await?;
     let has_ended = || controller.exit_status().is_some();
     until("the answers are refused", || async {
-        let is_over = floods.load(Ordering::Relaxed) > services.len();
+        let is_over = traffic.total() - calls_before > services.len();
         Ok(has_ended() || (is_over && controller.log().contains("over the size limit of")))
     })
     .await?;
