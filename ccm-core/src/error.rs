@@ -1,9 +1,12 @@
 //! The one error type. Its kind picks the retry, the event and the metric label.
 
-use std::fmt::{Display, Write};
+use std::fmt::{self, Display, Write};
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::text::abridge;
+use crate::secret::redact;
+use crate::text::{abridge, one_line};
 
 /// A result whose error is, unless stated, [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -38,19 +41,51 @@ impl ErrorKind {
 
 /// A failure. Its text reaches logs, events and conditions, so it names the cause and the remedy
 /// and never holds a secret.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{message}")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
     kind: ErrorKind,
     message: String,
     status: Option<u16>,
     retry_after: Option<Duration>,
+    is_not_found: bool,
+    source: Source,
+}
+
+/// Left out of comparisons and of `Debug`: the message has its text, with the secrets redacted.
+#[derive(Clone, Default)]
+struct Source(Option<Arc<AssertUnwindSafe<Box<dyn std::error::Error + Send + Sync>>>>);
+
+impl PartialEq for Source {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Source {}
+
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&*self.source.0.as_deref()?.0)
+    }
 }
 
 impl Error {
     /// An error of any kind.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), status: None, retry_after: None }
+        let (message, source) = (one_line(message.into()), Source::default());
+        Self { kind, message, status: None, retry_after: None, is_not_found: false, source }
     }
 
     /// See [`ErrorKind::Transient`].
@@ -82,7 +117,8 @@ impl Error {
             429 => ErrorKind::Throttled,
             _ => ErrorKind::Transient,
         };
-        Self { status: Some(status), ..Self::new(kind, format!("HTTP {status}: {message}")) }
+        let message = redact(&format!("HTTP {status}: {message}"));
+        Self { status: Some(status), ..Self::new(kind, message) }
     }
 
     /// A transient error that spells out a library error's whole chain of causes.
@@ -94,19 +130,31 @@ impl Error {
                 let _ = write!(message, ": {text}");
             }
         }
-        Self::transient(message)
+        Self::transient(redact(&message))
+    }
+
+    /// As [`from_cause`](Self::from_cause), and keeps the cause as its
+    /// [`source`](std::error::Error::source).
+    pub fn from_source(cause: impl std::error::Error + Send + Sync + 'static) -> Self {
+        Self::from_cause(&cause).with_source(cause)
+    }
+
+    /// Keeps the error that led to this one, and leaves the message as it is.
+    #[must_use]
+    pub fn with_source(self, cause: impl std::error::Error + Send + Sync + 'static) -> Self {
+        Self { source: Source(Some(Arc::new(AssertUnwindSafe(Box::new(cause))))), ..self }
     }
 
     /// Puts what was being done in front: `<context>: <message>`.
     #[must_use]
     pub fn context(self, context: impl Display) -> Self {
-        Self { message: format!("{context}: {}", self.message), ..self }
+        Self { message: one_line(format!("{context}: {}", self.message)), ..self }
     }
 
     /// Puts what to do about it behind: `<message>; <remedy>`.
     #[must_use]
     pub fn remedy(self, remedy: impl Display) -> Self {
-        Self { message: format!("{}; {remedy}", self.message), ..self }
+        Self { message: one_line(format!("{}; {remedy}", self.message)), ..self }
     }
 
     /// The same error as another kind, for a cloud whose status codes mislead.
@@ -134,6 +182,16 @@ impl Error {
     /// The least wait before the next attempt, if one was asked for.
     pub fn retry_after(&self) -> Option<Duration> {
         self.retry_after
+    }
+
+    /// Whether a Kubernetes API server itself said that the object does not exist. A proxy's 404
+    /// does not count.
+    pub fn is_not_found(&self) -> bool {
+        self.is_not_found
+    }
+
+    pub(crate) fn for_missing_object(self) -> Self {
+        Self { is_not_found: true, ..self }
     }
 }
 
@@ -169,6 +227,14 @@ mod tests {
         assert_eq!((error.kind(), error.status()), (ErrorKind::Denied, Some(403)));
         assert_eq!(error.to_string(), "listing: HTTP 403: no; grant it");
         assert_eq!(Error::from_status(404, "").kind(), ErrorKind::Transient);
+    }
+
+    #[test]
+    fn the_source_survives_context_and_remedy() {
+        let error =
+            Error::from_source(std::io::Error::other("a\nb")).context("reading").remedy("c");
+        assert_eq!(error.to_string(), "reading: a b; c");
+        assert!(std::error::Error::source(&error).unwrap().is::<std::io::Error>());
     }
 
     #[test]

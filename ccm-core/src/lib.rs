@@ -53,10 +53,12 @@ mod controllers;
 mod election;
 mod error;
 mod flags;
+mod hash;
 mod health;
 mod metrics;
 mod object;
 mod queue;
+mod secret;
 mod serving;
 mod sync;
 pub mod testing;
@@ -66,15 +68,18 @@ mod text;
 
 pub use app::App;
 pub use async_trait::async_trait;
-pub use client::{Answer, Call, Http, HttpBuilder, Kube, Patch, Snapshot, ago, path_segment};
+pub use client::{
+    Answer, Call, Http, HttpBuilder, Kube, Patch, Snapshot, ago, paginate, path_segment,
+};
 pub use cloud::instances::{Freshness, Instance, Instances, Presence};
 pub use cloud::load_balancers::{LoadBalancers, Orphan, Request, ServiceHandle};
-pub use cloud::plan::{Notice, Outcome, Plan};
+pub use cloud::plan::{NewAddress, Notice, Outcome, Plan};
 pub use cloud::profile::{Permission, Profile};
 pub use cloud::routes::{Route, Routes};
 pub use cloud::setup::Setup;
+pub use cloud::step::{Step, StepAction};
 pub use cloud::{Cloud, Provider};
-pub use cluster::{Change, Cluster, Selection, Store};
+pub use cluster::{Change, Cluster, Index, Selection, Store};
 pub use controllers::{Context, Controller};
 pub use error::{Error, ErrorKind, Problems, Result};
 pub use flags::{Flag, Flags};
@@ -82,7 +87,11 @@ pub use metrics::{Metric, Metrics};
 pub use object::{
     AddressKind, Condition, Ingress, IngressPort, IpMode, LoadBalancerStatus, Meta, Node,
     NodeAddress, NodeCondition, NodeSpec, NodeStatus, Object, Protocol, Resource, Service,
-    ServicePort, ServiceSpec, ServiceStatus, Taint, null_as_default, parse_source_ranges,
+    ServicePort, ServiceSpec, ServiceStatus, Taint, is_label_value, label_value, null_as_default,
+    parse_source_ranges,
 };
+pub use secret::Secret;
 pub use sync::Locked;
-pub use text::first_few;
+pub use text::{excerpt, first_few};
+// Their types are in the API, so a provider must use these very versions.
+pub use {ipnet, reqwest, serde, serde_json, tokio};

@@ -8,10 +8,10 @@ use tokio::time::{Instant, sleep};
 
 use crate::client::{Fence, KubeOptions};
 use crate::cloud::load_balancers::{AnyChange, AnyLoadBalancers};
-use crate::cloud::plan::Action;
+use crate::cloud::plan::Work;
 use crate::{
-    Cloud, Error, Freshness, Instance, Kube, Metrics, Node, Notice, Orphan, Outcome, Plan,
-    Presence, Provider, Request, Result, Service, ServiceHandle, Setup,
+    Cloud, Error, Freshness, Instance, Kube, Locked, Metrics, Node, Notice, Orphan, Outcome, Plan,
+    Presence, Provider, Request, Result, Service, ServiceHandle, Setup, Step,
 };
 
 /// A Node from its JSON.
@@ -38,6 +38,8 @@ pub fn service(json: Value) -> Service {
 pub struct Report {
     /// The steps of every round.
     pub steps: Vec<String>,
+    /// The same steps, with every field.
+    pub details: Vec<Step>,
     /// The notices of every round, without repeats.
     pub notices: Vec<Notice>,
     /// How the last round ended.
@@ -52,6 +54,9 @@ pub struct Harness {
 }
 
 impl Harness {
+    /// The cluster's ID, until [`set_cluster_id`](Self::set_cluster_id) gives another.
+    pub const CLUSTER_ID: &str = "c1a55e00-0000-4000-8000-000000000001";
+
     /// Connects with these flags, and with this environment in place of the process's.
     pub async fn connect(
         provider: &impl Provider,
@@ -69,7 +74,13 @@ impl Harness {
         let setup = Setup::new(flags, environment.collect(), kube);
         let harness = Self { cloud: provider.connect(&setup).await?, setup };
         harness.set_cluster(&[], &[]);
+        harness.set_cluster_id(Self::CLUSTER_ID);
         Ok(harness)
+    }
+
+    /// Makes this another cluster, as for a test of two that share a cloud.
+    pub fn set_cluster_id(&self, id: &str) {
+        *self.setup.cluster.id.locked() = Some(id.to_owned());
     }
 
     /// What the provider built.
@@ -116,8 +127,14 @@ impl Harness {
 
     /// The steps that `plan` would print.
     pub async fn plan(&self, service: &Service, nodes: &[Arc<Node>]) -> Result<Vec<String>> {
+        let steps = self.plan_steps(service, nodes).await?;
+        Ok(steps.into_iter().map(|step| step.description).collect())
+    }
+
+    /// As [`plan`](Self::plan), with every field of each step.
+    pub async fn plan_steps(&self, service: &Service, nodes: &[Arc<Node>]) -> Result<Vec<Step>> {
         let plan = self.make_plan(service, Some(nodes)).await?;
-        plan.refusal.map_or(Ok(plan.steps), Err)
+        plan.summary.refusal.map_or(Ok(plan.summary.steps), Err)
     }
 
     /// One round of planning and applying. The Service gets the provider's edits and its new status.
@@ -142,9 +159,11 @@ impl Harness {
 
     /// The orphans of a cluster that has these Services.
     pub async fn orphans(&self, services: &[Service]) -> Result<Vec<Orphan>> {
-        self.load_balancers()?
-            .orphans(&services.iter().cloned().map(Arc::new).collect::<Vec<_>>())
-            .await
+        let services: Vec<_> = services.iter().cloned().map(Arc::new).collect();
+        let (mut orphans, id) =
+            (self.load_balancers()?.orphans(&services).await?, self.setup.cluster.id()?);
+        orphans.retain(|orphan| orphan.cluster_id.as_ref().is_none_or(|mark| *mark == id));
+        Ok(orphans)
     }
 
     async fn run(
@@ -153,8 +172,12 @@ impl Harness {
         nodes: Option<&[Arc<Node>]>,
         rounds: usize,
     ) -> Report {
-        let mut report =
-            Report { steps: Vec::new(), notices: Vec::new(), outcome: Ok(Outcome::Removed) };
+        let mut report = Report {
+            steps: Vec::new(),
+            details: Vec::new(),
+            notices: Vec::new(),
+            outcome: Ok(Outcome::Removed),
+        };
         for _ in 0..rounds {
             report.outcome = self.round(service, nodes, &mut report).await;
             match &report.outcome {
@@ -174,14 +197,25 @@ impl Harness {
         report: &mut Report,
     ) -> Result<Outcome> {
         let plan = self.make_plan(service, nodes).await?;
-        report.steps.extend(plan.steps);
-        let news: Vec<Notice> =
-            plan.notices.into_iter().filter(|notice| !report.notices.contains(notice)).collect();
+        report.steps.extend(plan.steps().iter().map(|step| step.description.clone()));
+        report.details.extend(plan.summary.steps);
+        let news: Vec<Notice> = plan
+            .summary
+            .notices
+            .into_iter()
+            .filter(|notice| !report.notices.contains(notice))
+            .collect();
         report.notices.extend(news);
         let mut handle = ServiceHandle { service: service.clone(), store: None };
-        let outcome = match plan.action {
-            Action::Settled(outcome) => Ok(outcome),
-            Action::Change(change) => self.load_balancers()?.apply(&mut handle, change).await,
+        let outcome = match plan.work {
+            Work::Settled(outcome) => Ok(outcome),
+            Work::Change(change) => {
+                self.load_balancers()?.apply(&mut handle, change).await.map(|outcome| match outcome
+                {
+                    Outcome::Busy { check_in, why } => Outcome::Pending { check_in, why },
+                    other => other,
+                })
+            }
         };
         *service = handle.service;
         match outcome.as_ref().map_err(Clone::clone)? {
@@ -189,7 +223,7 @@ impl Harness {
             Outcome::Removed => service.status.load_balancer.ingress.clear(),
             _ => {}
         }
-        plan.refusal.map_or(outcome, Err)
+        plan.summary.refusal.map_or(outcome, Err)
     }
 
     async fn make_plan(
@@ -198,14 +232,20 @@ impl Harness {
         nodes: Option<&[Arc<Node>]>,
     ) -> Result<Plan<AnyChange>> {
         let (load_balancers, since) = (self.load_balancers()?, Instant::now());
+        let (cluster_id, marks_existing) =
+            (&self.setup.cluster.id()?, self.setup.flags.boolean("mark-existing"));
         let Some(nodes) = nodes else {
-            return load_balancers.plan_delete(&Request { service, members: &[], since }).await;
+            return load_balancers
+                .plan_delete(&Request { service, members: &[], since, cluster_id, marks_existing })
+                .await;
         };
         let mut nodes = nodes.to_vec();
         nodes.sort_by(|a, b| a.name().cmp(b.name()));
         let members =
             crate::controllers::service::members::choose(load_balancers, service, || nodes)?;
-        load_balancers.plan_ensure(&Request { service, members: &members, since }).await
+        load_balancers
+            .plan_ensure(&Request { service, members: &members, since, cluster_id, marks_existing })
+            .await
     }
 
     fn instances(&self) -> Result<&dyn crate::Instances> {

@@ -2,6 +2,24 @@
 
 use std::fmt::{self, Display};
 
+use crate::secret::redact;
+
+const EXCERPT_CHARACTERS: usize = 500;
+/// Room for the excerpt and for any secret that its end would cut in two.
+const SCANNED_CHARACTERS: usize = 16 << 10;
+
+/// Text from a server, made fit for an error or an event: one line of at most 500 characters, with
+/// every [`Secret`](crate::Secret) redacted.
+pub fn excerpt(text: &str) -> String {
+    let redacted = redact(&Clipped(text.trim(), SCANNED_CHARACTERS).to_string());
+    one_line(Clipped(&redacted, EXCERPT_CHARACTERS).to_string())
+}
+
+/// A line break would let text from outside forge a log line.
+pub(crate) fn one_line(text: String) -> String {
+    if text.contains(char::is_control) { text.replace(char::is_control, " ") } else { text }
+}
+
 /// A list for a step or an event: `a, b, c, d, e and 7 more`.
 pub fn first_few(items: impl IntoIterator<Item = impl Display>) -> String {
     abridge(items, 5, ", ")
@@ -41,6 +59,14 @@ mod tests {
         assert_eq!(first_few(0..0), "");
         assert_eq!(first_few(1..=5), "1, 2, 3, 4, 5");
         assert_eq!(first_few(1..=12), "1, 2, 3, 4, 5 and 7 more");
+    }
+
+    #[test]
+    fn an_excerpt_is_one_line_and_cuts_no_secret_in_two() {
+        let _secret = crate::Secret::new("t0ken-at-the-cut");
+        assert_eq!(excerpt(" a\nb\u{1b}\n"), "a b ");
+        let cut = excerpt(&format!("{}t0ken-at-the-cut and more", "x".repeat(495)));
+        assert_eq!(&cut[490..], "xxxxx[reda...");
     }
 
     #[test]

@@ -4,6 +4,7 @@ pub(crate) mod connector;
 mod logging;
 pub(crate) mod manager;
 mod reference;
+mod reload;
 pub(crate) mod runtime;
 pub(crate) mod signals;
 
@@ -140,9 +141,10 @@ impl App {
     }
 
     fn help(&self, profile: &Profile, sections: &[Section], all: bool) -> String {
-        let (Profile { name, title, .. }, flags) = (profile, parser::help(sections, all));
+        let (name, title, flags) =
+            (profile.binary_name(), profile.title, parser::help(sections, all));
         format!(
-            "The Kubernetes cloud controller manager for {title}\n\nUsage: ccm-{name} [COMMAND] [FLAGS]\n\n{COMMANDS}\n\n\
+            "The Kubernetes cloud controller manager for {title}\n\nUsage: {name} [COMMAND] [FLAGS]\n\n{COMMANDS}\n\n\
              {flags}\nControllers: {}\n",
             self.controllers.describe()
         )
@@ -159,7 +161,7 @@ fn page_for(arguments: &[String], profile: &Profile) -> Option<String> {
 }
 
 fn version(profile: &Profile) -> String {
-    format!("ccm-{} v{}\n", profile.name, profile.version)
+    format!("{} v{}\n", profile.binary_name(), profile.version)
 }
 
 pub(crate) fn validate(flags: &Flags, profile: &Profile) -> Result<()> {

@@ -38,6 +38,10 @@ impl Fence {
         *self.0.locked() = State::Closed;
     }
 
+    pub fn is_open(&self) -> bool {
+        self.check().is_ok()
+    }
+
     /// Fails for a leader that should have stopped long ago and has not.
     pub fn health(&self) -> Result<(), String> {
         match *self.0.locked() {

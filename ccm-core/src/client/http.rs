@@ -41,6 +41,16 @@ impl HttpBuilder {
         Self { client: self.client.danger_accept_invalid_certs(accept), ..self }
     }
 
+    /// Also trusts the certificate authorities in this PEM text.
+    pub fn with_root_certificates(self, pem: &str) -> Result<Self> {
+        match reqwest::Certificate::from_pem_bundle(pem.as_bytes()) {
+            Ok(roots) if !roots.is_empty() => {
+                Ok(Self { client: self.client.tls_certs_merge(roots), ..self })
+            }
+            _ => Err(Error::invalid("it holds no PEM certificate")),
+        }
+    }
+
     /// Ignores `HTTP_PROXY` and its like, for a link-local service.
     pub fn without_proxy(self) -> Self {
         Self { client: self.client.no_proxy(), ..self }
@@ -75,7 +85,7 @@ pub struct Http {
 
 impl Http {
     /// The most pages that one listing may have.
-    pub const MAX_PAGES: usize = 1000;
+    pub const MAX_PAGES: usize = super::paging::MAX_PAGES;
 
     /// Starts a request, to be passed to [`read`](Self::read) or [`write`](Self::write).
     pub fn request(&self, method: Method, url: impl IntoUrl) -> RequestBuilder {
@@ -159,7 +169,7 @@ impl Call<'_> {
 }
 
 async fn exchange(request: RequestBuilder, mut portion: Portion) -> Result<Answer> {
-    let failed = |cause: reqwest::Error| Error::from_cause(&cause.without_url());
+    let failed = |cause: reqwest::Error| Error::from_source(cause.without_url());
     let mut response = request.send().await.map_err(failed)?;
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(failed)? {

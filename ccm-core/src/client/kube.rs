@@ -311,7 +311,8 @@ fn says_not_found(answer: &Answer) -> bool {
 
 fn refusal(answer: &Answer) -> Error {
     let message = answer.json::<Status>().map(|status| status.message).unwrap_or_default();
-    status_error(answer.status, &message)
+    let error = status_error(answer.status, &message);
+    if says_not_found(answer) { error.for_missing_object() } else { error }
 }
 
 fn status_error(code: u16, message: &str) -> Error {

@@ -8,6 +8,7 @@ mod kube;
 pub(crate) mod kubeconfig;
 mod metered;
 mod pace;
+pub(crate) mod paging;
 mod service_account;
 mod snapshot;
 #[cfg(test)]
@@ -17,6 +18,7 @@ pub(crate) use self::fence::Fence;
 pub use self::http::{Answer, Call, Http, HttpBuilder};
 pub use self::kube::{Kube, Patch};
 pub(crate) use self::kube::{KubeOptions, error_from_kube};
+pub use self::paging::paginate;
 pub use self::snapshot::{Snapshot, ago};
 
 /// Escapes text so that it stays one segment of a URL's path.

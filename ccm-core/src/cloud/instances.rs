@@ -65,18 +65,25 @@ pub struct Instance {
     pub name: String,
     /// Whether it is powered off. A Node that is not Ready then gets the shutdown taint.
     pub is_stopped: bool,
+    /// Whether a stopped machine is only paused, and may still hold its volumes. Its Node never gets
+    /// the out-of-service taint, which would detach them by force.
+    pub is_paused: bool,
     /// The cloud's own word for its state, for the `instances` command.
     pub state: String,
-    /// In an order that is the same on every call. While the list is empty, a new Node keeps its
-    /// start-up taint and an old one its addresses.
+    /// In an order that is the same on every call. While the list has nothing but a host name, a new
+    /// Node keeps its start-up taint and an old one its addresses.
     pub addresses: Vec<NodeAddress>,
+    /// Whether the operator's configuration chose the first InternalIP. If not, a Node's first
+    /// InternalIP stays first for as long as the machine has it.
+    pub has_configured_order: bool,
     /// For `node.kubernetes.io/instance-type`.
     pub instance_type: String,
     /// For `topology.kubernetes.io/zone`.
     pub zone: String,
     /// For `topology.kubernetes.io/region`.
     pub region: String,
-    /// More labels. Keys under `kubernetes.io` and `k8s.io` are dropped.
+    /// More labels. Keys under `kubernetes.io` and `k8s.io` are dropped, as is any label whose value
+    /// Kubernetes would refuse.
     pub labels: BTreeMap<String, String>,
 }
 

@@ -32,6 +32,18 @@ pub trait LoadBalancers: Send + Sync + 'static {
         Ok(Vec::new())
     }
 
+    /// One cheap read that fails whenever the load balancers' API is down, and never because of one
+    /// load balancer. With `None`, the listing of machines stands in for it.
+    async fn probe(&self) -> Option<Result<()>> {
+        None
+    }
+
+    /// False if a read always shows every earlier write, so that one look proves that a load
+    /// balancer is gone. Otherwise it takes two, some time apart.
+    fn reads_may_lag(&self) -> bool {
+        true
+    }
+
     /// False for a cloud that carries no traffic: it gets no members, and Node changes cost nothing.
     fn uses_members(&self) -> bool {
         true
@@ -56,6 +68,11 @@ pub struct Request<'a> {
     /// A shared listing begun at or after this is recent enough. It lies after the end of the
     /// Service's last [`apply`](LoadBalancers::apply).
     pub since: Instant,
+    /// This cluster's ID, a UUID. Put it on what you create, and on what you adopt when you write
+    /// to it anyway. Find a Service's resources by the Service, never by this mark.
+    pub cluster_id: &'a str,
+    /// Whether a missing mark is by itself a reason to write: `--mark-existing`.
+    pub marks_existing: bool,
 }
 
 /// A cloud resource whose Service is gone.
@@ -67,17 +84,25 @@ pub struct Orphan {
     pub resource: String,
     /// Why it may be another cluster's, unless it is certainly ours.
     pub doubt: Option<String>,
+    /// The cluster ID that it carries.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cluster_id: Option<String>,
 }
 
 impl Orphan {
-    /// One that carries this cluster's mark.
+    /// One that is this cluster's beyond doubt.
     pub fn certain(resource: impl Into<String>) -> Self {
-        Self { resource: resource.into(), doubt: None }
+        Self { resource: resource.into(), doubt: None, cluster_id: None }
+    }
+
+    /// One that carries a cluster ID. It is reported only if that is this cluster's.
+    pub fn marked(resource: impl Into<String>, cluster_id: impl Into<String>) -> Self {
+        Self { cluster_id: Some(cluster_id.into()), ..Self::certain(resource) }
     }
 
     /// One that only looks like ours.
     pub fn uncertain(resource: impl Into<String>, doubt: impl Into<String>) -> Self {
-        Self { resource: resource.into(), doubt: Some(doubt.into()) }
+        Self { doubt: Some(doubt.into()), ..Self::certain(resource) }
     }
 }
 
@@ -147,6 +172,8 @@ pub(crate) trait AnyLoadBalancers: Send + Sync {
     async fn plan_delete(&self, request: &Request<'_>) -> Result<Plan<AnyChange>>;
     async fn apply(&self, service: &mut ServiceHandle, change: AnyChange) -> Result<Outcome>;
     async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>>;
+    async fn probe(&self) -> Option<Result<()>>;
+    fn reads_may_lag(&self) -> bool;
     fn uses_members(&self) -> bool;
     fn members(&self, service: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>>;
 }
@@ -174,6 +201,14 @@ impl<T: LoadBalancers> AnyLoadBalancers for T {
 
     async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
         LoadBalancers::orphans(self, services).await
+    }
+
+    async fn probe(&self) -> Option<Result<()>> {
+        LoadBalancers::probe(self).await
+    }
+
+    fn reads_may_lag(&self) -> bool {
+        LoadBalancers::reads_may_lag(self)
     }
 
     fn uses_members(&self) -> bool {

@@ -6,6 +6,7 @@ pub(crate) mod plan;
 pub(crate) mod profile;
 pub(crate) mod routes;
 pub(crate) mod setup;
+pub(crate) mod step;
 
 use std::any::Any;
 use std::sync::{Arc, Mutex};

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use crate::{Error, Ingress};
+use super::step::Step;
+use crate::error::Error;
+use crate::object::Ingress;
+use crate::text::one_line;
 
 /// Where a Service's load balancer stands.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,6 +26,14 @@ pub enum Outcome {
         /// What is being waited for.
         why: String,
     },
+    /// An [`apply`](crate::LoadBalancers::apply) wrote nothing, since the cloud takes no change now.
+    /// It is treated as [`Pending`](Self::Pending), except that the same plan may come again.
+    Busy {
+        /// When to plan again.
+        check_in: Duration,
+        /// What is being waited for.
+        why: String,
+    },
     /// Nothing of it is left.
     Removed,
 }
@@ -31,6 +42,11 @@ impl Outcome {
     /// An [`Outcome::Pending`].
     pub fn pending(check_in: Duration, why: impl Into<String>) -> Self {
         Self::Pending { check_in, why: why.into() }
+    }
+
+    /// An [`Outcome::Busy`].
+    pub fn busy(check_in: Duration, why: impl Into<String>) -> Self {
+        Self::Busy { check_in, why: why.into() }
     }
 }
 
@@ -51,68 +67,144 @@ pub struct Notice {
 impl Notice {
     /// A Normal event.
     pub fn normal(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { is_warning: false, reason, message: message.into() }
+        Self { is_warning: false, reason, message: one_line(message.into()) }
     }
 
     /// A Warning event.
     pub fn warning(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { is_warning: true, reason, message: message.into() }
+        Self { is_warning: true, reason, message: one_line(message.into()) }
     }
 }
 
 #[derive(Debug)]
-pub(crate) enum Action<C> {
+pub(crate) enum Work<C> {
     Settled(Outcome),
     Change(C),
+}
+
+/// Why a plan gives a Service an address that it does not have now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum NewAddress {
+    /// The cloud shows no address of the Service's. If its status has one, the controller holds the
+    /// plan back until it has stood for `--address-change-delay`.
+    Missing,
+    /// The Service's owner asked for another address.
+    Requested,
 }
 
 /// What would bring the cloud in line with a Service.
 #[derive(Debug)]
 pub struct Plan<C> {
-    pub(crate) action: Action<C>,
-    pub(crate) steps: Vec<String>,
-    pub(crate) notices: Vec<Notice>,
-    pub(crate) refusal: Option<Error>,
+    pub(crate) work: Work<C>,
+    pub(crate) summary: Summary,
+}
+
+/// All of a plan that the controller decides by.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Summary {
+    pub steps: Vec<Step>,
+    pub notices: Vec<Notice>,
+    pub refusal: Option<Error>,
+    pub serving_at: Vec<Ingress>,
+    pub new_address: Option<NewAddress>,
 }
 
 impl<C> Plan<C> {
     /// Nothing to write: this is how things stand.
     pub fn settled(outcome: Outcome) -> Self {
-        Self {
-            action: Action::Settled(outcome),
-            steps: Vec::new(),
-            notices: Vec::new(),
-            refusal: None,
-        }
+        Self { work: Work::Settled(outcome), summary: Summary::default() }
     }
 
-    /// A change, with one line for each of its writes, such as `add rule 80/TCP`. A change with no
-    /// steps is our own bookkeeping: it is applied, but raises no event and `plan` does not count it.
+    /// A change, with one step for each of its writes. A change with no steps is our own
+    /// bookkeeping: it is applied, but raises no event and `plan` does not count it.
+    ///
+    /// Steps that come again unchanged after they were applied are a failure, and are slowed down.
+    pub fn new(change: C, steps: impl IntoIterator<Item = Step>) -> Self {
+        let summary = Summary { steps: steps.into_iter().collect(), ..Summary::default() };
+        Self { work: Work::Change(change), summary }
+    }
+
+    /// As [`new`](Self::new), from descriptions alone. Each counts as an update of the load
+    /// balancer that disrupts nothing.
     pub fn change(change: C, steps: impl IntoIterator<Item = impl ToString>) -> Self {
-        let steps = steps.into_iter().map(|step| step.to_string()).collect();
-        Self { action: Action::Change(change), steps, notices: Vec::new(), refusal: None }
+        let step = |description: String| Step::update("load balancer", description);
+        Self::new(change, steps.into_iter().map(|description| step(description.to_string())))
     }
 
     /// Adds things to tell the Service's owner.
     #[must_use]
     pub fn with_notices(mut self, notices: impl IntoIterator<Item = Notice>) -> Self {
-        self.notices.extend(notices);
+        self.summary.notices.extend(notices);
         self
     }
 
     /// Carries the plan out and then fails with `error`. It lets the load balancer of a Service
     /// with a bad setting keep following the Nodes.
     #[must_use]
-    pub fn refusing(self, error: Error) -> Self {
-        Self { refusal: Some(error), ..self }
+    pub fn refusing(mut self, error: Error) -> Self {
+        self.summary.refusal = Some(error);
+        self
+    }
+
+    /// Says where the load balancer serves before the change. These addresses are published even
+    /// if the change never takes effect.
+    #[must_use]
+    pub fn serving_at(mut self, ingress: Vec<Ingress>) -> Self {
+        self.summary.serving_at = ingress;
+        self
+    }
+
+    /// Says that the change gives the Service an address that it does not have now, its first one
+    /// too. A change that takes back the address in its status does not.
+    #[must_use]
+    pub fn with_new_address(mut self, why: NewAddress) -> Self {
+        self.summary.new_address = Some(why);
+        self
     }
 
     /// The same plan around another change type.
     pub fn map<D>(self, convert: impl FnOnce(C) -> D) -> Plan<D> {
-        let action = match self.action {
-            Action::Settled(outcome) => Action::Settled(outcome),
-            Action::Change(change) => Action::Change(convert(change)),
+        let work = match self.work {
+            Work::Settled(outcome) => Work::Settled(outcome),
+            Work::Change(change) => Work::Change(convert(change)),
         };
-        Plan { action, steps: self.steps, notices: self.notices, refusal: self.refusal }
+        Plan { work, summary: self.summary }
+    }
+
+    /// Its writes.
+    pub fn steps(&self) -> &[Step] {
+        &self.summary.steps
+    }
+
+    /// What it tells the Service's owner.
+    pub fn notices(&self) -> &[Notice] {
+        &self.summary.notices
+    }
+
+    /// The error given to [`refusing`](Self::refusing).
+    pub fn refusal(&self) -> Option<&Error> {
+        self.summary.refusal.as_ref()
+    }
+
+    /// What was given to [`with_new_address`](Self::with_new_address).
+    pub fn new_address(&self) -> Option<NewAddress> {
+        self.summary.new_address
+    }
+
+    /// How things stand, if it is [`settled`](Self::settled).
+    pub fn outcome(&self) -> Option<&Outcome> {
+        match &self.work {
+            Work::Settled(outcome) => Some(outcome),
+            Work::Change(_) => None,
+        }
+    }
+
+    /// What `apply` would be given, unless it is settled.
+    pub fn as_change(&self) -> Option<&C> {
+        match &self.work {
+            Work::Settled(_) => None,
+            Work::Change(change) => Some(change),
+        }
     }
 }

@@ -7,6 +7,7 @@ use crate::{Flag, Metric};
 #[derive(Clone, Debug, Default)]
 pub struct Profile {
     pub(crate) name: &'static str,
+    pub(crate) binary: Option<&'static str>,
     pub(crate) title: &'static str,
     pub(crate) version: &'static str,
     pub(crate) aliases: Vec<&'static str>,
@@ -28,6 +29,16 @@ impl Profile {
     #[must_use]
     pub fn with_version(self, version: &'static str) -> Self {
         Self { version, ..self }
+    }
+
+    /// The binary's name, when it is not `ccm-<name>`.
+    #[must_use]
+    pub fn with_binary_name(self, binary: &'static str) -> Self {
+        Self { binary: Some(binary), ..self }
+    }
+
+    pub(crate) fn binary_name(&self) -> String {
+        self.binary.map_or_else(|| format!("ccm-{}", self.name), str::to_owned)
     }
 
     /// Another value that `--cloud-provider` may have.

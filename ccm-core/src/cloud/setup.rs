@@ -1,13 +1,13 @@
 //! What a provider is given while it connects.
 
 use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use crate::client::{Fence, KubeOptions, kubeconfig};
-use crate::cluster::Claim;
+use crate::cluster::ClassFilter;
+use crate::hash::hash;
 use crate::sync::Locked;
 use crate::{Cluster, Error, Flags, HttpBuilder, Kube, Metrics, Result};
 
@@ -27,7 +27,7 @@ pub struct Setup {
 impl Setup {
     pub(crate) fn new(flags: Flags, environment: BTreeMap<String, String>, kube: Kube) -> Self {
         let KubeOptions { metrics, fence, .. } = kube.options().clone();
-        let cluster = Cluster::new(kube, Claim::from_flags(&flags));
+        let cluster = Cluster::new(kube, ClassFilter::from_flags(&flags));
         let (flags, files) = (Arc::new(flags), ReadFiles::default());
         Self { flags, environment, cluster, metrics, fence, files }
     }
@@ -124,12 +124,6 @@ impl ReadFiles {
 
 fn digest(text: &Result<String>) -> u64 {
     hash(&text.as_ref().ok())
-}
-
-pub(crate) fn hash(value: &impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
 }
 
 pub(crate) fn read_text(path: &Path) -> Result<String> {

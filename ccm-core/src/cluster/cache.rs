@@ -4,10 +4,11 @@
 //! to a later resource version. A relist is the exception, since etcd may have been restored.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use tokio::sync::mpsc;
 
+use super::index::{Entries, Index};
 use crate::Object;
 
 /// One object's step from one state to the next.
@@ -32,12 +33,14 @@ pub(super) struct Cache<K> {
     /// The latest resource version that came from the server's own stream.
     watched_version: u64,
     subscribers: Vec<mpsc::UnboundedSender<Change<K>>>,
+    indexes: Vec<Weak<Entries<K>>>,
 }
 
 impl<K> Default for Cache<K> {
     fn default() -> Self {
         let (objects, unlisted) = (BTreeMap::new(), HashSet::new());
-        Self { objects, is_synced: false, unlisted, watched_version: 0, subscribers: Vec::new() }
+        let (subscribers, indexes) = (Vec::new(), Vec::new());
+        Self { objects, is_synced: false, unlisted, watched_version: 0, subscribers, indexes }
     }
 }
 
@@ -61,6 +64,14 @@ impl<K: Object> Cache<K> {
         }
         self.subscribers.push(sender);
         receiver
+    }
+
+    pub fn index(&mut self, terms_of: fn(&K) -> Vec<String>) -> Index<K> {
+        let index = Index::new(terms_of);
+        self.objects.iter().for_each(|(key, object)| index.0.replace(key, None, Some(object)));
+        self.indexes.retain(|index| index.strong_count() > 0);
+        self.indexes.push(Arc::downgrade(&index.0));
+        index
     }
 
     pub fn begin_listing(&mut self) {
@@ -134,6 +145,9 @@ impl<K: Object> Cache<K> {
             Some(object) => self.objects.insert(key.clone(), object.clone()),
             None => self.objects.remove(&key),
         };
+        for index in self.indexes.iter().filter_map(Weak::upgrade) {
+            index.replace(&key, old.as_ref(), new.as_ref());
+        }
         if self.is_synced && (old.is_some() || new.is_some()) {
             let change = || Change {
                 key: key.clone(),
@@ -197,6 +211,18 @@ mod tests {
         cache.listed(node("b", "2", 2));
         list(&mut cache, &[node("a", "1", 1), node("c", "3", 3)]);
         assert_eq!(drain(&mut changes), ["a@1", "b@2", "c@3", "b@gone"]);
+    }
+
+    #[test]
+    fn an_index_follows_every_change() {
+        let mut cache = Cache::default();
+        list(&mut cache, &[node("a", "1", 1), node("b", "1", 2)]);
+        let by_uid = cache.index(|node| vec![node.metadata.uid.clone()]);
+        let names = |uid| by_uid.find(uid).iter().map(|node| node.name()).collect::<String>();
+        assert_eq!(names("1"), "ab");
+        cache.watched(node("a", "10", 3));
+        cache.deleted(&node("b", "1", 4));
+        assert_eq!([names("1"), names("10")], ["", "a"]);
     }
 
     #[test]

@@ -12,7 +12,7 @@ use serde_json::json;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep};
 
-use crate::cloud::setup::hash;
+use crate::hash::hash;
 use crate::text::Clipped;
 use crate::{ErrorKind, Kube, Meta, Notice, Object, Patch, Resource, Result};
 

@@ -1,39 +1,25 @@
 //! The cluster that we run in: its caches, its client, and the way to wake a controller.
 
 mod cache;
+mod class_filter;
 pub(crate) mod events;
+mod index;
 mod store;
 pub(crate) mod wakes;
 mod watch;
 
 pub use cache::Change;
+pub(crate) use class_filter::ClassFilter;
+pub use index::Index;
 pub use store::{Selection, Store};
 
+use std::sync::{Arc, Mutex};
+
 use self::wakes::{Cue, Wakes};
-use crate::{Flags, Kube, Node, Service};
+use crate::{Error, Kube, Locked, Node, Result, Service};
 
-/// Which Services are ours, by `spec.loadBalancerClass`.
-#[derive(Clone, Debug)]
-pub(crate) struct Claim {
-    pub class: Option<String>,
-    pub takes_classless: bool,
-}
-
-impl Claim {
-    pub fn from_flags(flags: &Flags) -> Self {
-        let class =
-            Some(flags.text("load-balancer-class").to_owned()).filter(|class| !class.is_empty());
-        Self { class, takes_classless: !flags.boolean("ignore-classless-services") }
-    }
-
-    pub fn covers(&self, service: &Service) -> bool {
-        let has_our_class = match &service.spec.load_balancer_class {
-            None => self.takes_classless,
-            class => *class == self.class,
-        };
-        service.is_load_balancer() && has_our_class
-    }
-}
+/// The API server makes this Service with the cluster, and every controller's role may read it.
+const ID_SERVICE: &str = "default/kubernetes";
 
 /// The cluster that we run in. Clones share everything, and outlive a reload of the cloud.
 #[derive(Clone)]
@@ -41,17 +27,19 @@ pub struct Cluster {
     kube: Kube,
     nodes: Store<Node>,
     services: Store<Service>,
-    pub(crate) claim: Claim,
+    pub(crate) classes: ClassFilter,
+    /// The last ID seen, for the moment in which the API server makes its Service again.
+    pub(crate) id: Arc<Mutex<Option<String>>>,
     node_wakes: Wakes,
     service_wakes: Wakes,
 }
 
 impl Cluster {
-    pub(crate) fn new(kube: Kube, claim: Claim) -> Self {
+    pub(crate) fn new(kube: Kube, classes: ClassFilter) -> Self {
         let (nodes, services) =
             (Store::new(&kube, Selection::all()), Store::new(&kube, Selection::all()));
-        let (node_wakes, service_wakes) = Default::default();
-        Self { kube, nodes, services, claim, node_wakes, service_wakes }
+        let (id, node_wakes, service_wakes) = Default::default();
+        Self { kube, nodes, services, classes, id, node_wakes, service_wakes }
     }
 
     /// The same caches, written to under another identity.
@@ -62,6 +50,20 @@ impl Cluster {
             kube,
             ..self.clone()
         }
+    }
+
+    /// The UID of the Service `default/kubernetes`, once the Services have been listed.
+    pub(crate) fn id(&self) -> Result<String> {
+        let mut id = self.id.locked();
+        if let Some(service) = self.services.get(ID_SERVICE) {
+            *id = Some(service.metadata.uid.clone());
+        }
+        id.clone().ok_or_else(|| {
+            Error::transient(format!(
+                "the cluster has no ID, since Service {ID_SERVICE} is missing"
+            ))
+            .remedy("check the API server, which makes it")
+        })
     }
 
     /// A client of its API server.

@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::cache::{Cache, Change};
+use super::index::Index;
 use super::watch::{Watch, Wire};
 use crate::backoff::Backoff;
 use crate::sync::Locked;
@@ -124,6 +125,11 @@ impl<K: Object> Store<K> {
     pub fn changes(&self) -> mpsc::UnboundedReceiver<Change<K>> {
         self.start();
         self.shared.cache.locked().subscribe()
+    }
+
+    /// An index by the terms that `terms_of` gives for each object. It does not start the watch.
+    pub fn index(&self, terms_of: fn(&K) -> Vec<String>) -> Index<K> {
+        self.shared.cache.locked().index(terms_of)
     }
 
     /// Reads one object from the server: see [`Kube::get`].

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::terminal::{Table, Tone};
 use super::{Report, Survey, count, each};
 use crate::cloud::load_balancers::AnyLoadBalancers;
-use crate::cloud::plan::Action;
+use crate::cloud::plan::Work;
 use crate::controllers::lifecycle::verdict::{HOLD_MESSAGE, Judge, Verdict};
 use crate::controllers::service::duty::{self, Duty};
 use crate::controllers::service::{members, status};
@@ -78,7 +78,11 @@ pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud) -> Result<Preview> {
             .collect();
         let mut owners = survey.setup.cluster().services().all();
         owners.retain(|service| service.is_load_balancer() || duty::has_finalizer(service));
-        let orphans = load_balancers.orphans(&owners).await;
+        let id = survey.setup.cluster().id()?;
+        let orphans = load_balancers.orphans(&owners).await.map(|mut orphans| {
+            orphans.retain(|orphan| orphan.cluster_id.as_ref().is_none_or(|mark| *mark == id));
+            orphans
+        });
         preview.cloud.push(
             Entry::new("orphans").ending_in(orphans.map(|orphans| preview.orphans = orphans)),
         );
@@ -141,7 +145,7 @@ pub(super) async fn plan_services(
     let cluster = survey.setup.cluster();
     tokio::try_join!(cluster.services().synced(), cluster.nodes().synced())?;
     let mut services = cluster.services().all();
-    services.retain(|service| duty::of(service, &cluster.claim) != Duty::Nothing);
+    services.retain(|service| duty::of(service, &cluster.classes) != Duty::Nothing);
     let plan = async |service: Arc<Service>| {
         let mut entry = Entry::new(service.key());
         let result = plan_service(survey, load_balancers, &service, &mut entry).await;
@@ -158,35 +162,41 @@ async fn plan_service(
     entry: &mut Entry,
 ) -> Result<()> {
     let (cluster, since) = (survey.setup.cluster(), survey.since);
-    let is_leaving = duty::of(service, &cluster.claim) == Duty::CleanUp;
+    let (cluster_id, marks_existing) =
+        (&cluster.id()?, survey.setup.flags().boolean("mark-existing"));
+    let is_leaving = duty::of(service, &cluster.classes) == Duty::CleanUp;
     let plan = if is_leaving {
-        load_balancers.plan_delete(&Request { service, members: &[], since }).await?
+        load_balancers
+            .plan_delete(&Request { service, members: &[], since, cluster_id, marks_existing })
+            .await?
     } else {
         let members = members::choose(load_balancers, service, || cluster.nodes().all())?;
-        load_balancers.plan_ensure(&Request { service, members: &members, since }).await?
+        load_balancers
+            .plan_ensure(&Request { service, members: &members, since, cluster_id, marks_existing })
+            .await?
     };
-    entry.steps = plan.steps;
-    entry.notes.extend(plan.notices.into_iter().map(|notice| notice.message));
-    match plan.action {
-        Action::Settled(Outcome::Ready(ingress)) if plan.refusal.is_none() => {
+    entry.steps = plan.summary.steps.into_iter().map(|step| step.description).collect();
+    entry.notes.extend(plan.summary.notices.into_iter().map(|notice| notice.message));
+    match plan.work {
+        Work::Settled(Outcome::Ready(ingress)) if plan.summary.refusal.is_none() => {
             let changed = status::changed_ingress(service, &ingress);
             entry.steps.extend(
                 changed.map(|ingress| format!("write the status: {}", status::list(&ingress))),
             );
         }
-        Action::Settled(Outcome::Pending { why, .. }) => entry.notes.push(why),
+        Work::Settled(Outcome::Pending { why, .. }) => entry.notes.push(why),
         _ => {}
     }
     if is_leaving {
         entry.steps.push("remove the finalizer".to_owned());
     }
-    plan.refusal.map_or(Ok(()), Err)
+    plan.summary.refusal.map_or(Ok(()), Err)
 }
 
 impl Report for Preview {
     fn to_text(&self) -> String {
         let mut orphans = Table::new(["ORPHAN (never deleted)", "OWNER"]);
-        for Orphan { resource, doubt } in &self.orphans {
+        for Orphan { resource, doubt, .. } in &self.orphans {
             let owner = doubt
                 .as_ref()
                 .map_or_else(|| "this cluster".to_owned(), |doubt| format!("uncertain: {doubt}"));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::cloud::setup::hash;
+use crate::hash::hash;
 use crate::sync::Locked;
 use crate::{Error, ErrorKind};
 

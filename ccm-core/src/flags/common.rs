@@ -53,6 +53,21 @@ pub(crate) const CONTROLLERS: &[Flag] = &[
         "10m",
         "How often each load balancer is checked; 0 for never",
     ),
+    Flag::boolean(
+        "mark-existing",
+        "false",
+        "Put this cluster's ID on adopted cloud resources now, and not with their next write",
+    ),
+    Flag::duration(
+        "address-change-delay",
+        "30s",
+        "How long a Service's address must be missing from the cloud before it gets another",
+    ),
+    Flag::duration(
+        "mass-deletion-delay",
+        "5m",
+        "How long Nodes are kept when many machines vanish at once; 0 for no delay",
+    ),
     Flag::boolean("refresh-node-labels", "false", "Keep type, zone and region labels current"),
     Flag::boolean(
         "taint-out-of-service",

@@ -1,11 +1,13 @@
 //! Slim views of Kubernetes objects. Fields that no controller reads, such as a Node's images and
 //! every `managedFields`, are skipped while parsing and cost no memory. Never write one back whole.
 
+mod label;
 mod node;
 mod service;
 
 use std::collections::BTreeMap;
 
+pub use label::{is_label_value, label_value};
 pub use node::{AddressKind, Node, NodeAddress, NodeCondition, NodeSpec, NodeStatus, Taint};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};

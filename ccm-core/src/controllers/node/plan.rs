@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::addresses;
-use crate::{Error, Instance, Node, NodeAddress, Result};
+use crate::{AddressKind, Error, Instance, Node, NodeAddress, Result, is_label_value};
 
 /// Each stable label with its beta twin, in the order type, zone, region.
 const TWINS: [(&str, &str); 3] = [
@@ -49,7 +49,7 @@ pub(super) fn initialize(node: &Node, instance: &Instance, refresh: Refresh) -> 
     if node.provider_id().is_none() && instance.provider_id.is_empty() {
         return Err(Error::transient("the cloud gives no provider ID for the machine"));
     }
-    if instance.addresses.is_empty() {
+    if !has_address(instance) {
         return Err(Error::transient(format!(
             "the cloud shows no address for machine {} yet",
             instance.name
@@ -81,8 +81,13 @@ pub(super) fn maintain(
     Ok(Update { addresses, labels: differing(node, labels), ..Update::default() })
 }
 
+/// Nothing can reach a Node by a host name alone.
+fn has_address(instance: &Instance) -> bool {
+    instance.addresses.iter().any(|address| address.kind != AddressKind::Hostname)
+}
+
 fn changed_addresses(node: &Node, instance: &Instance) -> Result<Option<Vec<NodeAddress>>> {
-    if instance.addresses.is_empty() {
+    if !has_address(instance) {
         return Ok(None);
     }
     Ok(Some(addresses::desired(node, &instance.addresses)?)
@@ -107,6 +112,8 @@ fn machine_labels(
             labels.extend([stable, beta].map(|key| (key.to_owned(), value.clone())));
         }
     }
+    // The API server would refuse the whole Node for one bad value.
+    labels.retain(|_, value| is_label_value(value));
     labels
 }
 

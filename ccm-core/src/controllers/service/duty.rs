@@ -2,8 +2,8 @@
 
 use super::status;
 use crate::Service;
-use crate::cloud::setup::hash;
-use crate::cluster::Claim;
+use crate::cluster::ClassFilter;
+use crate::hash::hash;
 
 /// Upstream's finalizer. Services hold it, so it never changes.
 pub(crate) const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
@@ -20,7 +20,7 @@ pub(crate) fn has_finalizer(service: &Service) -> bool {
     service.metadata.finalizers.iter().any(|finalizer| finalizer == FINALIZER)
 }
 
-pub(crate) fn of(service: &Service, claim: &Claim) -> Duty {
+pub(crate) fn of(service: &Service, claim: &ClassFilter) -> Duty {
     let was_ours = match service.is_load_balancer() {
         true => claim.covers(service),
         // A change of type erases the class. Other controllers use the same finalizer, so when they
@@ -64,7 +64,10 @@ mod tests {
     fn the_duty_follows_type_class_and_finalizer() {
         use Duty::{CleanUp, Ensure, Nothing};
         let claims = [(None, true), (Some("ours"), true), (Some("ours"), false)].map(
-            |(class, takes_classless)| Claim { class: class.map(str::to_owned), takes_classless },
+            |(class, takes_classless)| ClassFilter {
+                class: class.map(str::to_owned),
+                takes_classless,
+            },
         );
         let terminating = json!({"deletionTimestamp": "2026-01-01T00:00:00Z"});
         let ours = json!({"conditions": [{"type": "LoadBalancerReady"}]});

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::cloud::load_balancers::AnyLoadBalancers;
-use crate::cloud::setup::hash;
 use crate::config::Annotation;
+use crate::hash::hash;
 use crate::text::Clipped;
 use crate::{Node, Result, Service};
 

@@ -76,8 +76,9 @@ async fn run(context: Context) -> Result<()> {
     });
     let measured = cluster.clone();
     context.metrics().before_render(move |metrics| {
-        let is_pending =
-            |service: &&Arc<Service>| measured.claim.covers(service) && !status::is_ready(service);
+        let is_pending = |service: &&Arc<Service>| {
+            measured.classes.covers(service) && !status::is_ready(service)
+        };
         metrics.set(
             &SERVICES_PENDING,
             &[],
@@ -178,7 +179,7 @@ impl Worker {
     }
 
     fn duty(&self, service: &Service) -> Duty {
-        duty::of(service, &self.context.cluster().claim)
+        duty::of(service, &self.context.cluster().classes)
     }
 
     async fn turn(self: Arc<Self>, ticket: Ticket) -> Next {
@@ -203,7 +204,7 @@ impl Worker {
         let still_owns = |owner: &Service| {
             services.get(&ticket.key).is_some_and(|service| {
                 let is_ours = self.duty(&service) != Duty::Nothing
-                    || self.context.cluster().claim.covers(&service);
+                    || self.context.cluster().classes.covers(&service);
                 is_ours && service.metadata.uid == owner.metadata.uid
             })
         };

@@ -10,7 +10,7 @@ use super::status::{self, DELETING, PROVISIONING, Standing};
 use super::{Worker, duty, members};
 use crate::backoff::{Backoff, jitter};
 use crate::cloud::load_balancers::{AnyChange, AnyLoadBalancers};
-use crate::cloud::plan::Action;
+use crate::cloud::plan::Work;
 use crate::metrics::names::{
     MEMBER_UPDATE_DELAY, MEMBER_UPDATE_DURATION, MEMBER_UPDATE_ERRORS, MEMBER_UPDATES,
 };
@@ -104,7 +104,7 @@ impl Turn<'_> {
         }
         let result = match self.remove(task).await {
             Ok(Outcome::Removed) => return None,
-            Ok(Outcome::Pending { check_in, why }) => {
+            Ok(Outcome::Pending { check_in, why } | Outcome::Busy { check_in, why }) => {
                 self.wait(DELETING, why, Some(check_in)).await
             }
             Ok(other) => {
@@ -143,10 +143,16 @@ impl Turn<'_> {
             self.open(Task::Ensure);
         }
         let members = &members?.nodes;
-        let request = Request { service: &self.handle.service, members, since: self.since() };
+        let request = Request {
+            service: &self.handle.service,
+            members,
+            since: self.since(),
+            cluster_id: &self.worker.context.cluster().id()?,
+            marks_existing: self.worker.context.flags().boolean("mark-existing"),
+        };
         let mut plan = self.load_balancers.plan_ensure(&request).await?;
         if members.is_empty() && self.load_balancers.uses_members() {
-            plan.notices.push(Notice::warning(
+            plan.summary.notices.push(Notice::warning(
                 "UnAvailableLoadBalancer",
                 "No Node is eligible to receive its traffic",
             ));
@@ -155,7 +161,13 @@ impl Turn<'_> {
     }
 
     async fn remove(&mut self, task: Task) -> Result<Outcome> {
-        let request = Request { service: &self.handle.service, members: &[], since: self.since() };
+        let request = Request {
+            service: &self.handle.service,
+            members: &[],
+            since: self.since(),
+            cluster_id: &self.worker.context.cluster().id()?,
+            marks_existing: false,
+        };
         let plan = self.load_balancers.plan_delete(&request).await?;
         let outcome = self.carry_out(task, plan).await?;
         if outcome == Outcome::Removed {
@@ -174,20 +186,24 @@ impl Turn<'_> {
     }
 
     async fn carry_out(&mut self, task: Task, plan: Plan<AnyChange>) -> Result<Outcome> {
-        if !plan.steps.is_empty() {
-            tracing::info!(service = &*self.ticket.key, "{}", plan.steps.join("; "));
+        if !plan.steps().is_empty() {
+            tracing::info!(
+                service = &*self.ticket.key,
+                "{}",
+                crate::cloud::step::describe(plan.steps())
+            );
             self.open(task);
         }
-        self.tell(plan.notices);
-        let outcome = match plan.action {
-            Action::Settled(outcome) => outcome,
-            Action::Change(change) => {
+        self.tell(plan.summary.notices);
+        let outcome = match plan.work {
+            Work::Settled(outcome) => outcome,
+            Work::Change(change) => {
                 let outcome = self.load_balancers.apply(&mut self.handle, change).await;
                 (self.has_applied, self.record.applied_at) = (true, Some(Instant::now()));
                 outcome?
             }
         };
-        match plan.refusal {
+        match plan.summary.refusal {
             // The rest of the plan must not wait out the refusal's long backoff.
             Some(refusal) if !(self.has_applied && matches!(outcome, Outcome::Pending { .. })) => {
                 Err(refusal)
@@ -242,7 +258,7 @@ impl Turn<'_> {
                     .await;
             }
             Outcome::Delegated { .. } => (Standing::ready(self.handle.service.ingress()), None),
-            Outcome::Pending { check_in, why } => {
+            Outcome::Pending { check_in, why } | Outcome::Busy { check_in, why } => {
                 return self.wait(PROVISIONING, why, Some(check_in)).await;
             }
             Outcome::Removed => {
