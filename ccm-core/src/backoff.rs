@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Backoff {
     pub first: Duration,
     pub longest: Duration,
@@ -21,5 +21,6 @@ impl Backoff {
 
 /// Between three and five quarters of `period`.
 pub(crate) fn jitter(period: Duration) -> Duration {
-    period.mul_f64(0.75 + fastrand::f64() / 2.0)
+    Duration::try_from_secs_f64(period.as_secs_f64() * (0.75 + fastrand::f64() / 2.0))
+        .unwrap_or(period)
 }

@@ -80,7 +80,7 @@ pub use cloud::setup::Setup;
 pub use cloud::step::{Step, StepAction};
 pub use cloud::{Cloud, Provider};
 pub use cluster::{Change, Cluster, Index, Selection, Store};
-pub use controllers::{Context, Controller};
+pub use controllers::{Context, Controller, Reconciler, Runner};
 pub use error::{Error, ErrorKind, Problems, Result};
 pub use flags::{Flag, Flags};
 pub use metrics::{Metric, Metrics};
@@ -90,6 +90,7 @@ pub use object::{
     ServicePort, ServiceSpec, ServiceStatus, Taint, is_label_value, label_value, null_as_default,
     parse_source_ranges,
 };
+pub use queue::{ReconcileRequest, Requeue};
 pub use secret::Secret;
 pub use sync::Locked;
 pub use text::{excerpt, first_few};

@@ -7,11 +7,13 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use crate::client::{Fence, KubeOptions};
-use crate::cloud::load_balancers::{AnyChange, AnyLoadBalancers};
-use crate::cloud::plan::Work;
+use crate::cloud::load_balancers::AnyChange;
+use crate::controllers::route;
+use crate::controllers::service::members;
+use crate::controllers::service::round::Round;
 use crate::{
     Cloud, Error, Freshness, Instance, Kube, Locked, Metrics, Node, Notice, Orphan, Outcome, Plan,
-    Presence, Provider, Request, Result, Service, ServiceHandle, Setup, Step,
+    Presence, Provider, Result, Service, ServiceHandle, Setup, Step,
 };
 
 /// A Node from its JSON.
@@ -133,7 +135,7 @@ impl Harness {
 
     /// As [`plan`](Self::plan), with every field of each step.
     pub async fn plan_steps(&self, service: &Service, nodes: &[Arc<Node>]) -> Result<Vec<Step>> {
-        let plan = self.make_plan(service, Some(nodes)).await?;
+        let plan = make_plan(&self.round()?, service, Some(nodes)).await?;
         plan.summary.refusal.map_or(Ok(plan.summary.steps), Err)
     }
 
@@ -160,10 +162,20 @@ impl Harness {
     /// The orphans of a cluster that has these Services.
     pub async fn orphans(&self, services: &[Service]) -> Result<Vec<Orphan>> {
         let services: Vec<_> = services.iter().cloned().map(Arc::new).collect();
-        let (mut orphans, id) =
-            (self.load_balancers()?.orphans(&services).await?, self.setup.cluster.id()?);
-        orphans.retain(|orphan| orphan.cluster_id.as_ref().is_none_or(|mark| *mark == id));
-        Ok(orphans)
+        self.round()?.orphans(&services).await
+    }
+
+    /// The steps that would bring the routes in line with these Nodes, which replace those in the
+    /// cluster's store. It needs `--cluster-cidr`.
+    pub async fn plan_routes(&self, nodes: &[Arc<Node>]) -> Result<Vec<Step>> {
+        self.setup.cluster.nodes().fill(nodes.iter().cloned());
+        route::preview(&self.cloud, &self.setup.cluster, &self.setup.flags, Instant::now()).await
+    }
+
+    /// As [`plan_routes`](Self::plan_routes), and carries the steps out, but for a Node's condition.
+    pub async fn ensure_routes(&self, nodes: &[Arc<Node>]) -> Result<Vec<Step>> {
+        self.setup.cluster.nodes().fill(nodes.iter().cloned());
+        route::apply_once(&self.cloud, &self.setup.cluster, &self.setup.flags).await
     }
 
     async fn run(
@@ -179,7 +191,7 @@ impl Harness {
             outcome: Ok(Outcome::Removed),
         };
         for _ in 0..rounds {
-            report.outcome = self.round(service, nodes, &mut report).await;
+            report.outcome = self.run_round(service, nodes, &mut report).await;
             match &report.outcome {
                 Ok(Outcome::Pending { check_in, .. }) if rounds > 1 => {
                     sleep(Duration::from_millis(20).min(*check_in)).await
@@ -190,72 +202,51 @@ impl Harness {
         report
     }
 
-    async fn round(
+    async fn run_round(
         &self,
         service: &mut Service,
         nodes: Option<&[Arc<Node>]>,
         report: &mut Report,
     ) -> Result<Outcome> {
-        let plan = self.make_plan(service, nodes).await?;
+        let round = self.round()?;
+        let plan = make_plan(&round, service, nodes).await?;
         report.steps.extend(plan.steps().iter().map(|step| step.description.clone()));
-        report.details.extend(plan.summary.steps);
-        let news: Vec<Notice> = plan
-            .summary
-            .notices
-            .into_iter()
-            .filter(|notice| !report.notices.contains(notice))
-            .collect();
+        report.details.extend_from_slice(plan.steps());
+        let news: Vec<_> =
+            plan.notices().iter().filter(|it| !report.notices.contains(it)).cloned().collect();
         report.notices.extend(news);
         let mut handle = ServiceHandle { service: service.clone(), store: None };
-        let outcome = match plan.work {
-            Work::Settled(outcome) => Ok(outcome),
-            Work::Change(change) => {
-                self.load_balancers()?.apply(&mut handle, change).await.map(|outcome| match outcome
-                {
-                    Outcome::Busy { check_in, why } => Outcome::Pending { check_in, why },
-                    other => other,
-                })
-            }
-        };
+        let outcome = round.apply(&mut handle, plan).await;
         *service = handle.service;
-        match outcome.as_ref().map_err(Clone::clone)? {
-            Outcome::Ready(ingress) => service.status.load_balancer.ingress.clone_from(ingress),
-            Outcome::Removed => service.status.load_balancer.ingress.clear(),
+        match &outcome {
+            Ok(Outcome::Ready(ingress)) => service.status.load_balancer.ingress.clone_from(ingress),
+            Ok(Outcome::Removed) => service.status.load_balancer.ingress.clear(),
+            // Tests that were written before `Busy` wait for `Pending`.
+            Ok(Outcome::Busy { check_in, why }) => return Ok(Outcome::pending(*check_in, why)),
             _ => {}
         }
-        plan.summary.refusal.map_or(outcome, Err)
+        outcome
     }
 
-    async fn make_plan(
-        &self,
-        service: &Service,
-        nodes: Option<&[Arc<Node>]>,
-    ) -> Result<Plan<AnyChange>> {
-        let (load_balancers, since) = (self.load_balancers()?, Instant::now());
-        let (cluster_id, marks_existing) =
-            (&self.setup.cluster.id()?, self.setup.flags.boolean("mark-existing"));
-        let Some(nodes) = nodes else {
-            return load_balancers
-                .plan_delete(&Request { service, members: &[], since, cluster_id, marks_existing })
-                .await;
-        };
-        let mut nodes = nodes.to_vec();
-        nodes.sort_by(|a, b| a.name().cmp(b.name()));
-        let members =
-            crate::controllers::service::members::choose(load_balancers, service, || nodes)?;
-        load_balancers
-            .plan_ensure(&Request { service, members: &members, since, cluster_id, marks_existing })
-            .await
+    fn round(&self) -> Result<Round<'_>> {
+        Round::new(&self.cloud, &self.setup.cluster, &self.setup.flags, Instant::now())
     }
 
     fn instances(&self) -> Result<&dyn crate::Instances> {
         self.cloud.instances().ok_or_else(|| Error::invalid("the cloud has no instances"))
     }
+}
 
-    fn load_balancers(&self) -> Result<&dyn AnyLoadBalancers> {
-        self.cloud
-            .load_balancers
-            .as_deref()
-            .ok_or_else(|| Error::invalid("the cloud has no load balancers"))
-    }
+/// With no Nodes given, the plan of a deletion.
+async fn make_plan(
+    round: &Round<'_>,
+    service: &Service,
+    nodes: Option<&[Arc<Node>]>,
+) -> Result<Plan<AnyChange>> {
+    let choose = |nodes: &[Arc<Node>]| {
+        let mut nodes = nodes.to_vec();
+        nodes.sort_by(|a, b| a.name().cmp(b.name()));
+        members::choose(round.load_balancers, service, || nodes)
+    };
+    round.plan(service, nodes.map(choose).transpose()?.as_deref()).await
 }

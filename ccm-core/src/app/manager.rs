@@ -10,14 +10,16 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Invocation;
 use super::connector::{Connector, may_pass};
+use super::invocation::Invocation;
 use super::signals::Signals;
 use crate::cluster::events::Events;
+use crate::controllers::breaker::Breakers;
+use crate::controllers::log_limiter::LogLimiter;
 use crate::election::{self, Elector, LEASES};
 use crate::health::{Health, Probe};
 use crate::metrics::names::{BUILD_INFO, LEADER, RUNNING_CONTROLLERS};
-use crate::{Cloud, Context, Controller, Error, Notice, Result, Setup, serving};
+use crate::{Cloud, Context, Controller, Error, Meta, Notice, Result, Setup, serving};
 
 /// With the time to flush and release, this fits a pod's default grace period of 30 s.
 const LONGEST_DRAIN: Duration = Duration::from_secs(20);
@@ -68,10 +70,11 @@ pub(crate) async fn run(invocation: Invocation, signals: Signals) -> Result<()> 
 
     let (events, sending) = Events::new(setup.cluster.kube(), MANAGER);
     let _sender = AbortOnDropHandle::new(tokio::spawn(sending));
-    let leader = Leader { setup, cloud: cloud.subscribe(), health, events, signals };
+    let (log, breakers) = Default::default();
+    let leader = Leader { setup, cloud: cloud.subscribe(), health, events, log, breakers, signals };
     tokio::select! {
         result = leader.campaign(election, controllers) => result,
-        () = connector.reload_forever(&cloud) => Ok(()),
+        () = connector.reload_forever(&cloud, |notice| leader.publish_on_lease(notice)) => Ok(()),
     }
 }
 
@@ -95,6 +98,8 @@ struct Leader<'a> {
     cloud: watch::Receiver<Arc<Cloud>>,
     health: Health,
     events: Events,
+    log: Arc<LogLimiter>,
+    breakers: Arc<Breakers>,
     signals: Signals,
 }
 
@@ -135,6 +140,19 @@ impl Leader<'_> {
         result
     }
 
+    /// An event about the process itself. A standby writes none.
+    fn publish_on_lease(&self, notice: Notice) {
+        let Setup { flags, fence, .. } = self.setup;
+        let lease = Meta {
+            namespace: flags.text("leader-elect-resource-namespace").to_owned(),
+            name: flags.text("leader-elect-resource-name").to_owned(),
+            ..Meta::default()
+        };
+        if fence.is_open() {
+            self.events.publish_on(LEASES, &lease, notice);
+        }
+    }
+
     /// Runs the controllers until one fails or, after a signal, all have finished their work in hand.
     async fn lead(&self, controllers: Vec<Controller>) -> Result<()> {
         let mut running = JoinSet::new();
@@ -160,6 +178,7 @@ impl Leader<'_> {
             result = self.run_cloud_tasks() => result,
             result = finish => result,
             () = give_up => Ok(()),
+            () = self.breakers.run(&self.cloud) => Ok(()),
         }
     }
 
@@ -171,12 +190,15 @@ impl Leader<'_> {
         };
         let context = Context {
             name: controller.name,
+            short_name: controller.short_name(),
             flags: flags.clone(),
             events: self.events.as_source(&kube, controller.event_source),
             cluster: cluster.written_by(kube),
             cloud: self.cloud.clone(),
             metrics: metrics.clone(),
             health: self.health.clone(),
+            log: self.log.clone(),
+            breakers: self.breakers.clone(),
             stop: self.signals.stop.clone(),
         };
         let (name, labels, metrics) =

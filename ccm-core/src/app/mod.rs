@@ -1,6 +1,7 @@
 //! The builder that turns a provider into a program.
 
 pub(crate) mod connector;
+pub(crate) mod invocation;
 mod logging;
 pub(crate) mod manager;
 mod reference;
@@ -11,11 +12,12 @@ pub(crate) mod signals;
 use std::io::Write;
 use std::process::ExitCode;
 
+use self::invocation::{Invocation, validate};
 use self::signals::Signals;
 use crate::commands::{self, Command};
 use crate::controllers::registry::Registry;
 use crate::flags::parser::{self, Section};
-use crate::{Controller, Flag, Flags, Problems, Profile, Provider, Result};
+use crate::{Controller, Flag, Flags, Profile, Provider, Result};
 
 const COMMANDS: &str = "\
 With no command it runs the controller. The commands take the same flags, and write nothing:
@@ -31,15 +33,6 @@ pub struct App {
     provider: Box<dyn Provider>,
     controllers: Registry,
     sections: Vec<Section>,
-}
-
-/// A command line that has been read and checked.
-pub(crate) struct Invocation {
-    pub provider: Box<dyn Provider>,
-    pub profile: Profile,
-    pub flags: Flags,
-    pub controllers: Vec<Controller>,
-    configz: serde_json::Value,
 }
 
 impl App {
@@ -162,39 +155,4 @@ fn page_for(arguments: &[String], profile: &Profile) -> Option<String> {
 
 fn version(profile: &Profile) -> String {
     format!("{} v{}\n", profile.binary_name(), profile.version)
-}
-
-pub(crate) fn validate(flags: &Flags, profile: &Profile) -> Result<()> {
-    let mut problems = Problems::default();
-    let provider = flags.text("cloud-provider");
-    if !provider.is_empty() && provider != profile.name && !profile.aliases.contains(&provider) {
-        problems.add(format!(
-            "--cloud-provider: this binary serves {}, not \"{provider}\"; correct or drop the flag",
-            profile.name
-        ));
-    }
-    for (name, least) in [
-        ("concurrent-service-syncs", 1),
-        ("concurrent-node-syncs", 1),
-        ("concurrent-node-status-updates", 0),
-    ] {
-        if !(least..=i64::from(i32::MAX)).contains(&flags.integer(name)) {
-            problems.add(format!("--{name} must be {least} or more, and fit 32 bits"));
-        }
-    }
-    if flags.boolean("ignore-classless-services") && flags.text("load-balancer-class").is_empty() {
-        problems.add("--ignore-classless-services needs --load-balancer-class; to serve no Service, use --controllers=*,-service");
-    }
-    for gate in flags.list("feature-gates").iter().filter(|gate| !gate.trim().is_empty()) {
-        if gate
-            .split_once('=')
-            .is_none_or(|(_, value)| crate::config::parse_bool(value.trim()).is_err())
-        {
-            problems.add(format!("--feature-gates: write \"{gate}\" as Name=true or Name=false"));
-        }
-    }
-    if !["table", "json"].contains(&flags.text("output")) {
-        problems.add("--output must be table or json");
-    }
-    problems.finish()
 }

@@ -4,6 +4,7 @@ use std::fmt::Write;
 
 use crate::config::Annotation;
 use crate::controllers::service::members::NODE_SELECTOR;
+use crate::controllers::service::status::SERVED_CLASS;
 use crate::flags::Standing;
 use crate::metrics::{Kind, names};
 use crate::object::SOURCE_RANGES;
@@ -22,7 +23,8 @@ pub(super) fn common() -> String {
         .filter(|flag| flag.standing == Standing::Ignored);
     let ignored: Vec<String> = ignored.map(|flag| format!("`--{}`", flag.name)).collect();
     let _ = writeln!(page, "\n### Accepted, with no effect\n\n{}.", ignored.join(", "));
-    page + &annotation_table(&[SOURCE_RANGES, NODE_SELECTOR]) + &metric_table(names::ALL)
+    page + &annotation_table(&[SOURCE_RANGES, NODE_SELECTOR, SERVED_CLASS])
+        + &metric_table(names::ALL)
 }
 
 /// What one provider adds.

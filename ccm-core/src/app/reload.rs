@@ -4,57 +4,119 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::connector::{Connector, RETRY, may_pass};
+use crate::cloud::visibility::{self, Sight};
 use crate::metrics::names::CONFIG_RELOADS;
-use crate::{Cloud, Result};
+use crate::{Cloud, Error, Notice, Result};
 
 /// Files are polled because the kubelet swaps a symlink, which a file watch does not follow.
 const POLL: Duration = Duration::from_secs(2);
 /// A file must hold still for this long, so that one caught half written is not taken for the new one.
 const SETTLE: Duration = Duration::from_millis(250);
 
+/// Why the last good configuration stays in use.
+struct Refusal {
+    /// The `result` label of the metric.
+    result: &'static str,
+    error: Error,
+    /// Whether the same files may be taken later.
+    is_retried: bool,
+}
+
 impl Connector {
-    /// Publishes a new cloud after each good change of the files.
-    pub async fn reload_forever(&self, current: &watch::Sender<Arc<Cloud>>) {
-        let (files, mut failures) = (&self.setup.files, 0);
+    /// Publishes a new cloud after each good change of the files, and `warn`s once of each bad one.
+    pub async fn reload_forever(&self, current: &watch::Sender<Arc<Cloud>>, warn: impl Fn(Notice)) {
+        let (files, mut failures, mut retry_at) = (&self.setup.files, 0, None);
+        let count = |result| self.setup.metrics.increment(&CONFIG_RELOADS, &[result]);
         loop {
-            sleep(if failures == 0 { POLL } else { RETRY.after(failures).min(POLL * 2) }).await;
+            sleep(POLL).await;
             let change = files.change();
-            if change.is_none() && failures == 0 {
+            if change.is_none() && retry_at.is_none_or(|at| Instant::now() < at) {
                 continue;
             }
             sleep(SETTLE).await;
-            if files.change() == change {
-                files.acknowledge();
-                failures = if self.reload(current).await.is_err_and(|error| may_pass(&error)) {
-                    failures + 1
-                } else {
-                    0
-                };
+            if files.change() != change {
+                continue;
+            }
+            files.acknowledge();
+            (failures, retry_at) = (if change.is_some() { 1 } else { failures + 1 }, None);
+            let old = current.borrow().clone();
+            match self.replacement_for(&old).await {
+                Ok(cloud) => {
+                    current.send_replace(Arc::new(cloud));
+                    tracing::info!("reloaded the configuration");
+                    count("applied");
+                }
+                Err(Refusal { result, error, is_retried }) => {
+                    retry_at = is_retried.then(|| Instant::now() + RETRY.after(failures));
+                    if failures == 1 {
+                        let message = format!("The last good configuration stays in use: {error}");
+                        tracing::error!("{message}");
+                        warn(Notice::warning("ReloadRefused", message));
+                        count(result);
+                    }
+                }
             }
         }
     }
 
-    async fn reload(&self, current: &watch::Sender<Arc<Cloud>>) -> Result<()> {
-        let count = |result| self.setup.metrics.increment(&CONFIG_RELOADS, &[result]);
-        let cloud = self.connect().await.inspect_err(|error| {
-            tracing::error!("the changed configuration is not usable, so the last good one stays in use: {error}");
-            count("failed");
+    async fn replacement_for(&self, old: &Cloud) -> Result<Cloud, Refusal> {
+        let new = self.connect().await.map_err(|error| Refusal {
+            result: "failed",
+            is_retried: may_pass(&error),
+            error,
         })?;
-        let scope = current.borrow().scope.clone();
-        if cloud.scope == scope {
-            current.send_replace(Arc::new(cloud));
-            tracing::info!("reloaded the configuration");
-            count("applied");
-        } else {
-            let change = format!("from {scope} to {}", cloud.scope);
-            tracing::error!(
-                "refused a change {change}, after which every Node would look gone; restart to apply it"
-            );
-            count("refused");
+        if new.scope != old.scope {
+            let error = Error::invalid(format!(
+                "after a change from {} to {}, every Node would look gone",
+                old.scope, new.scope
+            ));
+            return Err(Refusal {
+                result: "refused",
+                error: error.remedy("restart to apply it"),
+                is_retried: false,
+            });
         }
-        Ok(())
+        // New credentials may become valid a little later, and the old ones may be revoked.
+        let refuse = |error: Error| Refusal {
+            result: "refused",
+            error: error.context("trying the new one"),
+            is_retried: true,
+        };
+        is_no_worse(self.find_machines(&new), self.find_machines(old)).await.map_err(refuse)?;
+        is_no_worse(probe_load_balancers(&new), probe_load_balancers(old)).await.map_err(refuse)?;
+        Ok(new)
+    }
+
+    async fn find_machines(&self, cloud: &Cloud) -> Result<()> {
+        let Some(instances) = cloud.instances() else { return Ok(()) };
+        let nodes = self.setup.cluster.nodes().all();
+        let is_visible = match cloud.visibility.search(instances, nodes, "", Instant::now()).await?
+        {
+            Sight::Visible(_) => true,
+            Sight::Hidden => false,
+            // A standby has listed no Nodes.
+            Sight::NoNodes => !instances.list().await?.is_empty(),
+        };
+        if is_visible { Ok(()) } else { Err(visibility::hidden()) }
+    }
+}
+
+async fn probe_load_balancers(cloud: &Cloud) -> Result<()> {
+    let Some(load_balancers) = &cloud.load_balancers else { return Ok(()) };
+    load_balancers.probe().await.unwrap_or(Ok(()))
+}
+
+/// Fails as `new` does, unless `old` fails too, and not for a cause that may pass.
+async fn is_no_worse(
+    new: impl Future<Output = Result<()>>,
+    old: impl Future<Output = Result<()>>,
+) -> Result<()> {
+    let Err(error) = new.await else { return Ok(()) };
+    match old.await {
+        Err(old) if !may_pass(&old) || old == visibility::hidden() => Ok(()),
+        _ => Err(error),
     }
 }

@@ -22,6 +22,12 @@ pub trait Instances: Send + Sync + 'static {
     fn keeps_labels_current(&self) -> bool {
         false
     }
+
+    /// Whether a look-up that is not [direct](Freshness::Direct) is served by a watch, and so costs
+    /// the cloud nothing.
+    fn is_watched(&self) -> bool {
+        false
+    }
 }
 
 /// How recent a look-up's knowledge must be.

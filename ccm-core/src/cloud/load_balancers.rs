@@ -155,11 +155,10 @@ impl ServiceHandle {
         Ok(())
     }
 
-    pub(crate) async fn write(&self, patch: Patch) -> Result<()> {
-        match &self.store {
-            Some(store) => store.patch_status(&self.service, patch).await.map(drop),
-            None => Ok(()),
-        }
+    /// Returns the Service as the API server now has it, if it is there.
+    pub(crate) async fn write(&self, patch: Patch) -> Result<Option<Arc<Service>>> {
+        let Some(store) = &self.store else { return Ok(None) };
+        store.patch_status(&self.service, patch).await.map(Some)
     }
 }
 

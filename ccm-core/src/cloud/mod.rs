@@ -7,6 +7,7 @@ pub(crate) mod profile;
 pub(crate) mod routes;
 pub(crate) mod setup;
 pub(crate) mod step;
+pub(crate) mod visibility;
 
 use std::any::Any;
 use std::sync::{Arc, Mutex};
@@ -14,10 +15,12 @@ use std::sync::{Arc, Mutex};
 use async_trait::async_trait;
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use tokio::time::Instant;
 
 use self::load_balancers::AnyLoadBalancers;
+use self::visibility::Visibility;
 use crate::sync::Locked;
-use crate::{Instances, LoadBalancers, Profile, Result, Routes, Setup};
+use crate::{Cluster, Instances, LoadBalancers, Profile, Result, Routes, Setup};
 
 /// A cloud, as the framework first meets it.
 #[async_trait]
@@ -30,7 +33,8 @@ pub trait Provider: Send + Sync + 'static {
     /// It runs on every replica at start, and again whenever a file that it read through `setup`
     /// changes. State that must outlive a reload belongs in the provider itself. At start a
     /// [transient](crate::ErrorKind::Transient) error is retried and any other ends the process; on
-    /// a reload, an error leaves the last good cloud in use.
+    /// a reload the last good cloud stays in use after an error, and for as long as the new one
+    /// cannot read what the old one can.
     async fn connect(&self, setup: &Setup) -> Result<Cloud>;
 }
 
@@ -48,6 +52,7 @@ pub struct Cloud {
     pub(crate) routes: Option<Arc<dyn Routes>>,
     pub(crate) scope: String,
     pub(crate) diagnostics: Vec<Diagnostic>,
+    pub(crate) visibility: Visibility,
     tasks: Mutex<Vec<BoxFuture<'static, ()>>>,
     extensions: Vec<Box<dyn Any + Send + Sync>>,
 }
@@ -140,6 +145,31 @@ impl Cloud {
 
     pub(crate) fn routes(&self) -> Option<&dyn Routes> {
         self.routes.as_deref()
+    }
+
+    /// Fails while the cloud hides our machines: see [`Visibility::before_loss`].
+    pub(crate) async fn before_loss(&self, cluster: &Cluster, since: Instant) -> Result<()> {
+        let Some(instances) = self.instances() else { return Ok(()) };
+        self.visibility.before_loss(instances, cluster.nodes(), since).await
+    }
+
+    /// As [`before_loss`](Self::before_loss), for a write that loses nothing.
+    pub(crate) async fn before_write(&self, cluster: &Cluster) -> Result<()> {
+        let Some(instances) = self.instances() else { return Ok(()) };
+        self.visibility.before_write(instances, cluster.nodes()).await
+    }
+
+    pub(crate) async fn probe_instances(&self) -> Result<()> {
+        let Some(instances) = self.instances() else { return Ok(()) };
+        instances.list().await.map(drop)
+    }
+
+    pub(crate) async fn probe_load_balancers(&self) -> Result<()> {
+        let Some(load_balancers) = &self.load_balancers else { return Ok(()) };
+        match load_balancers.probe().await {
+            Some(result) => result,
+            None => self.probe_instances().await,
+        }
     }
 
     pub(crate) fn take_tasks(&self) -> Vec<BoxFuture<'static, ()>> {

@@ -5,7 +5,7 @@ mod class_filter;
 pub(crate) mod events;
 mod index;
 mod store;
-pub(crate) mod wakes;
+pub(crate) mod trigger;
 mod watch;
 
 pub use cache::Change;
@@ -15,7 +15,7 @@ pub use store::{Selection, Store};
 
 use std::sync::{Arc, Mutex};
 
-use self::wakes::{Cue, Wakes};
+use self::trigger::{Trigger, Triggers};
 use crate::{Error, Kube, Locked, Node, Result, Service};
 
 /// The API server makes this Service with the cluster, and every controller's role may read it.
@@ -30,16 +30,16 @@ pub struct Cluster {
     pub(crate) classes: ClassFilter,
     /// The last ID seen, for the moment in which the API server makes its Service again.
     pub(crate) id: Arc<Mutex<Option<String>>>,
-    node_wakes: Wakes,
-    service_wakes: Wakes,
+    node_triggers: Triggers,
+    service_triggers: Triggers,
 }
 
 impl Cluster {
     pub(crate) fn new(kube: Kube, classes: ClassFilter) -> Self {
         let (nodes, services) =
             (Store::new(&kube, Selection::all()), Store::new(&kube, Selection::all()));
-        let (id, node_wakes, service_wakes) = Default::default();
-        Self { kube, nodes, services, classes, id, node_wakes, service_wakes }
+        let (id, node_triggers, service_triggers) = Default::default();
+        Self { kube, nodes, services, classes, id, node_triggers, service_triggers }
     }
 
     /// The same caches, written to under another identity.
@@ -83,27 +83,27 @@ impl Cluster {
 
     /// Says that a Node's machine has changed, so that it is looked up at once.
     pub fn wake_node(&self, name: &str) {
-        self.node_wakes.send(Some(name));
+        self.node_triggers.send(Some(name));
     }
 
     /// Has the Service with this `namespace/name` planned again at once.
     pub fn wake_service(&self, key: &str) {
-        self.service_wakes.send(Some(key));
+        self.service_triggers.send(Some(key));
     }
 
     /// Has every Node and Service looked at again.
     pub(crate) fn wake_all(&self) {
-        self.node_wakes.send(None);
-        self.service_wakes.send(None);
+        self.node_triggers.send(None);
+        self.service_triggers.send(None);
     }
 
     /// Passes on every reason to look at a Node. It never returns.
-    pub(crate) async fn follow_nodes(&self, take: impl FnMut(Cue<Node>)) {
-        self.node_wakes.follow(&self.nodes, take).await;
+    pub(crate) async fn follow_nodes(&self, handle: impl FnMut(Trigger<Node>)) {
+        self.node_triggers.follow(&self.nodes, handle).await;
     }
 
     /// Passes on every reason to look at a Service. It never returns.
-    pub(crate) async fn follow_services(&self, take: impl FnMut(Cue<Service>)) {
-        self.service_wakes.follow(&self.services, take).await;
+    pub(crate) async fn follow_services(&self, handle: impl FnMut(Trigger<Service>)) {
+        self.service_triggers.follow(&self.services, handle).await;
     }
 }

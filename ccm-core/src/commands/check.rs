@@ -1,53 +1,21 @@
 //! `check`: everything that must hold for the controller to work, each failure with its cause.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
 
 use serde::Serialize;
 use serde_json::Value;
 
+use super::finding::{Finding, Status};
+use super::survey::{Report, Survey, count};
 use super::terminal::{Table, Tone};
-use super::{Report, Survey, count, permissions, plan};
-use crate::cloud::load_balancers::AnyLoadBalancers;
+use super::{permissions, plan};
+use crate::controllers::node::observation::{Observation, no_machine};
 use crate::controllers::service::status;
 use crate::controllers::{lifecycle, node, service};
 use crate::{Cloud, Instances, Presence, Profile, Result};
 
 /// The table names this many objects for one check; the JSON has them all.
 const ROWS_PER_CHECK: usize = 10;
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Status {
-    Ok,
-    Warning,
-    Failed,
-}
-
-#[derive(PartialEq, Eq, Serialize)]
-pub(super) struct Finding {
-    check: &'static str,
-    status: Status,
-    detail: String,
-}
-
-impl Finding {
-    pub fn ok(check: &'static str, detail: impl Display) -> Self {
-        Self { check, status: Status::Ok, detail: detail.to_string() }
-    }
-
-    pub fn warning(check: &'static str, detail: impl Display) -> Self {
-        Self { status: Status::Warning, ..Self::ok(check, detail) }
-    }
-
-    pub fn failed(check: &'static str, detail: impl Display) -> Self {
-        Self { status: Status::Failed, ..Self::ok(check, detail) }
-    }
-
-    fn of(check: &'static str, result: Result<String>) -> Self {
-        result.map_or_else(|error| Self::failed(check, error), |detail| Self::ok(check, detail))
-    }
-}
 
 #[derive(Serialize)]
 pub(super) struct Findings {
@@ -69,6 +37,10 @@ pub(super) async fn run(survey: &Survey<'_>, profile: &Profile, cloud: Result<Cl
     let has_kubernetes = kubernetes.status == Status::Ok;
     checks.push(kubernetes);
     if has_kubernetes {
+        // Only load balancers carry it, and other roles may not read it.
+        if cloud.as_ref().is_none_or(|cloud| survey.runs(service::NAME, cloud)) {
+            checks.push(Finding::of("cluster-id", survey.cluster_id().await));
+        }
         checks.extend(permissions::check(survey, profile, cloud.as_ref()).await);
     }
     if let Some(cloud) = cloud.filter(|_| has_cloud && has_kubernetes) {
@@ -80,10 +52,8 @@ pub(super) async fn run(survey: &Survey<'_>, profile: &Profile, cloud: Result<Cl
                     .unwrap_or_else(|error| vec![Finding::failed("nodes", error)]),
             );
         }
-        if let Some(load_balancers) =
-            cloud.load_balancers.as_deref().filter(|_| survey.runs(service::NAME, &cloud))
-        {
-            let findings = check_services(survey, load_balancers).await;
+        if survey.runs(service::NAME, &cloud) {
+            let findings = check_services(survey, &cloud).await;
             checks
                 .extend(findings.unwrap_or_else(|error| vec![Finding::failed("services", error)]));
         }
@@ -127,7 +97,9 @@ async fn check_nodes(survey: &Survey<'_>, instances: &dyn Instances) -> Result<V
         let problem = match presence {
             Ok(Presence::Found(instance)) => {
                 owners.entry(instance.provider_id).or_default().push(node.name().to_owned());
-                node::preview(instances, survey.setup.flags(), &node, survey.since).await.err()
+                let observation =
+                    Observation::make(instances, survey.setup.flags(), &node, survey.since).await;
+                observation.and_then(|observation| observation.steps(&node)).err()
             }
             Ok(Presence::NotOurs) => {
                 foreign += 1;
@@ -135,7 +107,7 @@ async fn check_nodes(survey: &Survey<'_>, instances: &dyn Instances) -> Result<V
             }
             Ok(Presence::Unlisted | Presence::Gone) => {
                 missing += 1;
-                Some(node::no_machine(&node))
+                Some(no_machine(&node))
             }
             Err(error) => Some(error),
         };
@@ -165,12 +137,9 @@ async fn check_nodes(survey: &Survey<'_>, instances: &dyn Instances) -> Result<V
 
 /// Some failures, such as a full address pool, show only on a write. The running controller has
 /// left those in the Service's condition.
-async fn check_services(
-    survey: &Survey<'_>,
-    load_balancers: &dyn AnyLoadBalancers,
-) -> Result<Vec<Finding>> {
+async fn check_services(survey: &Survey<'_>, cloud: &Cloud) -> Result<Vec<Finding>> {
     const NAME: &str = "services";
-    let plans = plan::plan_services(survey, load_balancers).await?;
+    let plans = plan::plan_services(survey, cloud).await?;
     let mut findings = Vec::new();
     for (service, entry) in &plans {
         let about = |problem: &str| format!("{}: {problem}", entry.name);

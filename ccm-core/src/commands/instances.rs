@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use regex_lite::Regex;
 use serde::Serialize;
 
+use super::survey::{Report, Survey};
 use super::terminal::{Table, Tone};
-use super::{Report, Survey};
 use crate::controllers::node::addresses;
 use crate::{AddressKind, Cloud, Error, NodeAddress, Presence, Result};
 

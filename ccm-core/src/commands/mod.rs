@@ -1,26 +1,23 @@
 //! `check`, `plan` and `instances`. Their fence is never opened, so they cannot write.
 
 mod check;
+mod finding;
 mod instances;
 mod permissions;
 mod plan;
+mod survey;
 mod terminal;
 
 use std::process::ExitCode;
-use std::sync::Arc;
 
-use futures::{StreamExt, stream};
 use regex_lite::{Regex, RegexBuilder};
-use serde::Serialize;
 pub(crate) use terminal::print;
 use tokio::time::Instant;
 
-use self::terminal::Progress;
-use crate::app::Invocation;
+use self::survey::{Report, Survey};
 use crate::app::connector::Connector;
-use crate::{Cloud, Controller, Error, Flags, Node, Presence, Result, Setup};
-
-const AT_ONCE: usize = 32;
+use crate::app::invocation::Invocation;
+use crate::{Error, Flags, Result};
 
 pub(crate) enum Command {
     Check,
@@ -61,20 +58,6 @@ fn whole_name(pattern: &str) -> Result<Regex> {
     })
 }
 
-/// A command's result, which has a form for people and one for programs.
-trait Report: Serialize {
-    fn to_text(&self) -> String;
-    fn exit_code(&self) -> u8;
-}
-
-/// What a command works with.
-struct Survey<'a> {
-    setup: &'a Setup,
-    controllers: &'a [Controller],
-    /// One listing made after this serves the whole command.
-    since: Instant,
-}
-
 pub(crate) async fn run(command: Command, invocation: Invocation) -> Result<ExitCode> {
     let Invocation { provider, profile, flags, controllers, .. } = invocation;
     let connector = Connector::new(provider, flags, true).await;
@@ -100,50 +83,6 @@ fn present(flags: &Flags, report: &impl Report) -> ExitCode {
     } else {
         ExitCode::FAILURE
     }
-}
-
-impl Survey<'_> {
-    /// Whether a built-in controller is enabled and has something to do.
-    fn runs(&self, name: &str, cloud: &Cloud) -> bool {
-        self.controllers.iter().any(|controller| {
-            controller.name == name && (controller.applies)(cloud, self.setup.flags())
-        })
-    }
-
-    async fn nodes(&self) -> Result<Vec<Arc<Node>>> {
-        let nodes = self.setup.cluster().nodes();
-        nodes.synced().await.map(|()| nodes.all())
-    }
-
-    /// Each Node with what the cloud knows of it. An unmanaged one is not asked about.
-    async fn presences(
-        &self,
-        instances: &dyn crate::Instances,
-    ) -> Result<Vec<(Arc<Node>, Result<Presence>)>> {
-        let look_up = async |node: Arc<Node>| {
-            let presence = match node.is_unmanaged() {
-                true => Ok(Presence::NotOurs),
-                false => instances.lookup(&node, crate::Freshness::Since(self.since)).await,
-            };
-            (node, presence)
-        };
-        Ok(each("Nodes", self.nodes().await?, look_up).await)
-    }
-}
-
-/// Works through `items` side by side, showing progress, and returns the results in order.
-async fn each<T, R>(what: &'static str, items: Vec<T>, work: impl AsyncFn(T) -> R) -> Vec<R> {
-    let mut progress = Progress::new(what, items.len());
-    stream::iter(items)
-        .map(|item| work(item))
-        .buffered(AT_ONCE)
-        .inspect(|_| progress.advance())
-        .collect()
-        .await
-}
-
-fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 #[cfg(test)]

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::check::Finding;
-use super::{Survey, count, each};
+use super::finding::Finding;
+use super::survey::{Survey, count, each};
 use crate::{Cloud, Kube, Permission, Profile, Resource, Result, election};
 
 const GROUP: &str = "authorization.k8s.io";

@@ -4,21 +4,23 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::survey::{Report, Survey, count, each};
 use super::terminal::{Table, Tone};
-use super::{Report, Survey, count, each};
-use crate::cloud::load_balancers::AnyLoadBalancers;
-use crate::cloud::plan::Work;
-use crate::controllers::lifecycle::verdict::{HOLD_MESSAGE, Judge, Verdict};
-use crate::controllers::service::duty::{self, Duty};
+use crate::controllers::lifecycle::decision::{Decider, Decision};
+use crate::controllers::node::observation::{Observation, no_machine};
+use crate::controllers::service::ownership::{self, Goal};
+use crate::controllers::service::round::Round;
 use crate::controllers::service::{members, status};
 use crate::controllers::{lifecycle, node, route, service};
-use crate::{Cloud, Instances, Node, Orphan, Outcome, Request, Result, Service};
+use crate::{Cloud, NewAddress, Node, Orphan, Outcome, Result, Service, Step};
 
 /// The plan for one object.
 #[derive(Default, Serialize)]
 pub(super) struct Entry {
     pub name: String,
-    pub steps: Vec<String>,
+    /// The descriptions of `details`.
+    steps: Vec<String>,
+    details: Vec<Step>,
     pub notes: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
@@ -30,7 +32,8 @@ impl Entry {
     }
 
     fn ending_in(self, result: Result<()>) -> Self {
-        Self { error: result.err().map(|error| error.to_string()), ..self }
+        let steps = self.details.iter().map(|step| step.description.clone()).collect();
+        Self { steps, error: result.err().map(|error| error.to_string()), ..self }
     }
 
     fn has_news(&self) -> bool {
@@ -42,7 +45,10 @@ impl Entry {
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Preview {
+    #[serde(rename = "clusterID", skip_serializing_if = "Option::is_none")]
+    cluster_id: Option<String>,
     changes: usize,
+    disruptive: usize,
     errors: usize,
     nodes_examined: usize,
     services_examined: usize,
@@ -55,50 +61,39 @@ pub(super) struct Preview {
 
 pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud) -> Result<Preview> {
     let (mut preview, nodes) = (Preview::default(), survey.nodes().await?);
-    let (initializes, judges) =
-        (survey.runs(node::NAME, cloud), survey.runs(lifecycle::NAME, cloud));
-    if let Some(instances) = cloud.instances().filter(|_| initializes || judges) {
-        let judge =
-            judges.then(|| Judge::new(survey.setup.flags().boolean("taint-out-of-service")));
+    let (cluster, flags) = (survey.setup.cluster(), survey.setup.flags());
+    let decider = survey.runs(lifecycle::NAME, cloud).then(|| lifecycle::decider(flags));
+    if decider.is_some() || survey.runs(node::NAME, cloud) {
         let plan = async |node: Arc<Node>| {
             let mut entry = Entry::new(node.name());
-            let result =
-                plan_node(survey, instances, judge.as_ref(), initializes, &node, &mut entry).await;
+            let result = plan_node(survey, cloud, decider.as_ref(), &node, &mut entry).await;
             entry.ending_in(result)
         };
-        preview.nodes = each("Nodes", nodes.clone(), plan).await;
+        preview.nodes = each("Nodes", nodes, plan).await;
     }
-    if let Some(load_balancers) =
-        cloud.load_balancers.as_deref().filter(|_| survey.runs(service::NAME, cloud))
-    {
-        preview.services = plan_services(survey, load_balancers)
-            .await?
-            .into_iter()
-            .map(|(_, entry)| entry)
-            .collect();
-        let mut owners = survey.setup.cluster().services().all();
-        owners.retain(|service| service.is_load_balancer() || duty::has_finalizer(service));
-        let id = survey.setup.cluster().id()?;
-        let orphans = load_balancers.orphans(&owners).await.map(|mut orphans| {
-            orphans.retain(|orphan| orphan.cluster_id.as_ref().is_none_or(|mark| *mark == id));
-            orphans
-        });
-        preview.cloud.push(
-            Entry::new("orphans").ending_in(orphans.map(|orphans| preview.orphans = orphans)),
-        );
+    if survey.runs(service::NAME, cloud) {
+        preview.cluster_id = Some(survey.cluster_id().await?);
+        let plans = plan_services(survey, cloud).await?;
+        preview.services = plans.into_iter().map(|(_, entry)| entry).collect();
+        let mut owners = cluster.services().all();
+        owners.retain(|service| service.is_load_balancer() || status::has_finalizer(service));
+        let orphans = Round::new(cloud, cluster, flags, survey.since)?.orphans(&owners).await;
+        let result = orphans.map(|orphans| preview.orphans = orphans);
+        preview.cloud.push(Entry::new("orphans").ending_in(result));
     }
-    if survey.runs("node-route-controller", cloud) {
+    if survey.runs(route::NAME, cloud) {
         let mut entry = Entry::new("routes");
-        let result = route::preview(cloud, survey.setup.flags(), &nodes)
-            .await
-            .map(|steps| entry.steps = steps);
+        let steps = route::preview(cloud, cluster, flags, survey.since).await;
+        let result = steps.map(|steps| entry.details = steps);
         preview.cloud.push(entry.ending_in(result));
     }
     (preview.nodes_examined, preview.services_examined) =
         (preview.nodes.len(), preview.services.len());
     for entries in [&mut preview.nodes, &mut preview.services, &mut preview.cloud] {
         entries.retain(Entry::has_news);
-        preview.changes += entries.iter().map(|entry| entry.steps.len()).sum::<usize>();
+        let steps = || entries.iter().flat_map(|entry| &entry.details);
+        preview.changes += steps().count();
+        preview.disruptive += steps().filter(|step| step.is_disruptive).count();
         preview.errors += entries.iter().filter(|entry| entry.error.is_some()).count();
     }
     Ok(preview)
@@ -106,33 +101,30 @@ pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud) -> Result<Preview> {
 
 async fn plan_node(
     survey: &Survey<'_>,
-    instances: &dyn Instances,
-    judge: Option<&Judge>,
-    initializes: bool,
+    cloud: &Cloud,
+    decider: Option<&Decider>,
     node: &Node,
     entry: &mut Entry,
 ) -> Result<()> {
-    let verdict = match judge {
-        Some(judge) => {
-            judge
-                .judge(instances, node, || survey.setup.cluster().nodes().all(), survey.since)
-                .await?
-        }
-        None => Verdict::Leave,
+    let all_nodes = || survey.setup.cluster().nodes().all();
+    let decision = match decider {
+        Some(decider) => decider.decide(cloud, node, all_nodes, survey.since).await?,
+        None => Decision::Leave,
     };
-    entry.steps = verdict.steps(node);
-    match verdict {
-        Verdict::Delete => return Ok(()),
-        Verdict::Hold => entry.notes.push(HOLD_MESSAGE.to_owned()),
-        Verdict::Unmatched if !node.is_uninitialized() => {
-            entry.notes.push(node::no_machine(node).to_string())
+    entry.details = decision.steps(node);
+    match decision {
+        Decision::Delete => return Ok(()),
+        Decision::Hold(why) => entry.notes.push(why),
+        Decision::Unmatched if !node.is_uninitialized() => {
+            entry.notes.push(no_machine(node).to_string())
         }
         _ => {}
     }
-    if initializes {
-        entry
-            .steps
-            .extend(node::preview(instances, survey.setup.flags(), node, survey.since).await?);
+    if let Some(instances) = cloud.instances().filter(|_| survey.runs(node::NAME, cloud)) {
+        let observation =
+            Observation::make(instances, survey.setup.flags(), node, survey.since).await?;
+        entry.notes.extend(observation.warning(node).map(|warning| warning.message));
+        entry.details.extend(observation.steps(node)?);
     }
     Ok(())
 }
@@ -140,15 +132,17 @@ async fn plan_node(
 /// A plan for each Service that asks something of us.
 pub(super) async fn plan_services(
     survey: &Survey<'_>,
-    load_balancers: &dyn AnyLoadBalancers,
+    cloud: &Cloud,
 ) -> Result<Vec<(Arc<Service>, Entry)>> {
     let cluster = survey.setup.cluster();
     tokio::try_join!(cluster.services().synced(), cluster.nodes().synced())?;
-    let mut services = cluster.services().all();
-    services.retain(|service| duty::of(service, &cluster.classes) != Duty::Nothing);
-    let plan = async |service: Arc<Service>| {
+    let round = Round::new(cloud, cluster, survey.setup.flags(), survey.since)?;
+    let with_goal =
+        |service: Arc<Service>| Some((ownership::goal(&service, &cluster.classes)?, service));
+    let services = cluster.services().all().into_iter().filter_map(with_goal).collect();
+    let plan = async |(goal, service): (Goal, Arc<Service>)| {
         let mut entry = Entry::new(service.key());
-        let result = plan_service(survey, load_balancers, &service, &mut entry).await;
+        let result = plan_service(survey, &round, &service, goal, &mut entry).await;
         (service, entry.ending_in(result))
     };
     Ok(each("Services", services, plan).await)
@@ -157,38 +151,36 @@ pub(super) async fn plan_services(
 /// Our own bookkeeping, the finalizer and the condition, is no change.
 async fn plan_service(
     survey: &Survey<'_>,
-    load_balancers: &dyn AnyLoadBalancers,
+    round: &Round<'_>,
     service: &Service,
+    goal: Goal,
     entry: &mut Entry,
 ) -> Result<()> {
-    let (cluster, since) = (survey.setup.cluster(), survey.since);
-    let (cluster_id, marks_existing) =
-        (&cluster.id()?, survey.setup.flags().boolean("mark-existing"));
-    let is_leaving = duty::of(service, &cluster.classes) == Duty::CleanUp;
-    let plan = if is_leaving {
-        load_balancers
-            .plan_delete(&Request { service, members: &[], since, cluster_id, marks_existing })
-            .await?
-    } else {
-        let members = members::choose(load_balancers, service, || cluster.nodes().all())?;
-        load_balancers
-            .plan_ensure(&Request { service, members: &members, since, cluster_id, marks_existing })
-            .await?
-    };
-    entry.steps = plan.summary.steps.into_iter().map(|step| step.description).collect();
-    entry.notes.extend(plan.summary.notices.into_iter().map(|notice| notice.message));
-    match plan.work {
-        Work::Settled(Outcome::Ready(ingress)) if plan.summary.refusal.is_none() => {
-            let changed = status::changed_ingress(service, &ingress);
-            entry.steps.extend(
-                changed.map(|ingress| format!("write the status: {}", status::list(&ingress))),
-            );
+    let choose =
+        || members::choose(round.load_balancers, service, || survey.setup.cluster().nodes().all());
+    let members = (goal == Goal::Ensure).then(choose).transpose()?;
+    let plan = round.plan(service, members.as_deref()).await?;
+    let resource = format!("Service {}", service.key());
+    entry.details = plan.steps().to_vec();
+    entry.notes.extend(plan.notices().iter().map(|notice| notice.message.clone()));
+    if plan.new_address() == Some(NewAddress::Missing) && !service.ingress().is_empty() {
+        entry.notes.push(format!(
+            "the cloud no longer shows address {}, so the Service gets another after --address-change-delay",
+            status::list(service.ingress())
+        ));
+    }
+    match plan.outcome() {
+        Some(Outcome::Ready(ingress)) if plan.refusal().is_none() => {
+            entry.details.extend(status::changed_ingress(service, ingress).map(|ingress| {
+                Step::update(&resource, format!("write the status: {}", status::list(&ingress)))
+                    .disruptive(status::loses_address(service, &ingress))
+            }));
         }
-        Work::Settled(Outcome::Pending { why, .. }) => entry.notes.push(why),
+        Some(Outcome::Pending { why, .. }) => entry.notes.push(why.clone()),
         _ => {}
     }
-    if is_leaving {
-        entry.steps.push("remove the finalizer".to_owned());
+    if goal != Goal::Ensure {
+        entry.details.push(Step::update(resource, "remove the finalizer"));
     }
     plan.summary.refusal.map_or(Ok(()), Err)
 }
@@ -208,13 +200,17 @@ impl Report for Preview {
             table("CLOUD", &self.cloud),
             orphans.render(),
         ];
-        let verdict = match (self.changes, self.errors) {
+        let mut changes = count(self.changes, "change");
+        if self.disruptive > 0 {
+            changes += &format!(" ({} disruptive)", self.disruptive);
+        }
+        let summary = match (self.changes, self.errors) {
             (0, 0) => "No changes".to_owned(),
-            (changes, 0) => count(changes, "change"),
-            (changes, errors) => {
-                format!("{} and {}", count(changes, "change"), count(errors, "error"))
-            }
+            (_, 0) => changes,
+            (_, errors) => format!("{changes} and {}", count(errors, "error")),
         };
+        let id =
+            self.cluster_id.as_ref().map(|id| format!("Cluster ID: {id}\n")).unwrap_or_default();
         let examined = format!(
             "{} and {}",
             count(self.nodes_examined, "Node"),
@@ -225,7 +221,7 @@ impl Report for Preview {
             .filter(|table| !table.is_empty())
             .map(|table| table + "\n")
             .collect();
-        format!("{tables}{verdict} for {examined}.\n")
+        format!("{tables}{id}{summary} for {examined}.\n")
     }
 
     fn exit_code(&self) -> u8 {
@@ -242,9 +238,15 @@ fn table(heading: &str, entries: &[Entry]) -> String {
     for entry in entries {
         let notes = entry.notes.iter().map(|note| format!("note: {note}"));
         let lines = entry
-            .steps
+            .details
             .iter()
-            .cloned()
+            .map(|step| {
+                format!(
+                    "{}{}",
+                    step.description,
+                    if step.is_disruptive { " (disruptive)" } else { "" }
+                )
+            })
             .chain(notes)
             .chain(entry.error.iter().map(|error| format!("error: {error}")));
         let tone = if entry.error.is_some() { Tone::Bad } else { Tone::Notable };

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use super::breaker::Breakers;
+use super::log_limiter::LogLimiter;
 use crate::cluster::events::Events;
 use crate::health::{Health, Probe};
 use crate::{Cloud, Cluster, Flags, Metrics, Notice, Object};
@@ -13,12 +15,16 @@ use crate::{Cloud, Cluster, Flags, Metrics, Notice, Object};
 #[derive(Clone)]
 pub struct Context {
     pub(crate) name: &'static str,
+    /// What labels its metrics.
+    pub(crate) short_name: &'static str,
     pub(crate) flags: Arc<Flags>,
     pub(crate) cluster: Cluster,
     pub(crate) cloud: watch::Receiver<Arc<Cloud>>,
     pub(crate) metrics: Metrics,
     pub(crate) health: Health,
     pub(crate) events: Events,
+    pub(crate) log: Arc<LogLimiter>,
+    pub(crate) breakers: Arc<Breakers>,
     pub(crate) stop: CancellationToken,
 }
 
@@ -43,8 +49,11 @@ impl Context {
         &self.metrics
     }
 
-    /// Queues an event about an object.
+    /// Queues an event about an object. A Warning is logged too.
     pub fn publish(&self, object: &impl Object, notice: Notice) {
+        if notice.is_warning {
+            self.log.warning(self.name, &object.meta().key(), &notice);
+        }
         self.events.publish(object, notice);
     }
 

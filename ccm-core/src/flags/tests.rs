@@ -114,7 +114,7 @@ fn enabled(line: &str) -> Result<String> {
     let flags = flags(line);
     crate::serving::Options::from_flags(&flags)?;
     crate::election::Settings::from_flags(&flags)?;
-    crate::app::validate(&flags, &Profile::new("ours", "Ours"))?;
+    crate::app::invocation::validate(&flags, &Profile::new("ours", "Ours"))?;
     let controllers =
         crate::controllers::registry::Registry::built_in().select(flags.list("controllers"))?;
     Ok(controllers.iter().map(crate::Controller::short_name).collect::<Vec<_>>().join(" "))

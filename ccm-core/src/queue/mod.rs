@@ -1,5 +1,6 @@
 //! A keyed work queue with priorities, per-key backoff and a bounded number of workers.
 
+mod request;
 mod schedule;
 #[cfg(test)]
 mod tests;
@@ -7,8 +8,11 @@ mod tests;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+pub(crate) use request::Priority;
+use request::When;
+pub use request::{ReconcileRequest, Requeue};
+pub(crate) use schedule::Limits;
 use schedule::Schedule;
-pub(crate) use schedule::{Limits, Next, Priority, Ticket};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -16,11 +20,11 @@ use tokio_util::sync::CancellationToken;
 
 use crate::metrics::names::*;
 use crate::sync::Locked;
-use crate::{Context, Error, Metrics};
+use crate::{Error, Metrics, Result};
 
-/// A turn that takes longer is cut off and retried.
-const TURN_DEADLINE: Duration = Duration::from_secs(180);
-/// A turn that outlives its deadline by this much shows that the queue itself has stopped.
+/// A reconcile that takes longer is cut off and retried.
+const DEADLINE: Duration = Duration::from_secs(180);
+/// A reconcile that outlives its deadline by this much shows that the queue itself has stopped.
 const STUCK_AFTER: Duration = Duration::from_secs(240);
 
 /// Upstream's name for the queue, and the controller's short name; both label metrics.
@@ -41,21 +45,16 @@ struct Shared {
 pub(crate) struct Queue(Arc<Shared>);
 
 impl Queue {
-    /// A queue that reports to the controller's health check and metrics.
-    pub fn new(context: &Context, names: Names, limits: Limits) -> Self {
-        let queue = Self::unobserved(context.metrics(), names, limits);
-        let (probed, measured) = (queue.clone(), queue.clone());
-        context.add_health_check(move || probed.health());
-        context.metrics().before_render(move |metrics| measured.measure(metrics));
+    pub fn new(metrics: &Metrics, names: Names, limits: Limits) -> Self {
+        let schedule = Mutex::new(Schedule::new(limits));
+        let shared = Shared { names, metrics: metrics.clone(), schedule, added: Notify::new() };
+        let queue = Self(Arc::new(shared));
+        let measured = queue.clone();
+        metrics.before_render(move |metrics| measured.measure(metrics));
         queue
     }
 
-    fn unobserved(metrics: &Metrics, names: Names, limits: Limits) -> Self {
-        let schedule = Mutex::new(Schedule::new(limits));
-        Self(Arc::new(Shared { names, metrics: metrics.clone(), schedule, added: Notify::new() }))
-    }
-
-    /// Turns in progress go on, even if they are now too many.
+    /// Reconciles in progress go on, even if they are now too many.
     pub fn set_limits(&self, limits: Limits) {
         self.0.schedule.locked().limits = limits;
         self.0.added.notify_one();
@@ -66,31 +65,37 @@ impl Queue {
         self.push(key, priority, true);
     }
 
-    /// Has the key looked at, in case something changed: see [`Ticket::is_forced`].
+    /// Has the key looked at, in case something changed: see [`ReconcileRequest::is_forced`].
     pub fn hint(&self, key: &str, priority: Priority) {
         self.push(key, priority, false);
     }
 
-    /// Works until `stop`, then takes no more keys and waits for the turns in progress.
-    pub async fn run<F>(&self, stop: &CancellationToken, work: impl Fn(Ticket) -> F)
+    /// Ends every backoff, once the cause of the failures is known to have passed.
+    pub fn retry_now(&self) {
+        self.0.schedule.locked().retry_now(Instant::now());
+        self.0.added.notify_one();
+    }
+
+    /// Works until `stop`, then takes no more keys and waits for the reconciles in progress.
+    pub async fn run<F>(&self, stop: &CancellationToken, work: impl Fn(ReconcileRequest) -> F)
     where
-        F: Future<Output = Next> + Send + 'static,
+        F: Future<Output = Result<Requeue>> + Send + 'static,
     {
         let mut workers = JoinSet::new();
         while !stop.is_cancelled() {
-            while let Some(ticket) = self.take() {
-                workers.spawn(self.clone().turn(ticket.clone(), work(ticket)));
+            while let Some(request) = self.take() {
+                workers.spawn(self.clone().process(request.clone(), work(request)));
             }
             let next_timer = self.0.schedule.locked().next_timer();
             tokio::select! {
-                Some(turn) = workers.join_next() => resume_panic(turn),
+                Some(ended) = workers.join_next() => resume_panic(ended),
                 () = self.0.added.notified() => {}
                 () = sleep_until(next_timer.unwrap_or_else(Instant::now)), if next_timer.is_some() => {}
                 () = stop.cancelled() => {}
             }
         }
-        while let Some(turn) = workers.join_next().await {
-            resume_panic(turn);
+        while let Some(ended) = workers.join_next().await {
+            resume_panic(ended);
         }
     }
 
@@ -102,27 +107,27 @@ impl Queue {
         self.0.added.notify_one();
     }
 
-    fn take(&self) -> Option<Ticket> {
+    fn take(&self) -> Option<ReconcileRequest> {
         self.0.schedule.locked().take(Instant::now())
     }
 
-    async fn turn(self, ticket: Ticket, work: impl Future<Output = Next>) {
+    async fn process(self, request: ReconcileRequest, work: impl Future<Output = Result<Requeue>>) {
         let (Shared { names, metrics, schedule, .. }, start) = (&*self.0, Instant::now());
-        let next = timeout(TURN_DEADLINE, work).await.unwrap_or_else(|_| {
+        let result = timeout(DEADLINE, work).await.unwrap_or_else(|_| {
             tracing::warn!(
-                object = &*ticket.key,
-                "work was cut off after {TURN_DEADLINE:?}; trying again"
+                object = &*request.key,
+                "work was cut off after {DEADLINE:?}; trying again"
             );
-            Next::Retry(Error::transient("cut off"))
+            Err(Error::transient("cut off"))
         });
-        schedule.locked().finish(&ticket.key, &next, Instant::now());
-        metrics.observe(&QUEUE_WAIT, &[names.queue], start - ticket.queued_at);
+        schedule.locked().finish(&request.key, &result, Instant::now());
+        metrics.observe(&QUEUE_WAIT, &[names.queue], start - request.queued_at);
         metrics.observe(&QUEUE_WORK, &[names.queue], start.elapsed());
-        let result = match &next {
-            Next::Unchanged => return,
-            Next::Rest | Next::After(_, Priority::Routine) => "ok",
-            Next::After(..) | Next::Resume(_) | Next::Poll(..) => "waiting",
-            Next::Retry(error) => {
+        let result = match result.map(|requeue| requeue.0) {
+            Ok(When::AsBefore) => return,
+            Ok(When::Never | When::After(_) | When::Recheck(_)) => "ok",
+            Ok(When::Resume(_) | When::Poll(_)) => "waiting",
+            Err(error) => {
                 metrics.increment(&QUEUE_RETRIES, &[names.queue]);
                 error.kind().label()
             }
@@ -131,7 +136,7 @@ impl Queue {
         metrics.observe(&RECONCILE_DURATION, &[names.controller], start.elapsed());
     }
 
-    fn health(&self) -> Result<(), String> {
+    pub fn health(&self) -> Result<(), String> {
         match self.0.schedule.locked().active_ages().max() {
             Some(age) if age > STUCK_AFTER => {
                 Err(format!("work has been stuck for {} s", age.as_secs()))
@@ -150,8 +155,8 @@ impl Queue {
 }
 
 /// A key whose worker died would never run again, so the panic must end the process.
-fn resume_panic(turn: Result<(), tokio::task::JoinError>) {
-    if let Some(panic) = turn.err().and_then(|error| error.try_into_panic().ok()) {
+fn resume_panic(ended: Result<(), tokio::task::JoinError>) {
+    if let Some(panic) = ended.err().and_then(|error| error.try_into_panic().ok()) {
         std::panic::resume_unwind(panic);
     }
 }

@@ -1,7 +1,7 @@
 //! The queue's bookkeeping: which key runs next, and when each one returns. It does no I/O.
 //!
-//! A key is in at most one line and with at most one worker. Requests that arrive meanwhile merge
-//! into one, which keeps the highest priority and the latest time.
+//! A key is queued at most once and is with at most one worker. Requests that arrive meanwhile merge
+//! into one item, which keeps the highest priority and the latest time.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -9,58 +9,19 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::backoff::Backoff;
-use crate::{Error, ErrorKind};
+use super::request::{Priority, ReconcileRequest, Requeue, When};
+use crate::backoff::{Backoff, jitter};
+use crate::{Error, ErrorKind, Result};
 
 type Key = Arc<str>;
 
-/// How far a timer's ticket may look back for a listing to share.
+/// How far a timer's request may look back for a listing to share.
 const LONGEST_LOOK_BACK: Duration = Duration::from_secs(60);
 /// A key that has failed this often stops competing with real changes.
 const PROMPT_RETRIES: u32 = 3;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Priority {
-    /// Somebody is waiting for this object.
-    Urgent,
-    /// Something changed that concerns many objects.
-    Bulk,
-    /// Start-up and periodic checks.
-    Routine,
-}
-
-/// One turn of work on a key.
-#[derive(Clone, Debug)]
-pub(crate) struct Ticket {
-    pub key: Key,
-    /// What the cloud said at or after this time is recent enough.
-    pub since: Instant,
-    /// False if only hints led here, so that the work may be skipped when nothing changed.
-    pub is_forced: bool,
-    /// Failures since the key last came to rest or to a timer of its own choosing.
-    pub failures: u32,
-    pub queued_at: Instant,
-}
-
-/// What becomes of a key after its turn.
-#[derive(Clone, Debug)]
-pub(crate) enum Next {
-    /// Nothing, until it is added again.
-    Rest,
-    /// The turn was skipped, so an earlier timer stands.
-    Unchanged,
-    /// Again after this long.
-    After(Duration, Priority),
-    /// Again after this long, to go on with work that has neither failed nor succeeded yet.
-    Resume(Duration),
-    /// Again soon, and less often for as long as every turn ends this way.
-    Poll(Backoff, Priority),
-    /// Again after a pause that suits the error.
-    Retry(Error),
-}
-
 #[derive(Clone, Copy)]
-struct Demand {
+struct Item {
     priority: Priority,
     order: u64,
     since: Instant,
@@ -77,7 +38,7 @@ struct Timer {
 
 #[derive(Default)]
 struct Entry {
-    demand: Option<Demand>,
+    item: Option<Item>,
     timer: Option<Timer>,
     failures: u32,
     polls: u32,
@@ -87,7 +48,7 @@ struct Entry {
 pub(crate) struct Limits {
     pub workers: usize,
     /// Of those, how many may do work that is not urgent.
-    pub patient_workers: usize,
+    pub bulk_workers: usize,
     /// Of those, how many may do routine work.
     pub routine_workers: usize,
     pub longest_backoff: Duration,
@@ -96,98 +57,107 @@ pub(crate) struct Limits {
 impl Limits {
     /// A quarter of the workers are kept for urgent keys, so that a slow backlog never delays one.
     pub fn new(workers: usize, longest_backoff: Duration) -> Self {
-        let patient_workers = (workers - workers.div_ceil(4)).max(1);
-        Self { workers, patient_workers, routine_workers: patient_workers, longest_backoff }
+        let bulk_workers = (workers - workers.div_ceil(4)).max(1);
+        Self { workers, bulk_workers, routine_workers: bulk_workers, longest_backoff }
     }
 }
 
 pub(super) struct Schedule {
     pub limits: Limits,
     entries: HashMap<Key, Entry>,
-    line: BTreeSet<(Priority, u64, Key)>,
+    queued: BTreeSet<(Priority, u64, Key)>,
     timers: BTreeSet<(Instant, Key)>,
     active: HashMap<Key, (Priority, Instant)>,
-    demands: u64,
+    items_added: u64,
 }
 
 impl Schedule {
     pub fn new(limits: Limits) -> Self {
-        let (line, timers) = (BTreeSet::new(), BTreeSet::new());
-        Self { limits, entries: HashMap::new(), line, timers, active: HashMap::new(), demands: 0 }
+        let (queued, timers) = (BTreeSet::new(), BTreeSet::new());
+        Self {
+            limits,
+            entries: HashMap::new(),
+            queued,
+            timers,
+            active: HashMap::new(),
+            items_added: 0,
+        }
     }
 
     /// Returns whether the key was not waiting already.
     pub fn add(&mut self, key: Key, priority: Priority, since: Instant, is_forced: bool) -> bool {
-        self.demands += 1;
+        self.items_added += 1;
         let entry = self.entries.entry(key.clone()).or_default();
-        let mut demand =
-            Demand { priority, order: self.demands, since, is_forced, queued_at: Instant::now() };
-        let earlier = entry.demand;
+        let mut item =
+            Item { priority, order: self.items_added, since, is_forced, queued_at: Instant::now() };
+        let earlier = entry.item;
         if let Some(earlier) = earlier {
-            self.line.remove(&(earlier.priority, earlier.order, key.clone()));
-            demand = Demand {
+            self.queued.remove(&(earlier.priority, earlier.order, key.clone()));
+            item = Item {
                 priority: priority.min(earlier.priority),
                 since: since.max(earlier.since),
                 is_forced: is_forced || earlier.is_forced,
                 ..earlier
             };
         }
-        entry.demand = Some(demand);
+        entry.item = Some(item);
         if !self.active.contains_key(&key) {
-            self.line.insert((demand.priority, demand.order, key));
+            self.queued.insert((item.priority, item.order, key));
         }
         earlier.is_none()
     }
 
     /// The next key to work on, if a worker is free for it.
-    pub fn take(&mut self, now: Instant) -> Option<Ticket> {
+    pub fn take(&mut self, now: Instant) -> Option<ReconcileRequest> {
         while let Some((_, key)) = self.timers.first().filter(|(at, _)| *at <= now).cloned() {
             let timer = self.clear_timer(&key)?;
             self.add(key, timer.priority, now.checked_sub(timer.look_back).unwrap_or(now), true);
         }
-        let (priority, ..) = *self.line.first()?;
-        let Limits { workers, patient_workers, routine_workers, .. } = self.limits;
+        let (priority, ..) = *self.queued.first()?;
+        let Limits { workers, bulk_workers, routine_workers, .. } = self.limits;
         let is_full = |(class, limit): (Priority, usize)| {
             let busy = self.active.values().filter(|(active, _)| *active >= class);
             priority >= class && busy.count() >= limit
         };
         let classes = [
             (Priority::Urgent, workers),
-            (Priority::Bulk, patient_workers),
+            (Priority::Bulk, bulk_workers),
             (Priority::Routine, routine_workers),
         ];
         if classes.into_iter().any(is_full) {
             return None;
         }
-        let (_, _, key) = self.line.pop_first()?;
+        let (_, _, key) = self.queued.pop_first()?;
         let entry = self.entries.get_mut(&key)?;
-        let Demand { since, is_forced, queued_at, .. } = entry.demand.take()?;
+        let Item { since, is_forced, queued_at, .. } = entry.item.take()?;
         self.active.insert(key.clone(), (priority, now));
-        Some(Ticket { key, since, is_forced, failures: entry.failures, queued_at })
+        Some(ReconcileRequest { key, since, is_forced, failures: entry.failures, queued_at })
     }
 
-    pub fn finish(&mut self, key: &Key, next: &Next, now: Instant) {
-        self.active.remove(key);
-        if !matches!(next, Next::Unchanged) {
+    pub fn finish(&mut self, key: &Key, result: &Result<Requeue>, now: Instant) {
+        let Some((priority, _)) = self.active.remove(key) else { return };
+        if !matches!(result, Ok(Requeue::AS_BEFORE)) {
             self.clear_timer(key);
         }
         let Some(entry) = self.entries.get_mut(key) else { return };
-        let (failures, polls) = (entry.failures.saturating_add(1), entry.polls.saturating_add(1));
-        let (timer, counts) = match next {
-            Next::Unchanged => (None, (entry.failures, entry.polls)),
-            Next::Rest => (None, (0, 0)),
-            Next::After(delay, priority) => (Some((*delay, *priority)), (0, 0)),
-            Next::Poll(backoff, priority) => {
-                (Some((backoff.doubled(entry.polls), *priority)), (entry.failures, polls))
+        let Entry { failures, polls, .. } = *entry;
+        let (timer, counts) = match result.as_ref().map(|requeue| requeue.0) {
+            Ok(When::AsBefore) => (None, (failures, polls)),
+            Ok(When::Never) => (None, (0, 0)),
+            Ok(When::After(period)) => (Some((jitter(period), Priority::Routine)), (0, 0)),
+            Ok(When::Recheck(backoff)) => {
+                (Some((backoff.doubled(polls), Priority::Routine)), (0, polls.saturating_add(1)))
             }
-            Next::Resume(delay) => (Some((*delay, Priority::Urgent)), (entry.failures, 0)),
-            Next::Retry(error) => {
-                let priority =
-                    if failures <= PROMPT_RETRIES { Priority::Urgent } else { Priority::Bulk };
-                (
-                    Some((retry_delay(error, failures, self.limits.longest_backoff), priority)),
-                    (failures, 0),
-                )
+            Ok(When::Resume(delay)) => (Some((delay, priority)), (failures, 0)),
+            Ok(When::Poll(backoff)) => {
+                (Some((backoff.doubled(polls), priority)), (failures, polls.saturating_add(1)))
+            }
+            Err(error) => {
+                let failures = failures.saturating_add(1);
+                let highest =
+                    if failures > PROMPT_RETRIES { Priority::Bulk } else { Priority::Urgent };
+                let delay = retry_delay(error, failures, self.limits.longest_backoff);
+                (Some((delay, priority.max(highest))), (failures, 0))
             }
         };
         (entry.failures, entry.polls) = counts;
@@ -198,12 +168,26 @@ impl Schedule {
                 Some(Timer { at, look_back: (delay / 2).min(LONGEST_LOOK_BACK), priority });
             self.timers.insert((at, key.clone()));
         }
-        match (entry.demand, entry.timer) {
-            (Some(demand), _) => {
-                self.line.insert((demand.priority, demand.order, key.clone()));
+        match (entry.item, entry.timer) {
+            (Some(item), _) => {
+                self.queued.insert((item.priority, item.order, key.clone()));
             }
             (None, None) => drop(self.entries.remove(key)),
             (None, Some(_)) => {}
+        }
+    }
+
+    /// Queues every key that waits to be retried, and forgets its failures.
+    pub fn retry_now(&mut self, now: Instant) {
+        let mut failed = Vec::new();
+        for (key, entry) in self.entries.iter_mut().filter(|(_, entry)| entry.failures > 0) {
+            entry.failures = 0;
+            failed.push(key.clone());
+        }
+        for key in failed {
+            if let Some(timer) = self.clear_timer(&key) {
+                self.add(key, timer.priority, now, true);
+            }
         }
     }
 
@@ -212,7 +196,7 @@ impl Schedule {
     }
 
     pub fn depth(&self) -> usize {
-        self.line.len()
+        self.queued.len()
     }
 
     /// How long each key in progress has been so.
@@ -223,7 +207,7 @@ impl Schedule {
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
-            && self.line.is_empty()
+            && self.queued.is_empty()
             && self.timers.is_empty()
             && self.active.is_empty()
     }

@@ -18,13 +18,16 @@ fn add(schedule: &mut Schedule, key: &str, priority: Priority) {
 
 fn take_all(schedule: &mut Schedule) -> String {
     std::iter::from_fn(|| schedule.take(Instant::now()))
-        .map(|ticket| ticket.key.to_string())
+        .map(|request| request.key.to_string())
         .collect()
 }
 
-/// Ends a turn of the one key this way, and returns the pause before the next with its ticket.
-async fn pause_after(schedule: &mut Schedule, next: Next) -> (Duration, Ticket) {
-    schedule.finish(&"a".into(), &next, Instant::now());
+/// Ends a reconcile of the one key this way, and returns the pause before the next with its request.
+async fn pause_after(
+    schedule: &mut Schedule,
+    result: Result<Requeue>,
+) -> (Duration, ReconcileRequest) {
+    schedule.finish(&"a".into(), &result, Instant::now());
     let pause = schedule.next_timer().unwrap() - Instant::now();
     advance(pause).await;
     (pause, schedule.take(Instant::now()).unwrap())
@@ -37,7 +40,6 @@ fn working_on_one_key() -> Schedule {
     schedule
 }
 
-/// F16
 #[tokio::test(start_paused = true)]
 async fn urgent_keys_go_first_and_always_find_a_worker() {
     let mut schedule = schedule(4);
@@ -64,26 +66,56 @@ async fn routine_work_keeps_to_its_own_share() {
 async fn failures_back_off_with_jitter_and_survive_a_wait_but_not_a_success() {
     let mut schedule = working_on_one_key();
     for failures in 1..=12 {
-        let (pause, ticket) = pause_after(&mut schedule, Next::Retry(Error::transient(""))).await;
+        let (pause, request) = pause_after(&mut schedule, Err(Error::transient(""))).await;
         let middle = (SECOND / 8 * 2u32.pow(failures)).min(60 * SECOND);
         assert!(
-            (middle * 3 / 4..=middle * 5 / 4).contains(&pause) && ticket.failures == failures,
+            (middle * 3 / 4..=middle * 5 / 4).contains(&pause) && request.failures == failures,
             "{failures}: {pause:?}"
         );
     }
-    assert_eq!(pause_after(&mut schedule, Next::Resume(SECOND)).await.1.failures, 12);
-    let (pause, ticket) =
-        pause_after(&mut schedule, Next::After(42 * SECOND, Priority::Routine)).await;
-    assert_eq!((pause, ticket.failures), (42 * SECOND, 0));
+    assert_eq!(pause_after(&mut schedule, Ok(Requeue::resume(SECOND))).await.1.failures, 12);
+    let (pause, request) = pause_after(&mut schedule, Ok(Requeue::after(40 * SECOND))).await;
+    assert!((30 * SECOND..=50 * SECOND).contains(&pause) && request.failures == 0, "{pause:?}");
     let asked = Error::transient("").with_retry_after(42 * SECOND);
-    assert_eq!(pause_after(&mut schedule, Next::Retry(asked)).await.0, 42 * SECOND);
+    assert_eq!(pause_after(&mut schedule, Err(asked)).await.0, 42 * SECOND);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_keeps_its_priority_and_never_takes_the_last_worker_for_long() {
+    let retried_before_new = async |priority, failures| {
+        let mut schedule = schedule(1);
+        add(&mut schedule, "a", priority);
+        for _ in 0..failures {
+            take_all(&mut schedule);
+            schedule.finish(&"a".into(), &Err(Error::transient("")), Instant::now());
+            advance(100 * SECOND).await;
+        }
+        add(&mut schedule, "x", Priority::Urgent);
+        assert_eq!(take_all(&mut schedule), "x");
+        add(&mut schedule, "b", Priority::Urgent);
+        schedule.finish(&"x".into(), &Ok(Requeue::NEVER), Instant::now());
+        take_all(&mut schedule) == "a"
+    };
+    assert!(retried_before_new(Priority::Urgent, 3).await);
+    assert!(!retried_before_new(Priority::Urgent, 4).await);
+    assert!(!retried_before_new(Priority::Bulk, 1).await);
+    assert!(!retried_before_new(Priority::Routine, 1).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_end_of_an_outage_ends_the_backoff() {
+    let mut schedule = working_on_one_key();
+    schedule.finish(&"a".into(), &Err(Error::invalid("")), Instant::now());
+    assert!(schedule.take(Instant::now()).is_none());
+    schedule.retry_now(Instant::now());
+    assert_eq!(schedule.take(Instant::now()).unwrap().failures, 0);
 }
 
 #[tokio::test(start_paused = true)]
 async fn polls_thin_out() {
     let (mut schedule, mut pauses) = (working_on_one_key(), Vec::new());
     for _ in 0..5 {
-        let poll = Next::Poll(Backoff { first: SECOND, longest: 5 * SECOND }, Priority::Urgent);
+        let poll = Ok(Requeue::poll(Backoff { first: SECOND, longest: 5 * SECOND }));
         pauses.push(pause_after(&mut schedule, poll).await.0.as_secs());
     }
     assert_eq!(pauses, [1, 2, 4, 5, 5]);
@@ -92,31 +124,29 @@ async fn polls_thin_out() {
 #[tokio::test(start_paused = true)]
 async fn a_skipped_hint_leaves_the_backoff_standing() {
     let mut schedule = working_on_one_key();
-    schedule.finish(&"a".into(), &Next::Retry(Error::invalid("")), Instant::now());
+    schedule.finish(&"a".into(), &Err(Error::invalid("")), Instant::now());
     let timer = schedule.next_timer();
     schedule.add("a".into(), Priority::Urgent, Instant::now(), false);
     assert!(!schedule.take(Instant::now()).unwrap().is_forced);
-    let (_, ticket) = pause_after(&mut schedule, Next::Unchanged).await;
-    assert_eq!((Some(Instant::now()), ticket.failures, ticket.is_forced), (timer, 1, true));
+    let (_, request) = pause_after(&mut schedule, Ok(Requeue::AS_BEFORE)).await;
+    assert_eq!((Some(Instant::now()), request.failures, request.is_forced), (timer, 1, true));
 }
 
-/// F9
 #[tokio::test(start_paused = true)]
-async fn a_hung_turn_is_cut_off_and_a_stop_waits_for_the_one_in_hand() {
+async fn a_hung_reconcile_is_cut_off_and_a_stop_waits_for_the_one_in_hand() {
     let (metrics, stop) = (Metrics::default(), CancellationToken::new());
-    let queue =
-        Queue::unobserved(&metrics, Names { queue: "q", controller: "c" }, Limits::new(1, SECOND));
+    let queue = Queue::new(&metrics, Names { queue: "q", controller: "c" }, Limits::new(1, SECOND));
     queue.add("a", Priority::Urgent);
-    let work = |ticket: Ticket| {
+    let work = |request: ReconcileRequest| {
         let (stop, queue) = (stop.clone(), queue.clone());
         async move {
-            if ticket.failures == 0 {
+            if request.failures == 0 {
                 sleep(Duration::MAX).await;
             }
             stop.cancel();
             queue.add("never taken", Priority::Urgent);
             sleep(SECOND).await;
-            Next::Rest
+            Ok(Requeue::NEVER)
         }
     };
     queue.run(&stop, work).await;
@@ -129,7 +159,7 @@ async fn a_hung_turn_is_cut_off_and_a_stop_waits_for_the_one_in_hand() {
 
 #[tokio::test(start_paused = true)]
 async fn stuck_work_is_unhealthy() {
-    let queue = Queue::unobserved(
+    let queue = Queue::new(
         &Metrics::default(),
         Names { queue: "q", controller: "c" },
         Limits::new(1, SECOND),
@@ -158,13 +188,13 @@ proptest! {
                     schedule.add(key.as_str().into(), priority, now, choice == 0);
                     owed.insert(key);
                 }
-                1 => if let Some(Ticket { key, .. }) = schedule.take(now) {
+                1 => if let Some(ReconcileRequest { key, .. }) = schedule.take(now) {
                     prop_assert!(!active.contains(&key) && active.len() < 3);
                     owed.remove(&*key);
                     active.push(key);
                 },
                 _ => if let Some(key) = active.pop() {
-                    let next = [Next::Rest, Next::Unchanged, Next::Retry(Error::transient(""))][choice].clone();
+                    let next = [Ok(Requeue::NEVER), Ok(Requeue::AS_BEFORE), Err(Error::transient(""))][choice].clone();
                     owed.extend((choice == 2).then(|| key.to_string()));
                     schedule.finish(&key, &next, now);
                 },

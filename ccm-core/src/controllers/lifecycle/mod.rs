@@ -1,24 +1,27 @@
 //! The node lifecycle controller: taints the Node of a stopped machine, and deletes that of a
 //! vanished one. A Ready Node costs no cloud call.
 
+mod brake;
+pub(crate) mod decision;
 #[cfg(test)]
 mod tests;
-pub(crate) mod verdict;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use serde_json::json;
 
-use self::verdict::{HOLD_MESSAGE, Judge, Verdict};
-use super::complaints::Complaints;
-use super::node::no_machine;
+use self::decision::{Decider, Decision};
+use super::node::observation::no_machine;
+use super::runner::{Reconciler, Runner};
 use super::{Context, Controller, count_flag};
 use crate::backoff::Backoff;
-use crate::cluster::wakes::Cue;
+use crate::cloud::step;
+use crate::cluster::trigger::Trigger;
 use crate::metrics::names::NODE_DELETIONS;
-use crate::queue::{Limits, Names, Next, Priority, Queue, Ticket};
-use crate::{Change, Error, ErrorKind, Node, Notice, Patch, Permission, Result};
+use crate::queue::{Limits, ReconcileRequest, Requeue};
+use crate::{Change, ErrorKind, Flags, Node, Notice, Patch, Permission, Result};
 
 pub(crate) const NAME: &str = "cloud-node-lifecycle-controller";
 const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
@@ -43,101 +46,85 @@ async fn run(context: Context) -> Result<()> {
         return Ok(());
     }
     let limits = Limits::new(count_flag(context.flags(), "concurrent-node-syncs"), LONGEST_BACKOFF);
-    let queue = Queue::new(
-        &context,
-        Names { queue: "node_lifecycle", controller: "cloud-node-lifecycle" },
-        limits,
-    );
+    let runner = Runner::named(&context, "node_lifecycle", limits);
     let first = context.flags().duration("node-monitor-period").max(Duration::from_millis(100));
-    let worker = Arc::new(Worker {
-        judge: Judge::new(context.flags().boolean("taint-out-of-service")),
+    let worker = Worker {
+        decider: decider(context.flags()),
         recheck: Backoff { first, longest: first.saturating_mul(SLOWDOWN) },
         context: context.clone(),
-        complaints: Complaints::default(),
+    };
+    let nodes = context.cluster().nodes();
+    let enqueue = |node: Arc<Node>| {
+        if needs_attention(&node) {
+            runner.enqueue(node.name());
+        }
+    };
+    let events = context.cluster().follow_nodes(|trigger| match trigger {
+        Trigger::Changed(change) if bears_on_life_cycle(&change) => runner.enqueue(&change.key),
+        Trigger::Changed(_) => {}
+        Trigger::Key(name) => nodes.get(&name).into_iter().for_each(enqueue),
+        Trigger::All => nodes.all().into_iter().for_each(enqueue),
     });
-    tokio::select! {
-        biased;
-        () = feed(&context, &queue) => {}
-        () = queue.run(&context.stop, |ticket| worker.clone().turn(ticket)) => {}
-    }
+    runner.run(Arc::new(worker), events).await;
     Ok(())
 }
 
-async fn feed(context: &Context, queue: &Queue) {
-    let nodes = context.cluster().nodes();
-    let wake = |node: Arc<Node>| {
-        if needs_attention(&node) {
-            queue.add(node.name(), Priority::Urgent);
-        }
-    };
-    let take = |cue| match cue {
-        Cue::Changed(change) => notice(queue, &change),
-        Cue::Woken(name) => nodes.get(&name).into_iter().for_each(wake),
-        Cue::AllWoken => nodes.all().into_iter().for_each(wake),
-    };
-    context.cluster().follow_nodes(take).await;
+pub(crate) fn decider(flags: &Flags) -> Decider {
+    Decider::new(flags.boolean("taint-out-of-service"), flags.duration("mass-deletion-delay"))
 }
 
 fn needs_attention(node: &Node) -> bool {
-    !node.is_unmanaged() && (!node.is_ready() || node.spec.taints.iter().any(verdict::is_ours))
+    !node.is_unmanaged() && (!node.is_ready() || node.spec.taints.iter().any(decision::is_ours))
 }
 
-fn notice(queue: &Queue, change: &Change<Node>) {
+fn bears_on_life_cycle(change: &Change<Node>) -> bool {
     let case =
         |node: &Arc<Node>| (node.metadata.uid.clone(), node.is_ready(), needs_attention(node));
-    if change.old.iter().chain(&change.new).any(|node| needs_attention(node))
+    change.old.iter().chain(&change.new).any(|node| needs_attention(node))
         && change.old.as_ref().map(case) != change.new.as_ref().map(case)
-    {
-        queue.add(&change.key, Priority::Urgent);
-    }
 }
 
 struct Worker {
     context: Context,
-    judge: Judge,
+    decider: Decider,
     recheck: Backoff,
-    complaints: Complaints,
+}
+
+#[async_trait]
+impl Reconciler for Worker {
+    async fn reconcile(&self, request: &ReconcileRequest) -> Result<Requeue> {
+        let (cloud, nodes) = (self.context.cloud(), self.context.cluster().nodes());
+        let Some(node) = nodes.get(&request.key) else { return Ok(Requeue::NEVER) };
+        let deciding = self.decider.decide(&cloud, &node, || nodes.all(), request.since);
+        if node.is_ready() || node.is_unmanaged() {
+            // This makes no call, so it goes on during an outage.
+            return self.carry_out(&node, deciding.await?).await.map(|()| Requeue::NEVER);
+        }
+        let decision = self.context.breakers.instances.call(deciding).await?;
+        self.carry_out(&node, decision).await.map(|()| Requeue::recheck(self.recheck))
+    }
 }
 
 impl Worker {
-    async fn turn(self: Arc<Self>, ticket: Ticket) -> Next {
-        let node = self.context.cluster().nodes().get(&ticket.key);
-        let Some(node) = node.filter(|node| needs_attention(node)) else { return Next::Rest };
-        match self.sync(&node, &ticket).await {
-            Ok(()) if node.is_ready() => Next::Rest,
-            Ok(()) => Next::Poll(self.recheck, Priority::Routine),
-            Err(error) => {
-                self.complaints.log("checking the Node's machine", node.name(), &error);
-                Next::Retry(error)
-            }
-        }
-    }
-
-    async fn sync(&self, node: &Node, ticket: &Ticket) -> Result<()> {
-        let (cloud, nodes) = (self.context.cloud(), self.context.cluster().nodes());
-        let Some(instances) = cloud.instances() else { return Ok(()) };
-        let verdict = self.judge.judge(instances, node, || nodes.all(), ticket.since).await?;
-        match &verdict {
-            Verdict::Leave => {}
+    async fn carry_out(&self, node: &Node, decision: Decision) -> Result<()> {
+        match &decision {
+            Decision::Leave => {}
             // The node controller reports on a Node that it cannot initialise.
-            Verdict::Unmatched if node.is_uninitialized() => {}
-            Verdict::Unmatched => self
+            Decision::Unmatched if node.is_uninitialized() => {}
+            Decision::Unmatched => self
                 .context
                 .publish(node, Notice::warning("InstanceNotFound", no_machine(node).to_string())),
-            Verdict::Hold => {
-                self.complaints.log("keeping the Node", node.name(), &Error::invalid(HOLD_MESSAGE));
+            Decision::Hold(why) => {
                 self.context.metrics().increment(&NODE_DELETIONS, &["held"]);
-                self.context.publish(node, Notice::warning("DeletingNodeHeld", HOLD_MESSAGE));
+                self.context.publish(node, Notice::warning("DeletingNodeHeld", why));
             }
-            Verdict::Retaint(taints) => {
+            Decision::Retaint(taints) => {
                 let patch = json!({"metadata": {"resourceVersion": node.metadata.resource_version}, "spec": {"taints": taints}});
-                nodes
-                    .patch(node, Patch::Merge(patch))
-                    .await
-                    .map_err(|error| error.context("writing the taints"))?;
-                tracing::info!(node = node.name(), "{}", verdict.steps(node).join("; "));
+                let written = self.context.cluster().nodes().patch(node, Patch::Merge(patch)).await;
+                written.map_err(|error| error.context("writing the taints"))?;
+                tracing::info!(node = node.name(), "{}", step::describe(&decision.steps(node)));
             }
-            Verdict::Delete => self.delete(node).await?,
+            Decision::Delete => self.delete(node).await?,
         }
         Ok(())
     }

@@ -3,7 +3,7 @@ use tokio::time::Instant;
 
 use super::*;
 use crate::testing::node;
-use crate::{Freshness, Instance, Instances, Presence, async_trait};
+use crate::{Cloud, Error, Freshness, Instance, Instances, Presence, async_trait};
 
 /// Answers by provider ID, which spells out what a listing and a direct read say.
 struct Literal;
@@ -14,12 +14,16 @@ impl Instances for Literal {
         let id = node.provider_id().unwrap_or(node.name());
         let (listed, direct) = id.split_once(" then ").unwrap_or((id, id));
         match if freshness == Freshness::Direct { direct } else { listed } {
-            state @ ("running" | "stopped") => {
-                Ok(Instance { is_stopped: state == "stopped", ..Instance::default() }.into())
+            state @ ("running" | "stopped" | "paused") => Ok(Instance {
+                is_stopped: state != "running",
+                is_paused: state == "paused",
+                ..Instance::default()
             }
+            .into()),
             "unlisted" => Ok(Presence::Unlisted),
             "gone" => Ok(Presence::Gone),
             "foreign" => Ok(Presence::NotOurs),
+            "misspelt" => Err(Error::invalid("that is another region")),
             _ => Err(Error::transient("no answer")),
         }
     }
@@ -32,23 +36,33 @@ impl Instances for Literal {
 fn subject(name: &str, id: &str, ready: &str, taints: Value) -> Arc<Node> {
     let conditions = json!([{"type": "Ready", "status": ready}]);
     node(
-        json!({"metadata": {"name": name}, "spec": {"providerID": id, "taints": taints}, "status": {"conditions": conditions}}),
+        json!({"metadata": {"name": name, "uid": name}, "spec": {"providerID": id, "taints": taints}, "status": {"conditions": conditions}}),
     )
 }
 
-async fn outcome(node: &Node, others: &[&str]) -> String {
-    let others = || others.iter().map(|id| subject("other", id, "True", json!([]))).collect();
-    match Judge::new(false).judge(&Literal, node, others, Instant::now()).await {
-        Ok(verdict @ Verdict::Retaint(_)) => {
-            verdict.steps(node).join("; ").replace("node.cloudprovider.kubernetes.io/", "")
+const DELAY: Duration = Duration::from_secs(300);
+
+async fn outcome(node: &Arc<Node>, others: &[&str]) -> String {
+    outcome_with(&Decider::new(false, DELAY), node, others).await
+}
+
+async fn outcome_with(decider: &Decider, node: &Arc<Node>, others: &[&str]) -> String {
+    let other =
+        |(index, id): (usize, &&str)| subject(&format!("other-{index}"), id, "True", json!([]));
+    let all = || others.iter().enumerate().map(other).chain([node.clone()]).collect();
+    match decider.decide(&Cloud::new().with_instances(Literal), node, all, Instant::now()).await {
+        Ok(decision @ Decision::Retaint(_)) => {
+            step::describe(&decision.steps(node)).replace("node.cloudprovider.kubernetes.io/", "")
         }
-        Ok(verdict) => format!("{verdict:?}"),
+        Ok(Decision::Hold(why)) if why.contains("--mass-deletion-delay") => "Brake".into(),
+        Ok(Decision::Hold(_)) => "Hold".into(),
+        Ok(decision) => format!("{decision:?}"),
         Err(_) => "error".into(),
     }
 }
 
 #[tokio::test]
-async fn the_verdict_follows_readiness_and_both_answers() {
+async fn the_decision_follows_readiness_and_both_answers() {
     for (id, ready, expected) in [
         ("unlisted then gone", "False", "Delete"),
         ("gone", "Unknown", "Delete"),
@@ -90,9 +104,58 @@ async fn deletion_is_held_only_when_no_other_node_of_ours_is_in_sight() {
         (&["unlisted", "stopped"], "Delete"),
         (&["unlisted", "foreign"], "Hold"),
         (&["failure"], "error"),
+        // One bad Node never stops the others.
+        (&["misspelt", "running"], "Delete"),
+        (&["failure", "running"], "Delete"),
+        (&["misspelt", "unlisted"], "Hold"),
+        (&["failure", "unlisted"], "error"),
     ] {
         assert_eq!(outcome(&node, others).await, expected, "{others:?}");
     }
+}
+
+#[tokio::test]
+async fn the_brake_takes_more_than_three_nodes_and_more_than_a_third() {
+    let node = subject("n", "gone", "False", json!([]));
+    for (gone, running, delay, expected) in [
+        (3, 1, DELAY, "Delete"),
+        (4, 1, DELAY, "Brake"),
+        (4, 7, DELAY, "Brake"),
+        (4, 8, DELAY, "Delete"),
+        (19, 1, Duration::ZERO, "Delete"),
+    ] {
+        let others =
+            [vec!["unlisted"; gone - 1], vec!["running"; running], vec!["foreign"; 9]].concat();
+        let outcome = outcome_with(&Decider::new(false, delay), &node, &others).await;
+        assert_eq!(outcome, expected, "{gone} gone and {running} running");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_held_node_must_stay_gone_for_the_whole_delay() {
+    let (decider, many) = (Decider::new(false, DELAY), ["gone", "gone", "gone", "running"]);
+    let after = async |seconds, id, others: &[&str]| {
+        tokio::time::advance(Duration::from_secs(seconds)).await;
+        outcome_with(&decider, &subject("n", id, "False", json!([])), others).await
+    };
+    assert_eq!(after(0, "gone", &many).await, "Brake");
+    assert_eq!(after(200, "running", &many).await, "Leave");
+    assert_eq!(after(200, "gone", &many).await, "Brake");
+    assert_eq!(after(299, "gone", &["running"]).await, "Brake");
+    assert_eq!(after(1, "gone", &many).await, "Delete");
+}
+
+/// That taint detaches volumes by force, which a paused machine still holds.
+#[tokio::test]
+async fn a_paused_machine_is_never_out_of_service() {
+    let decider = Decider::new(true, DELAY);
+    let taints =
+        async |id| outcome_with(&decider, &subject("n", id, "False", json!([])), &[]).await;
+    assert_eq!(taints("paused").await, "add taint shutdown");
+    assert_eq!(
+        taints("stopped").await,
+        "add taint shutdown; add taint node.kubernetes.io/out-of-service"
+    );
 }
 
 #[tokio::test]

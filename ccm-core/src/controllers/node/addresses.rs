@@ -32,6 +32,34 @@ pub(super) fn desired(node: &Node, from_cloud: &[NodeAddress]) -> Result<Vec<Nod
         .collect())
 }
 
+/// The first InternalIP, by which the cluster reaches the Node.
+pub(super) fn primary(addresses: &[NodeAddress]) -> Option<&NodeAddress> {
+    addresses.iter().find(|address| address.kind == AddressKind::InternalIp)
+}
+
+/// Keeps the present first InternalIP of each family the first, for as long as the machine has it.
+pub(super) fn keep_primary(present: &[NodeAddress], from_cloud: &mut [NodeAddress]) {
+    for family in [true, false] {
+        let is_peer = |address: &NodeAddress| internal_family(address) == Some(family);
+        let kept = present.iter().find(|address| is_peer(address));
+        let kept = from_cloud.iter().position(|address| Some(address) == kept);
+        if let Some((first, kept)) = from_cloud.iter().position(is_peer).zip(kept) {
+            from_cloud[first..=kept].rotate_right(1);
+        }
+    }
+}
+
+/// Whether `new` has no InternalIP of a family that `old` has.
+pub(super) fn loses_family(old: &[NodeAddress], new: &[NodeAddress]) -> bool {
+    let has = |family| new.iter().any(|address| internal_family(address) == Some(family));
+    !old.iter().filter_map(internal_family).all(has)
+}
+
+/// For an InternalIP, whether it is IPv4.
+fn internal_family(address: &NodeAddress) -> Option<bool> {
+    address.ip().filter(|_| address.kind == AddressKind::InternalIp).map(|ip| ip.is_ipv4())
+}
+
 pub(crate) fn list(addresses: &[NodeAddress]) -> String {
     addresses.iter().map(|address| address.address.as_str()).collect::<Vec<_>>().join(", ")
 }

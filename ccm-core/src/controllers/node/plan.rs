@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::addresses;
-use crate::{AddressKind, Error, Instance, Node, NodeAddress, Result, is_label_value};
+use crate::{AddressKind, Error, Instance, Node, NodeAddress, Result, Step, is_label_value};
 
 /// Each stable label with its beta twin, in the order type, zone, region.
 const TWINS: [(&str, &str); 3] = [
@@ -34,13 +34,18 @@ impl Update {
         self.provider_id.is_some() || !self.labels.is_empty() || self.removes_taint
     }
 
-    pub fn steps(&self) -> Vec<String> {
-        let addresses =
-            self.addresses.iter().map(|list| format!("set addresses to {}", addresses::list(list)));
+    pub fn steps(&self, node: &Node) -> Vec<Step> {
+        let step = |description: String| Step::update(format!("Node {}", node.name()), description);
+        let addresses = self.addresses.iter().map(|new| {
+            let moves = addresses::primary(&node.status.addresses)
+                .is_some_and(|old| Some(old) != addresses::primary(new));
+            step(format!("set addresses to {}", addresses::list(new)))
+                .disruptive(moves && !node.is_uninitialized())
+        });
         let provider_id = self.provider_id.iter().map(|id| format!("set provider ID to {id}"));
         let labels = self.labels.iter().map(|(key, value)| format!("label {key}={value}"));
         let taint = self.removes_taint.then(|| "remove the uninitialized taint".to_owned());
-        addresses.chain(provider_id).chain(labels).chain(taint).collect()
+        addresses.chain(provider_id.chain(labels).chain(taint).map(step)).collect()
     }
 }
 
@@ -90,7 +95,11 @@ fn changed_addresses(node: &Node, instance: &Instance) -> Result<Option<Vec<Node
     if !has_address(instance) {
         return Ok(None);
     }
-    Ok(Some(addresses::desired(node, &instance.addresses)?)
+    let mut from_cloud = instance.addresses.clone();
+    if !node.is_uninitialized() && !instance.has_configured_order {
+        addresses::keep_primary(&node.status.addresses, &mut from_cloud);
+    }
+    Ok(Some(addresses::desired(node, &from_cloud)?)
         .filter(|desired| *desired != node.status.addresses))
 }
 

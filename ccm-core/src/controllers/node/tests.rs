@@ -1,10 +1,12 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::plan::{Refresh, initialize, maintain};
+use super::plan::{Refresh, Update, initialize, maintain};
+
 use super::*;
 use crate::testing::node;
 use crate::{AddressKind, NodeAddress};
+use crate::{ErrorKind, Instance};
 
 /// Reads `I:10.0.0.1 E:192.0.2.1 D:name H:name`.
 fn parse(text: &str) -> Vec<NodeAddress> {

@@ -5,25 +5,28 @@
 
 mod plan;
 
+use std::future::ready;
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use futures::{StreamExt, stream};
-use ipnet::IpNet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
+use tokio::time::Instant;
 
-use self::plan::{NETWORK_UNAVAILABLE, NodePlan, Reachability, cluster_cidrs, plan};
-use crate::backoff::jitter;
+use self::plan::{NETWORK_UNAVAILABLE, NodePlan, Plan, Reachability, cluster_cidrs};
+use crate::cloud::visibility;
 use crate::config::parse_bool;
 use crate::metrics::names::ROUTE_SYNCS;
-use crate::queue::{Limits, Names, Next, Priority, Queue};
+use crate::queue::Limits;
 use crate::{
-    Change, Cloud, Context, Controller, Error, Flags, Node, Notice, Patch, Permission, Result,
-    Route, Routes,
+    Change, Cloud, Cluster, Context, Controller, Error, Flags, Node, Notice, Patch, Permission,
+    ReconcileRequest, Reconciler, Requeue, Result, Route, Routes, Runner, Step,
 };
 
+pub(crate) const NAME: &str = "node-route-controller";
 const KEY: &str = "routes";
 const WATCH_GATE: &str = "CloudControllerManagerWatchBasedRoutesReconciliation";
 const CALLS_AT_ONCE: usize = 32;
@@ -32,7 +35,7 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 const PAUSE_BETWEEN_TRIGGERS: Duration = Duration::from_millis(250);
 
 pub(super) fn controller() -> Controller {
-    let controller = Controller::new("node-route-controller", run)
+    let controller = Controller::new(NAME, run)
         .with_alias("route")
         .with_client_name("route-controller")
         .with_permissions(&[Permission::new(&["patch"], "", "nodes/status")]);
@@ -44,16 +47,44 @@ fn applies(cloud: &Cloud, flags: &Flags) -> bool {
     flags.boolean("configure-cloud-routes") && cloud.routes().is_some()
 }
 
-/// What a pass would do now, for the `plan` command.
+/// Compares the route table with the Nodes, for the controller, `plan` and the test harness.
+async fn make_plan(
+    cloud: &Cloud,
+    cluster: &Cluster,
+    flags: &Flags,
+    since: Instant,
+) -> Result<Plan> {
+    let routes = cloud.routes().ok_or_else(|| Error::invalid("the cloud has no routes"))?;
+    let ours = cluster_cidrs(flags.text("cluster-cidr"))?;
+    let listed = routes.list().await.map_err(|error| error.context("listing the routes"))?;
+    let plan = plan::plan(&ours, &cluster.nodes().all(), listed);
+    if !plan.stale.is_empty() {
+        cloud.before_loss(cluster, since).await?;
+    } else if plan.nodes.iter().any(|node| !node.missing.is_empty()) {
+        cloud.before_write(cluster).await?;
+    }
+    Ok(plan)
+}
+
+/// What a pass would do now.
 pub(crate) async fn preview(
     cloud: &Cloud,
+    cluster: &Cluster,
     flags: &Flags,
-    nodes: &[Arc<Node>],
-) -> Result<Vec<String>> {
-    let Some(routes) = cloud.routes().filter(|_| applies(cloud, flags)) else {
-        return Ok(Vec::new());
-    };
-    Ok(plan(&cluster_cidrs(flags.text("cluster-cidr"))?, nodes, list(routes).await?).steps())
+    since: Instant,
+) -> Result<Vec<Step>> {
+    Ok(make_plan(cloud, cluster, flags, since).await?.steps())
+}
+
+/// One pass with no API server to tell of it, for the test harness. Returns its steps.
+pub(crate) async fn apply_once(
+    cloud: &Cloud,
+    cluster: &Cluster,
+    flags: &Flags,
+) -> Result<Vec<Step>> {
+    let plan = make_plan(cloud, cluster, flags, Instant::now()).await?;
+    let steps = plan.steps();
+    apply(cloud, plan, |_, created| ready(created)).await.map(|()| steps)
 }
 
 async fn run(context: Context) -> Result<()> {
@@ -63,35 +94,13 @@ async fn run(context: Context) -> Result<()> {
     {
         return Ok(());
     }
-    let ours: Arc<[IpNet]> = cluster_cidrs(context.flags.text("cluster-cidr"))?.into();
+    cluster_cidrs(context.flags.text("cluster-cidr"))?;
     // A pass over an empty cache would delete every route.
     if context.until_stopped(context.cluster.nodes().ready()).await.is_none() {
         return Ok(());
     }
-    let queue = Queue::new(
-        &context,
-        Names { queue: "Routes", controller: "route" },
-        Limits::new(1, LONGEST_BACKOFF),
-    );
-    let rest = match period(&context.flags) {
-        Duration::ZERO => None,
-        period => Some(period),
-    };
-    let work = |_| {
-        let (context, ours) = (context.clone(), ours.clone());
-        async move {
-            match pass(&context, &ours).await {
-                Ok(()) => {
-                    rest.map_or(Next::Rest, |period| Next::After(jitter(period), Priority::Routine))
-                }
-                Err(error) => {
-                    tracing::warn!("{error}; trying again");
-                    Next::Retry(error)
-                }
-            }
-        }
-    };
-    tokio::join!(queue.run(&context.stop, work), context.until_stopped(trigger(&context, &queue)));
+    let runner = Runner::named(&context, "Routes", Limits::new(1, LONGEST_BACKOFF));
+    runner.run(Arc::new(Worker(context.clone())), trigger(&context, &runner)).await;
     Ok(())
 }
 
@@ -107,12 +116,12 @@ fn period(flags: &Flags) -> Duration {
     flags.duration(if polls { "route-reconciliation-period" } else { "drift-check-period" })
 }
 
-async fn trigger(context: &Context, queue: &Queue) {
+async fn trigger(context: &Context, runner: &Runner) {
     let (mut changes, mut cloud) = (context.cluster.nodes().changes(), context.cloud.clone());
     loop {
         // The pass reads the cache, which holds every change that has been sent by now.
         while changes.try_recv().is_ok() {}
-        queue.add(KEY, Priority::Urgent);
+        runner.enqueue(KEY);
         tokio::time::sleep(PAUSE_BETWEEN_TRIGGERS).await;
         let relevant =
             async { while changes.recv().await.is_some_and(|change| !bears_on_routes(&change)) {} };
@@ -131,21 +140,54 @@ fn bears_on_routes(change: &Change<Node>) -> bool {
         || old.is_unmanaged() != new.is_unmanaged()
 }
 
-async fn list(routes: &dyn Routes) -> Result<Vec<Route>> {
-    routes.list().await.map_err(|error| error.context("listing the routes"))
+struct Worker(Context);
+
+#[async_trait]
+impl Reconciler for Worker {
+    async fn reconcile(&self, request: &ReconcileRequest) -> Result<Requeue> {
+        let (Self(context), cloud) = (self, self.0.cloud());
+        if cloud.routes().is_none() {
+            return Ok(Requeue::NEVER);
+        }
+        context.metrics.increment(&ROUTE_SYNCS, &[]);
+        let plan = make_plan(&cloud, &context.cluster, &context.flags, request.since).await;
+        if let Some(error) = plan.as_ref().err().filter(|error| **error == visibility::hidden())
+            && let Some(node) = context.cluster.nodes().all().first()
+        {
+            context.publish(&**node, Notice::warning(visibility::HIDDEN_REASON, error.to_string()));
+        }
+        let report = |plan: NodePlan, created: Result<()>| async move {
+            if let Err(error) = &created {
+                context.publish(
+                    &*plan.node,
+                    Notice::warning("FailedToCreateRoute", error.to_string()),
+                );
+            }
+            let reachability = if created.is_ok() { plan.goal } else { Reachability::UNROUTED };
+            created.and(write_condition(context, &plan.node, reachability).await)
+        };
+        apply(&cloud, plan?, report).await?;
+        Ok(match period(&context.flags) {
+            Duration::ZERO => Requeue::NEVER,
+            period => Requeue::after(period),
+        })
+    }
 }
 
-/// Does all that it can, and then returns the first failure.
-async fn pass(context: &Context, ours: &[IpNet]) -> Result<()> {
-    let cloud = context.cloud();
+/// Does all that it can, and then returns the first failure. `report` hears how each Node's routes fared.
+async fn apply<F: Future<Output = Result<()>>>(
+    cloud: &Cloud,
+    plan: Plan,
+    report: impl Fn(NodePlan, Result<()>) -> F,
+) -> Result<()> {
     let Some(routes) = cloud.routes() else { return Ok(()) };
-    context.metrics.increment(&ROUTE_SYNCS, &[]);
-    let listed = list(routes).await?;
-    let plan = plan(ours, &context.cluster.nodes().all(), listed);
     let deletions =
         stream::iter(plan.stale).map(|route| delete(routes, route)).buffer_unordered(CALLS_AT_ONCE);
-    let stuck: Vec<_> = deletions.filter_map(std::future::ready).collect().await;
-    let nodes = stream::iter(plan.nodes).map(|plan| connect(context, routes, plan, &stuck));
+    let stuck: Vec<_> = deletions.filter_map(ready).collect().await;
+    let nodes = stream::iter(plan.nodes).map(|plan| async {
+        let created = create(routes, &plan.missing, &stuck).await;
+        report(plan, created).await
+    });
     let results: Vec<_> = nodes.buffer_unordered(CALLS_AT_ONCE).collect().await;
     stuck.into_iter().map(|(_, error)| Err(error)).chain(results).collect()
 }
@@ -160,39 +202,29 @@ async fn delete(routes: &dyn Routes, route: Route) -> Option<(Route, Error)> {
     Some((route, error))
 }
 
-/// Creates one Node's missing routes, then says on the Node whether it has them all.
-async fn connect(
-    context: &Context,
-    routes: &dyn Routes,
-    plan: NodePlan,
-    stuck: &[(Route, Error)],
-) -> Result<()> {
-    let (node, mut result) = (&*plan.node, Ok(()));
-    for route in &plan.missing {
+/// Creates one Node's missing routes, but for those whose destination a stuck route still holds.
+async fn create(routes: &dyn Routes, missing: &[Route], stuck: &[(Route, Error)]) -> Result<()> {
+    let mut result = Ok(());
+    for route in missing {
+        let destination = &route.destination;
         let created = match stuck
             .iter()
-            .find(|(old, _)| plan::is_same_network(&old.destination, &route.destination))
+            .find(|(old, _)| plan::is_same_network(&old.destination, destination))
         {
             Some((_, error)) => Err(error.clone()),
             None => routes.create(route).await,
         };
-        match created
-            .map_err(|error| error.context(format!("creating the route for {}", route.destination)))
-        {
-            Ok(()) => {
-                tracing::info!(node = node.name(), "created the route for {}", route.destination)
-            }
+        match created {
+            Ok(()) => tracing::info!(node = route.node, "created the route for {destination}"),
             Err(error) => {
-                context.publish(node, Notice::warning("FailedToCreateRoute", error.to_string()));
-                result = Err(error);
+                result = Err(error.context(format!("creating the route for {destination}")))
             }
         }
     }
-    let reachability = if result.is_ok() { plan.goal } else { Reachability::UNROUTED };
-    result.and(report(context, node, reachability).await)
+    result
 }
 
-async fn report(context: &Context, node: &Node, reachability: Reachability) -> Result<()> {
+async fn write_condition(context: &Context, node: &Node, reachability: Reachability) -> Result<()> {
     if reachability.is_shown_by(node) {
         return Ok(());
     }
@@ -206,7 +238,7 @@ async fn report(context: &Context, node: &Node, reachability: Reachability) -> R
         "lastTransitionTime": now,
     }]}});
     match context.cluster.nodes().patch_status(node, Patch::Strategic(patch)).await {
-        Err(error) if error.status() != Some(404) => {
+        Err(error) if !error.is_not_found() => {
             Err(error.context(format!("setting {NETWORK_UNAVAILABLE} on Node {}", node.name())))
         }
         _ => Ok(()),

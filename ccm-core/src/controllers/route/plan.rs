@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use crate::text::Clipped;
-use crate::{Error, Node, Result, Route};
+use crate::{Error, Node, Result, Route, Step};
 
 pub(super) const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
 
@@ -57,23 +57,26 @@ pub(super) struct NodePlan {
 }
 
 impl Plan {
-    pub fn steps(&self) -> Vec<String> {
-        let mut steps: Vec<_> = self
-            .stale
-            .iter()
-            .map(|route| format!("delete the route for {}", route.destination))
-            .collect();
+    pub fn steps(&self) -> Vec<Step> {
+        let resource = |route: &Route| format!("route {}", route.destination);
+        let missing = || self.nodes.iter().flat_map(|node| &node.missing);
+        let delete = |route: &Route| {
+            // Its pods are cut off until the route that replaces it is there.
+            let is_replaced =
+                missing().any(|new| is_same_network(&new.destination, &route.destination));
+            Step::delete(resource(route), format!("delete the route for {}", route.destination))
+                .disruptive(is_replaced)
+        };
+        let mut steps: Vec<_> = self.stale.iter().map(delete).collect();
         for NodePlan { node, missing, goal } in &self.nodes {
-            steps.extend(
-                missing
-                    .iter()
-                    .map(|route| format!("route {} to Node {}", route.destination, route.node)),
-            );
+            let node_name = format!("Node {}", node.name());
+            steps.extend(missing.iter().map(|route| {
+                Step::create(resource(route), format!("route {} to {node_name}", route.destination))
+            }));
             if !goal.is_shown_by(node) {
-                steps.push(format!(
-                    "set {NETWORK_UNAVAILABLE}={} on Node {}",
-                    goal.status,
-                    node.name()
+                steps.push(Step::update(
+                    &node_name,
+                    format!("set {NETWORK_UNAVAILABLE}={} on {node_name}", goal.status),
                 ));
             }
         }
@@ -171,6 +174,12 @@ mod tests {
     use super::*;
     use crate::NodeAddress;
 
+    impl Plan {
+        fn descriptions(&self) -> Vec<String> {
+            self.steps().into_iter().map(|step| step.description).collect()
+        }
+    }
+
     /// A Node that already shows the condition of a routed one.
     fn node(name: &str, cidrs: &[&str]) -> Node {
         let status = json!({
@@ -207,7 +216,6 @@ mod tests {
         }
     }
 
-    /// F20
     #[test]
     fn only_routes_inside_the_cluster_cidr_are_ours() {
         let destinations = [
@@ -220,7 +228,7 @@ mod tests {
         ];
         let routes =
             destinations.map(|destination| Route { is_blackhole: true, ..route(destination, "") });
-        assert_eq!(make(&[], &routes).steps(), ["delete the route for 10.247.255.0/24"]);
+        assert_eq!(make(&[], &routes).descriptions(), ["delete the route for 10.247.255.0/24"]);
     }
 
     #[test]
@@ -236,7 +244,7 @@ mod tests {
             route("10.244.2.0/24", "vanished"),
         ];
         assert_eq!(
-            make(&nodes, &routes).steps(),
+            make(&nodes, &routes).descriptions(),
             [
                 "delete the route for 10.244.9.0/24",
                 "delete the route for 10.244.2.0/24",
@@ -254,7 +262,7 @@ mod tests {
                 &[node("a", &["10.244.1.0/24"])],
                 &[Route { node_addresses, ..route("10.244.1.0/24", "a") }],
             )
-            .steps()
+            .descriptions()
         };
         assert!(steps("10.0.0.1").is_empty());
         assert_eq!(
@@ -268,7 +276,7 @@ mod tests {
         let mut calico = node("a", &["10.244.1.0/24"]);
         calico.status.conditions[0].reason = "CalicoIsUp".into();
         assert_eq!(
-            make(&[calico], &[route("10.244.1.0/24", "a")]).steps(),
+            make(&[calico], &[route("10.244.1.0/24", "a")]).descriptions(),
             ["set NetworkUnavailable=False on Node a"]
         );
         assert_eq!(
@@ -277,12 +285,11 @@ mod tests {
         );
     }
 
-    /// F3
     #[test]
     fn an_unmanaged_node_and_its_routes_are_left_alone() {
         let mut edge = node("edge", &["10.244.1.0/24"]);
         edge.metadata.labels.insert(Node::UNMANAGED.into(), "true".into());
-        assert!(make(&[edge], &[route("10.244.7.0/24", "edge")]).steps().is_empty());
+        assert!(make(&[edge], &[route("10.244.7.0/24", "edge")]).descriptions().is_empty());
     }
 
     proptest! {
@@ -302,7 +309,7 @@ mod tests {
             prop_assert!(plan.stale.iter().all(|route| route.destination.starts_with("10.244.")));
             routes.retain(|route| !plan.stale.contains(route));
             routes.extend(plan.nodes.into_iter().flat_map(|node| node.missing));
-            prop_assert_eq!(make(&nodes, &routes).steps(), Vec::<String>::new());
+            prop_assert_eq!(make(&nodes, &routes).descriptions(), Vec::<String>::new());
         }
     }
 }

@@ -1,12 +1,18 @@
 //! Which Nodes a load balancer sends traffic to, and when that has changed.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::cloud::load_balancers::AnyLoadBalancers;
 use crate::config::Annotation;
 use crate::hash::hash;
 use crate::text::Clipped;
 use crate::{Node, Result, Service};
+
+/// Changes of the Nodes are acted on once there has been none for this long.
+pub(super) const QUIET: Duration = Duration::from_millis(500);
+/// Nodes that keep changing delay the members by no more than this.
+pub(super) const LONGEST_DELAY: Duration = Duration::from_secs(5);
 
 pub(crate) const NODE_SELECTOR: Annotation = Annotation::new(
     "ccm.k8s.rs/node-selector",

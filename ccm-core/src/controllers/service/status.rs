@@ -4,18 +4,34 @@
 //! finalizers and conditions survive. Each is also made on the handle's copy.
 
 use k8s_openapi::jiff::Timestamp;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::duty::FINALIZER;
+use crate::cloud::visibility;
+use crate::config::Annotation;
 use crate::text::Clipped;
 use crate::{Condition, Error, ErrorKind, Ingress, Patch, Result, Service, ServiceHandle};
 
+/// Upstream's finalizer. Services hold it, so it never changes.
+pub(super) const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
+/// Services hold it, so it never changes.
+pub(crate) const SERVED_CLASS: Annotation = Annotation::new(
+    "ccm.k8s.rs/served-class",
+    "a `loadBalancerClass`, or empty for none",
+    "written by the controller",
+    "The class under which the Service was served. It tells whose finalizer this is after the class has changed",
+);
 const CONDITION: &str = "LoadBalancerReady";
 const MAX_MESSAGE_CHARACTERS: usize = 1000;
 
 pub(super) const PROVISIONING: &str = "Provisioning";
 pub(super) const DELETING: &str = "Deleting";
+pub(super) const NOT_CONVERGING: &str = "NotConverging";
+pub(super) const ADDRESS_LOST: &str = "AddressLost";
 const READY: &str = "Ready";
+
+pub(crate) fn has_finalizer(service: &Service) -> bool {
+    service.metadata.finalizers.iter().any(|finalizer| finalizer == FINALIZER)
+}
 
 pub(crate) fn condition(service: &Service) -> Option<&Condition> {
     service.status.conditions.iter().find(|condition| condition.kind == CONDITION)
@@ -25,18 +41,31 @@ pub(crate) fn is_ready(service: &Service) -> bool {
     condition(service).is_some_and(|condition| condition.status == "True")
 }
 
+/// Ready, or served by a Go controller, which writes no condition.
+pub(super) fn is_served(service: &Service) -> bool {
+    is_ready(service) || (condition(service).is_none() && !service.ingress().is_empty())
+}
+
+/// Whether the condition calls addresses ready that the Service no longer has, so that its writer
+/// has stopped looking after it.
+pub(super) fn is_outdated(service: &Service) -> bool {
+    let current = Readiness::ready(service.ingress()).message;
+    is_ready(service) && condition(service).is_some_and(|condition| condition.message != current)
+}
+
 /// Whether an unready condition tells of work in progress, and not of a failure.
 pub(crate) fn is_wait(condition: &Condition) -> bool {
     [PROVISIONING, DELETING].contains(&condition.reason.as_str())
 }
 
 /// What the condition should say.
-pub(super) struct Standing {
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Readiness {
     pub reason: &'static str,
     pub message: String,
 }
 
-impl Standing {
+impl Readiness {
     pub fn ready(ingress: &[Ingress]) -> Self {
         let message = match list(ingress) {
             addresses if addresses.is_empty() => "The load balancer is ready".to_owned(),
@@ -47,6 +76,7 @@ impl Standing {
 
     pub fn failed(error: &Error) -> Self {
         let reason = match error.kind() {
+            _ if *error == visibility::hidden() => visibility::HIDDEN_REASON,
             ErrorKind::Invalid => "InvalidConfiguration",
             ErrorKind::Denied => "AccessDenied",
             ErrorKind::Throttled => "Throttled",
@@ -55,22 +85,22 @@ impl Standing {
         Self { reason, message: error.to_string() }
     }
 
-    /// The condition to write, unless the Service has it already.
-    pub fn news_for(&self, service: &Service) -> Option<Condition> {
+    pub fn is_shown_by(&self, service: &Service) -> bool {
+        condition(service) == Some(&self.to_condition(service))
+    }
+
+    /// It has a transition time only if that stays as it is.
+    fn to_condition(&self, service: &Service) -> Condition {
         let status = if self.reason == READY { "True" } else { "False" };
-        let old = condition(service);
-        let unchanged_since =
-            old.filter(|old| old.status == status).and_then(|old| old.last_transition_time.clone());
-        let new = Condition {
+        let unchanged = condition(service).filter(|old| old.status == status);
+        Condition {
             kind: CONDITION.into(),
             status: status.into(),
             reason: self.reason.into(),
             message: Clipped(&self.message, MAX_MESSAGE_CHARACTERS).to_string(),
             observed_generation: service.metadata.generation,
-            last_transition_time: unchanged_since
-                .or_else(|| Some(format!("{:.0}", Timestamp::now()))),
-        };
-        (old != Some(&new)).then_some(new)
+            last_transition_time: unchanged.and_then(|old| old.last_transition_time.clone()),
+        }
     }
 }
 
@@ -78,74 +108,118 @@ pub(crate) fn list(ingress: &[Ingress]) -> String {
     ingress.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
 }
 
+/// Whether writing these addresses would take one away from the Service.
+pub(crate) fn loses_address(service: &Service, ingress: &[Ingress]) -> bool {
+    let stays = |old: &Ingress| ingress.iter().any(|new| new.to_string() == old.to_string());
+    !service.ingress().iter().all(stays)
+}
+
 /// The addresses to write, unless the Service has them already.
 pub(crate) fn changed_ingress(service: &Service, ingress: &[Ingress]) -> Option<Vec<Ingress>> {
-    let defaulted =
-        |list: &[Ingress]| list.iter().cloned().map(Ingress::defaulted).collect::<Vec<_>>();
-    Some(defaulted(ingress)).filter(|wanted| *wanted != defaulted(service.ingress()))
+    let wanted: Vec<_> = ingress.iter().cloned().map(Ingress::defaulted).collect();
+    // A server before 1.30 drops the mode, and a later one never leaves it out.
+    let is_stored = |(wanted, stored): (&Ingress, &Ingress)| {
+        *stored == Ingress { ip_mode: stored.ip_mode.and(wanted.ip_mode), ..wanted.clone() }
+    };
+    let stored = service.ingress();
+    (wanted.len() != stored.len() || !wanted.iter().zip(stored).all(is_stored)).then_some(wanted)
 }
 
 /// Adds the finalizer, and a first condition in the same write.
-pub(super) async fn claim(handle: &mut ServiceHandle) -> Result<()> {
-    let standing =
-        Standing { reason: PROVISIONING, message: "The load balancer is being set up".into() };
-    let first = standing.news_for(&handle.service).filter(|_| condition(&handle.service).is_none());
-    let mut patch = json!({"metadata": {"finalizers": [FINALIZER]}});
-    if let Some(first) = &first {
-        patch["status"]["conditions"] = json!([first]);
-    }
-    handle
-        .write(Patch::Strategic(patch))
-        .await
-        .map_err(|error| error.context("adding the finalizer"))?;
+pub(super) async fn add_finalizer(handle: &mut ServiceHandle) -> Result<()> {
+    let first =
+        Readiness { reason: PROVISIONING, message: "The load balancer is being set up".into() };
+    let first = condition(&handle.service).is_none().then_some(&first);
+    let patch = json!({"metadata": {"finalizers": [FINALIZER]}});
+    let written = write(handle, patch, first, None, true).await;
+    written.map_err(|error| error.context("adding the finalizer"))?;
     handle.service.metadata.finalizers.push(FINALIZER.into());
-    handle.service.status.conditions.extend(first);
     Ok(())
 }
 
-/// Writes the condition and, if given, the addresses, as far as they differ.
+/// Writes the condition and, if given, the addresses. `serves` is false during a deletion.
 pub(super) async fn publish(
     handle: &mut ServiceHandle,
-    standing: &Standing,
-    ingress: Option<&[Ingress]>,
+    readiness: &Readiness,
+    ingress: Option<Vec<Ingress>>,
+    serves: bool,
 ) -> Result<()> {
-    let ingress = ingress.and_then(|ingress| changed_ingress(&handle.service, ingress));
-    let condition = standing.news_for(&handle.service);
-    let mut patch = json!({});
+    unless_gone(write(handle, json!({}), Some(readiness), ingress, serves).await)
+        .map_err(|error| error.context("writing the status"))
+}
+
+async fn write(
+    handle: &mut ServiceHandle,
+    mut patch: Value,
+    readiness: Option<&Readiness>,
+    ingress: Option<Vec<Ingress>>,
+    serves: bool,
+) -> Result<()> {
+    let mut service = handle.service.clone();
+    if let Some(mut condition) = readiness.map(|readiness| readiness.to_condition(&service)) {
+        condition.last_transition_time.get_or_insert_with(|| format!("{:.0}", Timestamp::now()));
+        patch["status"]["conditions"] = json!([condition]);
+        service.status.conditions.retain(|other| other.kind != CONDITION);
+        service.status.conditions.push(condition);
+    }
     if let Some(ingress) = &ingress {
         patch["status"]["loadBalancer"]["ingress"] = json!(ingress);
     }
-    if let Some(condition) = &condition {
-        patch["status"]["conditions"] = json!([condition]);
+    // It goes along with another write, so that an upgrade stays silent.
+    if serves {
+        let class = service.spec.load_balancer_class.clone().unwrap_or_default();
+        patch["metadata"]["annotations"][SERVED_CLASS.name()] = json!(class);
+        service.metadata.annotations.insert(SERVED_CLASS.name().into(), class);
     }
-    if ingress.is_some() || condition.is_some() {
-        unless_gone(handle.write(Patch::Strategic(patch)).await)
-            .map_err(|error| error.context("writing the status"))?;
-    }
-    let status = &mut handle.service.status;
+    let stored = handle.write(Patch::Strategic(patch)).await?;
     if let Some(ingress) = ingress {
-        status.load_balancer.ingress = ingress;
+        // The server may have dropped a field, which must not look like another program's write.
+        service.status.load_balancer.ingress = stored.map_or(ingress, |it| it.ingress().to_vec());
     }
-    if let Some(condition) = condition {
-        status.conditions.retain(|other| other.kind != CONDITION);
-        status.conditions.push(condition);
-    }
+    handle.service = service;
     Ok(())
 }
 
-/// Takes back the finalizer, the addresses and the condition in one write.
-pub(super) async fn release(handle: &ServiceHandle) -> Result<()> {
-    let mut patch = json!({
-        "metadata": {"$deleteFromPrimitiveList/finalizers": [FINALIZER]},
-        "status": {"loadBalancer": {"ingress": null}},
-    });
+/// Takes back all that we wrote, in one write. `is_anothers` spares the addresses, which the
+/// Service's new controller may have written by now.
+pub(super) async fn remove_finalizer(handle: &ServiceHandle, is_anothers: bool) -> Result<()> {
+    let mut patch = json!({"metadata": {
+        "$deleteFromPrimitiveList/finalizers": [FINALIZER],
+        "annotations": {SERVED_CLASS.name(): null},
+    }});
+    if is_anothers {
+        // If that controller is another of ours, the finalizer and the condition may be its own now.
+        patch["metadata"]["resourceVersion"] = json!(handle.service.metadata.resource_version);
+    } else {
+        patch["status"]["loadBalancer"]["ingress"] = Value::Null;
+    }
     if condition(&handle.service).is_some() {
         patch["status"]["conditions"] = json!([{"type": CONDITION, "$patch": "delete"}]);
     }
-    unless_gone(handle.write(Patch::Strategic(patch)).await)
+    unless_gone(handle.write(Patch::Strategic(patch)).await.map(drop))
         .map_err(|error| error.context("removing the finalizer"))
 }
 
 fn unless_gone(result: Result<()>) -> Result<()> {
-    result.or_else(|error| if error.status() == Some(404) { Ok(()) } else { Err(error) })
+    result.or_else(|error| if error.is_not_found() { Ok(()) } else { Err(error) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::IpMode;
+    use crate::testing::service;
+
+    #[test]
+    fn a_mode_that_the_server_drops_is_not_written_again() {
+        let differs = |stored: Value| {
+            let service = service(json!({"status": {"loadBalancer": {"ingress": stored}}}));
+            changed_ingress(&service, &[Ingress::ip("192.0.2.1").with_ip_mode(IpMode::Proxy)])
+                .is_some()
+        };
+        assert!(!differs(json!([{"ip": "192.0.2.1"}])));
+        assert!(!differs(json!([{"ip": "192.0.2.1", "ipMode": "Proxy"}])));
+        assert!(differs(json!([{"ip": "192.0.2.1", "ipMode": "VIP"}])));
+        assert!(differs(json!([{"ip": "192.0.2.2"}])) && differs(json!([])));
+    }
 }

@@ -8,7 +8,7 @@ use crate::queue::Limits;
 
 const FLAG: &str = "concurrent-service-syncs";
 const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
-/// A turn holds its load balancer's members several times over, as read, as wanted and as written.
+/// A reconcile holds its load balancer's members several times over, as read, as wanted and as written.
 /// So memory follows the workers times the Nodes, and a larger cluster gets fewer workers.
 const MEMBERS_AT_ONCE: usize = 16_000;
 const FEWEST_WORKERS: usize = 16;

@@ -1,0 +1,104 @@
+//! One round of planning and applying. The controller, the `plan` command and the test harness all
+//! call a provider through it.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use crate::cloud::load_balancers::{AnyChange, AnyLoadBalancers};
+use crate::cloud::plan::Work;
+use crate::{
+    Cloud, Cluster, Error, Flags, NewAddress, Node, Orphan, Outcome, Plan, Request, Result,
+    Service, ServiceHandle, StepAction,
+};
+
+pub(crate) struct Round<'a> {
+    cloud: &'a Cloud,
+    pub load_balancers: &'a dyn AnyLoadBalancers,
+    cluster: &'a Cluster,
+    marks_existing: bool,
+    since: Instant,
+}
+
+impl<'a> Round<'a> {
+    /// What the cloud said at or after `since` is recent enough for it.
+    pub fn new(
+        cloud: &'a Cloud,
+        cluster: &'a Cluster,
+        flags: &Flags,
+        since: Instant,
+    ) -> Result<Self> {
+        let load_balancers = cloud.load_balancers.as_deref();
+        let load_balancers =
+            load_balancers.ok_or_else(|| Error::invalid("the cloud has no load balancers"))?;
+        let marks_existing = flags.boolean("mark-existing");
+        Ok(Self { cloud, load_balancers, cluster, marks_existing, since })
+    }
+
+    /// Plans a load balancer with these members or, with `None`, its deletion.
+    pub async fn plan(
+        &self,
+        service: &Service,
+        members: Option<&[Arc<Node>]>,
+    ) -> Result<Plan<AnyChange>> {
+        let request = Request {
+            service,
+            members: members.unwrap_or_default(),
+            since: self.since,
+            cluster_id: &self.cluster.id()?,
+            marks_existing: self.marks_existing,
+        };
+        let mut plan = match members {
+            Some(_) => self.load_balancers.plan_ensure(&request).await?,
+            None => self.load_balancers.plan_delete(&request).await?,
+        };
+        let moves = plan.new_address().filter(|_| !service.ingress().is_empty());
+        let steps = &mut plan.summary.steps;
+        if moves.is_some() && !steps.iter().any(|step| step.is_disruptive) {
+            let first = steps.iter().position(|step| step.action == StepAction::Create);
+            steps
+                .iter_mut()
+                .skip(first.unwrap_or(0))
+                .take(1)
+                .for_each(|it| it.is_disruptive = true);
+        }
+        let is_gone = members.is_none() && plan.outcome() == Some(&Outcome::Removed);
+        if is_gone || moves == Some(NewAddress::Missing) {
+            self.cloud.before_loss(self.cluster, self.since).await?;
+        } else if !plan.steps().is_empty() {
+            self.cloud.before_write(self.cluster).await?;
+        }
+        Ok(plan)
+    }
+
+    /// Carries out a plan, which for a settled one is to say how things stand.
+    pub async fn apply(
+        &self,
+        handle: &mut ServiceHandle,
+        plan: Plan<AnyChange>,
+    ) -> Result<Outcome> {
+        let outcome = match plan.work {
+            Work::Settled(outcome) => outcome,
+            Work::Change(change) => match self.load_balancers.apply(handle, change).await? {
+                // The rest of the plan must not wait out a refusal's long backoff.
+                unfinished @ (Outcome::Pending { .. } | Outcome::Busy { .. }) => {
+                    return Ok(unfinished);
+                }
+                // Bookkeeping that ends a deletion is as final as a settled plan.
+                Outcome::Removed if plan.summary.steps.is_empty() => {
+                    self.cloud.before_loss(self.cluster, self.since).await?;
+                    Outcome::Removed
+                }
+                outcome => outcome,
+            },
+        };
+        plan.summary.refusal.map_or(Ok(outcome), Err)
+    }
+
+    /// This cluster's orphans, and those whose owner is unknown.
+    pub async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
+        let (id, mut orphans) = (self.cluster.id()?, self.load_balancers.orphans(services).await?);
+        orphans.retain(|orphan| orphan.cluster_id.as_ref().is_none_or(|mark| *mark == id));
+        Ok(orphans)
+    }
+}
