@@ -35,8 +35,10 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// For property tests that try the same cases on every run. `PROPTEST_CASES` asks for more.
+/// For property tests that try the same cases on every run. `PROPTEST_CASES` asks for more, and
+/// `PROPTEST_RNG_SEED` for others.
 pub fn seeded() -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(2026);
-    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+    use proptest::test_runner::{Config, RngSeed, contextualize_config};
+    let rng_seed = RngSeed::Fixed(2026);
+    contextualize_config(Config { rng_seed, failure_persistence: None, ..Config::default() })
 }
