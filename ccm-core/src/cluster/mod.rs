@@ -53,7 +53,7 @@ impl Cluster {
     }
 
     /// The UID of the Service `default/kubernetes`, once the Services have been listed.
-    pub(crate) fn id(&self) -> Result<String> {
+    pub fn id(&self) -> Result<String> {
         let mut id = self.id.locked();
         if let Some(service) = self.services.get(ID_SERVICE) {
             *id = Some(service.metadata.uid.clone());
