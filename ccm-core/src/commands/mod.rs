@@ -59,30 +59,36 @@ fn whole_name(pattern: &str) -> Result<Regex> {
 }
 
 pub(crate) async fn run(command: Command, invocation: Invocation) -> Result<ExitCode> {
+    let (text, exit_code) = execute(command, invocation).await?;
+    Ok(if print(&text) == ExitCode::SUCCESS {
+        ExitCode::from(exit_code)
+    } else {
+        ExitCode::FAILURE
+    })
+}
+
+/// The command's output and exit code.
+pub(crate) async fn execute(command: Command, invocation: Invocation) -> Result<(String, u8)> {
     let Invocation { provider, profile, flags, controllers, .. } = invocation;
     let connector = Connector::new(provider, flags, true).await;
     let survey =
         Survey { setup: &connector.setup, controllers: &controllers, since: Instant::now() };
     let (cloud, flags) = (connector.connect().await, survey.setup.flags());
     Ok(match command {
-        Command::Check => present(flags, &check::run(&survey, &profile, cloud).await),
-        Command::Plan => present(flags, &plan::run(&survey, &cloud?).await?),
+        Command::Check => render(flags, &check::run(&survey, &profile, cloud).await),
+        Command::Plan => render(flags, &plan::run(&survey, &cloud?).await?),
         Command::Instances(pattern) => {
-            present(flags, &instances::run(&survey, &cloud?, pattern).await?)
+            render(flags, &instances::run(&survey, &cloud?, pattern).await?)
         }
     })
 }
 
-fn present(flags: &Flags, report: &impl Report) -> ExitCode {
+fn render(flags: &Flags, report: &impl Report) -> (String, u8) {
     let text = match flags.text("output") {
         "json" => format!("{:#}\n", serde_json::json!(report)),
         _ => report.to_text(),
     };
-    if print(&text) == ExitCode::SUCCESS {
-        ExitCode::from(report.exit_code())
-    } else {
-        ExitCode::FAILURE
-    }
+    (text, report.exit_code())
 }
 
 #[cfg(test)]

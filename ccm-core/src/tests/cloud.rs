@@ -9,6 +9,7 @@ use crate::*;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Balancer {
     pub service: String,
+    pub address: String,
     pub ports: Vec<u16>,
     /// `name=address`
     pub members: Vec<String>,
@@ -26,6 +27,15 @@ pub struct World {
     pub held: HashSet<String>,
     /// Services whose load balancer is still being provisioned.
     pub pending: HashSet<String>,
+    /// Services whose load balancer takes one new member in each write.
+    pub stepwise: HashSet<String>,
+    /// Services whose load balancer accepts its ports and does not keep them.
+    pub forgetful: HashSet<String>,
+    /// For new load balancers, in place of the usual one.
+    pub next_address: Option<&'static str>,
+    /// Whether every call but `connect` fails.
+    pub is_down: bool,
+    pub revoked: HashSet<String>,
     /// Whether two writes for one Service were ever in progress together.
     pub has_overlapped: bool,
     applying: HashSet<String>,
@@ -71,24 +81,49 @@ impl World {
     }
 }
 
+/// The world, and the key that it is reached with.
 #[derive(Clone)]
-pub struct Scripted(pub Arc<Mutex<World>>);
+pub struct Scripted(Arc<Mutex<World>>, String);
 
 impl Scripted {
+    pub fn new(world: &Arc<Mutex<World>>) -> Self {
+        Self(world.clone(), String::new())
+    }
+
+    fn sees_anything(&self) -> bool {
+        self.1 != "empty-account"
+    }
+
     async fn call(&self, name: String) -> Result<()> {
         self.0.locked().calls.push(name.clone());
         while self.0.locked().held.contains(&name) {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
-        self.0.locked().failures.get(&name).cloned().map_or(Ok(()), Err)
+        let world = self.0.locked();
+        if world.revoked.contains(&self.1) {
+            return Err(Error::from_status(401, "the key is not known"));
+        }
+        if world.is_down && name != "connect" {
+            return Err(Error::from_status(503, "the cloud is down"));
+        }
+        world.failures.get(&name).cloned().map_or(Ok(()), Err)
     }
 
-    fn outcome(&self, service: &Service) -> Outcome {
+    fn balancer(&self, service: &Service) -> Option<Balancer> {
+        self.0
+            .locked()
+            .balancers
+            .get(&service.metadata.uid)
+            .filter(|_| self.sees_anything())
+            .cloned()
+    }
+
+    fn outcome(&self, service: &Service, balancer: &Balancer) -> Outcome {
         if self.0.locked().pending.contains(&service.metadata.name) {
             return Outcome::pending(Duration::from_millis(50), "the cloud is building it");
         }
         let is_proxy = service.metadata.annotation("proxy").is_some();
-        let ingress = Ingress::ip("203.0.113.9");
+        let ingress = Ingress::ip(&balancer.address);
         Outcome::Ready(vec![if is_proxy { ingress.with_ip_mode(IpMode::Proxy) } else { ingress }])
     }
 }
@@ -100,18 +135,20 @@ impl Provider for Scripted {
     }
 
     async fn connect(&self, setup: &Setup) -> Result<Cloud> {
-        let parse = |text: &str| match text.split_whitespace().next() {
-            Some(project) if project.starts_with("project-") => Ok(project.to_owned()),
+        let parse = |text: &str| match text.trim().split_once(' ').unwrap_or((text.trim(), "")) {
+            (project, key) if project.starts_with("project-") => {
+                Ok((project.to_owned(), key.to_owned()))
+            }
             _ => Err(Error::invalid("it names no project")),
         };
-        let project = setup.cloud_config(parse)?.unwrap_or_default();
+        let (project, key) = setup.cloud_config(parse)?.unwrap_or_default();
         self.call("connect".into()).await?;
         self.0.locked().handles = Some((setup.cluster().clone(), setup.metrics().clone()));
-        let leader = self.clone();
+        let (leader, client) = (self.clone(), Self(self.0.clone(), key));
         Ok(Cloud::new()
             .with_scope(project)
-            .with_instances(self.clone())
-            .with_load_balancers(self.clone())
+            .with_instances(client.clone())
+            .with_load_balancers(client)
             .with_task(async move { leader.0.locked().calls.push("task".into()) }))
     }
 }
@@ -130,11 +167,12 @@ impl Instances for Scripted {
         // Even a listing says "gone" here, which the framework must not believe.
         let machine =
             world.machines.get(name).filter(|_| is_direct || !world.unlisted.contains(name));
-        Ok(machine.cloned().map_or(Presence::Gone, Presence::from))
+        Ok(machine.filter(|_| self.sees_anything()).cloned().map_or(Presence::Gone, Presence::from))
     }
 
     async fn list(&self) -> Result<Vec<Instance>> {
-        Ok(self.0.locked().machines.values().cloned().collect())
+        self.call("list".into()).await?;
+        Ok(self.0.locked().machines.values().filter(|_| self.sees_anything()).cloned().collect())
     }
 }
 
@@ -153,17 +191,32 @@ impl LoadBalancers for Scripted {
                 node.provider_id().and(node.status.addresses.iter().find_map(NodeAddress::ip))?
             ))
         };
+        let present = self.balancer(request.service);
+        let next_address = self.0.locked().next_address.unwrap_or("203.0.113.9");
         let wanted = Balancer {
+            address: present.as_ref().map_or(next_address, |it| &it.address).to_owned(),
             service: metadata.name.clone(),
             ports: spec.ports.iter().map(|port| port.port).collect(),
             members: request.members.iter().filter_map(member).collect(),
         };
-        let is_settled = self.0.locked().balancers.get(&metadata.uid) == Some(&wanted);
-        let plan = if is_settled {
-            Plan::settled(self.outcome(request.service))
-        } else {
-            Plan::change(Some(wanted), ["write it"])
+        let mut plan = match present {
+            Some(present) if present == wanted => {
+                Plan::settled(self.outcome(request.service, &present))
+            }
+            Some(present) => {
+                let ports = (present.ports != wanted.ports)
+                    .then(|| format!("set the ports to {:?}", wanted.ports));
+                let members = (present.members != wanted.members)
+                    .then(|| format!("replace the members {:?}", present.members));
+                Plan::change(Some(wanted), ports.into_iter().chain(members))
+                    .serving_at(vec![Ingress::ip(&present.address)])
+            }
+            None => Plan::new(Some(wanted), [Step::create("load balancer", "create it")])
+                .with_new_address(NewAddress::Missing),
         };
+        if let Some(why) = metadata.annotation("refuse") {
+            plan = plan.refusing(Error::invalid(why));
+        }
         Ok(plan.with_notices(
             metadata.annotation("notice").map(|text| Notice::warning("Noticed", text)),
         ))
@@ -171,8 +224,10 @@ impl LoadBalancers for Scripted {
 
     async fn plan_delete(&self, request: &Request<'_>) -> Result<Plan<Self::Change>> {
         self.call(format!("plan-delete {}", request.service.metadata.name)).await?;
-        let exists = self.0.locked().balancers.contains_key(&request.service.metadata.uid);
-        Ok(if exists { Plan::change(None, ["delete it"]) } else { Plan::settled(Outcome::Removed) })
+        Ok(match self.balancer(request.service) {
+            Some(_) => Plan::new(None, [Step::delete("load balancer", "delete it")]),
+            None => Plan::settled(Outcome::Removed),
+        })
     }
 
     async fn apply(&self, handle: &mut ServiceHandle, change: Self::Change) -> Result<Outcome> {
@@ -182,12 +237,24 @@ impl LoadBalancers for Scripted {
         let called = self.call(format!("apply {name}")).await;
         self.0.locked().applying.remove(&name);
         called?;
-        let Some(balancer) = change else {
+        let Some(wanted) = change else {
             self.0.locked().balancers.remove(&uid);
             return Ok(Outcome::Removed);
         };
         handle.annotate(&[("scripted/intent", Some("written"))]).await?;
-        self.0.locked().balancers.insert(uid, balancer);
-        Ok(self.outcome(handle.service()))
+        let (mut world, mut stored) = (self.0.locked(), wanted.clone());
+        if world.stepwise.contains(&name) {
+            stored.members.truncate(world.balancers.get(&uid).map_or(0, |it| it.members.len()) + 1);
+        }
+        if world.forgetful.contains(&name) {
+            stored.ports.clear();
+        }
+        world.balancers.insert(uid, stored.clone());
+        if stored != wanted {
+            return Ok(Outcome::pending(Duration::from_millis(20), "the cloud is changing it"));
+        }
+        world.calls.push(format!("finish {name} with {}", stored.members.len()));
+        drop(world);
+        Ok(self.outcome(handle.service(), &stored))
     }
 }

@@ -2,8 +2,11 @@
 //! under the least role that upstream's controllers need.
 
 mod cloud;
+mod damping;
+mod harness;
 mod nodes;
 mod process;
+mod safety;
 mod services;
 
 use std::path::PathBuf;
@@ -11,12 +14,14 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Result, ensure};
 use sandbox::{ControlPlane, Identity, Scratch, objects, until};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::oneshot;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::cloud::{Scripted, World};
+use crate::app::invocation::Invocation;
 use crate::app::signals::Signals;
+use crate::commands::{self, Command};
 use crate::{App, Locked, Provider};
 
 const ROLE: &str = r#"
@@ -38,6 +43,14 @@ metadata: {name: ccm}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: ccm}
 subjects: [{kind: ServiceAccount, name: ccm, namespace: kube-system}]
 "#;
+
+fn ready(service: &Value) -> &Value {
+    objects::condition(service, "LoadBalancerReady")
+}
+
+fn has_finalizer(service: &Value) -> bool {
+    objects::items(&service["metadata"]["finalizers"]).contains(&json!(objects::CLEANUP_FINALIZER))
+}
 
 struct Fixture {
     cluster: ControlPlane,
@@ -72,19 +85,30 @@ impl Fixture {
         self.world().count(call)
     }
 
-    /// Starts a replica on a thread of its own. It holds no Lease unless `flags` ask for that.
-    fn run(&self, flags: &[&str]) -> Result<Replica> {
+    fn invocation(&self, flags: &[&str]) -> Result<Invocation> {
         let mut arguments = vec![
             format!("--kubeconfig={}", self.identity.kubeconfig.display()),
             format!("--cloud-config={}", self.config().display()),
         ];
         let defaults = ["--secure-port=0", "--leader-elect=false", "--node-monitor-period=100ms"];
         arguments.extend(defaults.iter().chain(flags).map(|&flag| flag.to_owned()));
-        let provider = Scripted(self.world.clone());
+        let provider = Scripted::new(&self.world);
         let profile = provider.profile();
         let (flags, _) =
             crate::flags::parser::parse(&crate::flags::sections(&profile, &[])?, &arguments)?;
-        let invocation = App::new(provider).invoke(profile, flags)?;
+        Ok(App::new(provider).invoke(profile, flags)?)
+    }
+
+    /// The JSON output of a command.
+    async fn report(&self, command: &str) -> Result<Value> {
+        let command = Command::parse(&[command.into()])?.unwrap();
+        let (text, _) = commands::execute(command, self.invocation(&["--output=json"])?).await?;
+        Ok(serde_json::from_str(&text)?)
+    }
+
+    /// Starts a replica on a thread of its own. It holds no Lease unless `flags` ask for that.
+    fn run(&self, flags: &[&str]) -> Result<Replica> {
+        let invocation = self.invocation(flags)?;
         let (signals, killed, (end, ended)) =
             (Signals::default(), CancellationToken::new(), oneshot::channel());
         let replica =
@@ -105,6 +129,15 @@ impl Fixture {
         self.world().add_machine(name, address);
         self.cluster.add_node(&objects::node(name)).await?;
         self.cluster.initialized(name).await
+    }
+
+    async fn serve(&self, name: &str, patch: Value) -> Result<Value> {
+        self.cluster.add_service(&objects::merged(objects::service(name), patch)).await?;
+        self.reason_becomes(name, "Ready").await
+    }
+
+    async fn reason_becomes(&self, name: &str, reason: &str) -> Result<Value> {
+        self.cluster.wait_service(name, reason, |service| ready(service)["reason"] == reason).await
     }
 
     async fn until(&self, what: &str, holds: impl Fn(&World) -> bool) -> Result<()> {

@@ -20,7 +20,7 @@ async fn nodes_are_initialised_and_kept_current() -> Result<()> {
     let fixture = Fixture::start().await?;
     let (cluster, replica) = (&fixture.cluster, fixture.run(&["--controllers=cloud-node"])?);
 
-    // F2, F4: a miss and a failure both keep the taint, and say why.
+    // A miss and a failure both keep the taint, and say why.
     let taints = json!([{"key": "mine", "effect": "NoSchedule"}, {"key": UNINITIALIZED, "effect": "NoExecute"}]);
     cluster.add_node(&merged(objects::node("late"), json!({"spec": {"taints": taints}}))).await?;
     cluster.wait_event("late", "shows no machine named late").await?;
@@ -40,7 +40,7 @@ async fn nodes_are_initialised_and_kept_current() -> Result<()> {
         (&json!("scripted://late"), &json!("north"))
     );
     assert!(has_taint(&node, "mine"));
-    // F5
+    // Two addresses of one type both stay.
     assert_eq!(
         (addresses(&node, "InternalIP"), addresses(&node, "Hostname")),
         (vec!["10.0.0.5", "10.1.0.5"], vec!["late"])
@@ -55,7 +55,7 @@ async fn nodes_are_initialised_and_kept_current() -> Result<()> {
         .collect();
     assert_eq!(written, ["nodes/status", "nodes"]);
 
-    // F7, F9: a call that hangs holds up no other Node, and posts of its status add no work.
+    // A call that hangs holds up no other Node, and posts of its status add no work.
     fixture.world().held.insert("lookup slow".into());
     fixture.world().add_machine("slow", "10.0.0.6");
     cluster.add_node(&objects::node("slow")).await?;
@@ -111,7 +111,7 @@ async fn only_a_confirmed_loss_deletes_a_node() -> Result<()> {
     fixture.join("anchor", "10.0.0.1").await?;
     fixture.join("w1", "10.0.0.2").await?;
 
-    // F3, and a Node with no provider ID, which upstream would delete.
+    // Nodes that are not ours, and one with no provider ID, which upstream would delete.
     let with_spec = |spec: Value| json!({"spec": spec});
     cluster
         .add_node(&unready("edge1", with_spec(json!({"providerID": "metal://7", "taints": []}))))
@@ -125,7 +125,7 @@ async fn only_a_confirmed_loss_deletes_a_node() -> Result<()> {
     cluster.add_node(&unready("nameless", with_spec(json!({"taints": []})))).await?;
     cluster.wait_event("nameless", "InstanceNotFound").await?;
 
-    // F6: unlike upstream's, our taint goes when the machine runs again, Ready or not.
+    // Unlike upstream's, our taint goes when the machine runs again, Ready or not.
     fixture.world().machine("w1").is_stopped = true;
     cluster.set_ready("w1", false).await?;
     cluster
@@ -140,7 +140,7 @@ async fn only_a_confirmed_loss_deletes_a_node() -> Result<()> {
         })
         .await?;
 
-    // F1: neither a listing that lacks it nor a failing read is proof.
+    // Neither a listing that lacks it nor a failing read is proof.
     fixture.world().unlisted.insert("w1".into());
     fixture.after_more("read w1").await?;
     fixture.world().fail("read w1", Error::transient("no answer"));

@@ -90,7 +90,6 @@ async fn one_replica_leads_at_a_time() -> Result<()> {
     Ok(())
 }
 
-/// F10
 #[tokio::test]
 async fn a_reload_takes_a_good_file_and_keeps_the_scope() -> Result<()> {
     let fixture = Fixture::start().await?;

@@ -1,32 +1,13 @@
 use anyhow::Result;
-use sandbox::objects::{self, CLEANUP_FINALIZER, ingress, items, merged};
+use sandbox::objects::{self, CLEANUP_FINALIZER, ingress, merged};
 use sandbox::{SERVICES, until};
 use serde_json::{Value, json};
 
-use super::Fixture;
+use super::{Fixture, has_finalizer, ready};
 use crate::Error;
-
-fn ready(service: &Value) -> &Value {
-    objects::condition(service, "LoadBalancerReady")
-}
-
-fn has_finalizer(service: &Value) -> bool {
-    items(&service["metadata"]["finalizers"]).contains(&json!(CLEANUP_FINALIZER))
-}
 
 fn annotation(key: &str, value: Value) -> Value {
     json!({"metadata": {"annotations": {key: value}}})
-}
-
-impl Fixture {
-    async fn serve(&self, name: &str, patch: Value) -> Result<Value> {
-        self.cluster.add_service(&merged(objects::service(name), patch)).await?;
-        self.reason_becomes(name, "Ready").await
-    }
-
-    async fn reason_becomes(&self, name: &str, reason: &str) -> Result<Value> {
-        self.cluster.wait_service(name, reason, |service| ready(service)["reason"] == reason).await
-    }
 }
 
 #[tokio::test]
@@ -73,7 +54,7 @@ async fn a_service_is_served_explained_and_cleaned_up() -> Result<()> {
     // Our own writes, the provider's annotation among them, cause no further plan.
     assert_eq!((fixture.count("plan classy"), fixture.count("apply web")), (1, 1));
 
-    // F19, and a wiped status, which upstream leaves until the next edit.
+    // A change of the mode alone, and a wiped status, which upstream leaves until the next edit.
     cluster.patch_service("web", &annotation("proxy", json!("on"))).await?;
     cluster
         .wait_service("web", "is a proxy", |service| {
@@ -93,7 +74,7 @@ async fn a_service_is_served_explained_and_cleaned_up() -> Result<()> {
         .until("it counts as pending", |world| world.has_metric("ccm_services_pending 1.0"))
         .await?;
 
-    // E4, E5: the annotation is still bad, and the first deletion fails.
+    // The annotation is still bad, and the first deletion fails.
     fixture.world().fail("apply web", Error::transient("busy"));
     cluster.patch_service("web", &json!({"spec": {"type": "ClusterIP"}})).await?;
     assert!(has_finalizer(&fixture.reason_becomes("web", "CloudError").await?));
@@ -140,7 +121,7 @@ async fn members_follow_the_nodes() -> Result<()> {
     fixture.join("w1", "10.0.0.1").await?;
     fixture.until("w1 is a member", |world| world.has_members("web", &["w1=10.0.0.1"])).await?;
 
-    // F12, F13: a failed update is retried, and a Node with no provider ID holds up nobody.
+    // A failed update is retried, and a Node with no provider ID holds up nobody.
     fixture.world().fail("apply web", Error::transient("try later"));
     cluster.add_node(&objects::node("stranger")).await?;
     fixture.join("w2", "10.0.0.2").await?;
@@ -151,7 +132,7 @@ async fn members_follow_the_nodes() -> Result<()> {
         .await?;
     cluster.wait_event("web", "UpdatedLoadBalancer").await?;
 
-    // F14: the second Service shows when the change of readiness has been seen.
+    // The second Service shows when the change of readiness has been seen.
     fixture.serve("picky", annotation("ccm.k8s.rs/node-selector", json!("role=edge"))).await?;
     let plans = fixture.count("plan web");
     cluster.set_ready("w1", false).await?;
@@ -161,7 +142,7 @@ async fn members_follow_the_nodes() -> Result<()> {
         .await?;
     assert_eq!(fixture.count("plan web"), plans);
 
-    // F15, with a changed address and the autoscaler's taint, neither of which upstream reacts to.
+    // An edit during a member update, with a changed address and the autoscaler's taint, neither of which upstream reacts to.
     let applies = fixture.count("apply web");
     fixture.world().held.insert("apply web".into());
     cluster.patch_node("w1", &json!({"spec": {"taints": [{"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}]}})).await?;
@@ -196,12 +177,12 @@ async fn a_restart_catches_up_and_is_otherwise_silent() -> Result<()> {
     cluster.wait_event("k5", "mind this").await?;
     replica.stop().await?;
 
-    // F11
+    // Changes that are made while no controller runs.
     cluster.delete(&format!("{SERVICES}/a")).await?;
     cluster.patch_service("b", &json!({"spec": {"type": "ClusterIP"}})).await?;
     fixture.world().balancers.retain(|_, balancer| balancer.service != "c");
     cluster.delete(&format!("{SERVICES}/c")).await?;
-    // F16: the checks of unchanged Services hang, and a new one is served all the same.
+    // The checks of unchanged Services hang, and a new one is served all the same.
     fixture.world().held.extend(kept.map(|name| format!("plan {name}")));
     let replica = fixture.run(&["--concurrent-service-syncs=4"])?;
     until("the three are cleaned up", || async {
@@ -225,7 +206,7 @@ async fn a_restart_catches_up_and_is_otherwise_silent() -> Result<()> {
     fixture.world().failures.clear();
     assert_eq!((cluster.writes()?.len(), fixture.count("apply")), (0, applies));
 
-    // F18
-    fixture.world().balancers.retain(|_, balancer| balancer.service != "k2");
-    fixture.until("it is rebuilt", |world| world.has_members("k2", &["w1=10.0.0.1"])).await
+    // A load balancer that was changed by hand is put right.
+    fixture.world().balancers.values_mut().for_each(|balancer| balancer.members.clear());
+    fixture.until("it is repaired", |world| world.has_members("k2", &["w1=10.0.0.1"])).await
 }

@@ -81,7 +81,7 @@ async fn count(
         match instances.lookup(node, Freshness::Since(since)).await {
             Ok(Presence::Found(_)) => found += 1,
             Ok(Presence::Unlisted | Presence::Gone) => {
-                drop(missing.insert(node.metadata.uid.clone()))
+                missing.insert(node.metadata.uid.clone());
             }
             Ok(Presence::NotOurs) => {}
             Err(error) => failures.note(error)?,

@@ -37,10 +37,13 @@ pub(super) fn primary(addresses: &[NodeAddress]) -> Option<&NodeAddress> {
     addresses.iter().find(|address| address.kind == AddressKind::InternalIp)
 }
 
-/// Keeps the present first InternalIP of each family the first, for as long as the machine has it.
+/// Keeps the present first InternalIP first, and that of the other family first in its family, for as
+/// long as the machine has them.
 pub(super) fn keep_primary(present: &[NodeAddress], from_cloud: &mut [NodeAddress]) {
-    for family in [true, false] {
-        let is_peer = |address: &NodeAddress| internal_family(address) == Some(family);
+    for families in [&[true][..], &[false], &[true, false]] {
+        let is_peer = |address: &NodeAddress| {
+            internal_family(address).is_some_and(|it| families.contains(&it))
+        };
         let kept = present.iter().find(|address| is_peer(address));
         let kept = from_cloud.iter().position(|address| Some(address) == kept);
         if let Some((first, kept)) = from_cloud.iter().position(is_peer).zip(kept) {

@@ -169,6 +169,30 @@ fn a_beta_label_wins_over_its_twin_but_not_over_a_refresh() {
     assert_eq!([Refresh::Nothing, Refresh::TypeAndTopology].map(zone), ["beta", "cloud"]);
 }
 
+#[test]
+fn the_first_internal_ip_stays_first_unless_the_configuration_chose_another() {
+    for (from_cloud, has_configured_order, expected) in [
+        ("I:10.0.0.9 I:10.0.0.1", false, "I:10.0.0.1 I:10.0.0.9"),
+        ("I:10.0.0.9 I:10.0.0.1", true, "I:10.0.0.9 I:10.0.0.1"),
+        (
+            "E:192.0.2.1 I:10.0.0.8 I:10.0.0.9 I:10.0.0.1",
+            false,
+            "E:192.0.2.1 I:10.0.0.1 I:10.0.0.8 I:10.0.0.9",
+        ),
+        ("I:fd00::1 I:10.0.0.1", false, "I:10.0.0.1 I:fd00::1"),
+        ("I:10.0.0.9", false, "I:10.0.0.9"),
+    ] {
+        let node = with_addresses("I:10.0.0.1", None);
+        let instance = Instance { has_configured_order, ..machine(from_cloud) };
+        let update = maintain(&node, Some(&instance), Refresh::Nothing).unwrap();
+        let moves = expected.starts_with("I:10.0.0.9");
+        assert_eq!(
+            (update.steps(&node)[0].is_disruptive, update.addresses),
+            (moves, Some(parse(expected)))
+        );
+    }
+}
+
 proptest! {
     #![proptest_config(sandbox::seeded())]
 

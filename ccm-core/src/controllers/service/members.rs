@@ -115,7 +115,6 @@ mod tests {
         }
     }
 
-    /// F14
     #[test]
     fn only_exclusion_and_removal_end_a_membership() {
         let labelled = |value: &str| json!({"metadata": {"labels": {"node.kubernetes.io/exclude-from-external-load-balancers": value}}});

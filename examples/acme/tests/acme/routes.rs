@@ -21,7 +21,7 @@ async fn network_becomes(acme: &Acme, node: &str, status: &str, reason: &str) ->
     acme.cluster.wait_node(node, reason, shows).await
 }
 
-/// F20. No timer is due within this test, so every pass follows from a watch or a retry.
+/// No timer is due within this test, so every pass follows from a watch or a retry.
 #[tokio::test]
 async fn routes_follow_the_nodes_and_foreign_ones_stay() -> Result<()> {
     let acme = Acme::start().await?;

@@ -85,7 +85,7 @@ async fn kubeconfig_with(stage: &Stage, name: &str, resources: &[&str]) -> Resul
 }
 
 /// `plan` writes nothing and names what is to change; the controller then changes just that, after
-/// which `plan` finds nothing. The changes are made while no controller runs (F11).
+/// which `plan` finds nothing. The changes are made while no controller runs.
 pub async fn plan(stage: &Stage) -> Result<()> {
     let cluster = &stage.cluster;
     let machine = stage.join("planned-1").await?;

@@ -10,7 +10,7 @@ use crate::objects::{
 use crate::{Controller, Invocation, Stage, programs, until, yaml_documents};
 
 /// Under the Go manifest's RBAC and flags: Nodes are initialised, stopped and deleted, and a load
-/// balancer is made, follows the Nodes and its Service, and is removed (F6, E1, E2, E4 to E6, E13).
+/// balancer is made, follows the Nodes and its Service, and is removed.
 pub async fn life_cycle(stage: &Stage) -> Result<()> {
     live_through(stage, &[]).await
 }

@@ -45,15 +45,18 @@ async fn populate(stage: &Stage, nodes: &[&str], services: &[&str]) -> Result<()
     stage.converged().await
 }
 
-/// Waits until a Service's condition says that its present spec is served.
+/// Waits until a Service's condition says that it is ready, at the addresses that it has now.
 async fn ready(stage: &Stage, service: &str) -> Result<Value> {
-    let is_ready = |service: &Value| {
-        let condition = objects::condition(service, "LoadBalancerReady");
-        let [seen, present] =
-            [&condition["observedGeneration"], &service["metadata"]["generation"]];
-        condition["status"] == "True" && seen.as_u64().unwrap_or(0) == present.as_u64().unwrap_or(0)
-    };
     stage.cluster.wait_service(service, "is LoadBalancerReady", is_ready).await
+}
+
+fn is_ready(service: &Value) -> bool {
+    let (condition, ingress) =
+        (objects::condition(service, "LoadBalancerReady"), objects::ingress(service));
+    let named: Vec<_> = objects::text(&condition["message"]).split([' ', ',']).collect();
+    condition["status"] == "True"
+        && !ingress.is_empty()
+        && ingress.iter().all(|it| named.contains(it))
 }
 
 /// Has the controller remove every load balancer, and checks that it leaked and disclosed nothing.
@@ -78,4 +81,21 @@ async fn remove_nodes(stage: &Stage) -> Result<()> {
         stage.cloud.remove_machine(name(&node)).await?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_condition_about_another_address_is_not_readiness() {
+        let condition = json!({"type": "LoadBalancerReady", "status": "True", "message": "It is at 192.0.2.10"});
+        let at = |ingress| {
+            is_ready(
+                &json!({"status": {"conditions": [condition], "loadBalancer": {"ingress": ingress}}}),
+            )
+        };
+        assert!(at(json!([{"ip": "192.0.2.10"}])));
+        assert!(!at(json!([{"ip": "192.0.2.1"}])) && !at(json!([])));
+    }
 }

@@ -12,8 +12,8 @@ const BETA_ZONE: &str = "failure-domain.beta.kubernetes.io/zone";
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 
 /// Beside another controller, only Services of our class are served. A selector chooses members,
-/// an unmanaged Node is left alone (F3), labels are refreshed, and a stopped machine's Node is
-/// marked out of service (F6).
+/// an unmanaged Node is left alone, labels are refreshed, and a stopped machine's Node is
+/// marked out of service.
 pub async fn options(stage: &Stage) -> Result<()> {
     let cluster = &stage.cluster;
     let guest = stage.cloud.add_machine("option-guest").await?;

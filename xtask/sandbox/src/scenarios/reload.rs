@@ -6,7 +6,7 @@ use super::{populate, tear_down};
 use crate::{Access, Controller, Stage};
 
 /// A broken file and a change of scope are refused while the last good config stays in use, and new
-/// credentials are taken up with no restart (F10). With no credentials, only the broken file applies.
+/// credentials are taken up with no restart. With no credentials, only the broken file applies.
 pub async fn credential_reload(stage: &Stage) -> Result<()> {
     let controller = stage.run(&["--node-monitor-period=1s"])?;
     populate(stage, &["reload-1"], &["reload-a"]).await?;

@@ -1,0 +1,42 @@
+//! The harness and the controller run a provider through the same code.
+
+use anyhow::Result;
+use sandbox::objects::{self, merged};
+use serde_json::json;
+
+use super::Fixture;
+use super::cloud::Scripted;
+use crate::testing::{Harness, node, service};
+use crate::{Error, Outcome};
+
+#[tokio::test]
+async fn both_finish_pending_work_before_they_report_a_refusal() -> Result<()> {
+    let fixture = Fixture::start().await?;
+    let _replica = fixture.run(&[])?;
+    let nodes =
+        [fixture.join("w1", "10.0.0.1").await?, fixture.join("w2", "10.0.0.2").await?].map(node);
+    let refused = |name: &str| {
+        fixture.world().stepwise.insert(name.into());
+        merged(
+            objects::service(name),
+            json!({"metadata": {"annotations": {"refuse": "a bad setting"}}}),
+        )
+    };
+
+    fixture.cluster.add_service(&refused("live")).await?;
+    fixture.reason_becomes("live", "InvalidConfiguration").await?;
+    assert!(fixture.world().has_members("live", &["w1=10.0.0.1", "w2=10.0.0.2"]));
+
+    let harness = Harness::connect(&Scripted::new(&fixture.world), &[""; 0], &[]).await?;
+    let mut service = service(refused("tested"));
+    assert!(matches!(
+        harness.ensure_once(&mut service, &nodes).await.outcome,
+        Ok(Outcome::Pending { .. })
+    ));
+    assert_eq!(
+        harness.ensure(&mut service, &nodes).await.outcome,
+        Err(Error::invalid("a bad setting"))
+    );
+    assert!(fixture.world().has_members("tested", &["w1=10.0.0.1", "w2=10.0.0.2"]));
+    Ok(())
+}
