@@ -4,25 +4,28 @@ use std::collections::BTreeMap;
 
 use ccm_core::config::parse_duration;
 use ccm_core::config::yaml::{self, UnknownKeys};
-use ccm_core::{Error, Problems, Result};
+use ccm_core::{Error, Problems, Result, is_label_value};
 use reqwest::Url;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 const IAAS_API: &str = "https://iaas.api.stackit.cloud";
 const LOAD_BALANCER_API: &str = "https://load-balancer.api.stackit.cloud";
-const MAX_LABELS: usize = 64;
+pub(crate) const MAX_LABELS: usize = 64;
 /// Labels that start so belong to STACKIT.
 pub(crate) const RESERVED_LABEL_PREFIX: &str = "stackit-";
+/// Labels that start so are the controller's own.
+const OWN_LABEL_PREFIX: &str = "ccm.k8s.rs_";
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Config {
     pub project_id: String,
     pub region: String,
-    pub network_id: String,
-    pub extra_labels: BTreeMap<String, String>,
     pub iaas_api: Url,
-    pub load_balancer_api: Url,
+    // Only load balancers need these three, so a bad one must not stop the process.
+    pub network_id: Result<String>,
+    pub extra_labels: Result<BTreeMap<String, String>>,
+    pub load_balancer_api: Result<Url>,
     /// The name or ID of the network whose addresses come first on a Node.
     pub default_network: Option<String>,
     pub unknown_keys: Vec<String>,
@@ -79,13 +82,13 @@ impl Config {
         };
         let project_id = required("global.projectId", &[&global.project_id, &file.project_id]);
         let region = required("global.region", &[&global.region, &file.region]);
-        let network_id =
-            required("loadBalancer.networkId", &[&balancer.network_id, &file.network_id]);
+        let network_id = first(&[&balancer.network_id, &file.network_id])
+            .ok_or_else(|| Error::invalid("loadBalancer.networkId must be set"));
 
         let labels = balancer.extra_labels.iter().chain(&file.extra_labels).take(1).flatten();
         let extra_labels =
             labels.map(|(key, value)| (key.clone(), value.clone().unwrap_or_default())).collect();
-        problems.keep(check_labels(&extra_labels).map_err(|it| it.context("extraLabels")));
+        let extra_labels = check_labels(extra_labels).map_err(|it| it.context("extraLabels"));
         if let Some(timeout) = first(&[&file.metadata.request_timeout]) {
             problems
                 .keep(parse_duration(&timeout).map_err(|it| it.context("metadata.requestTimeout")));
@@ -105,11 +108,12 @@ impl Config {
             ("instances.", &file.instances.unknown),
             ("loadBalancerApi.", &file.load_balancer_api.unknown),
         ];
+        let in_file = |error: Error| error.context("the cloud-config");
         Ok(Self {
             project_id,
             region,
-            network_id,
-            extra_labels,
+            network_id: network_id.map_err(in_file),
+            extra_labels: extra_labels.map_err(in_file),
             iaas_api: parse_url(
                 "global.apiEndpoints.iaasApi",
                 iaas_api.as_deref().unwrap_or(IAAS_API),
@@ -117,10 +121,18 @@ impl Config {
             load_balancer_api: parse_url(
                 "global.apiEndpoints.loadBalancerApi",
                 load_balancer_api.as_deref().unwrap_or(LOAD_BALANCER_API),
-            )?,
+            )
+            .map_err(in_file),
             default_network: first(&[&file.instance.default_network]),
             unknown_keys: sections.iter().flat_map(|(path, keys)| keys.with_prefix(path)).collect(),
         })
+    }
+
+    /// Fails with the first bad setting of the load balancers.
+    pub fn check_load_balancer_settings(&self) -> Result<()> {
+        self.network_id.clone()?;
+        self.extra_labels.clone()?;
+        self.load_balancer_api.clone().map(drop)
     }
 }
 
@@ -143,28 +155,23 @@ pub(crate) fn parse_url(setting: &str, text: &str) -> Result<Url> {
     })
 }
 
-fn check_labels(labels: &BTreeMap<String, String>) -> Result<()> {
-    let is_inner = |c: char| "._-".contains(c);
-    let is_valid = |text: &str| {
-        text.len() <= 63
-            && text.trim_matches(is_inner) == text
-            && text.chars().all(|c| c.is_ascii_alphanumeric() || is_inner(c))
-    };
+fn check_labels(labels: BTreeMap<String, String>) -> Result<BTreeMap<String, String>> {
     let mut problems = Problems::default();
     if labels.len() > MAX_LABELS {
         return Err(Error::invalid(format!("more than the limit of {MAX_LABELS} labels")));
     }
-    for (key, value) in labels {
-        if key.starts_with(RESERVED_LABEL_PREFIX) {
-            problems.add(format!("{key:?} has the reserved prefix {RESERVED_LABEL_PREFIX}"));
-        } else if key.is_empty() || !is_valid(key) || !is_valid(value) {
+    for (key, value) in &labels {
+        let mut reserved = [RESERVED_LABEL_PREFIX, OWN_LABEL_PREFIX].into_iter();
+        if let Some(prefix) = reserved.find(|prefix| key.starts_with(prefix)) {
+            problems.add(format!("{key:?} has the reserved prefix {prefix}"));
+        } else if key.is_empty() || !is_label_value(key) || !is_label_value(value) {
             problems.add(format!(
                 "the key and value of {key:?} must each be up to 63 letters and digits, with only \
                  '.', '_' or '-' between them"
             ));
         }
     }
-    problems.finish()
+    problems.finish().map(|()| labels)
 }
 
 #[cfg(test)]
@@ -184,16 +191,19 @@ loadBalancer:
 ";
 
     fn refusal(text: &str) -> String {
-        Config::parse(text).unwrap_err().to_string()
+        Config::parse(text)
+            .and_then(|it| it.check_load_balancer_settings())
+            .unwrap_err()
+            .to_string()
     }
 
     #[test]
     fn every_layout_and_spelling_gives_the_same_config() {
         let expected = Config::parse(CURRENT).unwrap();
         let labels = [("empty", ""), ("team", "1")].map(|(key, value)| (key.into(), value.into()));
-        assert_eq!(expected.extra_labels, labels.into());
+        assert_eq!(expected.extra_labels, Ok(labels.into()));
         assert_eq!((&*expected.project_id, &*expected.region), ("p", "eu01"));
-        assert_eq!(expected.load_balancer_api.as_str(), "http://127.0.0.1:1/");
+        assert_eq!(expected.load_balancer_api, parse_url("", "http://127.0.0.1:1/"));
         assert_eq!(expected.iaas_api.host_str(), Some("iaas.api.stackit.cloud"));
 
         let labels = "extraLabels: {team: '1', empty: \"\"}";
@@ -229,12 +239,8 @@ loadBalancer:
     }
 
     #[test]
-    fn an_empty_file_lacks_all_three_required_keys() {
-        assert_eq!(
-            refusal(""),
-            "global.projectId must be set; global.region must be set; \
-             loadBalancer.networkId must be set"
-        );
+    fn an_empty_file_lacks_both_required_keys() {
+        assert_eq!(refusal(""), "global.projectId must be set; global.region must be set");
     }
 
     #[test]
@@ -243,6 +249,7 @@ loadBalancer:
             ("team: 1", "example.com/team: a", "\"example.com/team\" must each be up to 63"),
             ("team: 1", "team: a b", "\"team\" must each be up to 63"),
             ("team: 1", "stackit-team: a", "reserved prefix"),
+            ("team: 1", "ccm.k8s.rs_cluster-id: a", "reserved prefix"),
             ("http://", "", "loadBalancerApi is not usable"),
             ("http://", "http://me:hunter2@", "loadBalancerApi is not usable"),
             ("empty:", "empty:\nmetadata: {requestTimeout: 5}", "metadata.requestTimeout"),

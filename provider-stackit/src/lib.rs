@@ -40,16 +40,22 @@ impl Provider for Stackit {
         for key in &config.unknown_keys {
             tracing::warn!("the cloud-config's key {key} is unknown, and has no effect");
         }
-        let remote_write = RemoteWrite::from_environment(setup, &config.project_id)?;
+        let remote_write = RemoteWrite::from_environment(setup, &config.project_id);
         let Apis { iaas, nlb, authenticator } = Apis::connect(setup, &config)?;
         let servers = Servers::new(iaas, config.clone());
-        let (reachable, quota) = (nlb.clone(), nlb.clone());
+        let balancers = Balancers::new(nlb.clone(), servers.clone(), config.clone(), remote_write);
+        let settings = balancers.check_settings().map(|()| "they are valid".to_owned());
+        if let Err(error) = &settings {
+            tracing::error!("load balancers cannot be created or edited: {error}");
+        }
+        let quota = nlb.clone();
         Ok(Cloud::new()
             .with_scope(format!("project {} in {}", config.project_id, config.region))
             .with_check("authentication", move || authenticator.clone().check())
-            .with_check("load balancer API", move || reachable.clone().check())
+            .with_check("load balancer settings", move || std::future::ready(settings.clone()))
+            .with_check("load balancer API", move || nlb.clone().check())
             .with_optional_check("load balancer quota", move || quota.clone().check_quota())
-            .with_instances(servers.clone())
-            .with_load_balancers(Balancers::new(nlb, servers, config, remote_write)))
+            .with_instances(servers)
+            .with_load_balancers(balancers))
     }
 }

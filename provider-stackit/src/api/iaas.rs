@@ -1,20 +1,23 @@
 //! The calls of the IaaS API.
 
-use ccm_core::{Result, path_segment};
+use ccm_core::{Answer, Result, path_segment};
 use reqwest::Method;
 use serde::Deserialize;
 
+use super::client::{Client, Operation};
+use super::limits::Limits;
+use super::transport::explanation;
 use super::wire::Server;
-use super::{Body, Client, Operation};
 
 const GET: Operation = Operation::new("GetServer", Method::GET, "iaas.server.get");
-const LIST: Operation = Operation::new("ListServers", Method::GET, "iaas.server.list");
+const LIST: Operation = Operation::list("ListServers", "iaas.server.list", Limits::SERVERS);
 
 pub(crate) struct Iaas(pub(super) Client);
 
 impl Iaas {
     pub async fn server(&self, id: &str) -> Result<Option<Server>> {
-        self.0.find(&GET, &format!("servers/{}?details=true", path_segment(id))).await
+        let path = format!("servers/{}?details=true", path_segment(id));
+        self.0.find(&GET, &path, is_about_the_server).await
     }
 
     pub async fn servers(&self) -> Result<Vec<Server>> {
@@ -22,7 +25,15 @@ impl Iaas {
         struct Listing {
             items: Vec<Server>,
         }
-        let listing: Listing = self.0.call(&LIST, "servers?details=true", Body::default()).await?;
+        let listing: Listing = self.0.read(&LIST, "servers?details=true").await?;
         Ok(listing.items)
+    }
+}
+
+/// An unknown project gets a 404 too.
+fn is_about_the_server(response: &Answer) -> bool {
+    match explanation(response) {
+        Some(text) => !text.to_lowercase().starts_with("project"),
+        None => response.body.is_empty(),
     }
 }

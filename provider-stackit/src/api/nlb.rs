@@ -1,26 +1,29 @@
 //! The calls of the network load balancer API.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use ccm_core::{Error, Http, Result, null_as_default, path_segment};
+use ccm_core::{Answer, Error, ErrorKind, Result, null_as_default, paginate, path_segment};
 use reqwest::Method;
-use serde::de::IgnoredAny;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
-use super::wire::{Credential, LoadBalancer};
-use super::{Body, Client, Operation};
+use super::client::{Client, Operation, encode};
+use super::limits::Limits;
+use super::transport::{explanation, refusal};
+use super::wire::{Credential, LoadBalancer, Pool, Summary};
 
 const GET: Operation = Operation::new("GetLoadBalancer", Method::GET, "nlb.loadbalancer.get");
-const LIST: Operation = Operation::new("ListLoadBalancers", Method::GET, "nlb.loadbalancer.list");
+const LIST: Operation = Operation::list("ListLoadBalancers", "nlb.loadbalancer.list", Limits::PAGE);
 const CREATE: Operation =
     Operation::new("CreateLoadBalancer", Method::POST, "nlb.loadbalancer.create");
 const UPDATE: Operation =
     Operation::new("UpdateLoadBalancer", Method::PUT, "nlb.loadbalancer.update");
+const UPDATE_POOL: Operation =
+    Operation::new("UpdateTargetPool", Method::PUT, "nlb.targetpool.replace");
 const DELETE: Operation =
     Operation::new("DeleteLoadBalancer", Method::DELETE, "nlb.loadbalancer.delete");
 const LIST_CREDENTIALS: Operation =
-    Operation::new("ListCredentials", Method::GET, "nlb.credentials.list");
+    Operation::list("ListCredentials", "nlb.credentials.list", Limits::PAGE);
 const CREATE_CREDENTIAL: Operation =
     Operation::new("CreateCredentials", Method::POST, "nlb.credentials.create");
 const UPDATE_CREDENTIAL: Operation =
@@ -29,7 +32,10 @@ const DELETE_CREDENTIAL: Operation =
     Operation::new("DeleteCredentials", Method::DELETE, "nlb.credentials.delete");
 const QUOTA: Operation = Operation::new("GetQuota", Method::GET, "nlb.quota.get");
 
-pub(super) const QUOTA_REMEDY: &str =
+/// The name of no load balancer.
+const UNUSED_NAME: &str = "ccm-check";
+const LONGEST_PAGE_ID: usize = 4096;
+const QUOTA_REMEDY: &str =
     "delete what the project no longer uses, or ask STACKIT for a higher quota";
 
 /// The body of a credential's create or update.
@@ -41,84 +47,89 @@ pub(crate) struct Login<'a> {
     pub password: &'a str,
 }
 
-impl Login<'_> {
-    fn body(&self) -> Result<Body<'_>> {
-        Ok(Body { secret: self.password, ..Body::of(self)? })
-    }
-}
-
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Page {
     #[serde(deserialize_with = "null_as_default")]
-    load_balancers: Vec<Named>,
+    load_balancers: Vec<Summary>,
     #[serde(deserialize_with = "null_as_default")]
     next_page_id: String,
 }
 
-#[derive(Deserialize)]
-struct Named {
-    name: String,
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Quota {
+    used_load_balancers: Option<i64>,
+    max_load_balancers: Option<i64>,
+    used_credentials: Option<i64>,
+    max_credentials: Option<i64>,
 }
 
-pub(crate) struct Nlb {
-    client: Client,
-    /// Whether the configured URL has shown itself to be the API.
-    is_confirmed: AtomicBool,
+impl Quota {
+    fn load_balancers(&self) -> Result<String> {
+        usage(self.used_load_balancers, self.max_load_balancers, "load balancers")
+    }
+
+    fn credentials(&self) -> Result<String> {
+        usage(self.used_credentials, self.max_credentials, "credentials")
+    }
 }
+
+/// Fails if no more would fit. No limit is written as -1.
+fn usage(used: Option<i64>, most: Option<i64>, what: &str) -> Result<String> {
+    match (used.unwrap_or(0), most.unwrap_or(-1)) {
+        (used, ..0) => Ok(format!("{used} {what}")),
+        (used, most) if used < most => Ok(format!("{used} of {most} {what}")),
+        (_, most) => {
+            Err(Error::invalid(format!("all {most} {what} are in use")).remedy(QUOTA_REMEDY))
+        }
+    }
+}
+
+pub(crate) struct Nlb(pub(super) Client);
 
 impl Nlb {
-    pub(super) fn new(client: Client) -> Self {
-        Self { client, is_confirmed: AtomicBool::new(false) }
-    }
-
     pub async fn load_balancer(&self, name: &str) -> Result<Option<LoadBalancer>> {
-        let found = self.client.find(&GET, &balancer_path(name)).await?;
-        self.is_confirmed.fetch_or(found.is_some(), Ordering::Relaxed);
-        Ok(found)
+        self.0.find(&GET, &balancer_path(name), is_no_web_page).await
     }
 
-    /// Fails unless the URL leads to the API, without which a 404 proves nothing.
-    pub async fn confirm_endpoint(&self) -> Result<()> {
-        if !self.is_confirmed.load(Ordering::Relaxed) {
-            match self
-                .client
-                .call::<Page>(&LIST, "load-balancers?pageSize=1", Body::default())
-                .await
-            {
-                // The Go controller needs no right to list. A refusal shows that the path exists.
-                Err(error) if error.status() != Some(403) => return Err(error),
-                _ => self.is_confirmed.store(true, Ordering::Relaxed),
-            }
-        }
-        Ok(())
-    }
-
-    pub async fn load_balancer_names(&self) -> Result<Vec<String>> {
-        let (mut names, mut next) = (Vec::new(), String::new());
-        for _ in 0..Http::MAX_PAGES {
-            let path = format!("load-balancers?pageSize=100{next}");
-            let page: Page = self.client.call(&LIST, &path, Body::default()).await?;
-            names.extend(page.load_balancers.into_iter().map(|balancer| balancer.name));
-            if page.next_page_id.is_empty() {
-                return Ok(names);
-            }
-            next = format!("&pageId={}", path_segment(&page.next_page_id));
-        }
-        Err(Error::transient(format!("more than the limit of {} pages", Http::MAX_PAGES))
-            .context(LIST.name))
+    pub async fn load_balancers(&self) -> Result<Vec<Summary>> {
+        let fetch = |query: String| async move {
+            let page: Page =
+                self.0.read(&LIST, &format!("load-balancers?pageSize=100{query}")).await?;
+            let next = match page.next_page_id.len() {
+                0 => None,
+                1..=LONGEST_PAGE_ID => {
+                    Some(format!("&pageId={}", path_segment(&page.next_page_id)))
+                }
+                _ => {
+                    return Err(Error::transient(format!(
+                        "nextPageId is over the limit of {LONGEST_PAGE_ID} bytes"
+                    )));
+                }
+            };
+            Ok((page.load_balancers, next))
+        };
+        paginate(String::new(), fetch)
+            .await
+            .map_err(|error| error.context("listing load balancers"))
     }
 
     pub async fn create(&self, body: &LoadBalancer) -> Result<LoadBalancer> {
-        self.client.call(&CREATE, "load-balancers", Body::of(body)?).await
+        self.post(&CREATE, "load-balancers", body, Quota::load_balancers).await
     }
 
     pub async fn update(&self, body: &LoadBalancer) -> Result<LoadBalancer> {
-        self.client.call(&UPDATE, &balancer_path(&body.name), Body::of(body)?).await
+        self.0.write(&UPDATE, &balancer_path(&body.name), body).await
+    }
+
+    pub async fn update_pool(&self, balancer: &str, pool: &Pool) -> Result<()> {
+        let path = format!("{}/target-pools/{}", balancer_path(balancer), path_segment(&pool.name));
+        self.0.write::<IgnoredAny>(&UPDATE_POOL, &path, pool).await.map(drop)
     }
 
     pub async fn delete(&self, name: &str) -> Result<()> {
-        self.client.find::<IgnoredAny>(&DELETE, &balancer_path(name)).await.map(drop)
+        self.0.find::<IgnoredAny>(&DELETE, &balancer_path(name), is_no_web_page).await.map(drop)
     }
 
     pub async fn credentials(&self) -> Result<Vec<Credential>> {
@@ -127,9 +138,7 @@ impl Nlb {
             #[serde(default, deserialize_with = "null_as_default")]
             credentials: Vec<Credential>,
         }
-        let listing: Listing =
-            self.client.call(&LIST_CREDENTIALS, "credentials", Body::default()).await?;
-        Ok(listing.credentials)
+        Ok(self.0.read::<Listing>(&LIST_CREDENTIALS, "credentials").await?.credentials)
     }
 
     /// Returns the new credential's reference.
@@ -139,44 +148,74 @@ impl Nlb {
             credential: Credential,
         }
         let created: Created =
-            self.client.call(&CREATE_CREDENTIAL, "credentials", login.body()?).await?;
+            self.post(&CREATE_CREDENTIAL, "credentials", login, Quota::credentials).await?;
         Ok(created.credential.credentials_ref)
     }
 
     pub async fn update_credential(&self, reference: &str, login: &Login<'_>) -> Result<()> {
         let path = credential_path(reference);
-        self.client.call::<IgnoredAny>(&UPDATE_CREDENTIAL, &path, login.body()?).await.map(drop)
+        self.0.write::<IgnoredAny>(&UPDATE_CREDENTIAL, &path, login).await.map(drop)
     }
 
     pub async fn delete_credential(&self, reference: &str) -> Result<()> {
         let path = credential_path(reference);
-        self.client.find::<IgnoredAny>(&DELETE_CREDENTIAL, &path).await.map(drop)
+        self.0.find::<IgnoredAny>(&DELETE_CREDENTIAL, &path, is_no_web_page).await.map(drop)
     }
 
-    /// For the `check` command: makes the read that every sync starts with.
+    /// Fails unless the URL leads to the API, and the API lets us in.
+    pub async fn probe(&self) -> Result<()> {
+        match self.0.read::<Page>(&LIST, "load-balancers?pageSize=1").await {
+            // The Go controller needs no right to list. A refusal shows that the path exists.
+            Err(error) if error.status() == Some(403) => {
+                self.load_balancer(UNUSED_NAME).await.map(drop)
+            }
+            page => page.map(drop),
+        }
+    }
+
+    /// For the `check` command: also makes the read that every sync starts with.
     pub async fn check(self: Arc<Self>) -> Result<String> {
-        self.load_balancer("ccm-check").await?;
-        self.confirm_endpoint().await?;
-        Ok("it answers for this project".to_owned())
+        self.load_balancer(UNUSED_NAME).await?;
+        self.probe().await?;
+        Ok("it responds for this project".to_owned())
     }
 
     /// For the `check` command: fails if no further load balancer or credential would fit.
     pub async fn check_quota(self: Arc<Self>) -> Result<String> {
-        let quota: serde_json::Value = self.client.call(&QUOTA, "quota", Body::default()).await?;
-        let describe =
-            |field: &str, what: &str| {
-                let used = quota[format!("used{field}")].as_u64().unwrap_or(0);
-                // No limit is written as -1.
-                match quota[format!("max{field}")].as_u64() {
-                    None => Ok(format!("{used} {what}")),
-                    Some(most) if used < most => Ok(format!("{used} of {most} {what}")),
-                    Some(most) => Err(Error::invalid(format!("all {most} {what} are in use"))
-                        .remedy(QUOTA_REMEDY)),
-                }
-            };
-        let balancers = describe("LoadBalancers", "load balancers")?;
-        Ok(format!("{balancers} and {} in use", describe("Credentials", "credentials")?))
+        let quota: Quota = self.0.read(&QUOTA, "quota").await?;
+        Ok(format!("{} and {} in use", quota.load_balancers()?, quota.credentials()?))
     }
+
+    /// A create. Its 429 is a rate limit, unless the message or the quota says that nothing fits.
+    async fn post<T: DeserializeOwned>(
+        &self,
+        operation: &Operation,
+        path: &str,
+        body: &impl Serialize,
+        usage: fn(&Quota) -> Result<String>,
+    ) -> Result<T> {
+        let response = self.0.send(operation, path, Some(encode(body)?)).await?;
+        let http = &response.http;
+        let is_full = http.status == 429
+            && http.header("retry-after").is_none()
+            && (explanation(http).is_some_and(|text| names_the_quota(&text))
+                || self.0.read(&QUOTA, "quota").await.is_ok_and(|quota| usage(&quota).is_err()));
+        if is_full {
+            let error = refusal(http).context(operation.name);
+            return Err(error.with_kind(ErrorKind::Invalid).remedy(QUOTA_REMEDY));
+        }
+        self.0.decode(&response)
+    }
+}
+
+fn names_the_quota(message: &str) -> bool {
+    let words = ["quota", "number of load balanc", "number of credentials"];
+    words.iter().any(|words| message.to_lowercase().contains(words))
+}
+
+/// The body of this API's 404 is not documented, so only what is plainly a proxy's is ruled out.
+fn is_no_web_page(response: &Answer) -> bool {
+    !response.body.trim_ascii_start().starts_with(b"<")
 }
 
 fn balancer_path(name: &str) -> String {

@@ -2,11 +2,13 @@
 
 use std::time::Instant;
 
-use ccm_core::{Answer, Call, Error, Http, Metric, Metrics, Result, Setup};
+use ccm_core::{Answer, Call, Error, Http, Metric, Metrics, Result, Setup, excerpt};
 use reqwest::header::USER_AGENT;
 use reqwest::{Method, RequestBuilder, Url};
 use serde_json::Value;
 
+/// A longer error is not decoded. There is room for one that quotes a large request.
+const LONGEST_ERROR: usize = 256 << 10;
 const LABELS: &[&str] = &["component", "host", "method", "operation", "status_code"];
 const REQUESTS: Metric =
     Metric::counter("stackit_api_http_requests_total", LABELS, "Requests to STACKIT's APIs");
@@ -49,9 +51,9 @@ impl Transport {
         let request = self.http.request(method.clone(), url.clone());
         let agent = concat!("ccm-stackit/", env!("CARGO_PKG_VERSION"));
         let start = Instant::now();
-        let answer = prepare(request.header(USER_AGENT, agent)).send().await;
+        let response = prepare(request.header(USER_AGENT, agent)).send().await;
 
-        let status = answer.as_ref().map_or_else(Error::status, |answer| Some(answer.status));
+        let status = response.as_ref().map_or_else(Error::status, |response| Some(response.status));
         let code = status.map_or("network_error".to_owned(), |status| status.to_string());
         let host = url.authority();
         let labels = ["cloud-controller-manager", host, method.as_str(), operation, &code];
@@ -60,32 +62,26 @@ impl Transport {
         if status.is_none_or(|status| status >= 400) {
             self.metrics.increment(&ERRORS, &labels);
         }
-        answer.map_err(|error| match status {
+        response.map_err(|error| match status {
             None => error.remedy(format!("check the way to {host}")),
             Some(_) => error,
         })
     }
 }
 
-/// What an error answer says, if it comes from one of STACKIT's APIs and not from a proxy.
-pub(crate) fn explanation(answer: &Answer) -> Option<String> {
-    let body: Value = answer.json().ok()?;
+/// What an error response says, if it comes from one of STACKIT's APIs and not from a proxy.
+pub(crate) fn explanation(response: &Answer) -> Option<String> {
+    let body: Value = Some(response).filter(|it| it.body.len() <= LONGEST_ERROR)?.json().ok()?;
     let keys = ["message", "msg", "error_description", "error"];
-    keys.iter().find_map(|key| body[key].as_str()).map(str::to_owned)
+    keys.iter().find_map(|key| body[key].as_str()).map(excerpt)
 }
 
-/// The error for an answer that is no success. An API may quote what it was sent, so `secret`,
-/// unless empty, is taken out.
-pub(crate) fn refusal(answer: &Answer, secret: &str) -> Error {
-    let mut text = explanation(answer).unwrap_or("no explanation from STACKIT".to_owned());
-    if !secret.is_empty() {
-        text = text.replace(secret, "[hidden]");
-    }
-    let mut text: String = text.chars().filter(|c| !c.is_control()).take(400).collect();
+/// The error for a response that is no success.
+pub(crate) fn refusal(response: &Answer) -> Error {
+    let text = explanation(response).unwrap_or("no explanation from STACKIT".to_owned());
     // In the log only: an ID that differs each time would rewrite the condition at each retry.
-    if let Some(request_id) = answer.header("x-request-id") {
-        tracing::info!(request_id, status = answer.status, "STACKIT refused a request: {text}");
+    if let Some(request_id) = response.header("x-request-id") {
+        tracing::info!(request_id, status = response.status, "STACKIT refused a request: {text}");
     }
-    text.truncate(text.trim_end_matches('.').len());
-    Error::from_status(answer.status, text)
+    Error::from_status(response.status, text.trim_end_matches('.'))
 }

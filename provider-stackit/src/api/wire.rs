@@ -1,6 +1,6 @@
 //! What STACKIT's APIs send and receive, as far as we use it.
 //!
-//! An answer may spell "nothing" as an absent field, `null`, `""` or `{}`, and all read alike.
+//! A response may spell "nothing" as an absent field, `null`, `""` or `{}`, and all read alike.
 //! Enumerations stay text, so that a new value breaks nothing. Read-only fields are never sent.
 
 use std::collections::BTreeMap;
@@ -8,18 +8,25 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use ccm_core::null_as_default;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
+
+/// Twice what the APIs allow in a name.
+const LONGEST_NAME: usize = 128;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Server {
+    #[serde(deserialize_with = "clipped")]
     pub id: String,
+    #[serde(deserialize_with = "clipped")]
     pub name: String,
-    #[serde(default, deserialize_with = "null_as_default")]
+    #[serde(default, deserialize_with = "clipped")]
     pub status: String,
-    #[serde(default, deserialize_with = "null_as_default")]
+    #[serde(default, deserialize_with = "clipped")]
+    pub power_status: String,
+    #[serde(default, deserialize_with = "clipped")]
     pub machine_type: String,
-    #[serde(default, deserialize_with = "null_as_default")]
+    #[serde(default, deserialize_with = "clipped")]
     pub availability_zone: String,
     #[serde(default, deserialize_with = "null_as_default")]
     pub nics: Vec<Nic>,
@@ -28,11 +35,31 @@ pub(crate) struct Server {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Nic {
+    #[serde(deserialize_with = "clipped")]
     pub network_id: String,
+    #[serde(deserialize_with = "clipped")]
     pub network_name: String,
-    pub ipv4: Option<String>,
-    pub ipv6: Option<String>,
-    pub public_ip: Option<String>,
+    #[serde(deserialize_with = "clipped")]
+    pub ipv4: String,
+    #[serde(deserialize_with = "clipped")]
+    pub ipv6: String,
+    #[serde(deserialize_with = "clipped")]
+    pub public_ip: String,
+}
+
+/// What is kept of a listed load balancer.
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct Summary {
+    #[serde(deserialize_with = "clipped")]
+    pub name: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub labels: KnownLabels,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub(crate) struct KnownLabels {
+    #[serde(default, rename = "ccm.k8s.rs_cluster-id", deserialize_with = "clipped")]
+    pub cluster_id: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -142,9 +169,13 @@ impl Listener {
     pub const PROXY: &str = "PROTOCOL_TCP_PROXY";
     pub const UDP: &str = "PROTOCOL_UDP";
 
+    pub fn is_udp(&self) -> bool {
+        self.protocol == Self::UDP
+    }
+
     /// The timeout that applies to its protocol. The API may fill in the other one too.
     pub fn idle_timeout(&self) -> &str {
-        if self.protocol == Self::UDP { &self.udp.idle_timeout } else { &self.tcp.idle_timeout }
+        if self.is_udp() { &self.udp.idle_timeout } else { &self.tcp.idle_timeout }
     }
 }
 
@@ -208,6 +239,12 @@ pub(crate) struct Credential {
     pub display_name: String,
     #[serde(default)]
     pub username: String,
+}
+
+/// For the text of a listing, which stays in memory.
+fn clipped<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    let text: String = null_as_default(input)?;
+    Ok(text[..text.floor_char_boundary(LONGEST_NAME)].to_owned())
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -7,9 +7,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ccm_core::{Error, ErrorKind, Result, Setup};
+use ccm_core::{Error, ErrorKind, Result, Secret, Setup, excerpt};
 use reqwest::{Method, Url};
-use secrecy::SecretString;
 use serde::Deserialize;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
@@ -23,7 +22,7 @@ const DEADLINE: Duration = Duration::from_secs(10);
 const RENEWAL_MARGIN: Duration = Duration::from_secs(60);
 const LONGEST_USE: Duration = Duration::from_secs(24 * 3600);
 
-pub(crate) type Token = Arc<SecretString>;
+pub(crate) type Token = Arc<Secret>;
 
 enum Flow {
     /// Exchanges a token of the cluster, which the kubelet keeps renewing in `file`.
@@ -72,13 +71,13 @@ impl Authenticator {
 
     /// The flow in words.
     pub fn name(&self) -> String {
-        match &self.flow {
+        excerpt(&match &self.flow {
             Flow::WorkloadIdentity { account, .. } => format!("the workload identity of {account}"),
             Flow::Key { signer, .. } => {
                 format!("the service account key {} of {}", signer.key_id, signer.issuer)
             }
             Flow::Fixed { source, .. } => format!("the static token in {source}"),
-        }
+        })
     }
 
     pub async fn token(&self) -> Result<Token> {
@@ -113,7 +112,7 @@ impl Authenticator {
             Flow::Fixed { token, .. } => Ok((token.clone(), LONGEST_USE)),
             Flow::Key { url, signer } => {
                 let grant = [("grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer")];
-                self.exchange(url, &grant, ("assertion", &signer.assertion()?)).await
+                self.exchange(url, &grant, ("assertion", Secret::new(signer.assertion()?))).await
             }
             Flow::WorkloadIdentity { url, account, file } => {
                 let grant = [
@@ -125,7 +124,7 @@ impl Authenticator {
                     ),
                 ];
                 let assertion = discover::read_federated_token(file)?;
-                self.exchange(url, &grant, ("client_assertion", &assertion)).await
+                self.exchange(url, &grant, ("client_assertion", Secret::new(assertion))).await
             }
         }
     }
@@ -134,37 +133,38 @@ impl Authenticator {
         &self,
         url: &Url,
         grant: &[(&str, &str)],
-        assertion: (&str, &str),
+        (field, assertion): (&str, Secret),
     ) -> Result<(Token, Duration)> {
         #[derive(Deserialize)]
         struct Reply {
-            access_token: String,
+            access_token: Secret,
         }
-        let (form, http) = ([grant, &[assertion]].concat(), self.transport.http());
+        let (form, http) =
+            ([grant, &[(field, assertion.expose())]].concat(), self.transport.http());
         let prepare = |request: reqwest::RequestBuilder| {
             http.read(OPERATION, request.form(&form)).with_limit(1 << 20).with_deadline(DEADLINE)
         };
-        let answer = self.transport.send(OPERATION, &Method::POST, url, prepare).await?;
-        if answer.status != 200 {
+        let response = self.transport.send(OPERATION, &Method::POST, url, prepare).await?;
+        if response.status != 200 {
             // Made anew without the status, which a caller would take for its own API's.
-            let kind = if answer.status < 500 && explanation(&answer).is_some() {
+            let kind = if response.status < 500 && explanation(&response).is_some() {
                 ErrorKind::Denied
             } else {
                 ErrorKind::Transient
             };
-            let error = Error::new(kind, refusal(&answer, assertion.1).to_string());
+            let error = Error::new(kind, refusal(&response).to_string());
             let remedy = format!("check {}, and this machine's clock", self.name());
             return Err(error.context(OPERATION).remedy(remedy));
         }
-        let reply: Reply = answer.json().map_err(|error| error.context(OPERATION))?;
-        let lasts = usable_for(&reply.access_token, jwt::unix_time());
-        Ok((Arc::new(reply.access_token.into()), lasts))
+        let reply: Reply = response.json().map_err(|error| error.context(OPERATION))?;
+        let lasts = usable_for(reply.access_token.expose(), jwt::unix_time());
+        Ok((Arc::new(reply.access_token), lasts))
     }
 }
 
 impl Flow {
     fn fixed(source: &'static str, token: &str) -> Self {
-        Self::Fixed { source, token: Arc::new(token.trim().into()) }
+        Self::Fixed { source, token: Arc::new(Secret::new(token.trim())) }
     }
 }
 

@@ -8,15 +8,13 @@ use std::sync::Arc;
 
 use ccm_core::{
     Error, Freshness, Instance, Instances, Node, NodeAddress, Presence, Result, Snapshot,
-    async_trait,
+    async_trait, label_value,
 };
 use tokio::time::Instant;
 
 use crate::api::Iaas;
 use crate::api::wire::{Nic, Server};
 use crate::config::Config;
-
-const STOPPED: [&str; 4] = ["STOPPING", "INACTIVE", "DEALLOCATING", "DEALLOCATED"];
 
 /// The project's servers at one moment.
 #[derive(Default)]
@@ -42,7 +40,8 @@ impl Servers {
 
     /// A listing begun at or after `since`.
     pub async fn listing(&self, since: Instant) -> Result<Arc<Listing>> {
-        let fetch = async { Ok(Listing::new(self.api.servers().await?, &self.config.network_id)) };
+        let network = self.config.network_id.as_deref().ok();
+        let fetch = async { Ok(Listing::new(self.api.servers().await?, network)) };
         self.listing.since(since, fetch).await
     }
 
@@ -99,10 +98,10 @@ impl Instances for Servers {
 }
 
 impl Listing {
-    fn new(servers: Vec<Server>, target_network: &str) -> Self {
+    fn new(servers: Vec<Server>, target_network: Option<&str>) -> Self {
         let mut listing = Self::default();
         for server in servers {
-            let nics = server.nics.iter().filter(|nic| nic.network_id == target_network);
+            let nics = server.nics.iter().filter(|nic| Some(&*nic.network_id) == target_network);
             listing.on_target_network.extend(nics.flat_map(private_ips));
             listing.ids_by_name.entry(server.name.clone()).or_default().push(server.id.clone());
             listing.by_id.insert(server.id.clone(), server);
@@ -132,42 +131,49 @@ impl Listing {
 }
 
 fn private_ips(nic: &Nic) -> impl Iterator<Item = IpAddr> {
-    nic.ipv4.iter().chain(&nic.ipv6).filter_map(|address| address.parse().ok())
+    [&nic.ipv4, &nic.ipv6].into_iter().filter_map(|address| address.parse().ok())
 }
 
 fn instance(server: &Server, config: &Config) -> Instance {
     let mut instance = Instance::new(provider_id::format(&server.id), &server.name);
-    instance.is_stopped = STOPPED.contains(&server.status.as_str());
+    (instance.is_stopped, instance.is_paused) = match (&*server.status, &*server.power_status) {
+        ("STOPPING" | "INACTIVE" | "DEALLOCATING" | "DEALLOCATED", _)
+        | ("ACTIVE" | "ERROR", "STOPPED" | "CRASHED") => (true, false),
+        // In the midst of a reboot or a move it is off too, but will go on with its volumes.
+        ("PAUSED", _) | (_, "STOPPED" | "CRASHED") => (true, true),
+        _ => (false, false),
+    };
     instance.state = server.status.clone();
-    instance.addresses = addresses(server, config.default_network.as_deref());
+    let default_network = config.default_network.as_deref();
+    instance.addresses = addresses(server, default_network);
+    instance.has_configured_order = server.nics.iter().any(|nic| is_on(nic, default_network));
     instance.instance_type = server.machine_type.clone();
     instance.zone = zone_label(&server.availability_zone);
     instance.region = config.region.clone();
     instance
 }
 
+fn is_on(nic: &Nic, network: Option<&str>) -> bool {
+    network.is_some_and(|network| network == nic.network_name || network == nic.network_id)
+}
+
 /// The API lists interfaces in any order, and the first address becomes the Node's primary one.
 fn addresses(server: &Server, default_network: Option<&str>) -> Vec<NodeAddress> {
     let mut nics: Vec<&Nic> = server.nics.iter().collect();
     nics.sort_by_key(|&it| (&it.network_name, &it.network_id, &it.ipv4, &it.ipv6, &it.public_ip));
-    let is_default =
-        |it: &&Nic| [Some(&*it.network_name), Some(&*it.network_id)].contains(&default_network);
-    if let Some(index) = nics.iter().position(is_default) {
+    if let Some(index) = nics.iter().position(|nic| is_on(nic, default_network)) {
         nics[..=index].rotate_right(1);
     }
     let mut addresses = Vec::new();
     for nic in nics {
-        let public = nic.public_ip.iter().filter(|it| !it.is_empty()).map(NodeAddress::external);
+        let public = Some(&nic.public_ip).filter(|it| !it.is_empty()).map(NodeAddress::external);
         for address in private_ips(nic).map(NodeAddress::internal).chain(public) {
             if !addresses.contains(&address) {
                 addresses.push(address);
             }
         }
     }
-    // A host name alone must not pass for having addresses.
-    if !addresses.is_empty() {
-        addresses.push(NodeAddress::hostname(&server.name));
-    }
+    addresses.push(NodeAddress::hostname(&server.name));
     addresses
 }
 
@@ -176,8 +182,7 @@ fn zone_label(zone: &str) -> String {
     let is_inner = |c: char| "-_.".contains(c);
     let words = zone.split(|c: char| !c.is_ascii_alphanumeric() && !is_inner(c));
     let joined = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
-    let label: String = joined.trim_start_matches(is_inner).chars().take(63).collect();
-    label.trim_end_matches(is_inner).to_owned()
+    label_value(joined.trim_start_matches(is_inner), '-')
 }
 
 #[cfg(test)]
@@ -190,7 +195,7 @@ mod tests {
         let nic = |&(network, ip): &(&str, &str)| Nic {
             network_id: format!("id-{network}"),
             network_name: network.to_owned(),
-            ipv4: Some(ip.to_owned()),
+            ipv4: ip.to_owned(),
             ..Nic::default()
         };
         Server { name: "w1".to_owned(), nics: nics.iter().map(nic).collect(), ..Server::default() }
@@ -216,8 +221,8 @@ mod tests {
     #[test]
     fn each_interface_gives_its_private_then_public_addresses_once() {
         let mut server = server(&[("a", "10.0.0.1"), ("b", "10.0.0.1")]);
-        server.nics[0].ipv6 = Some("fd00::1".to_owned());
-        server.nics[0].public_ip = Some("192.0.2.1".to_owned());
+        server.nics[0].ipv6 = "fd00::1".to_owned();
+        server.nics[0].public_ip = "192.0.2.1".to_owned();
         let expected = [
             NodeAddress::internal("10.0.0.1"),
             NodeAddress::internal("fd00::1"),
@@ -225,7 +230,6 @@ mod tests {
             NodeAddress::hostname("w1"),
         ];
         assert_eq!(addresses(&server, None), expected);
-        assert_eq!(addresses(&self::server(&[]), None), []);
     }
 
     #[test]
@@ -244,9 +248,9 @@ mod tests {
 
     proptest! {
         #![proptest_config(sandbox::seeded())]
-        /// F5, and cloud-provider-stackit#1307. Two of the networks share a name.
+        /// cloud-provider-stackit#1307. Two of the networks share a name.
         #[test]
-        fn the_order_of_the_answer_plays_no_part(
+        fn the_order_of_the_response_plays_no_part(
             nics in Just(vec![("b", "10.0.0.3"), ("a", "10.0.0.2"), ("b", "10.0.0.1")])
                 .prop_shuffle(),
         ) {
@@ -255,7 +259,7 @@ mod tests {
         }
 
         #[test]
-        fn no_answer_panics(zone in "\\PC{0,80}", ip in "[0-9a-f:.]{0,16}") {
+        fn fuzz_zones_and_addresses(zone in "\\PC{0,80}", ip in "[0-9a-f:.]{0,16}") {
             let server = Server { availability_zone: zone, ..server(&[("a", &ip)]) };
             prop_assert!(instance(&server, &crate::fixtures::config()).zone.len() <= 63);
         }

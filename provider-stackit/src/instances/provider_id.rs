@@ -62,7 +62,6 @@ mod tests {
         assert!(parse("stackit://", "eu01").is_err());
     }
 
-    /// F3
     #[test]
     fn another_scheme_is_not_ours() {
         assert_eq!(parse("metal://7", "eu01"), Ok(None));
@@ -71,7 +70,7 @@ mod tests {
     proptest! {
         #![proptest_config(sandbox::seeded())]
         #[test]
-        fn yields_nothing_but_a_uuid(text in "(stackit://|openstack://|/|eu01|ID|\\PC){0,5}") {
+        fn fuzz_provider_ids_yield_nothing_but_a_uuid(text in "(stackit://|openstack://|/|eu01|ID|\\PC){0,5}") {
             let text = text.replace("ID", ID);
             if let Ok(Some(id)) = parse(&text, "eu01") {
                 prop_assert_eq!(id, ID);

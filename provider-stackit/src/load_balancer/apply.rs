@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use ccm_core::{Error, ErrorKind, Outcome, Result, ServiceHandle};
-use secrecy::ExposeSecret;
+use ccm_core::{Error, ErrorKind, Outcome, Result, ServiceHandle, StepAction};
 
-use super::annotations::STORED_LOGIN;
-use super::plan::{Change, Write, judge};
+use super::annotations::{EXTERNAL_ADDRESS, STORED_LOGIN};
+use super::change::{Change, Write};
+use super::difference::{describe, only_targets};
+use super::labels::MADE_STATIC;
 use super::remote_write::{RemoteWrite, Store};
+use super::status;
 use crate::api::wire::LoadBalancer;
 use crate::api::{Login, Nlb};
 
@@ -29,14 +31,21 @@ pub(super) async fn apply(
     if change.note_credentials && STORED_LOGIN.get(&service.service().metadata).is_none() {
         service.annotate(&[(STORED_LOGIN.name(), Some("unknown"))]).await?;
     }
-    let answer = match &change.write {
-        None => None,
-        Some(Write::Create(body)) => Some(api.create(body).await?),
-        Some(Write::Update(body)) => match api.update(body).await {
-            Ok(answer) => Some(answer),
-            Err(error) => return explain_refusal(api, body, error).await,
-        },
-    };
+    if let Some(Write { step, body, sets_access }) = &change.write {
+        let stored = match step.action {
+            StepAction::Create => api.create(body).await?,
+            _ => match api.update(body).await {
+                Ok(stored) => stored,
+                Err(error) => return handle_refusal(api, body, error).await,
+            },
+        };
+        change.outcome = Some(match status::outcome(&stored, service.service()) {
+            Ok(Outcome::Ready(_)) if *sets_access || !describe(body, &stored).is_empty() => {
+                Ok(read_back())
+            }
+            outcome => outcome,
+        });
+    }
     for reference in &change.discard_credentials {
         api.delete_credential(reference).await?;
     }
@@ -46,7 +55,12 @@ pub(super) async fn apply(
     if change.delete {
         api.delete(&change.name).await?;
     }
-    change.outcome.unwrap_or_else(|| judge(&answer.unwrap_or_default(), service.service()))
+    change.outcome.unwrap_or_else(|| Ok(read_back()))
+}
+
+/// Leaves it to the next plan to say whether a write has held.
+fn read_back() -> Outcome {
+    status::waiting("STACKIT is applying the change")
 }
 
 /// Stores the login, and puts the reference of a new credential into the write that follows.
@@ -54,14 +68,14 @@ async fn store_login(api: &Nlb, remote_write: &RemoteWrite, change: &mut Change)
     let login = Login {
         display_name: &change.name,
         username: &remote_write.username,
-        password: remote_write.password.expose_secret(),
+        password: remote_write.password.expose(),
     };
     match &change.store_login {
         None => {}
         Some(Store::Update(reference)) => api.update_credential(reference, &login).await?,
         Some(Store::Create) => {
             let reference = api.create_credential(&login).await?;
-            if let Some(Write::Create(body) | Write::Update(body)) = &mut change.write {
+            if let Some(Write { body, .. }) = &mut change.write {
                 body.options.observability.metrics.credentials_ref = reference;
             }
         }
@@ -71,17 +85,55 @@ async fn store_login(api: &Nlb, remote_write: &RemoteWrite, change: &mut Change)
 
 /// Which status a stale, missing or busy load balancer gets is not documented, so a second look
 /// tells those from an update that is wrong in itself.
-async fn explain_refusal(api: &Nlb, body: &LoadBalancer, error: Error) -> Result<Outcome> {
+async fn handle_refusal(api: &Nlb, body: &LoadBalancer, error: Error) -> Result<Outcome> {
     if !matches!(error.status(), Some(400 | 404 | 409)) {
         return Err(error);
     }
     match api.load_balancer(&body.name).await?.filter(|now| now.version == body.version) {
         None => Err(error.with_kind(ErrorKind::Conflict)),
+        Some(now) if objects_to_ephemeral(&error, body, &now) => {
+            update_despite_ephemeral(api, body, &now, error).await.map(|()| read_back())
+        }
         Some(now) if now.status == LoadBalancer::PENDING => {
             let why = format!("the load balancer accepts no update while it is pending ({error})");
-            Ok(Outcome::pending(BUSY_WAIT, why))
+            Ok(Outcome::busy(BUSY_WAIT, why))
         }
         Some(_) if error.status() == Some(409) => Err(error.with_kind(ErrorKind::Transient)),
         Some(_) => Err(error),
     }
+}
+
+/// STACKIT's Go controller keeps an address ephemeral in its updates. STACKIT's Gardener extension
+/// says that the API refuses this once the address is assigned.
+fn objects_to_ephemeral(error: &Error, body: &LoadBalancer, now: &LoadBalancer) -> bool {
+    body.options.ephemeral_address
+        && !now.external_address.is_empty()
+        && error.to_string().to_lowercase().contains("ephemeral")
+}
+
+/// Targets have a call of their own. Any other edit has to name the address, which makes it static.
+async fn update_despite_ephemeral(
+    api: &Nlb,
+    body: &LoadBalancer,
+    now: &LoadBalancer,
+    error: Error,
+) -> Result<()> {
+    let Some(pools) = only_targets(body, now) else {
+        let mut body = body.clone();
+        body.options.ephemeral_address = false;
+        body.external_address.clone_from(&now.external_address);
+        body.labels.insert(MADE_STATIC.to_owned(), "true".to_owned());
+        return api.update(&body).await.map(drop);
+    };
+    // Nothing but the mark differs, and that is not worth an address that outlives the Service.
+    if pools.is_empty() {
+        let annotation = EXTERNAL_ADDRESS.name();
+        let remedy =
+            format!("put the address in the annotation {annotation}, or drop --mark-existing");
+        return Err(error.remedy(remedy));
+    }
+    for pool in pools {
+        api.update_pool(&body.name, pool).await?;
+    }
+    Ok(())
 }

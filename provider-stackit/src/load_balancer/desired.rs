@@ -34,8 +34,10 @@ pub(super) struct Desired {
 
 impl Desired {
     /// Fails with everything that is wrong with the Service.
-    pub fn new(service: &Service, config: &Config) -> Result<Self> {
-        let mut reader = Reader { service, problems: Problems::default(), notices: Vec::new() };
+    pub fn new(service: &Service, config: &Config, present: Option<&LoadBalancer>) -> Result<Self> {
+        let held = present.map_or(&[][..], |present| &present.listeners);
+        let mut reader =
+            Reader { service, held, problems: Problems::default(), notices: Vec::new() };
         let mut unclear_exposure = None;
         let internal = same_value(&annotation::INTERNAL, reader.meta(), parse_bool, |error| {
             unclear_exposure = Some(error);
@@ -46,6 +48,7 @@ impl Desired {
         let (listeners, target_pools) = reader.ports();
         let networks = reader.read(|reader| networks(reader.meta(), config));
         let allowed_source_ranges = reader.read(Reader::source_ranges);
+        let labels = reader.keep(config.extra_labels.clone());
         reader.note_what_has_no_effect(unclear_exposure.clone());
         reader.problems.finish()?;
 
@@ -54,7 +57,7 @@ impl Desired {
             plan_id,
             disable_target_security_group_assignment: Some(true),
             external_address: address.map(|address| address.to_string()).unwrap_or_default(),
-            labels: config.extra_labels.clone(),
+            labels,
             networks,
             options: Options {
                 private_network_only: internal,
@@ -73,6 +76,8 @@ impl Desired {
 /// Reads on past a problem, with a default in its place, so that one message reports them all.
 struct Reader<'a> {
     service: &'a Service,
+    /// The listeners that the load balancer has now.
+    held: &'a [Listener],
     problems: Problems,
     notices: Vec<Notice>,
 }
@@ -166,15 +171,22 @@ impl<'a> Reader<'a> {
     fn idle_timeout(&mut self, annotation: &Annotation, protocol: Protocol, most: u64) -> Timeout {
         let seconds = self.lenient(annotation, annotation::parse_seconds).unwrap_or(most);
         let is_used = self.service.spec.ports.iter().any(|port| port.protocol == protocol);
+        let idle_timeout = format!("{seconds}s");
+        // The Go controller checks no limit, so STACKIT may have accepted more than it documents.
+        let is_held = self.held.iter().any(|listener| {
+            listener.is_udp() == (protocol == Protocol::Udp)
+                && listener.idle_timeout() == idle_timeout
+        });
         if let Some((name, _)) = annotation.entries(self.meta()).next()
             && seconds > most
             && is_used
+            && !is_held
         {
             self.problems.add(format!(
                 "annotation {name}: {seconds}s is over STACKIT's limit; write {most}s or less"
             ));
         }
-        Timeout { idle_timeout: format!("{seconds}s") }
+        Timeout { idle_timeout }
     }
 
     /// The Service ports that speak the PROXY protocol, if they are TCP.
@@ -304,9 +316,10 @@ fn networks(service: &Meta, config: &Config) -> Result<Vec<Network>> {
         id if is_uuid(id) => Ok(Some(network(id, "ROLE_LISTENERS"))),
         _ => Err("not a network ID; write a UUID in lower case"),
     })?;
+    let ours = config.network_id.clone()?;
     Ok(match separate.flatten() {
-        Some(listeners) => vec![network(&config.network_id, "ROLE_TARGETS"), listeners],
-        None => vec![network(&config.network_id, "ROLE_LISTENERS_AND_TARGETS")],
+        Some(listeners) => vec![network(&ours, "ROLE_TARGETS"), listeners],
+        None => vec![network(&ours, "ROLE_LISTENERS_AND_TARGETS")],
     })
 }
 

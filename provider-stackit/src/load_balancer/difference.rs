@@ -6,11 +6,12 @@
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
-use ccm_core::{Problems, Result, first_few};
+use ccm_core::{Problems, Result, excerpt, first_few};
 use ipnet::IpNet;
 
 use super::annotations::{EXTERNAL_ADDRESS, INTERNAL, LISTENER_NETWORK};
 use super::health_check;
+use super::labels::CLUSTER_ID;
 use crate::api::wire::{Listener, LoadBalancer, Pool, Target};
 use crate::config::RESERVED_LABEL_PREFIX;
 
@@ -114,7 +115,34 @@ pub(super) fn describe(body: &LoadBalancer, present: &LoadBalancer) -> Vec<Strin
             }
         }
     }
-    changes
+    changes.iter().map(|change| excerpt(change)).collect()
+}
+
+/// Whether an update with `body` closes a port, changes its protocol or leaves it with no target.
+pub(super) fn interrupts(body: &LoadBalancer, present: &LoadBalancer) -> bool {
+    let ports = |it: &LoadBalancer| {
+        let served =
+            set(it.target_pools.iter().filter(|it| !it.targets.is_empty()).map(|it| &it.name));
+        let listeners = it.listeners.iter().filter(|it| served.contains(&it.target_pool));
+        set(listeners.map(|listener| (listener.port, listener.protocol.clone())))
+    };
+    !ports(present).is_subset(&ports(body))
+}
+
+/// The pools of `body` that have other targets than now, or `None` if anything else differs.
+pub(super) fn only_targets<'a>(
+    body: &'a LoadBalancer,
+    present: &LoadBalancer,
+) -> Option<Vec<&'a Pool>> {
+    let (mut rest, mut pools) = (body.clone(), Vec::new());
+    for (pool, copy) in body.target_pools.iter().zip(&mut rest.target_pools) {
+        copy.targets = find_pool(present, &pool.name)?.targets.clone();
+        if set(&*pool.targets) != set(&*copy.targets) {
+            pools.push(pool);
+        }
+    }
+    rest.labels.remove(CLUSTER_ID);
+    describe(&rest, present).is_empty().then_some(pools)
 }
 
 /// A new load balancer in words.
@@ -135,7 +163,7 @@ fn find_pool<'a>(balancer: &'a LoadBalancer, name: &str) -> Option<&'a Pool> {
 }
 
 /// The source ranges in one spelling. A load balancer holds them as a user once wrote them.
-fn sources(balancer: &LoadBalancer) -> BTreeSet<String> {
+pub(super) fn sources(balancer: &LoadBalancer) -> BTreeSet<String> {
     let masked = |range: &String| {
         range.trim().parse::<IpNet>().map_or_else(|_| range.clone(), |it| it.trunc().to_string())
     };

@@ -2,30 +2,35 @@
 
 mod annotations;
 mod apply;
+mod change;
 mod desired;
 mod difference;
 mod flavors;
 mod health_check;
+mod labels;
 mod names;
 mod plan;
 mod remote_write;
+mod status;
 mod targets;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use ccm_core::{
     LoadBalancers, Node, Orphan, Outcome, Plan, Request, Result, Service, ServiceHandle, Snapshot,
-    async_trait,
+    async_trait, excerpt,
 };
 use tokio::time::Instant;
 
 pub(crate) use self::annotations::ALL as ANNOTATIONS;
+use self::change::Change;
 use self::desired::Desired;
-use self::plan::{Change, Observed};
+use self::labels::Mark;
+use self::plan::Observed;
 pub(crate) use self::remote_write::RemoteWrite;
 use crate::api::Nlb;
-use crate::api::wire::{Credential, LoadBalancer, Target};
+use crate::api::wire::{Credential, LoadBalancer, Summary, Target};
 use crate::config::Config;
 use crate::instances::{Listing, Servers};
 
@@ -33,7 +38,8 @@ pub(crate) struct Balancers {
     api: Arc<Nlb>,
     servers: Servers,
     config: Arc<Config>,
-    remote_write: Option<RemoteWrite>,
+    remote_write: Result<Option<RemoteWrite>>,
+    balancers: Snapshot<Vec<Summary>>,
     credentials: Snapshot<Vec<Credential>>,
 }
 
@@ -42,9 +48,20 @@ impl Balancers {
         api: Arc<Nlb>,
         servers: Servers,
         config: Arc<Config>,
-        remote_write: Option<RemoteWrite>,
+        remote_write: Result<Option<RemoteWrite>>,
     ) -> Self {
-        Self { api, servers, config, remote_write, credentials: Snapshot::default() }
+        let (balancers, credentials) = Default::default();
+        Self { api, servers, config, remote_write, balancers, credentials }
+    }
+
+    /// While this fails, load balancers only follow the Nodes and are deleted.
+    pub fn check_settings(&self) -> Result<()> {
+        self.config.check_load_balancer_settings()?;
+        self.remote_write.as_ref().map(drop).map_err(Clone::clone)
+    }
+
+    fn remote_write(&self) -> Option<&RemoteWrite> {
+        self.remote_write.as_ref().ok()?.as_ref()
     }
 
     /// One read, unless credentials play a part.
@@ -54,7 +71,7 @@ impl Balancers {
         let balancer = self.api.load_balancer(&name).await?;
         let ships_metrics =
             |it: &LoadBalancer| !it.options.observability.metrics.credentials_ref.is_empty();
-        let may_have_credentials = self.remote_write.is_some()
+        let may_have_credentials = self.remote_write().is_some()
             || balancer.as_ref().is_some_and(ships_metrics)
             || annotations::STORED_LOGIN.get(metadata).is_some();
         let mut credentials = Vec::new();
@@ -65,10 +82,29 @@ impl Balancers {
         Ok(Observed { name, balancer, credentials })
     }
 
+    /// A 404 may be a gateway's. So before it costs an address or a finalizer, a listing has to agree.
+    /// Returns what to wait for if it does not.
+    async fn doubt_absence(&self, observed: &Observed) -> Result<Option<Plan<Change>>> {
+        if observed.balancer.is_some() {
+            return Ok(None);
+        }
+        let is_listed = match self.all_balancers().await {
+            // The Go controller needs no right to list. A refusal shows that the path exists.
+            Err(error) if error.status() == Some(403) => false,
+            listing => listing?.iter().any(|it| it.name == observed.name),
+        };
+        let why = "STACKIT lists the load balancer, but responds with 404 when it is read";
+        Ok(is_listed.then(|| Plan::settled(status::waiting(why))))
+    }
+
+    async fn all_balancers(&self) -> Result<Arc<Vec<Summary>>> {
+        self.balancers.since(Instant::now(), self.api.load_balancers()).await
+    }
+
     /// With remote write off, a service account needs no right to credentials.
     async fn all_credentials(&self, since: Instant) -> Result<Arc<Vec<Credential>>> {
         match self.credentials.since(since, self.api.credentials()).await {
-            Err(error) if error.status() == Some(403) && self.remote_write.is_none() => {
+            Err(error) if error.status() == Some(403) && self.remote_write().is_none() => {
                 tracing::debug!("leaving credentials as they are: {error}");
                 Ok(Arc::default())
             }
@@ -89,6 +125,8 @@ impl Balancers {
         };
         let listing = if self.config.default_network.is_some() || undecided().next().is_none() {
             Arc::default()
+        } else if let Err(error) = &self.config.network_id {
+            return Err(error.clone());
         } else if let Some(listing) = self.servers.latest().filter(knows_all) {
             listing
         } else {
@@ -107,37 +145,59 @@ impl LoadBalancers for Balancers {
     type Change = Change;
 
     async fn plan_ensure(&self, request: &Request<'_>) -> Result<Plan<Change>> {
-        let observed = self.observe(request).await?;
+        let (service, observed) = (request.service, self.observe(request).await?);
+        // With no address to lose, a create is its own proof: a duplicate is refused.
+        if !service.ingress().is_empty()
+            && let Some(wait) = self.doubt_absence(&observed).await?
+        {
+            return Ok(wait);
+        }
         let targets = self.targets(request).await?;
-        let desired = Desired::new(request.service, &self.config);
-        plan::ensure(request.service, desired, targets, self.remote_write.as_ref(), observed)
+        let desired = self.check_settings();
+        let desired =
+            desired.and_then(|()| Desired::new(service, &self.config, observed.balancer.as_ref()));
+        let mark = Mark { cluster_id: request.cluster_id, is_required: request.marks_existing };
+        plan::ensure(service, desired, targets, mark, self.remote_write(), observed)
     }
 
     async fn plan_delete(&self, request: &Request<'_>) -> Result<Plan<Change>> {
         let observed = self.observe(request).await?;
-        if observed.balancer.is_none() {
-            self.api.confirm_endpoint().await?;
+        match self.doubt_absence(&observed).await? {
+            Some(wait) => Ok(wait),
+            None => plan::delete(request.service, observed),
         }
-        plan::delete(request.service, observed)
     }
 
     async fn apply(&self, service: &mut ServiceHandle, change: Change) -> Result<Outcome> {
-        apply::apply(&self.api, self.remote_write.as_ref(), service, change).await
+        apply::apply(&self.api, self.remote_write(), service, change).await
     }
 
     async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
         let uids: HashSet<_> = services.iter().map(|it| it.metadata.uid.as_str()).collect();
         let is_stray = |name: &str| names::service_uid(name).is_some_and(|uid| !uids.contains(uid));
-        let balancers = self.api.load_balancer_names().await?;
-        let balancers = balancers.iter().filter(|name| is_stray(name));
+        let balancers = self.all_balancers().await?;
         let credentials = self.all_credentials(Instant::now()).await?;
-        let credentials = credentials.iter().filter(|it| is_stray(&it.display_name));
-        let resources = balancers.map(|name| format!("load balancer {name}")).chain(
-            credentials
-                .map(|it| format!("credential {} ({})", it.display_name, it.credentials_ref)),
-        );
-        let doubt = "the name tells no cluster, so another one in this project may own it";
-        Ok(resources.map(|resource| Orphan::uncertain(resource, doubt)).collect())
+        // A credential has no labels, so it is whose its load balancer is.
+        let marks: HashMap<_, _> =
+            balancers.iter().map(|it| (&it.name, &it.labels.cluster_id)).collect();
+        let balancers = balancers.iter().map(|it| (&it.name, format!("load balancer {}", it.name)));
+        let credentials =
+            credentials.iter().map(|Credential { display_name, credentials_ref, .. }| {
+                (display_name, format!("credential {display_name} ({credentials_ref})"))
+            });
+        let doubt = "it carries no cluster ID, so another cluster in this project may own it";
+        let strays = balancers.chain(credentials).filter(|(name, _)| is_stray(name));
+        let orphans =
+            strays.map(|(name, resource)| match marks.get(name).filter(|id| !id.is_empty()) {
+                Some(&cluster_id) => Orphan::marked(excerpt(&resource), cluster_id),
+                None => Orphan::uncertain(excerpt(&resource), doubt),
+            });
+        Ok(orphans.collect())
+    }
+
+    /// The settings count, so that a reload which breaks them is refused.
+    async fn probe(&self) -> Option<Result<()>> {
+        Some(self.api.probe().await.and_then(|()| self.check_settings()))
     }
 
     fn members(&self, service: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {

@@ -1,19 +1,17 @@
 //! Decides what to write, from a Service and what the cloud holds. Pure.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use ccm_core::{Error, Ingress, IpMode, Notice, Outcome, Plan, Result, Service};
+use ccm_core::{Error, Ingress, NewAddress, Notice, Outcome, Plan, Result, Service};
 
-use super::annotations::{IP_MODE_PROXY, STORED_LOGIN, switch};
+use super::annotations::{EXTERNAL_ADDRESS, STORED_LOGIN};
+use super::change::{Change, Write};
 use super::desired::Desired;
-use super::difference::{check_mutable, describe, summarize, unchanged, updated};
-use super::health_check;
-use super::remote_write::{self, RemoteWrite, Store};
-use crate::api::wire::{Credential, LoadBalancer, Observability, Shipping, Target};
-
-/// The first wait for the cloud. The controller lengthens it while nothing changes.
-const FIRST_CHECK: Duration = Duration::from_millis(250);
+use super::difference::{check_mutable, sources, unchanged, updated};
+use super::labels::{MADE_STATIC, Mark};
+use super::remote_write::{self, RemoteWrite};
+use super::status;
+use crate::api::wire::{Credential, LoadBalancer, Observability, Target};
 
 /// What the cloud holds for one Service.
 pub(super) struct Observed {
@@ -23,58 +21,29 @@ pub(super) struct Observed {
     pub credentials: Vec<Credential>,
 }
 
-/// The writes for one Service, made in the order of the fields.
-#[derive(Debug, Default)]
-pub(crate) struct Change {
-    pub(super) name: String,
-    pub(super) store_login: Option<Store>,
-    /// Whether to note the digest of the stored login on the Service.
-    pub(super) record_login: bool,
-    /// Whether to note on the Service that credentials exist, before the reference to them goes.
-    pub(super) note_credentials: bool,
-    pub(super) write: Option<Write>,
-    pub(super) discard_credentials: Vec<String>,
-    pub(super) forget_login: bool,
-    pub(super) delete: bool,
-    /// How things stand afterwards, unless the answer to `write` tells.
-    pub(super) outcome: Option<Result<Outcome>>,
-}
-
-#[derive(Debug)]
-pub(super) enum Write {
-    Create(LoadBalancer),
-    Update(LoadBalancer),
-}
-
 pub(super) fn ensure(
     service: &Service,
     desired: Result<Desired>,
     targets: Vec<Target>,
+    mark: Mark<'_>,
     remote_write: Option<&RemoteWrite>,
     Observed { name, balancer: present, credentials }: Observed,
 ) -> Result<Plan<Change>> {
     let targets = Arc::new(targets);
-    let (desired, present) = match (desired, present) {
+    let (mut body, mut notices) = match (desired, &present) {
         (desired, Some(present)) if present.is_terminating() => {
-            return desired.map(|_| Plan::settled(terminating()));
+            return desired.map(|_| Plan::settled(status::terminating()));
         }
         (Err(error), None) | (Ok(Desired { unclear_exposure: Some(error), .. }), None) => {
             return Err(error);
         }
-        (Ok(desired), None) => (desired, None),
-        (desired, Some(present)) => {
-            match desired.and_then(|it| check_mutable(&it.balancer, &present).map(|()| it)) {
-                Ok(desired) => (desired, Some(present)),
-                Err(error) => return follow_nodes(&present, &targets, error),
-            }
-        }
+        (Ok(Desired { balancer, notices, .. }), None) => (balancer, notices),
+        (desired, Some(present)) => match desired.and_then(|it| fit(it, present)) {
+            Ok(Desired { balancer, notices, .. }) => (updated(balancer, present), notices),
+            Err(error) => return follow_nodes(present, &targets, mark, error),
+        },
     };
 
-    let Desired { balancer, mut notices, .. } = desired;
-    let mut body = match &present {
-        Some(present) => updated(balancer, present),
-        None => balancer,
-    };
     set_targets(&mut body, &targets);
     let recorded = STORED_LOGIN.get(&service.metadata);
     let Observability { metrics, logs } = &mut body.options.observability;
@@ -84,6 +53,7 @@ pub(super) fn ensure(
 
     let note_credentials = remote_write.is_none() && !login.discard.is_empty();
     let mut change = Change {
+        name,
         note_credentials,
         store_login: login.store,
         record_login: remote_write.is_some_and(|it| recorded != Some(&it.digest)),
@@ -91,20 +61,22 @@ pub(super) fn ensure(
         forget_login: note_credentials || (remote_write.is_none() && recorded.is_some()),
         ..Change::default()
     };
-    let details = match &present {
-        None => summarize(&body),
-        Some(present) => describe(&body, present).join("; "),
+    let Some(present) = present else {
+        let new_address = new_address(&body, service);
+        change.write = Some(Write::create(body, mark));
+        let plan = change.into_plan()?.with_notices(notices);
+        return Ok(new_address.into_iter().fold(plan, Plan::with_new_address));
     };
-    match &present {
-        None => change.write = Some(Write::Create(body)),
-        Some(_) if !details.is_empty() => change.write = Some(Write::Update(body)),
-        Some(present) => change.outcome = Some(judge(present, service)),
-    }
+
+    let outcome = status::outcome(&present, service);
+    let serving_at = serving_at(&outcome, &body, &present);
+    change.write = Write::update(body, &present, mark);
+    change.outcome = change.write.is_none().then_some(outcome);
     // Said once, as the Service gets its address.
     if service.ingress().is_empty() {
-        notices.extend(present.as_ref().and_then(security_group_notice));
+        notices.extend(status::security_group_notice(&present));
     }
-    Ok(Change { name, ..change }.into_plan(&details)?.with_notices(notices))
+    Ok(change.into_plan()?.with_notices(notices).serving_at(serving_at))
 }
 
 /// Reads no annotation of the user's, so a broken one cannot hold up a deletion.
@@ -112,146 +84,87 @@ pub(super) fn delete(
     service: &Service,
     Observed { name, balancer, credentials }: Observed,
 ) -> Result<Plan<Change>> {
-    let mut change = Change { name, ..Change::default() };
-    let mut references: Vec<_> = credentials.iter().map(|it| it.credentials_ref.clone()).collect();
-    match balancer {
+    let (mut change, metadata) = (Change { name, ..Change::default() }, &service.metadata);
+    let outcome = match balancer {
         // Its address stays taken until it is gone, so the Service stays too.
-        Some(present) if present.is_terminating() => {
-            return Ok(Plan::settled(terminating()));
-        }
         Some(present) => {
-            // A credential in use cannot be deleted, and only a ready load balancer is sure to
-            // accept an update. Otherwise the credential goes after the load balancer.
-            let attached = &present.options.observability.metrics.credentials_ref;
-            if present.status != LoadBalancer::READY {
-                references.clear();
-            } else if references.contains(attached) {
-                let mut body = unchanged(&present);
-                body.options.observability.metrics = Shipping::default();
-                change.write = Some(Write::Update(body));
-            }
-            references.retain(|it| *it != present.options.observability.logs.credentials_ref);
             change.note_credentials = !credentials.is_empty();
-            change.delete = true;
-            change.outcome = Some(Ok(terminating()));
+            change.delete = !present.is_terminating();
+            status::terminating()
+        }
+        // They come last, since a credential in use cannot be deleted.
+        None if !credentials.is_empty() => {
+            change.discard_credentials =
+                credentials.into_iter().map(|it| it.credentials_ref).collect();
+            status::waiting("STACKIT is deleting the load balancer's credentials")
         }
         None => {
-            let metadata = &service.metadata;
             change.forget_login =
                 STORED_LOGIN.get(metadata).is_some() && !metadata.is_terminating();
-            change.outcome = Some(Ok(Outcome::Removed));
+            Outcome::Removed
         }
+    };
+    Change { outcome: Some(Ok(outcome)), ..change }.into_plan()
+}
+
+/// Fails unless `present` can be updated to `desired`.
+fn fit(mut desired: Desired, present: &LoadBalancer) -> Result<Desired> {
+    let Desired { balancer, notices, .. } = &mut desired;
+    let is_made_static =
+        !present.options.ephemeral_address && present.labels.contains_key(MADE_STATIC);
+    if is_made_static && balancer.options.ephemeral_address {
+        balancer.options.ephemeral_address = false;
+        balancer.external_address.clone_from(&present.external_address);
+        let text = format!(
+            "STACKIT accepted no edit while the address {} was ephemeral, so it was made static and \
+             will outlive the Service; put it in the annotation {}",
+            present.external_address,
+            EXTERNAL_ADDRESS.name()
+        );
+        notices.push(Notice::warning("AddressMadeStatic", text));
     }
-    change.discard_credentials = references;
-    change.into_plan("stop shipping metrics")
+    check_mutable(balancer, present).map(|()| desired)
+}
+
+/// An ephemeral address is released with its load balancer, so only a static one can be taken back.
+fn new_address(body: &LoadBalancer, service: &Service) -> Option<NewAddress> {
+    let is_named = |ingress: &Ingress| ingress.ip.as_ref() == Some(&body.external_address);
+    match body.external_address.as_str() {
+        "" => Some(NewAddress::Missing),
+        _ if service.ingress().iter().any(is_named) => None,
+        _ => Some(NewAddress::Requested),
+    }
+}
+
+/// An address is not published while the load balancer admits others than it should.
+fn serving_at(
+    outcome: &Result<Outcome>,
+    body: &LoadBalancer,
+    present: &LoadBalancer,
+) -> Vec<Ingress> {
+    match outcome {
+        Ok(Outcome::Ready(ingress)) if sources(body) == sources(present) => ingress.clone(),
+        _ => Vec::new(),
+    }
 }
 
 /// The plan for a Service that cannot be served as written: only its targets are kept current.
 fn follow_nodes(
     present: &LoadBalancer,
     targets: &Arc<Vec<Target>>,
+    mark: Mark<'_>,
     error: Error,
 ) -> Result<Plan<Change>> {
     let mut body = unchanged(present);
     set_targets(&mut body, targets);
-    let details = describe(&body, present).join("; ");
-    if details.is_empty() {
-        return Err(error);
+    match Write::update(body, present, mark) {
+        None => Err(error),
+        write => Ok(Change { write, ..Change::default() }.into_plan()?.refusing(error)),
     }
-    let write = Some(Write::Update(body));
-    let change = Change { name: present.name.clone(), write, ..Change::default() };
-    Ok(change.into_plan(&details)?.refusing(error))
 }
 
 fn set_targets(body: &mut LoadBalancer, targets: &Arc<Vec<Target>>) {
     body.target_pools.iter_mut().for_each(|pool| pool.targets = targets.clone());
-}
-
-impl Change {
-    /// `details` says what the write of the load balancer does.
-    fn into_plan(self, details: &str) -> Result<Plan<Self>> {
-        let (name, mut steps) = (&self.name, Vec::new());
-        steps.extend(self.store_login.iter().map(|store| match store {
-            Store::Create => format!("create credential {name}"),
-            Store::Update(reference) => format!("update credential {reference}"),
-        }));
-        steps.extend(self.write.iter().map(|write| match write {
-            Write::Create(_) => format!("create load balancer {name}: {details}"),
-            Write::Update(_) => format!("update load balancer {name}: {details}"),
-        }));
-        steps.extend(self.discard_credentials.iter().map(|it| format!("delete credential {it}")));
-        steps.extend(self.delete.then(|| format!("delete load balancer {name}")));
-        match self.outcome {
-            Some(outcome) if steps.is_empty() && !self.record_login && !self.forget_login => {
-                outcome.map(Plan::settled)
-            }
-            _ => Ok(Plan::change(self, steps)),
-        }
-    }
-}
-
-fn terminating() -> Outcome {
-    Outcome::pending(FIRST_CHECK, "STACKIT is deleting the load balancer")
-}
-
-/// What the state of a load balancer means for its Service.
-pub(super) fn judge(balancer: &LoadBalancer, service: &Service) -> Result<Outcome> {
-    let address = match balancer.options.private_network_only {
-        true => &balancer.private_address,
-        false => &balancer.external_address,
-    };
-    let is_serving = match balancer.status.as_str() {
-        LoadBalancer::READY => true,
-        LoadBalancer::ERROR if only_lacks_local_pods(balancer) && !address.is_empty() => true,
-        LoadBalancer::ERROR => return Err(failure(balancer)),
-        _ => false,
-    };
-    if !is_serving || address.is_empty() {
-        return Ok(Outcome::pending(FIRST_CHECK, "STACKIT is provisioning the load balancer"));
-    }
-    let ingress = Ingress::ip(address);
-    Ok(Outcome::Ready(vec![match switch(&IP_MODE_PROXY, &service.metadata) {
-        Ok(Some(true)) => ingress.with_ip_mode(IpMode::Proxy),
-        _ => ingress,
-    }]))
-}
-
-/// Under our health check, a node without a pod is inactive on purpose.
-fn only_lacks_local_pods(balancer: &LoadBalancer) -> bool {
-    !balancer.errors.is_empty()
-        && balancer.errors.iter().all(|error| error.kind == "TYPE_TARGET_NOT_ACTIVE")
-        && balancer.target_pools.iter().any(health_check::is_ours)
-}
-
-fn failure(balancer: &LoadBalancer) -> Error {
-    let errors = balancer.errors.iter().map(|it| format!("[{}] {}", it.kind, it.description));
-    let errors = match errors.take(10).collect::<Vec<_>>().join("; ") {
-        none if none.is_empty() => "STACKIT gives no reason".to_owned(),
-        errors => errors,
-    };
-    let error = Error::transient(errors).context("the load balancer is in STATUS_ERROR");
-    let has = |kind: &str| balancer.errors.iter().any(|error| error.kind.starts_with(kind));
-    if has("TYPE_FIP_") {
-        error.remedy("check that the address is a public IP of this project and is not in use")
-    } else if let Some(notice) = security_group_notice(balancer).filter(|_| has("TYPE_TARGET_")) {
-        error.remedy(notice.message)
-    } else {
-        error
-    }
-}
-
-/// STACKIT makes a security group that lets the load balancer reach the nodes, but does not attach
-/// it. The nodes' own groups may do as well, which only their owner knows.
-fn security_group_notice(balancer: &LoadBalancer) -> Option<Notice> {
-    let group = &balancer.target_security_group.id;
-    let is_needed = balancer.disable_target_security_group_assignment == Some(true);
-    (is_needed && !group.is_empty()).then(|| {
-        let text = format!(
-            "attach the security group {group} to the nodes' servers, unless their own groups \
-             already let the load balancer reach the node ports"
-        );
-        Notice::normal("TargetSecurityGroup", text)
-    })
 }
 
 #[cfg(test)]
@@ -261,23 +174,7 @@ mod tests {
 
     use super::*;
     use crate::fixtures::config;
-
-    #[test]
-    fn only_a_ready_load_balancer_with_an_address_serves() {
-        let judged = |status: &str, address: &str| {
-            let (status, external_address) = (status.to_owned(), address.to_owned());
-            judge(
-                &LoadBalancer { status, external_address, ..Default::default() },
-                &Service::default(),
-            )
-        };
-        let ready = Outcome::Ready(vec![Ingress::ip("192.0.2.1")]);
-        assert_eq!(judged("STATUS_READY", "192.0.2.1"), Ok(ready));
-        for (status, address) in [("STATUS_READY", ""), ("STATUS_NEW", "192.0.2.1"), ("", "")] {
-            assert!(matches!(judged(status, address), Ok(Outcome::Pending { .. })), "{status}");
-        }
-        assert!(judged("STATUS_ERROR", "192.0.2.1").is_err());
-    }
+    use crate::load_balancer::difference::describe;
 
     /// Any load balancer that differs from the others only in what can be changed.
     fn balancers() -> impl Strategy<Value = LoadBalancer> {
@@ -305,12 +202,35 @@ mod tests {
                 },
             });
             let service = ccm_core::testing::service(service);
-            let mut balancer = Desired::new(&service, &config()).unwrap().balancer;
+            let mut balancer = Desired::new(&service, &config(), None).unwrap().balancer;
             let target =
                 |&i: &u8| Target { display_name: format!("w{i}"), ip: [10, 0, 0, i].into() };
             set_targets(&mut balancer, &Arc::new(nodes.iter().map(target).collect()));
             balancer
         })
+    }
+
+    #[test]
+    fn a_create_gives_a_new_address_unless_it_names_the_one_in_the_status() {
+        let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}}});
+        let service = ccm_core::testing::service(status);
+        for (address, expected) in [
+            ("", Some(NewAddress::Missing)),
+            ("192.0.2.1", None),
+            ("192.0.2.2", Some(NewAddress::Requested)),
+        ] {
+            let body = LoadBalancer { external_address: address.to_owned(), ..Default::default() };
+            assert_eq!(new_address(&body, &service), expected);
+        }
+    }
+
+    #[test]
+    fn a_load_balancer_that_lacks_its_restriction_is_not_published() {
+        let (open, mut restricted) = <(LoadBalancer, LoadBalancer)>::default();
+        restricted.options.access_control.allowed_source_ranges.push("10.0.0.0/8".to_owned());
+        let ready = Ok(Outcome::Ready(vec![Ingress::ip("192.0.2.1")]));
+        assert_eq!(serving_at(&ready, &restricted, &restricted), [Ingress::ip("192.0.2.1")]);
+        assert_eq!(serving_at(&ready, &restricted, &open), []);
     }
 
     proptest! {
@@ -331,7 +251,7 @@ mod tests {
         }
 
         #[test]
-        fn no_answer_panics(
+        fn fuzz_load_balancers_in_responses(
             wanted in balancers(),
             place in any::<prop::sample::Index>(),
             junk in prop_oneof![
@@ -340,20 +260,20 @@ mod tests {
                 "\\PC{0,9}".prop_map(Value::from),
             ],
         ) {
-            let mut answer = json!(wanted);
+            let mut response = json!(wanted);
             let places = [
                 "/name", "/networks", "/networks/0/role", "/options", "/listeners/0",
                 "/listeners/0/port", "/options/accessControl/allowedSourceRanges/0",
                 "/targetPools", "/targetPools/0/targets", "/targetPools/0/activeHealthCheck",
                 "/targetPools/0/activeHealthCheck/altPort",
             ];
-            if let Some(field) = answer.pointer_mut(places[place.index(places.len())]) {
+            if let Some(field) = response.pointer_mut(places[place.index(places.len())]) {
                 *field = junk;
             }
-            let balancer = serde_json::from_value(answer).ok();
+            let balancer = serde_json::from_value(response).ok();
             let desired = Desired { balancer: wanted, unclear_exposure: None, notices: Vec::new() };
             let observed = Observed { name: String::new(), balancer, credentials: Vec::new() };
-            let _ = ensure(&Service::default(), Ok(desired), Vec::new(), None, observed);
+            let _ = ensure(&Service::default(), Ok(desired), Vec::new(), Mark::default(), None, observed);
         }
     }
 }

@@ -6,9 +6,8 @@
 
 use std::num::NonZeroU32;
 
-use ccm_core::{Error, Result, Setup};
+use ccm_core::{Error, Result, Secret, Setup};
 use ring::pbkdf2;
-use secrecy::SecretString;
 
 use crate::api::wire::{Credential, Shipping};
 
@@ -21,7 +20,7 @@ const DIGEST_ROUNDS: NonZeroU32 = NonZeroU32::new(100_000).expect("not zero");
 pub(crate) struct RemoteWrite {
     pub endpoint: String,
     pub username: String,
-    pub password: SecretString,
+    pub password: Secret,
     pub digest: String,
 }
 
@@ -42,7 +41,7 @@ impl RemoteWrite {
                 let (salt, key) = (salt.as_bytes(), password.as_bytes());
                 pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, DIGEST_ROUNDS, salt, key, &mut digest);
                 let digest = format!("{:016x}", u64::from_be_bytes(digest));
-                Ok(Some(Self { endpoint, username, password: password.into(), digest }))
+                Ok(Some(Self { endpoint, username, password: Secret::new(password), digest }))
             }
             values => {
                 let names = [ENDPOINT, USER, PASSWORD].into_iter().zip(values);

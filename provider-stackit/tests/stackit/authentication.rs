@@ -141,7 +141,6 @@ async fn a_token_is_renewed_before_it_expires() -> Result<()> {
     Ok(())
 }
 
-/// F10
 #[tokio::test]
 async fn the_federated_token_is_read_anew_for_each_exchange() -> Result<()> {
     let rig = Rig::new().await?;

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use sandbox::objects::{self, merged};
-use sandbox::{Access, Simulator, Stage, scenarios, until, until_ok};
-use sandbox_stackit::{ACCOUNT, Nic, Stackit};
+use sandbox::{Access, Fault, Invocation, Operation, Simulator, Stage, scenarios, until, until_ok};
+use sandbox_stackit::{ACCOUNT, Nic, Quirk, Stackit};
 use serde_json::{Value, json};
 
-use crate::rig::{assert_mentions, made_by_go};
+use crate::rig::{UID, assert_mentions, made_by_go};
 
 async fn stage() -> Result<Stage<Stackit>> {
     Stage::start(env!("CARGO_BIN_EXE_ccm-stackit")).await
@@ -187,4 +187,84 @@ async fn input_without_end_is_refused_within_a_memory_cap() -> Result<()> {
     let page = r#"{"nextPageId": "more"}"#;
     scenarios::endless_paging(&stage, "ListLoadBalancers", page, "limit of 1000 pages").await?;
     scenarios::endless_answers(&stage).await
+}
+
+/// Four faults that only the controllers and the provider together can get wrong.
+#[tokio::test(flavor = "multi_thread")]
+async fn outlasts_a_foreign_region_an_update_that_never_holds_and_false_404s() -> Result<()> {
+    let stage = stage().await?;
+    let (cluster, cloud) = (&stage.cluster, &stage.cloud);
+    let elsewhere =
+        json!({"spec": {"providerID": format!("stackit://eu02/{UID}"), "taints": null}});
+    cluster.add_node(&merged(objects::node("a-elsewhere"), elsewhere)).await?;
+    let controller = stage.run(&["--address-change-delay=1h"])?;
+    for name in ["w1", "w2"] {
+        stage.join(name).await?;
+        cluster.initialized(name).await?;
+    }
+    cloud.remove_machine("w2").await?;
+    cluster.set_ready("a-elsewhere", false).await?;
+    cluster.set_ready("w2", false).await?;
+    cluster.node_gone("w2").await?;
+    assert!(cluster.node("a-elsewhere").await?.is_some());
+
+    cloud.configure(|settings| {
+        settings.quirks.insert(Quirk::UpdateReturnsToPending);
+        settings.rewrite = Some(|body| body["planId"] = "p50".into());
+    });
+    let name = balancer_name(&stage.add_service("web", Value::Null).await?);
+    let warning = cluster.wait_event("web", "NotConverging").await?;
+    assert_mentions(&warning.message, &["plan p10"]);
+    let address = cluster.served("web").await?;
+    cloud.configure(|settings| settings.rewrite = None);
+    cluster.wait_event("web", "EnsuredLoadBalancer").await?;
+
+    stage.add_service("other", Value::Null).await?;
+    cluster.served("other").await?;
+    cloud.configure(|settings| settings.gateway_404s = 3);
+    cluster.remove_service("other").await?;
+    assert_eq!(cloud.balancers(&[]).await?.len(), 1);
+
+    cloud.delete_load_balancer(&name);
+    stage.join("w3").await?;
+    cluster.wait_event("web", "AddressLost").await?;
+    assert_eq!((cluster.served("web").await?, cloud.load_balancer(&name)), (address, Value::Null));
+    controller.stop().await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_response_that_is_costly_to_decode_is_refused_within_a_memory_cap() -> Result<()> {
+    let stage = stage().await?;
+    stage.join("w1").await?;
+    stage.add_service("web", Value::Null).await?;
+    let list = |item: &str, bytes: usize| vec![item; bytes / (item.len() + 1)].join(",");
+    let (nics, nested) = (list("{}", 16 << 20), list(r#"{"a":0}"#, 4_000_000));
+    for (operation, response) in [
+        ("ListServers", format!(r#"{{"items":[{{"id":"a","name":"a","nics":[{nics}]}}]}}"#)),
+        ("GetLoadBalancer", format!(r#"{{"name":"a","listeners":[{}]}}"#, list("{}", 4_000_000))),
+        (
+            "GetLoadBalancer",
+            format!(r#"{{"name":"a","targetPools":[{{"activeHealthCheck":[{nested}]}}]}}"#),
+        ),
+    ] {
+        stage.cloud.traffic().fail(operation, usize::MAX, Fault::Forged(response.leak()));
+        assert_mentions(
+            &plan_within_256_mib(stage.invocation(Access::Valid)).await?,
+            &["limit of"],
+        );
+        stage.cloud.traffic().heal();
+    }
+
+    let error = format!(r#"{{"message":"no","details":[{nested}]}}"#);
+    let routes = axum::Router::new().fallback((axum::http::StatusCode::BAD_REQUEST, error));
+    let refusing = stage.cloud.traffic().serve(routes, |_, _| Operation::read("any")).await?;
+    let config = stage.cloud.cloud_config().replace(&stage.cloud.url(), &refusing.url());
+    stage.files.write("cloud.yaml", config)?;
+    assert_mentions(&plan_within_256_mib(stage.invocation(Access::Valid)).await?, &["HTTP 400"]);
+    Ok(())
+}
+
+async fn plan_within_256_mib(mut invocation: Invocation) -> Result<String> {
+    invocation.args.insert(0, "plan".to_owned());
+    Ok(invocation.capped(256).output().await?.text())
 }

@@ -34,7 +34,6 @@ async fn a_concurrent_edit_is_a_conflict_and_survives_the_retry() -> Result<()> 
     Ok(())
 }
 
-/// F18
 #[tokio::test]
 async fn a_load_balancer_that_vanishes_during_an_update_is_made_again() -> Result<()> {
     for quirks in [&[][..], &[Quirk::UpdatingMissingIsBadRequest]] {
@@ -79,18 +78,37 @@ async fn what_only_the_api_can_refuse_is_reported_in_its_words() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_429_to_a_create_is_the_quota_unless_a_gateway_sent_it() -> Result<()> {
-    let rig = Rig::new().await?;
-    rig.cloud.configure(|settings| settings.max_load_balancers = Some(0));
-    let provider = rig.connect().await?;
-    let error = provider.ensure(&mut web(json!({})), &nodes(1)).await.outcome.unwrap_err();
-    assert_eq!((error.kind(), error.retry_after()), (ErrorKind::Invalid, None));
-    assert_mentions(&error.to_string(), &["HTTP 429", "ask STACKIT for a higher quota"]);
+async fn a_429_to_a_create_is_a_full_quota_if_the_message_or_the_quota_says_so() -> Result<()> {
+    for (quirks, denied) in
+        [(&[][..], Some("nlb.quota.get")), (&[Quirk::QuotaRefusalIsVague], None)]
+    {
+        let rig = Rig::with(quirks).await?;
+        rig.cloud.configure(|settings| settings.max_load_balancers = Some(0));
+        rig.cloud.configure(|settings| settings.denied.extend(denied));
+        let report = rig.connect().await?.ensure(&mut web(json!({})), &nodes(1)).await;
+        let error = report.outcome.unwrap_err();
+        assert_eq!((error.kind(), error.retry_after()), (ErrorKind::Invalid, None));
+        assert_mentions(&error.to_string(), &["HTTP 429", "ask STACKIT for a higher quota"]);
+    }
+    Ok(())
+}
 
+#[tokio::test]
+async fn any_other_429_to_a_create_is_a_rate_limit() -> Result<()> {
+    let pause = async |rig: &Rig| {
+        let report = rig.connect().await?.ensure(&mut web(json!({})), &nodes(1)).await;
+        let error = report.outcome.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Throttled, "{error}");
+        anyhow::Ok(error.retry_after().map(|pause| pause.as_secs()))
+    };
+    let rig = Rig::new().await?;
     rig.traffic().fail("CreateLoadBalancer", 1, Fault::Throttle(3));
-    let error = provider.ensure(&mut web(json!({})), &nodes(1)).await.outcome.unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Throttled);
-    assert!(error.retry_after() >= Some(Duration::from_secs(3)));
+    assert_eq!(pause(&rig).await?, Some(3));
+    for denied in [None, Some("nlb.quota.get")] {
+        rig.cloud.configure(|settings| settings.rate_limited_creates = 1);
+        rig.cloud.configure(|settings| settings.denied.extend(denied));
+        assert_eq!(pause(&rig).await?, Some(1));
+    }
     Ok(())
 }
 
@@ -113,7 +131,6 @@ async fn the_error_state_lists_its_causes() -> Result<()> {
     Ok(())
 }
 
-/// E11
 #[tokio::test]
 async fn nodes_that_fail_our_health_check_are_no_error() -> Result<()> {
     let rig = Rig::new().await?;
@@ -131,28 +148,6 @@ async fn nodes_that_fail_our_health_check_are_no_error() -> Result<()> {
     Ok(())
 }
 
-/// F11
-#[tokio::test]
-async fn only_the_apis_own_404_lets_a_service_go() -> Result<()> {
-    let mut rig = Rig::new().await?;
-    let delete =
-        async |rig: &Rig| anyhow::Ok(rig.connect().await?.delete(&mut web(json!({}))).await);
-    assert_eq!(delete(&rig).await?.outcome?, Outcome::Removed);
-    rig.cloud.configure(|settings| settings.denied.extend(["nlb.loadbalancer.list"]));
-    assert_eq!(delete(&rig).await?.outcome?, Outcome::Removed);
-
-    rig.cloud.create_load_balancer(made_by_go(json!({})))?;
-    for fault in [Fault::Html(404), Fault::Status(404), Fault::Html(200), Fault::CutOff] {
-        rig.traffic().fail("GetLoadBalancer", 1, fault);
-        assert_mentions(&failure(delete(&rig).await?), &["GetLoadBalancer"]);
-    }
-    let url = rig.cloud.url();
-    rig.config = rig.config.replace(&url, &format!("{url}/nowhere"));
-    assert_mentions(&failure(delete(&rig).await?), &["HTTP 404", "apiEndpoints.loadBalancerApi"]);
-    assert_eq!(rig.writes(), [""; 0]);
-    Ok(())
-}
-
 #[tokio::test]
 async fn endless_paging_is_refused_by_its_limit() -> Result<()> {
     let mut rig = Rig::new().await?;
@@ -160,6 +155,6 @@ async fn endless_paging_is_refused_by_its_limit() -> Result<()> {
     let endless = rig.traffic().serve(routes, |_, _| sandbox::Operation::list("page")).await?;
     rig.config = rig.config.replace(&rig.cloud.url(), &endless.url());
     let error = rig.connect().await?.orphans(&[]).await.unwrap_err();
-    assert_mentions(&error.to_string(), &["ListLoadBalancers", "limit of 1000 pages"]);
+    assert_mentions(&error.to_string(), &["listing load balancers", "limit of 1000 pages"]);
     Ok(())
 }

@@ -26,7 +26,6 @@ fn found(presence: Presence) -> Result<Instance> {
     }
 }
 
-/// F7, F8
 #[tokio::test]
 async fn one_listing_serves_every_node() -> Result<()> {
     let rig = Rig::new().await?;
@@ -51,22 +50,45 @@ async fn one_listing_serves_every_node() -> Result<()> {
     Ok(())
 }
 
-/// F1, F6. The Go controller counts only `STOPPING` as stopped.
+/// The Go controller counts only `STOPPING` as stopped.
 #[tokio::test]
-async fn a_server_exists_in_every_state_and_is_stopped_in_four() -> Result<()> {
+async fn a_server_exists_in_every_state_and_is_stopped_unless_it_runs() -> Result<()> {
     let rig = Rig::new().await?;
     let node = identified(&rig.cloud.add_server("w1").id);
     let provider = rig.connect().await?;
-    let stopped = ["STOPPING", "INACTIVE", "DEALLOCATING", "DEALLOCATED"];
-    for status in stopped.into_iter().chain(["ACTIVE", "ERROR", "DELETING", "REBOOTING", "NOVEL"]) {
-        rig.cloud.edit_server("w1", |server| server.status = status)?;
-        let instance = found(provider.lookup_directly(&node).await?)?;
-        assert_eq!((instance.is_stopped, &*instance.state), (stopped.contains(&status), status));
+    let (running, stopped, paused) = ((false, false), (true, false), (true, true));
+    for (statuses, power, expected) in [
+        (&["ACTIVE", "ERROR", "DELETING", "REBOOTING", "NOVEL"][..], "RUNNING", running),
+        (&["ACTIVE"], "ERROR", running),
+        (&["STOPPING", "INACTIVE", "DEALLOCATING", "DEALLOCATED"], "RUNNING", stopped),
+        (&["ACTIVE", "ERROR", "INACTIVE"], "STOPPED", stopped),
+        (&["ACTIVE", "ERROR"], "CRASHED", stopped),
+        (&["PAUSED"], "RUNNING", paused),
+        (&["PAUSED", "REBOOTING", "MIGRATING", "NOVEL"], "STOPPED", paused),
+    ] {
+        for &status in statuses {
+            rig.cloud.edit_server("w1", |it| (it.status, it.power_status) = (status, power))?;
+            let instance = found(provider.lookup_directly(&node).await?)?;
+            assert_eq!((instance.is_stopped, instance.is_paused), expected, "{status}, {power}");
+            assert_eq!(instance.state, status);
+        }
     }
     Ok(())
 }
 
-/// F1, F2, F3
+#[tokio::test]
+async fn only_a_default_network_that_the_server_is_on_fixes_the_order_of_addresses() -> Result<()> {
+    let mut rig = Rig::new().await?;
+    let node = identified(&rig.cloud.add_server("w1").id);
+    for (network, expected) in [("", false), ("absent", false), ("nodes", true)] {
+        rig.config =
+            format!("{}instance: {{defaultNetwork: '{network}'}}", rig.cloud.cloud_config());
+        let instance = found(rig.connect().await?.lookup(&node).await?)?;
+        assert_eq!(instance.has_configured_order, expected, "{network}");
+    }
+    Ok(())
+}
+
 #[tokio::test]
 async fn only_a_direct_read_by_id_that_a_listing_confirms_says_gone() -> Result<()> {
     let rig = Rig::new().await?;

@@ -3,19 +3,21 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use ccm_core::testing::Harness;
 use ccm_core::{IpMode, Outcome};
 use sandbox::Simulator;
 use sandbox_stackit::{NETWORK, Nic, Quirk};
 use serde_json::{Value, json};
 
 use crate::rig::{
-    NAME, Rig, annotated, assert_mentions, failure, made_by_go, node, nodes, served, web,
+    MARK, NAME, Rig, annotated, assert_mentions, failure, made_by_go, node, nodes, served, web,
 };
 
 const ADDRESS: &str = "lb.stackit.cloud/external-address";
 const INTERNAL: &str = "lb.stackit.cloud/internal-lb";
 const OTHER_NETWORK: &str = "0e7304c0-0000-4000-8000-000000000002";
 const GET: &str = "GetLoadBalancer";
+const LIST: &str = "ListLoadBalancers";
 const UPDATE: &str = "UpdateLoadBalancer";
 
 /// No quirk, each one alone, and all at once.
@@ -42,7 +44,7 @@ fn elaborate(plan: &str) -> Value {
     json!({"metadata": {"annotations": annotations}, "spec": spec})
 }
 
-/// E1, E2, E4, and cloud-provider-stackit#1233: the simulator refuses read-only fields.
+/// cloud-provider-stackit#1233: the simulator refuses read-only fields.
 #[tokio::test]
 async fn the_life_cycle_takes_the_fewest_calls_whatever_the_api_does() -> Result<()> {
     for quirks in every_cloud() {
@@ -61,7 +63,7 @@ async fn the_life_cycle_takes_the_fewest_calls_whatever_the_api_does() -> Result
         assert_eq!(rig.balancer()["planId"], "p50");
 
         assert_eq!(provider.delete(&mut web(json!({}))).await.outcome?, Outcome::Removed);
-        assert_eq!(rig.calls(), [GET, "DeleteLoadBalancer", GET], "{quirks:?}");
+        assert_eq!(rig.calls(), [GET, "DeleteLoadBalancer", GET, LIST], "{quirks:?}");
     }
     Ok(())
 }
@@ -108,7 +110,6 @@ async fn taking_over_from_the_go_controller_is_one_read() -> Result<()> {
     Ok(())
 }
 
-/// E2, E6, E7, E12
 #[tokio::test]
 async fn each_edit_and_its_undoing_is_one_update_that_the_plan_describes() -> Result<()> {
     let rig = Rig::new().await?;
@@ -162,10 +163,14 @@ async fn an_update_keeps_what_others_have_set() -> Result<()> {
 
     rig.config += "  extraLabels: {team: new}\n";
     let report = rig.connect().await?.ensure(&mut web(json!({})), &nodes(2)).await;
-    assert_eq!(report.steps, [format!("update load balancer {NAME}: label team=new")]);
+    let changes = "label team=new; mark it with this cluster's ID";
+    assert_eq!(report.steps, [format!("update load balancer {NAME}: {changes}")]);
     assert_eq!(report.notices, []);
     let after = rig.balancer();
-    assert_eq!(after["labels"], json!({"foreign": "kept", "team": "new"}));
+    assert_eq!(
+        after["labels"],
+        json!({"foreign": "kept", "team": "new", MARK: Harness::CLUSTER_ID})
+    );
     for kept in
         ["/options", "/targetPools/0/activeHealthCheck", "/disableTargetSecurityGroupAssignment"]
     {
@@ -228,7 +233,7 @@ async fn a_bad_service_creates_nothing_but_its_load_balancer_follows_the_nodes()
     Ok(())
 }
 
-/// F19, and cloud-provider-stackit#1185
+/// cloud-provider-stackit#1185
 #[tokio::test]
 async fn provisioning_is_pending_and_ends_with_an_address_and_a_security_group() -> Result<()> {
     let rig = Rig::new().await?;
@@ -271,12 +276,12 @@ async fn a_terminating_load_balancer_is_waited_for_and_never_written() -> Result
 
     rig.cloud.configure(|settings| settings.teardown = Duration::ZERO);
     assert_eq!(provider.delete_once(&mut service).await.outcome?, Outcome::Removed);
-    assert_eq!(rig.calls(), [GET; 3]);
+    assert_eq!(rig.calls(), [GET, GET, GET, LIST]);
     assert_ne!(served(provider.ensure(&mut service, &nodes(2)).await)?, first);
     Ok(())
 }
 
-/// F13, F14, and cloud-provider-stackit#994
+/// cloud-provider-stackit#994
 #[tokio::test]
 async fn targets_follow_the_rule_of_stackits_fork() -> Result<()> {
     let rig = Rig::new().await?;
@@ -341,7 +346,6 @@ async fn a_node_on_two_networks_is_reached_on_ours_unless_a_default_is_named() -
     Ok(())
 }
 
-/// F17
 #[tokio::test]
 async fn orphans_are_what_is_named_for_a_service_that_we_do_not_have() -> Result<()> {
     let rig = Rig::new().await?;

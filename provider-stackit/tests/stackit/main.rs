@@ -1,9 +1,13 @@
 //! The provider against the simulator: alone, and as a binary on a real API server.
 
+mod absence;
 mod authentication;
+mod bad_input;
 mod end_to_end;
 mod faults;
 mod instances;
 mod load_balancers;
+mod marks;
 mod remote_write;
 mod rig;
+mod updates;

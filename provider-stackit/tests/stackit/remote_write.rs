@@ -43,13 +43,6 @@ async fn writes(rig: &Rig, provider: &Harness, service: &mut Service) -> Result<
     Ok(rig.writes())
 }
 
-#[tokio::test]
-async fn a_partial_setting_names_what_is_missing() -> Result<()> {
-    let error = Rig::new().await?.connect_with(&[TOKEN, USER]).await.err().unwrap();
-    assert_mentions(&error.to_string(), &[&format!("lacks {}, {PASSWORD};", ENDPOINT.0)]);
-    Ok(())
-}
-
 /// The Go controller stores the login again at every sync.
 #[tokio::test]
 async fn a_login_is_stored_when_it_changes_and_removed_when_switched_off() -> Result<()> {
@@ -110,35 +103,15 @@ async fn a_failing_create_keeps_one_credential_and_the_deletion_removes_it() -> 
 }
 
 #[tokio::test]
-async fn a_deletion_detaches_then_deletes_every_credential_of_its_name_and_no_other() -> Result<()>
-{
-    let fixed = json!({"externalAddress": "192.0.2.1", "options": {"ephemeralAddress": false}});
-    for (patch, address) in [(json!({}), Value::Null), (fixed, json!("192.0.2.1"))] {
-        let rig = Rig::new().await?;
-        existing(&rig, NAME, USER.1, patch)?;
-        rig.cloud.create_credential(NAME, "leaked", "x")?;
-        let other = rig.cloud.create_credential(&format!("{NAME}-2"), "other", "x")?;
-        assert_eq!(
-            rig.connect().await?.delete(&mut web(json!({}))).await.outcome?,
-            Outcome::Removed
-        );
-
-        let detach = rig.traffic().calls().into_iter().find(|call| call.is_write()).unwrap();
-        assert_eq!(serde_json::from_slice::<Value>(&detach.body)?["externalAddress"], address);
-        let expected = [UPDATE, "DeleteCredentials", "DeleteCredentials", "DeleteLoadBalancer"];
-        assert_eq!(rig.writes(), expected);
-        assert_eq!(rig.cloud.credentials().into_keys().collect::<Vec<_>>(), [other]);
-    }
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_broken_load_balancer_is_deleted_before_its_credential() -> Result<()> {
-    let (rig, mut service) = (Rig::with(&Quirk::ALL).await?, web(json!({})));
+async fn a_deletion_ends_with_every_credential_of_its_name_and_no_other() -> Result<()> {
+    let rig = Rig::new().await?;
     existing(&rig, NAME, USER.1, json!({}))?;
-    rig.cloud.report_errors(NAME, &["TYPE_INTERNAL"]);
-    assert_eq!(rig.connect().await?.delete(&mut service).await.outcome?, Outcome::Removed);
-    assert_eq!(rig.writes(), ["DeleteLoadBalancer", "DeleteCredentials"]);
+    rig.cloud.create_credential(NAME, "leaked", "x")?;
+    let other = rig.cloud.create_credential(&format!("{NAME}-2"), "other", "x")?;
+    rig.traffic().fail("DeleteCredentials", 1, Fault::Status(404));
+    assert_eq!(rig.connect().await?.delete(&mut web(json!({}))).await.outcome?, Outcome::Removed);
+    assert_eq!(rig.writes(), [&["DeleteLoadBalancer"][..], &["DeleteCredentials"; 3]].concat());
+    assert_eq!(rig.cloud.credentials().into_keys().collect::<Vec<_>>(), [other]);
     Ok(())
 }
 
@@ -147,14 +120,16 @@ async fn a_credential_that_someone_deleted_first_holds_up_nothing() -> Result<()
     for quirks in [&[][..], &[Quirk::DeletingMissingCredentialIsNotFound]] {
         let rig = std::sync::Arc::new(Rig::with(quirks).await?);
         let (reference, other_client) = (existing(&rig, NAME, USER.1, json!({}))?, rig.clone());
-        rig.traffic().around_writes(move |_, _| {
-            other_client.cloud.lose_credential(&reference);
+        rig.traffic().around_writes(move |_, call| {
+            if call.operation == "DeleteCredentials" {
+                other_client.cloud.lose_credential(&reference);
+            }
             None
         });
         let outcome = rig.connect().await?.delete(&mut web(json!({}))).await.outcome;
         rig.traffic().heal();
         assert_eq!(outcome?, Outcome::Removed);
-        assert_eq!(rig.writes(), [UPDATE, "DeleteCredentials", "DeleteLoadBalancer"]);
+        assert_eq!(rig.writes(), ["DeleteLoadBalancer", "DeleteCredentials"]);
     }
     Ok(())
 }
@@ -182,7 +157,7 @@ async fn with_remote_write_off_no_right_to_credentials_is_needed() -> Result<()>
     Ok(())
 }
 
-/// Each of the five writes of a life cycle is cut off once, before or after it takes effect.
+/// Each of the four writes of a life cycle is cut off once, before or after it takes effect.
 #[tokio::test]
 async fn a_life_cycle_that_is_cut_off_at_any_write_leaks_nothing() -> Result<()> {
     let life_cycle = async |moment: Moment, writes: u8| {
@@ -208,5 +183,5 @@ async fn a_life_cycle_that_is_cut_off_at_any_write_leaks_nothing() -> Result<()>
         anyhow::Ok(())
     };
     // A credential whose creation was never confirmed is written once more.
-    tokio::try_join!(life_cycle(Moment::Before, 5), life_cycle(Moment::After, 6)).map(drop)
+    tokio::try_join!(life_cycle(Moment::Before, 4), life_cycle(Moment::After, 5)).map(drop)
 }

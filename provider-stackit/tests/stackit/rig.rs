@@ -13,19 +13,22 @@ use serde_json::{Value, json};
 pub const UID: &str = "3f2b8c1e-7a4d-4e59-9b06-c5d1e8f2a734";
 /// The name of the load balancer of [`web`].
 pub const NAME: &str = "k8s-svc-3f2b8c1e-7a4d-4e59-9b06-c5d1e8f2a734-web";
+pub const MARK: &str = "ccm.k8s.rs_cluster-id";
 pub const TOKEN: (&str, &str) = ("STACKIT_SERVICE_ACCOUNT_TOKEN", STATIC_TOKEN);
 
 pub struct Rig {
     pub cloud: Stackit,
     /// The cloud-config that the next connect reads. It ends within `loadBalancer`.
     pub config: String,
+    /// More flags for the next connect.
+    pub flags: Vec<String>,
     files: Scratch,
 }
 
 impl Rig {
     pub async fn new() -> Result<Self> {
         let cloud = Stackit::serve().await?;
-        Ok(Self { config: cloud.cloud_config(), cloud, files: Scratch::new()? })
+        Ok(Self { config: cloud.cloud_config(), cloud, flags: Vec::new(), files: Scratch::new()? })
     }
 
     pub async fn with(quirks: &[Quirk]) -> Result<Self> {
@@ -51,7 +54,8 @@ impl Rig {
         let endpoints = endpoints.iter().map(|(name, url)| (name.as_str(), url.as_str()));
         let env: Vec<_> = endpoints.chain(env.iter().copied()).collect();
         let flag = format!("--cloud-config={}", self.file("cloud.yaml", &self.config)?);
-        Ok(Harness::connect(&provider_stackit::Stackit, &[flag], &env).await?)
+        let flags = [&[flag], &self.flags[..]].concat();
+        Ok(Harness::connect(&provider_stackit::Stackit, &flags, &env).await?)
     }
 
     pub fn traffic(&self) -> &Traffic {

@@ -28,7 +28,7 @@ fn desire(annotations: &[(&str, &str)], spec: Value) -> Result<Desired> {
         "metadata": {"name": "web", "uid": "u", "annotations": annotations},
         "spec": merged(ports, spec),
     });
-    Desired::new(&serde_json::from_value(service).unwrap(), &config())
+    Desired::new(&serde_json::from_value(service).unwrap(), &config(), None)
 }
 
 fn body(annotations: &[(&str, &str)]) -> Value {
@@ -273,7 +273,7 @@ fn a_requested_address_that_cannot_be_honoured_is_an_error() {
 proptest! {
     #![proptest_config(sandbox::seeded())]
     #[test]
-    fn no_annotation_panics(
+    fn fuzz_annotations(
         values in prop::collection::vec(
             (0..annotation::ALL.len(), any::<bool>(), "(true|[0-9.,/hms+-]){0,12}|\\PC{0,8}"),
             0..6,

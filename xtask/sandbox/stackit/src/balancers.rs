@@ -30,6 +30,15 @@ pub struct Settings {
     pub quirks: BTreeSet<Quirk>,
     /// The permissions that the service account lacks, such as `nlb.credentials.list`.
     pub denied: BTreeSet<&'static str>,
+    /// How many of the next creates get a rate limit's 429, which has no `Retry-After`.
+    pub rate_limited_creates: usize,
+    /// How many of the next reads of a load balancer get a gateway's 404, which looks like the API's.
+    pub gateway_404s: usize,
+    /// Whether an update that keeps an assigned address ephemeral is refused. STACKIT's Gardener
+    /// extension says that it is, and STACKIT's Go controller sends such updates.
+    pub refuses_ephemeral_updates: bool,
+    /// Alters each load balancer that is accepted, before it is stored.
+    pub rewrite: Option<fn(&mut Value)>,
 }
 
 /// An observability credential.
@@ -172,7 +181,7 @@ impl Balancers {
             return Err(Refusal::Conflict("the name is taken".to_owned()));
         }
         if self.settings.max_load_balancers.is_some_and(|most| self.by_name.len() >= most) {
-            return Err(Refusal::Quota("load balancer"));
+            return Err(self.over_quota("maximum number of load balancing servers reached"));
         }
         // The address is looked for only after the request was accepted.
         let is_taken = |address| self.by_name.values().any(|it| it.address() == address);
@@ -199,6 +208,13 @@ impl Balancers {
         if spec.version != old.spec.version {
             let conflict = !self.has(Quirk::StaleVersionIsBadRequest);
             return Err(Refusal::rejected(conflict, "version is not the current one"));
+        }
+        if self.settings.refuses_ephemeral_updates
+            && spec.options.ephemeral_address
+            && old.was_ready
+        {
+            let message = "Ephemeral address is not supported for existing floating IPs";
+            return Err(Refusal::Invalid(message.to_owned()));
         }
         let moved = spec.external_address.is_some_and(|it| Some(it) != old.public_address());
         let immutable = (spec.name != name).then_some("name");
@@ -261,6 +277,10 @@ impl Balancers {
         }
     }
 
+    fn over_quota(&self, message: &'static str) -> Refusal {
+        Refusal::Exhausted(if self.has(Quirk::QuotaRefusalIsVague) { "exhausted" } else { message })
+    }
+
     fn updatable(&self, name: &str) -> Result<&Balancer, Refusal> {
         let balancer = self.by_name.get(name).ok_or(self.missing("load balancer"))?;
         let not_ready = self.has(Quirk::UpdateNeedsReady) && balancer.status() != "STATUS_READY";
@@ -271,7 +291,10 @@ impl Balancers {
     }
 
     fn admit(&self, spec: &mut Spec) -> Result<(), Refusal> {
-        spec.admit().map_err(Refusal::Invalid)?;
+        if let Some(rewrite) = self.settings.rewrite {
+            *spec = spec.edited(rewrite).map_err(|error| Refusal::Invalid(error.to_string()))?;
+        }
+        spec.admit(!self.has(Quirk::AcceptsLongIdleTimeouts)).map_err(Refusal::Invalid)?;
         spec.target_pools.iter_mut().try_for_each(|pool| self.admit_pool(pool))?;
         let mut shipping = spec.options.observability.values();
         match shipping.all(|it| self.credentials.contains_key(&it.credentials_ref)) {
@@ -312,7 +335,7 @@ impl Balancers {
             return Err(Refusal::Invalid("displayName does not match its pattern".to_owned()));
         }
         if self.settings.max_credentials.is_some_and(|most| self.credentials.len() >= most) {
-            return Err(Refusal::Quota("credentials"));
+            return Err(self.over_quota("maximum number of credentials reached"));
         }
         let reference = format!("credentials-{}", self.next_serial());
         self.credentials.insert(reference.clone(), credential);

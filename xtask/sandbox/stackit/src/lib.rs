@@ -12,6 +12,7 @@ mod routes;
 mod servers;
 mod simulator;
 mod spec;
+mod template;
 mod tokens;
 
 use std::collections::BTreeMap;
@@ -133,6 +134,7 @@ impl Stackit {
             id: format!("5e40e400-0000-4000-8000-{:012x}", project.serial),
             name: name.to_owned(),
             status: "ACTIVE",
+            power_status: "RUNNING",
             machine_type: "g2i.4".to_owned(),
             zone: format!("{REGION}-{}", project.serial % 3 + 1),
             nics,
@@ -164,12 +166,9 @@ impl Stackit {
     /// Updates a load balancer as another client would.
     pub fn edit_load_balancer(&self, name: &str, change: impl FnOnce(&mut Value)) -> Result<()> {
         let balancers = &mut self.project().balancers;
-        let mut body = json!(balancers.by_name.get(name).context("no such load balancer")?.spec);
-        for listener in body["listeners"].as_array_mut().into_iter().flatten() {
-            listener.as_object_mut().map(|listener| listener.remove("name"));
-        }
-        change(&mut body);
-        let updated = balancers.update(name, serde_json::from_value(body)?);
+        let spec =
+            balancers.by_name.get(name).context("no such load balancer")?.spec.edited(change)?;
+        let updated = balancers.update(name, spec);
         updated.map(drop).map_err(|refusal| anyhow!("{refusal:?}"))
     }
 

@@ -11,7 +11,7 @@ use sandbox::lock;
 use sandbox::objects::{items, text};
 use serde_json::{Value, json};
 
-use crate::routes::captures;
+use crate::template::captures;
 
 pub(crate) struct Documents {
     documents: [Value; 2],

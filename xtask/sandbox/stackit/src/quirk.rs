@@ -33,11 +33,19 @@ pub enum Quirk {
     RefusesEmptyPools,
     /// An update without `labels` keeps the present ones.
     OmittedLabelsAreKept,
+    /// An idle timeout over the documented maximum is stored.
+    AcceptsLongIdleTimeouts,
+    /// Reading a missing load balancer gets a 404 in plain text.
+    NotFoundIsPlainText,
+    /// Reading a missing load balancer gets a 404 with a gRPC code and no message.
+    NotFoundHasNoMessage,
+    /// The 429 for a full quota does not say that it is one.
+    QuotaRefusalIsVague,
 }
 
 impl Quirk {
     /// Every quirk.
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 19] = [
         Self::StaleVersionIsBadRequest,
         Self::ImmutableChangeIsConflict,
         Self::UpdatingMissingIsBadRequest,
@@ -53,5 +61,9 @@ impl Quirk {
         Self::FillsInHealthCheck,
         Self::RefusesEmptyPools,
         Self::OmittedLabelsAreKept,
+        Self::AcceptsLongIdleTimeouts,
+        Self::NotFoundIsPlainText,
+        Self::NotFoundHasNoMessage,
+        Self::QuotaRefusalIsVague,
     ];
 }

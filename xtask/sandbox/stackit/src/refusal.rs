@@ -12,7 +12,8 @@ pub(crate) enum Refusal {
     NotFound(&'static str),
     Conflict(String),
     Forbidden,
-    Quota(&'static str),
+    /// A full quota or a rate limit, which share one status.
+    Exhausted(&'static str),
 }
 
 impl Refusal {
@@ -29,9 +30,7 @@ impl IntoResponse for Refusal {
             Self::NotFound(what) => (StatusCode::NOT_FOUND, 5, format!("{what} not found")),
             Self::Conflict(message) => (StatusCode::CONFLICT, 10, message),
             Self::Forbidden => (StatusCode::FORBIDDEN, 7, "permission denied".to_owned()),
-            Self::Quota(what) => {
-                (StatusCode::TOO_MANY_REQUESTS, 8, format!("{what} quota reached"))
-            }
+            Self::Exhausted(message) => (StatusCode::TOO_MANY_REQUESTS, 8, message.to_owned()),
         };
         (status, Json(json!({"code": code, "message": message, "details": []}))).into_response()
     }

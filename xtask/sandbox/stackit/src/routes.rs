@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use crate::balancers::Balancers;
 use crate::refusal::{Refusal, iaas_error};
 use crate::spec::is_uuid;
+use crate::template::captures;
 use crate::{PROJECT, Project, Quirk, REGION, openapi};
 
 pub(crate) const KEY_TOKEN_PATH: &str = "/token";
@@ -47,19 +48,6 @@ struct Route<'a> {
     permission: &'static str,
     /// Project, region, then one for each `*`.
     ids: Vec<&'a str>,
-}
-
-/// The segments of `path` at which `template` has a wildcard, if it matches.
-pub(crate) fn captures<'a>(template: &str, path: &'a str) -> Option<Vec<&'a str>> {
-    let mut captured = Vec::new();
-    for (wanted, given) in template.split('/').zip(path.split('/')) {
-        if wanted.starts_with(['*', '{']) {
-            captured.push(given);
-        } else if wanted != given {
-            return None;
-        }
-    }
-    (template.split('/').count() == path.split('/').count()).then_some(captured)
 }
 
 fn route(request: &Parts) -> Option<Route<'_>> {
@@ -167,8 +155,26 @@ fn answer_balancers(
     cloud.advance();
     let omit = cloud.has(Quirk::OmitsEmptyValues);
     let id = route.ids.get(2).copied().unwrap_or_default();
+    if route.name.starts_with("Create") && cloud.settings.rate_limited_creates > 0 {
+        cloud.settings.rate_limited_creates -= 1;
+        return Err(Refusal::Exhausted("rate limit exceeded"));
+    }
     let answer = match route.name {
-        "GetLoadBalancer" => return Ok(encode(omit, cloud.get(id)?)),
+        "GetLoadBalancer" if cloud.settings.gateway_404s > 0 => {
+            cloud.settings.gateway_404s -= 1;
+            return Err(Refusal::NotFound("route"));
+        }
+        "GetLoadBalancer" => {
+            return match cloud.get(id) {
+                Err(_) if cloud.has(Quirk::NotFoundIsPlainText) => {
+                    Ok((StatusCode::NOT_FOUND, "Not Found").into_response())
+                }
+                Err(_) if cloud.has(Quirk::NotFoundHasNoMessage) => {
+                    Ok((StatusCode::NOT_FOUND, Json(json!({"code": 5}))).into_response())
+                }
+                view => Ok(encode(omit, view?)),
+            };
+        }
         "CreateLoadBalancer" => return Ok(encode(omit, cloud.create(decode(body)?)?)),
         "UpdateLoadBalancer" => return Ok(encode(omit, cloud.update(id, decode(body)?)?)),
         "UpdateTargetPool" => json!(cloud.update_pool(id, route.ids[3], decode(body)?)?),

@@ -13,6 +13,8 @@ pub struct Server {
     pub name: String,
     /// Such as `ACTIVE` or `DEALLOCATED`.
     pub status: &'static str,
+    /// `RUNNING`, `STOPPED`, `CRASHED` or `ERROR`. An `ACTIVE` server may have any.
+    pub power_status: &'static str,
     /// Its flavor, such as `g2i.4`.
     pub machine_type: String,
     /// Its availability zone.
@@ -62,7 +64,7 @@ impl Server {
             "status": self.status,
             "machineType": self.machine_type,
             "availabilityZone": self.zone,
-            "powerStatus": if self.status == "ACTIVE" { "RUNNING" } else { "STOPPED" },
+            "powerStatus": self.power_status,
             "createdAt": "2026-01-01T00:00:00Z",
             "labels": {},
         });

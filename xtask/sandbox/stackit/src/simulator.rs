@@ -73,8 +73,8 @@ impl Simulator for Stackit {
     }
 
     async fn set_running(&self, name: &str, running: bool) -> Result<()> {
-        let status = if running { "ACTIVE" } else { "INACTIVE" };
-        self.edit_server(name, |server| server.status = status).map(drop)
+        let state = if running { ("ACTIVE", "RUNNING") } else { ("INACTIVE", "STOPPED") };
+        self.edit_server(name, |server| (server.status, server.power_status) = state).map(drop)
     }
 
     async fn remove_machine(&self, name: &str) -> Result<()> {

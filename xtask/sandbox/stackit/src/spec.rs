@@ -109,7 +109,7 @@ fn require(holds: bool, otherwise: &str) -> Verdict {
 
 impl Spec {
     /// Checks everything that does not depend on the project's state, and fills in defaults.
-    pub fn admit(&mut self) -> Verdict {
+    pub fn admit(&mut self, limits_timeouts: bool) -> Verdict {
         require(is_name(&self.name), "name does not match its pattern")?;
         if self.plan_id.is_empty() {
             self.plan_id = "p10".to_owned();
@@ -128,7 +128,7 @@ impl Spec {
         require((1..=20).contains(&self.listeners.len()), "there must be 1 to 20 listeners")?;
         let mut ports = HashSet::new();
         for listener in &mut self.listeners {
-            listener.admit()?;
+            listener.admit(limits_timeouts)?;
             require(pools.contains(&listener.target_pool), "a listener has no target pool")?;
             require(ports.insert((listener.port, listener.is_udp())), "a port is used twice")?;
         }
@@ -196,6 +196,16 @@ impl Spec {
         }
     }
 
+    /// A copy whose JSON, without what is read-only, has been through `change`.
+    pub fn edited(&self, change: impl FnOnce(&mut Value)) -> serde_json::Result<Self> {
+        let mut body = serde_json::to_value(self)?;
+        for listener in body["listeners"].as_array_mut().into_iter().flatten() {
+            listener.as_object_mut().map(|listener| listener.remove("name"));
+        }
+        change(&mut body);
+        serde_json::from_value(body)
+    }
+
     pub fn reverse_lists(&mut self) {
         self.networks.reverse();
         self.listeners.reverse();
@@ -210,7 +220,7 @@ impl Listener {
         self.protocol == "PROTOCOL_UDP"
     }
 
-    fn admit(&mut self) -> Verdict {
+    fn admit(&mut self, limits_timeout: bool) -> Verdict {
         let protocols =
             ["PROTOCOL_TCP", "PROTOCOL_TCP_PROXY", "PROTOCOL_TLS_PASSTHROUGH", "PROTOCOL_UDP"];
         require(protocols.contains(&&*self.protocol), "unknown protocol")?;
@@ -223,7 +233,10 @@ impl Listener {
         let timeout = own.get_or_insert(Timeout { idle_timeout: format!("{default}s") });
         let seconds = timeout.idle_timeout.strip_suffix('s').and_then(|it| it.parse::<u32>().ok());
         self.name = format!("{kind}-{}", self.port);
-        require(seconds.is_some_and(|it| it <= most), "idleTimeout is out of range")
+        require(
+            seconds.is_some_and(|it| it <= most || !limits_timeout),
+            "idleTimeout is out of range",
+        )
     }
 }
 

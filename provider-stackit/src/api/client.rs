@@ -1,0 +1,144 @@
+//! Authenticated calls to one API, and what their statuses mean.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ccm_core::{Answer, Error, Result};
+use reqwest::header::CONTENT_TYPE;
+use reqwest::{Method, Url};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::limits::Limits;
+use super::transport::{Transport, refusal};
+use crate::auth::{Authenticator, Token};
+
+/// One operation of an API, under the name that the Go controller's metrics give it.
+pub(super) struct Operation {
+    pub name: &'static str,
+    method: Method,
+    permission: &'static str,
+    limits: Limits,
+}
+
+impl Operation {
+    pub const fn new(name: &'static str, method: Method, permission: &'static str) -> Self {
+        Self { name, method, permission, limits: Limits::ONE_RESOURCE }
+    }
+
+    pub const fn list(name: &'static str, permission: &'static str, limits: Limits) -> Self {
+        Self { name, method: Method::GET, permission, limits }
+    }
+}
+
+pub(super) struct Response<'a> {
+    pub http: Answer,
+    operation: &'a Operation,
+    /// A secret is redacted only while it exists, and a refused token has no other holder.
+    _token: Token,
+}
+
+/// One API, within our project and region.
+pub(super) struct Client {
+    pub transport: Transport,
+    pub authenticator: Arc<Authenticator>,
+    /// An error if the configured URL is not usable.
+    pub prefix: Result<String>,
+    /// The key of its URL under `global.apiEndpoints`.
+    pub setting: &'static str,
+}
+
+impl Client {
+    pub async fn read<T: DeserializeOwned>(&self, operation: &Operation, path: &str) -> Result<T> {
+        self.decode(&self.send(operation, path, None).await?)
+    }
+
+    pub async fn write<T: DeserializeOwned>(
+        &self,
+        operation: &Operation,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<T> {
+        self.decode(&self.send(operation, path, Some(encode(body)?)).await?)
+    }
+
+    /// `None` for a 404 that `may_be_absence` accepts. It is not yet proof: a gateway says the same
+    /// of a path that it does not know.
+    pub async fn find<T: DeserializeOwned>(
+        &self,
+        operation: &Operation,
+        path: &str,
+        may_be_absence: fn(&Answer) -> bool,
+    ) -> Result<Option<T>> {
+        let response = self.send(operation, path, None).await?;
+        if response.http.status == 404 && may_be_absence(&response.http) {
+            return Ok(None);
+        }
+        self.decode(&response).map(Some)
+    }
+
+    /// A 429 to a create is handed back, since it may mean a full quota.
+    pub async fn send<'a>(
+        &self,
+        operation: &'a Operation,
+        path: &str,
+        json: Option<Vec<u8>>,
+    ) -> Result<Response<'a>> {
+        let url = format!("{}/{path}", self.prefix.clone()?);
+        let url = Url::parse(&url).map_err(Error::from_source)?;
+        let (Operation { name, method, limits, .. }, http) = (operation, self.transport.http());
+        let mut is_retry = false;
+        loop {
+            let token = self.authenticator.token().await?;
+            let prepare = |request: reqwest::RequestBuilder| {
+                let mut request = request.bearer_auth(token.expose());
+                if let Some(json) = &json {
+                    request = request.header(CONTENT_TYPE, "application/json").body(json.clone());
+                }
+                let call = match *method {
+                    Method::GET => http.read(name, request),
+                    Method::POST => {
+                        let id = uuid::Uuid::new_v4().to_string();
+                        http.write(name, request.header("x-request-id", id)).without_throttling()
+                    }
+                    _ => http.write(name, request),
+                };
+                call.with_limit(limits.bytes)
+            };
+            let http = self.transport.send(name, method, &url, prepare).await?;
+            // A 401 means that nothing was done, so even a write may be sent again.
+            if http.status != 401 || !self.authenticator.discard(&token).await || is_retry {
+                return Ok(Response { http, operation, _token: token });
+            }
+            is_retry = true;
+        }
+    }
+
+    pub fn decode<T: DeserializeOwned>(&self, response: &Response<'_>) -> Result<T> {
+        let Response { http, operation, .. } = response;
+        if http.is_success() {
+            let decoded = operation.limits.check(&http.body).and_then(|()| http.json());
+            return decoded.map_err(|error| error.context(operation.name));
+        }
+        let error = refusal(http).context(operation.name);
+        let scope = "check global.projectId and global.region";
+        Err(match http.status {
+            401 => error.remedy(format!("check {}", self.authenticator.name())),
+            403 => error.remedy(format!(
+                "{scope}, and that the service account has the permission {}",
+                operation.permission
+            )),
+            404 => error.remedy(format!("{scope}, and global.apiEndpoints.{}", self.setting)),
+            429 => {
+                let seconds = http.header("retry-after").and_then(|it| it.parse().ok());
+                let pause = self.transport.http().throttle(seconds.map(Duration::from_secs));
+                error.with_retry_after(pause)
+            }
+            _ => error,
+        })
+    }
+}
+
+pub(super) fn encode(body: &impl Serialize) -> Result<Vec<u8>> {
+    serde_json::to_vec(body).map_err(Error::from_source)
+}
