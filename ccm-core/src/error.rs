@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::secret::redact;
-use crate::text::{abridge, one_line};
+use crate::text::one_line;
 
 /// A result whose error is, unless stated, [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -197,12 +197,20 @@ impl Error {
 
 /// Collects everything wrong with an input, so that one message reports it all.
 #[derive(Debug, Default)]
-pub struct Problems(Vec<String>);
+pub struct Problems {
+    listed: Vec<String>,
+    /// One slip may be repeated in thousands of entries, so the rest are only counted.
+    more: usize,
+}
 
 impl Problems {
     /// Notes a problem.
     pub fn add(&mut self, problem: impl Display) {
-        self.0.push(problem.to_string());
+        if self.listed.len() < 20 {
+            self.listed.push(problem.to_string());
+        } else {
+            self.more += 1;
+        }
     }
 
     /// The value, or `None` with its error noted.
@@ -210,10 +218,14 @@ impl Problems {
         result.map_err(|problem| self.add(problem)).ok()
     }
 
-    /// An [`ErrorKind::Invalid`] error that lists the first 20 problems, if there are any. One slip
-    /// may be repeated in thousands of entries.
+    /// An [`ErrorKind::Invalid`] error that lists the first 20 problems, if there are any.
     pub fn finish(self) -> Result<()> {
-        if self.0.is_empty() { Ok(()) } else { Err(Error::invalid(abridge(self.0, 20, "; "))) }
+        let more = if self.more > 0 { format!(" and {} more", self.more) } else { String::new() };
+        if self.listed.is_empty() {
+            Ok(())
+        } else {
+            Err(Error::invalid(self.listed.join("; ") + &more))
+        }
     }
 }
 
