@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ccm_core::config::yaml;
-use ccm_core::{Problems, Result, null_as_default};
+use ccm_core::{Problems, Result, is_label_value, null_as_default};
 use serde::Deserialize;
 
 use crate::pool::{self, Pool};
+use crate::quote::quote;
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Config {
@@ -62,54 +63,54 @@ struct PoolEntry {
 impl Config {
     pub(crate) fn parse(text: &str) -> Result<Self> {
         let file: File = yaml::parse(text)?;
-        let mut found = Vec::new();
-        found.extend(repeats("machines", file.machines.iter().map(|entry| entry.name.trim())));
-        found.extend(repeats("pools", file.pools.iter().map(|entry| entry.name.trim())));
-        let config = Self {
-            machines: file.machines.into_iter().map(|entry| entry.read(&mut found)).collect(),
-            pools: file.pools.into_iter().map(|entry| entry.read(&mut found)).collect(),
-        };
-        found.extend(pool::overlaps(&config.pools));
-        found.extend(config.machines_in_pools());
-
         let mut problems = Problems::default();
-        found.iter().for_each(|problem| problems.add(problem));
+        check_names("machines", file.machines.iter().map(|entry| &entry.name), &mut problems);
+        check_names("pools", file.pools.iter().map(|entry| &entry.name), &mut problems);
+        let config = Self {
+            machines: file.machines.into_iter().map(|entry| entry.read(&mut problems)).collect(),
+            pools: file.pools.into_iter().map(|entry| entry.read(&mut problems)).collect(),
+        };
+        pool::check_overlaps(&config.pools, &mut problems);
+        config.check_machines_in_pools(&mut problems);
         problems.finish().map(|()| config)
     }
 
-    fn machines_in_pools(&self) -> Vec<String> {
+    fn check_machines_in_pools(&self, problems: &mut Problems) {
         let owners: BTreeMap<IpAddr, &String> = (self.machines.iter())
             .flat_map(|(name, machine)| {
                 machine.internal_ips.iter().chain(&machine.external_ips).map(move |ip| (*ip, name))
             })
             .collect();
-        let clash = |pool: &Pool| {
-            let (ip, machine) =
-                pool.ranges.iter().find_map(|range| owners.range(range.addresses()).next())?;
-            Some(format!(
-                "pool {:?} holds {ip}, the address of machine {machine:?}; narrow the pool",
-                pool.name
-            ))
-        };
-        self.pools.iter().filter_map(clash).collect()
+        for pool in &self.pools {
+            let owned = pool.ranges.iter().find_map(|range| owners.range(range.addresses()).next());
+            if let Some((ip, machine)) = owned {
+                let (pool, machine) = (quote(&pool.name), quote(machine));
+                problems.add(format_args!(
+                    "pool {pool} holds {ip}, the address of machine {machine}; narrow the pool"
+                ));
+            }
+        }
     }
 }
 
-fn repeats<'a>(list: &str, names: impl Iterator<Item = &'a str>) -> Vec<String> {
+fn check_names<'a>(list: &str, names: impl Iterator<Item = &'a String>, problems: &mut Problems) {
     let mut places = BTreeMap::new();
-    let repeat = |(name, place)| {
-        let earlier = places.insert(name, place)?;
-        Some(format!(
-            "entries {earlier} and {place} of {list} are both named {name:?}; merge or rename them"
-        ))
-    };
-    names.zip(1..).filter_map(repeat).collect()
+    for (name, place) in names.map(|name| name.trim()).zip(1..) {
+        if let Some(earlier) = places.insert(name, place) {
+            problems.add(format_args!(
+                "entries {earlier} and {place} of {list} are both named {}; merge or rename them",
+                quote(name)
+            ));
+        }
+    }
 }
 
 impl MachineEntry {
-    fn read(self, found: &mut Vec<String>) -> (String, Machine) {
+    fn read(self, problems: &mut Problems) -> (String, Machine) {
         let name = self.name.trim().to_owned();
-        let mut complain = |problem: String| found.push(format!("machine {name:?}: {problem}"));
+        let quoted = quote(&name);
+        let mut complain =
+            |problem: String| problems.add(format_args!("machine {quoted}: {problem}"));
         if !is_dns_name(&name) {
             complain("no Node can have this name; use lower-case letters, digits, - and .".into());
         }
@@ -117,15 +118,18 @@ impl MachineEntry {
             let parse = |text: &String| {
                 text.trim()
                     .parse()
-                    .map_err(|_| complain(format!("{text:?} is not an IP address")))
+                    .map_err(|_| complain(format!("{} is not an IP address", quote(text))))
                     .ok()
             };
             texts.iter().flatten().filter_map(parse).collect()
         });
         let mut label_value = |key: &str, value: Option<String>| {
             let value = value.as_deref().map(str::trim).filter(|value| !value.is_empty())?;
-            if !is_label_word(value) {
-                complain(format!("{key} {value:?} cannot be a label's value; {LABEL_RULE}"));
+            if !is_label_value(value) {
+                complain(format!(
+                    "{key:.80} {} cannot be a label's value; {LABEL_RULE}",
+                    quote(value)
+                ));
             }
             Some(value.to_owned())
         };
@@ -147,9 +151,10 @@ impl MachineEntry {
 }
 
 impl PoolEntry {
-    fn read(self, found: &mut Vec<String>) -> Pool {
+    fn read(self, problems: &mut Problems) -> Pool {
         let name = self.name.trim().to_owned();
-        let mut complain = |problem: String| found.push(format!("pool {name:?}: {problem}"));
+        let quoted = quote(&name);
+        let mut complain = |problem: String| problems.add(format_args!("pool {quoted}: {problem}"));
         let texts = self.addresses.unwrap_or_default();
         if texts.is_empty() {
             complain("it has no addresses; list CIDRs or ranges, or remove it".into());
@@ -160,7 +165,8 @@ impl PoolEntry {
             self.namespaces.iter().flatten().map(|name| name.trim().to_owned()).collect();
         for namespace in namespaces.iter().filter(|name| name.contains('.') || !is_dns_name(name)) {
             complain(format!(
-                "{namespace:?} is not the name of a namespace; list each one in full"
+                "{} is not the name of a namespace; list each one in full",
+                quote(namespace)
             ));
         }
         Pool { name, ranges, namespaces }
@@ -174,9 +180,10 @@ fn label_key_problem(key: &str) -> Option<String> {
     let (prefix, word) =
         key.split_once('/').map_or((None, key), |(prefix, word)| (Some(prefix), word));
     let is_under = |domain| prefix.is_some_and(|prefix| format!(".{prefix}").ends_with(domain));
-    if !is_label_word(word) || !prefix.is_none_or(is_dns_name) {
+    if word.is_empty() || !is_label_value(word) || !prefix.is_none_or(is_dns_name) {
         Some(format!(
-            "{key:?} cannot be a label's key; after an optional domain and /, {LABEL_RULE}"
+            "{} cannot be a label's key; after an optional domain and /, {LABEL_RULE}",
+            quote(key)
         ))
     } else if is_under(".kubernetes.io") || is_under(".k8s.io") {
         Some(format!(
@@ -187,21 +194,14 @@ fn label_key_problem(key: &str) -> Option<String> {
     }
 }
 
-fn is_label_word(text: &str) -> bool {
-    text.len() <= 63 && is_word(text, "-_.")
-}
-
 fn is_dns_name(text: &str) -> bool {
-    text.len() <= 253
-        && !text.contains(char::is_uppercase)
-        && text.split('.').all(|part| is_word(part, "-"))
-}
-
-fn is_word(text: &str, punctuation: &str) -> bool {
-    let is_plain = |c: char| c.is_ascii_alphanumeric();
-    text.starts_with(is_plain)
-        && text.ends_with(is_plain)
-        && text.chars().all(|c| is_plain(c) || punctuation.contains(c))
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    let is_label = |part: &str| {
+        part.starts_with(is_plain)
+            && part.ends_with(is_plain)
+            && part.chars().all(|c| is_plain(c) || c == '-')
+    };
+    text.len() <= 253 && text.split('.').all(is_label)
 }
 
 #[cfg(test)]
@@ -306,9 +306,15 @@ pools:
         #![proptest_config(sandbox::seeded())]
 
         #[test]
-        fn no_edit_of_a_config_panics(place in 0..SAMPLE.len(), cut in 0..8usize, text in "[-0-9a-f:./ \\[\\]{}é]{0,8}") {
-            let rest = SAMPLE.get(place + cut..).unwrap_or_default();
-            if let Err(error) = Config::parse(&format!("{}{text}{rest}", &SAMPLE[..place])) {
+        fn fuzz_config(
+            edits in prop::collection::vec((any::<prop::sample::Index>(), 0..8usize, r"([-0-9a-f:./ \[\]{}&*\n]|.){0,8}"), 1..4),
+        ) {
+            let mut text: Vec<char> = SAMPLE.chars().collect();
+            for (place, cut, inserted) in edits {
+                let place = place.index(text.len());
+                text.splice(place..text.len().min(place + cut), inserted.chars());
+            }
+            if let Err(error) = Config::parse(&String::from_iter(text)) {
                 prop_assert_eq!(error.kind(), ccm_core::ErrorKind::Invalid);
             }
         }

@@ -48,6 +48,10 @@ impl Instances for Inventory {
     fn keeps_labels_current(&self) -> bool {
         true
     }
+
+    fn is_watched(&self) -> bool {
+        true
+    }
 }
 
 impl Inventory {
@@ -59,6 +63,7 @@ impl Inventory {
             return Ok(instance);
         };
         instance.state = "in inventory".into();
+        instance.has_configured_order = !machine.internal_ips.is_empty();
         instance.addresses = match &machine.internal_ips[..] {
             [] => reported_addresses(node)?,
             ips => ips.iter().map(NodeAddress::internal).collect(),
@@ -93,7 +98,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::tests::connect;
+    use crate::tests::{block_on, connect};
 
     const INVENTORY: &str = "machines:
   - {name: full, internalIPs: [10.0.0.1, 'fd00::1'], externalIPs: [203.0.113.1], zone: a, region: r, type: t}
@@ -137,11 +142,12 @@ mod tests {
             ("unlisted", provided("10.0.0.3"), vec![internal("10.0.0.3")]),
             ("unlisted", json!({}), vec![internal("10.9.9.9"), external("203.0.113.9")]),
         ] {
-            assert_eq!(found(&harness, name, patch).await.addresses, expected, "{name}");
+            let instance = found(&harness, name, patch).await;
+            assert_eq!(instance.addresses, expected, "{name}");
+            assert_eq!(instance.has_configured_order, name == "full");
         }
     }
 
-    /// F1, F3
     #[tokio::test]
     async fn no_machine_is_ever_gone_and_others_nodes_are_left_alone() {
         let harness = connect(INVENTORY).await;
@@ -162,6 +168,20 @@ mod tests {
             let bare = json!({"spec": {"taints": [{"key": UNINITIALIZED}]}, "status": status});
             let error = connect("").await.lookup(&registered("bare", bare)).await.unwrap_err();
             assert!(error.to_string().contains("--node-ip"), "{error}");
+        }
+    }
+
+    proptest::proptest! {
+        #![proptest_config(sandbox::seeded())]
+
+        #[test]
+        fn fuzz_provider_ids_and_node_ips(id in "(darvaza://)?(full|zoned|.{0,20})", ips in r"(10\.0\.0\.1|::|,|.){0,5}") {
+            let patch = merged(provided(&ips), json!({"spec": {"providerID": id}}));
+            match block_on(async { connect(INVENTORY).await.lookup(&registered("a", patch)).await }) {
+                Ok(Presence::Found(instance)) => assert!(id.is_empty() || instance.provider_id == id),
+                Ok(presence) => assert_eq!(presence, Presence::NotOurs),
+                Err(error) => assert_eq!(error.kind(), ccm_core::ErrorKind::Invalid),
+            }
         }
     }
 

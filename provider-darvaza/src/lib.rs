@@ -17,6 +17,7 @@ mod config;
 mod instances;
 mod load_balancer;
 mod pool;
+mod quote;
 
 use std::sync::Arc;
 
@@ -24,13 +25,13 @@ use ccm_core::{Cloud, Profile, Provider, Result, Setup, async_trait};
 
 use crate::config::Config;
 use crate::instances::Inventory;
-use crate::load_balancer::{KUBE_VIP_ADDRESSES, Pools, Register};
+use crate::load_balancer::{Allocator, KUBE_VIP_ADDRESSES, Pools};
 
 /// The provider named `darvaza`.
 #[derive(Default)]
 pub struct Darvaza {
     /// Outlives a reload, so that an address just handed out stays taken.
-    register: Arc<Register>,
+    allocator: Arc<Allocator>,
 }
 
 #[async_trait]
@@ -50,7 +51,7 @@ impl Provider for Darvaza {
         if pools.is_empty() {
             return Ok(cloud);
         }
-        Ok(cloud.with_load_balancers(Pools { pools, cluster, register: self.register.clone() }))
+        Ok(cloud.with_load_balancers(Pools { pools, cluster, allocator: self.allocator.clone() }))
     }
 }
 
@@ -59,6 +60,10 @@ mod tests {
     use ccm_core::testing::Harness;
 
     use super::*;
+
+    pub(crate) fn block_on<T>(work: impl Future<Output = T>) -> T {
+        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
+    }
 
     /// A new process with this cloud-config.
     pub(crate) async fn connect(config: &str) -> Harness {

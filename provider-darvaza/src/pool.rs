@@ -6,7 +6,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use ccm_core::Problems;
 use ipnet::IpNet;
+
+use crate::quote::quote;
 
 /// Addresses for LoadBalancer Services.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,7 +41,7 @@ pub(crate) fn serving<'a>(pools: &'a [Pool], namespace: &str) -> Vec<&'a Pool> {
 pub(crate) struct Range {
     first: IpAddr,
     last: IpAddr,
-    /// As the operator wrote it, for messages.
+    /// As the operator wrote it but for spaces, for messages.
     text: String,
 }
 
@@ -79,7 +82,8 @@ impl FromStr for Range {
         let text = text.trim();
         let malformed = || {
             format!(
-                "{text:?} is not a CIDR (192.0.2.0/28), a range (192.0.2.10-192.0.2.20) or an address"
+                "{} is not a CIDR (192.0.2.0/28), a range (192.0.2.10-192.0.2.20) or an address",
+                quote(text)
             )
         };
         let (first, last) = if text.contains('/') {
@@ -96,6 +100,7 @@ impl FromStr for Range {
             let address = |text: &str| text.trim().parse::<IpAddr>().map_err(|_| malformed());
             (address(first)?, address(last)?)
         };
+        let text: String = text.split_whitespace().collect();
         if first.is_ipv4() != last.is_ipv4() {
             Err(format!("the range {text} mixes IPv4 and IPv6"))
         } else if first > last {
@@ -104,7 +109,7 @@ impl FromStr for Range {
             // To kube-vip, an unspecified address is the order to ask DHCP.
             Err(format!("{text} holds addresses that no Service can have"))
         } else {
-            Ok(Self { first, last, text: text.to_owned() })
+            Ok(Self { first, last, text })
         }
     }
 }
@@ -128,25 +133,24 @@ impl fmt::Display for Range {
 }
 
 /// Names each range that shares an address with one that starts no later.
-pub(crate) fn overlaps(pools: &[Pool]) -> Vec<String> {
+pub(crate) fn check_overlaps(pools: &[Pool], problems: &mut Problems) {
     let mut ranges: Vec<_> = pools
         .iter()
         .flat_map(|pool| pool.ranges.iter().map(move |range| (&pool.name, range)))
         .collect();
     ranges.sort_by_key(|(_, range)| range.first);
-    let mut problems = Vec::new();
     let mut furthest: Option<(&String, &Range)> = None;
     for (pool, range) in ranges {
         if let Some((other_pool, other)) = furthest.filter(|(_, other)| range.first <= other.last) {
-            problems.push(format!(
-                "{range} of pool {pool:?} overlaps {other} of pool {other_pool:?}; narrow one"
+            let (pool, other_pool) = (quote(pool), quote(other_pool));
+            problems.add(format_args!(
+                "{range} of pool {pool} overlaps {other} of pool {other_pool}; narrow one"
             ));
         }
         if furthest.is_none_or(|(_, other)| range.last > other.last) {
             furthest = Some((pool, range));
         }
     }
-    problems
 }
 
 #[cfg(test)]

@@ -1,14 +1,17 @@
 //! The rules for addresses, with the tests playing the API server and the service controller.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use ccm_core::testing::{self, Harness};
+use ccm_core::{Ingress, NewAddress, Service, StepAction};
 use proptest::prelude::*;
 use sandbox::objects::merged;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::tests::connect;
+use crate::config::Config;
+use crate::tests::{block_on, connect};
 
 const POOLS: &str = "pools:
   - {name: lan, addresses: [192.0.2.1-192.0.2.3, '2001:db8::/64']}
@@ -146,7 +149,6 @@ async fn addresses_follow_the_ip_families() {
     assert_says(&site.serve("wrong", asking("2001:db8::9")).await, "spec.ipFamilies has no IPv6");
 }
 
-/// E1
 #[tokio::test]
 async fn a_requested_address_is_granted_if_it_is_free_and_in_a_pool() {
     let mut site = Site::new(POOLS).await;
@@ -185,6 +187,53 @@ async fn an_address_outlives_its_pool_and_the_loss_of_either_record() {
 }
 
 #[tokio::test]
+async fn no_change_of_a_pool_touches_a_served_service() {
+    let mut site = Site::new(POOLS).await;
+    for (name, patch) in [("drawn", dual_stack("RequireDualStack")), ("asked", asking("192.0.2.2"))]
+    {
+        site.serve(name, patch).await;
+    }
+    for pools in [
+        "pools: [{name: lan, addresses: [192.0.2.3]}]",
+        "pools: [{name: lan, addresses: ['2001:db8:9::/64']}]",
+        "pools: [{name: lan, addresses: [192.0.2.0/24], namespaces: [shop]}]",
+        "pools: [{name: own, addresses: [10.0.0.0/24], namespaces: [default]}]",
+    ] {
+        site.restart(pools).await;
+        for (name, service) in &site.services {
+            assert_eq!(site.attempt(name).await.as_ref(), Ok(service), "{pools}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_step_is_disruptive_only_if_the_status_loses_an_address() {
+    use StepAction::{Create, Delete, Update};
+    let mut site = Site::new(POOLS).await;
+    site.add("a", json!({}));
+    type Edit = fn(&mut Service);
+    let edits: [(Edit, &[_]); 4] = [
+        (|_| (), &[(Create, "address IPv4", false)]),
+        (|it| it.metadata.annotations.clear(), &[(Update, "address 192.0.2.1", false)]),
+        (
+            |it| it.spec.ip_families = vec!["IPv4".into(), "IPv6".into()],
+            &[(Create, "address IPv6", false)],
+        ),
+        (
+            |it| it.spec.load_balancer_ip = "192.0.2.3".into(),
+            &[(Create, "address 192.0.2.3", true), (Delete, "address 192.0.2.1", true)],
+        ),
+    ];
+    for (edit, expected) in edits {
+        site.edit("a", edit);
+        let steps = site.harness.plan_steps(&site.services["a"], &[]).await.unwrap();
+        let fields = steps.iter().map(|step| (step.action, &*step.resource, step.is_disruptive));
+        assert_eq!(fields.collect::<Vec<_>>(), expected);
+        site.ensure("a").await;
+    }
+}
+
+#[tokio::test]
 async fn what_kube_vip_and_other_controllers_wrote_is_respected() {
     let mut site = Site::new(POOLS).await;
     let ingress = json!([{"ip": "2001:db8::7", "ports": [{"port": 80}]}, {"ip": "192.0.2.1", "ports": [{"port": 80}]}]);
@@ -199,7 +248,6 @@ async fn what_kube_vip_and_other_controllers_wrote_is_respected() {
     assert_eq!(site.serve("new", json!({})).await, "192.0.2.3");
 }
 
-/// E4
 #[tokio::test]
 async fn a_service_that_changes_its_type_gives_its_address_back() {
     let mut site = Site::new(POOLS).await;
@@ -209,6 +257,36 @@ async fn a_service_that_changes_its_type_gives_its_address_back() {
     assert_eq!(site.harness.delete(&mut service).await.steps, ["release 192.0.2.1"]);
     site.store(service);
     assert_eq!(site.serve("b", json!({})).await, "192.0.2.1");
+
+    site.add("odd", annotated("a\nb"));
+    assert_eq!(site.harness.delete(&mut site.services["odd"].clone()).await.steps, ["release a b"]);
+}
+
+#[test]
+fn a_plan_that_gives_a_first_or_another_address_says_why() {
+    use NewAddress::{Missing, Requested};
+    let pools = Config::parse(POOLS).unwrap().pools;
+    let (at, named) = (json!([{"ip": "192.0.2.1"}]), json!([{"hostname": "lb.example.test"}]));
+    for (ingress, patch, expected) in [
+        (&json!([]), json!({}), Some(Missing)),
+        (&json!([]), asking("192.0.2.2"), Some(Requested)),
+        (&at, json!({}), None),
+        (&at, dual_stack("RequireDualStack"), None),
+        (&at, asking("192.0.2.2"), Some(Requested)),
+        (&at, annotated("192.0.2.2"), Some(Requested)),
+        (&at, json!({"spec": {"ipFamilies": ["IPv6"]}}), Some(Missing)),
+        (&named, json!({}), Some(Missing)),
+    ] {
+        let base =
+            json!({"metadata": {"name": "a"}, "status": {"loadBalancer": {"ingress": ingress}}});
+        let service = testing::service(merged(base, patch.clone()));
+        let choices = desired::choose(&service, &pools, &index::Index::default()).unwrap();
+        assert_eq!(
+            plan::ensure(&service, &choices).unwrap().new_address(),
+            expected,
+            "{ingress} {patch}"
+        );
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -285,10 +363,6 @@ async fn play(moves: Vec<(Move, String)>) {
     }
 }
 
-fn block_on<T>(work: impl Future<Output = T>) -> T {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
-}
-
 proptest! {
     #![proptest_config(sandbox::seeded())]
 
@@ -298,11 +372,12 @@ proptest! {
     }
 
     #[test]
-    fn any_request_gets_an_address_from_the_pool_or_a_refusal(text in "(192\\.0\\.2\\.[0-4]|::|[ ,.:/é%]){0,4}") {
+    fn fuzz_requested_addresses(text in r"(192\.0\.2\.[0-4]|::|[ ,.:/%\n]|.){0,4}") {
         for request in [asking(&text), annotated(&text)] {
-            let answer = block_on(async { Site::new(POOLS).await.serve("a", request).await });
-            let granted = answer.parse::<IpAddr>().is_ok();
-            prop_assert!(!granted || ["192.0.2.1", "192.0.2.2", "192.0.2.3"].contains(&answer.as_str()), "{answer}");
+            let outcome = block_on(async { Site::new(POOLS).await.serve("a", request).await });
+            let granted = outcome.parse::<IpAddr>().is_ok();
+            prop_assert!(!outcome.contains('\n'), "{outcome}");
+            prop_assert!(!granted || ["192.0.2.1", "192.0.2.2", "192.0.2.3"].contains(&outcome.as_str()), "{outcome}");
         }
     }
 }

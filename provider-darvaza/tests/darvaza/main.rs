@@ -3,8 +3,8 @@
 mod nodes;
 mod services;
 
-use anyhow::Result;
-use sandbox::{Stage, scenarios};
+use anyhow::{Context, Result, ensure};
+use sandbox::{Access, Stage, scenarios};
 use sandbox_darvaza::Darvaza;
 
 async fn stage() -> Result<Stage<Darvaza>> {
@@ -43,4 +43,31 @@ async fn restarts_conditions_and_a_broken_reload() -> Result<()> {
 #[tokio::test]
 async fn a_config_without_end_is_refused_within_a_memory_cap() -> Result<()> {
     scenarios::huge_config(&stage().await?).await
+}
+
+/// A message for each bad entry, each with a copy of the long text, would take gigabytes.
+#[tokio::test]
+async fn long_names_with_many_bad_entries_are_refused_within_a_memory_cap() -> Result<()> {
+    let stage = stage().await?;
+    let (long, gap) = ("n".repeat(200_000), " ".repeat(200_000));
+    let many = |entry: &str| [entry, ","].concat().repeat(100_000);
+    for config in [
+        format!("machines: [{{name: {long}, internalIPs: [{}]}}]", many("x")),
+        format!("machines: [{{name: a, internalIPs: [{}]}}]", many("x,x,x,x")),
+        format!("machines: [{{name: a, internalIPs: [&x {long}, {}]}}]", "*x, ".repeat(9_000)),
+        format!("pools: [{{name: {long}, addresses: [{}]}}]", many("x")),
+        format!(
+            "pools: [{{name: {long}, addresses: [10.0.0.1{gap}-10.0.0.9, {}]}}]",
+            many("10.0.0.2")
+        ),
+    ] {
+        configure(&stage, &config)?;
+        let refusal = stage.invocation(Access::Valid).capped(256).output().await?;
+        let refusal = refusal.expect_code(1).with_context(|| format!("{config:.60}"))?.stderr;
+        ensure!(
+            refusal.contains(sandbox_darvaza::CONFIG_FILE) && refusal.len() < 10_000,
+            "{refusal:.300}"
+        );
+    }
+    Ok(())
 }

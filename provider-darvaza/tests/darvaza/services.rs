@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use sandbox::objects::{condition, ingress, name, text};
+use sandbox::objects::{self, condition, ingress, merged, name, text};
 use sandbox::{SERVICES, each, lock};
 use sandbox_darvaza::KUBE_VIP_ADDRESSES;
 use serde_json::{Value, json};
@@ -87,4 +87,35 @@ async fn a_full_pool_is_diagnosed_and_a_freed_address_goes_to_whoever_waits() ->
     cluster.patch_service("picky", &json!({"spec": {"type": "ClusterIP"}})).await?;
     assert_eq!(cluster.served("heir").await?, "192.0.2.2");
     controller.stop().await
+}
+
+/// The controller holds Services while a cloud shows none of the Nodes' machines, and holds a move
+/// that nobody asked for. Neither may befall a Service here.
+#[tokio::test]
+async fn a_service_is_never_held_whatever_the_nodes_are() -> Result<()> {
+    let stage = stage().await?;
+    let cluster = &stage.cluster;
+    configure(&stage, "pools: [{name: lan, addresses: [192.0.2.0/24]}]")?;
+    let foreign = json!({"spec": {"providerID": "k3s://node", "taints": null}});
+    let bad_ip = json!({
+        "metadata": {"annotations": {"alpha.kubernetes.io/provided-node-ip": "10.0"}},
+        "spec": {"providerID": "darvaza://node", "taints": null},
+    });
+    let with_no_ip = json!({"status": {"addresses": null}});
+    for patch in [None, Some(foreign), Some(bad_ip), Some(with_no_ip)] {
+        if let Some(patch) = &patch {
+            cluster.add_node(&merged(objects::node("node"), patch.clone())).await?;
+        }
+        let controller = stage.run(&["--address-change-delay=1h"])?;
+        stage.add_service("web", Value::Null).await?;
+        assert_eq!(cluster.served("web").await?, "192.0.2.1", "{patch:?}");
+        cluster.patch_service("web", &json!({"spec": {"loadBalancerIP": "192.0.2.9"}})).await?;
+        cluster.wait_service("web", "has moved", |web| ingress(web) == ["192.0.2.9"]).await?;
+        cluster.remove_service("web").await?;
+        controller.stop().await?;
+        if patch.is_some() {
+            cluster.delete_node("node").await?;
+        }
+    }
+    Ok(())
 }

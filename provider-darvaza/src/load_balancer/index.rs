@@ -8,7 +8,7 @@ use std::net::IpAddr;
 
 use ccm_core::Service;
 
-use super::KUBE_VIP_ADDRESSES;
+use super::annotations::KUBE_VIP_ADDRESSES;
 use crate::pool::Range;
 
 /// How firmly a Service has an address, weakest first.
@@ -23,22 +23,22 @@ pub(super) enum Hold {
 }
 
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct Index {
     /// By UID.
-    accounts: HashMap<String, Account>,
+    entries: HashMap<String, Entry>,
     /// The UIDs of the Services that have any hold on an address.
     holders: BTreeMap<IpAddr, Vec<String>>,
     has_loosened: bool,
 }
 
 #[derive(Clone, Default, PartialEq)]
-struct Account {
+struct Entry {
     key: String,
     recorded: Vec<(IpAddr, Hold)>,
     handed_out: Vec<IpAddr>,
 }
 
-impl Account {
+impl Entry {
     fn holds(&self) -> impl Iterator<Item = (IpAddr, Hold)> {
         self.recorded
             .iter()
@@ -67,17 +67,16 @@ fn recorded(service: &Service) -> Vec<(IpAddr, Hold)> {
         .collect()
 }
 
-impl Ledger {
+impl Index {
     /// Takes in a Service of any type or class.
     pub(super) fn observe(&mut self, service: &Service) {
         let uid = &service.metadata.uid;
-        let known = self.accounts.get(uid).filter(|_| service.is_load_balancer());
-        let handed_out = known.map(|account| account.handed_out.clone()).unwrap_or_default();
-        let account = Account { key: service.key(), recorded: recorded(service), handed_out };
+        let known = self.entries.get(uid).filter(|_| service.is_load_balancer());
+        let handed_out = known.map(|entry| entry.handed_out.clone()).unwrap_or_default();
+        let entry = Entry { key: service.key(), recorded: recorded(service), handed_out };
         self.replace(
             uid,
-            Some(account)
-                .filter(|account| service.is_load_balancer() || !account.recorded.is_empty()),
+            Some(entry).filter(|entry| service.is_load_balancer() || !entry.recorded.is_empty()),
         );
     }
 
@@ -94,22 +93,20 @@ impl Ledger {
     /// Keeps `addresses` for a Service, in place of any kept before. False if the Service is gone.
     pub(super) fn hand_out(&mut self, service: &Service, addresses: &[IpAddr]) -> bool {
         let uid = &service.metadata.uid;
-        let Some(account) = self.accounts.get(uid).cloned() else { return false };
-        self.replace(uid, Some(Account { handed_out: addresses.to_vec(), ..account }));
+        let Some(entry) = self.entries.get(uid).cloned() else { return false };
+        self.replace(uid, Some(Entry { handed_out: addresses.to_vec(), ..entry }));
         true
     }
 
     pub(super) fn handed_out(&self, service: &Service) -> &[IpAddr] {
-        self.accounts.get(&service.metadata.uid).map_or(&[], |account| &account.handed_out)
+        self.entries.get(&service.metadata.uid).map_or(&[], |entry| &entry.handed_out)
     }
 
     /// The key of another Service that holds `address` more firmly than `hold`.
     pub(super) fn rival(&self, service: &Service, address: IpAddr, hold: Hold) -> Option<&str> {
         let others = self.holders.get(&address)?.iter().filter(|uid| **uid != service.metadata.uid);
-        let mut accounts = others.filter_map(|uid| self.accounts.get(uid));
-        accounts
-            .find(|account| account.hold_on(address) > Some(hold))
-            .map(|account| account.key.as_str())
+        let mut entries = others.filter_map(|uid| self.entries.get(uid));
+        entries.find(|entry| entry.hold_on(address) > Some(hold)).map(|entry| entry.key.as_str())
     }
 
     /// The lowest address that no Service so much as asks for.
@@ -117,11 +114,11 @@ impl Ledger {
         range.first_free(self.holders.range(range.addresses()).map(|(address, _)| *address))
     }
 
-    fn replace(&mut self, uid: &str, new: Option<Account>) {
-        if self.accounts.get(uid) == new.as_ref() {
+    fn replace(&mut self, uid: &str, new: Option<Entry>) {
+        if self.entries.get(uid) == new.as_ref() {
             return;
         }
-        let old = self.accounts.remove(uid).unwrap_or_default();
+        let old = self.entries.remove(uid).unwrap_or_default();
         for (address, hold) in old.holds() {
             self.has_loosened |= new.as_ref().and_then(|new| new.hold_on(address)) < Some(hold);
             let holders = self.holders.entry(address).or_default();
@@ -134,6 +131,6 @@ impl Ledger {
         for (address, _) in new.holds() {
             self.holders.entry(address).or_default().push(uid.to_owned());
         }
-        self.accounts.insert(uid.to_owned(), new);
+        self.entries.insert(uid.to_owned(), new);
     }
 }

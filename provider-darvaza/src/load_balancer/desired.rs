@@ -5,11 +5,12 @@
 
 use std::net::IpAddr;
 
-use ccm_core::{Error, Result, Service};
+use ccm_core::{Error, Result, Service, first_few};
 
-use super::KUBE_VIP_ADDRESSES;
-use super::ledger::{Hold, Ledger, published};
+use super::annotations::{KUBE_VIP_ADDRESSES, announced};
+use super::index::{Hold, Index, published};
 use crate::pool::{self, Pool};
+use crate::quote::quote;
 
 /// The address for one IP family.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,15 +20,18 @@ pub(super) struct Choice<'a> {
     pub(super) drawn_from: Option<&'a str>,
 }
 
+pub(super) fn addresses(choices: &[Choice<'_>]) -> Vec<IpAddr> {
+    choices.iter().map(|choice| choice.address).collect()
+}
+
 /// One choice for each of the Service's families, in their order.
 pub(super) fn choose<'a>(
     service: &Service,
     pools: &'a [Pool],
-    ledger: &Ledger,
+    index: &Index,
 ) -> Result<Vec<Choice<'a>>> {
     let families = families(service);
-    let own: Vec<_> =
-        ledger.handed_out(service).iter().copied().chain(published(service)).collect();
+    let own: Vec<_> = index.handed_out(service).iter().copied().chain(published(service)).collect();
     let asked = asked(service)?.map(|address| (address, Hold::Asked));
     let announced = announced(service)?.into_iter().map(|address| (address, Hold::Announced));
     let wishes: Vec<_> = asked.into_iter().chain(announced).collect();
@@ -40,7 +44,8 @@ pub(super) fn choose<'a>(
         return Err(Error::invalid(message).remedy("ask for an address of the Service's family"));
     }
 
-    let site = Site { service, pools: pool::serving(pools, &service.metadata.namespace), ledger };
+    let available =
+        Available { service, pools: pool::serving(pools, &service.metadata.namespace), index };
     let mut choices = Vec::new();
     for family in families {
         let wish =
@@ -51,12 +56,12 @@ pub(super) fn choose<'a>(
             if !own.contains(&address) {
                 let holds =
                     wishes.iter().filter(|(wished, _)| *wished == address).map(|(_, hold)| *hold);
-                site.may_take(address, holds.max().unwrap_or(Hold::Asked))?;
+                available.may_take(address, holds.max().unwrap_or(Hold::Asked))?;
             }
             choices.push(Choice { address, drawn_from: None });
             continue;
         }
-        match site.draw(family) {
+        match available.draw(family) {
             Ok(choice) => choices.push(choice),
             Err(_) if !choices.is_empty() && service.spec.ip_family_policy == "PreferDualStack" => {
             }
@@ -67,16 +72,16 @@ pub(super) fn choose<'a>(
 }
 
 /// The pools as one Service sees them.
-struct Site<'a, 's> {
+struct Available<'a, 's> {
     service: &'s Service,
     pools: Vec<&'a Pool>,
-    ledger: &'s Ledger,
+    index: &'s Index,
 }
 
-impl<'a> Site<'a, '_> {
+impl<'a> Available<'a, '_> {
     /// An address outside the pools is refused: in a status, it would draw the cluster's traffic for it.
     fn may_take(&self, address: IpAddr, hold: Hold) -> Result<()> {
-        let refusal = if let Some(rival) = self.ledger.rival(self.service, address, hold) {
+        let refusal = if let Some(rival) = self.index.rival(self.service, address, hold) {
             format!("{address} is in use by Service {rival}")
         } else if !self.pools.iter().any(|pool| pool.contains(address)) {
             format!("{address} is in no pool of namespace {}", self.service.metadata.namespace)
@@ -96,8 +101,8 @@ impl<'a> Site<'a, '_> {
                 .iter()
                 .filter(|range| family_of(range.addresses().start()) == family)
                 .peekable();
-            full.extend(ranges.peek().map(|_| format!("{:?}", pool.name)));
-            if let Some(address) = ranges.find_map(|range| self.ledger.first_free(range)) {
+            full.extend(ranges.peek().map(|_| quote(&pool.name)));
+            if let Some(address) = ranges.find_map(|range| self.index.first_free(range)) {
                 return Ok(Choice { address, drawn_from: Some(&pool.name) });
             }
         }
@@ -108,11 +113,8 @@ impl<'a> Site<'a, '_> {
             ))
             .remedy("add one to the cloud-config")
         } else {
-            Error::invalid(format!(
-                "no {family} address is free: pool {} is full",
-                full.join(" and pool ")
-            ))
-            .remedy("add addresses to the cloud-config, or delete a Service")
+            Error::invalid(format!("no {family} address is free: pool {} is full", first_few(full)))
+                .remedy("add addresses to the cloud-config, or delete a Service")
         })
     }
 }
@@ -133,16 +135,4 @@ fn asked(service: &Service) -> Result<Option<IpAddr>> {
     let error =
         |_| Error::invalid("spec.loadBalancerIP is not an IP address; correct or remove it");
     text.map(|text| text.parse().map_err(error)).transpose()
-}
-
-/// The addresses in the annotation, whether we wrote it or a user did.
-pub(super) fn announced(service: &Service) -> Result<Vec<IpAddr>> {
-    let parse = |text: &str| {
-        let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
-        let addresses = entries.take(3).map(str::parse).collect::<Result<Vec<IpAddr>, _>>().ok();
-        addresses
-            .filter(|all| all.len() < 2 || matches!(all[..], [a, b] if a.is_ipv4() != b.is_ipv4()))
-            .ok_or("write one IP address, or one of each family joined by a comma")
-    };
-    Ok(KUBE_VIP_ADDRESSES.parse(&service.metadata, parse)?.unwrap_or_default())
 }
