@@ -65,6 +65,28 @@ impl Harness {
         arguments: &[impl AsRef<str>],
         env: &[(&str, &str)],
     ) -> Result<Self> {
+        Self::start(provider, arguments, env, Vec::new()).await
+    }
+
+    /// As [`connect`](Self::connect), and every client from [`Setup::http`] also trusts the
+    /// certificate authorities in this PEM text.
+    pub async fn connect_with_ca(
+        provider: &impl Provider,
+        arguments: &[impl AsRef<str>],
+        env: &[(&str, &str)],
+        pem: &str,
+    ) -> Result<Self> {
+        let roots =
+            reqwest::Certificate::from_pem_bundle(pem.as_bytes()).map_err(Error::from_source)?;
+        Self::start(provider, arguments, env, roots).await
+    }
+
+    async fn start(
+        provider: &impl Provider,
+        arguments: &[impl AsRef<str>],
+        env: &[(&str, &str)],
+        roots: Vec<reqwest::Certificate>,
+    ) -> Result<Self> {
         crate::client::install_crypto();
         let (flags, _) = crate::flags::parser::parse(
             &crate::flags::sections(&provider.profile(), &[])?,
@@ -73,7 +95,7 @@ impl Harness {
         let options = KubeOptions::new(&Metrics::default(), &Fence::opened());
         let kube = Kube::unavailable(Error::transient("this test has no API server"), options);
         let environment = env.iter().map(|&(name, value)| (name.to_owned(), value.to_owned()));
-        let setup = Setup::new(flags, environment.collect(), kube);
+        let setup = Setup { roots, ..Setup::new(flags, environment.collect(), kube) };
         let harness = Self { cloud: provider.connect(&setup).await?, setup };
         harness.set_cluster(&[], &[]);
         harness.set_cluster_id(Self::CLUSTER_ID);

@@ -7,6 +7,7 @@ mod chart;
 mod demo;
 mod docs;
 mod e2e;
+mod examples;
 mod image;
 mod provider;
 mod sim;
@@ -32,6 +33,7 @@ enum Task {
     Image(image::Args),
     E2e(e2e::Args),
     Docs(docs::Args),
+    Examples(examples::Args),
 }
 
 #[tokio::main]
@@ -45,6 +47,7 @@ async fn main() -> ExitCode {
         Task::Image(args) => image::run(args).await.map(drop),
         Task::E2e(args) => e2e::run(args).await,
         Task::Docs(args) => docs::run(&args),
+        Task::Examples(_) => examples::run(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -44,11 +44,13 @@ impl HttpBuilder {
     /// Also trusts the certificate authorities in this PEM text.
     pub fn with_root_certificates(self, pem: &str) -> Result<Self> {
         match reqwest::Certificate::from_pem_bundle(pem.as_bytes()) {
-            Ok(roots) if !roots.is_empty() => {
-                Ok(Self { client: self.client.tls_certs_merge(roots), ..self })
-            }
+            Ok(roots) if !roots.is_empty() => Ok(self.trusting(roots)),
             _ => Err(Error::invalid("it holds no PEM certificate")),
         }
+    }
+
+    pub(crate) fn trusting(self, roots: Vec<reqwest::Certificate>) -> Self {
+        Self { client: self.client.tls_certs_merge(roots), ..self }
     }
 
     /// Ignores `HTTP_PROXY` and its like, for a link-local service.

@@ -22,6 +22,8 @@ pub struct Setup {
     pub(crate) metrics: Metrics,
     pub(crate) fence: Fence,
     pub(crate) files: ReadFiles,
+    /// Certificate authorities that a test adds to the system's.
+    pub(crate) roots: Vec<reqwest::Certificate>,
 }
 
 impl Setup {
@@ -29,7 +31,7 @@ impl Setup {
         let KubeOptions { metrics, fence, .. } = kube.options().clone();
         let cluster = Cluster::new(kube, ClassFilter::from_flags(&flags));
         let (flags, files) = (Arc::new(flags), ReadFiles::default());
-        Self { flags, environment, cluster, metrics, fence, files }
+        Self { flags, environment, cluster, metrics, fence, files, roots: Vec::new() }
     }
 
     /// The command line.
@@ -82,7 +84,7 @@ impl Setup {
 
     /// Starts building a client for the cloud's HTTP API.
     pub fn http(&self) -> HttpBuilder {
-        HttpBuilder::new(self.metrics.clone(), self.fence.clone())
+        HttpBuilder::new(self.metrics.clone(), self.fence.clone()).trusting(self.roots.clone())
     }
 
     /// For a cloud that is itself a Kubernetes cluster: a client from `--cloud-config`, read as a

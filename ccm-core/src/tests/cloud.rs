@@ -22,6 +22,7 @@ pub struct World {
     pub unlisted: HashSet<String>,
     /// By the Service's UID.
     pub balancers: BTreeMap<String, Balancer>,
+    pub routes: Vec<Route>,
     pub calls: Vec<String>,
     pub failures: HashMap<String, Error>,
     pub held: HashSet<String>,
@@ -148,6 +149,7 @@ impl Provider for Scripted {
         Ok(Cloud::new()
             .with_scope(project)
             .with_instances(client.clone())
+            .with_routes(client.clone())
             .with_load_balancers(client)
             .with_task(async move { leader.0.locked().calls.push("task".into()) }))
     }
@@ -256,5 +258,22 @@ impl LoadBalancers for Scripted {
         world.calls.push(format!("finish {name} with {}", stored.members.len()));
         drop(world);
         Ok(self.outcome(handle.service(), &stored))
+    }
+}
+
+#[async_trait]
+impl Routes for Scripted {
+    async fn list(&self) -> Result<Vec<Route>> {
+        Ok(self.0.locked().routes.clone())
+    }
+
+    async fn create(&self, route: &Route) -> Result<()> {
+        self.0.locked().routes.push(route.clone());
+        Ok(())
+    }
+
+    async fn delete(&self, route: &Route) -> Result<()> {
+        self.0.locked().routes.retain(|other| other != route);
+        Ok(())
     }
 }

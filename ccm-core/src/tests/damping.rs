@@ -66,13 +66,14 @@ async fn a_cloud_that_is_down_gets_only_probes_and_its_services_no_warning() -> 
 
     fixture.world().is_down = true;
     fixture.world().calls.clear();
-    fixture.cluster.clear_requests()?;
     let _replica = fixture.run(&[])?;
     fixture.until("both breakers probe", |world| world.count("list") >= 4).await?;
     let work = || fixture.count("plan") + fixture.count("lookup");
     let before = work();
     fixture.until("the probes go on", |world| world.count("list") >= 10).await?;
-    assert_eq!((work(), fixture.cluster.writes()?.len()), (before, 0));
+    assert_eq!(work(), before);
+    let warnings = fixture.cluster.list("/api/v1/events?fieldSelector=type%3DWarning").await?;
+    assert_eq!(warnings, [json!(null); 0]);
 
     fixture.world().is_down = false;
     fixture

@@ -6,8 +6,9 @@ use serde_json::json;
 
 use super::Fixture;
 use super::cloud::Scripted;
+use crate::cloud::visibility;
 use crate::testing::{Harness, node, service};
-use crate::{Error, Outcome};
+use crate::{Error, Locked, Outcome};
 
 #[tokio::test]
 async fn both_finish_pending_work_before_they_report_a_refusal() -> Result<()> {
@@ -38,5 +39,32 @@ async fn both_finish_pending_work_before_they_report_a_refusal() -> Result<()> {
         Err(Error::invalid("a bad setting"))
     );
     assert!(fixture.world().has_members("tested", &["w1=10.0.0.1", "w2=10.0.0.2"]));
+    Ok(())
+}
+
+#[tokio::test]
+async fn routes_follow_the_nodes_only_while_the_cloud_shows_our_machines() -> Result<()> {
+    let world = Default::default();
+    let harness =
+        Harness::connect(&Scripted::new(&world), &["--cluster-cidr=10.244.0.0/16"], &[]).await?;
+    let routed = |cidr: &str| {
+        let metadata = json!({"name": "w1", "resourceVersion": cidr});
+        [node(
+            json!({"metadata": metadata, "spec": {"providerID": "scripted://w1", "podCIDRs": [cidr]}}),
+        )]
+    };
+    let table =
+        || Vec::from_iter(world.locked().routes.iter().map(|route| route.destination.clone()));
+    world.locked().add_machine("w1", "10.0.0.1");
+    let planned = harness.plan_routes(&routed("10.244.1.0/24")).await?;
+    assert_eq!((planned[0].resource.as_str(), table().len()), ("route 10.244.1.0/24", 0));
+    assert_eq!(harness.ensure_routes(&routed("10.244.1.0/24")).await?, planned);
+
+    world.locked().machines.clear();
+    assert_eq!(harness.ensure_routes(&routed("10.244.2.0/24")).await, Err(visibility::hidden()));
+    assert_eq!(table(), ["10.244.1.0/24"]);
+    world.locked().add_machine("w1", "10.0.0.1");
+    harness.ensure_routes(&routed("10.244.2.0/24")).await?;
+    assert_eq!(table(), ["10.244.2.0/24"]);
     Ok(())
 }

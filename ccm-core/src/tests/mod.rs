@@ -6,6 +6,7 @@ mod damping;
 mod harness;
 mod nodes;
 mod process;
+mod runner;
 mod safety;
 mod services;
 
@@ -85,30 +86,43 @@ impl Fixture {
         self.world().count(call)
     }
 
-    fn invocation(&self, flags: &[&str]) -> Result<Invocation> {
+    fn app(&self) -> App {
+        App::new(Scripted::new(&self.world))
+    }
+
+    fn invocation(&self, app: App, flags: &[&str]) -> Result<Invocation> {
         let mut arguments = vec![
             format!("--kubeconfig={}", self.identity.kubeconfig.display()),
             format!("--cloud-config={}", self.config().display()),
         ];
-        let defaults = ["--secure-port=0", "--leader-elect=false", "--node-monitor-period=100ms"];
+        let defaults = [
+            "--secure-port=0",
+            "--leader-elect=false",
+            "--configure-cloud-routes=false",
+            "--node-monitor-period=100ms",
+        ];
         arguments.extend(defaults.iter().chain(flags).map(|&flag| flag.to_owned()));
-        let provider = Scripted::new(&self.world);
-        let profile = provider.profile();
+        let profile = Scripted::new(&self.world).profile();
         let (flags, _) =
             crate::flags::parser::parse(&crate::flags::sections(&profile, &[])?, &arguments)?;
-        Ok(App::new(provider).invoke(profile, flags)?)
+        Ok(app.invoke(profile, flags)?)
     }
 
     /// The JSON output of a command.
     async fn report(&self, command: &str) -> Result<Value> {
         let command = Command::parse(&[command.into()])?.unwrap();
-        let (text, _) = commands::execute(command, self.invocation(&["--output=json"])?).await?;
+        let (text, _) =
+            commands::execute(command, self.invocation(self.app(), &["--output=json"])?).await?;
         Ok(serde_json::from_str(&text)?)
     }
 
     /// Starts a replica on a thread of its own. It holds no Lease unless `flags` ask for that.
     fn run(&self, flags: &[&str]) -> Result<Replica> {
-        let invocation = self.invocation(flags)?;
+        self.run_app(self.app(), flags)
+    }
+
+    fn run_app(&self, app: App, flags: &[&str]) -> Result<Replica> {
+        let invocation = self.invocation(app, flags)?;
         let (signals, killed, (end, ended)) =
             (Signals::default(), CancellationToken::new(), oneshot::channel());
         let replica =

@@ -2,6 +2,7 @@ use anyhow::Result;
 use sandbox::{objects, until};
 use serde_json::{Value, json};
 
+use super::cloud::World;
 use super::{Fixture, ROLE};
 use crate::Error;
 
@@ -109,7 +110,9 @@ async fn a_reload_takes_a_good_file_and_keeps_the_scope() -> Result<()> {
             .until(result, |world| world.has_metric(&counted) && world.count("task") == tasks)
             .await?;
     }
-    fixture.until("every Node is looked at again", |world| world.count("lookup w1") == 2).await?;
+    // Once to initialise it, once to try the new file, and once after that was taken.
+    let is_looked_up_again = |world: &World| world.count("lookup w1") == 3;
+    fixture.until("every Node is looked at again", is_looked_up_again).await?;
 
     // The watches outlive the API server.
     fixture.cluster.restart_api_server().await?;
