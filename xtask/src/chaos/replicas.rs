@@ -117,6 +117,7 @@ fn spawn(stage: &Stage, gateway: &Gateway) -> Result<Arc<Controller>> {
         &format!("--leader-elect-renew-deadline={}s", RENEW_DEADLINE.as_secs()),
         "--leader-elect-retry-period=250ms",
         "--node-monitor-period=1s",
+        "--mass-deletion-delay=5s",
         &format!("--node-status-update-frequency={}s", RECHECK_PERIOD.as_secs()),
         &format!("--drift-check-period={}s", RECHECK_PERIOD.as_secs()),
         "--v=4",
