@@ -58,13 +58,13 @@ impl Settings {
     }
 }
 
-/// The Lease as last seen. It is kept whole, since a PUT erases whatever it leaves out.
-struct Sighting {
+/// The Lease as last observed. It is kept whole, since a PUT erases whatever it leaves out.
+struct ObservedRecord {
     lease: Value,
     changed_at: Instant,
 }
 
-impl Sighting {
+impl ObservedRecord {
     fn holder(&self) -> &str {
         self.lease["spec"]["holderIdentity"].as_str().unwrap_or_default()
     }
@@ -80,7 +80,7 @@ pub(crate) struct Elector {
     settings: Settings,
     identity: String,
     fence: Fence,
-    seen: Option<Sighting>,
+    observed: Option<ObservedRecord>,
     /// When the last successful attempt began, which is before any rival can have seen its write.
     renewed_at: Instant,
 }
@@ -92,7 +92,7 @@ impl Elector {
             kube: kube.unrestricted((settings.renew_deadline / 2).max(Duration::from_secs(1))),
             identity: format!("{}_{}", host.trim(), uuid::Uuid::new_v4()),
             fence: fence.clone(),
-            seen: None,
+            observed: None,
             renewed_at: Instant::now(),
             settings,
         }
@@ -104,9 +104,9 @@ impl Elector {
 
     /// The Lease's metadata, for events about it.
     pub fn lease(&self) -> Meta {
-        self.seen
+        self.observed
             .as_ref()
-            .and_then(|seen| Meta::deserialize(&seen.lease["metadata"]).ok())
+            .and_then(|observed| Meta::deserialize(&observed.lease["metadata"]).ok())
             .unwrap_or_default()
     }
 
@@ -118,7 +118,7 @@ impl Elector {
                 Ok(true) => return,
                 Ok(false) => format!(
                     "standing by, since {} leads",
-                    self.seen.as_ref().map_or("another", Sighting::holder)
+                    self.observed.as_ref().map_or("another", ObservedRecord::holder)
                 ),
                 Err(error) => format!("standing by, since the Lease cannot be taken: {error}"),
             };
@@ -146,7 +146,7 @@ impl Elector {
                 Ok(Ok(true)) => {}
                 Ok(Ok(false)) => break Error::conflict("another replica holds it"),
                 Ok(Err(error)) => last_failure = error,
-                Err(_) => break Error::transient("the API server gave no answer in time"),
+                Err(_) => break Error::transient("the API server gave no response in time"),
             }
         };
         self.fence.close();
@@ -158,10 +158,12 @@ impl Elector {
         self.fence.close();
         // A renewal that was cut short may have gone through, so our copy can be stale.
         self.read().await?;
-        let Some(seen) = self.seen.as_ref().filter(|seen| seen.holder() == self.identity) else {
+        let Some(observed) =
+            self.observed.as_ref().filter(|observed| observed.holder() == self.identity)
+        else {
             return Ok(());
         };
-        let (mut lease, now) = (seen.lease.clone(), micro_time());
+        let (mut lease, now) = (observed.lease.clone(), micro_time());
         let released = json!({"holderIdentity": "", "leaseDurationSeconds": 1, "acquireTime": now, "renewTime": now});
         overlay(&mut lease, released);
         self.kube.replace::<Value>(&self.path(), &lease).await.map(drop)
@@ -170,14 +172,13 @@ impl Elector {
     async fn attempt(&mut self) -> Result<bool> {
         let start = Instant::now();
         // The holder knows the current version, so a renewal is usually one request.
-        let is_held = self.seen.as_ref().is_some_and(|seen| seen.holder() == self.identity);
+        let is_held =
+            self.observed.as_ref().is_some_and(|observed| observed.holder() == self.identity);
         if !is_held || self.write().await.is_err() {
             self.read().await?;
-            if self
-                .seen
-                .as_ref()
-                .is_some_and(|seen| seen.holder() != self.identity && !seen.has_expired())
-            {
+            if self.observed.as_ref().is_some_and(|observed| {
+                observed.holder() != self.identity && !observed.has_expired()
+            }) {
                 return Ok(false);
             }
             match self.write().await {
@@ -192,10 +193,10 @@ impl Elector {
 
     async fn read(&mut self) -> Result<()> {
         let lease: Option<Value> = self.kube.get(&self.path()).await?;
-        let earlier = self.seen.take();
-        self.seen = lease.map(|lease| {
+        let earlier = self.observed.take();
+        self.observed = lease.map(|lease| {
             let unchanged = earlier.filter(|earlier| earlier.lease["spec"] == lease["spec"]);
-            Sighting {
+            ObservedRecord {
                 changed_at: unchanged.map_or_else(Instant::now, |earlier| earlier.changed_at),
                 lease,
             }
@@ -209,7 +210,7 @@ impl Elector {
         let seconds = lease_duration.as_secs() + u64::from(lease_duration.subsec_nanos() > 0);
         let now = micro_time();
         let mut spec = json!({"holderIdentity": self.identity, "leaseDurationSeconds": seconds, "renewTime": now});
-        let written = match &self.seen {
+        let written = match &self.observed {
             None => {
                 (spec["acquireTime"], spec["leaseTransitions"]) = (json!(now), json!(0));
                 self.kube
@@ -219,18 +220,19 @@ impl Elector {
                     )
                     .await
             }
-            Some(seen) => {
-                if seen.holder() != self.identity {
-                    let transitions = seen.lease["spec"]["leaseTransitions"].as_i64().unwrap_or(0);
+            Some(observed) => {
+                if observed.holder() != self.identity {
+                    let transitions =
+                        observed.lease["spec"]["leaseTransitions"].as_i64().unwrap_or(0);
                     (spec["acquireTime"], spec["leaseTransitions"]) =
                         (json!(now), json!(transitions.saturating_add(1)));
                 }
-                let mut lease = seen.lease.clone();
+                let mut lease = observed.lease.clone();
                 overlay(&mut lease, spec);
                 self.kube.replace(&self.path(), &lease).await
             }
         };
-        self.seen = Some(Sighting { lease: written?, changed_at: Instant::now() });
+        self.observed = Some(ObservedRecord { lease: written?, changed_at: Instant::now() });
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use crate::config::Annotation;
 use crate::controllers::service::members::NODE_SELECTOR;
 use crate::controllers::service::status::SERVED_CLASS;
-use crate::flags::Standing;
+use crate::flags::Visibility;
 use crate::metrics::{Kind, names};
 use crate::object::SOURCE_RANGES;
 use crate::{Flag, Metric, Profile};
@@ -20,7 +20,7 @@ pub(super) fn common() -> String {
     let ignored = sections
         .iter()
         .flat_map(|section| &section.flags)
-        .filter(|flag| flag.standing == Standing::Ignored);
+        .filter(|flag| flag.visibility == Visibility::Ignored);
     let ignored: Vec<String> = ignored.map(|flag| format!("`--{}`", flag.name)).collect();
     let _ = writeln!(page, "\n### Accepted, with no effect\n\n{}.", ignored.join(", "));
     page + &annotation_table(&[SOURCE_RANGES, NODE_SELECTOR, SERVED_CLASS])
@@ -52,7 +52,7 @@ fn flag_table(heading: &str, flags: &[Flag]) -> String {
     table(
         heading,
         ["Flag", "Type", "Default", "Meaning"],
-        flags.iter().filter(|flag| flag.standing != Standing::Ignored).map(row),
+        flags.iter().filter(|flag| flag.visibility != Visibility::Ignored).map(row),
     )
 }
 

@@ -9,8 +9,8 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
 
 use super::Fence;
-use super::bounded::{Intake, MAX_ANSWER_BYTES, Portion};
-use super::pace::Pace;
+use super::budget::{ByteBudget, MAX_RESPONSE_BYTES, Reservation};
+use super::rate_limiter::RateLimiter;
 use crate::metrics::names::{CLOUD_REQUEST_DURATION, CLOUD_REQUESTS};
 use crate::{Error, ErrorKind, Metrics, Result};
 
@@ -61,14 +61,14 @@ impl HttpBuilder {
     /// The client. It follows no redirect and keeps at most 64 calls in flight.
     pub fn build(self) -> Result<Http> {
         let client = self.client.build().map_err(|cause| {
-            Error::from_cause(&cause)
+            Error::from_source(cause)
                 .with_kind(ErrorKind::Invalid)
                 .context("setting up the HTTP client")
         })?;
         Ok(Http {
             client,
-            pace: Arc::new(Pace::new(IN_FLIGHT, None)),
-            intake: Intake::default(),
+            limiter: Arc::new(RateLimiter::new(IN_FLIGHT, None)),
+            budget: ByteBudget::default(),
             metrics: self.metrics,
             fence: self.fence,
         })
@@ -79,8 +79,8 @@ impl HttpBuilder {
 #[derive(Clone)]
 pub struct Http {
     client: reqwest::Client,
-    pace: Arc<Pace>,
-    intake: Intake,
+    limiter: Arc<RateLimiter>,
+    budget: ByteBudget,
     metrics: Metrics,
     fence: Fence,
 }
@@ -102,7 +102,7 @@ impl Http {
             request,
             is_write: false,
             deadline: DEADLINE,
-            limit: MAX_ANSWER_BYTES,
+            limit: MAX_RESPONSE_BYTES,
             heeds_429: true,
         }
     }
@@ -114,7 +114,7 @@ impl Http {
 
     /// Slows every caller as a 429 does, for a cloud that says so in another way. Returns the pause.
     pub fn throttle(&self, asked: Option<Duration>) -> Duration {
-        self.pace.throttle(asked)
+        self.limiter.throttle(asked)
     }
 }
 
@@ -131,17 +131,17 @@ pub struct Call<'a> {
 }
 
 impl Call<'_> {
-    /// The time allowed for the whole answer, in place of 30 s.
+    /// The time allowed for the whole response, in place of 30 s.
     pub fn with_deadline(self, deadline: Duration) -> Self {
         Self { deadline, ..self }
     }
 
-    /// The largest answer in bytes, in place of 32 MiB.
+    /// The largest response in bytes, in place of 32 MiB.
     pub fn with_limit(self, limit: usize) -> Self {
         Self { limit, ..self }
     }
 
-    /// Hands back a 429 as an ordinary answer, for a call where it means something else.
+    /// Hands back a 429 as an ordinary response, for a call where it means something else.
     pub fn without_throttling(self) -> Self {
         Self { heeds_429: false, ..self }
     }
@@ -150,32 +150,33 @@ impl Call<'_> {
     /// [throttled](ErrorKind::Throttled) error. Other errors have no [`status`](Error::status).
     pub async fn send(self) -> Result<Answer> {
         let Self { http, operation, request, is_write, deadline, limit, heeds_429 } = self;
-        let _turn = http.pace.turn().await;
+        let _permit = http.limiter.acquire().await;
         let start = Instant::now();
-        let call = http.fence.guard(is_write, exchange(request, http.intake.begin(limit)));
-        let answer = timeout(deadline, call).await.unwrap_or_else(|_| Err(no_answer(deadline)));
-        let code =
-            answer.as_ref().map_or_else(|_| "error".to_owned(), |answer| answer.status.to_string());
+        let call = http.fence.guard(is_write, exchange(request, http.budget.reserve(limit)));
+        let response = timeout(deadline, call).await.unwrap_or_else(|_| Err(no_response(deadline)));
+        let code = response
+            .as_ref()
+            .map_or_else(|_| "error".to_owned(), |response| response.status.to_string());
         http.metrics.increment(&CLOUD_REQUESTS, &[operation, &code]);
         http.metrics.observe(&CLOUD_REQUEST_DURATION, &[operation], start.elapsed());
         tracing::trace!(operation, code, elapsed = ?start.elapsed(), "cloud call");
-        let answer = answer.map_err(|error| error.context(operation))?;
-        if answer.status == 429 && heeds_429 {
-            let pause = http.pace.throttle(retry_after(&answer.headers));
+        let response = response.map_err(|error| error.context(operation))?;
+        if response.status == 429 && heeds_429 {
+            let pause = http.limiter.throttle(retry_after(&response.headers));
             let error = Error::from_status(429, "the cloud asks for fewer requests");
             return Err(error.with_retry_after(pause).context(operation));
         }
-        http.pace.succeed();
-        Ok(answer)
+        http.limiter.succeed();
+        Ok(response)
     }
 }
 
-async fn exchange(request: RequestBuilder, mut portion: Portion) -> Result<Answer> {
+async fn exchange(request: RequestBuilder, mut reservation: Reservation) -> Result<Answer> {
     let failed = |cause: reqwest::Error| Error::from_source(cause.without_url());
     let mut response = request.send().await.map_err(failed)?;
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(failed)? {
-        portion.grow(chunk.len())?;
+        reservation.grow(chunk.len())?;
         body.extend_from_slice(&chunk);
     }
     Ok(Answer {
@@ -185,8 +186,8 @@ async fn exchange(request: RequestBuilder, mut portion: Portion) -> Result<Answe
     })
 }
 
-pub(super) fn no_answer(deadline: Duration) -> Error {
-    Error::transient(format!("no answer within the deadline of {deadline:?}"))
+pub(super) fn no_response(deadline: Duration) -> Error {
+    Error::transient(format!("no response within the deadline of {deadline:?}"))
 }
 
 pub(super) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
@@ -200,7 +201,8 @@ pub(super) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
         .map(Duration::from_secs)
 }
 
-/// A complete answer. It has no `Debug`, since it may hold a token.
+/// A complete response. It has no `Debug`, since it may hold a token.
+#[doc(alias = "Response")]
 #[non_exhaustive]
 pub struct Answer {
     /// The HTTP status.
@@ -232,7 +234,7 @@ impl Answer {
                 syntax => syntax,
             };
             Error::transient(format!(
-                "the answer (HTTP {}) is not the JSON that was expected: {fault}",
+                "the response (HTTP {}) is not the JSON that was expected: {fault}",
                 self.status
             ))
         })

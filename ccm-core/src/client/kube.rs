@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::Method;
+use async_trait::async_trait;
+use http::{HeaderValue, Method};
 use http_body_util::BodyExt;
 use kube::client::ClientBuilder;
 use kube::core::Status;
@@ -12,10 +13,9 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::Fence;
-use super::http::{Answer, no_answer, retry_after};
+use super::http::{Answer, no_response, retry_after};
 use super::metered::{Meter, Metered};
-use super::pace::{Pace, Rate};
-use super::service_account::ServiceAccount;
+use super::rate_limiter::{Rate, RateLimiter};
 use crate::text::Clipped;
 use crate::{Error, ErrorKind, Metrics, Result};
 
@@ -61,6 +61,15 @@ impl KubeOptions {
     }
 }
 
+/// Bearer tokens that come from elsewhere than the kubeconfig.
+#[async_trait]
+pub(super) trait TokenSource: Send + Sync {
+    async fn authorization(&self) -> Result<HeaderValue>;
+
+    /// Forgets a token that the server has refused.
+    async fn discard(&self);
+}
+
 /// A client of one Kubernetes API server. Writes go through a [`Store`](crate::Store), and are
 /// withheld unless this replica is the leader.
 #[derive(Clone)]
@@ -71,9 +80,9 @@ struct Inner {
     config: kube::Config,
     options: KubeOptions,
     /// Shared by the clients of one API server, so that the cap holds for the process.
-    slots: Arc<Pace>,
-    rate: Pace,
-    account: Option<ServiceAccount>,
+    slots: Arc<RateLimiter>,
+    rate: RateLimiter,
+    tokens: Option<Box<dyn TokenSource>>,
 }
 
 impl Kube {
@@ -84,9 +93,11 @@ impl Kube {
         // Its hidden retries would outlast deadlines, and repeat a write after the Lease is lost.
         config.default_retry = false;
         let client = connect(&config, &options)?;
-        let (slots, rate) =
-            (Arc::new(Pace::new(Self::IN_FLIGHT, None)), Pace::new(Self::IN_FLIGHT, options.rate));
-        Ok(Self(Arc::new(Inner { client, config, options, slots, rate, account: None })))
+        let (slots, rate) = (
+            Arc::new(RateLimiter::new(Self::IN_FLIGHT, None)),
+            RateLimiter::new(Self::IN_FLIGHT, options.rate),
+        );
+        Ok(Self(Arc::new(Inner { client, config, options, slots, rate, tokens: None })))
     }
 
     /// A client of nothing, whose every request fails with `why`.
@@ -96,14 +107,14 @@ impl Kube {
         };
         let client = kube::Client::new(tower::service_fn(refuse), "default");
         let (config, slots) =
-            (kube::Config::new(http::Uri::default()), Arc::new(Pace::new(1, None)));
+            (kube::Config::new(http::Uri::default()), Arc::new(RateLimiter::new(1, None)));
         Self(Arc::new(Inner {
             client,
             config,
             options,
             slots,
-            rate: Pace::new(1, None),
-            account: None,
+            rate: RateLimiter::new(1, None),
+            tokens: None,
         }))
     }
 
@@ -114,7 +125,7 @@ impl Kube {
         self.derive(
             self.0.client.clone(),
             options,
-            Arc::new(Pace::new(Self::IN_FLIGHT, None)),
+            Arc::new(RateLimiter::new(Self::IN_FLIGHT, None)),
             None,
         )
     }
@@ -124,23 +135,20 @@ impl Kube {
         self.derive(self.0.client.clone(), self.0.options.clone(), self.0.slots.clone(), None)
     }
 
-    /// A client that drops these credentials for the tokens of a ServiceAccount in `kube-system`.
-    pub(crate) fn as_service_account(&self, name: &str) -> Result<Self> {
+    /// A client that drops these credentials for those of `tokens`.
+    pub(super) fn with_tokens(&self, tokens: impl TokenSource + 'static) -> Result<Self> {
         let mut anonymous = self.0.config.clone();
         anonymous.auth_info = kube::config::AuthInfo::default();
-        let (client, account) = (
-            connect(&anonymous, &self.0.options)?,
-            ServiceAccount::new(self.unrestricted_cap(), name),
-        );
-        Ok(self.derive(client, self.0.options.clone(), self.0.slots.clone(), Some(account)))
+        let (client, options) = (connect(&anonymous, &self.0.options)?, self.0.options.clone());
+        Ok(self.derive(client, options, self.0.slots.clone(), Some(Box::new(tokens))))
     }
 
     /// A token must be obtainable while every slot is taken by calls that wait for it.
-    fn unrestricted_cap(&self) -> Self {
+    pub(super) fn unrestricted_cap(&self) -> Self {
         self.derive(
             self.0.client.clone(),
             self.0.options.clone(),
-            Arc::new(Pace::new(1, None)),
+            Arc::new(RateLimiter::new(1, None)),
             None,
         )
     }
@@ -149,17 +157,17 @@ impl Kube {
         &self,
         client: kube::Client,
         options: KubeOptions,
-        slots: Arc<Pace>,
-        account: Option<ServiceAccount>,
+        slots: Arc<RateLimiter>,
+        tokens: Option<Box<dyn TokenSource>>,
     ) -> Self {
-        let rate = Pace::new(Self::IN_FLIGHT, options.rate);
+        let rate = RateLimiter::new(Self::IN_FLIGHT, options.rate);
         Self(Arc::new(Inner {
             client,
             config: self.0.config.clone(),
             options,
             slots,
             rate,
-            account,
+            tokens,
         }))
     }
 
@@ -196,8 +204,8 @@ impl Kube {
     /// Reads from the server. `None` means that the API server itself said that this object does not
     /// exist; any other 404, such as a proxy's or that of a missing CRD, is an error.
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
-        let answer = self.send(Method::GET, path, JSON, None).await?;
-        if says_not_found(&answer) { Ok(None) } else { decode(&answer).map(Some) }
+        let response = self.send(Method::GET, path, JSON, None).await?;
+        if says_not_found(&response) { Ok(None) } else { decode(&response).map(Some) }
     }
 
     /// Posts an object to a collection.
@@ -229,13 +237,13 @@ impl Kube {
 
     /// Deletes an object, unless another of that name has replaced it. Gone already is a success.
     pub(crate) async fn delete(&self, path: &str, uid: &str) -> Result<()> {
-        let answer = self
+        let response = self
             .send(Method::DELETE, path, JSON, Some(&json!({"preconditions": {"uid": uid}})))
             .await?;
-        if says_not_found(&answer) {
+        if says_not_found(&response) {
             Ok(())
         } else {
-            decode(&answer).map(|serde::de::IgnoredAny| ())
+            decode(&response).map(|serde::de::IgnoredAny| ())
         }
     }
 
@@ -246,39 +254,38 @@ impl Kube {
         content_type: &str,
         body: Option<&Value>,
     ) -> Result<Answer> {
-        let Inner { client, options, slots, rate, account, .. } = &*self.0;
+        let Inner { client, options, slots, rate, tokens, .. } = &*self.0;
         let mut request = http::Request::builder()
             .method(&method)
             .uri(path)
             .header(http::header::CONTENT_TYPE, content_type);
-        if let Some(account) = account {
-            request = request.header(http::header::AUTHORIZATION, account.authorization().await?);
+        if let Some(tokens) = tokens {
+            request = request.header(http::header::AUTHORIZATION, tokens.authorization().await?);
         }
         let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
-        let request = request.body(body.into()).map_err(|cause| Error::from_cause(&cause))?;
-        drop(rate.turn().await);
-        let _turn = slots.turn().await;
+        let request = request.body(body.into()).map_err(Error::from_source)?;
+        drop(rate.acquire().await);
+        let _permit = slots.acquire().await;
         let call = options.fence.guard(method != Method::GET, exchange(client, request));
-        let answer =
-            timeout(options.deadline, call).await.map_err(|_| no_answer(options.deadline))??;
-        match (answer.status, account) {
+        let response =
+            timeout(options.deadline, call).await.map_err(|_| no_response(options.deadline))??;
+        match (response.status, tokens) {
             (429, _) => {
-                return Err(
-                    refusal(&answer).with_retry_after(slots.throttle(retry_after(&answer.headers)))
-                );
+                return Err(refusal(&response)
+                    .with_retry_after(slots.throttle(retry_after(&response.headers))));
             }
-            (401, Some(account)) => account.discard_token().await,
+            (401, Some(tokens)) => tokens.discard().await,
             _ => slots.succeed(),
         }
-        Ok(answer)
+        Ok(response)
     }
 }
 
 fn connect(config: &kube::Config, options: &KubeOptions) -> Result<kube::Client> {
     let host = (!options.is_cloud).then(|| host(&config.cluster_url).to_owned());
-    let meter = Meter { metrics: options.metrics.clone(), intake: Default::default(), host };
+    let meter = Meter { metrics: options.metrics.clone(), budget: Default::default(), host };
     let builder = ClientBuilder::try_from(config.clone()).map_err(|cause| {
-        Error::from_cause(&cause).with_kind(ErrorKind::Invalid).remedy("check its credentials")
+        Error::from_source(cause).with_kind(ErrorKind::Invalid).remedy("check its credentials")
     })?;
     Ok(builder
         .with_layer(&tower::layer::layer_fn(move |inner| Metered { inner, meter: meter.clone() }))
@@ -298,27 +305,30 @@ async fn exchange(
     Ok(Answer { status: head.status.as_u16(), headers: head.headers, body: body.to_bytes().into() })
 }
 
-fn decode<T: DeserializeOwned>(answer: &Answer) -> Result<T> {
-    if answer.is_success() { answer.json() } else { Err(refusal(answer)) }
+fn decode<T: DeserializeOwned>(response: &Answer) -> Result<T> {
+    if response.is_success() { response.json() } else { Err(refusal(response)) }
 }
 
-fn says_not_found(answer: &Answer) -> bool {
+fn says_not_found(response: &Answer) -> bool {
     let names_an_object = |status: Status| {
         status.reason == "NotFound" && status.details.is_some_and(|d| !d.name.is_empty())
     };
-    answer.status == 404 && answer.json().is_ok_and(names_an_object)
+    response.status == 404 && response.json().is_ok_and(names_an_object)
 }
 
-fn refusal(answer: &Answer) -> Error {
-    let message = answer.json::<Status>().map(|status| status.message).unwrap_or_default();
-    let error = status_error(answer.status, &message);
-    if says_not_found(answer) { error.for_missing_object() } else { error }
+fn refusal(response: &Answer) -> Error {
+    let message = response.json::<Status>().map(|status| status.message).unwrap_or_default();
+    let error = status_error(response.status, &message);
+    if says_not_found(response) { error.for_missing_object() } else { error }
 }
 
 fn status_error(code: u16, message: &str) -> Error {
     let is_readable = !message.is_empty() && !message.trim_start().starts_with('<');
-    let message =
-        if is_readable { message.trim() } else { "the answer is not from a Kubernetes API server" };
+    let message = if is_readable {
+        message.trim()
+    } else {
+        "the response is not from a Kubernetes API server"
+    };
     let error = Error::from_status(code, Clipped(message, 600));
     match code {
         401 => error.remedy("check the token or client certificate"),
@@ -337,6 +347,6 @@ pub(crate) fn error_from_kube(error: kube::Error) -> Error {
                 cause.downcast_ref::<Error>().cloned().unwrap_or_else(|| Error::from_cause(&*cause))
             }
         },
-        other => Error::from_cause(&other),
+        other => Error::from_source(other),
     }
 }

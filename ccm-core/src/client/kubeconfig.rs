@@ -4,7 +4,7 @@ use std::path::Path;
 
 use kube::config::{KubeConfigOptions, Kubeconfig};
 
-use crate::cloud::setup::read_text;
+use crate::config::file::read_text;
 use crate::config::yaml;
 use crate::{Error, ErrorKind, Result};
 
@@ -39,7 +39,7 @@ pub(crate) fn certificate_files(config: &Kubeconfig) -> impl Iterator<Item = &St
 pub(crate) async fn load(config: Kubeconfig) -> Result<kube::Config> {
     kube::Config::from_custom_kubeconfig(config, &KubeConfigOptions::default()).await.map_err(
         |cause| {
-            invalid(&cause)
+            invalid(cause)
                 .remedy("it must be a kubeconfig whose current-context names a cluster and a user")
         },
     )
@@ -86,6 +86,6 @@ fn no_cluster() -> Error {
     )
 }
 
-fn invalid(cause: &dyn std::error::Error) -> Error {
-    Error::from_cause(cause).with_kind(ErrorKind::Invalid)
+fn invalid(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
+    Error::from_source(cause).with_kind(ErrorKind::Invalid)
 }

@@ -9,14 +9,14 @@ use http::{Request, Response};
 use tokio::time::Instant;
 use tower::{BoxError, Service};
 
-use super::bounded::{Bounded, Intake, bound};
+use super::budget::{Bounded, ByteBudget, bound};
 use crate::Metrics;
 use crate::metrics::names::{CLOUD_REQUEST_DURATION, CLOUD_REQUESTS, KUBERNETES_REQUESTS};
 
 #[derive(Clone)]
 pub(super) struct Meter {
     pub metrics: Metrics,
-    pub intake: Intake,
+    pub budget: ByteBudget,
     /// The API server's host, or `None` for a cloud's.
     pub host: Option<String>,
 }
@@ -41,7 +41,7 @@ where
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (method, uri) = (request.method().clone(), request.uri().clone());
-        let (Meter { metrics, intake, host }, start) = (self.meter.clone(), Instant::now());
+        let (Meter { metrics, budget, host }, start) = (self.meter.clone(), Instant::now());
         let is_watch =
             uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
         let count = move |result: &Result<Response<Out>, S::Error>| {
@@ -61,7 +61,7 @@ where
         self.inner
             .call(request)
             .inspect(count)
-            .map_ok(move |answer| answer.map(|body| bound(body, intake, is_watch)))
+            .map_ok(move |response| response.map(|body| bound(body, budget, is_watch)))
             .boxed()
     }
 }

@@ -2,52 +2,55 @@
 
 use std::time::Duration;
 
-use futures::FutureExt;
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use http::HeaderValue;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use crate::{Error, ErrorKind, Kube, Resource, Result};
+use super::kube::{Kube, TokenSource};
+use crate::{Error, ErrorKind, Resource, Result};
 
 const ACCOUNTS: Resource = Resource::new("", "v1", "ServiceAccount", "serviceaccounts");
 const NAMESPACE: &str = "kube-system";
 const LIFETIME: Duration = Duration::from_secs(3600);
 
-pub(super) struct ServiceAccount {
+impl Kube {
+    /// A client that drops these credentials for the tokens of a ServiceAccount in `kube-system`.
+    pub(crate) fn as_service_account(&self, name: &str) -> Result<Self> {
+        let (issuer, name) = (self.unrestricted_cap(), name.to_owned());
+        self.with_tokens(ServiceAccount { issuer, name, token: Mutex::default() })
+    }
+}
+
+struct ServiceAccount {
     issuer: Kube,
     name: String,
     token: Mutex<Option<(HeaderValue, Instant)>>,
 }
 
-impl ServiceAccount {
-    pub fn new(issuer: Kube, name: &str) -> Self {
-        Self { issuer, name: name.to_owned(), token: Mutex::default() }
-    }
-
-    /// Boxed because getting a token is itself a request.
-    pub fn authorization(&self) -> BoxFuture<'_, Result<HeaderValue>> {
-        async {
-            let mut token = self.token.lock().await;
-            match &*token {
-                Some((header, renew_at)) if Instant::now() < *renew_at => Ok(header.clone()),
-                _ => {
-                    let context = |error: Error| {
-                        error.context(format!("getting a token for {NAMESPACE}/{}", self.name))
-                    };
-                    Ok(token.insert(self.request_token().await.map_err(context)?).0.clone())
-                }
+#[async_trait]
+impl TokenSource for ServiceAccount {
+    async fn authorization(&self) -> Result<HeaderValue> {
+        let mut token = self.token.lock().await;
+        match &*token {
+            Some((header, renew_at)) if Instant::now() < *renew_at => Ok(header.clone()),
+            _ => {
+                let context = |error: Error| {
+                    error.context(format!("getting a token for {NAMESPACE}/{}", self.name))
+                };
+                Ok(token.insert(self.request_token().await.map_err(context)?).0.clone())
             }
         }
-        .boxed()
     }
 
-    pub async fn discard_token(&self) {
+    async fn discard(&self) {
         *self.token.lock().await = None;
     }
+}
 
+impl ServiceAccount {
     async fn request_token(&self) -> Result<(HeaderValue, Instant)> {
         let path = ACCOUNTS.path(NAMESPACE, &self.name);
         if self.issuer.get::<IgnoredAny>(&path).await?.is_none() {
@@ -58,16 +61,16 @@ impl ServiceAccount {
             }
         }
         let request = json!({"spec": {"expirationSeconds": LIFETIME.as_secs()}});
-        let answer: Value = self.issuer.create(&format!("{path}/token"), &request).await?;
-        let header = answer["status"]["token"]
+        let response: Value = self.issuer.create(&format!("{path}/token"), &request).await?;
+        let header = response["status"]["token"]
             .as_str()
             .and_then(|token| format!("Bearer {token}").parse().ok());
         let mut header: HeaderValue =
-            header.ok_or_else(|| Error::transient("the answer holds no token"))?;
+            header.ok_or_else(|| Error::transient("the response holds no token"))?;
         header.set_sensitive(true);
         // The server may grant less than was asked for.
         let granted =
-            answer["spec"]["expirationSeconds"].as_u64().map_or(LIFETIME, Duration::from_secs);
+            response["spec"]["expirationSeconds"].as_u64().map_or(LIFETIME, Duration::from_secs);
         Ok((header, Instant::now() + granted.min(LIFETIME) * 4 / 5))
     }
 }

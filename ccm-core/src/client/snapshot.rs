@@ -11,7 +11,7 @@ use crate::Result;
 /// Listings start at least this far apart, so that a stream of new Nodes shares them.
 const SPACING: Duration = Duration::from_millis(500);
 /// A caller that needs a newer listing waits at least this long for the one in flight.
-const PATIENCE: Duration = Duration::from_secs(2);
+const LEAST_WAIT: Duration = Duration::from_secs(2);
 
 /// The instant so long ago, for a listing that may be that old.
 pub fn ago(age: Duration) -> Instant {
@@ -23,7 +23,7 @@ struct State<T> {
     /// The newest finished listing, and when it began.
     finished: Option<(Instant, Result<Arc<T>>)>,
     /// When each listing in flight began.
-    flights: Vec<Instant>,
+    in_flight: Vec<Instant>,
     last_start: Option<Instant>,
     last_duration: Duration,
     invalid_before: Option<Instant>,
@@ -31,14 +31,15 @@ struct State<T> {
 
 /// A shared listing. Each caller says how recent it must be; callers that one listing can satisfy
 /// share it, and share its error too. A listing that hangs holds up only those that it was made for.
+#[doc(alias("singleflight", "cache"))]
 pub struct Snapshot<T>(watch::Sender<State<T>>);
 
 impl<T> Default for Snapshot<T> {
     fn default() -> Self {
-        let (last_duration, flights) = (Duration::ZERO, Vec::new());
+        let (last_duration, in_flight) = (Duration::ZERO, Vec::new());
         Self(watch::Sender::new(State {
             finished: None,
-            flights,
+            in_flight,
             last_start: None,
             last_duration,
             invalid_before: None,
@@ -76,7 +77,7 @@ impl<T> Snapshot<T> {
                 Step::Wait(None) => drop(changes.changed().await),
             }
         };
-        let _flight = Flight { snapshot: self, start };
+        let _flight = InFlight { snapshot: self, start };
         let listing = fetch.await.map(Arc::new);
         self.0.send_modify(|state| {
             if state.finished.as_ref().is_none_or(|(began, _)| *began <= start) {
@@ -108,18 +109,19 @@ impl<T> State<T> {
         {
             return Step::Use(listing.clone());
         }
-        if self.flights.iter().any(|&began| began >= since) {
+        if self.in_flight.iter().any(|&began| began >= since) {
             return Step::Wait(None);
         }
         let is_newest_in_flight =
-            self.last_start.is_some_and(|start| self.flights.contains(&start));
-        let gap = if is_newest_in_flight { PATIENCE.max(self.last_duration * 2) } else { SPACING };
+            self.last_start.is_some_and(|start| self.in_flight.contains(&start));
+        let gap =
+            if is_newest_in_flight { LEAST_WAIT.max(self.last_duration * 2) } else { SPACING };
         let now = Instant::now();
         match self.last_start.map(|start| start + gap) {
             Some(earliest) if now < earliest => Step::Wait(Some(earliest)),
             _ => {
                 self.last_start = Some(now);
-                self.flights.push(now);
+                self.in_flight.push(now);
                 Step::Fetch(now)
             }
         }
@@ -127,14 +129,14 @@ impl<T> State<T> {
 }
 
 /// Lets the others go on when the caller that fetches is done or cancelled.
-struct Flight<'a, T> {
+struct InFlight<'a, T> {
     snapshot: &'a Snapshot<T>,
     start: Instant,
 }
 
-impl<T> Drop for Flight<'_, T> {
+impl<T> Drop for InFlight<'_, T> {
     fn drop(&mut self) {
-        self.snapshot.0.send_modify(|state| state.flights.retain(|&began| began != self.start));
+        self.snapshot.0.send_modify(|state| state.in_flight.retain(|&began| began != self.start));
     }
 }
 
@@ -167,7 +169,6 @@ mod tests {
 
     const QUICK: Duration = Duration::from_millis(20);
 
-    /// F8
     #[tokio::test(start_paused = true)]
     async fn callers_share_a_listing_until_one_needs_a_newer() {
         let (cloud, start) = (Counted::default(), Instant::now());
@@ -179,7 +180,6 @@ mod tests {
         assert_eq!(cloud.list(start, QUICK).await, 3);
     }
 
-    /// F9
     #[tokio::test(start_paused = true)]
     async fn a_hung_listing_holds_up_no_later_caller() {
         let (cloud, start) = (Counted::default(), Instant::now());
@@ -188,7 +188,7 @@ mod tests {
             (cloud.list(Instant::now(), QUICK).await, start.elapsed())
         };
         let (_, served) = join(cloud.list(start, Duration::from_secs(900)), later).await;
-        assert_eq!(served, (2, PATIENCE + QUICK));
+        assert_eq!(served, (2, LEAST_WAIT + QUICK));
         assert_eq!(cloud.snapshot.latest().as_deref(), Some(&2));
     }
 

@@ -26,7 +26,6 @@ fn http(fence: &Fence) -> Http {
     HttpBuilder::new(Metrics::default(), fence.clone()).without_proxy().build().unwrap()
 }
 
-/// F9
 #[tokio::test]
 async fn every_way_to_fail_is_an_error_that_names_its_limit_and_no_secret() {
     let (traffic, http) = (Traffic::default(), http(&Fence::opened()));
@@ -46,9 +45,9 @@ async fn every_way_to_fail_is_an_error_that_names_its_limit_and_no_secret() {
         (Fault::Throttle(2), "HTTP 429"),
     ] {
         traffic.fail("call", 1, fault);
-        let answer = call().with_limit(1 << 20).send().await;
-        let error = answer
-            .and_then(|answer| answer.json::<std::collections::HashMap<String, u8>>())
+        let response = call().with_limit(1 << 20).send().await;
+        let error = response
+            .and_then(|response| response.json::<std::collections::HashMap<String, u8>>())
             .unwrap_err();
         assert!(
             error.to_string().contains(expected) && !error.to_string().contains("hunter2"),
@@ -61,7 +60,7 @@ async fn every_way_to_fail_is_an_error_that_names_its_limit_and_no_secret() {
     }
     traffic.fail("call", 1, Fault::Hang);
     let error = call().with_deadline(Duration::from_millis(50)).send().await.err().unwrap();
-    assert_eq!(error.to_string(), "getToken: no answer within the deadline of 50ms");
+    assert_eq!(error.to_string(), "getToken: no response within the deadline of 50ms");
 }
 
 #[tokio::test]
@@ -88,7 +87,6 @@ async fn only_a_leader_within_its_lease_writes_and_nobody_follows_a_redirect() {
     assert_eq!(writes().await, (true, true));
 }
 
-/// F1
 #[tokio::test]
 async fn only_the_api_servers_own_not_found_means_absent() {
     install_crypto();
@@ -104,7 +102,7 @@ async fn only_the_api_servers_own_not_found_means_absent() {
 }
 
 #[tokio::test]
-async fn a_store_refuses_an_endless_answer_and_endless_paging_and_doubts_an_empty_listing() {
+async fn a_store_refuses_an_endless_response_and_endless_paging_and_doubts_an_empty_listing() {
     install_crypto();
     let traffic = Traffic::default();
     let page = |items: Value, token: &str| {
@@ -130,6 +128,6 @@ async fn a_store_refuses_an_endless_answer_and_endless_paging_and_doubts_an_empt
     traffic.inject(|_| Some(Fault::Endless));
     assert_eq!(
         list(Selection::all()).await.unwrap_err(),
-        "watching nodes: the answer is over the size limit of 32 MiB"
+        "watching nodes: the response is over the size limit of 32 MiB"
     );
 }

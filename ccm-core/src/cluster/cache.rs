@@ -1,6 +1,6 @@
 //! The contents of a [`Store`](super::Store): what the watch and our own writes have shown so far.
 //!
-//! A write's answer and the watch's echo of it arrive in either order, so an object only ever moves
+//! A write's response and the watch's echo of it arrive in either order, so an object only ever moves
 //! to a later resource version. A relist is the exception, since etcd may have been restored.
 
 use std::collections::{BTreeMap, HashSet};
@@ -121,8 +121,8 @@ impl<K: Object> Cache<K> {
         }
     }
 
-    /// The answer to a write or direct read. An absent object that the watch has passed was deleted.
-    pub fn answered(&mut self, object: Arc<K>) {
+    /// The response to a write or direct read. An absent object that the watch has passed was deleted.
+    pub fn returned(&mut self, object: Arc<K>) {
         let key = object.meta().key();
         let is_news = match self.objects.get(&key) {
             Some(old) => is_newer(&*object, old),
@@ -230,19 +230,19 @@ mod tests {
         let mut cache = Cache::default();
         list(&mut cache, &[node("a", "1", 1)]);
         let mut changes = cache.subscribe();
-        cache.answered(node("a", "1", 3));
+        cache.returned(node("a", "1", 3));
         cache.watched(node("a", "1", 2));
         cache.watched(node("a", "1", 3));
         assert_eq!(drain(&mut changes), ["a@1", "a@3"]);
     }
 
     #[test]
-    fn a_late_answer_revives_nothing_and_a_late_deletion_spares_a_successor() {
+    fn a_late_response_revives_nothing_and_a_late_deletion_spares_a_successor() {
         let mut cache = Cache::default();
         list(&mut cache, &[node("a", "1", 1), node("b", "2", 2)]);
         cache.deleted(&node("a", "1", 5));
-        cache.answered(node("a", "1", 4));
-        cache.answered(node("b", "successor", 7));
+        cache.returned(node("a", "1", 4));
+        cache.returned(node("b", "successor", 7));
         cache.deleted(&node("b", "2", 6));
         assert_eq!(drain(&mut cache.subscribe()), ["b@7"]);
     }

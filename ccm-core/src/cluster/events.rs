@@ -92,7 +92,7 @@ impl Events {
 }
 
 /// The last event sent about one object, and what is left of its allowance.
-struct Trail {
+struct Correlator {
     digest: u64,
     event_name: String,
     count: u32,
@@ -101,7 +101,7 @@ struct Trail {
 }
 
 async fn send_all(mut queue: mpsc::Receiver<Message>) {
-    let mut trails: HashMap<u64, Trail> = HashMap::new();
+    let mut correlators: HashMap<u64, Correlator> = HashMap::new();
     let (mut pruned_at, mut was_refused) = (Instant::now(), false);
     while let Some(message) = queue.recv().await {
         let event = match message {
@@ -113,10 +113,10 @@ async fn send_all(mut queue: mpsc::Receiver<Message>) {
         };
         give_way(&event).await;
         if pruned_at.elapsed() > Duration::from_secs(60) {
-            trails.retain(|_, trail| trail.sent_at.elapsed() < REPEAT_INTERVAL * 3);
+            correlators.retain(|_, correlator| correlator.sent_at.elapsed() < REPEAT_INTERVAL * 3);
             pruned_at = Instant::now();
         }
-        match send(&event, &mut trails).await {
+        match send(&event, &mut correlators).await {
             Ok(()) => was_refused = false,
             Err(error) if std::mem::replace(&mut was_refused, true) => {
                 tracing::debug!("writing an event: {error}")
@@ -127,43 +127,43 @@ async fn send_all(mut queue: mpsc::Receiver<Message>) {
 }
 
 async fn give_way(event: &Event) {
-    const GLANCE: Duration = Duration::from_millis(50);
+    const POLL: Duration = Duration::from_millis(50);
     // The work that raised an event usually has a write or two still to come.
-    sleep(GLANCE.saturating_sub(event.queued_at.elapsed())).await;
+    sleep(POLL.saturating_sub(event.queued_at.elapsed())).await;
     while event.kube.in_flight() > 0 && event.queued_at.elapsed() < LONGEST_DEFERRAL {
-        sleep(GLANCE).await;
+        sleep(POLL).await;
     }
 }
 
-async fn send(event: &Event, trails: &mut HashMap<u64, Trail>) -> Result<()> {
+async fn send(event: &Event, correlators: &mut HashMap<u64, Correlator>) -> Result<()> {
     // Events of objects that have no namespace live in `default`.
     let namespace = if event.namespace.is_empty() { "default" } else { &event.namespace };
     let (now, at) = (Instant::now(), format!("{:.0}", event.at));
     let digest = hash(&event.notice);
-    let fresh = || Trail {
+    let fresh = || Correlator {
         digest: !digest,
         event_name: String::new(),
         count: 0,
         sent_at: now,
         allowance_full_at: now,
     };
-    let trail = trails
+    let correlator = correlators
         .entry(hash(&(&event.uid, event.source, event.notice.is_warning)))
         .or_insert_with(fresh);
-    let debt = trail.allowance_full_at.saturating_duration_since(now);
-    let is_repeat = trail.digest == digest;
-    trail.count += u32::from(is_repeat);
+    let debt = correlator.allowance_full_at.saturating_duration_since(now);
+    let is_repeat = correlator.digest == digest;
+    correlator.count += u32::from(is_repeat);
     if debt >= REPEAT_INTERVAL * BURST
-        || (is_repeat && event.notice.is_warning && now < trail.sent_at + REPEAT_INTERVAL)
+        || (is_repeat && event.notice.is_warning && now < correlator.sent_at + REPEAT_INTERVAL)
     {
         return Ok(());
     }
-    (trail.sent_at, trail.allowance_full_at) = (now, now + debt + REPEAT_INTERVAL);
+    (correlator.sent_at, correlator.allowance_full_at) = (now, now + debt + REPEAT_INTERVAL);
     if is_repeat {
-        let patch = Patch::Merge(json!({"count": trail.count, "lastTimestamp": at}));
+        let patch = Patch::Merge(json!({"count": correlator.count, "lastTimestamp": at}));
         match event
             .kube
-            .patch::<IgnoredAny>(&EVENTS.path(namespace, &trail.event_name), &patch)
+            .patch::<IgnoredAny>(&EVENTS.path(namespace, &correlator.event_name), &patch)
             .await
         {
             Err(error) if error.status() == Some(404) => {}
@@ -191,7 +191,7 @@ async fn send(event: &Event, trails: &mut HashMap<u64, Trail>) -> Result<()> {
         "count": 1,
     });
     create(event, &EVENTS.path(namespace, ""), &body).await?;
-    (trail.digest, trail.event_name, trail.count) = (digest, name, 1);
+    (correlator.digest, correlator.event_name, correlator.count) = (digest, name, 1);
     Ok(())
 }
 

@@ -4,6 +4,7 @@ mod cache;
 mod class_filter;
 pub(crate) mod events;
 mod index;
+mod selection;
 mod store;
 pub(crate) mod trigger;
 mod watch;
@@ -11,7 +12,8 @@ mod watch;
 pub use cache::Change;
 pub(crate) use class_filter::ClassFilter;
 pub use index::Index;
-pub use store::{Selection, Store};
+pub use selection::Selection;
+pub use store::Store;
 
 use std::sync::{Arc, Mutex};
 
@@ -82,11 +84,13 @@ impl Cluster {
     }
 
     /// Says that a Node's machine has changed, so that it is looked up at once.
+    #[doc(alias("trigger", "enqueue"))]
     pub fn wake_node(&self, name: &str) {
         self.node_triggers.send(Some(name));
     }
 
     /// Has the Service with this `namespace/name` planned again at once.
+    #[doc(alias("trigger", "enqueue"))]
     pub fn wake_service(&self, key: &str) {
         self.service_triggers.send(Some(key));
     }

@@ -11,6 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::cache::{Cache, Change};
 use super::index::Index;
+use super::selection::Selection;
 use super::watch::{Watch, Wire};
 use crate::backoff::Backoff;
 use crate::sync::Locked;
@@ -21,42 +22,10 @@ const RETRY: Backoff =
 const RETRY_WHEN_DENIED: Backoff =
     Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(120) };
 /// Failures further apart than this are not one streak.
-const CALM: Duration = Duration::from_secs(30);
-
-/// Which objects of a kind to watch.
-#[derive(Clone, Debug, Default)]
-pub struct Selection {
-    pub(super) namespace: Option<String>,
-    pub(super) name: Option<String>,
-    is_optional: bool,
-}
-
-impl Selection {
-    /// Every one in the cluster.
-    pub fn all() -> Self {
-        Self::default()
-    }
-
-    /// Every one in a namespace.
-    pub fn namespace(namespace: impl Into<String>) -> Self {
-        Self { namespace: Some(namespace.into()), ..Self::default() }
-    }
-
-    /// Only the one of this name.
-    #[must_use]
-    pub fn named(self, name: impl Into<String>) -> Self {
-        Self { name: Some(name.into()), ..self }
-    }
-
-    /// Takes a 403 to mean that there are none, with one log line.
-    #[must_use]
-    pub fn optional(self) -> Self {
-        Self { is_optional: true, ..self }
-    }
-}
+const STREAK_GAP: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Default)]
-struct Standing {
+struct SyncState {
     is_synced: bool,
     failure: Option<Error>,
 }
@@ -65,12 +34,13 @@ struct Shared<K> {
     watcher: Kube,
     selection: Selection,
     cache: Mutex<Cache<K>>,
-    standing: watch::Sender<Standing>,
+    state: watch::Sender<SyncState>,
     task: OnceLock<Option<AbortOnDropHandle<()>>>,
 }
 
 /// The objects of one kind, kept current by a watch. The watch starts when someone first waits for
 /// it or subscribes, and ends with the last clone.
+#[doc(alias("informer", "reflector"))]
 pub struct Store<K> {
     shared: Arc<Shared<K>>,
     writer: Kube,
@@ -85,9 +55,9 @@ impl<K> Clone for Store<K> {
 impl<K: Object> Store<K> {
     /// A store that has made no request yet.
     pub fn new(kube: &Kube, selection: Selection) -> Self {
-        let (cache, standing, task) = (Mutex::default(), watch::Sender::default(), OnceLock::new());
+        let (cache, state, task) = (Mutex::default(), watch::Sender::default(), OnceLock::new());
         Self {
-            shared: Arc::new(Shared { watcher: kube.clone(), selection, cache, standing, task }),
+            shared: Arc::new(Shared { watcher: kube.clone(), selection, cache, state, task }),
             writer: kube.clone(),
         }
     }
@@ -95,19 +65,18 @@ impl<K: Object> Store<K> {
     /// Waits for the first complete listing, or for an attempt at it to fail. Read nothing from the
     /// store before this has succeeded: an empty cache looks like an empty cluster.
     pub async fn synced(&self) -> Result<()> {
-        let standing =
-            self.wait_for(|standing| standing.is_synced || standing.failure.is_some()).await;
-        standing.failure.filter(|_| !standing.is_synced).map_or(Ok(()), Err)
+        let state = self.wait_for(|state| state.is_synced || state.failure.is_some()).await;
+        state.failure.filter(|_| !state.is_synced).map_or(Ok(()), Err)
     }
 
     /// Waits for the first complete listing, through any number of failures.
     pub async fn ready(&self) {
-        self.wait_for(|standing| standing.is_synced).await;
+        self.wait_for(|state| state.is_synced).await;
     }
 
     /// Why the watch is failing, in which case the store may be out of date.
     pub fn failure(&self) -> Option<Error> {
-        self.shared.standing.borrow().failure.clone()
+        self.shared.state.borrow().failure.clone()
     }
 
     /// The object with this [key](crate::Meta::key).
@@ -176,7 +145,7 @@ impl<K: Object> Store<K> {
 
     /// Whether it has been asked for and is not synced yet.
     pub(crate) fn is_loading(&self) -> bool {
-        self.shared.task.get().is_some() && !self.shared.standing.borrow().is_synced
+        self.shared.task.get().is_some() && !self.shared.state.borrow().is_synced
     }
 
     /// Makes these the store's contents in place of a watch, for tests that have no API server.
@@ -186,12 +155,12 @@ impl<K: Object> Store<K> {
         cache.begin_listing();
         objects.into_iter().for_each(|object| cache.listed(object));
         cache.end_listing();
-        self.shared.standing.send_replace(Standing { is_synced: true, failure: None });
+        self.shared.state.send_replace(SyncState { is_synced: true, failure: None });
     }
 
     fn record(&self, object: K) -> Arc<K> {
         let object = Arc::new(object);
-        self.shared.cache.locked().answered(object.clone());
+        self.shared.cache.locked().returned(object.clone());
         object
     }
 
@@ -202,10 +171,10 @@ impl<K: Object> Store<K> {
         });
     }
 
-    async fn wait_for(&self, condition: impl FnMut(&Standing) -> bool) -> Standing {
+    async fn wait_for(&self, condition: impl FnMut(&SyncState) -> bool) -> SyncState {
         self.start();
-        let mut standing = self.shared.standing.subscribe();
-        standing.wait_for(condition).await.map(|standing| standing.clone()).unwrap_or_default()
+        let mut state = self.shared.state.subscribe();
+        state.wait_for(condition).await.map(|state| state.clone()).unwrap_or_default()
     }
 }
 
@@ -223,8 +192,9 @@ async fn follow<K: Object>(store: Weak<Shared<K>>, mut watch: Watch<K>) {
     let (mut failures, mut retried_at) = (0, Instant::now());
     loop {
         // A watch that has recovered may have nothing to say, so silence ends a failure too.
-        let patience = if failures > 0 && !watch.is_listing() { CALM } else { Duration::MAX };
-        let event = timeout(patience, watch.next()).await;
+        let quiet_for =
+            if failures > 0 && !watch.is_listing() { STREAK_GAP } else { Duration::MAX };
+        let event = timeout(quiet_for, watch.next()).await;
         let Some(shared) = store.upgrade() else { return };
         let error = match event {
             Ok(Ok(event)) => {
@@ -233,12 +203,12 @@ async fn follow<K: Object>(store: Weak<Shared<K>>, mut watch: Watch<K>) {
             }
             Err(_) => {
                 failures = 0;
-                shared.standing.send_if_modified(|standing| standing.failure.take().is_some());
+                shared.state.send_if_modified(|state| state.failure.take().is_some());
                 continue;
             }
             Ok(Err(error)) => error,
         };
-        let is_new_streak = retried_at.elapsed() > CALM && !watch.is_listing();
+        let is_new_streak = retried_at.elapsed() > STREAK_GAP && !watch.is_listing();
         failures = if is_new_streak { 1 } else { failures + 1 };
         shared.fail(&error);
         drop(shared);
@@ -258,8 +228,8 @@ impl<K: Object> Shared<K> {
             Event::Apply(wire) => cache.watched(wire.object),
             Event::Delete(wire) => cache.deleted(&wire.object),
         }
-        self.standing.send_if_modified(|standing| {
-            !std::mem::replace(&mut standing.is_synced, true) | standing.failure.take().is_some()
+        self.state.send_if_modified(|state| {
+            !std::mem::replace(&mut state.is_synced, true) | state.failure.take().is_some()
         });
     }
 
@@ -269,7 +239,7 @@ impl<K: Object> Shared<K> {
             return;
         }
         let is_excused = self.selection.is_optional && error.status() == Some(403);
-        if self.standing.borrow().failure.as_ref() != Some(error) {
+        if self.state.borrow().failure.as_ref() != Some(error) {
             tracing::warn!(
                 "{error}; {}",
                 if is_excused { "carrying on without them" } else { "trying again" }
@@ -280,9 +250,9 @@ impl<K: Object> Shared<K> {
             cache.begin_listing();
             cache.end_listing();
         }
-        self.standing.send_modify(|standing| {
-            standing.is_synced |= is_excused;
-            standing.failure = Some(error.clone());
+        self.state.send_modify(|state| {
+            state.is_synced |= is_excused;
+            state.failure = Some(error.clone());
         });
     }
 }

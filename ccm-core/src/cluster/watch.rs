@@ -12,7 +12,7 @@ use kube::runtime::watcher::{self, Event};
 use serde::{Deserialize, Deserializer};
 use tokio::time::timeout;
 
-use super::Selection;
+use super::selection::Selection;
 use crate::client::error_from_kube;
 use crate::{Error, Http, Kube, Object, Result};
 
@@ -107,7 +107,7 @@ impl<K: Object> Watch<K> {
     pub async fn next(&mut self) -> Result<Event<Wire<K>>> {
         let deadline = if self.is_listing() { PAGE_DEADLINE } else { Duration::MAX };
         let Ok(Some(event)) = timeout(deadline, self.events.next()).await else {
-            return Err(self.give_up(format!("no answer within {PAGE_DEADLINE:?}")));
+            return Err(self.give_up(format!("no response within {PAGE_DEADLINE:?}")));
         };
         let event = event?;
         self.listed = match (&event, self.listed) {
@@ -173,6 +173,6 @@ fn explain(error: watcher::Error) -> Error {
         | watcher::Error::WatchStartFailed(cause)
         | watcher::Error::WatchFailed(cause) => error_from_kube(cause),
         watcher::Error::WatchError(status) => error_from_kube(kube::Error::Api(status)),
-        other => Error::from_cause(&other),
+        other => Error::from_source(other),
     }
 }

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, Command};
 
-use super::{Flag, Flags, Kind, Setting, Standing, Value};
+use super::flag::{Flag, Kind, Value, Visibility};
+use super::values::{Flags, Setting};
 use crate::{Error, Result};
 
 /// Flags under one heading of `--help`.
@@ -71,8 +72,8 @@ fn command(sections: &[Section], show_all: bool) -> Command {
 }
 
 fn argument(flag: &Flag, show_all: bool) -> Arg {
-    let help = match (flag.standing, flag.default) {
-        (Standing::Ignored, _) => "Accepted, with no effect".to_owned(),
+    let help = match (flag.visibility, flag.default) {
+        (Visibility::Ignored, _) => "Accepted, with no effect".to_owned(),
         (_, "" | "false") => flag.help.to_owned(),
         (_, default) => format!("{} [default: {default}]", flag.help),
     };
@@ -82,24 +83,12 @@ fn argument(flag: &Flag, show_all: bool) -> Arg {
         .action(ArgAction::Append)
         .value_name(flag.kind.placeholder())
         .help(help)
-        .hide(!show_all && flag.standing != Standing::Everyday);
+        .hide(!show_all && flag.visibility != Visibility::Everyday);
     match flag.kind {
         Kind::Boolean => {
             argument.num_args(0..=1).require_equals(true).default_missing_value("true")
         }
         _ => argument.allow_hyphen_values(true),
-    }
-}
-
-impl Kind {
-    pub(crate) fn placeholder(self) -> &'static str {
-        match self {
-            Self::Text => "TEXT",
-            Self::Boolean => "BOOL",
-            Self::Integer | Self::Number => "N",
-            Self::Duration => "DURATION",
-            Self::List => "LIST",
-        }
     }
 }
 

@@ -1,6 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::{Profile, Result};
 
 fn parse(line: &str) -> Result<(Flags, Vec<String>)> {
     let arguments: Vec<&str> = line.split(' ').collect();

@@ -206,7 +206,7 @@ impl Service {
         "a".chars().chain(self.metadata.uid.chars().filter(|&c| c != '-')).take(32).collect()
     }
 
-    /// The node port that answers `/healthz` under `externalTrafficPolicy: Local`.
+    /// The node port that serves `/healthz` under `externalTrafficPolicy: Local`.
     pub fn health_check_node_port(&self) -> Option<u16> {
         let is_local = self.is_load_balancer() && self.spec.external_traffic_policy == "Local";
         Some(self.spec.health_check_node_port).filter(|&port| is_local && port != 0)
@@ -279,7 +279,6 @@ mod tests {
         assert_eq!(service.default_load_balancer_name(), "ad4b50d9839ec4d88809836579de5db4");
     }
 
-    /// F19
     #[test]
     fn only_an_ip_carries_a_mode() {
         assert_eq!(Ingress::ip("203.0.113.9").defaulted().ip_mode, Some(IpMode::Vip));

@@ -8,15 +8,14 @@ use std::time::Duration;
 use http::HeaderMap;
 use http::header::AUTHORIZATION;
 use rustls::pki_types::CertificateDer;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde::Deserialize;
+use serde_json::json;
 
 use super::cache::Cache;
 use super::client_ca::ClientCa;
 use super::delegate::{self, Reviews};
+use super::user::{Credential, User};
 use crate::{Metrics, Result};
-
-const AUTHENTICATED: &str = "system:authenticated";
 
 #[derive(Clone, Debug)]
 pub(super) struct Options {
@@ -25,43 +24,6 @@ pub(super) struct Options {
     pub(super) skip_lookup: bool,
     pub(super) tolerate_lookup_failure: bool,
     pub(super) token_ttl: Duration,
-}
-
-/// Read from a TokenReview and written into a SubjectAccessReview, which name the first field differently.
-#[derive(Clone, Debug, Default, Deserialize, Serialize, PartialEq)]
-#[serde(default)]
-pub(super) struct User {
-    #[serde(rename(deserialize = "username", serialize = "user"))]
-    pub(super) name: String,
-    pub(super) groups: Vec<String>,
-    uid: Option<String>,
-    extra: Value,
-}
-
-impl User {
-    pub(super) fn new(name: String, groups: Vec<String>) -> Self {
-        Self { name, groups, ..Self::default() }
-    }
-
-    fn anonymous() -> Self {
-        Self::new("system:anonymous".into(), vec!["system:unauthenticated".into()])
-    }
-
-    fn authenticated(mut self) -> Self {
-        if !self.groups.iter().any(|group| group == AUTHENTICATED) {
-            self.groups.push(AUTHENTICATED.into());
-        }
-        self
-    }
-}
-
-/// What one kind of credential says about a request.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) enum Credential {
-    Good(User),
-    Bad,
-    /// None was sent, or we have no way to judge it.
-    Absent,
 }
 
 pub(super) struct Authenticator {
@@ -107,20 +69,20 @@ impl Authenticator {
         headers: &HeaderMap,
     ) -> Option<User> {
         let certificate = match &self.client_ca {
-            Some(client_ca) => client_ca.judge(chain).await,
+            Some(client_ca) => client_ca.verify(chain).await,
             None => Credential::Absent,
         };
         if let Credential::Good(user) = certificate {
             return Some(user.authenticated());
         }
-        match (self.judge_token(headers).await, certificate) {
+        match (self.verify_token(headers).await, certificate) {
             (Credential::Good(user), _) => Some(user.authenticated()),
             (Credential::Absent, Credential::Absent) => Some(User::anonymous()),
             _ => None,
         }
     }
 
-    async fn judge_token(&self, headers: &HeaderMap) -> Credential {
+    async fn verify_token(&self, headers: &HeaderMap) -> Credential {
         let (Some(token), Some(reviews)) = (bearer_token(headers), &self.reviews) else {
             return Credential::Absent;
         };
@@ -130,7 +92,7 @@ impl Authenticator {
         let credential = match reviews.ask(json!({ "token": token })).await {
             Ok(Some(TokenStatus { authenticated: true, user })) => Credential::Good(user),
             Ok(Some(_)) => Credential::Bad,
-            // Go answers 401 here. An anonymous caller gains nothing, and a probe that sends a token keeps working.
+            // Go returns 401 here. An anonymous caller gains nothing, and a probe that sends a token keeps working.
             Ok(None) => Credential::Absent,
             Err(_) => return Credential::Absent,
         };

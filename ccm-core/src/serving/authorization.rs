@@ -6,9 +6,9 @@ use http::Method;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::authentication::User;
 use super::cache::Cache;
 use super::delegate::{self, Reviews};
+use super::user::User;
 use crate::{Metrics, Result};
 
 #[derive(Clone, Debug)]
@@ -49,7 +49,7 @@ fn relative(path: &str) -> &str {
 pub(super) struct Authorizer {
     options: Options,
     reviews: Option<Reviews>,
-    verdicts: Cache<bool>,
+    decisions: Cache<bool>,
 }
 
 #[derive(Deserialize)]
@@ -65,10 +65,10 @@ impl Authorizer {
             let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
             Reviews::new(delegate, path, "only --authorization-always-allow-paths are served")
         });
-        Ok(Self { options, reviews, verdicts: Cache::new() })
+        Ok(Self { options, reviews, decisions: Cache::new() })
     }
 
-    /// An error means that the API server gave no verdict.
+    /// An error means that the API server gave no decision.
     pub(super) async fn allows(&self, user: &User, method: &Method, path: &str) -> Result<bool> {
         if user.groups.iter().any(|group| group == "system:masters")
             || self.options.open_paths.contains(path)
@@ -80,12 +80,12 @@ impl Authorizer {
         spec["nonResourceAttributes"] =
             json!({ "path": path, "verb": method.as_str().to_ascii_lowercase() });
         let question = spec.to_string();
-        if let Some(allowed) = self.verdicts.get(&question) {
+        if let Some(allowed) = self.decisions.get(&question) {
             return Ok(allowed);
         }
         let allowed = reviews.ask::<AccessStatus>(spec).await?.is_some_and(|status| status.allowed);
         let ttl = if allowed { self.options.allowed_ttl } else { self.options.denied_ttl };
-        self.verdicts.put(&question, allowed, ttl);
+        self.decisions.put(&question, allowed, ttl);
         Ok(allowed)
     }
 }

@@ -1,4 +1,4 @@
-//! Remembers the API server's verdicts for a while. Callers choose the keys, so the size is bounded.
+//! Remembers the API server's decisions for a while. Callers choose the keys, so the size is bounded.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -23,18 +23,18 @@ impl<V: Clone> Cache<V> {
 
     pub(super) fn get(&self, question: &str) -> Option<V> {
         let entries = self.0.locked();
-        let (verdict, expires) = entries.get(&key(question))?;
-        (Instant::now() < *expires).then(|| verdict.clone())
+        let (decision, expires) = entries.get(&key(question))?;
+        (Instant::now() < *expires).then(|| decision.clone())
     }
 
-    pub(super) fn put(&self, question: &str, verdict: V, ttl: Duration) {
+    pub(super) fn put(&self, question: &str, decision: V, ttl: Duration) {
         let mut entries = self.0.locked();
         if entries.len() >= CAPACITY {
             let soonest =
                 entries.iter().min_by_key(|(_, (_, expires))| *expires).map(|(key, _)| key.clone());
             entries.remove(&soonest.unwrap_or_default());
         }
-        entries.insert(key(question), (verdict, Instant::now() + ttl));
+        entries.insert(key(question), (decision, Instant::now() + ttl));
     }
 }
 
@@ -49,7 +49,7 @@ mod tests {
     const TTL: Duration = Duration::from_secs(10);
 
     #[tokio::test(start_paused = true)]
-    async fn a_verdict_lasts_for_its_time_to_live() {
+    async fn a_decision_lasts_for_its_time_to_live() {
         let cache = Cache::new();
         cache.put("kept", true, TTL);
         cache.put("not kept", true, Duration::ZERO);

@@ -1,6 +1,5 @@
 //! The certificate that the HTTPS server presents: read from files, or self-signed.
 
-use std::fmt::Display;
 use std::fs;
 use std::io::Write;
 use std::net::IpAddr;
@@ -13,8 +12,8 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 
-use super::tls::crypto;
-use crate::cloud::setup::read_text;
+use crate::client::crypto;
+use crate::config::file::read_text;
 use crate::{Error, Result};
 
 /// The file names in `--cert-dir`, which a Go controller may have filled before us.
@@ -76,6 +75,7 @@ impl Files {
                     "--cert-dir {}: {error}; make it writable, or leave the flag out to keep the certificate in memory",
                     directory.display()
                 ))
+                .with_source(error)
             })?;
         }
         Ok(files)
@@ -110,8 +110,8 @@ fn parse(certificate: &str, key: &str) -> Result<CertifiedKey, String> {
 
 /// A certificate and its key as PEM. The key is P-256: making an RSA key would be most of our start-up time.
 fn self_signed(address: IpAddr) -> Result<(String, String)> {
-    fn failed(error: impl Display) -> Error {
-        Error::invalid(format!("cannot make a self-signed certificate: {error}"))
+    fn failed(error: impl std::error::Error + Send + Sync + 'static) -> Error {
+        Error::invalid(format!("cannot make a self-signed certificate: {error}")).with_source(error)
     }
     let mut params =
         CertificateParams::new(["localhost".to_owned(), "127.0.0.1".to_owned()]).map_err(failed)?;

@@ -13,11 +13,11 @@ use x509_cert::der::Decode;
 use x509_cert::der::oid::ObjectIdentifier;
 use x509_cert::der::oid::db::rfc4519::{COMMON_NAME, ORGANIZATION_NAME};
 
-use super::authentication::{Credential, User};
 use super::certificate::parse_chain;
 use super::reloaded::Reloaded;
-use super::tls::crypto;
-use crate::cloud::setup::read_text;
+use super::user::{Credential, User};
+use crate::client::crypto;
+use crate::config::file::read_text;
 use crate::{Error, Kube, Result};
 
 const CONFIG_MAP: &str =
@@ -66,7 +66,7 @@ impl ClientCa {
     }
 
     /// The handshake has already shown that the caller holds the key of the first certificate.
-    pub(super) async fn judge(&self, chain: &[CertificateDer<'_>]) -> Credential {
+    pub(super) async fn verify(&self, chain: &[CertificateDer<'_>]) -> Credential {
         let Some((leaf, intermediates)) = chain.split_first() else { return Credential::Absent };
         let Some(verifier) = self.verifier.get(self.source.load()).await else {
             return Credential::Absent;

@@ -1,4 +1,4 @@
-//! The API server, as the judge of our callers.
+//! Asks the API server who our callers are, and what they may do.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::client::{Fence, KubeOptions, kubeconfig};
 use crate::{Kube, Metrics, Result};
 
-/// Below Prometheus' default scrape timeout, so that a scraper sees our answer.
+/// Below Prometheus' default scrape timeout, so that a scraper sees our response.
 const DEADLINE: Duration = Duration::from_secs(5);
 
 /// A client from the kubeconfig that `flag` names, else the pod's own, else none. As in Go,
@@ -46,9 +46,9 @@ impl Reviews {
 
     /// The review's status, or `None` if we may not ask. A run of failures is logged once.
     pub(super) async fn ask<T: DeserializeOwned>(&self, spec: Value) -> Result<Option<T>> {
-        let answer = self.kube.create::<Review<T>>(self.path, &json!({ "spec": spec })).await;
-        let was_failing = self.is_failing.swap(answer.is_err(), Ordering::Relaxed);
-        let error = match answer {
+        let response = self.kube.create::<Review<T>>(self.path, &json!({ "spec": spec })).await;
+        let was_failing = self.is_failing.swap(response.is_err(), Ordering::Relaxed);
+        let error = match response {
             Ok(review) => return Ok(Some(review.status)),
             Err(error) => error,
         };

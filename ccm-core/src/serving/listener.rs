@@ -68,13 +68,13 @@ where
 /// Answers the requests of one connection over HTTP/1.1.
 pub(super) async fn http1<F>(
     stream: impl AsyncRead + AsyncWrite + Unpin,
-    answer: impl Fn(Parts) -> F,
+    response: impl Fn(Parts) -> F,
 ) where
     F: Future<Output = Response>,
 {
     let mut server = conn::http1::Builder::new();
     server.max_buf_size(MAX_HEADER_BYTES as usize);
-    let service = service_fn(move |request| infallible(answer(head(request))));
+    let service = service_fn(move |request| infallible(response(head(request))));
     if let Err(error) = server.serve_connection(TokioIo::new(stream), service).await {
         tracing::debug!("HTTP/1.1 connection ended: {error}");
     }
@@ -83,13 +83,13 @@ pub(super) async fn http1<F>(
 /// Answers the requests of one connection over HTTP/2.
 pub(super) async fn http2<F>(
     stream: impl AsyncRead + AsyncWrite + Unpin,
-    answer: impl Fn(Parts) -> F,
+    response: impl Fn(Parts) -> F,
 ) where
     F: Future<Output = Response> + Send + 'static,
 {
     let mut server = conn::http2::Builder::new(TokioExecutor::new());
     server.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEADER_BYTES);
-    let service = service_fn(move |request| infallible(answer(head(request))));
+    let service = service_fn(move |request| infallible(response(head(request))));
     if let Err(error) = server.serve_connection(TokioIo::new(stream), service).await {
         tracing::debug!("HTTP/2 connection ended: {error}");
     }

@@ -18,6 +18,7 @@ mod reloaded;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod user;
 
 use std::sync::Arc;
 
@@ -60,6 +61,7 @@ async fn start_secure(
     let address = options.address;
     let listener = listener::bind(address, options.share_port).map_err(|error| {
         Error::invalid(format!("cannot listen on {address}: {error}"))
+            .with_source(error)
             .remedy("choose another --bind-address or --secure-port, or 0 for no port")
     })?;
     let authenticator = Authenticator::new(options.authentication, &pages.metrics).await?;
@@ -78,6 +80,7 @@ async fn start_plain(address: String, pages: Arc<Pages>) -> Result<impl Future<O
     };
     let listener = bind().await.map_err(|error| {
         Error::invalid(format!("cannot listen on {address}: {error}"))
+            .with_source(error)
             .remedy("choose another --metrics-address, or leave it empty")
     })?;
     tracing::info!("serving metrics on http://{address}");
@@ -102,14 +105,14 @@ impl SecureServer {
         };
         let (_, session) = stream.get_ref();
         let chain: Arc<[_]> = session.peer_certificates().unwrap_or_default().into();
-        let answer = move |request| self.clone().answer(chain.clone(), request);
+        let respond = move |request| self.clone().respond(chain.clone(), request);
         match session.alpn_protocol() {
-            Some(b"h2") => listener::http2(stream, answer).await,
-            _ => listener::http1(stream, answer).await,
+            Some(b"h2") => listener::http2(stream, respond).await,
+            _ => listener::http1(stream, respond).await,
         }
     }
 
-    async fn answer(
+    async fn respond(
         self: Arc<Self>,
         chain: Arc<[CertificateDer<'static>]>,
         request: Parts,
@@ -125,7 +128,7 @@ impl SecureServer {
             }
             Err(_) => text(
                 StatusCode::SERVICE_UNAVAILABLE,
-                "the API server gave no verdict on this request\n",
+                "the API server gave no decision on this request\n",
             ),
         }
     }

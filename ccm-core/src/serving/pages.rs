@@ -1,4 +1,4 @@
-//! What each path answers, once the caller is known to be allowed.
+//! What each path serves, once the caller is known to be allowed.
 
 use http::header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use http::request::Parts;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::crypto::{
-    CryptoProvider, WebPkiSupportedAlgorithms, ring, verify_tls12_signature, verify_tls13_signature,
+    CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature,
 };
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
@@ -20,6 +20,7 @@ use tokio_rustls::server::TlsStream;
 
 use super::certificate::{Files, Source};
 use super::reloaded::Reloaded;
+use crate::client::crypto;
 use crate::{Error, Result};
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
@@ -55,6 +56,7 @@ impl Tls {
             .with_protocol_versions(versions)
             .map_err(|error| {
                 Error::invalid(format!("--tls-min-version and --tls-cipher-suites: {error}"))
+                    .with_source(error)
             })?
             .with_client_cert_verifier(Arc::new(ProofOfKey { algorithms, ask_for_certificate }))
             .with_cert_resolver(certificate.clone());
@@ -75,14 +77,6 @@ impl Tls {
         tokio::time::timeout(HANDSHAKE_DEADLINE, TlsAcceptor::from(Arc::new(config)).accept(stream))
             .await?
     }
-}
-
-#[expect(
-    deprecated,
-    reason = "ring has no post-quantum key exchange, but is the one crypto library we link"
-)]
-pub(super) fn crypto() -> CryptoProvider {
-    ring::default_provider()
 }
 
 fn resolver(certificate: CertifiedKey) -> Arc<SingleCertAndKey> {

@@ -43,8 +43,8 @@ async fn a_client_certificate_counts_only_if_the_current_authority_vouches_for_i
         format!("--client-ca-file={}", dir.write("ca.crt", authority.0.pem()).unwrap().display());
     let server = Server::start(&[&flag]).await.unwrap();
     let admin = authority.issue("admin", "system:masters");
-    assert!(answer(server.get_as(&admin, "/metrics")).await.1.contains(METRIC));
-    let (code, why) = answer(server.get_as(&authority.issue("guest", "guests"), "/metrics")).await;
+    assert!(fetch(server.get_as(&admin, "/metrics")).await.1.contains(METRIC));
+    let (code, why) = fetch(server.get_as(&authority.issue("guest", "guests"), "/metrics")).await;
     assert!(code == 403 && why.contains("guest"), "{why}");
     assert_eq!(
         status(server.get("/metrics").header("x-remote-group", "system:masters")).await,
@@ -91,7 +91,7 @@ async fn the_api_server_decides_who_gets_metrics() {
     ];
     let server = start_as(&reviewer, &for_an_hour).await.unwrap();
     let scrape = |server: &Server| server.get("/metrics").bearer_auth(&scraper.token);
-    assert!(answer(scrape(&server)).await.1.contains(METRIC));
+    assert!(fetch(scrape(&server)).await.1.contains(METRIC));
     assert_eq!(status(server.get("/configz").bearer_auth(&scraper.token)).await, 403);
     assert_eq!(
         status(server.get_as(&authority.issue("prometheus", "scraper"), "/metrics")).await,
@@ -104,7 +104,7 @@ async fn the_api_server_decides_who_gets_metrics() {
         (server.get("/metrics").bearer_auth("made-up"), 401),
         (server.get("/healthz").bearer_auth("made-up"), 401),
     ] {
-        let (code, body) = answer(request).await;
+        let (code, body) = fetch(request).await;
         assert!(
             code == expected && !body.contains(METRIC),
             "{code} in place of {expected}: {body}"
@@ -124,7 +124,7 @@ async fn the_api_server_decides_who_gets_metrics() {
     }
 
     cluster.stop_api_server();
-    assert_eq!(status(scrape(&server)).await, 200, "both verdicts are remembered");
+    assert_eq!(status(scrape(&server)).await, 200, "both decisions are remembered");
     assert_eq!(status(server.get("/metrics").bearer_auth(&nobody.token)).await, 503);
     let started_meanwhile = start_as(&reviewer, &[]).await.unwrap();
     assert_eq!(status(started_meanwhile.get("/healthz")).await, 200);

@@ -73,13 +73,13 @@ fn careless() -> ClientBuilder {
     Client::builder().tls_danger_accept_invalid_certs(true)
 }
 
-async fn answer(request: RequestBuilder) -> (u16, String) {
+async fn fetch(request: RequestBuilder) -> (u16, String) {
     let response = request.send().await.unwrap();
     (response.status().as_u16(), response.text().await.unwrap())
 }
 
 async fn status(request: RequestBuilder) -> u16 {
-    answer(request).await.0
+    fetch(request).await.0
 }
 
 struct Authority(CertifiedIssuer<'static, KeyPair>);
@@ -139,14 +139,14 @@ fn ports_can_be_turned_off() {
 async fn by_default_anyone_gets_the_probes_and_nothing_else() {
     let server = Server::start(&[]).await.unwrap();
     for path in ["/healthz", "/livez", "/readyz"] {
-        assert_eq!(answer(server.get(path)).await, (200, "ok".into()), "{path}");
+        assert_eq!(fetch(server.get(path)).await, (200, "ok".into()), "{path}");
     }
     for path in ["/metrics", "/metrics/slis", "/configz", "/healthz/ping", "/other"] {
         assert_eq!(status(server.get(path).bearer_auth("unverifiable")).await, 403, "{path}");
     }
     server.ready.store(false, Ordering::SeqCst);
     let report = "[+]ping ok\n[-]caches failed: still listing\nreadyz check failed\n";
-    assert_eq!(answer(server.get("/readyz")).await, (500, report.into()));
+    assert_eq!(fetch(server.get("/readyz")).await, (500, report.into()));
     assert_eq!(status(server.get("/readyz?exclude=caches")).await, 200);
     assert_eq!(status(server.get("/healthz")).await, 200);
 }
@@ -158,12 +158,12 @@ async fn the_open_paths_replace_the_default_ones() {
     assert_eq!(status(server.get("/healthz")).await, 403);
     assert_eq!(status(server.get("/readyz/caches")).await, 200);
     assert_eq!(status(server.get("/readyz/other")).await, 404);
-    assert!(answer(server.get("/metrics")).await.1.contains(METRIC));
+    assert!(fetch(server.get("/metrics")).await.1.contains(METRIC));
     assert!(
-        answer(server.get("/metrics/slis")).await.1.contains(r#"{name="caches",type="readyz"} 1"#)
+        fetch(server.get("/metrics/slis")).await.1.contains(r#"{name="caches",type="readyz"} 1"#)
     );
     let configz = r#"{"cloudcontrollermanager.config.k8s.io":{"cluster-name":"blue"}}"#;
-    assert_eq!(answer(server.get("/configz")).await, (200, configz.into()));
+    assert_eq!(fetch(server.get("/configz")).await, (200, configz.into()));
 
     let closed = Server::start(&["--authorization-always-allow-paths="]).await.unwrap();
     assert_eq!(status(closed.get("/healthz")).await, 403);
@@ -175,7 +175,7 @@ async fn the_plain_port_serves_metrics_alone() {
     let flags = ["--secure-port=0", &format!("--metrics-address={address}")];
     let _server = Server::start(&flags).await.unwrap();
     let client = sandbox::http_client().unwrap();
-    assert!(answer(client.get(format!("http://{address}/metrics"))).await.1.contains(METRIC));
+    assert!(fetch(client.get(format!("http://{address}/metrics"))).await.1.contains(METRIC));
     assert_eq!(status(client.post(format!("http://{address}/metrics"))).await, 405);
     assert_eq!(status(client.get(format!("http://{address}/configz"))).await, 404);
     assert!(Server::start(&flags).await.unwrap_err().to_string().contains("--metrics-address"));

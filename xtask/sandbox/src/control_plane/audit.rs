@@ -23,7 +23,7 @@ pub struct Request {
     pub name: String,
     /// Such as `system:serviceaccount:kube-system:ccm`.
     pub user: String,
-    /// The HTTP status of the answer.
+    /// The HTTP status of the response.
     pub status: u16,
 }
 

@@ -11,7 +11,7 @@ use super::ControlPlane;
 use crate::objects::{items, name, text};
 use crate::{PATIENCE, until, until_ok};
 
-/// The API server's answer to a request that it did not carry out; found with `downcast_ref`.
+/// The API server's response to a request that it did not carry out; found with `downcast_ref`.
 #[derive(Debug)]
 pub struct Refusal {
     /// The HTTP status.
@@ -58,12 +58,12 @@ impl ControlPlane {
         if let Some((kind, body)) = body {
             request = request.header(CONTENT_TYPE, kind).body(body.to_string());
         }
-        let answer = request.send().await?;
-        let status = answer.status();
+        let response = request.send().await?;
+        let status = response.status();
         if status.is_success() {
-            return Ok(answer.json().await?);
+            return Ok(response.json().await?);
         }
-        let refusal = Refusal { status: status.as_u16(), message: answer.text().await? };
+        let refusal = Refusal { status: status.as_u16(), message: response.text().await? };
         Err(anyhow::Error::new(refusal).context(format!("{method} {path}")))
     }
 

@@ -100,9 +100,9 @@ impl ControlPlane {
             },
         }});
         until(&format!("binding {} is in force", name(binding)), || async {
-            let verdict =
+            let decision =
                 self.create("/apis/authorization.k8s.io/v1/subjectaccessreviews", &review).await?;
-            Ok(verdict["status"]["allowed"] == true)
+            Ok(decision["status"]["allowed"] == true)
         })
         .await
     }

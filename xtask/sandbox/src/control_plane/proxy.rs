@@ -27,7 +27,7 @@ impl ControlPlane {
                 outgoing = outgoing.header(name, value);
             }
         }
-        let answer = outgoing.body(axum::body::to_bytes(body, usize::MAX).await?).send().await?;
-        Ok(http::Response::from(answer).map(Body::new))
+        let response = outgoing.body(axum::body::to_bytes(body, usize::MAX).await?).send().await?;
+        Ok(http::Response::from(response).map(Body::new))
     }
 }

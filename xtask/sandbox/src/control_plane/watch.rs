@@ -121,9 +121,9 @@ impl Follower {
     async fn follow(&mut self, version: &str) -> Result<()> {
         let request = self.cluster.request(http::Method::GET, &self.path);
         let request = request.query(&[("watch", "1"), ("resourceVersion", version)]);
-        let mut answer = request.send().await?.error_for_status()?;
+        let mut response = request.send().await?.error_for_status()?;
         let mut pending = Vec::new();
-        while let Some(chunk) = answer.chunk().await? {
+        while let Some(chunk) = response.chunk().await? {
             pending.extend_from_slice(&chunk);
             let Some(end) = pending.iter().rposition(|byte| *byte == b'\n') else { continue };
             let rest = pending.split_off(end + 1);

@@ -86,8 +86,8 @@ impl Finder {
         let home = self.cache.join(package.replace('=', "-"));
         let program = home.join(name);
         fs::create_dir_all(&home)?;
-        let turn = File::create(home.join("lock"))?;
-        let _turn = tokio::task::spawn_blocking(move || turn.lock().map(|()| turn)).await??;
+        let lock = File::create(home.join("lock"))?;
+        let _lock = tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await??;
         if program.is_file() {
             return Ok(program);
         }

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::Effect;
 
-/// What happens to a call in place of a plain answer.
+/// What happens to a call in place of a plain response.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     /// This status with a line of text. The cloud never sees the call.
@@ -18,13 +18,14 @@ pub enum Fault {
     Throttle(u64),
     /// A proxy's web page with this status. The cloud never sees the call.
     Html(u16),
-    /// No answer, ever. The cloud never sees the call.
+    /// No response, ever. The cloud never sees the call.
     Hang,
     /// The connection drops before the cloud sees the call.
     Disconnect,
     /// The call takes effect, then the connection drops.
+    #[doc(alias = "LostResponse")]
     LostAnswer,
-    /// The call takes effect, and only the first half of the answer arrives.
+    /// The call takes effect, and only the first half of the response arrives.
     CutOff,
     /// A well-formed listing with nothing in it.
     EmptyListing,
@@ -32,7 +33,7 @@ pub enum Fault {
     Endless,
     /// A 200 with this JSON. The cloud never sees the call.
     Forged(&'static str),
-    /// The right answer, so much later.
+    /// The right response, so much later.
     Delay(Duration),
 }
 
@@ -45,16 +46,16 @@ impl Fault {
             Self::Html(_) => "HTML page",
             Self::Hang => "hang",
             Self::Disconnect => "dropped connection",
-            Self::LostAnswer => "lost answer",
-            Self::CutOff => "cut-off answer",
+            Self::LostAnswer => "lost response",
+            Self::CutOff => "cut-off response",
             Self::EmptyListing => "empty listing",
-            Self::Endless => "endless answer",
-            Self::Forged(_) => "forged answer",
-            Self::Delay(_) => "slow answer",
+            Self::Endless => "endless response",
+            Self::Forged(_) => "forged response",
+            Self::Delay(_) => "slow response",
         }
     }
 
-    /// Any fault that can befall a call with this effect, except an endless or a forged answer.
+    /// Any fault that can befall a call with this effect, except an endless or a forged response.
     pub fn random(random: &mut fastrand::Rng, effect: Effect) -> Self {
         loop {
             // Hangs and 429s stall the controller, so they are rare: a stalled one meets no faults.
@@ -87,8 +88,8 @@ impl Fault {
         matches!(self, Self::LostAnswer | Self::CutOff | Self::EmptyListing | Self::Delay(_))
     }
 
-    /// What the caller gets in place of the cloud's `answer`.
-    pub(super) async fn spoil(self, answer: Option<Response>) -> Option<Response> {
+    /// What the caller gets in place of the cloud's `response`.
+    pub(super) async fn spoil(self, response: Option<Response>) -> Option<Response> {
         let status = |code| StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         match self {
             Self::Status(code) => Some((status(code), "injected fault").into_response()),
@@ -113,15 +114,15 @@ impl Fault {
                 Some(([(header::CONTENT_TYPE, "application/json")], json).into_response())
             }
             Self::Hang | Self::Disconnect | Self::LostAnswer => None,
-            Self::Delay(_) => answer,
-            Self::CutOff => rewrite(answer?, |body| body[..body.len() / 2].to_vec()).await,
-            Self::EmptyListing => rewrite(answer?, without_items).await,
+            Self::Delay(_) => response,
+            Self::CutOff => rewrite(response?, |body| body[..body.len() / 2].to_vec()).await,
+            Self::EmptyListing => rewrite(response?, without_items).await,
         }
     }
 }
 
-async fn rewrite(answer: Response, change: impl FnOnce(&[u8]) -> Vec<u8>) -> Option<Response> {
-    let (mut parts, body) = answer.into_parts();
+async fn rewrite(response: Response, change: impl FnOnce(&[u8]) -> Vec<u8>) -> Option<Response> {
+    let (mut parts, body) = response.into_parts();
     let body = axum::body::to_bytes(body, usize::MAX).await.ok()?;
     parts.headers.remove(header::CONTENT_LENGTH);
     Some(Response::from_parts(parts, change(&body).into()))

@@ -8,8 +8,8 @@
 //! let server = traffic.serve(routes, |_request, _body| Operation::list("listServers")).await?;
 //!
 //! traffic.fail("listServers", 1, Fault::Status(503));
-//! let answer = sandbox::http_client()?.get(format!("{}/servers", server.url())).send().await?;
-//! assert_eq!(answer.status(), 503);
+//! let response = sandbox::http_client()?.get(format!("{}/servers", server.url())).send().await?;
+//! assert_eq!(response.status(), 503);
 //! assert_eq!(traffic.count("listServers"), 1);
 //! # Ok(()) }
 //! ```
@@ -42,7 +42,7 @@ pub enum Effect {
     /// Lists many things. Only these suffer [`Fault::EmptyListing`], so a look-up by ID is a `Read`
     /// even where the API spells it as a listing.
     List,
-    /// Stays open: a watch or a long poll. Its answer is never buffered.
+    /// Stays open: a watch or a long poll. Its response is never buffered.
     Watch,
     /// Changes something.
     Write,
@@ -94,7 +94,7 @@ pub struct Call {
     pub at: Instant,
     /// The fault that it met.
     pub fault: Option<Fault>,
-    /// The status of the answer, once there is one.
+    /// The status of the response, once there is one.
     pub status: Option<u16>,
 }
 
@@ -105,7 +105,7 @@ impl Call {
     }
 }
 
-/// When a write hook runs. Either way the caller has no answer yet.
+/// When a write hook runs. Either way the caller has no response yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Moment {
     /// Before the cloud has seen the write.
@@ -121,7 +121,7 @@ type WriteHook = Arc<dyn Fn(Moment, &Call) -> Option<Fault> + Send + Sync>;
 #[derive(Default)]
 struct State {
     calls: Vec<Call>,
-    /// How many calls were cleared, so that an answer still finds its entry.
+    /// How many calls were cleared, so that a response still finds its entry.
     cleared: usize,
     latency: Duration,
     choosers: Vec<Chooser>,
@@ -275,8 +275,8 @@ struct Front {
 }
 
 impl Front {
-    /// The answer to a request, or `None` to drop the connection.
-    async fn answer(self, request: http::Request<Body>) -> Option<Response> {
+    /// The response to a request, or `None` to drop the connection.
+    async fn respond(self, request: http::Request<Body>) -> Option<Response> {
         let (parts, body) = request.into_parts();
         let body = axum::body::to_bytes(body, usize::MAX).await.ok()?;
         let Operation { name: operation, effect } = (self.classify)(&parts, &body);
@@ -309,15 +309,19 @@ impl Front {
         if !delay.is_zero() {
             tokio::time::sleep(delay).await;
         }
-        let mut answer = None;
+        let mut response = None;
         if fault.is_none_or(Fault::reaches_cloud) {
-            answer = self.routes.oneshot(request).await.ok();
+            response = self.routes.oneshot(request).await.ok();
             fault = hooked(Moment::After).or(fault);
         }
         if let Some(fault) = fault {
-            answer = fault.spoil(answer).await;
+            response = fault.spoil(response).await;
         }
-        self.traffic.record(number, fault, answer.as_ref().map(|answer| answer.status().as_u16()));
-        answer
+        self.traffic.record(
+            number,
+            fault,
+            response.as_ref().map(|response| response.status().as_u16()),
+        );
+        response
     }
 }

@@ -1,5 +1,5 @@
 //! The loopback listener behind [`Traffic`](super::Traffic). It is our own loop and not
-//! `axum::serve`, because a fault must be able to drop a connection with no answer.
+//! `axum::serve`, because a fault must be able to drop a connection with no response.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
@@ -70,8 +70,8 @@ async fn converse(
     front: Front,
 ) -> Option<()> {
     let service = hyper::service::service_fn(|request: http::Request<hyper::body::Incoming>| {
-        let answer = front.clone().answer(request.map(Body::new));
-        async { answer.await.ok_or("dropped on purpose") }
+        let response = front.clone().respond(request.map(Body::new));
+        async { response.await.ok_or("dropped on purpose") }
     });
     Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service).await.ok()
 }

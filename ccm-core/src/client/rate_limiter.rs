@@ -27,14 +27,14 @@ struct Schedule {
     refilled_at: Instant,
 }
 
-pub(super) struct Pace {
+pub(super) struct RateLimiter {
     slots: Semaphore,
     capacity: usize,
     rate: Option<Rate>,
     schedule: Mutex<Schedule>,
 }
 
-impl Pace {
+impl RateLimiter {
     pub fn new(in_flight: usize, rate: Option<Rate>) -> Self {
         let schedule = Schedule {
             not_before: Instant::now(),
@@ -49,16 +49,16 @@ impl Pace {
         }
     }
 
-    /// Waits for a turn, which lasts until the result is dropped.
-    pub async fn turn(&self) -> Option<SemaphorePermit<'_>> {
+    /// Waits for a permit, which lasts until the result is dropped.
+    pub async fn acquire(&self) -> Option<SemaphorePermit<'_>> {
         let slot = self.slots.acquire().await.ok();
-        while let Err(later) = self.take_turn() {
+        while let Err(later) = self.try_acquire() {
             sleep_until(later).await;
         }
         slot
     }
 
-    fn take_turn(&self) -> Result<(), Instant> {
+    fn try_acquire(&self) -> Result<(), Instant> {
         let (now, mut schedule) = (Instant::now(), self.schedule.locked());
         if now < schedule.not_before {
             return Err(schedule.not_before);
@@ -101,31 +101,31 @@ impl Pace {
 mod tests {
     use super::*;
 
-    async fn time_for(pace: &Pace, calls: usize) -> Duration {
+    async fn time_for(limiter: &RateLimiter, calls: usize) -> Duration {
         let start = Instant::now();
         for _ in 0..calls {
-            drop(pace.turn().await);
-            pace.succeed();
+            drop(limiter.acquire().await);
+            limiter.succeed();
         }
         start.elapsed()
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_rate_allows_its_burst_and_then_one_call_per_interval() {
-        let pace = Pace::new(8, Some(Rate { interval: Duration::from_millis(100), burst: 3 }));
-        assert_eq!(time_for(&pace, 3).await, Duration::ZERO);
-        assert_eq!(time_for(&pace, 5).await, Duration::from_millis(500));
+        let limiter =
+            RateLimiter::new(8, Some(Rate { interval: Duration::from_millis(100), burst: 3 }));
+        assert_eq!(time_for(&limiter, 3).await, Duration::ZERO);
+        assert_eq!(time_for(&limiter, 5).await, Duration::from_millis(500));
     }
 
-    /// F8
     #[tokio::test(start_paused = true)]
     async fn a_refusal_pauses_everyone_and_speed_returns_by_degrees() {
-        let pace = Pace::new(8, None);
-        assert_eq!(pace.throttle(Some(Duration::from_secs(3))), Duration::from_secs(3));
-        assert_eq!(time_for(&pace, 1).await, Duration::from_secs(3));
-        assert!(time_for(&pace, 3).await > Duration::from_millis(500));
-        time_for(&pace, 40).await;
-        assert_eq!(time_for(&pace, 100).await, Duration::ZERO);
-        assert_eq!(pace.throttle(Some(Duration::MAX)), LONGEST_PAUSE);
+        let limiter = RateLimiter::new(8, None);
+        assert_eq!(limiter.throttle(Some(Duration::from_secs(3))), Duration::from_secs(3));
+        assert_eq!(time_for(&limiter, 1).await, Duration::from_secs(3));
+        assert!(time_for(&limiter, 3).await > Duration::from_millis(500));
+        time_for(&limiter, 40).await;
+        assert_eq!(time_for(&limiter, 100).await, Duration::ZERO);
+        assert_eq!(limiter.throttle(Some(Duration::MAX)), LONGEST_PAUSE);
     }
 }

@@ -1,0 +1,33 @@
+//! The part of a kind that a store watches.
+
+/// Which objects of a kind to watch.
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    pub(super) namespace: Option<String>,
+    pub(super) name: Option<String>,
+    pub(super) is_optional: bool,
+}
+
+impl Selection {
+    /// Every one in the cluster.
+    pub fn all() -> Self {
+        Self::default()
+    }
+
+    /// Every one in a namespace.
+    pub fn namespace(namespace: impl Into<String>) -> Self {
+        Self { namespace: Some(namespace.into()), ..Self::default() }
+    }
+
+    /// Only the one of this name.
+    #[must_use]
+    pub fn named(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// Takes a 403 to mean that there are none, with one log line.
+    #[must_use]
+    pub fn optional(self) -> Self {
+        Self { is_optional: true, ..self }
+    }
+}
