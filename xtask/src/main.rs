@@ -12,6 +12,7 @@ mod image;
 mod provider;
 mod sim;
 mod table;
+mod takeover;
 mod test;
 
 use std::process::ExitCode;
@@ -30,6 +31,7 @@ enum Task {
     Sim(sim::Args),
     Bench(bench::Args),
     Chaos(chaos::Args),
+    Takeover(takeover::Args),
     Image(image::Args),
     E2e(e2e::Args),
     Docs(docs::Args),
@@ -44,6 +46,7 @@ async fn main() -> ExitCode {
         Task::Sim(args) => sim::run(args).await,
         Task::Bench(args) => bench::run(args).await,
         Task::Chaos(args) => chaos::run(args).await,
+        Task::Takeover(args) => takeover::run(args).await,
         Task::Image(args) => image::run(args).await.map(drop),
         Task::E2e(args) => e2e::run(args).await,
         Task::Docs(args) => docs::run(&args),

@@ -1,0 +1,196 @@
+//! `cargo xtask takeover`: a peer builds the state, we take it over, and the peer takes it back.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use sandbox::objects::{self, addresses, condition, ingress, merged, name};
+use sandbox::{
+    Access, Controller, Invocation, NODES, Options, Stage, each, free_port, scenarios, until,
+};
+use serde_json::{Value, json};
+
+use crate::cargo::{Profile, build};
+use crate::provider::Provider;
+
+/// How long a controller must write nothing to the cloud for its work to count as over.
+const QUIET: Duration = Duration::from_secs(3);
+
+/// Takes over from a peer with no cloud write, and hands back with no address changed
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    provider: Provider,
+    /// Another controller with the same flags, such as the Go one or an earlier release
+    #[arg(long, value_name = "BINARY")]
+    peer: PathBuf,
+    /// A flag for the peer, as in --peer-flag=--v=4; may be repeated
+    #[arg(long, value_name = "FLAG", allow_hyphen_values = true)]
+    peer_flag: Vec<String>,
+    /// Run this controller instead of building one
+    #[arg(long, value_name = "PATH")]
+    binary: Option<PathBuf>,
+}
+
+/// What no change of controller may alter, by the object that has it.
+type Identities = BTreeMap<String, String>;
+
+pub async fn run(args: Args) -> Result<()> {
+    ensure!(args.peer.is_file(), "there is no program at {}", args.peer.display());
+    let binary = match &args.binary {
+        Some(binary) => binary.clone(),
+        None => build(&args.provider.binary_name(), Profile::Debug)?,
+    };
+    let stage = args.provider.stage(&binary, Options::default()).await?;
+    // A Go controller leaves its Lease held, and each successor would wait for it to expire.
+    let ours = stage.invocation(Access::Valid).args(&["--leader-elect=false"]);
+    let peer = peer_invocation(&ours, &args)?;
+
+    let built = under(&peer, "The peer builds the state", build_state(&stage)).await?;
+    stage.clear_counts()?;
+    stage.command(&["plan"]).await?.expect_code(0).context("`plan` finds something to do")?;
+    under(&ours, "We take over with no cloud write", take_over(&stage, &built)).await?;
+    let edited =
+        under(&ours, "We edit it with no address changed", edit(&stage, "ours", &built)).await?;
+    under(&peer, "The peer takes back with no address changed", edit(&stage, "back", &edited))
+        .await?;
+    under(&peer, "The peer deletes everything", delete_all(&stage)).await
+}
+
+fn peer_invocation(ours: &Invocation, args: &Args) -> Result<Invocation> {
+    // A release that does not know a config key would call the real cloud, so that leads nowhere.
+    let nowhere = format!("http://127.0.0.1:{}", free_port()?);
+    let mut peer = Invocation { binary: args.peer.clone(), ..ours.clone() };
+    peer.args.extend_from_slice(&args.peer_flag);
+    Ok(peer
+        .env("HTTP_PROXY", &nowhere)
+        .env("HTTPS_PROXY", &nowhere)
+        .env("NO_PROXY", "127.0.0.1,localhost"))
+}
+
+/// Runs a controller for as long as `work` takes.
+async fn under<T>(
+    invocation: &Invocation,
+    title: &str,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let controller = invocation.spawn()?;
+    let outcome = tokio::select! {
+        outcome = work => outcome,
+        error = ended(&controller) => Err(error),
+    };
+    let done = outcome
+        .inspect_err(|_| eprintln!("The controller's log ends:\n{}", controller.log_tail(40)));
+    let done = done.with_context(|| format!("failed: {title}"))?;
+    controller.terminate().await?;
+    println!("ok: {title}");
+    Ok(done)
+}
+
+async fn ended(controller: &Controller) -> anyhow::Error {
+    loop {
+        match controller.exit_status() {
+            Some(status) => return anyhow::anyhow!("the controller ended with {status}"),
+            None => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+}
+
+async fn build_state(stage: &Stage) -> Result<Identities> {
+    each(["node-1", "node-2"], |node| join(stage, node)).await?;
+    let sample = stage.cloud.service("sample")["spec"]["ports"][0].clone();
+    let port = |name, number, protocol| {
+        merged(sample.clone(), json!({"name": name, "port": number, "protocol": protocol}))
+    };
+    let mut services = vec![
+        ("plain", json!({})),
+        ("two-ports", json!({"ports": [port("http", 8080, "TCP"), port("https", 8443, "TCP")]})),
+        ("udp", json!({"ports": [port("dns", 53, "UDP")]})),
+        ("sticky", json!({"sessionAffinity": "ClientIP"})),
+        ("local", json!({"externalTrafficPolicy": "Local"})),
+    ];
+    if stage.cloud.abilities().source_ranges {
+        let ranges = ["192.0.2.0/24", "198.51.100.0/24"];
+        services.push(("restricted", json!({"loadBalancerSourceRanges": ranges})));
+    }
+    each(services, |(name, spec)| stage.add_service(name, json!({"spec": spec}))).await?;
+    stage.converged().await?;
+    join(stage, "node-3").await?;
+    settle(stage).await?;
+    identities(stage).await
+}
+
+async fn take_over(stage: &Stage, before: &Identities) -> Result<()> {
+    let services = stage.cluster.load_balancer_services().await?;
+    let is_ready = |service: &Value| condition(service, "LoadBalancerReady")["status"] == "True";
+    each(&services, |service| stage.cluster.wait_service(name(service), "is ready", is_ready))
+        .await?;
+    settle(stage).await?;
+    let writes = stage.cloud.traffic().writes();
+    ensure!(writes.is_empty(), "these writes reached the cloud: {writes:?}");
+    expect_kept(stage, before).await.map(drop)
+}
+
+/// Adds a Node and a Service and moves every Service's port, so that each load balancer is written.
+async fn edit(stage: &Stage, suffix: &str, before: &Identities) -> Result<Identities> {
+    join(stage, &format!("node-{suffix}")).await?;
+    stage.converged().await?;
+    for service in stage.cluster.load_balancer_services().await? {
+        let mut ports = service["spec"]["ports"].clone();
+        ports[0] = scenarios::moved_port(&service)["spec"]["ports"][0].take();
+        stage.cluster.patch_service(name(&service), &json!({"spec": {"ports": ports}})).await?;
+    }
+    stage.add_service(&format!("added-{suffix}"), Value::Null).await?;
+    settle(stage).await?;
+    expect_kept(stage, before).await
+}
+
+async fn delete_all(stage: &Stage) -> Result<()> {
+    let services = stage.cluster.load_balancer_services().await?;
+    each(&services, |service| stage.cluster.remove_service(name(service))).await?;
+    until("nothing is left in the cloud", || async {
+        let (balancers, rest) =
+            (stage.cloud.balancers(&services).await?, stage.cloud.leftovers().await?);
+        ensure!(balancers.is_empty() && rest.is_empty(), "it still has {balancers:?} and {rest:?}");
+        Ok(true)
+    })
+    .await
+}
+
+async fn join(stage: &Stage, node: &str) -> Result<()> {
+    stage.join(node).await?;
+    stage.cluster.initialized(node).await.map(drop)
+}
+
+/// Waits until every load balancer is right, and stays so.
+async fn settle(stage: &Stage) -> Result<()> {
+    until("the controller stops writing", || async {
+        stage.converged().await?;
+        let writes = stage.cloud.traffic().writes().len();
+        tokio::time::sleep(QUIET).await;
+        Ok(stage.cloud.traffic().writes().len() == writes && stage.mismatches().await?.is_empty())
+    })
+    .await
+}
+
+async fn identities(stage: &Stage) -> Result<Identities> {
+    let (nodes, services) =
+        (stage.cluster.list(NODES).await?, stage.cluster.load_balancer_services().await?);
+    let nodes = nodes.iter().map(|node| {
+        let (id, ips) = (objects::text(&node["spec"]["providerID"]), addresses(node, "InternalIP"));
+        (format!("Node {}", name(node)), format!("{id} at {ips:?}"))
+    });
+    let services =
+        services.iter().map(|it| (format!("Service {}", name(it)), format!("{:?}", ingress(it))));
+    Ok(nodes.chain(services).collect())
+}
+
+/// Returns the present identities, which may include new objects.
+async fn expect_kept(stage: &Stage, before: &Identities) -> Result<Identities> {
+    let now = identities(stage).await?;
+    for (object, identity) in before {
+        let present = now.get(object).map_or("gone", String::as_str);
+        ensure!(present == identity, "{object} was {identity}, and is {present}");
+    }
+    Ok(now)
+}
