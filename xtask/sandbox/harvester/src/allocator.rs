@@ -1,18 +1,20 @@
 //! Harvester's load balancer controller: it books an address for each `LoadBalancer` object, and
 //! releases it before the object goes.
 
-use sandbox::objects::{items, name, text};
+use sandbox::objects::{items, name, text, uid};
 use serde_json::{Value, json};
 
 use crate::objects::{NAMESPACE, annotation, is_terminating};
-use crate::operator::Verdict;
-use crate::pools::{Pools, Tenant};
+use crate::operator::Decision;
+use crate::pools::{Pools, Tenant, Trouble};
 
 const FINALIZER: &str = "wrangler.cattle.io/harvester-lb-controller";
 
+/// The booking, the status and the finalizer are three writes, in that order.
+///
 /// A patch carries the version that it was made for, so it collides with a provider's writes as the
 /// real controller's updates do.
-pub fn reconcile(balancer: &Value, pools: &mut Pools) -> Verdict {
+pub fn reconcile(balancer: &Value, pools: &mut Pools) -> Decision {
     let owner = format!("{NAMESPACE}/{}", name(balancer));
     let (ours, mut finalizers): (Vec<_>, Vec<_>) = items(&balancer["metadata"]["finalizers"])
         .iter()
@@ -23,27 +25,40 @@ pub fn reconcile(balancer: &Value, pools: &mut Pools) -> Verdict {
 
     if is_terminating(balancer) {
         if ours.is_empty() {
-            return Verdict::Settled;
+            return Decision::Settled;
         }
         // Any other deletion leaks the booking, as it does on a real Harvester.
         if balancer["spec"]["ipam"] == "pool" && !text(&allocated["ipPool"]).is_empty() {
             pools.release(&owner);
         }
-    } else {
-        if text(&allocated["ip"]).is_empty() {
-            patch["status"] = allocate(balancer, &owner, pools);
-            let is_old_news = patch["status"]["conditions"] == balancer["status"]["conditions"];
-            if is_old_news && patch["status"]["allocatedAddress"].is_null() {
-                return Verdict::Retry;
-            }
-        } else if !ours.is_empty() {
-            return Verdict::Settled;
+        patch["metadata"] = json!({ "finalizers": finalizers });
+    } else if let Some(status) = new_status(balancer, &owner, pools) {
+        if pools.trouble == Some(Trouble::SlowToRecord) {
+            pools.unrecorded.insert(uid(balancer).to_owned(), status);
+            return Decision::Retry;
         }
+        patch["status"] = status;
+    } else if ours.is_empty() && pools.trouble != Some(Trouble::SlowToFinalize) {
         finalizers.push(json!(FINALIZER));
+        patch["metadata"] = json!({ "finalizers": finalizers });
+    } else if ours.is_empty() || text(&allocated["ip"]).is_empty() {
+        return Decision::Retry;
+    } else {
+        return Decision::Settled;
     }
-    let version = &balancer["metadata"]["resourceVersion"];
-    patch["metadata"] = json!({ "finalizers": finalizers, "resourceVersion": version });
-    Verdict::Patch(patch)
+    patch["metadata"]["resourceVersion"] = balancer["metadata"]["resourceVersion"].clone();
+    Decision::Patch(patch)
+}
+
+/// Tries to get an address for a load balancer that has none, and says so if that is news.
+fn new_status(balancer: &Value, owner: &str, pools: &mut Pools) -> Option<Value> {
+    if !text(&balancer["status"]["allocatedAddress"]["ip"]).is_empty() {
+        return None;
+    }
+    let waiting = pools.unrecorded.remove(uid(balancer));
+    let status = waiting.unwrap_or_else(|| allocate(balancer, owner, pools));
+    let is_old_news = status["conditions"] == balancer["status"]["conditions"];
+    (!is_old_news || status["allocatedAddress"].is_object()).then_some(status)
 }
 
 fn allocate(balancer: &Value, owner: &str, pools: &mut Pools) -> Value {

@@ -37,6 +37,7 @@ pub struct Tokens {
 
 pub struct Front {
     cluster: ControlPlane,
+    plays_webhook: bool,
     pub tokens: Mutex<Tokens>,
     vmis: Objects,
     doomed_vms: Objects,
@@ -45,12 +46,13 @@ pub struct Front {
 }
 
 impl Front {
-    pub async fn start(cluster: &ControlPlane) -> Result<Arc<Self>> {
+    pub async fn start(cluster: &ControlPlane, plays_webhook: bool) -> Result<Arc<Self>> {
         let (vmis, vmi_watch) = follow(cluster, crate::VMIS, |_| true).await?;
         let (doomed_vms, vm_watch) = follow(cluster, crate::VMS, webhook::is_doomed).await?;
         let (balancers, balancer_watch) = follow(cluster, BALANCERS, |_| true).await?;
         Ok(Arc::new(Self {
             cluster: cluster.clone(),
+            plays_webhook,
             tokens: Mutex::default(),
             vmis,
             doomed_vms,
@@ -69,7 +71,8 @@ impl Front {
 
     /// The body to store, or the reason for refusing it.
     fn admit(&self, request: &Parts, body: Bytes) -> Result<Bytes, String> {
-        let is_reviewed = request.uri.path().starts_with(BALANCERS)
+        let is_reviewed = self.plays_webhook
+            && request.uri.path().starts_with(BALANCERS)
             && matches!(request.method, Method::POST | Method::PUT);
         let parsed = is_reviewed.then(|| serde_json::from_slice::<Value>(&body).ok()).flatten();
         let Some(mut balancer) = parsed else { return Ok(body) };
@@ -178,7 +181,7 @@ async fn pass_on(State(front): State<Arc<Front>>, request: Parts, body: Bytes) -
         }
     }
     match outgoing.body(body).send().await {
-        Ok(answer) => http::Response::from(answer).map(Body::new),
+        Ok(response) => http::Response::from(response).map(Body::new),
         Err(_) => StatusCode::BAD_GATEWAY.into_response(),
     }
 }

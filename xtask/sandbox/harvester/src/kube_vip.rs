@@ -7,7 +7,7 @@ use sandbox::objects::{ingress, items};
 use serde_json::{Value, json};
 
 use crate::objects::{annotation, is_terminating};
-use crate::operator::Verdict;
+use crate::operator::Decision;
 
 const FIRST_LEASE: Ipv4Addr = Ipv4Addr::new(198, 19, 200, 10);
 
@@ -19,14 +19,14 @@ pub struct KubeVip {
 
 impl KubeVip {
     /// A patch is for the `status` subresource.
-    pub fn reconcile(&mut self, service: &Value) -> Verdict {
+    pub fn reconcile(&mut self, service: &Value) -> Decision {
         let wanted = annotation(service, "kube-vip.io/loadbalancerIPs");
         if wanted.is_empty()
             || service["spec"]["type"] != "LoadBalancer"
             || is_terminating(service)
             || annotation(service, "kube-vip.io/ignore") == "true"
         {
-            return Verdict::Settled;
+            return Decision::Settled;
         }
         let mut annotations = json!({ "kube-vip.io/vipHost": "control-plane-0" });
         let mut ip = wanted.to_owned();
@@ -40,13 +40,13 @@ impl KubeVip {
             }
         }
         if ingress(service) == [&ip] {
-            return Verdict::Settled;
+            return Decision::Settled;
         }
         let ports = items(&service["spec"]["ports"]).iter();
         let ports: Vec<_> = ports
             .map(|port| json!({ "port": port["port"], "protocol": port["protocol"] }))
             .collect();
-        Verdict::Patch(json!({
+        Decision::Patch(json!({
             "metadata": { "uid": service["metadata"]["uid"], "annotations": annotations },
             "status": { "loadBalancer": { "ingress": [{ "ip": ip, "ports": ports }] } },
         }))

@@ -2,7 +2,8 @@
 //!
 //! Harvester's API is Kubernetes, so its objects live on the sandbox's real API server, under the
 //! real role and a user of their own. Simulated are the address pools, the webhook, `guestosinfo`,
-//! and the guest cluster's kube-vip.
+//! and the guest cluster's kube-vip. If the environment names Harvester's own load balancer
+//! controller and webhook, they run in place of the first two.
 
 mod allocator;
 mod front;
@@ -11,6 +12,7 @@ mod manifests;
 mod objects;
 mod operator;
 mod pools;
+mod real;
 mod simulator;
 mod webhook;
 
@@ -20,7 +22,7 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use sandbox::objects::{merged, uid};
 use sandbox::{ControlPlane, Server, Traffic, lock, until};
 use serde_json::{Value, json};
@@ -30,7 +32,9 @@ use crate::kube_vip::KubeVip;
 pub use crate::objects::{BALANCERS, CLUSTER, NAMESPACE, NETWORK, VMIS, VMS, Vm};
 use crate::operator::Operator;
 use crate::pools::Pools;
-pub use crate::pools::{Pool, Tenant};
+pub use crate::pools::{Pool, Tenant, Trouble};
+pub use crate::real::{CONTROLLER_VARIABLE, WEBHOOK_VARIABLE};
+use crate::real::{Programs, Real};
 
 /// A namespace that the provider may use too, and that holds nothing.
 const OTHER_NAMESPACE: &str = "other-tenant";
@@ -41,27 +45,67 @@ pub struct Harvester {
     traffic: Traffic,
     server: Server,
     front: Arc<Front>,
-    pools: Arc<Mutex<Pools>>,
+    allocator: Allocator,
     /// The machines made through the `Simulator` trait, with their provider IDs.
     machines: Mutex<BTreeMap<String, (Vm, String)>>,
     addresses_given: AtomicU32,
     may_delete_nodes: bool,
-    _operators: [Operator; 2],
+    _kube_vip: Operator,
+}
+
+/// What books the addresses.
+enum Allocator {
+    Simulated { pools: Arc<Mutex<Pools>>, _operator: Operator },
+    Real(Box<Real>),
+}
+
+impl Allocator {
+    async fn start(
+        cluster: &ControlPlane,
+        pools: Vec<Pool>,
+        programs: Option<&Programs>,
+    ) -> Result<Self> {
+        if let Some(programs) = programs {
+            for definition in manifests::controllers_definitions() {
+                cluster.apply(&definition).await?;
+            }
+            let real = Real::start(cluster, programs).await?;
+            sandbox::each(&pools, |pool| real.add_pool(pool)).await?;
+            return Ok(Self::Real(Box::new(real)));
+        }
+        let pools = Arc::new(Mutex::new(Pools::new(pools)));
+        let shared = pools.clone();
+        let operator = Operator::start(
+            cluster,
+            BALANCERS,
+            |_, name| format!("{BALANCERS}/{name}"),
+            move |balancer| allocator::reconcile(balancer, &mut lock(&shared)),
+        );
+        Ok(Self::Simulated { pools, _operator: operator.await? })
+    }
 }
 
 impl Harvester {
     /// Installs Harvester on `cluster`, with these address pools. The controller gets exactly the
     /// Go chart's rights in the guest cluster.
     pub async fn with_pools(cluster: &ControlPlane, pools: Vec<Pool>) -> Result<Self> {
-        install(cluster).await?;
-        let pools = Arc::new(Mutex::new(Pools::new(pools)));
-        let (allocating, kube_vip) = (pools.clone(), Mutex::new(KubeVip::default()));
-        let allocator = Operator::start(
-            cluster,
-            BALANCERS,
-            |_, name| format!("{BALANCERS}/{name}"),
-            move |balancer| allocator::reconcile(balancer, &mut lock(&allocating)),
-        );
+        Self::install(cluster, pools, Programs::from_env()?.as_ref()).await
+    }
+
+    /// As [`with_pools`](Self::with_pools), but never with Harvester's own programs, so that
+    /// [`set_trouble`](Self::set_trouble) works.
+    pub async fn simulated(cluster: &ControlPlane, pools: Vec<Pool>) -> Result<Self> {
+        Self::install(cluster, pools, None).await
+    }
+
+    async fn install(
+        cluster: &ControlPlane,
+        pools: Vec<Pool>,
+        programs: Option<&Programs>,
+    ) -> Result<Self> {
+        define(cluster).await?;
+        let (allocator, kube_vip) =
+            (Allocator::start(cluster, pools, programs), Mutex::new(KubeVip::default()));
         let announcer = Operator::start(
             cluster,
             "/api/v1/services",
@@ -69,18 +113,18 @@ impl Harvester {
             move |service| lock(&kube_vip).reconcile(service),
         );
         let (allocator, announcer, front) =
-            tokio::try_join!(allocator, announcer, Front::start(cluster))?;
+            tokio::try_join!(allocator, announcer, Front::start(cluster, programs.is_none()))?;
         let traffic = Traffic::default();
         let harvester = Self {
             cluster: cluster.clone(),
             server: traffic.serve_tls(front.routes(), front::classify).await?,
             traffic,
             front,
-            pools,
+            allocator,
             machines: Mutex::default(),
             addresses_given: AtomicU32::default(),
             may_delete_nodes: false,
-            _operators: [allocator, announcer],
+            _kube_vip: announcer,
         };
         harvester.issue_token();
         Ok(harvester)
@@ -119,18 +163,29 @@ impl Harvester {
     }
 
     /// Adds an address pool. Load balancers that are waiting for one try again soon.
-    pub fn add_pool(&self, pool: Pool) {
-        lock(&self.pools).add(pool);
+    pub async fn add_pool(&self, pool: Pool) -> Result<()> {
+        match &self.allocator {
+            Allocator::Simulated { pools, .. } => lock(pools).add(pool),
+            Allocator::Real(real) => real.add_pool(&pool).await?,
+        }
+        Ok(())
     }
 
-    /// While jammed, every booking fails as a duplicate allocation.
-    pub fn jam_pools(&self, is_jammed: bool) {
-        lock(&self.pools).is_jammed = is_jammed;
+    /// Makes the simulated controller fall behind, or with `None` catch up.
+    pub fn set_trouble(&self, trouble: Option<Trouble>) -> Result<()> {
+        let Allocator::Simulated { pools, .. } = &self.allocator else {
+            bail!("Harvester's own controller takes no orders; use Harvester::simulated");
+        };
+        lock(pools).trouble = trouble;
+        Ok(())
     }
 
     /// Every booked address, with the `namespace/name` of its load balancer.
     pub fn bookings(&self) -> BTreeMap<Ipv4Addr, String> {
-        lock(&self.pools).bookings()
+        match &self.allocator {
+            Allocator::Simulated { pools, .. } => lock(pools).bookings(),
+            Allocator::Real(real) => real.bookings(),
+        }
     }
 
     /// Creates a load balancer as another controller would have for a Service in `default`, with a
@@ -157,12 +212,15 @@ impl Harvester {
             "spec": { "workloadType": "cluster", "ipam": "pool" },
         });
         self.cluster.create(BALANCERS, &merged(balancer, patch)).await?;
-        let is_handled = |balancer: &Value| balancer["status"]["conditions"].is_array();
-        self.cluster.wait_for(&format!("{BALANCERS}/{name}"), "has a condition", is_handled).await
+        let is_handled = |balancer: &Value| {
+            balancer["status"]["conditions"].is_array()
+                && balancer["metadata"]["finalizers"].is_array()
+        };
+        self.cluster.wait_for(&format!("{BALANCERS}/{name}"), "is taken up", is_handled).await
     }
 }
 
-async fn install(cluster: &ControlPlane) -> Result<()> {
+async fn define(cluster: &ControlPlane) -> Result<()> {
     let specs = std::env::var_os("CCM_SPECS_DIR").map(PathBuf::from);
     let namespaces = [OTHER_NAMESPACE, NAMESPACE];
     for object in manifests::host_access(front::USER, &namespaces) {

@@ -12,6 +12,18 @@ const KINDS: [(&str, &str, &str); 3] = [
     ("loadbalancer.harvesterhci.io", "v1beta1", "LoadBalancer"),
 ];
 
+/// What Harvester's own controller watches besides.
+const CONTROLLERS_KINDS: [(&str, &str, &str, &str); 2] = [
+    ("loadbalancer.harvesterhci.io", "v1beta1", "IPPool", "ippools"),
+    ("k8s.cni.cncf.io", "v1", "NetworkAttachmentDefinition", "network-attachment-definitions"),
+];
+
+/// The CRDs that only Harvester's own controller needs.
+pub fn controllers_definitions() -> [Value; 2] {
+    CONTROLLERS_KINDS
+        .map(|(group, version, kind, plural)| loose_definition(group, version, kind, plural))
+}
+
 /// The three CRDs: the published ones under `specs`, or else ones that check only the enums.
 pub fn definitions(specs: Option<&Path>) -> Result<Vec<Value>> {
     let definition = |(group, version, kind): (&str, &str, &str)| {
@@ -42,7 +54,7 @@ fn loose_definition(group: &str, version: &str, kind: &str, plural: &str) -> Val
         "metadata": { "name": format!("{plural}.{group}") },
         "spec": {
             "group": group,
-            "scope": "Namespaced",
+            "scope": if kind == "IPPool" { "Cluster" } else { "Namespaced" },
             "names": { "kind": kind, "plural": plural },
             "versions": [{
                 "name": version, "served": true, "storage": true,

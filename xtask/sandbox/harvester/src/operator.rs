@@ -16,7 +16,7 @@ const WORKERS: usize = 4;
 const RETRY_PERIOD: Duration = Duration::from_millis(500);
 
 /// What an object needs.
-pub enum Verdict {
+pub enum Decision {
     Settled,
     /// This merge patch.
     Patch(Value),
@@ -24,7 +24,7 @@ pub enum Verdict {
     Retry,
 }
 
-type Decide = Arc<dyn Fn(&Value) -> Verdict + Send + Sync>;
+type Decide = Arc<dyn Fn(&Value) -> Decision + Send + Sync>;
 
 /// Runs until it is dropped.
 pub struct Operator {
@@ -38,7 +38,7 @@ impl Operator {
         cluster: &ControlPlane,
         collection: &str,
         path: fn(&str, &str) -> String,
-        decide: impl Fn(&Value) -> Verdict + Send + Sync + 'static,
+        decide: impl Fn(&Value) -> Decision + Send + Sync + 'static,
     ) -> Result<Self> {
         let decide: Decide = Arc::new(decide);
         let mut workers = JoinSet::new();
@@ -95,9 +95,9 @@ impl Worker {
             return;
         }
         let patched = match (self.decide)(object) {
-            Verdict::Settled => return,
-            Verdict::Patch(patch) => self.cluster.patch(&path, &patch).await.ok(),
-            Verdict::Retry => None,
+            Decision::Settled => return,
+            Decision::Patch(patch) => self.cluster.patch(&path, &patch).await.ok(),
+            Decision::Retry => None,
         };
         match patched {
             Some(object) => drop(self.written.insert(path, version(&object))),

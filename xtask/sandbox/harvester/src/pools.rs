@@ -6,6 +6,21 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
+use serde_json::{Value, json};
+
+/// A way in which Harvester's controller falls behind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trouble {
+    /// Every booking fails as a duplicate, as it did in older releases.
+    Jammed,
+    /// Every booking loses to another write of the pool.
+    Contended,
+    /// It books, but the write of the status waits in its client's rate limiter.
+    SlowToRecord,
+    /// The write of its finalizer waits there.
+    SlowToFinalize,
+}
+
 /// Whom a load balancer belongs to; also one entry of a pool's scope, where `*` matches anything.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tenant {
@@ -69,6 +84,26 @@ impl Pool {
         Self { network: network.into(), scope, priority, ..self }
     }
 
+    /// The `IPPool` for Harvester's own controller.
+    pub(crate) fn object(&self) -> Value {
+        let ([a, b, ..], Tenant { project, namespace, cluster }) =
+            (self.first.octets(), &self.scope);
+        let (subnet, last) = (format!("{a}.{b}.0.0/16"), self.at(self.size.saturating_sub(1)));
+        json!({
+            "apiVersion": "loadbalancer.harvesterhci.io/v1beta1",
+            "kind": "IPPool",
+            "metadata": { "name": self.name },
+            "spec": {
+                "ranges": [{ "subnet": subnet, "rangeStart": self.first, "rangeEnd": last }],
+                "selector": {
+                    "network": self.network,
+                    "priority": self.priority,
+                    "scope": [{ "project": project, "namespace": namespace, "guestCluster": cluster }],
+                },
+            },
+        })
+    }
+
     fn is_global(&self) -> bool {
         self.scope == Tenant::everyone()
     }
@@ -117,13 +152,14 @@ fn held_by(table: &BTreeMap<Ipv4Addr, String>, owner: &str) -> Option<Ipv4Addr> 
 #[derive(Default)]
 pub(crate) struct Pools {
     all: Vec<Pool>,
-    /// Whether every booking fails as a duplicate, as it did in older releases.
-    pub is_jammed: bool,
+    pub trouble: Option<Trouble>,
+    /// The statuses that are yet to be written, by their load balancer's UID.
+    pub unrecorded: BTreeMap<String, Value>,
 }
 
 impl Pools {
     pub fn new(pools: Vec<Pool>) -> Self {
-        Self { all: pools, is_jammed: false }
+        Self { all: pools, ..Self::default() }
     }
 
     pub fn add(&mut self, pool: Pool) {
@@ -154,10 +190,13 @@ impl Pools {
     pub fn book(&mut self, pool: &str, owner: &str) -> Result<Ipv4Addr, String> {
         let found = self.all.iter_mut().find(|candidate| candidate.name == pool);
         let found = found.ok_or_else(|| format!("fail to get allocator {pool}"))?;
-        if self.is_jammed {
-            return Err(found.duplicate(found.first, owner));
+        match self.trouble {
+            Some(Trouble::Jammed) => Err(found.duplicate(found.first, owner)),
+            Some(Trouble::Contended) => {
+                Err(found.failure(&format!("fail to reserve {} into {pool}", found.first)))
+            }
+            _ => found.book(owner),
         }
-        found.book(owner)
     }
 
     /// Frees `owner`'s address, and remembers it in case the same name comes back.

@@ -41,6 +41,12 @@ impl Harvester {
         machine
     }
 
+    /// Harvester's own controller puts a finalizer on every VM and VMI.
+    async fn remove(&self, path: &str) -> Result<()> {
+        self.cluster.delete(path).await?;
+        self.cluster.wait_gone(path).await
+    }
+
     /// The guest cluster's load balancers, and everyone else's.
     async fn ours_and_theirs(&self) -> Result<(Vec<Value>, Vec<Value>)> {
         let mut all = self.cluster.list(BALANCERS).await?;
@@ -109,7 +115,7 @@ impl Simulator for Harvester {
     async fn set_running(&self, name: &str, running: bool) -> Result<()> {
         let instance = format!("{VMIS}/{name}");
         if !running {
-            self.cluster.delete(&instance).await?;
+            self.remove(&instance).await?;
         } else if self.cluster.find(&instance).await?.is_none() {
             self.cluster.create(VMIS, &self.recall(name)?.0.instance()).await?;
         }
@@ -122,8 +128,8 @@ impl Simulator for Harvester {
 
     async fn remove_machine(&self, name: &str) -> Result<()> {
         lock(&self.machines).remove(name);
-        self.cluster.delete(&format!("{VMIS}/{name}")).await?;
-        self.cluster.delete(&format!("{VMS}/{name}")).await
+        self.remove(&format!("{VMIS}/{name}")).await?;
+        self.remove(&format!("{VMS}/{name}")).await
     }
 
     async fn readdress_machine(&self, name: &str) -> Result<Machine> {
