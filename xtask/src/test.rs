@@ -1,10 +1,18 @@
 //! `cargo xtask test`: every test of the workspace, doc tests included, from one build.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, ensure};
 
 /// Runs every test, fetching etcd, kube-apiserver and helm if they are missing
 #[derive(Debug, clap::Args)]
 pub struct Args {
+    /// Harvester's own load balancer controller, to run in place of the simulated one
+    #[arg(long, value_name = "BINARY", requires = "harvester_webhook")]
+    harvester_controller: Option<PathBuf>,
+    /// The webhook that goes with it
+    #[arg(long, value_name = "BINARY", requires = "harvester_controller")]
+    harvester_webhook: Option<PathBuf>,
     /// Passed on to `cargo test`, such as part of a test's name
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     cargo_args: Vec<String>,
@@ -15,10 +23,18 @@ pub async fn run(args: Args) -> Result<()> {
     for program in ["etcd", "kube-apiserver", "helm"] {
         sandbox::programs::find(program).await?;
     }
-    let status = crate::cargo()
-        .args(["test", "--workspace", "--no-fail-fast"])
-        .args(args.cargo_args)
-        .status()?;
+    let mut cargo = crate::cargo();
+    for (variable, binary) in [
+        (sandbox_harvester::CONTROLLER_VARIABLE, args.harvester_controller),
+        (sandbox_harvester::WEBHOOK_VARIABLE, args.harvester_webhook),
+    ] {
+        if let Some(binary) = binary {
+            // Each test runs in its own package's folder.
+            cargo.env(variable, std::path::absolute(binary)?);
+        }
+    }
+    let status =
+        cargo.args(["test", "--workspace", "--no-fail-fast"]).args(args.cargo_args).status()?;
     ensure!(status.success(), "some tests failed");
     Ok(())
 }
