@@ -4,13 +4,14 @@
 //! VMs and load balancers, and wakes the Node or Service that a change concerns.
 
 mod api;
+mod config;
 #[cfg(test)]
 mod fixtures;
-mod index;
+#[cfg(test)]
+mod fuzz;
 mod instances;
 mod load_balancer;
 mod network_mapping;
-mod settings;
 
 use std::sync::Arc;
 
@@ -18,10 +19,10 @@ use async_trait::async_trait;
 use ccm_core::{Cloud, Profile, Provider, Result, Setup};
 
 use crate::api::Host;
+use crate::config::Config;
 use crate::instances::Machines;
 use crate::load_balancer::Balancers;
 use crate::network_mapping::NetworkMapping;
-use crate::settings::Settings;
 
 /// The Harvester provider, for [`ccm_core::App`].
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,28 +32,28 @@ pub struct Harvester;
 impl Provider for Harvester {
     fn profile(&self) -> Profile {
         Profile::new("harvester", "Harvester")
-            .with_flags(settings::FLAGS)
+            .with_flags(config::FLAGS)
             .with_help_on_error("show-full-help-on-error")
             .with_default("cloud-provider", "harvester")
             .with_default("authentication-skip-lookup", "true")
-            .with_annotations(load_balancer::ANNOTATIONS)
+            .with_annotations(load_balancer::annotations::ANNOTATIONS)
             .with_annotations(&[instances::HIDDEN_IPS])
             .with_permissions(network_mapping::PERMISSIONS)
     }
 
     async fn connect(&self, setup: &Setup) -> Result<Cloud> {
-        let settings = Arc::new(Settings::from_setup(setup)?);
+        let config = Arc::new(Config::from_setup(setup)?);
         let host = Host::new(setup.kube_from_cloud_config().await?);
         let mapping = NetworkMapping::new(setup.cluster().kube());
-        let machines = Machines::new(&settings, &host, setup.cluster());
-        let balancers = Balancers::new(&settings, &host, setup.cluster(), &mapping);
+        let machines = Machines::new(&config, &host, setup.cluster());
+        let balancers = Balancers::new(&config, &host, setup.cluster(), &mapping);
         let diagnosed = balancers.clone();
         // The server is no part of the scope, so that a reload may follow Harvester to a new address.
         Ok(Cloud::new()
             .with_scope(format!("namespace {}", host.namespace()))
-            .with_task(machines.clone().wake_nodes())
-            .with_task(balancers.clone().wake_services())
-            .with_task(mapping.maintain(settings, host))
+            .with_task(machines.clone().follow_vms())
+            .with_task(balancers.clone().run())
+            .with_task(mapping.maintain(config, host))
             .with_check("load balancers", move || diagnosed.clone().diagnose())
             .with_instances(machines)
             .with_load_balancers(balancers))

@@ -5,14 +5,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ccm_core::{Change, Error, Kube, Meta, Object, Permission, Resource, Result, Selection, Store};
+use ccm_core::{
+    Change, Error, Kube, Meta, Object, Permission, Resource, Result, Selection, Store, excerpt,
+    first_few,
+};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::sleep;
 
 use crate::api::{Host, Vmi};
-use crate::settings::Settings;
+use crate::config::Config;
 
 const NAMESPACE: &str = "kube-system";
 const NAME: &str = "harvester-nad-mapping";
@@ -69,11 +72,11 @@ impl ConfigMap {
             })?,
         };
         mapping.remove(network).ok_or_else(|| {
-            let known = Vec::from_iter(mapping.keys());
+            let (network, known) = (excerpt(network), excerpt(&first_few(mapping.keys())));
             Error::invalid(format!(
                 "the network {network:?} is not on the same interface of every VM of this cluster"
             ))
-            .remedy(format!("attach it to all of them, or choose one of {known:?}"))
+            .remedy(format!("attach it to all of them, or choose one of [{known}]"))
         })
     }
 }
@@ -97,9 +100,9 @@ impl NetworkMapping {
         self.0.changes()
     }
 
-    /// Keeps the ConfigMap in line with the cluster's VMIs, if the settings allow it.
-    pub async fn maintain(self, settings: Arc<Settings>, host: Host) {
-        if !settings.has_vmi_controller || !settings.has_own_cluster_name() {
+    /// Keeps the ConfigMap in line with the cluster's VMIs, if the flags allow it.
+    pub async fn maintain(self, config: Arc<Config>, host: Host) {
+        if !config.has_vmi_controller || !config.has_own_cluster_name() {
             return;
         }
         let (mut vmis, mut maps) = (host.vmis.changes(), self.changes());
@@ -108,7 +111,7 @@ impl NetworkMapping {
         loop {
             while vmis.try_recv().is_ok() || maps.try_recv().is_ok() {}
             let failure =
-                self.publish(common_mapping(&host.vmis.all(), &settings.cluster_name)).await.err();
+                self.publish(common_mapping(&host.vmis.all(), &config.cluster_name)).await.err();
             if let Some(error) = failure.as_ref().filter(|_| failure != last_failure) {
                 tracing::warn!("writing the ConfigMap {NAMESPACE}/{NAME}: {error}");
             }

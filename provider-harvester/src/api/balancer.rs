@@ -5,6 +5,8 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::Instant;
 
+const FINALIZER: &str = "wrangler.cattle.io/harvester-lb-controller";
+
 #[derive(Debug, Deserialize)]
 #[serde(try_from = "Value")]
 pub struct Balancer {
@@ -17,6 +19,9 @@ pub struct Balancer {
     pub allocated_ip: String,
     /// Why Harvester could not reserve an address.
     pub refusal: Option<String>,
+    /// Whether Harvester's controller has set its condition but not yet its finalizer, without which
+    /// it releases nothing.
+    pub awaits_finalizer: bool,
     /// When this version of the object reached us.
     pub seen_at: Instant,
     /// Our role cannot patch, and a PUT erases what it omits. Text is far smaller than a JSON tree.
@@ -51,10 +56,12 @@ impl TryFrom<Value> for Balancer {
         let (spec, status) = (&object["spec"], &object["status"]);
         let allocated_ip = text(&status["allocatedAddress"]["ip"]);
         let mut conditions = status["conditions"].as_array().into_iter().flatten();
-        let failure = conditions
-            .find(|condition| condition["type"] == "Ready" && condition["status"] == "False");
+        let ready = conditions.find(|condition| condition["type"] == "Ready");
+        let failure = ready.filter(|ready| ready["status"] == "False");
+        let meta = Meta::deserialize(&object["metadata"])?;
         Ok(Self {
-            meta: Meta::deserialize(&object["metadata"])?,
+            awaits_finalizer: ready.is_some() && !meta.finalizers.iter().any(|it| it == FINALIZER),
+            meta,
             ipam: text(&spec["ipam"]),
             workload_type: text(&spec["workloadType"]),
             address: text(&status["address"]),

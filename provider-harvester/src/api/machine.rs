@@ -1,6 +1,8 @@
 //! KubeVirt's `VirtualMachine` and `VirtualMachineInstance`, cut down to what is read. Their labels
 //! and annotations can run to kilobytes, so the few that matter become fields and the rest is dropped.
 
+use std::collections::HashMap;
+
 use ccm_core::{Meta, Object, Resource, null_as_default};
 use serde::Deserialize;
 
@@ -27,6 +29,8 @@ pub struct Vmi {
     /// Whether Rancher's node driver made it.
     pub is_from_node_driver: bool,
     pub is_running: bool,
+    /// Whether it has stopped for good, and so holds no volume.
+    pub has_ended: bool,
     pub is_migrating: bool,
     pub region: String,
     pub zone: String,
@@ -107,7 +111,7 @@ struct Migration {
     completed: bool,
 }
 
-#[derive(Clone, Default, Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Interface {
     name: String,
@@ -135,11 +139,12 @@ impl From<Wire> for Vm {
 
 impl From<Wire> for Vmi {
     fn from(Wire { metadata, spec, status }: Wire) -> Self {
+        let by_name = |interface: Interface| (interface.name.clone(), interface);
+        let mut reported: HashMap<_, _> =
+            status.interfaces.into_iter().rev().map(by_name).collect();
         let nic = |network: Network| {
-            let reported =
-                status.interfaces.iter().find(|interface| interface.name == network.name);
             let Interface { interface_name, ip_address, mut ip_addresses, .. } =
-                reported.cloned().unwrap_or_default();
+                reported.remove(&network.name).unwrap_or_default();
             if ip_addresses.is_empty() && !ip_address.is_empty() {
                 ip_addresses = vec![ip_address];
             }
@@ -155,6 +160,7 @@ impl From<Wire> for Vmi {
             is_from_node_driver: metadata.label("harvesterhci.io/creator")
                 == Some("docker-machine-driver-harvester"),
             is_running: status.phase == "Running" && !metadata.is_terminating(),
+            has_ended: matches!(status.phase.as_str(), "Succeeded" | "Failed"),
             is_migrating: status
                 .migration_state
                 .as_ref()

@@ -7,9 +7,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use balancer::Balancer;
-use ccm_core::{Error, ErrorKind, Kube, Object, Resource, Result, Selection, Store, path_segment};
+use ccm_core::{
+    Error, ErrorKind, Kube, Object, Resource, Result, Selection, Store, paginate, path_segment,
+};
 pub use machine::{Nic, Vm, Vmi};
 use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 const GUEST_AGENT: Resource = Resource::new(
     "subresources.kubevirt.io",
@@ -19,8 +22,6 @@ const GUEST_AGENT: Resource = Resource::new(
 );
 
 const PAGE_SIZE: usize = 250;
-/// Room for 50,000 VMs in one namespace.
-const MAX_PAGES: usize = 200;
 
 /// Clones share the client and the watch caches.
 #[derive(Clone)]
@@ -74,25 +75,57 @@ impl Host {
         }
 
         let collection = Vm::RESOURCE.path(self.namespace(), "");
-        let (mut names, mut next) = (HashMap::new(), String::new());
-        for _ in 0..MAX_PAGES {
-            let path = format!("{collection}?limit={PAGE_SIZE}&continue={}", path_segment(&next));
-            let page = self
-                .kube
-                .get::<Page>(&path)
-                .await
-                .map_err(|error| self.explain(error.context("listing VMs")))?;
-            let page =
-                page.ok_or_else(|| Error::transient("listing VMs: Harvester answered 404"))?;
-            names.extend(page.items.into_iter().map(|vm| (vm.meta.uid, vm.meta.name)));
-            next = page.metadata.next;
-            if next.is_empty() {
-                return Ok(names);
+        let fetch = |position: String| {
+            let path =
+                format!("{collection}?limit={PAGE_SIZE}&continue={}", path_segment(&position));
+            async move {
+                let page: Page = self.read(&path).await?;
+                let names = page.items.into_iter().map(|vm| (vm.meta.uid, vm.meta.name));
+                Ok((names.collect(), Some(page.metadata.next).filter(|next| !next.is_empty())))
             }
+        };
+        let names = paginate(String::new(), fetch).await;
+        Ok(names.map_err(|error| self.explain(error.context("listing VMs")))?.into_iter().collect())
+    }
+
+    /// The smallest read of the load balancers' API.
+    pub async fn probe_balancers(&self) -> Result<()> {
+        let path = format!("{}?limit=1", Balancer::RESOURCE.path(self.namespace(), ""));
+        let result = self.read(&path).await.map(|IgnoredAny| ());
+        result.map_err(|error| self.explain(error.context("listing load balancers")))
+    }
+
+    /// Whether `error` came of a Harvester that has no load balancer API. A proxy can respond with
+    /// 404 too, so the proof is a list of APIs that has KubeVirt's and not that one.
+    pub async fn lacks_balancer_api(&self, error: &Error) -> bool {
+        #[derive(Deserialize)]
+        struct Groups {
+            groups: Vec<Group>,
         }
-        Err(Error::transient(format!(
-            "listing VMs: the listing is over the limit of {MAX_PAGES} pages"
-        )))
+        #[derive(Deserialize)]
+        struct Group {
+            versions: Vec<Version>,
+        }
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Version {
+            group_version: String,
+        }
+
+        if !matches!(error.status(), Some(403 | 404)) {
+            return false;
+        }
+        let Ok(Groups { groups }) = self.read("/apis").await else { return false };
+        let serves = |resource: Resource| {
+            let (path, mut served) =
+                (resource.path("", ""), groups.iter().flat_map(|it| &it.versions));
+            served.any(|it| path.starts_with(&format!("/apis/{}/", it.group_version)))
+        };
+        serves(Vm::RESOURCE) && !serves(Balancer::RESOURCE)
+    }
+
+    async fn read<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        self.kube.get(path).await?.ok_or_else(|| Error::from_status(404, "not found"))
     }
 
     /// What the guest agent inside a running VM calls the machine.
@@ -162,6 +195,6 @@ mod tests {
         let names = list_pages(3).await.unwrap();
         assert_eq!((names.len(), &*names["3"]), (3, "vm-3"));
         let error = list_pages(usize::MAX).await.unwrap_err().to_string();
-        assert!(error.contains("limit of 200 pages"), "{error}");
+        assert!(error.contains("limit of 1000 pages"), "{error}");
     }
 }

@@ -1,13 +1,15 @@
 //! Which of a VM's addresses its Node gets, and of which type.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use ccm_core::config::Annotation;
-use ccm_core::{Error, Node, NodeAddress, Result};
+use ccm_core::{AddressKind, Error, Node, NodeAddress, Result, Service, excerpt, first_few};
 use ipnet::IpNet;
 
 use crate::api::{Nic, Vmi};
-use crate::settings::Settings;
+use crate::config::{Config, is_node_address};
+use crate::load_balancer::annotations::{LEASE, VIP};
 
 /// Despite its name, it makes nothing internal.
 pub const HIDDEN_IPS: Annotation = Annotation::new(
@@ -17,65 +19,96 @@ pub const HIDDEN_IPS: Annotation = Annotation::new(
     "On a Node: addresses of its NIC that are not to be reported as `ExternalIP`",
 );
 
+/// Far more than kube-vip binds for one Service. It keeps a long annotation from filling the index.
+const MAX_SERVICE_IPS: usize = 16;
+
 /// The Node's addresses, ending with its name. An error says why there are none for now.
 ///
-/// The Go controller answers with the name alone in those cases, which wipes the addresses of a Node
-/// whose guest agent restarts. Only a VM that can never have an address gets that answer here.
-pub fn node_addresses(vmi: &Vmi, node: &Node, settings: &Settings) -> Result<Vec<NodeAddress>> {
-    let mut addresses = ip_addresses(vmi, node, settings)?;
+/// The Go controller gives the name alone in those cases, which wipes the addresses of a Node whose
+/// guest agent restarts. Only a VM that can never have an address gets that here.
+pub fn node_addresses(
+    vmi: &Vmi,
+    node: &Node,
+    config: &Config,
+    is_services: impl Fn(IpAddr) -> bool,
+) -> Result<Vec<NodeAddress>> {
+    let mut addresses = ip_addresses(vmi, node, config, is_services)?;
     addresses.push(NodeAddress::hostname(node.name()));
     Ok(addresses)
 }
 
 /// As [`node_addresses`], without the name.
-pub fn ip_addresses(vmi: &Vmi, node: &Node, settings: &Settings) -> Result<Vec<NodeAddress>> {
-    let Some(nic) = choose_nic(vmi, settings)? else { return Ok(Vec::new()) };
-    let rule = Rule::for_node(node, settings);
-    let mut family_has_internal = [false; 2];
-    let classify = |ip: IpAddr| {
-        let has_internal = &mut family_has_internal[usize::from(ip.is_ipv6())];
-        if !*has_internal && rule.internal.as_deref().is_none_or(|ranges| holds(ranges, ip)) {
-            *has_internal = true;
-            return Some(NodeAddress::internal(ip));
-        }
-        (!holds(&rule.hidden, ip)).then(|| NodeAddress::external(ip))
+///
+/// kube-vip binds Services' addresses to the same NIC, and the guest agent lists them in any order.
+/// So an `InternalIP` stays while it is listed, and one that `is_services` never takes its place.
+pub fn ip_addresses(
+    vmi: &Vmi,
+    node: &Node,
+    config: &Config,
+    is_services: impl Fn(IpAddr) -> bool,
+) -> Result<Vec<NodeAddress>> {
+    let Some(nic) = choose_nic(vmi, config)? else { return Ok(Vec::new()) };
+    let (rule, ips) = (Rule::for_node(node, config), usable_ips(nic)?);
+    let present = node.status.addresses.iter().filter(|it| it.kind == AddressKind::InternalIp);
+    let kept = Vec::from_iter(present.filter_map(NodeAddress::ip).filter(|ip| ips.contains(ip)));
+    let others = ips.iter().filter(|ip| rule.is_exact || !is_services(**ip));
+    let candidates = Vec::from_iter(kept.iter().chain(others).copied());
+    if candidates.is_empty() {
+        let network = excerpt(&nic.network);
+        return Err(Error::transient(format!(
+            "its NIC on {network} reports only Services' addresses"
+        )));
+    }
+    let admitted = candidates.iter().filter(|ip| rule.admits(**ip));
+    let internal = [true, false].map(|ipv4| admitted.clone().find(|ip| ip.is_ipv4() == ipv4));
+    let classify = |ip: &IpAddr| match internal.contains(&Some(ip)) {
+        true => Some(NodeAddress::internal(ip)),
+        false => (!holds(&rule.hidden, *ip)).then(|| NodeAddress::external(ip)),
     };
-    Ok(usable_ips(nic)?.into_iter().filter_map(classify).collect())
+    let mut addresses = Vec::from_iter(ips.iter().filter_map(classify));
+    // The family that is first stays first too.
+    let first = addresses.iter().position(|it| it.kind == AddressKind::InternalIp);
+    let was_first = node.status.addresses.iter().find(|it| it.kind == AddressKind::InternalIp);
+    if let Some((first, kept)) = first.zip(addresses.iter().position(|it| Some(it) == was_first)) {
+        addresses.swap(first, kept);
+    }
+    Ok(addresses)
 }
 
-/// Whether other machines could reach a Node at `ip`.
-pub fn is_node_address(ip: IpAddr) -> bool {
-    let is_for_one_link = match ip {
-        IpAddr::V4(ip) => ip.is_link_local() || ip.is_broadcast(),
-        IpAddr::V6(ip) => ip.is_unicast_link_local(),
-    };
-    !(is_for_one_link || ip.is_loopback() || ip.is_multicast() || ip.is_unspecified())
+/// The addresses that kube-vip binds for a Service, or is about to, each spelt in one way.
+pub fn service_ips(service: &Service) -> Vec<String> {
+    let asked = [VIP.get(&service.metadata), service.metadata.annotation(LEASE)];
+    let asked = asked.into_iter().flatten().flat_map(|list| list.split(','));
+    let published = service.ingress().iter().filter_map(|ingress| ingress.ip.as_deref());
+    let ips = asked.chain(published).filter(|_| service.is_load_balancer()).filter_map(parse_ip);
+    ips.take(MAX_SERVICE_IPS).map(|ip| ip.to_string()).collect()
 }
 
-fn choose_nic<'a>(vmi: &'a Vmi, settings: &Settings) -> Result<Option<&'a Nic>> {
-    let Some(wanted) = &settings.management_network else { return Ok(vmi.nics.first()) };
+fn choose_nic<'a>(vmi: &'a Vmi, config: &Config) -> Result<Option<&'a Nic>> {
+    let Some(wanted) = &config.management_network else { return Ok(vmi.nics.first()) };
     vmi.nics.iter().find(|nic| nic.network == *wanted).map(Some).ok_or_else(|| {
-        let networks = Vec::from_iter(vmi.nics.iter().map(|nic| &nic.network));
-        Error::invalid(format!("it has no NIC on {wanted}, only on {networks:?}"))
+        let networks = excerpt(&first_few(vmi.nics.iter().map(|nic| &nic.network)));
+        Error::invalid(format!("it has no NIC on {wanted}, only on [{networks}]"))
             .remedy("give --management-network the network's name as the VM spells it")
     })
 }
 
 fn usable_ips(nic: &Nic) -> Result<Vec<IpAddr>> {
-    let mut ips = Vec::new();
+    let (mut ips, mut seen, network) = (Vec::new(), HashSet::new(), || excerpt(&nic.network));
     for text in &nic.ips {
         let ip = parse_ip(text).ok_or_else(|| {
             Error::transient(format!(
-                "its NIC on {} reports {text:?}, which is not an IP",
-                nic.network
+                "its NIC on {} reports {:?}, which is not an IP",
+                network(),
+                excerpt(text)
             ))
         })?;
-        if is_node_address(ip) && !ips.contains(&ip) {
+        if is_node_address(ip) && seen.insert(ip) {
             ips.push(ip);
         }
     }
     if ips.is_empty() {
-        let error = Error::transient(format!("its NIC on {} reports no address yet", nic.network));
+        let error = Error::transient(format!("its NIC on {} reports no address yet", network()));
         return Err(error.remedy("if this lasts, check that qemu-guest-agent runs in it"));
     }
     Ok(ips)
@@ -94,27 +127,35 @@ fn holds(ranges: &[IpNet], ip: IpAddr) -> bool {
 struct Rule {
     /// Each family's first address in these ranges is the `InternalIP`; `None` admits any.
     internal: Option<Vec<IpNet>>,
+    /// Whether the operator named the very addresses.
+    is_exact: bool,
     /// Any other address is an `ExternalIP`, unless it is in these.
     hidden: Vec<IpNet>,
 }
 
 impl Rule {
-    fn for_node(node: &Node, settings: &Settings) -> Self {
-        let reads_annotations = !settings.ignores_node_annotations;
+    fn admits(&self, ip: IpAddr) -> bool {
+        self.internal.as_deref().is_none_or(|ranges| holds(ranges, ip))
+    }
+
+    fn for_node(node: &Node, config: &Config) -> Self {
+        let reads_annotations = !config.ignores_node_annotations;
         let listed = || if reads_annotations { listed_as_hidden(node) } else { Vec::new() };
         if reads_annotations && node.metadata.annotation(Node::PROVIDED_IP).is_some() {
             // A value that does not parse matches nothing here, and the node controller reports it.
             let provided = node.provided_ips().unwrap_or_default();
             Self {
                 internal: Some(provided.into_iter().map(IpNet::from).collect()),
+                is_exact: true,
                 hidden: listed(),
             }
-        } else if settings.node_ranges.is_empty() {
-            Self { internal: None, hidden: listed() }
+        } else if config.node_ranges.is_empty() {
+            Self { internal: None, is_exact: false, hidden: listed() }
         } else {
             Self {
-                internal: Some(settings.node_ranges.clone()),
-                hidden: settings.excluded_ranges.clone(),
+                internal: Some(config.node_ranges.clone()),
+                is_exact: false,
+                hidden: config.excluded_ranges.clone(),
             }
         }
     }

@@ -1,25 +1,25 @@
-//! Nodes and their VMs. Look-ups are answered from the watch caches; only the one that precedes a
+//! Nodes and their VMs. Look-ups are served by the watch caches; only the one that precedes a
 //! Node's deletion asks Harvester itself.
 
 mod addresses;
 mod hostnames;
 
 use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, Once};
 
-pub use addresses::{HIDDEN_IPS, is_node_address};
+pub use addresses::HIDDEN_IPS;
 use async_trait::async_trait;
 use ccm_core::{
-    Change, Cluster, Error, Freshness, Instance, Instances, Locked, Node, Presence, Result,
-    Snapshot,
+    Change, Cluster, Error, Freshness, Index, Instance, Instances, Locked, Node, Presence, Result,
+    Service, Snapshot,
 };
 use tokio::time::Instant;
 
 use self::hostnames::Hostnames;
 use crate::api::{Host, Vm, Vmi};
-use crate::index::Index;
-use crate::settings::Settings;
+use crate::config::Config;
 
 /// Frozen: every existing Node has it, followed by its VM's UID.
 const ID_PREFIX: &str = "harvester://";
@@ -28,10 +28,11 @@ const ID_PREFIX: &str = "harvester://";
 pub struct Machines(Arc<Shared>);
 
 pub struct Shared {
-    settings: Arc<Settings>,
+    config: Arc<Config>,
     host: Host,
     cluster: Cluster,
     vms_by_uid: Index<Vm>,
+    services_by_ip: Index<Service>,
     /// What look-ups have found, by the VM's UID. An entry outlives its VM, so that the VM's end
     /// can be confirmed by name.
     links: Mutex<HashMap<String, Link>>,
@@ -65,7 +66,10 @@ impl Instances for Machines {
         self.synced().await?;
         let vm = match (uid, freshness) {
             (None, _) => self.find_by_name(node.name()).await?,
-            (Some(uid), Freshness::Since(_)) => self.vms_by_uid.find(uid).pop(),
+            (Some(uid), Freshness::Since(_)) => match self.vms_by_uid.find(uid).pop() {
+                None if self.is_replaced(uid, node.name()) => return Ok(Presence::Gone),
+                found => found,
+            },
             (Some(uid), Freshness::Direct) => match self.fetch_by_uid(uid, node.name()).await? {
                 None => return Ok(Presence::Gone),
                 found => found,
@@ -82,8 +86,11 @@ impl Instances for Machines {
         self.synced().await?;
         let describe = |vm: Arc<Vm>| {
             let (mut instance, vmi) = self.describe(&vm);
-            let addresses =
-                vmi.map(|vmi| addresses::ip_addresses(&vmi, &Node::default(), &self.settings));
+            let addresses = vmi.map(|vmi| {
+                addresses::ip_addresses(&vmi, &Node::default(), &self.config, |ip| {
+                    self.is_services(ip)
+                })
+            });
             instance.addresses = addresses.and_then(Result::ok).unwrap_or_default();
             instance
         };
@@ -93,17 +100,22 @@ impl Instances for Machines {
     /// A live migration moves a VM to another zone. Go taints the Node to have it initialised again;
     /// here the labels simply follow.
     fn keeps_labels_current(&self) -> bool {
-        self.settings.has_vmi_controller
+        self.config.has_vmi_controller
+    }
+
+    fn is_watched(&self) -> bool {
+        true
     }
 }
 
 impl Machines {
-    pub fn new(settings: &Arc<Settings>, host: &Host, cluster: &Cluster) -> Self {
+    pub fn new(config: &Arc<Config>, host: &Host, cluster: &Cluster) -> Self {
         Self(Arc::new(Shared {
-            settings: settings.clone(),
+            config: config.clone(),
             host: host.clone(),
             cluster: cluster.clone(),
-            vms_by_uid: Index::new(&host.vms, |vm| vec![vm.meta.uid.clone()]),
+            vms_by_uid: host.vms.index(|vm| vec![vm.meta.uid.clone()]),
+            services_by_ip: cluster.services().index(addresses::service_ips),
             links: Mutex::default(),
             unmatched: Mutex::default(),
             hostnames: Hostnames::default(),
@@ -112,7 +124,7 @@ impl Machines {
     }
 
     /// Has a Node looked up again whenever its VM changes. It never returns.
-    pub async fn wake_nodes(self) {
+    pub async fn follow_vms(self) {
         let (mut vms, mut vmis) = (self.host.vms.changes(), self.host.vmis.changes());
         loop {
             tokio::select! {
@@ -123,7 +135,6 @@ impl Machines {
     }
 
     fn vm_changed(&self, change: Change<Vm>) {
-        self.vms_by_uid.catch_up();
         if change.is_initial {
             return;
         }
@@ -145,6 +156,13 @@ impl Machines {
             return self.cluster.wake_node(&link.node);
         }
         self.cluster.wake_node(&vm.meta.name);
+        // The Node of an earlier VM of this name may go by another.
+        let earlier = |link: &&Link| link.vm == vm.meta.name;
+        self.links
+            .locked()
+            .values()
+            .filter(earlier)
+            .for_each(|it| self.cluster.wake_node(&it.node));
         let mut unmatched = self.unmatched.locked();
         unmatched.retain(|name, _| {
             self.cluster.nodes().get(name).is_some_and(|node| node.provider_id().is_none())
@@ -153,20 +171,37 @@ impl Machines {
     }
 
     async fn synced(&self) -> Result<()> {
-        tokio::try_join!(self.host.synced(&self.host.vms), self.host.synced(&self.host.vmis))
-            .map(drop)
+        // Nodes must not depend on the right to read Services, so a failure of theirs is ignored.
+        let (vms, vmis, _) = tokio::join!(
+            self.host.synced(&self.host.vms),
+            self.host.synced(&self.host.vmis),
+            self.cluster.services().synced(),
+        );
+        vms.and(vmis)
+    }
+
+    fn is_services(&self, ip: IpAddr) -> bool {
+        !self.services_by_ip.find(&ip.to_string()).is_empty()
+    }
+
+    /// Whether a VM that the cache lacks has been made again under its name, as by a restore. Its
+    /// mere absence could be the cache's delay.
+    fn is_replaced(&self, uid: &str, node: &str) -> bool {
+        let links = self.links.locked();
+        let name = links.get(uid).map_or(node, |link| &link.vm);
+        self.host.cached(&self.host.vms, name).is_some_and(|vm| vm.meta.uid != uid)
     }
 
     /// Other guest clusters share the namespace.
     fn is_anothers(&self, cluster_label: &str) -> bool {
-        self.settings.has_own_cluster_name()
+        self.config.has_own_cluster_name()
             && !cluster_label.is_empty()
-            && cluster_label != self.settings.cluster_name
+            && cluster_label != self.config.cluster_name
     }
 
     async fn find_by_name(&self, node: &str) -> Result<Option<Arc<Vm>>> {
         let namesake = self.host.cached(&self.host.vms, node);
-        if !self.settings.has_vmi_controller
+        if !self.config.has_vmi_controller
             || namesake.as_ref().is_some_and(|vm| !self.is_anothers(&vm.cluster))
         {
             return Ok(namesake);
@@ -197,7 +232,7 @@ impl Machines {
             nodes.iter().filter_map(|node| node.provider_id()?.strip_prefix(ID_PREFIX)).collect();
         let mut vmis = self.host.vmis.all();
         // If no VM bears --cluster-name, the labels spell this cluster's name differently.
-        let trusts_labels = vmis.iter().any(|vmi| vmi.cluster == self.settings.cluster_name);
+        let trusts_labels = vmis.iter().any(|vmi| vmi.cluster == self.config.cluster_name);
         let is_free = |vm: Arc<Vm>| !taken.contains(vm.meta.uid.as_str());
         vmis.retain(|vmi| {
             vmi.is_from_node_driver
@@ -229,6 +264,9 @@ impl Machines {
         let mut instance = Instance::new(format!("{ID_PREFIX}{}", vm.meta.uid), &vm.meta.name);
         (instance.is_stopped, instance.state) = (!vm.is_ready, vm.state.clone());
         let vmi = self.host.cached(&self.host.vmis, &vm.meta.name);
+        // A VM that is paused, or fails its readiness probe, still holds its volumes.
+        let may_run = vmi.as_ref().map_or(self.host.vmis.failure().is_some(), |it| !it.has_ended);
+        instance.is_paused = instance.is_stopped && may_run;
         if let Some(vmi) = &vmi {
             (instance.region, instance.zone) = (vmi.region.clone(), vmi.zone.clone());
         }
@@ -238,14 +276,14 @@ impl Machines {
     fn describe_for(&self, node: &Node, vm: &Vm) -> Result<Instance> {
         let (mut instance, vmi) = self.describe(vm);
         let Some(vmi) = vmi else { return Ok(instance) };
-        if vmi.nics.len() > 1 && self.settings.management_network.is_none() {
+        if vmi.nics.len() > 1 && self.config.management_network.is_none() {
             static WARNED: Once = Once::new();
             WARNED.call_once(|| {
                 let hint = "--management-network chooses another";
                 tracing::warn!(vm = vm.meta.name, "the first of several networks is used; {hint}");
             });
         }
-        match addresses::node_addresses(&vmi, node, &self.settings) {
+        match addresses::node_addresses(&vmi, node, &self.config, |ip| self.is_services(ip)) {
             Ok(addresses) => instance.addresses = addresses,
             // A new Node is waiting for this, so it is told why. Any other keeps what it has.
             Err(error) if node.is_uninitialized() && vm.is_ready => {

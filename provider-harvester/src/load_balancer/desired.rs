@@ -1,12 +1,12 @@
 //! What a Service's `LoadBalancer` object should say, and how an existing one differs.
 
-use ccm_core::{Error, Result, Service};
+use ccm_core::{Error, Request, Result, Service, excerpt};
 use serde_json::{Value, json};
 
-use super::keys::{self, annotation, label};
-use super::name::balancer_name;
+use super::annotations::{self, DHCP_ADDRESS, annotation, label};
+use super::ownership::{address_of, made_under, name_under};
 use crate::api::Balancer;
-use crate::settings::Settings;
+use crate::config::Config;
 
 /// The field of the object's status that mirrors the Service's address.
 pub const ADDRESS: &str = "address";
@@ -14,29 +14,34 @@ pub const ADDRESS: &str = "address";
 /// A key, with its new value or `None` to remove it.
 pub type Edit = (&'static str, Option<String>);
 
-pub fn name_for(service: &Service, settings: &Settings) -> String {
-    let meta = &service.metadata;
-    balancer_name(&settings.cluster_name, &meta.namespace, &meta.name, &meta.uid)
+/// The object with corrections made and all else kept, and those corrections.
+pub type Corrected = (Value, Vec<Edit>);
+
+/// This cluster's mark.
+pub struct Mark {
+    pub cluster_id: String,
+    /// Whether its absence alone is a reason to write.
+    pub is_required: bool,
 }
 
-/// The key of the Service that an object was made for, by its labels.
-pub fn service_of(balancer: &Balancer) -> Option<String> {
-    let label = |key| balancer.meta.label(key);
-    Some(format!("{}/{}", label(label::SERVICE_NAMESPACE)?, label(label::SERVICE_NAME)?))
-}
+impl Mark {
+    pub fn of(request: &Request<'_>) -> Self {
+        Self { cluster_id: request.cluster_id.to_owned(), is_required: request.marks_existing }
+    }
 
-pub fn bears_cluster_name(balancer: &Balancer, settings: &Settings) -> bool {
-    balancer.meta.label(label::CLUSTER) == Some(&settings.cluster_name)
+    /// `None` if `balancer` has it already.
+    pub fn put_on(&self, balancer: &Balancer) -> Option<Corrected> {
+        correct(balancer, [self.field()])
+    }
+
+    fn field(&self) -> Field<'_> {
+        Field::label(label::CLUSTER_ID, &self.cluster_id)
+    }
 }
 
 /// The network that a Service asks for; empty if none.
 pub fn network_of(service: &Service) -> &str {
-    keys::NETWORK.get(&service.metadata).unwrap_or_default()
-}
-
-/// The address that kube-vip published for a Service.
-pub fn address_of(service: &Service) -> Option<&str> {
-    service.ingress().first()?.ip.as_deref()
+    annotations::NETWORK.get(&service.metadata).unwrap_or_default()
 }
 
 /// Fails unless `balancer` is on the network that is asked for. An address cannot change networks.
@@ -49,9 +54,11 @@ pub fn check_network(balancer: &Balancer, wanted: &str) -> Result<()> {
     if recorded == wanted {
         return Ok(());
     }
-    let (key, name) = (keys::NETWORK.name(), &balancer.meta.name);
+    let (key, name) = (annotations::NETWORK.name(), &balancer.meta.name);
     Err(Error::invalid(format!(
-        "annotation {key} is {wanted:?}, but load balancer {name} was made for {recorded:?}"
+        "annotation {key} is {:?}, but load balancer {name} was made for {:?}",
+        excerpt(wanted),
+        excerpt(recorded)
     ))
     .remedy("restore the annotation, or create the Service anew for an address on another network"))
 }
@@ -61,24 +68,29 @@ struct Field<'a> {
     path: &'static [&'static str],
     key: &'static str,
     wanted: Option<&'a str>,
-    read: fn(&'a Balancer, &str) -> Option<&'a str>,
+    read: for<'b> fn(&'b Balancer, &str) -> Option<&'b str>,
 }
 
 pub struct Desired<'a> {
     service: &'a Service,
-    settings: &'a Settings,
+    config: &'a Config,
+    mark: &'a Mark,
     pub ipam: &'static str,
 }
 
 impl<'a> Desired<'a> {
-    pub fn new(service: &'a Service, settings: &'a Settings) -> Result<Self> {
-        let ipam = keys::IPAM.parse(&service.metadata, |text| match text {
+    pub fn new(service: &'a Service, config: &'a Config, mark: &'a Mark) -> Result<Self> {
+        let ipam = annotations::IPAM.parse(&service.metadata, |text| match text {
             // Harvester would never release the address of an object with no `ipam`.
             "" | "pool" => Ok("pool"),
             "dhcp" => Ok("dhcp"),
             other => Err(format!("\"{other:.40}\" is not known; write pool or dhcp")),
         })?;
-        Ok(Self { service, settings, ipam: ipam.unwrap_or("pool") })
+        Ok(Self { service, config, mark, ipam: ipam.unwrap_or("pool") })
+    }
+
+    pub fn name(&self) -> String {
+        name_under(&self.config.cluster_name, self.service)
     }
 
     pub fn new_object(&self) -> Value {
@@ -88,16 +100,17 @@ impl<'a> Desired<'a> {
             "apiVersion": "loadbalancer.harvesterhci.io/v1beta1",
             "kind": "LoadBalancer",
             "metadata": {
-                "name": name_for(self.service, self.settings),
+                "name": self.name(),
                 "annotations": {
-                    annotation::NETWORK: given(keys::NETWORK),
-                    annotation::REQUESTED_NETWORK: given(keys::NETWORK),
-                    annotation::PROJECT: given(keys::PROJECT),
-                    annotation::NAMESPACE: given(keys::NAMESPACE),
+                    annotation::NETWORK: given(annotations::NETWORK),
+                    annotation::REQUESTED_NETWORK: given(annotations::NETWORK),
+                    annotation::PROJECT: given(annotations::PROJECT),
+                    annotation::NAMESPACE: given(annotations::NAMESPACE),
                 },
             },
         });
-        self.fields().chain(self.address()).for_each(|field| field.write(&mut object));
+        let fields = self.fields(&self.config.cluster_name).chain([self.mark.field()]);
+        fields.for_each(|field| field.write(&mut object));
         object
     }
 
@@ -107,7 +120,7 @@ impl<'a> Desired<'a> {
         if (balancer.ipam == "dhcp") == (self.ipam == "dhcp") {
             return Ok(());
         }
-        let key = keys::IPAM.name();
+        let key = annotations::IPAM.name();
         Err(Error::invalid(format!(
             "annotation {key}: Harvester cannot change a load balancer to {}",
             self.ipam
@@ -115,30 +128,16 @@ impl<'a> Desired<'a> {
         .remedy("restore the annotation, or create the Service anew"))
     }
 
-    /// `balancer` with our fields corrected and all others kept, and the corrections.
-    pub fn correct(&self, balancer: &'a Balancer) -> Option<(Value, Vec<Edit>)> {
-        let fields =
-            self.fields().chain(self.address().filter(|_| !balancer.allocated_ip.is_empty()));
-        let wrong: Vec<_> =
-            fields.filter(|field| (field.read)(balancer, field.key) != field.wanted).collect();
-        if wrong.is_empty() {
-            return None;
-        }
-        let mut object = balancer.whole();
-        wrong.iter().for_each(|field| field.write(&mut object));
-        Some((
-            object,
-            wrong.iter().map(|field| (field.key, field.wanted.map(str::to_owned))).collect(),
-        ))
+    /// `None` if `balancer` needs no write.
+    pub fn correct(&self, balancer: &'a Balancer) -> Option<Corrected> {
+        // The label must go on matching the name, whatever --cluster-name has become.
+        let cluster_name = made_under(balancer, self.service, self.config)?;
+        let fields = || self.fields(cluster_name).chain(self.address(balancer));
+        let is_due = self.mark.is_required || fields().any(|field| field.differs(balancer));
+        correct(balancer, fields().chain(is_due.then(|| self.mark.field())))
     }
 
-    fn fields(&self) -> impl Iterator<Item = Field<'a>> {
-        let label = |key, value: &'a String| Field {
-            path: &["metadata", "labels"],
-            key,
-            wanted: Some(value),
-            read: |balancer, key| balancer.meta.label(key),
-        };
+    fn fields(&self, cluster_name: &'a str) -> impl Iterator<Item = Field<'a>> {
         let annotation = |key, wanted| Field {
             path: &["metadata", "annotations"],
             key,
@@ -147,11 +146,11 @@ impl<'a> Desired<'a> {
         };
         let spec = |key, value, read| Field { path: &["spec"], key, wanted: Some(value), read };
         [
-            label(label::CLUSTER, &self.settings.cluster_name),
-            label(label::SERVICE_NAMESPACE, &self.service.metadata.namespace),
-            label(label::SERVICE_NAME, &self.service.metadata.name),
-            annotation(annotation::CLUSTER, Some(self.settings.cluster_name.as_str())),
-            annotation(annotation::MANAGEMENT_NETWORK, self.settings.management_network.as_deref()),
+            Field::label(label::CLUSTER, cluster_name),
+            Field::label(label::SERVICE_NAMESPACE, &self.service.metadata.namespace),
+            Field::label(label::SERVICE_NAME, &self.service.metadata.name),
+            annotation(annotation::CLUSTER, Some(cluster_name)),
+            annotation(annotation::MANAGEMENT_NETWORK, self.config.management_network.as_deref()),
             spec("workloadType", "cluster", |balancer, _| Some(&balancer.workload_type)),
             spec("ipam", self.ipam, |balancer, _| Some(&balancer.ipam)),
         ]
@@ -159,19 +158,46 @@ impl<'a> Desired<'a> {
     }
 
     /// Harvester's UI shows this field, and after a rollback the Go controller deletes only objects
-    /// that have it. It is never cleared.
-    fn address(&self) -> Option<Field<'a>> {
-        let wanted = Some(address_of(self.service)?);
+    /// that have it. It is never cleared, and never names an address that the object does not hold.
+    fn address(&self, balancer: &Balancer) -> Option<Field<'a>> {
+        let held = balancer.allocated_ip.as_str();
+        let address = address_of(self.service).filter(|ip| held == *ip || held == DHCP_ADDRESS)?;
         Some(Field {
             path: &["status"],
             key: ADDRESS,
-            wanted,
+            wanted: Some(address),
             read: |balancer, _| Some(&balancer.address),
         })
     }
 }
 
-impl Field<'_> {
+fn correct<'a>(
+    balancer: &Balancer,
+    fields: impl IntoIterator<Item = Field<'a>>,
+) -> Option<Corrected> {
+    let wrong = Vec::from_iter(fields.into_iter().filter(|field| field.differs(balancer)));
+    if wrong.is_empty() {
+        return None;
+    }
+    let mut object = balancer.whole();
+    wrong.iter().for_each(|field| field.write(&mut object));
+    Some((object, wrong.iter().map(|field| (field.key, field.wanted.map(str::to_owned))).collect()))
+}
+
+impl<'a> Field<'a> {
+    fn label(key: &'static str, value: &'a str) -> Self {
+        Self {
+            path: &["metadata", "labels"],
+            key,
+            wanted: Some(value),
+            read: |balancer, key| balancer.meta.label(key),
+        }
+    }
+
+    fn differs(&self, balancer: &Balancer) -> bool {
+        (self.read)(balancer, self.key) != self.wanted
+    }
+
     fn write(&self, object: &mut Value) {
         let value = self.wanted.map_or(Value::Null, Value::from);
         let patch =

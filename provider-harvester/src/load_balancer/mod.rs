@@ -1,49 +1,49 @@
 //! Services and their addresses. Harvester reserves an address, we hand it to kube-vip in an
 //! annotation, and kube-vip announces it and writes the Service's status.
 
+pub mod annotations;
+mod apply;
+mod booking;
 mod desired;
-mod keys;
+mod garbage;
 mod name;
+mod observe;
+mod ownership;
 mod plan;
 mod sharing;
-mod wake;
+mod triggers;
+mod write;
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use ccm_core::{
-    Cluster, ErrorKind, LoadBalancers, Orphan, Outcome, Plan, Request, Result, Service,
-    ServiceHandle,
+    Cluster, Error, LoadBalancers, Orphan, Outcome, Plan, Request, Result, Service, ServiceHandle,
 };
-pub use keys::ANNOTATIONS;
-pub use name::is_rfc1123_label;
 use tokio::sync::Mutex;
 
-use self::desired::{Edit, bears_cluster_name, name_for, network_of, service_of};
-use self::plan::{Decision, Holder, Observed, Step};
-use crate::api::{Balancer, Host};
-use crate::index::Index;
+use self::desired::Mark;
+use self::observe::Observer;
+use self::ownership::{bears_cluster_name, mark_of, service_of};
+use self::plan::{Context, Decision};
+use crate::api::Host;
+use crate::config::Config;
 use crate::network_mapping::NetworkMapping;
-use crate::settings::Settings;
 
 #[derive(Clone)]
 pub struct Balancers {
-    settings: Arc<Settings>,
-    host: Host,
-    cluster: Cluster,
-    mapping: NetworkMapping,
-    balancers_by_service: Arc<Index<Balancer>>,
-    secondaries_by_primary: Arc<Index<Service>>,
+    observer: Arc<Observer>,
     /// Secondaries of one primary take the same lock, so that two never claim one port.
     attachments: Arc<[Mutex<()>; 16]>,
 }
 
 pub enum Change {
     Decided(Decision),
-    /// A secondary's steps, which are decided again once its turn has come.
+    /// A secondary's writes, which are decided again once it has the lock.
     Attach {
         primary: String,
+        mark: Mark,
     },
 }
 
@@ -52,68 +52,70 @@ impl LoadBalancers for Balancers {
     type Change = Change;
 
     async fn plan_ensure(&self, request: &Request<'_>) -> Result<Plan<Change>> {
-        let plan = into_plan(self.decide(request.service).await?, request.service)?;
-        Ok(match sharing::primary_of(request.service)? {
-            Some(primary) => plan.map(|_| Change::Attach { primary }),
+        let (service, mark) = (request.service, Mark::of(request));
+        let plan = match self.decide(service, &mark).await {
+            Err(error) if self.observer.host.lacks_balancer_api(&error).await => Err(no_api()),
+            decision => decision?.into_plan(service),
+        }?;
+        Ok(match sharing::primary_of(service)? {
+            Some(primary) => plan.map(|_| Change::Attach { primary, mark }),
             None => plan.map(Change::Decided),
         })
     }
 
     async fn plan_delete(&self, request: &Request<'_>) -> Result<Plan<Change>> {
-        self.synced().await?;
-        let service = request.service;
-        let mut own = self.holder(Arc::new(service.clone()));
-        if own.balancer.is_none() {
-            // The finalizer goes next, so a cache that trails a lost answer must not decide.
-            own.balancer =
-                self.host.fetch(&self.host.balancers, &name_for(service, &self.settings)).await?;
-        }
-        let present = self.cluster.services().get(&service.key());
-        if present.as_ref().is_some_and(|present| present.metadata.uid != service.metadata.uid) {
-            // They name the Service that has replaced this one.
-            own.secondaries.clear();
-        }
-        let lives_on = present.is_some_and(|present| {
-            present.metadata.uid == service.metadata.uid
-                && !present.metadata.is_terminating()
-                && !present.is_load_balancer()
-        });
-        Ok(into_plan(plan::delete(&own, lives_on)?, service)?.map(Change::Decided))
+        let (observer, service, mark) = (&self.observer, request.service, Mark::of(request));
+        let own = match observer.for_delete(service).await {
+            Err(error) if observer.host.lacks_balancer_api(&error).await => {
+                return Ok(Plan::settled(Outcome::Removed));
+            }
+            own => own?,
+        };
+        let decision = plan::delete(&own, observer.lives_on(service), &self.context(&mark))?;
+        Ok(decision.into_plan(service)?.map(Change::Decided))
     }
 
     async fn apply(&self, service: &mut ServiceHandle, change: Change) -> Result<Outcome> {
-        match change {
-            Change::Decided(decision) => self.carry_out(service, decision).await,
-            Change::Attach { primary } => {
+        let (_lock, decision) = match change {
+            Change::Decided(decision) => (None, decision),
+            Change::Attach { primary, mark } => {
                 let stripe = crc32fast::hash(primary.as_bytes()) as usize % self.attachments.len();
-                let _turn = self.attachments[stripe].lock().await;
-                let decision = self.decide(service.service()).await?;
-                self.carry_out(service, decision).await
+                let lock = self.attachments[stripe].lock().await;
+                (Some(lock), self.decide(service.service(), &mark).await?)
             }
-        }
+        };
+        apply::apply(&self.observer.host, service, decision).await
     }
 
     async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
-        let wanted: HashSet<_> =
-            services.iter().map(|service| name_for(service, &self.settings)).collect();
-        let describe = |balancer: Arc<Balancer>| {
-            let service = service_of(&balancer).unwrap_or_default();
-            let resource = format!(
-                "load balancer {} ({}) of Service {service}",
-                balancer.meta.key(),
-                balancer.allocated_ip
-            );
-            if self.settings.has_own_cluster_name() {
-                Orphan::certain(resource)
-            } else {
-                Orphan::uncertain(
-                    resource,
-                    "another cluster with no --cluster-name may share the namespace",
-                )
-            }
-        };
-        let ours = self.under_our_name().await?.into_iter();
-        Ok(ours.filter(|balancer| !wanted.contains(&balancer.meta.name)).map(describe).collect())
+        let Observer { host, config, .. } = &*self.observer;
+        match host.synced(&host.balancers).await {
+            Err(error) if host.lacks_balancer_api(&error).await => return Ok(Vec::new()),
+            synced => synced?,
+        }
+        let owned =
+            services.iter().flat_map(|it| self.observer.balancers_of(it).into_iter().zip(0..));
+        let ranks: HashMap<_, usize> = owned.map(|(it, rank)| (it.meta.key(), rank)).collect();
+        let orphans = host.balancers.all().into_iter().filter_map(|balancer| {
+            let rank = ranks.get(&balancer.meta.key());
+            let is_unused = rank != Some(&0) && !balancer.meta.is_terminating();
+            is_unused.then(|| ownership::orphan(&balancer, rank.is_some(), config))?
+        });
+        Ok(orphans.collect())
+    }
+
+    async fn probe(&self) -> Option<Result<()>> {
+        let host = &self.observer.host;
+        Some(match host.probe_balancers().await {
+            // That is no outage, and Services must still be able to go.
+            Err(error) if host.lacks_balancer_api(&error).await => Ok(()),
+            result => result,
+        })
+    }
+
+    /// A load balancer that the cache lacks is read from Harvester's API server itself.
+    fn reads_may_lag(&self) -> bool {
+        false
     }
 
     fn uses_members(&self) -> bool {
@@ -123,129 +125,62 @@ impl LoadBalancers for Balancers {
 
 impl Balancers {
     pub fn new(
-        settings: &Arc<Settings>,
+        config: &Arc<Config>,
         host: &Host,
         cluster: &Cluster,
         mapping: &NetworkMapping,
     ) -> Self {
-        Self {
-            settings: settings.clone(),
-            host: host.clone(),
-            cluster: cluster.clone(),
-            mapping: mapping.clone(),
-            balancers_by_service: Arc::new(Index::new(&host.balancers, |balancer| {
-                Vec::from_iter(service_of(balancer))
-            })),
-            secondaries_by_primary: Arc::new(Index::new(cluster.services(), sharing::primaries_of)),
-            attachments: Arc::default(),
-        }
+        let observer = Arc::new(Observer::new(config, host, cluster, mapping));
+        Self { observer, attachments: Arc::default() }
+    }
+
+    /// The work that goes on beside the service controller. It never returns.
+    pub async fn run(self) {
+        tokio::join!(triggers::follow(self.observer.clone()), garbage::collect(self.observer));
     }
 
     /// For `check`: whether the load balancers can be read, and whether each has its address.
     pub async fn diagnose(self) -> Result<String> {
-        let balancers = self.under_our_name().await?;
+        let Observer { host, config, cluster, .. } = &*self.observer;
+        match host.synced(&host.balancers).await {
+            Err(error) if host.lacks_balancer_api(&error).await => return Err(no_api()),
+            synced => synced?,
+        }
+        // `check` reports by itself if the cluster cannot be read.
+        let id = cluster.services().synced().await.and_then(|()| cluster.id()).ok();
+        let mut balancers = host.balancers.all();
+        balancers.retain(|balancer| {
+            let is_ours = match mark_of(balancer).zip(id.as_deref()) {
+                Some((mark, id)) => mark == id,
+                None => bears_cluster_name(balancer, config),
+            };
+            is_ours && !balancer.meta.is_terminating()
+        });
         let refused = balancers
             .iter()
             .find_map(|balancer| Some((service_of(balancer)?, balancer.refusal.as_ref()?)));
         match refused {
             Some((service, refusal)) => {
-                Err(plan::explain_refusal(refusal).context(format!("Service {service}")))
+                Err(booking::explain_refusal(refusal).context(format!("Service {service}")))
             }
             None => Ok(format!(
                 "{} for cluster {:?}, none refused an address",
                 balancers.len(),
-                self.settings.cluster_name
+                config.cluster_name
             )),
         }
     }
 
-    async fn under_our_name(&self) -> Result<Vec<Arc<Balancer>>> {
-        self.host.synced(&self.host.balancers).await?;
-        let mut balancers = self.host.balancers.all();
-        balancers.retain(|balancer| {
-            bears_cluster_name(balancer, &self.settings) && !balancer.meta.is_terminating()
-        });
-        Ok(balancers)
+    fn context<'a>(&'a self, mark: &'a Mark) -> Context<'a> {
+        Context { config: &self.observer.config, mark, clock: self.observer.clock() }
     }
 
-    async fn synced(&self) -> Result<()> {
-        tokio::try_join!(self.host.synced(&self.host.balancers), self.cluster.services().synced())
-            .map(drop)
-    }
-
-    fn holder(&self, service: Arc<Service>) -> Holder {
-        Holder {
-            balancer: self.host.cached(&self.host.balancers, &name_for(&service, &self.settings)),
-            secondaries: self.secondaries_by_primary.find(&service.key()),
-            service,
-        }
-    }
-
-    async fn decide(&self, service: &Service) -> Result<Decision> {
-        self.synced().await?;
-        let interface = match network_of(service) {
-            "" => None,
-            network => self.mapping.interface(network).await?,
-        };
-        let primary =
-            sharing::primary_of(service)?.and_then(|key| self.cluster.services().get(&key));
-        let own_name = name_for(service, &self.settings);
-        let mut predecessors = self.balancers_by_service.find(&service.key());
-        // F17: two clusters with the default name look alike, so neither may remove the other's.
-        predecessors.retain(|balancer| {
-            self.settings.has_own_cluster_name()
-                && bears_cluster_name(balancer, &self.settings)
-                && balancer.meta.name != own_name
-        });
-        let own = self.holder(Arc::new(service.clone()));
-        let observed = Observed {
-            own,
-            primary: primary.map(|primary| self.holder(primary)),
-            predecessors,
-            interface,
-        };
-        plan::ensure(&observed, &self.settings)
-    }
-
-    async fn carry_out(&self, service: &mut ServiceHandle, decision: Decision) -> Result<Outcome> {
-        let store = &self.host.balancers;
-        for step in &decision.steps {
-            let (name, result) = match step {
-                Step::EditService { annotations, labels } => {
-                    service.edit(&borrowed(annotations), &borrowed(labels)).await?;
-                    continue;
-                }
-                Step::Create { name, object, .. } => {
-                    (name, store.create(self.host.namespace(), object).await.map(drop))
-                }
-                Step::Update { balancer, object, .. } => {
-                    (&balancer.meta.name, store.replace(balancer, object).await.map(drop))
-                }
-                Step::Delete { balancer, .. } => {
-                    (&balancer.meta.name, store.delete(balancer).await)
-                }
-            };
-            if let Err(error) = result {
-                if error.kind() == ErrorKind::Conflict {
-                    // The cache trails Harvester; this brings it level for the next plan.
-                    self.host.fetch(store, name).await?;
-                }
-                return Err(self.host.explain(error).context(step));
-            }
-        }
-        decision.outcome
+    async fn decide(&self, service: &Service, mark: &Mark) -> Result<Decision> {
+        plan::ensure(&self.observer.for_ensure(service).await?, &self.context(mark))
     }
 }
 
-fn into_plan(decision: Decision, service: &Service) -> Result<Plan<Decision>> {
-    if decision.steps.is_empty() {
-        return decision.outcome.map(Plan::settled);
-    }
-    let news = decision.steps.iter().filter(|step| !step.is_bookkeeping(service));
-    let lines = Vec::from_iter(news.map(Step::to_string));
-    Ok(Plan::change(decision, lines))
-}
-
-fn borrowed(edits: &[Edit]) -> Vec<(&str, Option<&str>)> {
-    edits.iter().map(|(key, value)| (*key, value.as_deref())).collect()
+fn no_api() -> Error {
+    Error::transient("Harvester does not serve the API loadbalancer.harvesterhci.io/v1beta1")
+        .remedy("install its load balancer controller, or give the Service a loadBalancerClass")
 }

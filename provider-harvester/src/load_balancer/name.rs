@@ -3,6 +3,8 @@
 //! Frozen: the name is the only link between a Service's UID and its address, so any change here
 //! would give every existing Service a new address.
 
+use crate::config::is_rfc1123_label;
+
 /// A name is at most 63 bytes, and the checksum takes eight.
 const MAX_BASE: usize = 55;
 
@@ -11,13 +13,6 @@ pub fn balancer_name(cluster: &str, namespace: &str, service: &str, uid: &str) -
     let base = format!("{prefix}{cluster}-{namespace}-{service}-");
     let checksum = crc32fast::hash(format!("{base}{uid}").as_bytes());
     format!("{}{checksum:08x}", &base[..base.floor_char_boundary(MAX_BASE)])
-}
-
-pub fn is_rfc1123_label(text: &str) -> bool {
-    (1..=63).contains(&text.len())
-        && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
-        && !text.starts_with('-')
-        && !text.ends_with('-')
 }
 
 fn is_rfc1035_label(text: &str) -> bool {

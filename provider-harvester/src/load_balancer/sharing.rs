@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use ccm_core::{Error, Result, Service};
+use ccm_core::{Error, Result, Service, first_few};
 
-use super::keys::PRIMARY;
+use super::annotations::PRIMARY;
 
 const MAX_LABEL_BYTES: usize = 63;
 
@@ -19,7 +19,7 @@ pub fn primary_of(service: &Service) -> Result<Option<String>> {
 }
 
 /// The primary that a Service was last attached to, by its label. Neither part can hold a dot.
-fn attached_to(service: &Service) -> Option<String> {
+pub fn attached_to(service: &Service) -> Option<String> {
     let label = service.metadata.label(PRIMARY.name()).filter(|label| !label.is_empty())?;
     Some(label.replacen('.', "/", 1))
 }
@@ -95,7 +95,7 @@ pub fn check_unshared(secondaries: &[Arc<Service>]) -> Result<()> {
     if secondaries.is_empty() {
         return Ok(());
     }
-    let keys = Vec::from_iter(secondaries.iter().map(|secondary| secondary.key())).join(", ");
+    let keys = first_few(secondaries.iter().map(|secondary| secondary.key()));
     Err(Error::invalid(format!("the address is kept because it is shared by {keys}"))
         .remedy(format!("delete those Services, or remove their annotation {}", PRIMARY.name())))
 }

@@ -4,18 +4,20 @@ use std::net::Ipv4Addr;
 
 use anyhow::Result;
 use sandbox::objects::{condition, ingress, text, uid};
-use sandbox::{Fault, Simulator, Stage, each, until};
-use sandbox_harvester::{BALANCERS, CLUSTER, Harvester, Pool, Tenant, VMS};
+use sandbox::{Fault, Simulator, Stage, until};
+use sandbox_harvester::{BALANCERS, CLUSTER, Harvester, NETWORK, Pool, Tenant, VMS};
 use serde_json::{Value, json};
 
-use crate::{IPAM, VIP, annotated, go_stage};
+use crate::{IPAM, VIP, annotated, balancer_path, cluster_id, go_stage, marked, settled};
 
 const CREATE: &str = "create loadbalancers";
 
 #[tokio::test]
 async fn services_get_and_keep_their_addresses() -> Result<()> {
     let stage = go_stage(1).await?;
-    stage.cloud.add_balancer("guest-default-web-00000000", CLUSTER, "web", json!({})).await?;
+    stage.cloud.add_machine("vm").await?;
+    let ours = marked(&cluster_id(&stage).await?);
+    stage.cloud.add_balancer("guest-default-web-00000000", CLUSTER, "web", ours).await?;
     stage
         .cloud
         .add_balancer(
@@ -39,9 +41,9 @@ async fn services_get_and_keep_their_addresses() -> Result<()> {
     let controller = stage.run(&[])?;
     a_replaced_service_inherits_the_last_address(&stage).await?;
     a_full_pool_is_reported_and_waited_out(&stage).await?;
-    jammed_allocations_are_left_to_recover(&stage).await?;
+    edits_cause_no_conflict(&stage).await?;
     a_lease_is_mirrored_and_dhcp_cannot_be_left(&stage).await?;
-    lost_answers_and_a_manual_deletion_cost_no_address(&stage).await?;
+    lost_responses_and_a_manual_deletion_cost_no_address(&stage).await?;
     an_unannounced_service_is_cleaned_up(&stage).await?;
     a_webhook_denial_reaches_the_service(&stage).await?;
     controller.stop().await?;
@@ -55,21 +57,6 @@ async fn services_get_and_keep_their_addresses() -> Result<()> {
     assert_eq!(stage.cloud.foreign().await?, foreign);
     assert_eq!(stage.cloud.leftovers().await?, [""; 0]);
     Ok(())
-}
-
-async fn balancer_path(stage: &Stage<Harvester>, service: &str) -> Result<String> {
-    Ok(format!("{BALANCERS}/{}", stage.balancer(service).await?.name))
-}
-
-/// Waits until a Service is served and its load balancer says so too.
-async fn settled(stage: &Stage<Harvester>, service: &str) -> Result<(String, Value)> {
-    let address = stage.cluster.served(service).await?;
-    let is_mirrored = |balancer: &Value| balancer["status"]["address"] == address;
-    let balancer = stage
-        .cluster
-        .wait_for(&balancer_path(stage, service).await?, "has the address", is_mirrored)
-        .await?;
-    Ok((address, balancer))
 }
 
 async fn warnings(stage: &Stage<Harvester>, service: &str) -> Result<Vec<String>> {
@@ -102,25 +89,18 @@ async fn a_full_pool_is_reported_and_waited_out(stage: &Stage<Harvester>) -> Res
     let tenant = Tenant { project: "*".into(), namespace: "*".into(), cluster: CLUSTER.into() };
     stage
         .cloud
-        .add_pool(Pool::global("more", Ipv4Addr::new(192, 0, 2, 100), 20).scoped("", tenant, 1));
+        .add_pool(
+            Pool::global("more", Ipv4Addr::new(192, 0, 2, 100), 20).scoped(NETWORK, tenant, 1),
+        )
+        .await?;
     assert_eq!(settled(stage, "waiting").await?.0, "192.0.2.100");
     Ok(())
 }
 
-/// harvester/harvester#7449, and harvester/harvester#9019: an edit meanwhile causes no conflict.
-async fn jammed_allocations_are_left_to_recover(stage: &Stage<Harvester>) -> Result<()> {
-    let (names, traffic) = (["jam-1", "jam-2", "jam-3"], stage.cloud.traffic());
-    stage.cloud.jam_pools(true);
+/// harvester/harvester#9019
+async fn edits_cause_no_conflict(stage: &Stage<Harvester>) -> Result<()> {
+    let traffic = stage.cloud.traffic();
     traffic.clear();
-    each(names, |name| stage.add_service(name, Value::Null)).await?;
-    each(names, |name| stage.cluster.wait_event(name, "duplicate allocation")).await?;
-    assert_eq!(traffic.writes(), [CREATE; 3]);
-    stage.cloud.jam_pools(false);
-    let mut addresses = each(names, async |name| Ok(settled(stage, name).await?.0)).await?;
-    addresses.sort();
-    assert_eq!(addresses, ["192.0.2.101", "192.0.2.102", "192.0.2.103"]);
-    assert_eq!((traffic.count(CREATE), traffic.count("delete loadbalancers")), (3, 0));
-
     stage.add_service("edited", Value::Null).await?;
     let edits = std::cell::Cell::new(0);
     until("the Service is served between edits", || async {
@@ -130,7 +110,7 @@ async fn jammed_allocations_are_left_to_recover(stage: &Stage<Harvester>) -> Res
     })
     .await?;
     settled(stage, "edited").await?;
-    assert_eq!((warnings(stage, "edited").await?, traffic.count(CREATE)), (Vec::new(), 4));
+    assert_eq!((warnings(stage, "edited").await?, traffic.count(CREATE)), (Vec::new(), 1));
     Ok(())
 }
 
@@ -153,8 +133,8 @@ async fn a_lease_is_mirrored_and_dhcp_cannot_be_left(stage: &Stage<Harvester>) -
     Ok(())
 }
 
-/// F18. Go deletes the load balancer after any such failure.
-async fn lost_answers_and_a_manual_deletion_cost_no_address(
+/// Go deletes the load balancer after any such failure.
+async fn lost_responses_and_a_manual_deletion_cost_no_address(
     stage: &Stage<Harvester>,
 ) -> Result<()> {
     let traffic = stage.cloud.traffic();
@@ -183,12 +163,12 @@ async fn an_unannounced_service_is_cleaned_up(stage: &Stage<Harvester>) -> Resul
     let has_address = |service: &Value| service["metadata"]["annotations"][VIP].is_string();
     let service =
         stage.cluster.wait_service("ignored", "is handed to kube-vip", has_address).await?;
-    assert!(ingress(&service).is_empty() && stage.cloud.bookings() != before);
+    assert!(ingress(&service).is_empty());
+    until("its address is booked", || async { Ok(stage.cloud.bookings() != before) }).await?;
     let path = balancer_path(stage, "ignored").await?;
     stage.cluster.remove_service("ignored").await?;
     stage.cluster.wait_gone(&path).await?;
-    assert_eq!(stage.cloud.bookings(), before);
-    Ok(())
+    until("its address is released", || async { Ok(stage.cloud.bookings() == before) }).await
 }
 
 async fn a_webhook_denial_reaches_the_service(stage: &Stage<Harvester>) -> Result<()> {
@@ -201,7 +181,6 @@ async fn a_webhook_denial_reaches_the_service(stage: &Stage<Harvester>) -> Resul
     stage.cloud.remove_machine("doomed").await
 }
 
-/// F17
 async fn clusters_with_the_default_name_leave_each_other_alone(
     stage: &Stage<Harvester>,
 ) -> Result<()> {

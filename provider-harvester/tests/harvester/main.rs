@@ -1,6 +1,8 @@
 //! The real binary against a real API server and the Harvester simulator.
 
 mod addresses;
+mod bookings;
+mod identity;
 mod nodes;
 mod sharing;
 mod start_up;
@@ -9,21 +11,53 @@ use std::net::Ipv4Addr;
 
 use anyhow::Result;
 use sandbox::{ControlPlane, Stage, scenarios};
-use sandbox_harvester::{Harvester, Pool};
+use sandbox_harvester::{BALANCERS, Harvester, Pool};
 use serde_json::{Value, json};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_ccm-harvester");
 
 const IPAM: &str = "cloudprovider.harvesterhci.io/ipam";
 const NETWORK: &str = "cloudprovider.harvesterhci.io/network";
+const CLUSTER_ID: &str = "ccm.k8s.rs/cluster-id";
 const VIP: &str = "kube-vip.io/loadbalancerIPs";
 
 /// A stage with exactly the Go chart's RBAC on both clusters, and a pool that starts at 192.0.2.10.
 async fn go_stage(pool_size: u32) -> Result<Stage<Harvester>> {
     let cluster = ControlPlane::start().await?;
-    let pool = Pool::global("pool", Ipv4Addr::new(192, 0, 2, 10), pool_size);
-    let harvester = Harvester::with_pools(&cluster, vec![pool]).await?;
+    let harvester = Harvester::with_pools(&cluster, pools(pool_size)).await?;
     Stage::assemble(BINARY, cluster, harvester).await
+}
+
+/// As [`go_stage`], for a test that needs to steer Harvester's controller.
+async fn simulated_stage(pool_size: u32) -> Result<Stage<Harvester>> {
+    let cluster = ControlPlane::start().await?;
+    let harvester = Harvester::simulated(&cluster, pools(pool_size)).await?;
+    Stage::assemble(BINARY, cluster, harvester).await
+}
+
+fn pools(size: u32) -> Vec<Pool> {
+    vec![Pool::global("pool", Ipv4Addr::new(192, 0, 2, 10), size)]
+}
+
+async fn cluster_id(stage: &Stage<Harvester>) -> Result<String> {
+    Ok(sandbox::objects::uid(&stage.cluster.service("kubernetes").await?).to_owned())
+}
+
+fn marked(id: &str) -> Value {
+    json!({"metadata": {"labels": {CLUSTER_ID: id}}})
+}
+
+async fn balancer_path(stage: &Stage<Harvester>, service: &str) -> Result<String> {
+    Ok(format!("{BALANCERS}/{}", stage.balancer(service).await?.name))
+}
+
+/// Waits until a Service is served and its load balancer says so too.
+async fn settled(stage: &Stage<Harvester>, service: &str) -> Result<(String, Value)> {
+    let address = stage.cluster.served(service).await?;
+    let is_mirrored = |balancer: &Value| balancer["status"]["address"] == address;
+    let path = balancer_path(stage, service).await?;
+    let balancer = stage.cluster.wait_for(&path, "has the address", is_mirrored).await?;
+    Ok((address, balancer))
 }
 
 fn annotated(annotations: Value) -> Value {

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use ccm_core::Presence;
 use ccm_core::testing::{Harness, node};
-use sandbox::objects::{self, addresses, is_initialized};
+use sandbox::objects::{self, addresses, has_taint, is_initialized};
 use sandbox::{Access, Fault, Simulator, Stage, until};
-use sandbox_harvester::{Harvester, Vm};
+use sandbox_harvester::{Harvester, VMIS, VMS, Vm};
 use serde_json::{Value, json};
 
 use crate::go_stage;
@@ -21,6 +21,7 @@ async fn nodes_follow_their_vms() -> Result<()> {
     addresses_follow_the_nic_and_outlast_a_silent_agent(&stage).await?;
     a_node_is_found_by_hostname_and_follows_a_migration(&stage).await?;
     another_clusters_namesake_is_not_taken(&stage).await?;
+    a_services_address_never_becomes_the_nodes(&stage).await?;
     controller.stop().await?;
 
     let controller = stage.run(&[])?;
@@ -66,7 +67,7 @@ async fn a_joining_node_costs_no_request(stage: &Stage<Harvester>) -> Result<()>
     Ok(())
 }
 
-/// F2, F4. Go untaints such a Node with no address, and wipes the addresses of an old one.
+/// Go untaints such a Node with no address, and wipes the addresses of an old one.
 async fn addresses_follow_the_nic_and_outlast_a_silent_agent(
     stage: &Stage<Harvester>,
 ) -> Result<()> {
@@ -82,7 +83,7 @@ async fn addresses_follow_the_nic_and_outlast_a_silent_agent(
     // The new zone shows that the controller has seen the report without addresses.
     let quiet =
         json!({"metadata": {"annotations": {ZONE: "north-2"}}, "status": {"interfaces": null}});
-    stage.cluster.patch(&format!("{}/late", sandbox_harvester::VMIS), &quiet).await?;
+    stage.cluster.patch(&format!("{VMIS}/late"), &quiet).await?;
     let node = stage
         .cluster
         .wait_node("late", "has moved", |node| node["metadata"]["labels"][ZONE] == "north-2")
@@ -144,6 +145,31 @@ async fn another_clusters_namesake_is_not_taken(stage: &Stage<Harvester>) -> Res
     Ok(())
 }
 
+async fn a_services_address_never_becomes_the_nodes(stage: &Stage<Harvester>) -> Result<()> {
+    stage.add_service("web", Value::Null).await?;
+    let (vip, own) = (&*stage.cluster.served("web").await?, "192.0.2.60");
+    let listing = |ips: &[&str], zone: &str| Vm {
+        ips: ips.iter().map(ToString::to_string).collect(),
+        zone: zone.into(),
+        ..Vm::new("holder", "")
+    };
+    stage.cloud.add_vm(&listing(&[vip, own], "zone-0")).await?;
+    register(stage, "holder").await?;
+    assert_eq!(addresses(&stage.cluster.initialized("holder").await?, "InternalIP"), [own]);
+    let reports: [&[&str]; 5] =
+        [&[own], &[vip, own], &[vip], &["192.0.2.61", own], &["2001:db8::60"]];
+    for (number, ips) in (1..).zip(reports) {
+        // The new zone shows that the controller has seen the report.
+        let zone = format!("zone-{number}");
+        stage.cloud.update_vm(&listing(ips, &zone)).await?;
+        let has_moved = |node: &Value| node["metadata"]["labels"][ZONE] == zone;
+        let node = stage.cluster.wait_node("holder", "has moved", has_moved).await?;
+        assert_eq!(addresses(&node, "InternalIP"), [own], "{ips:?}");
+    }
+    stage.cloud.update_vm(&listing(&[vip, "192.0.2.62"], "zone-0")).await?;
+    wait_for_ip(stage, "holder", "192.0.2.62").await.map(drop)
+}
+
 /// harvester/harvester#11683. Go forgets hostnames on a restart, and takes a new VM for its namesake.
 async fn after_a_restart_the_provider_id_decides(stage: &Stage<Harvester>) -> Result<()> {
     stage.cloud.traffic().clear();
@@ -153,6 +179,10 @@ async fn after_a_restart_the_provider_id_decides(stage: &Stage<Harvester>) -> Re
 
     stage.cloud.remove_machine("second").await?;
     stage.cloud.add_machine("second").await?;
+    let warning = stage.cluster.wait_event("second", "MachineGone").await?;
+    assert_eq!(warning.kind, "Warning");
+    let plan = stage.command(&["plan"]).await?.text();
+    assert!(plan.contains("second") && plan.contains("made again"), "{plan}");
     stage.cluster.set_ready("second", false).await?;
     assert_eq!(stage.cluster.wait_event("second", "DeletingNodeFailed").await?.kind, "Warning");
     let events = stage.cluster.events("alpha").await?;
@@ -199,14 +229,15 @@ async fn only_harvesters_own_word_makes_a_vm_gone() -> Result<()> {
         (with_id("alpha", &machine.provider_id), with_id("vm", "harvester://unknown"));
     let provider = connect(&stage, &[]).await?;
 
-    // F3
     assert_eq!(provider.lookup_directly(&with_id("vm", "metal://7")).await?, Presence::NotOurs);
     // No look-up has linked this Node to its VM yet, so it takes a listing to find.
     assert_eq!(vm_name(provider.lookup_directly(&renamed).await?), "vm");
-    assert_eq!(provider.lookup(&stranger).await?, Presence::Unlisted);
+    assert_eq!(provider.lookup(&with_id("beta", "harvester://new")).await?, Presence::Unlisted);
+    // The VM of its name is another machine.
+    assert_eq!(provider.lookup(&stranger).await?, Presence::Gone);
     assert_eq!(provider.lookup_directly(&stranger).await?, Presence::Gone);
 
-    // F1
+    // No failure is taken for absence.
     for fault in [
         Fault::Status(401),
         Fault::Status(404),
@@ -221,7 +252,7 @@ async fn only_harvesters_own_word_makes_a_vm_gone() -> Result<()> {
     traffic.fail("list virtualmachines", 1, Fault::Html(404));
     assert!(provider.lookup_directly(&stranger).await.is_err());
 
-    // F6: a VM with no VMI exists, is stopped, and has nothing to say about addresses or zone.
+    // A VM with no VMI exists, is stopped, and has nothing to say about addresses or zone.
     cloud.set_running("vm", false).await?;
     until("the VM shows as stopped", || async {
         let Presence::Found(instance) = provider.lookup(&renamed).await? else { return Ok(false) };
@@ -244,4 +275,43 @@ async fn only_harvesters_own_word_makes_a_vm_gone() -> Result<()> {
     let error = connect(&stage, &[&flag]).await?.list().await.unwrap_err().to_string();
     assert!(error.contains("403") && error.contains("check that theirs"), "{error}");
     Ok(())
+}
+
+#[tokio::test]
+async fn only_a_vm_that_has_stopped_running_is_out_of_service() -> Result<()> {
+    let stage = go_stage(1).await?;
+    let controller = stage.run(&["--taint-out-of-service"])?;
+    for (name, phase, is_out_of_service) in [
+        ("paused", Some("Running"), false),
+        ("unreachable", Some("Unknown"), false),
+        ("crashed", Some("Failed"), true),
+        ("halted", Some("Succeeded"), true),
+        ("stopped", None, true),
+    ] {
+        stage.join(name).await?;
+        stage.cluster.initialized(name).await?;
+        if let Some(phase) = phase {
+            stage
+                .cluster
+                .patch(&format!("{VMIS}/{name}"), &json!({"status": {"phase": phase}}))
+                .await?;
+            stage
+                .cluster
+                .patch(&format!("{VMS}/{name}"), &json!({"status": {"ready": null}}))
+                .await?;
+        } else {
+            stage.cloud.set_running(name, false).await?;
+        }
+        stage.cluster.set_ready(name, false).await?;
+        let out_of_service = "node.kubernetes.io/out-of-service";
+        let last = if is_out_of_service {
+            out_of_service
+        } else {
+            "node.cloudprovider.kubernetes.io/shutdown"
+        };
+        let node =
+            stage.cluster.wait_node(name, "is tainted", |node| has_taint(node, last)).await?;
+        assert_eq!(has_taint(&node, out_of_service), is_out_of_service, "{name}");
+    }
+    controller.stop().await
 }

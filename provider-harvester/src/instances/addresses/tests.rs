@@ -1,6 +1,5 @@
 //! The address rules, with the corner cases that the Go controller's tests pin down.
 
-use ccm_core::AddressKind;
 use proptest::prelude::*;
 use serde_json::json;
 
@@ -9,12 +8,14 @@ use crate::fixtures::{parse, vmi};
 
 const A: &str = "192.168.0.10";
 const B: &str = "192.168.0.11";
+/// A Service has this one.
+const SERVICES: &str = "192.168.0.200";
 const V6: &str = "fd00::5";
 
 #[derive(Default)]
 struct Case {
     node: Node,
-    settings: Settings,
+    config: Config,
 }
 
 impl Case {
@@ -31,20 +32,26 @@ impl Case {
         self.annotated(Node::PROVIDED_IP, value)
     }
 
+    fn having(mut self, internal: &[&str]) -> Self {
+        self.node.status.addresses = internal.iter().map(NodeAddress::internal).collect();
+        self
+    }
+
     fn hiding(self, ips: &[&str]) -> Self {
         self.annotated(HIDDEN_IPS.name(), &json!(ips).to_string())
     }
 
     fn ranges(mut self, internal: &[&str], excluded: &[&str]) -> Self {
         let parse = |ranges: &[&str]| ranges.iter().map(|range| range.parse().unwrap()).collect();
-        (self.settings.node_ranges, self.settings.excluded_ranges) =
-            (parse(internal), parse(excluded));
+        (self.config.node_ranges, self.config.excluded_ranges) = (parse(internal), parse(excluded));
         self
     }
 
     /// The IPs, with `*` before each internal one.
     fn on_nics(&self, nics: &[(&str, &str, &[&str])]) -> Result<String> {
-        let mut addresses = node_addresses(&parse(vmi(nics)), &self.node, &self.settings)?;
+        let mut addresses = node_addresses(&parse(vmi(nics)), &self.node, &self.config, |ip| {
+            ip.to_string() == SERVICES
+        })?;
         assert_eq!(addresses.pop(), Some(NodeAddress::hostname("node")));
         let mark = |entry: &NodeAddress| match entry.kind {
             AddressKind::InternalIp => format!("*{}", entry.address),
@@ -108,7 +115,7 @@ fn each_mode_reads_its_own_exclusions() {
     assert_eq!(Case::new().ranges(&[], &["192.168.0.0/24"]).on(&[A, B]), both);
     assert_eq!(Case::new().annotated(HIDDEN_IPS.name(), B).on(&[A, B]), both, "not JSON");
     let mut deaf = Case::new().provided(B).hiding(&[B]);
-    deaf.settings.ignores_node_annotations = true;
+    deaf.config.ignores_node_annotations = true;
     assert_eq!(deaf.on(&[A, B]), both);
 }
 
@@ -143,10 +150,10 @@ fn the_management_network_or_else_the_first_vm_network_gives_the_addresses() {
         [("", "eth0", &["10.52.0.9"]), ("default/a", "eth1", &[A]), ("default/b", "eth2", &[B])];
     let mut case = Case::new();
     assert_eq!(case.on_nics(&nics), Ok(format!("*{A}")));
-    case.settings.management_network = Some("default/b".into());
+    case.config.management_network = Some("default/b".into());
     assert_eq!(case.on_nics(&nics), Ok(format!("*{B}")));
     let error = case.on_nics(&[("b", "eth0", &[B])]).unwrap_err().to_string();
-    assert!(error.contains(r#"no NIC on default/b, only on ["b"]"#), "{error}");
+    assert!(error.contains("no NIC on default/b, only on [b]"), "{error}");
 }
 
 #[test]
@@ -154,9 +161,9 @@ fn a_vm_on_the_pod_network_alone_has_only_its_name() {
     assert_eq!(Case::new().on_nics(&[("", "eth0", &["10.52.0.9"])]), Ok(String::new()));
 }
 
-/// A departure: Go answers with the name alone, which wipes the Node's addresses.
+/// A departure: Go gives the name alone, which wipes the Node's addresses.
 #[test]
-fn a_nic_with_no_usable_report_gives_no_answer() {
+fn a_nic_with_no_usable_report_gives_no_addresses() {
     for (ips, cause) in [
         (&[][..], "no address yet"),
         (&["fe80::1"], "no address yet"),
@@ -167,12 +174,49 @@ fn a_nic_with_no_usable_report_gives_no_answer() {
     }
 }
 
+#[test]
+fn the_present_internal_ip_stays_while_it_is_listed_and_admitted() {
+    let case = || Case::new().having(&[B, V6]);
+    assert_eq!(case().on(&[A, B, V6]), format!("{A} *{B} *{V6}"));
+    assert_eq!(case().on(&[V6, A, B]), format!("*{B} {A} *{V6}"));
+    assert_eq!(case().on(&[A, V6]), format!("*{A} *{V6}"));
+    assert_eq!(case().ranges(&["192.168.0.10/32"], &[]).on(&[B, A]), format!("{B} *{A}"));
+    assert_eq!(case().provided(A).on(&[B, A]), format!("{B} *{A}"));
+}
+
+#[test]
+fn a_services_address_is_internal_only_if_it_is_so_already_or_is_the_node_ip() {
+    for case in [Case::new(), Case::new().ranges(&["192.168.0.0/24"], &[])] {
+        assert_eq!(case.on(&[SERVICES, A]), format!("{SERVICES} *{A}"));
+        let error = case.on_nics(&[("default/a", "eth0", &[SERVICES])]).unwrap_err();
+        assert!(error.to_string().contains("only Services' addresses"), "{error}");
+    }
+    assert_eq!(Case::new().on(&[SERVICES, V6]), format!("{SERVICES} *{V6}"));
+    // k3s's own load balancer publishes the Nodes' addresses.
+    for case in [Case::new().having(&[SERVICES]), Case::new().provided(SERVICES)] {
+        assert_eq!(case.on(&[A, SERVICES]), format!("{A} *{SERVICES}"));
+    }
+}
+
+#[test]
+fn a_services_addresses_are_those_asked_for_leased_or_published() {
+    let ips = |kind| {
+        service_ips(&parse(json!({
+            "metadata": {"annotations": {VIP.name(): format!("{A}, FD00:0::5,x"), LEASE: B}},
+            "spec": {"type": kind},
+            "status": {"loadBalancer": {"ingress": [{"ip": SERVICES}]}},
+        })))
+    };
+    assert_eq!(ips("LoadBalancer"), [A, V6, B, SERVICES]);
+    assert_eq!(ips("ClusterIP"), [""; 0]);
+}
+
 proptest! {
     #![proptest_config(sandbox::seeded())]
 
-    /// F5: the answer keeps the NIC's order, whatever the annotations say.
+    /// The result keeps the NIC's order, whatever the annotations say.
     #[test]
-    fn no_input_gives_two_internal_ips_of_a_family_or_an_ip_that_the_nic_lacks(
+    fn fuzz_no_input_gives_two_internal_ips_of_a_family_or_an_ip_that_the_nic_lacks(
         ips in prop::collection::vec("10\\.0\\.0\\.[0-5]|fd00::[1-5]|fe80::1|.{0,3}", 0..6),
         provided in prop::option::of("10\\.0\\.0\\.[0-5](,fd00::[1-5])?|.{0,9}"),
         hidden in "\\[\"10\\.0\\.0\\.[0-5]\"\\]|.{0,9}",
@@ -180,11 +224,11 @@ proptest! {
         let case = Case::new().annotated(HIDDEN_IPS.name(), &hidden);
         let case = provided.iter().fold(case, |case, value| case.provided(value));
         let ips = Vec::from_iter(ips.iter().map(String::as_str));
-        let answer = case.on_nics(&[("default/a", "eth0", &ips)]).unwrap_or_default();
-        prop_assert!(answer.matches("*10.").count() <= 1 && answer.matches("*fd").count() <= 1, "{answer}");
+        let result = case.on_nics(&[("default/a", "eth0", &ips)]).unwrap_or_default();
+        prop_assert!(result.matches("*10.").count() <= 1 && result.matches("*fd").count() <= 1, "{result}");
         let mut reported = ips.iter();
-        for ip in answer.split_whitespace().map(|entry| entry.trim_start_matches('*')) {
-            prop_assert!(reported.any(|text| parse_ip(text) == parse_ip(ip)), "{answer}");
+        for ip in result.split_whitespace().map(|entry| entry.trim_start_matches('*')) {
+            prop_assert!(reported.any(|text| parse_ip(text) == parse_ip(ip)), "{result}");
         }
     }
 }

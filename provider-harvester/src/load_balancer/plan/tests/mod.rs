@@ -1,24 +1,59 @@
 //! Plans for primaries, secondaries and deletions.
 
-use ccm_core::ErrorKind;
+use ccm_core::{ErrorKind, Step, StepAction};
 use proptest::prelude::*;
 use sandbox::objects::merged;
-use serde_json::json;
+use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::*;
 use crate::fixtures::parse;
+use crate::load_balancer::annotations::{self, label};
+use crate::load_balancer::booking::QUIET;
+use crate::load_balancer::ownership::{name_under, orphan, owned_by};
 
 const IP: &str = "192.0.2.50";
 const NAME: &str = "guest-default-web-4a4411bc";
-const IPAM: &str = keys::IPAM.name();
-const NETWORK: &str = keys::NETWORK.name();
-const PRIMARY: &str = keys::PRIMARY.name();
-const VIP: &str = keys::VIP.name();
-const INTERFACE: &str = keys::INTERFACE.name();
+const IPAM: &str = annotations::IPAM.name();
+const NETWORK: &str = annotations::NETWORK.name();
+const PRIMARY: &str = annotations::PRIMARY.name();
+const VIP: &str = annotations::VIP.name();
+const INTERFACE: &str = annotations::INTERFACE.name();
+const ID: &str = "c1a55e00";
 const DELETED_AT: &str = "2026-01-01T00:00:00Z";
 
-fn settings() -> Settings {
-    Settings { cluster_name: "guest".into(), ..Settings::default() }
+fn config() -> Config {
+    Config { cluster_name: "guest".into(), ..Config::default() }
+}
+
+/// How a Service is planned for. Nothing in Harvester has changed for `quiet_for`.
+struct Planner {
+    config: Config,
+    mark: Mark,
+    quiet_for: Duration,
+    is_namespace_busy: bool,
+}
+
+impl Planner {
+    fn new() -> Self {
+        let mark = Mark { cluster_id: ID.into(), is_required: false };
+        Self { config: config(), mark, quiet_for: Duration::ZERO, is_namespace_busy: false }
+    }
+
+    fn context(&self) -> Context<'_> {
+        let (start, Self { config, mark, .. }) = (Instant::now(), self);
+        let now = start + self.quiet_for;
+        let last_change = if self.is_namespace_busy { now } else { start };
+        Context { config, mark, clock: Clock { now, last_change } }
+    }
+}
+
+fn try_decide(observed: &Observed) -> Result<Decision> {
+    ensure(observed, &Planner::new().context())
+}
+
+fn marked(id: &str) -> Value {
+    json!({"metadata": {"labels": {label::CLUSTER_ID: id}}})
 }
 
 fn annotations(annotations: Value) -> Value {
@@ -92,14 +127,14 @@ fn refused(message: &str) -> Arc<Balancer> {
 }
 
 fn holder(service: Arc<Service>, balancer: impl Into<Option<Arc<Balancer>>>) -> Holder {
-    Holder { service, balancer: balancer.into(), secondaries: Vec::new() }
+    Holder { service, balancers: Vec::from_iter(balancer.into()), secondaries: Vec::new() }
 }
 
 fn alone(service: Arc<Service>, balancer: impl Into<Option<Arc<Balancer>>>) -> Observed {
     Observed {
         own: holder(service, balancer),
         primary: None,
-        predecessors: Vec::new(),
+        namesakes: Vec::new(),
         interface: None,
     }
 }
@@ -111,11 +146,15 @@ fn sharing_web(secondary: Arc<Service>, siblings: &[Arc<Service>]) -> Observed {
 }
 
 fn lines(decision: &Decision) -> Vec<String> {
-    decision.steps.iter().map(Step::to_string).collect()
+    steps(decision, &service("web", &[])).into_iter().map(|step| step.description).collect()
+}
+
+fn steps(decision: &Decision, service: &Service) -> Vec<Step> {
+    decision.writes.iter().map(|write| write.step(service)).collect()
 }
 
 fn decide(observed: &Observed) -> Decision {
-    ensure(observed, &settings()).unwrap()
+    try_decide(observed).unwrap()
 }
 
 #[track_caller]
@@ -135,70 +174,22 @@ fn assert_waits(decision: Decision, needle: &str) {
 
 #[track_caller]
 fn assert_untouched(observed: &Observed, needle: &str) {
-    let error = ensure(observed, &settings()).unwrap_err();
+    let error = try_decide(observed).unwrap_err();
     assert!(error.kind() == ErrorKind::Invalid && error.to_string().contains(needle), "{error}");
 }
 
 fn written(decision: &Decision) -> &Value {
-    match &decision.steps[..] {
-        [Step::Create { object, .. } | Step::Update { object, .. }] => object,
+    match &decision.writes[..] {
+        [Write::Create { object, .. } | Write::Update { object, .. }] => object,
         other => panic!("not one write of a load balancer: {other:?}"),
     }
 }
 
+mod deletion;
+mod fuzz;
+mod ownership;
 mod primary;
 mod secondary;
-
-#[test]
-fn a_load_balancer_is_deleted_whatever_its_status_and_the_services_annotations_say() {
-    let broken = service("web", &[annotations(json!({IPAM: "?", PRIMARY: "?", NETWORK: "?"}))]);
-    for balancer in [balancer(json!({"status": {"address": null}})), refused("no matched IPPool")] {
-        let decision = delete(&holder(broken.clone(), balancer), false).unwrap();
-        assert_eq!(
-            (lines(&decision), decision.outcome),
-            (vec![format!("delete load balancer {NAME}")], Ok(Outcome::Removed))
-        );
-    }
-}
-
-/// F11
-#[test]
-fn what_is_gone_or_going_counts_as_removed() {
-    for balancer in [None, Some(balancer(json!({"metadata": {"deletionTimestamp": DELETED_AT}})))] {
-        let decision = delete(&holder(served(json!({})), balancer), false).unwrap();
-        assert_eq!((lines(&decision), decision.outcome), (Vec::new(), Ok(Outcome::Removed)));
-    }
-}
-
-#[test]
-fn a_service_that_changes_its_type_lets_go_of_the_address_first() {
-    let decision = delete(&holder(served(json!({})), balancer(json!({}))), true).unwrap();
-    assert_eq!(
-        lines(&decision),
-        [format!("edit the Service: remove {VIP}"), format!("delete load balancer {NAME}")]
-    );
-}
-
-#[test]
-fn a_shared_address_is_kept() {
-    let own = Holder {
-        secondaries: vec![secondary("api", attached())],
-        ..holder(served(json!({})), balancer(json!({})))
-    };
-    assert!(delete(&own, true).unwrap_err().to_string().contains("shared by default/api"));
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_deletion_waits_for_an_allocation_under_way_but_not_for_ever() {
-    for balancer in
-        [|| balancer(json!({"status": null})), || refused("duplicate allocation is not allowed")]
-    {
-        let own = holder(service("web", &[]), balancer());
-        assert_waits(delete(&own, false).unwrap(), "record the address");
-        tokio::time::advance(ALLOCATION_PATIENCE).await;
-        assert_eq!(delete(&own, false).unwrap().steps.len(), 1);
-    }
-}
 
 fn any_json() -> impl Strategy<Value = Value> {
     prop::sample::select(vec![
@@ -215,10 +206,10 @@ fn any_json() -> impl Strategy<Value = Value> {
 proptest! {
     #![proptest_config(sandbox::seeded())]
 
-    /// Whatever the annotations and Harvester's answer hold, a primary never loses its load balancer,
+    /// Whatever the annotations and Harvester's response hold, a primary never loses its load balancer,
     /// and one update is enough.
     #[test]
-    fn a_primary_keeps_its_load_balancer_and_converges(
+    fn fuzz_a_primary_keeps_its_load_balancer_and_converges(
         ipam in "pool|dhcp|.{0,3}",
         network in "|default/vlan1|.{0,3}",
         fields in [any_json(), any_json(), any_json(), any_json()],
@@ -235,18 +226,18 @@ proptest! {
         };
         let service = served(annotations(json!({IPAM: ipam, NETWORK: network})));
         let steps = |balancer| {
-            let decision = ensure(&alone(service.clone(), balancer), &settings());
-            decision.map_or(Vec::new(), |decision| decision.steps)
+            let decision = try_decide(&alone(service.clone(), balancer));
+            decision.map_or(Vec::new(), |decision| decision.writes)
         };
         for step in steps(balancer(patch)) {
-            let Step::Update { object, .. } = step else { panic!("it would {step}") };
+            let Write::Update { object, .. } = step else { panic!("it would {step:?}") };
             prop_assert!(steps(Arc::new(parse(object))).is_empty());
         }
     }
 
     #[test]
-    fn any_reference_that_leads_nowhere_is_refused(reference in "[a-z/.]{0,80}|.{0,200}") {
+    fn fuzz_any_reference_that_leads_nowhere_is_refused(reference in "[a-z/.]{0,80}|.{0,200}") {
         let observed = alone(service("api", &[annotations(json!({PRIMARY: reference}))]), None);
-        prop_assert_eq!(ensure(&observed, &settings()).unwrap_err().kind(), ErrorKind::Invalid);
+        prop_assert_eq!(try_decide(&observed).unwrap_err().kind(), ErrorKind::Invalid);
     }
 }

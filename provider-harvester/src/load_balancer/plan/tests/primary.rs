@@ -2,21 +2,25 @@
 
 use super::*;
 
-const MANAGEMENT: &str = keys::annotation::MANAGEMENT_NETWORK;
-const REQUESTED: &str = keys::annotation::REQUESTED_NETWORK;
+const MANAGEMENT: &str = annotations::annotation::MANAGEMENT_NETWORK;
+const REQUESTED: &str = annotations::annotation::REQUESTED_NETWORK;
 
 #[test]
-fn a_new_service_gets_the_object_that_go_would_write() {
-    let asked = json!({IPAM: "dhcp", NETWORK: "infra/dmz", keys::PROJECT.name(): "p"});
-    let settings = Settings { management_network: Some("default/vlan1".into()), ..settings() };
-    let decision = ensure(&alone(service("web", &[annotations(asked)]), None), &settings).unwrap();
+fn a_new_service_gets_the_object_that_go_would_write_with_the_mark() {
+    let asked = json!({IPAM: "dhcp", NETWORK: "infra/dmz", annotations::PROJECT.name(): "p"});
+    let config = Config { management_network: Some("default/vlan1".into()), ..config() };
+    let decision = ensure(
+        &alone(service("web", &[annotations(asked)]), None),
+        &Planner { config, ..Planner::new() }.context(),
+    )
+    .unwrap();
     assert_eq!(lines(&decision), [format!("create load balancer {NAME} (dhcp)")]);
     let expected = json!({
         "apiVersion": "loadbalancer.harvesterhci.io/v1beta1",
         "kind": "LoadBalancer",
         "metadata": {
             "name": NAME,
-            "labels": balancer(json!({})).meta.labels,
+            "labels": balancer(marked(ID)).meta.labels,
             "annotations": {
                 "cloudprovider.harvesterhci.io/lb-network": "infra/dmz",
                 "cloudprovider.harvesterhci.io/managementNetwork": "default/vlan1",
@@ -59,7 +63,7 @@ fn a_refusal_is_reported_at_once_with_its_remedy() {
         ("fail to get allocator p", "keeps trying"),
     ] {
         let decision = decide(&alone(served(json!({})), refused(message)));
-        assert!(decision.steps.is_empty());
+        assert!(decision.writes.is_empty());
         let error = decision.outcome.unwrap_err().to_string();
         assert!(error.contains(message) && error.contains(remedy), "{error}");
     }
@@ -102,15 +106,18 @@ fn an_update_changes_our_fields_and_keeps_all_others() {
     ));
     assert_eq!(
         lines(&decision),
-        [format!("update load balancer {NAME}: remove {MANAGEMENT}, set address={IP}")]
+        [format!(
+            "update load balancer {NAME}: remove {MANAGEMENT}, set address={IP}, set {}={ID}",
+            label::CLUSTER_ID
+        )]
     );
-    assert_eq!(*written(&decision), balancer(foreign).whole());
+    assert_eq!(*written(&decision), balancer(merged(foreign, marked(ID))).whole());
 }
 
 #[test]
 fn mirroring_the_address_is_news_only_for_a_service_that_go_left() {
     let is_bookkeeping = |service: Arc<Service>, patch| {
-        decide(&alone(service.clone(), balancer(patch))).steps[0].is_bookkeeping(&service)
+        decide(&alone(service.clone(), balancer(patch))).writes[0].is_bookkeeping(&service)
     };
     let ours = || served(json!({"status": {"conditions": [{"type": "LoadBalancerReady"}]}}));
     let unmirrored = || json!({"status": {"address": null}});
@@ -162,20 +169,39 @@ fn an_old_object_is_judged_by_the_network_that_harvester_recorded() {
     assert_untouched(&asking("infra/dmz"), r#"was made for "default/vlan1""#);
 }
 
-/// harvester/harvester#11345
 #[test]
-fn a_predecessor_is_deleted_even_while_the_pool_is_full() {
-    let old = balancer(json!({"metadata": {"name": "guest-default-web-00000000"}}));
-    let observed = Observed {
-        predecessors: vec![old],
-        ..alone(service("web", &[]), refused("no IP addresses available"))
+fn the_address_is_mirrored_only_once_harvester_has_finished_writing() {
+    let conditions = json!([{"type": "Ready", "status": "True"}]);
+    let status = json!({"address": null, "conditions": conditions});
+    assert_settled(&alone(
+        served(json!({})),
+        balancer(json!({"metadata": {"finalizers": null}, "status": status})),
+    ));
+}
+
+#[test]
+fn a_served_service_moves_only_under_the_address_guard() {
+    let plan = |service: Arc<Service>, balancer: Option<Value>| {
+        let observed = alone(service.clone(), balancer.map(super::balancer));
+        let plan = decide(&observed).into_plan(&service).unwrap();
+        let step = &plan.steps()[0];
+        (step.action, step.is_disruptive, plan.new_address())
     };
-    let decision = decide(&observed);
-    assert_eq!(
-        lines(&decision),
-        [
-            "delete load balancer guest-default-web-00000000, left by an earlier Service of this name"
-        ]
-    );
-    assert!(decision.outcome.is_err());
+    let holding = |ip| Some(json!({"status": {"address": null, "allocatedAddress": {"ip": ip}}}));
+    let (create, update, missing) =
+        (StepAction::Create, StepAction::Update, Some(NewAddress::Missing));
+    assert_eq!(plan(service("web", &[]), None), (create, false, None));
+    assert_eq!(plan(service("web", &[]), holding(IP)), (update, false, missing));
+    // The load balancer is made again at once, since the old address may still be free.
+    assert_eq!(plan(served(json!({})), None), (create, true, None));
+    assert_eq!(plan(served(json!({})), holding(IP)), (update, false, None));
+    assert_eq!(plan(served(json!({})), holding("192.0.2.51")), (update, true, missing));
+
+    let bare = served(annotations(json!({VIP: null})));
+    assert_eq!(plan(bare, Some(json!({}))), (update, false, None));
+    let edited = served(merged(annotations(json!({VIP: "192.0.2.9"})), ingress("192.0.2.9")));
+    assert_eq!(plan(edited, Some(json!({}))), (update, true, Some(NewAddress::Requested)));
+    let leased = served(annotations(json!({IPAM: "dhcp", VIP: null, annotations::LEASE: IP})));
+    let dhcp = json!({"spec": {"ipam": "dhcp"}, "status": {"allocatedAddress": {"ip": "0.0.0.0"}}});
+    assert_eq!(plan(leased, Some(dhcp)), (update, false, None));
 }

@@ -3,7 +3,7 @@
 use super::*;
 
 #[test]
-fn a_secondary_takes_the_address_and_network_and_drops_its_own_settings() {
+fn a_secondary_takes_the_address_and_network_and_drops_its_own_choices() {
     let mut observed =
         sharing_web(secondary("api", annotations(json!({IPAM: "dhcp", INTERFACE: "eth7"}))), &[]);
     observed.primary.as_mut().unwrap().service = served(annotations(json!({NETWORK: "infra/dmz"})));
@@ -41,7 +41,7 @@ fn a_port_is_taken_by_the_primary_or_an_attached_secondary_on_the_same_protocol(
     // Go compares the numbers alone.
     for observed in [sharing_web(on(80, "UDP"), &[first]), sharing_web(on(443, "TCP"), &[waiting])]
     {
-        assert_eq!(decide(&observed).steps.len(), 1);
+        assert_eq!(decide(&observed).writes.len(), 1);
     }
 }
 
@@ -76,8 +76,11 @@ fn a_reference_that_cannot_work_says_why() {
 #[test]
 fn a_former_primary_gives_up_its_load_balancer_last_and_only_if_nobody_shares_it() {
     let mut observed = sharing_web(secondary("api", json!({})), &[]);
-    observed.own.balancer = Some(balancer(json!({})));
-    assert!(matches!(decide(&observed).steps[..], [Step::EditService { .. }, Step::Delete { .. }]));
+    observed.own.balancers = vec![balancer(json!({}))];
+    assert!(matches!(
+        decide(&observed).writes[..],
+        [Write::EditService { .. }, Write::Delete { .. }]
+    ));
     observed.own.secondaries = vec![secondary("third", json!({}))];
     assert_untouched(&observed, "shared by default/third");
 }
@@ -89,9 +92,13 @@ fn a_former_secondary_keeps_its_label_until_it_has_its_own_address() {
             json!({"metadata": {"annotations": {VIP: "192.0.2.1"}, "labels": {PRIMARY: "default.other"}}}),
         )
     };
-    assert!(matches!(decide(&alone(freed(), None)).steps[..], [Step::Create { .. }]));
+    assert!(matches!(decide(&alone(freed(), None)).writes[..], [Write::Create { .. }]));
     let decision = decide(&alone(freed(), balancer(json!({}))));
     assert_eq!(lines(&decision), [format!("edit the Service: set {VIP}={IP}, set {PRIMARY}=")]);
+    let sharing = merged(ingress("192.0.2.1"), annotations(json!({VIP: "192.0.2.1"})));
+    let sharing = served(merged(attached(), sharing));
+    let decision = decide(&alone(sharing, balancer(json!({"status": {"address": null}}))));
+    assert_eq!(decision.new_address, Some(NewAddress::Requested));
 }
 
 /// In Go, a label left on any Service blocks the primary's deletion.

@@ -50,8 +50,14 @@ pub const INTERFACE: Annotation = Annotation::new(
 pub const ANNOTATIONS: &[Annotation] =
     &[IPAM, NETWORK, PRIMARY, PROJECT, NAMESPACE, VIP, INTERFACE];
 
+/// What Harvester allocates for DHCP, and what tells kube-vip to get a lease.
+pub const DHCP_ADDRESS: &str = "0.0.0.0";
+/// Where kube-vip keeps a Service's lease.
+pub const LEASE: &str = "kube-vip.io/requestedIP";
+
 /// Labels of a `LoadBalancer`.
 pub mod label {
+    pub const CLUSTER_ID: &str = "ccm.k8s.rs/cluster-id";
     pub const CLUSTER: &str = "cloudprovider.harvesterhci.io/cluster";
     pub const SERVICE_NAMESPACE: &str = "cloudprovider.harvesterhci.io/serviceNamespace";
     pub const SERVICE_NAME: &str = "cloudprovider.harvesterhci.io/serviceName";

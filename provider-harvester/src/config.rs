@@ -5,9 +5,6 @@ use std::net::IpAddr;
 use ccm_core::{Flag, Problems, Result, Setup};
 use ipnet::IpNet;
 
-use crate::instances::is_node_address;
-use crate::load_balancer::is_rfc1123_label;
-
 const MANAGEMENT_NETWORK: &str = "management-network";
 const NODE_RANGES: &str = "node-ip-cidr";
 const EXCLUDED_RANGES: &str = "node-exclude-ip-ranges";
@@ -39,7 +36,7 @@ pub const FLAGS: &[Flag] = &[
 ];
 
 #[derive(Debug, Default)]
-pub struct Settings {
+pub struct Config {
     pub cluster_name: String,
     /// As `namespace/name`.
     pub management_network: Option<String>,
@@ -49,7 +46,7 @@ pub struct Settings {
     pub has_vmi_controller: bool,
 }
 
-impl Settings {
+impl Config {
     pub fn from_setup(setup: &Setup) -> Result<Self> {
         let (flags, mut problems) = (setup.flags(), Problems::default());
         let blame = |flag| move |why| format!("--{flag}: {why}");
@@ -57,7 +54,7 @@ impl Settings {
         let node_ranges = node_ranges(flags.text(NODE_RANGES)).map_err(blame(NODE_RANGES));
         let excluded =
             ranges(&flags.list(EXCLUDED_RANGES).join(",")).map_err(blame(EXCLUDED_RANGES));
-        let settings = Self {
+        let config = Self {
             cluster_name: unquoted(setup.cluster_name()).to_owned(),
             management_network: problems.keep(network).flatten(),
             node_ranges: problems.keep(node_ranges).unwrap_or_default(),
@@ -66,8 +63,8 @@ impl Settings {
             has_vmi_controller: !flags.boolean(NO_VMI_CONTROLLER),
         };
         problems.finish()?;
-        settings.warn();
-        Ok(settings)
+        config.warn();
+        Ok(config)
     }
 
     /// Whether the name can tell this cluster from others in the same Harvester namespace.
@@ -78,8 +75,8 @@ impl Settings {
     fn warn(&self) {
         if !self.has_own_cluster_name() {
             tracing::warn!(
-                "--cluster-name is not set, so this cluster cannot be told from others in Harvester: \
-                 the network mapping is not kept, and replaced Services' load balancers are not removed"
+                "--cluster-name is not set, so this cluster's VMs cannot be told from others in \
+                 Harvester, and the network mapping is not kept"
             );
         } else if !is_rfc1123_label(&self.cluster_name) {
             tracing::warn!(
@@ -91,6 +88,22 @@ impl Settings {
             tracing::warn!("--{EXCLUDED_RANGES} has no effect without --{NODE_RANGES}");
         }
     }
+}
+
+pub fn is_rfc1123_label(text: &str) -> bool {
+    (1..=63).contains(&text.len())
+        && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+        && !text.starts_with('-')
+        && !text.ends_with('-')
+}
+
+/// Whether other machines could reach a Node at `ip`.
+pub fn is_node_address(ip: IpAddr) -> bool {
+    let is_for_one_link = match ip {
+        IpAddr::V4(ip) => ip.is_link_local() || ip.is_broadcast(),
+        IpAddr::V6(ip) => ip.is_unicast_link_local(),
+    };
+    !(is_for_one_link || ip.is_loopback() || ip.is_multicast() || ip.is_unspecified())
 }
 
 /// Templates often leave quotes around the name.
@@ -184,7 +197,7 @@ mod tests {
         #![proptest_config(sandbox::seeded())]
 
         #[test]
-        fn what_parses_reads_back_the_same(text in "[0-9a-f:./, ]{0,30}|.{0,20}") {
+        fn fuzz_flags_that_parse_read_back_the_same(text in "[0-9a-f:./, ]{0,30}|.{0,20}") {
             if let Ok(Some(name)) = network(&text) {
                 prop_assert_eq!(network(&name), Ok(Some(name)));
             }

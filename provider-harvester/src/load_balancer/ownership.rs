@@ -1,0 +1,88 @@
+//! Whose a `LoadBalancer` object is.
+//!
+//! Only its name ties it to a Service, through a checksum that covers the Service's UID. Its labels
+//! say where to look, but two clusters in one namespace can write the very same ones.
+
+use std::sync::Arc;
+
+use ccm_core::{Orphan, Service};
+
+use super::annotations::{self, label};
+use super::name::balancer_name;
+use crate::api::Balancer;
+use crate::config::Config;
+
+/// The name of a Service's load balancer, if it is made under this cluster name.
+pub fn name_under(cluster_name: &str, service: &Service) -> String {
+    let meta = &service.metadata;
+    balancer_name(cluster_name, &meta.namespace, &meta.name, &meta.uid)
+}
+
+/// The cluster name under which `balancer` was made for `service`; `None` if it is another's.
+pub fn made_under<'a>(
+    balancer: &'a Balancer,
+    service: &Service,
+    config: &'a Config,
+) -> Option<&'a str> {
+    let names = [Some(config.cluster_name.as_str()), balancer.meta.label(label::CLUSTER)];
+    names.into_iter().flatten().find(|name| name_under(name, service) == balancer.meta.name)
+}
+
+/// The key of the Service that an object was made for, by its labels.
+pub fn service_of(balancer: &Balancer) -> Option<String> {
+    let label = |key| balancer.meta.label(key);
+    Some(format!("{}/{}", label(label::SERVICE_NAMESPACE)?, label(label::SERVICE_NAME)?))
+}
+
+/// The ID of the cluster that made or marked it.
+pub fn mark_of(balancer: &Balancer) -> Option<&str> {
+    balancer.meta.label(label::CLUSTER_ID)
+}
+
+pub fn bears_cluster_name(balancer: &Balancer, config: &Config) -> bool {
+    balancer.meta.label(label::CLUSTER) == Some(&config.cluster_name)
+}
+
+/// The address that kube-vip published for a Service.
+pub fn address_of(service: &Service) -> Option<&str> {
+    service.ingress().first()?.ip.as_deref()
+}
+
+/// Those of `candidates` that are the Service's, the one in use first. There are several if an
+/// earlier controller ran under more than one cluster name.
+pub fn owned_by(
+    service: &Service,
+    mut candidates: Vec<Arc<Balancer>>,
+    config: &Config,
+) -> Vec<Arc<Balancer>> {
+    candidates.retain(|balancer| made_under(balancer, service, config).is_some());
+    candidates.sort_by_cached_key(|balancer| {
+        let lacks = |address| address != Some(balancer.allocated_ip.as_str());
+        (
+            lacks(address_of(service)),
+            lacks(annotations::VIP.get(&service.metadata)),
+            !bears_cluster_name(balancer, config),
+            balancer.meta.name.clone(),
+        )
+    });
+    candidates.dedup_by(|a, b| a.meta.name == b.meta.name);
+    candidates
+}
+
+/// What to report of a load balancer that no Service uses. `is_spare` is for one that belongs to a
+/// Service all the same.
+pub fn orphan(balancer: &Balancer, is_spare: bool, config: &Config) -> Option<Orphan> {
+    let resource = ccm_core::excerpt(&format!(
+        "load balancer {} ({}) of Service {}",
+        balancer.meta.key(),
+        balancer.allocated_ip,
+        service_of(balancer).unwrap_or_default(),
+    ));
+    match mark_of(balancer) {
+        _ if is_spare => Some(Orphan::certain(format!("{resource}, which uses another"))),
+        Some(id) => Some(Orphan::marked(resource, id)),
+        None => bears_cluster_name(balancer, config).then(|| {
+            Orphan::uncertain(resource, "another cluster of this name may share the namespace")
+        }),
+    }
+}
