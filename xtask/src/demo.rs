@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::cargo::{Profile, build};
 use crate::provider::Provider;
-use crate::sim::quoted;
+use crate::sim::kubectl_line;
 use crate::table::table;
 
 const SERVICES: [&str; 2] = ["web", "api"];
@@ -70,13 +70,6 @@ pub async fn run(args: Args) -> Result<()> {
         tokio::signal::ctrl_c().await?;
     }
     Ok(())
-}
-
-/// A command that shows the stage's cluster.
-pub async fn kubectl_line(stage: &Stage) -> Result<String> {
-    let paths = [sandbox::programs::find("kubectl").await?, stage.cluster.admin_kubeconfig()];
-    let [kubectl, kubeconfig] = paths.map(|path| quoted(&path.to_string_lossy()));
-    Ok(format!("{kubectl} --kubeconfig {kubeconfig} get nodes,services -o wide"))
 }
 
 async fn lose_machine(stage: &Stage, node: &str) -> Result<()> {

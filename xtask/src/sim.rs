@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use sandbox::{Access, Invocation, Options};
+use sandbox::{Access, Invocation, Options, Stage};
 
 use crate::provider::Provider;
 
@@ -29,7 +29,7 @@ pub async fn run(args: Args) -> Result<()> {
     );
     println!("The cloud's address and credentials are in {}.\n", stage.files.path().display());
     println!("Run a controller:\n  {}\n", shell_line(&stage.invocation(Access::Valid)));
-    println!("Look at the cluster:\n  {}\n", crate::demo::kubectl_line(&stage).await?);
+    println!("Look at the cluster:\n  {}\n", kubectl_line(&stage).await?);
     println!("Calls to the cloud follow. Ctrl-C stops everything.");
     loop {
         tokio::select! {
@@ -49,8 +49,15 @@ fn shell_line(invocation: &Invocation) -> String {
     env.chain([invocation.binary.display().to_string()]).chain(args).collect::<Vec<_>>().join(" ")
 }
 
+/// A command that shows the stage's cluster.
+pub async fn kubectl_line(stage: &Stage) -> Result<String> {
+    let paths = [sandbox::programs::find("kubectl").await?, stage.cluster.admin_kubeconfig()];
+    let [kubectl, kubeconfig] = paths.map(|path| quoted(&path.to_string_lossy()));
+    Ok(format!("{kubectl} --kubeconfig {kubeconfig} get nodes,services -o wide"))
+}
+
 /// `word` as a shell reads it back.
-pub fn quoted(word: &str) -> String {
+fn quoted(word: &str) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_=/.:,".contains(c);
     if !word.is_empty() && word.chars().all(is_plain) {
         word.to_owned()

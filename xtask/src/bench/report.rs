@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::Args;
+use super::args::Args;
 use crate::table::table;
 
 /// What was measured of one controller.

@@ -7,9 +7,9 @@ use sandbox::objects::{self, addresses, ingress, is_initialized, name, text};
 use sandbox::{Access, Controller, Machine, NODES, SERVICES, Stage, each, until, until_within};
 use serde_json::{Value, json};
 
+use super::args::{Args, Scenario};
 use super::progress::Progress;
 use super::report::Report;
-use super::{Args, Scenario};
 use crate::numbered;
 
 /// How long both sides must be still for a step's work to count as over.

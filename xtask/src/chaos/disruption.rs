@@ -8,9 +8,9 @@ use anyhow::Result;
 use sandbox::{Access, Controller, Fault, Moment, Traffic, lock, until, until_within};
 use tokio::time::sleep;
 
-use super::World;
 use super::ledger::Check;
 use super::replicas::{RENEW_DEADLINE, Replica, Replicas};
+use super::world::World;
 
 #[derive(Clone, Copy, Debug)]
 enum Disruption {

@@ -6,21 +6,23 @@ mod ledger;
 mod replicas;
 mod verdict;
 mod workload;
+mod world;
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use sandbox::{NODES, Options, SERVICES, Stage, lock};
+use sandbox::{NODES, Options, SERVICES, lock};
 
 use crate::cargo::{Profile, build};
 use crate::provider::Provider;
 use crate::table::table;
 use disruption::Disruptor;
-use ledger::{Check, Ledger};
+use ledger::Check;
 use replicas::Replicas;
 use workload::Workload;
+use world::World;
 
 const CLOUD: Options = Options {
     latency: Duration::from_millis(5),
@@ -54,20 +56,6 @@ pub struct Args {
 
 fn minutes(text: &str) -> Result<Duration> {
     Ok(Duration::try_from_secs_f64(text.parse::<f64>()? * 60.0)?)
-}
-
-/// What the parts of a run share.
-struct World<'a> {
-    stage: &'a Stage,
-    ledger: Arc<Mutex<Ledger>>,
-    /// Held while the API server is down, so that the workload's own requests never fail.
-    api_server: tokio::sync::Mutex<()>,
-}
-
-impl World<'_> {
-    fn note(&self, what: impl Into<String>) {
-        lock(&self.ledger).note(what.into());
-    }
 }
 
 pub async fn run(args: Args) -> Result<()> {

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use sandbox::{Access, Controller, Fault, PATIENCE, Stage, Traffic, lock};
 
-use super::World;
 use super::gateway::{Gateway, LEASE};
+use super::world::World;
 
 /// How long the leader may go without renewing.
 pub const RENEW_DEADLINE: Duration = Duration::from_secs(3);

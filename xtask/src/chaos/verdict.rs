@@ -10,9 +10,9 @@ use sandbox::{Machine, NODES, SERVICES, Stage, lock};
 use serde_json::Value;
 use tokio::time::sleep;
 
-use super::World;
 use super::ledger::Check;
 use super::replicas::{RECHECK_PERIOD, Replicas};
+use super::world::World;
 
 /// Longer than the controller's longest backoff.
 const RECOVERY: Duration = Duration::from_secs(330);

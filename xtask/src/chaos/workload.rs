@@ -10,7 +10,7 @@ use sandbox::{Machine, SERVICES, lock};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::World;
+use super::world::World;
 
 /// The fewest and the most Nodes, and Services.
 const FEWEST: usize = 4;

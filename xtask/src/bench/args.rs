@@ -1,0 +1,109 @@
+//! What to measure.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use sandbox::Options;
+
+use crate::provider::Provider;
+
+/// Measures the release binary, and a peer, against a real API server and the simulator
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    pub provider: Provider,
+    /// Another controller with the same flags, such as the Go one
+    #[arg(long, value_name = "BINARY")]
+    pub peer: Option<PathBuf>,
+    /// A flag for the peer, as in --peer-flag=--kube-api-qps=1000; may be repeated
+    #[arg(long, value_name = "FLAG", requires = "peer", allow_hyphen_values = true)]
+    pub peer_flag: Vec<String>,
+    /// Measure this controller instead of building one
+    #[arg(long, value_name = "PATH")]
+    pub binary: Option<PathBuf>,
+    /// A flag for our controller; may be repeated
+    #[arg(long, allow_hyphen_values = true)]
+    pub flag: Vec<String>,
+    /// [default: 200; darvaza 1000]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=5000))]
+    pub nodes: Option<u16>,
+    /// [default: 100; Rancher 20, darvaza 500]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=1000))]
+    pub services: Option<u16>,
+    /// What to measure after the Nodes and Services are brought up
+    #[arg(long, value_delimiter = ',', default_value = "floor,one-service,join,plan,restart")]
+    pub scenarios: Vec<Scenario>,
+    /// Milliseconds added to every cloud call [default: 20; Harvester 0, being a real API server]
+    #[arg(long)]
+    pub latency_ms: Option<u64>,
+    /// Milliseconds that an asynchronous job takes
+    #[arg(long, default_value_t = 200)]
+    pub job_ms: u64,
+    /// Seconds that a new load balancer takes to become ready
+    #[arg(long, default_value_t = 0)]
+    pub provisioning_seconds: u64,
+    /// Seconds that `idle` and `churn` last
+    #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u64).range(1..))]
+    pub seconds: u64,
+    /// Seconds between two status posts of a Node in `idle`, if the API server keeps up
+    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..))]
+    pub heartbeat_seconds: u64,
+    /// Seconds allowed for each step
+    #[arg(long, default_value_t = 900)]
+    pub limit: u64,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    pub json: bool,
+}
+
+/// They run in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Scenario {
+    /// Only the bring-up
+    None,
+    /// The time that a plain client needs for the Nodes' writes
+    Floor,
+    /// Five Services, one at a time
+    OneService,
+    /// One Node joins
+    Join,
+    /// 100 Nodes join at once
+    JoinMany,
+    /// `plan` on the converged cluster
+    Plan,
+    /// Nodes send heartbeats, and nothing changes
+    Idle,
+    /// Nodes and Services come and go
+    Churn,
+    /// A restart, and a new Service right after another
+    Restart,
+    /// SIGTERM to the leader of two replicas
+    Failover,
+    /// Everything above
+    All,
+}
+
+impl Args {
+    pub fn wants(&self, scenario: Scenario) -> bool {
+        self.scenarios.contains(&scenario) || self.scenarios.contains(&Scenario::All)
+    }
+
+    /// How many Nodes and Services.
+    pub fn size(&self) -> (usize, usize) {
+        let (nodes, services) = match self.provider {
+            Provider::Darvaza => (1000, 500),
+            Provider::Rancher => (200, 20),
+            _ => (200, 100),
+        };
+        (self.nodes.unwrap_or(nodes).into(), self.services.unwrap_or(services).into())
+    }
+
+    pub fn cloud(&self) -> Options {
+        let latency = if self.provider == Provider::Harvester { 0 } else { 20 };
+        Options {
+            latency: Duration::from_millis(self.latency_ms.unwrap_or(latency)),
+            job_time: Duration::from_millis(self.job_ms),
+            provisioning_time: Duration::from_secs(self.provisioning_seconds),
+        }
+    }
+}
