@@ -5,8 +5,10 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::secret::redact;
-use crate::text::one_line;
+use crate::text::{Clipped, one_line, quote};
+
+/// The most that is kept of one text from outside, or of one problem.
+const MAX_CHARACTERS: usize = 2000;
 
 /// A result whose error is, unless stated, [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -117,7 +119,7 @@ impl Error {
             429 => ErrorKind::Throttled,
             _ => ErrorKind::Transient,
         };
-        let message = redact(&format!("HTTP {status}: {message}"));
+        let message = quote(&format!("HTTP {status}: {message}"), MAX_CHARACTERS);
         Self { status: Some(status), ..Self::new(kind, message) }
     }
 
@@ -130,7 +132,7 @@ impl Error {
                 let _ = write!(message, ": {text}");
             }
         }
-        Self::transient(redact(&message))
+        Self::transient(quote(&message, MAX_CHARACTERS))
     }
 
     /// As [`from_cause`](Self::from_cause), and keeps the cause as its
@@ -142,7 +144,11 @@ impl Error {
     /// Keeps the error that led to this one, and leaves the message as it is.
     #[must_use]
     pub fn with_source(self, cause: impl std::error::Error + Send + Sync + 'static) -> Self {
-        Self { source: Source(Some(Arc::new(AssertUnwindSafe(Box::new(cause))))), ..self }
+        self.with_boxed_source(Box::new(cause))
+    }
+
+    pub(crate) fn with_boxed_source(self, cause: Box<dyn std::error::Error + Send + Sync>) -> Self {
+        Self { source: Source(Some(Arc::new(AssertUnwindSafe(cause)))), ..self }
     }
 
     /// Puts what was being done in front: `<context>: <message>`.
@@ -207,7 +213,7 @@ impl Problems {
     /// Notes a problem.
     pub fn add(&mut self, problem: impl Display) {
         if self.listed.len() < 20 {
-            self.listed.push(problem.to_string());
+            self.listed.push(Clipped(&problem.to_string(), MAX_CHARACTERS).to_string());
         } else {
             self.more += 1;
         }
@@ -247,6 +253,15 @@ mod tests {
             Error::from_source(std::io::Error::other("a\nb")).context("reading").remedy("c");
         assert_eq!(error.to_string(), "reading: a b; c");
         assert!(std::error::Error::source(&error).unwrap().is::<std::io::Error>());
+    }
+
+    #[test]
+    fn an_error_stays_short_however_much_is_wrong() {
+        let (long, mut problems) = ("x".repeat(200_000), Problems::default());
+        (0..10_000).for_each(|_| problems.add(&long));
+        let message = problems.finish().unwrap_err().to_string();
+        assert!(message.len() < 50_000 && message.ends_with("x... and 9980 more"));
+        assert!(Error::from_status(500, long).to_string().len() < 2100);
     }
 
     #[test]

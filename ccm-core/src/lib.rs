@@ -57,6 +57,7 @@ mod hash;
 mod health;
 mod metrics;
 mod object;
+mod panics;
 mod queue;
 mod secret;
 mod serving;

@@ -92,7 +92,8 @@ impl Harness {
             &crate::flags::sections(&provider.profile(), &[])?,
             arguments,
         )?;
-        let options = KubeOptions::new(&Metrics::default(), &Fence::opened());
+        let options = KubeOptions::new(&Metrics::default(), &Fence::opened())
+            .with_profile(&provider.profile());
         let kube = Kube::unavailable(Error::transient("this test has no API server"), options);
         let environment = env.iter().map(|&(name, value)| (name.to_owned(), value.to_owned()));
         let setup = Setup { roots, ..Setup::new(flags, environment.collect(), kube) };

@@ -1,6 +1,7 @@
 //! Keeps text and lists from outside short enough for a message.
 
 use std::fmt::{self, Display};
+use std::io::{self, Write};
 
 use crate::secret::redact;
 
@@ -11,30 +12,43 @@ const SCANNED_CHARACTERS: usize = 16 << 10;
 /// Text from a server, made fit for an error or an event: one line of at most 500 characters, with
 /// every [`Secret`](crate::Secret) redacted.
 pub fn excerpt(text: &str) -> String {
-    let redacted = redact(&Clipped(text.trim(), SCANNED_CHARACTERS).to_string());
-    one_line(Clipped(&redacted, EXCERPT_CHARACTERS).to_string())
+    quote(text.trim(), EXCERPT_CHARACTERS)
+}
+
+/// The one way by which text from outside gets into an error.
+pub(crate) fn quote(text: &str, characters: usize) -> String {
+    let redacted = redact(&Clipped(text, SCANNED_CHARACTERS).to_string());
+    one_line(Clipped(&redacted, characters).to_string())
 }
 
 /// A line break would let text from outside forge a log line.
 pub(crate) fn one_line(text: String) -> String {
-    if text.contains(char::is_control) { text.replace(char::is_control, " ") } else { text }
+    let breaks = |c: char| c.is_control() || matches!(c, '\u{2028}' | '\u{2029}');
+    if text.contains(breaks) { text.replace(breaks, " ") } else { text }
+}
+
+/// Keeps each log record on one line, whatever its fields hold. A record comes in one write.
+pub(crate) struct LogLines<W>(pub W);
+
+impl<W: Write> Write for LogLines<W> {
+    fn write(&mut self, record: &[u8]) -> io::Result<usize> {
+        let text = String::from_utf8_lossy(record.strip_suffix(b"\n").unwrap_or(record));
+        self.0.write_all((one_line(text.into_owned()) + "\n").as_bytes())?;
+        Ok(record.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
 }
 
 /// A list for a step or an event: `a, b, c, d, e and 7 more`.
 pub fn first_few(items: impl IntoIterator<Item = impl Display>) -> String {
-    abridge(items, 5, ", ")
-}
-
-pub(crate) fn abridge(
-    items: impl IntoIterator<Item = impl Display>,
-    most: usize,
-    separator: &str,
-) -> String {
     let mut items = items.into_iter();
-    let shown: Vec<String> = items.by_ref().take(most).map(|item| item.to_string()).collect();
+    let shown: Vec<String> = items.by_ref().take(5).map(|item| item.to_string()).collect();
     match items.count() {
-        0 => shown.join(separator),
-        more => format!("{} and {more} more", shown.join(separator)),
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
     }
 }
 
@@ -67,6 +81,21 @@ mod tests {
         assert_eq!(excerpt(" a\nb\u{1b}\n"), "a b ");
         let cut = excerpt(&format!("{}t0ken-at-the-cut and more", "x".repeat(495)));
         assert_eq!(&cut[490..], "xxxxx[reda...");
+    }
+
+    #[test]
+    fn no_field_can_forge_a_log_line() {
+        let files = sandbox::Scratch::new().unwrap();
+        let path = files.write("log", "").unwrap();
+        let file = std::fs::File::options().append(true).open(&path).unwrap();
+        let log =
+            tracing_subscriber::fmt().with_writer(move || LogLines(file.try_clone().unwrap()));
+        tracing::subscriber::with_default(log.finish(), || {
+            tracing::warn!(service = %"a\r\nINFO b", "c\nINFO d\u{2028}e");
+        });
+        let log = std::fs::read_to_string(path).unwrap();
+        assert!(log.ends_with("c INFO d e service=a  INFO b\n"), "{log}");
+        assert_eq!(log.lines().count(), 1);
     }
 
     #[test]

@@ -6,6 +6,7 @@ use tokio::time::sleep;
 
 use crate::backoff::Backoff;
 use crate::client::{Fence, KubeOptions, kubeconfig};
+use crate::panics::contain_async;
 use crate::{Cloud, Error, ErrorKind, Flags, Kube, Metrics, Provider, Result, Setup};
 
 pub(super) const RETRY: Backoff =
@@ -21,6 +22,7 @@ pub(crate) struct Connector {
 impl Connector {
     pub async fn new(provider: Box<dyn Provider>, flags: Flags, is_report: bool) -> Self {
         let options = KubeOptions::new(&Metrics::default(), &Fence::default())
+            .with_profile(&provider.profile())
             .with_rate(flags.number("kube-api-qps"), flags.integer("kube-api-burst"));
         let config =
             kubeconfig::find(flags.text("kubeconfig"), flags.text("master"), is_report).await;
@@ -37,7 +39,7 @@ impl Connector {
     }
 
     pub async fn connect(&self) -> Result<Cloud> {
-        self.provider.connect(&self.setup).await
+        contain_async(self.provider.connect(&self.setup)).await
     }
 
     /// Tries until the cloud answers, beginning with the result of a first attempt.

@@ -5,6 +5,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt;
 use tracing_subscriber::prelude::*;
 
+use crate::text::LogLines;
 use crate::{Error, Flags, Result};
 
 /// Libraries that log URLs, headers or bodies, any of which can hold a secret.
@@ -22,7 +23,7 @@ pub(super) fn start(flags: &Flags, is_report: bool) -> Result<()> {
     let filter = Targets::new()
         .with_default(level)
         .with_targets(SILENCED.map(|target| (target, LevelFilter::OFF)));
-    let lines = fmt::layer().with_target(false).with_writer(std::io::stderr);
+    let lines = fmt::layer().with_target(false).with_writer(|| LogLines(std::io::stderr()));
     let lines = match flags.text("logging-format") {
         "text" => lines.boxed(),
         "json" => lines.json().flatten_event(true).boxed(),

@@ -8,7 +8,6 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::connector::{Connector, may_pass};
 use super::invocation::Invocation;
@@ -19,6 +18,7 @@ use crate::controllers::log_limiter::LogLimiter;
 use crate::election::{self, Elector, LEASES};
 use crate::health::{Health, Probe};
 use crate::metrics::names::{BUILD_INFO, LEADER, RUNNING_CONTROLLERS};
+use crate::panics::spawn_vital;
 use crate::{Cloud, Context, Controller, Error, Meta, Notice, Result, Setup, serving};
 
 /// With the time to flush and release, this fits a pod's default grace period of 30 s.
@@ -59,7 +59,8 @@ pub(crate) async fn run(invocation: Invocation, signals: Signals) -> Result<()> 
     add_readiness_checks(&health, setup, &connected);
     let endpoints =
         serving::Endpoints { health: health.clone(), metrics: setup.metrics.clone(), configz };
-    let _server = AbortOnDropHandle::new(tokio::spawn(serving::start(serving, endpoints).await?));
+    let _server =
+        spawn_vital(serving::start(serving, endpoints, setup.cluster.kube().options()).await?);
     let Some(cloud) =
         signals.stop.run_until_cancelled(connector.connect_patiently(first_attempt)).await
     else {
@@ -69,7 +70,7 @@ pub(crate) async fn run(invocation: Invocation, signals: Signals) -> Result<()> 
     connected.cancel();
 
     let (events, sending) = Events::new(setup.cluster.kube(), MANAGER);
-    let _sender = AbortOnDropHandle::new(tokio::spawn(sending));
+    let _sender = spawn_vital(sending);
     let (log, breakers) = Default::default();
     let leader = Leader { setup, cloud: cloud.subscribe(), health, events, log, breakers, signals };
     tokio::select! {

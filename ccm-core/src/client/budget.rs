@@ -1,21 +1,28 @@
-//! The size limits on responses: one for each, and one for all that a client is reading at once.
+//! What responses may cost: limits for each, and one for all that a client is reading at once.
 
+use std::future::ready;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::StreamExt;
+use http::Response;
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, BodyStream, StreamBody};
-use hyper::body::{Body, Bytes};
-use tower::BoxError;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::{Bytes, Frame, Incoming};
 
 use crate::{Error, Result};
 
 pub(super) const MAX_RESPONSE_BYTES: usize = 32 << 20;
+/// Only an error's first words are ever shown, so the rest is left unread.
+pub(super) const MAX_ERROR_BYTES: usize = 256 << 10;
 /// Without this, a server that never ends any response would cost the limit of one for every call.
 const MAX_BYTES_BESIDE: usize = 32 << 20;
 /// A response up to this size is never refused for the sake of others.
 const SMALL_RESPONSE_BYTES: usize = 256 << 10;
+/// Bytes alone bound nothing, since `{},` is parsed into hundreds. A value takes about 64.
+const MAX_JSON_VALUES: usize = 2_000_000;
+/// How many values an object or an array counts as.
+const CONTAINER_VALUES: usize = 8;
 
 /// How many bytes of unfinished responses a client holds. Clones share the count.
 #[derive(Clone, Default)]
@@ -23,7 +30,7 @@ pub(super) struct ByteBudget(Arc<AtomicUsize>);
 
 impl ByteBudget {
     pub fn reserve(&self, limit: usize) -> Reservation {
-        Reservation { budget: self.clone(), limit, length: 0 }
+        Reservation { budget: self.clone(), limit, length: 0, json: JsonCount::default() }
     }
 }
 
@@ -32,16 +39,24 @@ pub(super) struct Reservation {
     budget: ByteBudget,
     limit: usize,
     length: usize,
+    json: JsonCount,
 }
 
 impl Reservation {
-    pub fn grow(&mut self, bytes: usize) -> Result<()> {
-        let beside = self.budget.0.fetch_add(bytes, Ordering::Relaxed) - self.length;
-        self.length += bytes;
+    pub fn grow(&mut self, chunk: &[u8]) -> Result<()> {
+        let beside = self.budget.0.fetch_add(chunk.len(), Ordering::Relaxed) - self.length;
+        self.length += chunk.len();
+        self.json.add(chunk);
+        let too_large = |limit: String| Err(Error::from_source(TooLarge(limit)));
         if self.length > self.limit {
-            Err(too_large("the response is", self.limit))
+            too_large(size(self.limit))
+        } else if self.json.values > MAX_JSON_VALUES {
+            too_large(format!("{MAX_JSON_VALUES} JSON values"))
         } else if beside > MAX_BYTES_BESIDE && self.length > SMALL_RESPONSE_BYTES {
-            Err(too_large("other unfinished responses are together", MAX_BYTES_BESIDE))
+            Err(Error::transient(format!(
+                "other unfinished responses are together over the size limit of {}",
+                size(MAX_BYTES_BESIDE)
+            )))
         } else {
             Ok(())
         }
@@ -54,34 +69,77 @@ impl Drop for Reservation {
     }
 }
 
-fn too_large(subject: &str, limit: usize) -> Error {
-    let limit =
-        if limit >= 1 << 20 { format!("{} MiB", limit >> 20) } else { format!("{limit} bytes") };
-    Error::transient(format!("{subject} over the size limit of {limit}"))
+fn size(bytes: usize) -> String {
+    if bytes >= 1 << 20 { format!("{} MiB", bytes >> 20) } else { format!("{bytes} bytes") }
 }
 
-pub(super) type Bounded = UnsyncBoxBody<Bytes, BoxError>;
+/// Counts the keys and values of JSON as it arrives, by their punctuation.
+#[derive(Default)]
+struct JsonCount {
+    values: usize,
+    in_string: bool,
+    is_escaped: bool,
+}
+
+impl JsonCount {
+    fn add(&mut self, chunk: &[u8]) {
+        for byte in chunk {
+            match (self.in_string, byte) {
+                (true, _) if self.is_escaped => self.is_escaped = false,
+                (true, b'\\') => self.is_escaped = true,
+                (_, b'"') => self.in_string = !self.in_string,
+                (false, b'{' | b'[') => self.values += CONTAINER_VALUES,
+                (false, b',' | b':') => self.values += 1,
+                _ => {}
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+struct TooLarge(String);
+
+impl std::fmt::Display for TooLarge {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "the response is over the size limit of {}", self.0)
+    }
+}
+
+impl std::error::Error for TooLarge {}
+
+/// Whether asking for less at once would help.
+pub(crate) fn is_too_large(error: &Error) -> bool {
+    std::error::Error::source(error).is_some_and(|source| source.is::<TooLarge>())
+}
+
+pub(super) type Bounded = UnsyncBoxBody<Bytes, Error>;
 
 /// The limits for a Kubernetes API server. They sit in the transport, since the watcher reads its
 /// lists and events without passing through our code. A watch is endless by design, so there each
 /// line counts as a response.
 pub(super) fn bound(
-    body: impl Body<Data = Bytes, Error = BoxError> + Send + 'static,
+    response: Response<Incoming>,
     budget: ByteBudget,
     is_watch: bool,
-) -> Bounded {
+) -> Response<Bounded> {
+    let (head, body) = response.into_parts();
+    let mut wanted = if head.status.is_success() { usize::MAX } else { MAX_ERROR_BYTES };
     let mut reservation = budget.reserve(MAX_RESPONSE_BYTES);
-    let frames = BodyStream::new(body).map(move |frame| {
-        let frame = frame?;
-        match frame.data_ref() {
-            Some(data) if is_watch && data.contains(&b'\n') => {
-                reservation = budget.reserve(MAX_RESPONSE_BYTES);
-            }
-            data => reservation.grow(data.map_or(0, Bytes::len))?,
-        }
-        Ok(frame)
+    let chunks = body.into_data_stream().take_while(move |chunk| {
+        let is_wanted = wanted > 0;
+        wanted = wanted.saturating_sub(chunk.as_ref().map_or(0, Bytes::len));
+        ready(is_wanted)
     });
-    StreamBody::new(frames).boxed_unsync()
+    let frames = chunks.map(move |chunk| {
+        let chunk = chunk.map_err(Error::from_source)?;
+        let line_end = is_watch.then(|| chunk.iter().rposition(|&byte| byte == b'\n')).flatten();
+        if line_end.is_some() {
+            reservation = budget.reserve(MAX_RESPONSE_BYTES);
+        }
+        reservation.grow(&chunk[line_end.unwrap_or(0)..])?;
+        Ok(Frame::data(chunk))
+    });
+    Response::from_parts(head, StreamBody::new(frames).boxed_unsync())
 }
 
 #[cfg(test)]
@@ -90,20 +148,31 @@ mod tests {
 
     #[test]
     fn large_responses_share_a_limit_that_spares_small_ones() {
-        let budget = ByteBudget::default();
+        let (budget, bytes) = (ByteBudget::default(), vec![b' '; 20 << 20]);
         let [mut first, mut second, mut third] =
             [(); 3].map(|()| budget.reserve(MAX_RESPONSE_BYTES));
-        assert_eq!((first.grow(20 << 20), second.grow(20 << 20)), (Ok(()), Ok(())));
-        assert_eq!(third.grow(SMALL_RESPONSE_BYTES), Ok(()));
+        assert_eq!((first.grow(&bytes), second.grow(&bytes)), (Ok(()), Ok(())));
+        assert_eq!(third.grow(&bytes[..SMALL_RESPONSE_BYTES]), Ok(()));
         assert_eq!(
-            third.grow(1).unwrap_err().to_string(),
+            third.grow(b" ").unwrap_err().to_string(),
             "other unfinished responses are together over the size limit of 32 MiB"
         );
         drop((second, third));
-        assert_eq!(first.grow(12 << 20), Ok(()));
+        assert_eq!(first.grow(&bytes[..12 << 20]), Ok(()));
         assert_eq!(
-            first.grow(1).unwrap_err().to_string(),
+            first.grow(b" ").unwrap_err().to_string(),
             "the response is over the size limit of 32 MiB"
         );
+    }
+
+    #[test]
+    fn punctuation_in_a_string_is_not_counted_wherever_a_chunk_ends() {
+        let json = br#"{"a\\": ["{,\":[", 1]}"#;
+        for cut in 0..json.len() {
+            let mut count = JsonCount::default();
+            count.add(&json[..cut]);
+            count.add(&json[cut..]);
+            assert_eq!(count.values, 2 * CONTAINER_VALUES + 2);
+        }
     }
 }

@@ -3,15 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::HeaderMap;
+use http::{HeaderMap, HeaderValue};
+use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::jiff::fmt::rfc2822::DateTimeParser;
 use reqwest::{IntoUrl, Method, RequestBuilder};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
 
-use super::Fence;
-use super::budget::{ByteBudget, MAX_RESPONSE_BYTES, Reservation};
-use super::rate_limiter::RateLimiter;
+use super::budget::{ByteBudget, MAX_ERROR_BYTES, MAX_RESPONSE_BYTES, Reservation};
+use super::keepalive::{LONGEST_IDLE, PING_AFTER, PING_DEADLINE};
+use super::rate_limiter::{LONGEST_PAUSE, RateLimiter};
+use super::{Fence, Proxies, tls};
 use crate::metrics::names::{CLOUD_REQUEST_DURATION, CLOUD_REQUESTS};
+use crate::panics::contain_async;
 use crate::{Error, ErrorKind, Metrics, Result};
 
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -29,11 +33,23 @@ pub struct HttpBuilder {
 impl HttpBuilder {
     pub(crate) fn new(metrics: Metrics, fence: Fence) -> Self {
         let client = reqwest::Client::builder()
-            .user_agent(concat!("ccm/", env!("CARGO_PKG_VERSION")))
+            .pool_idle_timeout(LONGEST_IDLE)
+            .http2_keep_alive_interval(PING_AFTER)
+            .http2_keep_alive_timeout(PING_DEADLINE)
             .connect_timeout(CONNECT_DEADLINE)
             // A redirect would carry credentials to a place that nobody configured.
             .redirect(reqwest::redirect::Policy::none());
         Self { client, metrics, fence }
+    }
+
+    pub(crate) fn with_user_agent(self, user_agent: HeaderValue) -> Self {
+        Self { client: self.client.user_agent(user_agent), ..self }
+    }
+
+    pub(crate) fn with_proxies(self, proxies: Proxies) -> Self {
+        let proxy =
+            reqwest::Proxy::custom(move |url| proxies.for_cloud(&url.as_str().parse().ok()?));
+        Self { client: self.client.proxy(proxy), ..self }
     }
 
     /// Whether to skip verifying the server's certificate.
@@ -148,11 +164,14 @@ impl Call<'_> {
 
     /// Sends it once. Any status is an [`Answer`], except that a 429 pauses every caller and is a
     /// [throttled](ErrorKind::Throttled) error. Other errors have no [`status`](Error::status).
+    /// A 503 with `Retry-After` pauses every caller too.
     pub async fn send(self) -> Result<Answer> {
         let Self { http, operation, request, is_write, deadline, limit, heeds_429 } = self;
         let _permit = http.limiter.acquire().await;
         let start = Instant::now();
-        let call = http.fence.guard(is_write, exchange(request, http.budget.reserve(limit)));
+        let call = http
+            .fence
+            .guard(is_write, contain_async(exchange(request, http.budget.reserve(limit))));
         let response = timeout(deadline, call).await.unwrap_or_else(|_| Err(no_response(deadline)));
         let code = response
             .as_ref()
@@ -166,18 +185,25 @@ impl Call<'_> {
             let error = Error::from_status(429, "the cloud asks for fewer requests");
             return Err(error.with_retry_after(pause).context(operation));
         }
-        http.limiter.succeed();
+        match retry_after(&response.headers).filter(|_| response.status == 503) {
+            Some(asked) => _ = http.limiter.throttle(Some(asked)),
+            None => http.limiter.succeed(),
+        }
         Ok(response)
     }
 }
 
 async fn exchange(request: RequestBuilder, mut reservation: Reservation) -> Result<Answer> {
-    let failed = |cause: reqwest::Error| Error::from_source(cause.without_url());
+    let failed = |cause: reqwest::Error| tls::explain(Error::from_source(cause.without_url()));
     let mut response = request.send().await.map_err(failed)?;
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await.map_err(failed)? {
-        reservation.grow(chunk.len())?;
+        reservation.grow(&chunk)?;
         body.extend_from_slice(&chunk);
+        if !response.status().is_success() && body.len() >= MAX_ERROR_BYTES {
+            body.truncate(MAX_ERROR_BYTES);
+            break;
+        }
     }
     Ok(Answer {
         status: response.status().as_u16(),
@@ -190,15 +216,15 @@ pub(super) fn no_response(deadline: Duration) -> Error {
     Error::transient(format!("no response within the deadline of {deadline:?}"))
 }
 
+/// The pause that a server asks for, in seconds or as a date, up to the longest that we grant.
 pub(super) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
-    headers
-        .get(http::header::RETRY_AFTER)?
-        .to_str()
-        .ok()?
-        .trim()
-        .parse()
-        .ok()
-        .map(Duration::from_secs)
+    let text = headers.get(http::header::RETRY_AFTER)?.to_str().ok()?.trim();
+    let until_date = || {
+        let date = DateTimeParser::new().parse_timestamp(text).ok()?;
+        Duration::try_from(date.duration_since(Timestamp::now())).ok()
+    };
+    let pause = text.parse().ok().map(Duration::from_secs).or_else(until_date)?;
+    Some(pause.min(LONGEST_PAUSE))
 }
 
 /// A complete response. It has no `Debug`, since it may hold a token.
@@ -207,7 +233,7 @@ pub(super) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
 pub struct Answer {
     /// The HTTP status.
     pub status: u16,
-    /// The whole body.
+    /// The whole body or, unless the status is 2xx, its first 256 KiB.
     pub body: Vec<u8>,
     pub(super) headers: HeaderMap,
 }

@@ -6,18 +6,20 @@ use std::time::Duration;
 use async_trait::async_trait;
 use http::{HeaderValue, Method};
 use http_body_util::BodyExt;
-use kube::client::ClientBuilder;
+use kube::client::Body;
 use kube::core::Status;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::Fence;
+use super::budget::ByteBudget;
 use super::http::{Answer, no_response, retry_after};
-use super::metered::{Meter, Metered};
+use super::kube_error::{error_from_kube, status_error};
+use super::metered::Metered;
 use super::rate_limiter::{Rate, RateLimiter};
-use crate::text::Clipped;
-use crate::{Error, ErrorKind, Metrics, Result};
+use super::transport::Transport;
+use crate::{Error, Metrics, Profile, Result};
 
 const JSON: &str = "application/json";
 
@@ -38,6 +40,8 @@ pub(crate) struct KubeOptions {
     pub is_cloud: bool,
     pub deadline: Duration,
     pub rate: Option<Rate>,
+    /// Its first word is also the field manager of what we write.
+    pub user_agent: HeaderValue,
 }
 
 impl KubeOptions {
@@ -49,7 +53,14 @@ impl KubeOptions {
             is_cloud: false,
             deadline,
             rate: None,
+            user_agent: HeaderValue::from_static("ccm"),
         }
+    }
+
+    /// Names the provider's binary in every request.
+    pub fn with_profile(self, profile: &Profile) -> Self {
+        let named = format!("{}/{}", profile.binary_name(), profile.version).try_into();
+        Self { user_agent: named.unwrap_or(self.user_agent), ..self }
     }
 
     /// Applies `--kube-api-qps` and `--kube-api-burst`, where a rate of 0 or less means none.
@@ -86,12 +97,10 @@ struct Inner {
 }
 
 impl Kube {
-    /// Each call in flight costs a connection, since the client speaks HTTP/1.1.
+    /// Each call in flight costs a connection, since only watches use HTTP/2.
     const IN_FLIGHT: usize = 24;
 
-    pub(crate) fn new(mut config: kube::Config, options: KubeOptions) -> Result<Self> {
-        // Its hidden retries would outlast deadlines, and repeat a write after the Lease is lost.
-        config.default_retry = false;
+    pub(crate) fn new(config: kube::Config, options: KubeOptions) -> Result<Self> {
         let client = connect(&config, &options)?;
         let (slots, rate) = (
             Arc::new(RateLimiter::new(Self::IN_FLIGHT, None)),
@@ -102,8 +111,8 @@ impl Kube {
 
     /// A client of nothing, whose every request fails with `why`.
     pub(crate) fn unavailable(why: Error, options: KubeOptions) -> Self {
-        let refuse = move |_: http::Request<kube::client::Body>| {
-            std::future::ready(Err::<http::Response<kube::client::Body>, _>(why.clone()))
+        let refuse = move |_: http::Request<Body>| {
+            std::future::ready(Err::<http::Response<Body>, _>(why.clone()))
         };
         let client = kube::Client::new(tower::service_fn(refuse), "default");
         let (config, slots) =
@@ -171,8 +180,26 @@ impl Kube {
         }))
     }
 
-    pub(crate) fn client(&self) -> kube::Client {
-        self.0.client.clone()
+    /// For the watcher: a list or a watch, whose body it reads itself. A refusal is an error, with
+    /// the pause that the server asked for.
+    pub(crate) async fn stream(
+        &self,
+        request: http::Request<Body>,
+    ) -> Result<http::Response<Body>> {
+        let response = self.0.client.send(request).await.map_err(error_from_kube)?;
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        let response = read_whole(response).await?;
+        let message = match response.json::<Status>() {
+            Ok(status) => status.message,
+            Err(_) => String::from_utf8_lossy(&response.body).into_owned(),
+        };
+        let error = status_error(response.status, &message);
+        Err(match retry_after(&response.headers) {
+            Some(pause) => error.with_retry_after(pause),
+            None => error,
+        })
     }
 
     pub(crate) fn options(&self) -> &KubeOptions {
@@ -282,25 +309,28 @@ impl Kube {
 }
 
 fn connect(config: &kube::Config, options: &KubeOptions) -> Result<kube::Client> {
-    let host = (!options.is_cloud).then(|| host(&config.cluster_url).to_owned());
-    let meter = Meter { metrics: options.metrics.clone(), budget: Default::default(), host };
-    let builder = ClientBuilder::try_from(config.clone()).map_err(|cause| {
-        Error::from_source(cause).with_kind(ErrorKind::Invalid).remedy("check its credentials")
-    })?;
-    Ok(builder
-        .with_layer(&tower::layer::layer_fn(move |inner| Metered { inner, meter: meter.clone() }))
-        .build())
+    let metered = Metered {
+        transport: Arc::new(Transport::new(config.clone(), &options.user_agent)?),
+        metrics: options.metrics.clone(),
+        budget: ByteBudget::default(),
+        host: (!options.is_cloud).then(|| host(&config.cluster_url).to_owned()),
+    };
+    Ok(kube::Client::new(
+        tower::service_fn(move |request| metered.clone().send(request)),
+        "default",
+    ))
 }
 
 fn host(url: &http::Uri) -> &str {
     url.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default()
 }
 
-async fn exchange(
-    client: &kube::Client,
-    request: http::Request<kube::client::Body>,
-) -> Result<Answer> {
-    let (head, body) = client.send(request).await.map_err(error_from_kube)?.into_parts();
+async fn exchange(client: &kube::Client, request: http::Request<Body>) -> Result<Answer> {
+    read_whole(client.send(request).await.map_err(error_from_kube)?).await
+}
+
+async fn read_whole(response: http::Response<Body>) -> Result<Answer> {
+    let (head, body) = response.into_parts();
     let body = body.collect().await.map_err(error_from_kube)?;
     Ok(Answer { status: head.status.as_u16(), headers: head.headers, body: body.to_bytes().into() })
 }
@@ -320,33 +350,4 @@ fn refusal(response: &Answer) -> Error {
     let message = response.json::<Status>().map(|status| status.message).unwrap_or_default();
     let error = status_error(response.status, &message);
     if says_not_found(response) { error.for_missing_object() } else { error }
-}
-
-fn status_error(code: u16, message: &str) -> Error {
-    let is_readable = !message.is_empty() && !message.trim_start().starts_with('<');
-    let message = if is_readable {
-        message.trim()
-    } else {
-        "the response is not from a Kubernetes API server"
-    };
-    let error = Error::from_status(code, Clipped(message, 600));
-    match code {
-        401 => error.remedy("check the token or client certificate"),
-        // Every patch carries the UID that it is meant for.
-        422 if message.contains("metadata.uid") => error.with_kind(ErrorKind::Conflict),
-        _ => error,
-    }
-}
-
-pub(crate) fn error_from_kube(error: kube::Error) -> Error {
-    match error {
-        kube::Error::Api(status) => status_error(status.code, &status.message),
-        kube::Error::Service(cause) => match cause.downcast::<kube::Error>() {
-            Ok(inner) => error_from_kube(*inner),
-            Err(cause) => {
-                cause.downcast_ref::<Error>().cloned().unwrap_or_else(|| Error::from_cause(&*cause))
-            }
-        },
-        other => Error::from_source(other),
-    }
 }

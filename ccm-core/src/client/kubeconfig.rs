@@ -1,9 +1,19 @@
-//! Finds and reads kubeconfigs, without ever quoting one in an error.
+//! Finds and reads kubeconfigs as kubectl does, without ever quoting one in an error.
+//!
+//! kube gives the types and the merging. Its own loader is not used: it refuses empty fields, wrapped
+//! Base64 and proxy settings that kubectl takes, and reads files of any size.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use kube::config::{AuthInfo, Cluster, Kubeconfig};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use secrecy::ExposeSecret;
 
+use super::Proxies;
+use super::pool::unknown_proxy;
 use crate::config::file::read_text;
 use crate::config::yaml;
 use crate::{Error, ErrorKind, Result};
@@ -12,43 +22,134 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) fn parse(text: &str, path: &Path) -> Result<Kubeconfig> {
     let mut config: Kubeconfig =
         yaml::parse(text).map_err(|error| error.remedy("it must be a kubeconfig"))?;
-    let directory = path.parent().unwrap_or(Path::new(""));
-    let clusters = config.clusters.iter_mut().filter_map(|named| named.cluster.as_mut());
-    let users = config.auth_infos.iter_mut().filter_map(|named| named.auth_info.as_mut());
-    let files =
-        clusters.map(|cluster| &mut cluster.certificate_authority).chain(users.flat_map(|user| {
-            [&mut user.client_certificate, &mut user.client_key, &mut user.token_file]
-        }));
-    for file in files.flatten() {
-        *file = directory.join(&file).to_string_lossy().into_owned();
+    let locate = |file: &mut Option<String>| {
+        let directory = path.parent().unwrap_or(Path::new(""));
+        *file = given(file.take()).map(|file| directory.join(file).to_string_lossy().into_owned());
+    };
+    config.current_context = given(config.current_context);
+    for cluster in config.clusters.iter_mut().filter_map(|named| named.cluster.as_mut()) {
+        locate(&mut cluster.certificate_authority);
+    }
+    for user in config.auth_infos.iter_mut().filter_map(|named| named.auth_info.as_mut()) {
+        // A bare command is looked for on `PATH`.
+        let command = user.exec.as_mut().map(|exec| &mut exec.command);
+        let command = command.filter(|command| command.iter().any(|name| name.contains('/')));
+        let files = [&mut user.client_certificate, &mut user.client_key, &mut user.token_file];
+        files.into_iter().chain(command).for_each(locate);
     }
     Ok(config)
 }
 
-/// The files that a client reads once. It rereads a token file by itself.
-pub(crate) fn certificate_files(config: &Kubeconfig) -> impl Iterator<Item = &String> {
-    let authorities = config
-        .clusters
-        .iter()
-        .filter_map(|named| named.cluster.as_ref()?.certificate_authority.as_ref());
-    let users = config.auth_infos.iter().filter_map(|named| named.auth_info.as_ref());
-    authorities.chain(users.flat_map(|user| [&user.client_certificate, &user.client_key]).flatten())
+/// The connection of the current context. `read` reads the certificates and keys that it names.
+pub(crate) fn load(
+    kubeconfig: Kubeconfig,
+    proxies: &Proxies,
+    read: &dyn Fn(&Path) -> Result<String>,
+) -> Result<kube::Config> {
+    let (mut cluster, mut user, namespace) = current_context(kubeconfig).ok_or_else(|| {
+        Error::invalid("it must be a kubeconfig whose current-context names a cluster and a user")
+    })?;
+    let server =
+        cluster.server.as_deref().unwrap_or_default().parse::<http::Uri>().map_err(|cause| {
+            Error::invalid("server is not a URL; write one such as https://192.0.2.1:6443")
+                .with_source(cause)
+        })?;
+    let mut config = kube::Config::new(server);
+    config.default_namespace = namespace.unwrap_or_default();
+    config.accept_invalid_certs = cluster.insecure_skip_tls_verify.unwrap_or(false);
+    config.tls_server_name = given(cluster.tls_server_name.clone());
+    let proxy =
+        given(cluster.proxy_url.clone()).or_else(|| proxies.for_cluster(&config.cluster_url));
+    config.proxy_url = proxy.map(|url| url.parse().map_err(|_| unknown_proxy())).transpose()?;
+
+    // The PEM text of a field that has a `-data` twin, which comes first.
+    let pem = |field: &str, data: Option<&str>, file: Option<String>| {
+        let data = given(data.map(|data| data.replace(char::is_whitespace, "")));
+        match (data, file) {
+            (Some(data), _) => BASE64_STANDARD.decode(data).map(Some).map_err(|_| {
+                Error::invalid(format!("{field}-data is not Base64; encode the whole PEM file"))
+            }),
+            (None, file) => file
+                .map(|file| read(Path::new(&file)).map(String::into_bytes))
+                .transpose()
+                .map_err(|error| error.context(field)),
+        }
+    };
+    let encode = |pem: Vec<u8>| BASE64_STANDARD.encode(pem);
+    let (data, file) = (&cluster.certificate_authority_data, cluster.certificate_authority.take());
+    let authorities = pem("certificate-authority", data.as_deref(), file)?;
+    if !config.accept_invalid_certs {
+        config.root_cert = authorities.as_deref().map(certificates).transpose()?;
+    }
+    cluster.certificate_authority_data = authorities.map(encode);
+    let (data, file) = (user.client_certificate_data.as_deref(), user.client_certificate.take());
+    user.client_certificate_data = pem("client-certificate", data, file)?.map(encode);
+    let (data, file) = (user.client_key_data.as_ref(), user.client_key.take());
+    let key = pem("client-key", data.map(ExposeSecret::expose_secret), file)?;
+    user.client_key_data = key.map(encode).map(Into::into);
+
+    user.token.take_if(|token| token.expose_secret().is_empty());
+    for field in [&mut user.username, &mut user.impersonate, &mut user.impersonate_uid] {
+        *field = given(field.take());
+    }
+    if let Some(exec) = user.exec.as_mut().filter(|exec| exec.provide_cluster_info) {
+        exec.cluster = Some((&cluster).try_into().map_err(invalid)?);
+    }
+    config.auth_info = user;
+    Ok(config)
 }
 
-/// The connection of the current context.
-pub(crate) async fn load(config: Kubeconfig) -> Result<kube::Config> {
-    kube::Config::from_custom_kubeconfig(config, &KubeConfigOptions::default()).await.map_err(
-        |cause| {
-            invalid(cause)
-                .remedy("it must be a kubeconfig whose current-context names a cluster and a user")
-        },
-    )
+/// As in client-go, a context whose user is missing is anonymous.
+fn current_context(config: Kubeconfig) -> Option<(Cluster, AuthInfo, Option<String>)> {
+    let name = config.current_context?;
+    let context = config.contexts.into_iter().find(|named| named.name == name)?.context?;
+    let cluster =
+        config.clusters.into_iter().find(|named| named.name == context.cluster)?.cluster?;
+    let mut users = config.auth_infos.into_iter();
+    let user = users.find(|named| Some(&named.name) == context.user.as_ref());
+    Some((cluster, user.and_then(|named| named.auth_info).unwrap_or_default(), context.namespace))
+}
+
+fn certificates(pem: &[u8]) -> Result<Vec<Vec<u8>>> {
+    let found = CertificateDer::pem_slice_iter(pem).map(|der| der.ok().map(|der| der.to_vec()));
+    found
+        .collect::<Option<Vec<_>>>()
+        .filter(|found| !found.is_empty())
+        .ok_or_else(|| Error::invalid("certificate-authority must hold certificates in PEM format"))
+}
+
+/// Go cannot tell an empty field from an absent one.
+fn given(field: Option<String>) -> Option<String> {
+    field.filter(|text| !text.is_empty())
 }
 
 /// The connection of the kubeconfig at `path`.
-pub(crate) async fn from_file(path: &str) -> Result<kube::Config> {
-    let text = read_text(Path::new(path))?;
-    async { load(parse(&text, Path::new(path))?).await }.await.map_err(|error| error.context(path))
+pub(crate) fn from_file(path: &str) -> Result<kube::Config> {
+    from_files(&[path.into()], None)
+}
+
+/// The first file to set something wins. `server` stands in for that of the files.
+fn from_files(paths: &[PathBuf], server: Option<&str>) -> Result<kube::Config> {
+    let mut merged = Kubeconfig::default();
+    for path in paths {
+        let next =
+            parse(&read_text(path)?, path).and_then(|next| merged.merge(next).map_err(invalid));
+        merged = next.map_err(|error| error.context(path.display()))?;
+    }
+    for cluster in merged.clusters.iter_mut().filter_map(|named| named.cluster.as_mut()) {
+        cluster.server = server.map(str::to_owned).or(cluster.server.take());
+    }
+    load(merged, &Proxies::of_process(), &read_text)
+        .map_err(|error| error.context(crate::first_few(paths.iter().map(|path| path.display()))))
+}
+
+/// Those of `KUBECONFIG`, else `~/.kube/config`, that exist.
+fn kubectl_files() -> Vec<PathBuf> {
+    let named = match std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty()) {
+        Some(list) => std::env::split_paths(&list).collect(),
+        None => Vec::from_iter(std::env::home_dir().map(|home| home.join(".kube/config"))),
+    };
+    named.into_iter().filter(|path: &PathBuf| path.exists()).collect()
 }
 
 /// The connection that `--kubeconfig` and `--master` ask for, else the pod's own. As in Go, the
@@ -59,31 +160,28 @@ pub(crate) async fn find(
     master: &str,
     may_use_kubectl_config: bool,
 ) -> Result<kube::Config> {
-    let parse_master = || {
-        let url =
-            if master.contains("://") { master.to_owned() } else { format!("https://{master}") };
-        url.parse().map_err(|_| {
+    let url = if master.contains("://") { master.to_owned() } else { format!("https://{master}") };
+    let master =
+        (!master.is_empty()).then(|| url.parse::<http::Uri>()).transpose().map_err(|cause| {
             Error::invalid("--master is not a URL; write one such as https://192.0.2.1:6443")
-        })
-    };
-    let mut config = match (path, master) {
-        ("", "") if may_use_kubectl_config => {
-            kube::Config::infer().await.map_err(|_| no_cluster())?
-        }
-        ("", "") => kube::Config::incluster().map_err(|_| no_cluster())?,
-        ("", _) => kube::Config::new(parse_master()?),
-        _ => from_file(path).await.map_err(|error| error.context("--kubeconfig"))?,
-    };
-    if !master.is_empty() {
-        config.cluster_url = parse_master()?;
+                .with_source(cause)
+        })?;
+    if !path.is_empty() {
+        return from_files(&[path.into()], master.is_some().then_some(url.as_str()))
+            .map_err(|error| error.context("--kubeconfig"));
     }
-    Ok(config)
-}
-
-fn no_cluster() -> Error {
-    Error::invalid(
-        "no cluster to connect to: this is not a pod with a service account; give --kubeconfig",
-    )
+    if let Some(master) = master {
+        return Ok(kube::Config::new(master));
+    }
+    let files = if may_use_kubectl_config { kubectl_files() } else { Vec::new() };
+    if !files.is_empty() {
+        return from_files(&files, None);
+    }
+    kube::Config::incluster().map_err(|cause| {
+        Error::invalid("no cluster to connect to: this is not a pod with a service account")
+            .remedy("give --kubeconfig")
+            .with_source(cause)
+    })
 }
 
 fn invalid(cause: impl std::error::Error + Send + Sync + 'static) -> Error {

@@ -4,22 +4,31 @@
 mod budget;
 mod fence;
 mod http;
+mod keepalive;
 mod kube;
+mod kube_error;
 pub(crate) mod kubeconfig;
 mod metered;
 pub(crate) mod paging;
+mod pool;
+mod proxy;
 mod rate_limiter;
 mod service_account;
 mod snapshot;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod token;
+mod transport;
 
+pub(crate) use self::budget::is_too_large;
 pub(crate) use self::fence::Fence;
 pub use self::http::{Answer, Call, Http, HttpBuilder};
+pub(crate) use self::kube::KubeOptions;
 pub use self::kube::{Kube, Patch};
-pub(crate) use self::kube::{KubeOptions, error_from_kube};
+pub(crate) use self::kube_error::error_from_kube;
 pub use self::paging::paginate;
+pub(crate) use self::proxy::Proxies;
 pub use self::snapshot::{Snapshot, ago};
 pub(crate) use self::tls::{crypto, install_crypto};
 

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::sync::Locked;
 
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+pub(super) const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// After a 429 calls go one at a time, this far apart at first. Each success narrows the gap.
 const FIRST_GAP: Duration = Duration::from_millis(250);
 const WIDEST_GAP: Duration = Duration::from_secs(5);

@@ -10,6 +10,7 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::kube::{Kube, TokenSource};
+use super::token::bearer;
 use crate::{Error, ErrorKind, Resource, Result};
 
 const ACCOUNTS: Resource = Resource::new("", "v1", "ServiceAccount", "serviceaccounts");
@@ -62,12 +63,8 @@ impl ServiceAccount {
         }
         let request = json!({"spec": {"expirationSeconds": LIFETIME.as_secs()}});
         let response: Value = self.issuer.create(&format!("{path}/token"), &request).await?;
-        let header = response["status"]["token"]
-            .as_str()
-            .and_then(|token| format!("Bearer {token}").parse().ok());
-        let mut header: HeaderValue =
-            header.ok_or_else(|| Error::transient("the response holds no token"))?;
-        header.set_sensitive(true);
+        let header = bearer(response["status"]["token"].as_str().unwrap_or_default())
+            .map_err(|_| Error::transient("the response holds no token"))?;
         // The server may grant less than was asked for.
         let granted =
             response["spec"]["expirationSeconds"].as_u64().map_or(LIFETIME, Duration::from_secs);

@@ -3,13 +3,21 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use crate::client::{Fence, KubeOptions, kubeconfig};
+use http::HeaderValue;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use crate::client::{Fence, KubeOptions, Proxies, kubeconfig};
 use crate::cluster::ClassFilter;
 use crate::config::file::read_text;
 use crate::hash::hash;
+use crate::panics::contain;
 use crate::sync::Locked;
 use crate::{Cluster, Error, Flags, HttpBuilder, Kube, Metrics, Result};
+
+const PLUGIN_DEADLINE: Duration = Duration::from_secs(30);
 
 /// The flags, environment, files and clients from which a provider builds its [`Cloud`](crate::Cloud).
 pub struct Setup {
@@ -58,7 +66,9 @@ impl Setup {
             return Ok(None);
         }
         let text = self.read_file(path).map_err(|error| error.context("--cloud-config"))?;
-        parse(&text).map(Some).map_err(|error| error.context(format!("--cloud-config {path}")))
+        contain(|| parse(&text))
+            .map(Some)
+            .map_err(|error| error.context(format!("--cloud-config {path}")))
     }
 
     /// Reads a UTF-8 file of up to 4 MiB, without its byte order mark. When the file changes, appears
@@ -81,7 +91,10 @@ impl Setup {
 
     /// Starts building a client for the cloud's HTTP API.
     pub fn http(&self) -> HttpBuilder {
-        HttpBuilder::new(self.metrics.clone(), self.fence.clone()).trusting(self.roots.clone())
+        HttpBuilder::new(self.metrics.clone(), self.fence.clone())
+            .trusting(self.roots.clone())
+            .with_user_agent(self.user_agent())
+            .with_proxies(self.proxies())
     }
 
     /// For a cloud that is itself a Kubernetes cluster: a client from `--cloud-config`, read as a
@@ -92,14 +105,29 @@ impl Setup {
         let parsed = parsed.ok_or_else(|| {
             Error::invalid("--cloud-config is missing; give it a kubeconfig's path")
         })?;
-        for file in kubeconfig::certificate_files(&parsed) {
-            // Read only so that a change is noticed; the client reports one that cannot be read.
-            let _ = self.read_file(file);
-        }
-        let options =
-            KubeOptions { is_cloud: true, ..KubeOptions::new(&self.metrics, &self.fence) };
-        let client = async { Kube::new(kubeconfig::load(parsed).await?, options) };
+        let client = async {
+            let config = kubeconfig::load(parsed, &self.proxies(), &|file| self.read_file(file))?;
+            let options = KubeOptions {
+                is_cloud: true,
+                user_agent: self.user_agent(),
+                ..KubeOptions::new(&self.metrics, &self.fence)
+            };
+            // This may be a reload, during which the Lease must still be renewed.
+            let connecting = spawn_blocking(move || Kube::new(config, options));
+            let connected = timeout(PLUGIN_DEADLINE, connecting).await.map_err(|_| {
+                Error::transient(format!("its exec plugin did not end within {PLUGIN_DEADLINE:?}"))
+            })?;
+            connected.map_err(Error::from_source)?
+        };
         client.await.map_err(|error| error.context(format!("--cloud-config {path}")))
+    }
+
+    fn proxies(&self) -> Proxies {
+        Proxies::new(|name| self.environment.get(name).cloned())
+    }
+
+    fn user_agent(&self) -> HeaderValue {
+        self.cluster.kube().options().user_agent.clone()
     }
 }
 

@@ -14,6 +14,7 @@ use super::index::Index;
 use super::selection::Selection;
 use super::watch::{Watch, Wire};
 use crate::backoff::Backoff;
+use crate::panics::spawn_vital;
 use crate::sync::Locked;
 use crate::{Error, ErrorKind, Kube, Object, Patch, Result};
 
@@ -21,6 +22,8 @@ const RETRY: Backoff =
     Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(10) };
 const RETRY_WHEN_DENIED: Backoff =
     Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(120) };
+/// How often a first listing obeys `Retry-After` before it counts as failing.
+const PAUSES_GRANTED: u32 = 5;
 /// Failures further apart than this are not one streak.
 const STREAK_GAP: Duration = Duration::from_secs(30);
 
@@ -167,7 +170,7 @@ impl<K: Object> Store<K> {
     fn start(&self) {
         self.shared.task.get_or_init(|| {
             let watch = Watch::new(self.shared.watcher.clone(), self.shared.selection.clone());
-            Some(AbortOnDropHandle::new(tokio::spawn(follow(Arc::downgrade(&self.shared), watch))))
+            Some(spawn_vital(follow(Arc::downgrade(&self.shared), watch)))
         });
     }
 
@@ -210,10 +213,13 @@ async fn follow<K: Object>(store: Weak<Shared<K>>, mut watch: Watch<K>) {
         };
         let is_new_streak = retried_at.elapsed() > STREAK_GAP && !watch.is_listing();
         failures = if is_new_streak { 1 } else { failures + 1 };
-        shared.fail(&error);
+        let is_asked_to_wait = error.retry_after().is_some() && !shared.state.borrow().is_synced;
+        if !is_asked_to_wait || failures > PAUSES_GRANTED {
+            shared.fail(&error);
+        }
         drop(shared);
         let backoff = if error.kind() == ErrorKind::Denied { RETRY_WHEN_DENIED } else { RETRY };
-        sleep(backoff.after(failures)).await;
+        sleep(backoff.after(failures).max(error.retry_after().unwrap_or_default())).await;
         retried_at = Instant::now();
     }
 }

@@ -13,15 +13,16 @@ use serde::{Deserialize, Deserializer};
 use tokio::time::timeout;
 
 use super::selection::Selection;
-use crate::client::error_from_kube;
-use crate::{Error, Http, Kube, Object, Result};
+use crate::client::paging::{MAX_ITEMS, MAX_PAGES, over_limit};
+use crate::client::{error_from_kube, is_too_large};
+use crate::panics::contain_async;
+use crate::{Error, ErrorKind, Kube, Object, Result};
 
-/// Half the usual page, since a page of full Nodes is the largest thing that we ever hold.
+/// Half the usual page, since a page of full Nodes is the largest thing that we ever hold. It
+/// shrinks whenever a page is over the size limit.
 const PAGE_SIZE: u32 = 250;
 /// While watching, the watcher notices a dead stream by itself; a listing has no such guard.
 const PAGE_DEADLINE: Duration = Duration::from_secs(60);
-/// Ten times the Services that Kubernetes itself is tested with.
-const MAX_OBJECTS: usize = 100_000;
 
 /// A slim object in the shape that the watcher asks for.
 pub(super) struct Wire<K> {
@@ -87,17 +88,18 @@ pub(super) struct Watch<K> {
     kube: Kube,
     selection: Selection,
     events: Events<K>,
+    page_size: u32,
     /// How many objects the listing in progress has shown.
     listed: Option<usize>,
     has_doubted: bool,
 }
 
-type Events<K> = BoxStream<'static, Result<Event<Wire<K>>>>;
+type Events<K> = BoxStream<'static, watcher::Result<Event<Wire<K>>>>;
 
 impl<K: Object> Watch<K> {
     pub fn new(kube: Kube, selection: Selection) -> Self {
-        let events = events(&kube, &selection);
-        Self { kube, selection, events, listed: None, has_doubted: false }
+        let events = events(&kube, &selection, PAGE_SIZE);
+        Self { kube, selection, events, page_size: PAGE_SIZE, listed: None, has_doubted: false }
     }
 
     pub fn is_listing(&self) -> bool {
@@ -106,19 +108,26 @@ impl<K: Object> Watch<K> {
 
     pub async fn next(&mut self) -> Result<Event<Wire<K>>> {
         let deadline = if self.is_listing() { PAGE_DEADLINE } else { Duration::MAX };
-        let Ok(Some(event)) = timeout(deadline, self.events.next()).await else {
-            return Err(self.give_up(format!("no response within {PAGE_DEADLINE:?}")));
+        let next = contain_async(async {
+            let event = timeout(deadline, self.events.next()).await.ok().flatten();
+            event.ok_or_else(|| Error::transient(format!("no response within {PAGE_DEADLINE:?}")))
+        });
+        let event = match next.await {
+            Ok(Ok(event)) => event,
+            Ok(Err(failure)) => return self.recover(failure),
+            Err(error) => return Err(self.give_up(error)),
         };
-        let event = event?;
         self.listed = match (&event, self.listed) {
             (Event::Init, _) => Some(0),
-            (Event::InitApply(_), Some(MAX_OBJECTS)) => {
-                return Err(self.give_up(format!("over the limit of {MAX_OBJECTS} objects")));
+            (Event::InitApply(_), Some(MAX_ITEMS)) => {
+                return Err(self
+                    .give_up(Error::transient(format!("over the limit of {MAX_ITEMS} objects"))));
             }
             (Event::InitApply(_), listed) => listed.map(|listed| listed + 1),
             // An empty listing would blind the store until the next one, so it is asked for twice.
             (Event::InitDone, Some(0)) if !self.has_doubted && self.selection.name.is_none() => {
-                (self.has_doubted, self.events) = (true, events(&self.kube, &self.selection));
+                self.has_doubted = true;
+                self.restart();
                 return Ok(Event::Init);
             }
             _ => None,
@@ -127,41 +136,58 @@ impl<K: Object> Watch<K> {
         Ok(event)
     }
 
-    /// Drops the listing in progress, so that the next event begins another.
-    fn give_up(&mut self, why: String) -> Error {
-        self.events = events(&self.kube, &self.selection);
-        Error::transient(why).context(format!("listing {}", K::RESOURCE.plural))
+    fn recover(&mut self, failure: watcher::Error) -> Result<Event<Wire<K>>> {
+        let is_one_bad_object =
+            matches!(failure, watcher::Error::WatchFailed(kube::Error::SerdeError(_)));
+        let error = explain(failure).context(format!("watching {}", K::RESOURCE.plural));
+        if self.is_listing() && is_too_large(&error) && self.page_size > 1 {
+            self.page_size = (self.page_size / 4).max(1);
+            tracing::info!("{error}; asking for {} at a time", self.page_size);
+            self.restart();
+            return Ok(Event::Init);
+        }
+        // While we were cut off, etcd may have been restored. The API server would then accept our
+        // resource version, which lies in its future, and send nothing.
+        if !is_one_bad_object && error.kind() != ErrorKind::Throttled {
+            self.restart();
+        }
+        Err(error)
+    }
+
+    fn give_up(&mut self, why: Error) -> Error {
+        self.restart();
+        why.context(format!("listing {}", K::RESOURCE.plural))
+    }
+
+    /// Makes the next event begin a listing.
+    fn restart(&mut self) {
+        self.events = events(&self.kube, &self.selection, self.page_size);
     }
 }
 
-fn events<K: Object>(kube: &Kube, selection: &Selection) -> Events<K> {
-    let client = with_page_limit(kube.client());
+fn events<K: Object>(kube: &Kube, selection: &Selection, page_size: u32) -> Events<K> {
+    let client = with_page_limit(kube.clone());
     let api = match &selection.namespace {
         Some(namespace) => kube::Api::namespaced_with(client, namespace, &()),
         None => kube::Api::all_with(client, &()),
     };
     let config = watcher::Config {
         field_selector: selection.name.as_ref().map(|name| format!("metadata.name={name}")),
-        page_size: Some(PAGE_SIZE),
+        page_size: Some(page_size),
         ..watcher::Config::default()
     };
-    let failed = |error| explain(error).context(format!("watching {}", K::RESOURCE.plural));
-    watcher::watcher(api, config).map(move |event| event.map_err(failed)).boxed()
+    watcher::watcher(api, config).boxed()
 }
 
 /// The watcher follows pages without a word, so empty ones can only be counted beneath it.
-fn with_page_limit(client: kube::Client) -> kube::Client {
+fn with_page_limit(kube: Kube) -> kube::Client {
     let mut pages = 0;
     let send = move |request: http::Request<kube::client::Body>| {
         let continues = request.uri().query().is_some_and(|query| query.contains("continue="));
         pages = if continues { pages + 1 } else { 1 };
-        let (client, is_over) = (client.clone(), pages > Http::MAX_PAGES);
+        let (kube, is_over) = (kube.clone(), pages > MAX_PAGES);
         async move {
-            if is_over {
-                let limit = format!("the listing is over the limit of {} pages", Http::MAX_PAGES);
-                return Err(Error::transient(limit));
-            }
-            client.send(request).await.map_err(error_from_kube)
+            if is_over { Err(over_limit(MAX_PAGES, "pages")) } else { kube.stream(request).await }
         }
     };
     kube::Client::new(tower::service_fn(send), "default")

@@ -206,7 +206,6 @@ fn unquote<'a>(
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -298,7 +297,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(sandbox::seeded())]
 
         #[test]
         fn any_quoted_text_comes_back_unchanged(text in "[ -~\t\né\u{a0}]{0,20}") {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::panics::contain;
 use crate::text::Clipped;
 use crate::{Error, Result};
 
@@ -22,7 +23,7 @@ pub fn parse_bool(text: &str) -> Result<bool> {
 
 /// Reads a Go duration that is not negative.
 pub fn parse_duration(text: &str) -> Result<Duration> {
-    let parsed = text.parse::<kube::core::Duration>().ok();
+    let parsed = contain(|| Ok(text.parse::<kube::core::Duration>().ok()))?;
     parsed
         .filter(|duration| text.contains(|c: char| c.is_ascii_digit()) && !duration.is_negative())
         .map(Duration::from)

@@ -15,7 +15,8 @@ use super::cache::Cache;
 use super::client_ca::ClientCa;
 use super::delegate::{self, Reviews};
 use super::user::{Credential, User};
-use crate::{Metrics, Result};
+use crate::Result;
+use crate::client::KubeOptions;
 
 #[derive(Clone, Debug)]
 pub(super) struct Options {
@@ -41,9 +42,9 @@ struct TokenStatus {
 }
 
 impl Authenticator {
-    pub(super) async fn new(options: Options, metrics: &Metrics) -> Result<Self> {
+    pub(super) async fn new(options: Options, client: &KubeOptions) -> Result<Self> {
         let delegate =
-            delegate::connect("--authentication-kubeconfig", &options.kubeconfig, metrics).await?;
+            delegate::connect("--authentication-kubeconfig", &options.kubeconfig, client)?;
         let client_ca = match (options.client_ca_file, &delegate) {
             (Some(path), _) => Some(ClientCa::from_file(path).await?),
             (None, Some(delegate)) if !options.skip_lookup => Some(

@@ -9,7 +9,8 @@ use serde_json::json;
 use super::cache::Cache;
 use super::delegate::{self, Reviews};
 use super::user::User;
-use crate::{Metrics, Result};
+use crate::Result;
+use crate::client::KubeOptions;
 
 #[derive(Clone, Debug)]
 pub(super) struct Options {
@@ -58,9 +59,9 @@ struct AccessStatus {
 }
 
 impl Authorizer {
-    pub(super) async fn new(options: Options, metrics: &Metrics) -> Result<Self> {
+    pub(super) fn new(options: Options, client: &KubeOptions) -> Result<Self> {
         let delegate =
-            delegate::connect("--authorization-kubeconfig", &options.kubeconfig, metrics).await?;
+            delegate::connect("--authorization-kubeconfig", &options.kubeconfig, client)?;
         let reviews = delegate.map(|delegate| {
             let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
             Reviews::new(delegate, path, "only --authorization-always-allow-paths are served")

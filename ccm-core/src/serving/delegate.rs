@@ -8,20 +8,21 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::client::{Fence, KubeOptions, kubeconfig};
-use crate::{Kube, Metrics, Result};
+use crate::{Kube, Result};
 
 /// Below Prometheus' default scrape timeout, so that a scraper sees our response.
 const DEADLINE: Duration = Duration::from_secs(5);
 
 /// A client from the kubeconfig that `flag` names, else the pod's own, else none. As in Go,
 /// `--kubeconfig` plays no part: it may lead to another cluster than the one that our callers use.
-pub(super) async fn connect(flag: &str, path: &str, metrics: &Metrics) -> Result<Option<Kube>> {
+pub(super) fn connect(flag: &str, path: &str, client: &KubeOptions) -> Result<Option<Kube>> {
     let config = match path {
         "" => kube::Config::incluster().ok(),
-        path => Some(kubeconfig::from_file(path).await.map_err(|error| error.context(flag))?),
+        path => Some(kubeconfig::from_file(path).map_err(|error| error.context(flag))?),
     };
     // A review stores nothing, so a standby may post one too.
-    let options = KubeOptions { deadline: DEADLINE, ..KubeOptions::new(metrics, &Fence::opened()) };
+    let options =
+        KubeOptions { deadline: DEADLINE, fence: Fence::opened(), rate: None, ..client.clone() };
     config.map(|config| Kube::new(config, options).map_err(|error| error.context(flag))).transpose()
 }
 

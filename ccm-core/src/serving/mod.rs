@@ -34,6 +34,7 @@ pub(crate) use self::options::{FLAGS, Options};
 pub(crate) use self::pages::Endpoints;
 use self::pages::{Pages, Response, text};
 use self::tls::Tls;
+use crate::client::KubeOptions;
 use crate::{Error, Result};
 
 /// Binds the ports and reads the certificates, then returns the future that serves. That future
@@ -41,10 +42,12 @@ use crate::{Error, Result};
 pub(crate) async fn start(
     options: Options,
     endpoints: Endpoints,
-) -> Result<impl Future<Output = ()> + Send> {
+    client: &KubeOptions,
+) -> Result<impl Future<Output = ()> + Send + use<>> {
     let pages = Arc::new(Pages::new(endpoints));
-    let secure =
-        OptionFuture::from(options.secure.map(|secure| start_secure(secure, pages.clone())));
+    let secure = OptionFuture::from(
+        options.secure.map(|secure| start_secure(secure, pages.clone(), client.clone())),
+    );
     let secure = OptionFuture::from(secure.await.transpose()?);
     let plain =
         OptionFuture::from(options.metrics_address.map(|address| start_plain(address, pages)));
@@ -57,6 +60,7 @@ pub(crate) async fn start(
 async fn start_secure(
     options: options::Secure,
     pages: Arc<Pages>,
+    client: KubeOptions,
 ) -> Result<impl Future<Output = ()>> {
     let address = options.address;
     let listener = listener::bind(address, options.share_port).map_err(|error| {
@@ -64,8 +68,8 @@ async fn start_secure(
             .with_source(error)
             .remedy("choose another --bind-address or --secure-port, or 0 for no port")
     })?;
-    let authenticator = Authenticator::new(options.authentication, &pages.metrics).await?;
-    let authorizer = Authorizer::new(options.authorization, &pages.metrics).await?;
+    let authenticator = Authenticator::new(options.authentication, &client).await?;
+    let authorizer = Authorizer::new(options.authorization, &client)?;
     let tls = Tls::new(options.tls, address.ip(), authenticator.takes_certificates())?;
     tracing::info!("serving health checks and metrics on https://{address}");
     let server = Arc::new(SecureServer { tls, authenticator, authorizer, pages });

@@ -22,7 +22,7 @@ pub(crate) struct Endpoints {
 
 pub(super) struct Pages {
     health: Health,
-    pub(super) metrics: Metrics,
+    metrics: Metrics,
     configz: String,
     probes: Probes,
 }

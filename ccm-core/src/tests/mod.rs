@@ -3,7 +3,9 @@
 
 mod cloud;
 mod damping;
+mod fuzz;
 mod harness;
+mod network;
 mod nodes;
 mod process;
 mod runner;

@@ -27,7 +27,7 @@ pub use pki::{http_client, install_crypto};
 pub use process::{Process, Scratch, free_port};
 pub use simulator::{Abilities, Access, Balancer, Launch, Machine, Options, Simulator};
 pub use stage::{Stage, each};
-pub use traffic::{Call, Effect, Fault, Moment, Operation, Server, Traffic};
+pub use traffic::{Call, Effect, Fault, Moment, Operation, Relay, Server, Traffic};
 pub use wait::{PATIENCE, until, until_ok, until_within};
 
 /// Locks a mutex even if a holder panicked: that panic is the failure worth reporting.

@@ -18,6 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::*;
 use crate::Metrics;
+use crate::client::{Fence, KubeOptions};
 use crate::flags::parser::{Section, parse};
 use crate::health::{Health, Probe};
 use crate::metrics::names::LEADER;
@@ -47,8 +48,9 @@ impl Server {
             if is_ready.load(Ordering::SeqCst) { Ok(()) } else { Err("still listing".into()) }
         });
         metrics.set(&LEADER, &["lease"], 1.0);
+        let client = KubeOptions::new(&metrics, &Fence::default());
         let endpoints = Endpoints { health, metrics, configz: json!({"cluster-name": "blue"}) };
-        let serve = start(options(&[&place, flags].concat())?, endpoints).await?;
+        let serve = start(options(&[&place, flags].concat())?, endpoints, &client).await?;
         Ok(Self { port, ready, _task: AbortOnDropHandle::new(tokio::spawn(serve)) })
     }
 

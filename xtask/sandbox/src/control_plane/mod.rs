@@ -2,6 +2,7 @@
 
 mod audit;
 mod client;
+mod etcd;
 mod identity;
 mod proxy;
 mod watch;
@@ -20,6 +21,7 @@ pub use identity::{Identity, kubeconfig, yaml_documents};
 pub use watch::{Change, Mirror, Watch};
 pub use workloads::{Event, NODES, SERVICES};
 
+use self::etcd::Etcd;
 use crate::pki::{Pki, client_trusting};
 use crate::process::{Process, Scratch, free_port};
 use crate::{lock, programs, until};
@@ -32,7 +34,7 @@ struct Inner {
     api_server: Mutex<Option<Process>>,
     api_server_program: PathBuf,
     api_server_args: Vec<String>,
-    etcd: Process,
+    etcd: Mutex<Etcd>,
     url: String,
     ca_pem: String,
     admin_token: String,
@@ -54,19 +56,19 @@ impl ControlPlane {
         let api_server_program = programs::find("kube-apiserver").await?;
         let (dir, pki, admin_token) =
             (Scratch::new()?, Pki::new()?, uuid::Uuid::new_v4().to_string());
-        let (etcd, etcd_url) = start_etcd(&etcd_program, dir.path())?;
+        let etcd = Etcd::start(&etcd_program, dir.path())?;
         let port = free_port()?;
         let url = format!("https://127.0.0.1:{port}");
         let mut api_server_args = prepare_api_server(&dir, &pki, &admin_token)?;
         api_server_args
-            .extend([format!("--etcd-servers={etcd_url}"), format!("--secure-port={port}")]);
+            .extend([format!("--etcd-servers={}", etcd.url), format!("--secure-port={port}")]);
         api_server_args.extend(flags.iter().map(|flag| (*flag).to_owned()));
         dir.write("admin.kubeconfig", kubeconfig(&url, &pki.ca, &admin_token, "default"))?;
         let cluster = Self(Arc::new(Inner {
             api_server: Mutex::default(),
             api_server_program,
             api_server_args,
-            etcd,
+            etcd: Mutex::new(etcd),
             url,
             http: client_trusting(Some(&pki.ca))?,
             ca_pem: pki.ca,
@@ -90,19 +92,31 @@ impl ControlPlane {
         // Memory is cheaper than the processor time that start-up spends on collecting garbage.
         command.args(&self.0.api_server_args).env_clear().env("GOGC", "400");
         let server = Process::spawn(&mut command, &self.dir().join("kube-apiserver.log"))?;
-        let ended =
-            || [&self.0.etcd, &server].into_iter().find(|process| process.exit_status().is_some());
+        let last_words = |process: &Process| process.exit_status().map(|_| process.log_tail(20));
+        let ended = || last_words(&lock(&self.0.etcd).process).or_else(|| last_words(&server));
         let ready = until("the API server is ready", || async {
             Ok(ended().is_some() || self.is_ready().await?)
         });
         if let Err(error) = ready.await {
             bail!("{error:#}:\n{}", server.log_tail(20));
         }
-        if let Some(process) = ended() {
-            bail!("the control plane did not start:\n{}", process.log_tail(20));
+        if let Some(log) = ended() {
+            bail!("the control plane did not start:\n{log}");
         }
         *lock(&self.0.api_server) = Some(server);
         Ok(())
+    }
+
+    /// Keeps a copy of what `etcd` holds now.
+    pub fn back_up(&self) -> Result<()> {
+        lock(&self.0.etcd).back_up()
+    }
+
+    /// Takes `etcd` back to that copy, revision and all, while the API server is down.
+    pub async fn restore(&self) -> Result<()> {
+        self.stop_api_server();
+        lock(&self.0.etcd).restore()?;
+        self.restart_api_server().await
     }
 
     async fn is_ready(&self) -> Result<bool> {
@@ -135,26 +149,6 @@ impl ControlPlane {
     pub fn admin_kubeconfig(&self) -> PathBuf {
         self.dir().join("admin.kubeconfig")
     }
-}
-
-fn start_etcd(program: &Path, dir: &Path) -> Result<(Process, String)> {
-    let (url, peer) = (
-        format!("http://127.0.0.1:{}", free_port()?),
-        format!("http://127.0.0.1:{}", free_port()?),
-    );
-    let mut command = Command::new(program);
-    command.env_clear().arg("--data-dir").arg(dir.join("etcd")).args([
-        "--unsafe-no-fsync".to_owned(),
-        // A lone member elects itself only after this long.
-        "--heartbeat-interval=10".to_owned(),
-        "--election-timeout=100".to_owned(),
-        format!("--listen-client-urls={url}"),
-        format!("--advertise-client-urls={url}"),
-        format!("--listen-peer-urls={peer}"),
-        format!("--initial-advertise-peer-urls={peer}"),
-        format!("--initial-cluster=default={peer}"),
-    ]);
-    Ok((Process::spawn(&mut command, &dir.join("etcd.log"))?, url))
 }
 
 /// Writes the API server's files, and returns the flags that do not depend on ports.

@@ -15,6 +15,7 @@
 //! ```
 
 mod fault;
+mod relay;
 mod server;
 
 use std::collections::BTreeMap;
@@ -29,6 +30,7 @@ use http::request::Parts;
 use tower::ServiceExt;
 
 pub use fault::Fault;
+pub use relay::Relay;
 pub use server::Server;
 
 use crate::lock;

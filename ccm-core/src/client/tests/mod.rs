@@ -1,3 +1,8 @@
+mod credentials;
+mod limits;
+mod routes;
+mod stub;
+
 use std::time::Duration;
 
 use axum::Router;

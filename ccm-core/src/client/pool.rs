@@ -1,0 +1,114 @@
+//! Connections to one Kubernetes API server, directly or through a proxy.
+//!
+//! kube's own client speaks only HTTP/1.1, on which a dead watch looks like a quiet one.
+
+use std::time::Duration;
+
+use http::{Request, Response, Uri};
+use hyper::body::Incoming;
+use hyper_rustls::builderstates::WantsProtocols1;
+use hyper_rustls::{
+    FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream,
+};
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
+use hyper_util::client::proxy::matcher::Matcher;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use kube::client::Body;
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
+use tokio::net::TcpStream;
+use tower::util::BoxCloneSyncService;
+use tower::{BoxError, ServiceExt};
+
+use super::keepalive::{LONGEST_IDLE, PING_AFTER, PING_DEADLINE};
+use crate::{Error, Result};
+
+const CONNECT_DEADLINE: Duration = Duration::from_secs(30);
+
+/// Opens a stream to a server. It is TLS only if the proxy's is.
+type Dialer = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
+
+#[derive(Clone)]
+pub(super) struct Pool {
+    /// HTTP/2 where the server has it, for its pings.
+    watches: Client<HttpsConnector<Dialer>, Body>,
+    /// HTTP/1.1, so that a request that passes its deadline takes its connection with it, and the
+    /// next renewal of the Lease gets another.
+    requests: Client<HttpsConnector<Dialer>, Body>,
+}
+
+impl Pool {
+    pub fn new(config: &kube::Config, tls: &ClientConfig) -> Result<Self> {
+        let name = config.tls_server_name.clone().map(ServerName::try_from).transpose();
+        let name = name.map_err(|cause| {
+            Error::invalid("tls-server-name is not a host name or an address").with_source(cause)
+        })?;
+        let secure = || match name.clone() {
+            Some(name) => https(tls).with_server_name_resolver(FixedServerNameResolver::new(name)),
+            None => https(tls),
+        };
+        let dialer = dialer(config.proxy_url.as_ref(), tls)?;
+        let mut builder = Client::builder(TokioExecutor::new());
+        builder
+            .timer(TokioTimer::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(LONGEST_IDLE)
+            .http2_keep_alive_interval(PING_AFTER)
+            .http2_keep_alive_timeout(PING_DEADLINE);
+        Ok(Self {
+            watches: builder.build(secure().enable_all_versions().wrap_connector(dialer.clone())),
+            requests: builder.build(secure().enable_http1().wrap_connector(dialer)),
+        })
+    }
+
+    pub async fn send(self, request: Request<Body>) -> Result<Response<Incoming>, BoxError> {
+        let client = if is_watch(request.uri()) { self.watches } else { self.requests };
+        Ok(client.request(request).await?)
+    }
+}
+
+pub(super) fn is_watch(uri: &Uri) -> bool {
+    uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"))
+}
+
+fn https(tls: &ClientConfig) -> HttpsConnectorBuilder<WantsProtocols1> {
+    HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_or_http()
+}
+
+fn dialer(proxy: Option<&Uri>, tls: &ClientConfig) -> Result<Dialer> {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_keepalive(Some(PING_AFTER));
+    tcp.set_connect_timeout(Some(CONNECT_DEADLINE));
+    let Some(proxy) = proxy else {
+        return Ok(Dialer::new(tcp.map_response(MaybeHttpsStream::Http).map_err(BoxError::from)));
+    };
+    let matcher = Matcher::builder().all(proxy.to_string()).build();
+    let proxy = matcher.intercept(&Uri::from_static("https://server")).ok_or_else(unknown_proxy)?;
+    match proxy.uri().scheme_str() {
+        Some("http" | "https") => {
+            let mut tunnel =
+                Tunnel::new(proxy.uri().clone(), https(tls).enable_http1().wrap_connector(tcp));
+            if let Some(login) = proxy.basic_auth() {
+                tunnel = tunnel.with_auth(login.clone());
+            }
+            Ok(Dialer::new(tunnel.map_err(BoxError::from)))
+        }
+        Some("socks5" | "socks5h") => {
+            let mut socks = SocksV5::new(proxy.uri().clone(), tcp);
+            if let Some((user, password)) = proxy.raw_auth() {
+                socks = socks.with_auth(user.to_owned(), password.to_owned());
+            }
+            Ok(Dialer::new(socks.map_response(MaybeHttpsStream::Http).map_err(BoxError::from)))
+        }
+        _ => Err(unknown_proxy()),
+    }
+}
+
+pub(super) fn unknown_proxy() -> Error {
+    Error::invalid("the proxy is not a URL that starts with http://, https:// or socks5://")
+        .remedy("correct proxy-url, HTTPS_PROXY or HTTP_PROXY")
+}
