@@ -18,6 +18,8 @@
   help: The zone's name.
 - key: cloudstack.region
   help: The region label of every Node. Unset means the zone's name.
+- key: cloudstack.version
+  help: The server's version, such as `4.22.0`, for a key that may not ask for it.
 - key: cloudstack.sslNoVerify
   help: Accept any certificate from the endpoint.
   schema: { type: boolean }

@@ -1,13 +1,14 @@
 //! The cloud-config: the Go controller's INI file.
 
 use ccm_core::config::ini::Schema;
-use ccm_core::{Error, Result};
+use ccm_core::{Error, Result, Secret};
 use reqwest::Url;
 
-use crate::api::Endpoint;
+use crate::api::{Endpoint, Version};
 
 /// `zone` is accepted and not used: in the Go controller it has no effect on any Node or Service.
-const TEXTS: &[&str] = &["api-url", "api-key", "secret-key", "project-id", "zone", "region"];
+const TEXTS: &[&str] =
+    &["api-url", "api-key", "secret-key", "project-id", "zone", "region", "version"];
 const GLOBAL: Schema = Schema::new("Global", TEXTS).with_booleans(&["ssl-no-verify"]);
 
 pub struct Config {
@@ -16,6 +17,8 @@ pub struct Config {
     /// A project's UUID or name.
     pub project: Option<String>,
     pub region: Option<String>,
+    /// The server's, for a key that may not ask for it.
+    pub version: Option<Version>,
 }
 
 impl Config {
@@ -46,8 +49,12 @@ impl Config {
         let url = url.ok_or_else(|| {
             Error::invalid("api-url is not a URL such as https://cloud.example.com/client/api")
         })?;
+        let version = value("version").map(str::parse).transpose();
+        let version = version
+            .map_err(|_| Error::invalid("version is not a CloudStack version such as 4.22.0"))?;
         Ok(Self {
-            endpoint: Endpoint { url, key: key.into(), secret: secret.into() },
+            version,
+            endpoint: Endpoint { url, key: Secret::new(key), secret: Secret::new(secret) },
             ssl_no_verify: global.boolean("ssl-no-verify").unwrap_or(false),
             project: value("project-id").map(str::to_owned),
             region: value("region").map(str::to_owned),
@@ -57,7 +64,7 @@ impl Config {
 
 #[cfg(test)]
 mod tests {
-    use secrecy::ExposeSecret;
+    use proptest::prelude::*;
 
     use super::*;
 
@@ -65,8 +72,9 @@ mod tests {
 
     #[test]
     fn a_file_reads_the_same_however_it_was_saved() {
-        let full =
-            format!("{CLEAN}ssl-no-verify = true\nproject-id = shop\nzone = z\nregion = eu\n");
+        let full = format!(
+            "{CLEAN}ssl-no-verify = true\nproject-id = shop\nzone = z\nregion = eu\nversion = 4.20.1.0\n"
+        );
         let saved = [
             full.clone(),
             format!("\u{feff}{}", full.replace('\n', "\r\n")),
@@ -74,12 +82,11 @@ mod tests {
             full.replace(" = ", "=\"").replace('\n', "\" ; note\n").replacen("]\"", "]", 1),
         ];
         for text in saved {
-            let Config { endpoint, ssl_no_verify, project, region } = Config::parse(&text).unwrap();
+            let Config { endpoint, ssl_no_verify, project, region, version } =
+                Config::parse(&text).unwrap();
+            assert_eq!(version, Some(Version(4, 20, 1)));
             assert_eq!(endpoint.url.as_str(), "https://cloud.example.com/client/api");
-            assert_eq!(
-                (endpoint.key.expose_secret(), endpoint.secret.expose_secret()),
-                ("k3y", "s3cret==")
-            );
+            assert_eq!((endpoint.key.expose(), endpoint.secret.expose()), ("k3y", "s3cret=="));
             assert_eq!(
                 (ssl_no_verify, project.as_deref(), region.as_deref()),
                 (true, Some("shop"), Some("eu"))
@@ -101,6 +108,7 @@ mod tests {
                 "no cloud provider config given; set api-url, api-key, secret-key in [Global]",
             ),
             (format!("{CLEAN}api-key =\n"), "no cloud provider config given; set api-key in"),
+            (format!("{CLEAN}version = new\n"), "version is not a CloudStack version"),
             (format!("{CLEAN}secretkey = s3cret\n"), "line 5: unknown key secretkey"),
             (format!("{CLEAN}secret-key = 's3cret'\n"), "secret-key is in single or curly quotes"),
             (
@@ -114,6 +122,23 @@ mod tests {
         ] {
             let error = Config::parse(&text).err().unwrap().to_string();
             assert!(error.contains(cause) && !error.contains("s3cret"), "{error}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(sandbox::seeded())]
+
+        #[test]
+        fn fuzz_a_damaged_config_is_read_or_refused_in_one_line(
+            at in 0..CLEAN.len(),
+            cut in 0..8_usize,
+            noise in r#"([\[\]"\\;#=\n\r ]|version|ssl-no-verify|.){0,12}"#,
+        ) {
+            let mut text = CLEAN.to_owned();
+            text.replace_range(at..CLEAN.len().min(at + cut), &noise);
+            if let Err(error) = Config::parse(&text) {
+                prop_assert!(!error.to_string().contains('\n'));
+            }
         }
     }
 }

@@ -12,22 +12,23 @@ use std::sync::Arc;
 
 use ccm_core::{Cloud, Error, Profile, Provider, Result, Setup, async_trait};
 
-use crate::api::Api;
+use crate::api::{Api, PortForward};
 use crate::config::Config;
 use crate::instances::{Inventory, Machines};
-use crate::load_balancer::{Balancers, Memories};
+use crate::load_balancer::{Balancers, Tasks};
 
 /// The provider, to be given to [`ccm_core::App`].
 #[derive(Default)]
 pub struct CloudStack {
     /// Kept here, so that jobs under way outlive a reload of the credentials.
-    memories: Arc<Memories>,
+    tasks: Arc<Tasks>,
 }
 
 #[async_trait]
 impl Provider for CloudStack {
     fn profile(&self) -> Profile {
         Profile::new("external-cloudstack", "CloudStack")
+            .with_binary_name("ccm-cloudstack")
             .with_alias("cloudstack")
             .with_annotations(load_balancer::ANNOTATIONS)
     }
@@ -45,14 +46,27 @@ impl Provider for CloudStack {
             .map_or_else(|| "the key's account".to_owned(), |project| format!("project {project}"));
         let api = Arc::new(Api::new(http, config.endpoint, config.project));
         let inventory = Arc::new(Inventory::new(api.clone()));
-        let balancers = Balancers::new(api.clone(), inventory.clone(), self.memories.clone());
+        let (version, nodes) = (config.version, setup.cluster().nodes().clone());
+        let balancers =
+            Balancers::new(api.clone(), version, inventory.clone(), self.tasks.clone(), nodes);
+        let machines = Machines { api: api.clone(), inventory, region: config.region };
+        let forwarding = api.clone();
         Ok(Cloud::new()
             .with_scope(scope)
-            .with_instances(Machines { api: api.clone(), inventory, region: config.region })
+            .with_instances(machines)
             .with_load_balancers(balancers)
             .with_optional_check("CloudStack version", move || {
                 let api = api.clone();
-                async move { Ok(api.version().await?.to_string()) }
+                async move {
+                    match version {
+                        Some(version) => Ok(format!("{version}, as configured")),
+                        None => Ok(api.version().await?.to_string()),
+                    }
+                }
+            })
+            .with_optional_check("Port forwarding", move || {
+                let api = forwarding.clone();
+                async move { api.probe::<PortForward>().await.map(|()| "can be listed".to_owned()) }
             }))
     }
 }

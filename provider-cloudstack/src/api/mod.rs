@@ -1,41 +1,44 @@
 //! CloudStack's API: signed calls, paged listings and asynchronous jobs. Nothing here knows Kubernetes.
 
-mod answer;
+mod json;
+mod permissions;
+mod response;
 mod signing;
 mod types;
 
 use std::collections::HashSet;
 use std::time::Duration;
 
-use ccm_core::{Error, ErrorKind, Http, Result};
+use ccm_core::{Error, ErrorKind, Http, Result, Secret, paginate};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use reqwest::header::CONTENT_TYPE;
 use reqwest::{Method, Url};
-use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio::sync::OnceCell;
 
-use self::answer::Page;
-pub use self::answer::{Progress, Queued, is_refusal};
+use self::permissions::Permissions;
+use self::response::{Footprint, MAX_ITEMS, Page};
+pub use self::response::{Progress, Queued, is_forbidden, is_refusal};
 pub use self::types::*;
 
-const SIGNATURE_LIFETIME: SignedDuration = SignedDuration::from_mins(15);
+/// A server may refuse more than 15 min, so this leaves room for a clock that is off either way.
+const SIGNATURE_LIFETIME: SignedDuration = SignedDuration::from_mins(10);
 /// Listing VMs is the one slow thing that a management server does within a call.
 const VM_LISTING_DEADLINE: Duration = Duration::from_secs(60);
 /// A throttled call was not executed, so it is safe to repeat after the shared pause.
 const ATTEMPTS_WHILE_THROTTLED: usize = 4;
-const MAX_ITEMS: usize = 100_000;
 
 type Parameters<'a> = [(&'a str, &'a str)];
 
 pub struct Endpoint {
     pub url: Url,
-    pub key: SecretString,
-    pub secret: SecretString,
+    pub key: Secret,
+    pub secret: Secret,
 }
 
 pub struct Api {
+    pub permissions: Permissions,
     http: Http,
     endpoint: Endpoint,
     /// As configured: a UUID or a name.
@@ -45,7 +48,13 @@ pub struct Api {
 
 impl Api {
     pub fn new(http: Http, endpoint: Endpoint, project: Option<String>) -> Self {
-        Self { http, endpoint, project, resolved_project: OnceCell::new() }
+        Self {
+            permissions: Permissions::default(),
+            http,
+            endpoint,
+            project,
+            resolved_project: OnceCell::new(),
+        }
     }
 
     /// Unlike the Go controller's probe, this one is open to the User role.
@@ -59,7 +68,7 @@ impl Api {
             cloudstackversion: String,
         }
         let read = |value: &RawValue| {
-            answer::parse::<Capabilities>(value)?.capability.cloudstackversion.parse()
+            json::parse::<Capabilities>(value)?.capability.cloudstackversion.parse()
         };
         self.call(Method::GET, "listCapabilities", &[], read).await
     }
@@ -92,12 +101,25 @@ impl Api {
     /// Every match in the configured project or account. Items can shift between pages, so absence
     /// from a long listing proves nothing.
     pub async fn list<T: Listed>(&self, filters: &Parameters<'_>) -> Result<Vec<T>> {
+        self.all_pages(&self.scoped::<T>(filters).await?).await
+    }
+
+    /// The cheapest call of a listing's command, to learn whether it works.
+    pub async fn probe<T: Listed>(&self) -> Result<()> {
+        let parameters = self.scoped::<T>(&[("page", "1"), ("pagesize", "1")]).await?;
+        self.page::<T>(&parameters, &mut Footprint::default()).await.map(drop)
+    }
+
+    async fn scoped<'a, T: Listed>(
+        &'a self,
+        filters: &Parameters<'a>,
+    ) -> Result<Vec<(&'a str, &'a str)>> {
         let mut parameters = filters.to_vec();
         if T::SCOPED {
             parameters.push(("listall", "true"));
             parameters.extend(self.project().await?);
         }
-        self.all_pages(&parameters).await
+        Ok(parameters)
     }
 
     /// One entity; `None` only if the server says plainly that it has none with this id.
@@ -106,12 +128,12 @@ impl Api {
             Ok(items) if items.is_empty() => Ok(None),
             Ok(items) => match items.into_iter().find(|item| item.id() == id) {
                 None => Err(Error::transient(format!(
-                    "{}: the answer is about another id than {id}",
+                    "{}: the response is about another id than {id}",
                     T::COMMAND
                 ))),
                 found => Ok(found),
             },
-            Err(error) if answer::is_unknown_id(&error) => Ok(None),
+            Err(error) if response::is_unknown_id(&error) => Ok(None),
             Err(error) => Err(error),
         }
     }
@@ -123,26 +145,25 @@ impl Api {
             .ok_or_else(|| Error::transient(format!("{}: {id} was not found", T::COMMAND)))
     }
 
-    /// The server's page size is unknown and may not be exceeded, so the first answer sets it.
+    /// The server's page size is unknown and may not be exceeded, so the first response sets it.
     async fn all_pages<T: Listed>(&self, parameters: &Parameters<'_>) -> Result<Vec<T>> {
-        let Page { count, mut items } =
-            self.call(Method::GET, T::COMMAND, parameters, Page::<T>::read).await?;
-        if count <= items.len() {
-            return Ok(items);
-        }
-        let pages = page_count(count, items.len()).map_err(|error| error.context(T::COMMAND))?;
-        let size = items.len().to_string();
-        let mut seen: HashSet<String> = items.iter().map(|item| item.id().to_owned()).collect();
-        for number in 2..=pages {
-            let (number, before) = (number.to_string(), items.len());
-            let paged = [parameters, &[("page", &number), ("pagesize", &size)]].concat();
-            let page = self.call(Method::GET, T::COMMAND, &paged, Page::<T>::read).await?;
-            items.extend(page.items.into_iter().filter(|item| seen.insert(item.id().to_owned())));
-            if items.len() == before || items.len() >= count {
-                break;
-            }
-        }
-        Ok(items)
+        paginate(Cursor::default(), |mut cursor| async move {
+            let (number, size) = ((cursor.pages + 1).to_string(), cursor.size.to_string());
+            let paging = [("page", number.as_str()), ("pagesize", &size)];
+            let paging = if cursor.pages == 0 { &[] } else { &paging[..] };
+            let page =
+                self.page::<T>(&[parameters, paging].concat(), &mut cursor.footprint).await?;
+            cursor.advance(page).map_err(|error| error.context(T::COMMAND))
+        })
+        .await
+    }
+
+    async fn page<T: Listed>(
+        &self,
+        parameters: &Parameters<'_>,
+        footprint: &mut Footprint,
+    ) -> Result<Page<T>> {
+        self.call(Method::GET, T::COMMAND, parameters, |value| Page::read(value, footprint)).await
     }
 
     /// Sends a changing command, all of which run as jobs.
@@ -151,10 +172,10 @@ impl Api {
         command: &'static str,
         parameters: &Parameters<'_>,
     ) -> Result<Queued> {
-        self.call(Method::POST, command, parameters, |value| answer::parse(value)).await
+        self.call(Method::POST, command, parameters, |value| json::parse(value)).await
     }
 
-    /// [`submit`](Self::submit) for a command that records an entity before it answers.
+    /// [`submit`](Self::submit) for a command that records an entity before it responds.
     pub async fn create(
         &self,
         command: &'static str,
@@ -162,7 +183,7 @@ impl Api {
     ) -> Result<Queued> {
         let queued =
             Some(self.submit(command, parameters).await?).filter(|queued| !queued.id.is_empty());
-        queued.ok_or_else(|| Error::transient(format!("{command}: the answer has no id")))
+        queued.ok_or_else(|| Error::transient(format!("{command}: the response has no id")))
     }
 
     pub async fn progress(&self, job: &str) -> Result<Progress> {
@@ -177,7 +198,7 @@ impl Api {
         read: impl FnOnce(&RawValue) -> Result<T>,
     ) -> Result<T> {
         let mut attempts = 1;
-        let answer = loop {
+        let response = loop {
             match self.prepare(&method, command, parameters).send().await {
                 Err(error)
                     if error.kind() == ErrorKind::Throttled
@@ -185,10 +206,10 @@ impl Api {
                 {
                     attempts += 1
                 }
-                answer => break answer?,
+                response => break response?,
             }
         };
-        answer::unwrap(answer.status, &answer.body)
+        response::unwrap(command, response.status, &response.body)
             .and_then(read)
             .map_err(|error| error.context(command))
     }
@@ -204,7 +225,7 @@ impl Api {
             (Timestamp::now() + SIGNATURE_LIFETIME).strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
         let envelope = [
             ("command", command),
-            ("apiKey", key.expose_secret()),
+            ("apiKey", key.expose()),
             ("response", "json"),
             ("signatureversion", "3"),
             ("expires", &expires),
@@ -228,10 +249,44 @@ impl Api {
     }
 }
 
+/// Where a listing stands.
+#[derive(Default)]
+struct Cursor {
+    pages: usize,
+    /// The page size and the total, as the first page gave them.
+    size: usize,
+    count: usize,
+    /// Items can shift between pages, and so come twice.
+    seen: HashSet<String>,
+    footprint: Footprint,
+}
+
+impl Cursor {
+    /// The page's new items, and the cursor for the next page if there is one.
+    fn advance<T: Listed>(
+        mut self,
+        Page { count, mut items }: Page<T>,
+    ) -> Result<(Vec<T>, Option<Self>)> {
+        if self.pages == 0 {
+            if count <= items.len() {
+                return Ok((items, None));
+            }
+            page_count(count, items.len())?;
+            (self.size, self.count) = (items.len(), count);
+        }
+        self.pages += 1;
+        items.retain(|item| self.seen.insert(item.id().to_owned()));
+        let has_more = !items.is_empty()
+            && self.seen.len() < self.count
+            && self.pages * self.size < self.count;
+        Ok((items, has_more.then_some(self)))
+    }
+}
+
 /// How many pages a listing needs, unless that is past a limit.
 fn page_count(items: usize, page_size: usize) -> Result<usize> {
     if page_size == 0 {
-        return Err(Error::transient(format!("the answer counts {items} items and holds none")));
+        return Err(Error::transient(format!("the response counts {items} items and holds none")));
     }
     match items.div_ceil(page_size) {
         pages if pages <= Http::MAX_PAGES && items <= MAX_ITEMS => Ok(pages),

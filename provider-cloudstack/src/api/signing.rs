@@ -1,17 +1,17 @@
 //! Request signatures, by the rule that the server applies when it checks them.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use ccm_core::Secret;
 use hmac::{Hmac, KeyInit, Mac};
-use secrecy::{ExposeSecret, SecretString};
 use sha1::Sha1;
 
 /// The parameters and their signature, as a query string or a form body.
-pub fn signed_query(mut parameters: Vec<(&str, &str)>, secret: &SecretString) -> String {
+pub fn signed_query(mut parameters: Vec<(&str, &str)>, secret: &Secret) -> String {
     parameters.sort_unstable();
     let pairs: Vec<_> =
         parameters.iter().map(|(name, value)| format!("{name}={}", encode(value))).collect();
     let text = pairs.join("&");
-    let mut mac = Hmac::<Sha1>::new_from_slice(secret.expose_secret().as_bytes())
+    let mut mac = Hmac::<Sha1>::new_from_slice(secret.expose().as_bytes())
         .expect("HMAC takes a key of any length");
     mac.update(text.to_ascii_lowercase().as_bytes());
     let signature = encode(&BASE64_STANDARD.encode(mac.finalize().into_bytes()));
@@ -77,7 +77,7 @@ mod tests {
                 ("apiKey", "Test-Key_01"),
                 ("response", "json"),
             ]);
-            let query = signed_query(parameters, &"test-Secret_02".into());
+            let query = signed_query(parameters, &Secret::new("test-Secret_02"));
             let on_the_wire = signature.replace('+', "%2B").replace('=', "%3D");
             assert!(query.ends_with(&format!("&signature={on_the_wire}")), "{query}");
         }
@@ -85,8 +85,10 @@ mod tests {
 
     #[test]
     fn a_value_cannot_add_a_parameter() {
-        let query =
-            signed_query(vec![("name", "a&command=x"), ("tags[0].key", "k")], &"secret".into());
+        let query = signed_query(
+            vec![("name", "a&command=x"), ("tags[0].key", "k")],
+            &Secret::new("test-Secret_03"),
+        );
         assert!(query.starts_with("name=a%26command%3Dx&tags%5B0%5D.key=k&signature="), "{query}");
     }
 }

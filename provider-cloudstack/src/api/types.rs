@@ -1,17 +1,17 @@
 //! The entities as the server lists them, with only the fields that are used.
 
-use std::fmt::{self, Display};
+use std::fmt::{self, Debug, Display};
 use std::str::FromStr;
 
-use ccm_core::{Error, Result};
+use ccm_core::{Error, Result, excerpt};
 use k8s_openapi::jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
 /// An entity with a listing command.
-pub trait Listed: DeserializeOwned {
+pub trait Listed: DeserializeOwned + Debug {
     const COMMAND: &'static str;
-    /// The key of the items in the answer.
+    /// The key of the items in the response.
     const KEY: &'static str;
     /// Whether the command takes `projectid` and `listall`.
     const SCOPED: bool;
@@ -92,6 +92,9 @@ pub struct Network {
     pub vpc: Option<String>,
     #[serde(rename = "aclid")]
     pub acl: Option<String>,
+    /// Absent on older servers.
+    #[serde(rename = "aclname")]
+    pub acl_name: Option<String>,
     #[serde(rename = "service")]
     pub services: Vec<NetworkService>,
 }
@@ -100,11 +103,47 @@ impl Network {
     pub fn offers(&self, service: &str) -> bool {
         self.services.iter().any(|offered| offered.name == service)
     }
+
+    pub fn is_provided_by(&self, service: &str, provider: &str) -> bool {
+        let offered = self.services.iter().filter(|offered| offered.name == service);
+        offered.flat_map(|offered| &offered.providers).any(|it| it.name == provider)
+    }
 }
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct NetworkService {
     pub name: String,
+    #[serde(default, rename = "provider")]
+    pub providers: Vec<ServiceProvider>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ServiceProvider {
+    pub name: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub enum AddressState {
+    Free,
+    /// The account has it, and a job has yet to give it to a network.
+    Allocating,
+    Allocated,
+    /// Set aside for the account, in no network.
+    Reserved,
+    Releasing,
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+/// One holding of an address. The next holder gets the same id, and another time.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Allocation {
+    pub id: String,
+    pub ip: String,
+    /// In UTC, whatever the server's time zone.
+    pub time: String,
 }
 
 /// A public address.
@@ -116,7 +155,7 @@ pub struct Address {
     pub ip: String,
     /// When it was acquired; absent while it is free.
     pub allocated: Option<String>,
-    pub state: String,
+    pub state: AddressState,
     #[serde(rename = "issourcenat")]
     pub is_source_nat: bool,
     #[serde(rename = "isstaticnat")]
@@ -126,6 +165,8 @@ pub struct Address {
     /// The guest network. In a VPC there is none before the first rule.
     #[serde(rename = "associatednetworkid")]
     pub network: Option<String>,
+    #[serde(rename = "vpcid")]
+    pub vpc: Option<String>,
     pub tags: Vec<Tag>,
     /// 0 while a job on it is under way.
     #[serde(rename = "jobstatus")]
@@ -137,12 +178,39 @@ impl Address {
         self.allocated.as_ref()?.parse().ok()
     }
 
+    /// `None` while it is free.
+    pub fn allocation(&self) -> Option<Allocation> {
+        let time =
+            self.allocated_at().map(|at| at.to_string()).or_else(|| self.allocated.clone())?;
+        Some(Allocation { id: self.id.clone(), ip: self.ip.clone(), time })
+    }
+
+    /// Whether it takes rules.
+    pub fn is_usable(&self) -> bool {
+        self.state == AddressState::Allocated
+    }
+
+    /// Whether it is in a state that only a job ends.
+    pub fn is_in_transition(&self) -> bool {
+        matches!(self.state, AddressState::Allocating | AddressState::Releasing)
+    }
+
+    pub fn has_job(&self) -> bool {
+        self.job_status == Some(0)
+    }
+
+    /// Whether it has been given to another network or VPC.
+    pub fn is_outside(&self, network: &Network) -> bool {
+        self.network.as_ref().is_some_and(|id| *id != network.id)
+            || (self.vpc.is_some() && self.vpc != network.vpc)
+    }
+
     pub fn tag(&self, key: &str) -> Option<&str> {
         self.tags.iter().find(|tag| tag.key == key).map(|tag| tag.value.as_str())
     }
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default)]
 pub struct Tag {
     pub key: String,
@@ -226,10 +294,11 @@ pub struct AclItem {
     #[serde(rename = "traffictype")]
     pub traffic: String,
     pub reason: String,
+    pub state: String,
 }
 
-/// The `state` of a rule whose deletion has begun.
-pub const REVOKED: &str = "Revoke";
+/// The `state` of a rule or ACL item whose deletion has begun.
+pub const DELETING: &str = "Deleting";
 
 /// Ports come as numbers or as text, by command and by version.
 fn port<'de, D: Deserializer<'de>>(input: D) -> Result<u16, D::Error> {
@@ -257,7 +326,10 @@ impl FromStr for Version {
         let mut numbers = text.split(['.', '-']).map_while(|part| part.parse().ok());
         match (numbers.next(), numbers.next()) {
             (Some(major), Some(minor)) => Ok(Self(major, minor, numbers.next().unwrap_or(0))),
-            _ => Err(Error::transient(format!("\"{text:.40}\" is not a CloudStack version"))),
+            _ => Err(Error::transient(format!(
+                "\"{:.40}\" is not a CloudStack version",
+                excerpt(text)
+            ))),
         }
     }
 }

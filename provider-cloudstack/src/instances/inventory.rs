@@ -61,11 +61,11 @@ impl Vms {
     }
 
     /// A Node's VM. Names are compared here, since an older server would match any part of one.
+    /// RKE2 and k3s give Nodes IDs of their own, so a foreign Node's VM is found by name too.
     pub fn of_node(&self, node: &Node) -> Result<Option<&Arc<Vm>>> {
         match Reference::parse(&node.spec.provider_id) {
-            Reference::Foreign => Ok(None),
             Reference::Id(id) => Ok(self.by_id.get(&id.to_ascii_lowercase())),
-            Reference::NodeName => match vm_names(node)
+            Reference::NodeName | Reference::Foreign => match vm_names(node)
                 .iter()
                 .find_map(|name| self.by_name.get(name))
                 .map(Vec::as_slice)

@@ -3,10 +3,12 @@
 pub mod inventory;
 pub mod provider_id;
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use ccm_core::{
     Error, Freshness, Instance, Instances, Node, NodeAddress, Presence, Result, async_trait,
+    label_value,
 };
 use tokio::time::Instant;
 
@@ -30,13 +32,13 @@ impl Instances for Machines {
             (Reference::Foreign, _) => return Ok(Presence::NotOurs),
             (Reference::Id(id), Freshness::Direct) if is_uuid(id) => {
                 let vm = self.api.get(&id.to_ascii_lowercase(), &[inventory::DETAILS]).await?;
-                return vm.map_or(Ok(Presence::Gone), |vm| self.presence(&vm));
+                return vm.map_or(Ok(Presence::Gone), |vm| self.presence(node, &vm));
             }
             (_, Freshness::Direct) => Instant::now(),
             (_, Freshness::Since(since)) => since,
         };
         match self.inventory.since(since).await?.of_node(node)? {
-            Some(vm) if !vm.is_destroyed() => self.presence(vm),
+            Some(vm) if !vm.is_destroyed() => self.presence(node, vm),
             _ => Ok(Presence::Unlisted),
         }
     }
@@ -44,14 +46,14 @@ impl Instances for Machines {
     async fn list(&self) -> Result<Vec<Instance>> {
         let vms = self.inventory.since(Instant::now()).await?;
         let mut instances: Vec<_> =
-            vms.iter().map(|vm| instance(vm, self.region.as_deref())).collect();
+            vms.iter().map(|vm| instance(vm, self.region.as_deref(), &[])).collect();
         instances.sort_by(|a, b| (&a.name, &a.provider_id).cmp(&(&b.name, &b.provider_id)));
         Ok(instances)
     }
 }
 
 impl Machines {
-    fn presence(&self, vm: &Vm) -> Result<Presence> {
+    fn presence(&self, node: &Node, vm: &Vm) -> Result<Presence> {
         if vm.is_destroyed() {
             Ok(Presence::Gone)
         } else if vm.nics.is_empty() {
@@ -60,46 +62,44 @@ impl Machines {
                 vm.name
             )))
         } else {
-            Ok(instance(vm, self.region.as_deref()).into())
+            // The controller reports an annotation that cannot be read.
+            let node_ips = node.provided_ips().unwrap_or_default();
+            Ok(instance(vm, self.region.as_deref(), &node_ips).into())
         }
     }
 }
 
 /// Unlike the Go controller, it gives no `Hostname` address: a VM's `hostname` is its hypervisor's.
-fn instance(vm: &Vm, region: Option<&str>) -> Instance {
-    let internal = vm.nics.first().and_then(|nic| nic.ip.as_ref()).map(NodeAddress::internal);
+/// A further NIC counts only if the kubelet's `--node-ip` names it, so that no Node gains an address.
+fn instance(vm: &Vm, region: Option<&str>, node_ips: &[IpAddr]) -> Instance {
+    let is_named = |ip: &&String| ip.parse().is_ok_and(|ip| node_ips.contains(&ip));
+    let mut ips = vm.nics.iter().map(|nic| nic.ip.as_ref());
+    let first = ips.next().flatten();
+    let internal =
+        first.into_iter().chain(ips.flatten().filter(is_named)).map(NodeAddress::internal);
     let mut instance = Instance::new(provider_id::of_vm(&vm.id), &vm.name);
-    instance.addresses =
-        internal.into_iter().chain(vm.public_ip.as_ref().map(NodeAddress::external)).collect();
+    instance.addresses = internal.chain(vm.public_ip.as_ref().map(NodeAddress::external)).collect();
     instance.addresses.retain(|address| !address.address.is_empty());
     instance.is_stopped = vm.state == "Stopped";
     instance.state.clone_from(&vm.state);
     // Dropping even `-` and `.` is the Go controller's rule, on which node selectors depend.
     instance.instance_type =
         vm.offering.chars().filter(char::is_ascii_alphanumeric).take(LONGEST_LABEL).collect();
-    instance.zone = label_value(&vm.zone);
-    instance.region = label_value(region.unwrap_or(&vm.zone));
+    instance.zone = label_value(&vm.zone, '_');
+    instance.region = label_value(region.unwrap_or(&vm.zone), '_');
     instance
-}
-
-fn label_value(name: &str) -> String {
-    let legal = |c: char| if c.is_ascii_alphanumeric() || "-.".contains(c) { c } else { '_' };
-    let cut: String = name.chars().map(legal).take(LONGEST_LABEL).collect();
-    cut.trim_matches(|c: char| !c.is_ascii_alphanumeric()).to_owned()
 }
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
     use serde_json::json;
 
     use super::*;
 
     fn described(vm: serde_json::Value, region: Option<&str>) -> Instance {
-        instance(&serde_json::from_value(vm).unwrap(), region)
+        instance(&serde_json::from_value(vm).unwrap(), region, &[])
     }
 
-    /// F5.
     #[test]
     fn addresses_are_the_first_nics_and_the_static_nat_one() {
         let nics =
@@ -146,17 +146,6 @@ mod tests {
         for state in ["Stopped", "Running", "Starting", "Stopping", "Migrating", "Error", "Unknown"]
         {
             assert_eq!(described(json!({"state": state}), None).is_stopped, state == "Stopped");
-        }
-    }
-
-    proptest! {
-        #![proptest_config(sandbox::seeded())]
-
-        #[test]
-        fn any_name_gives_a_valid_label(name in r"([a-z ._-]|\PC){0,80}") {
-            let label = label_value(&name);
-            prop_assert!(label.len() <= 63 && label.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)));
-            prop_assert_eq!(label.trim_matches(['-', '_', '.']), &label);
         }
     }
 }

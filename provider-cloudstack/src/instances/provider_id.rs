@@ -11,7 +11,7 @@ pub enum Reference<'a> {
     Id(&'a str),
     /// The provider ID is absent, or ours but of no use.
     NodeName,
-    /// The Node is another provider's.
+    /// The Node is another provider's. It can be a member, and is otherwise left alone.
     Foreign,
 }
 
@@ -71,7 +71,7 @@ mod tests {
         assert_eq!(of_vm("vm-123"), "external-cloudstack://vm-123");
     }
 
-    /// F3. The Go controller would look for a VM `i-1234567890abcdef0`.
+    /// The Go controller would look for a VM `i-1234567890abcdef0`.
     #[test]
     fn another_scheme_is_not_ours() {
         for foreign in ["aws://i-1234567890abcdef0", "metal://7", "k3s:node"] {
@@ -89,7 +89,7 @@ mod tests {
         }
 
         #[test]
-        fn an_id_is_the_last_segment(text in r"(external-|cloudstack|://|/|\PC){0,8}") {
+        fn fuzz_an_id_is_the_last_segment(text in r"(external-|cloudstack|://|/|\PC){0,8}") {
             if let Reference::Id(id) = Reference::parse(&text) {
                 prop_assert!(!id.is_empty() && !id.contains('/') && text.ends_with(id));
             }

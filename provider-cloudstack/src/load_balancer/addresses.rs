@@ -1,44 +1,77 @@
 //! Finds a Service's public address: by its rules, its request, its tag, its status, or the note
 //! that was written before it was acquired. A new one is acquired only when all of them fail.
+//!
+//! Only an address in state `Allocated` takes rules. One that a job is moving is waited for, and one
+//! that no job will ever move is given up.
 
 use std::net::Ipv4Addr;
+use std::time::Duration;
 
-use ccm_core::{Error, Result, Service};
-use k8s_openapi::jiff::Timestamp;
+use ccm_core::{Error, NewAddress, Result, Service};
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use tokio::time::Instant;
 
 use super::annotations::{ACQUIRED, ACQUIRING_SINCE};
 use super::desired::Desired;
-use super::memory::Recall;
-use super::names::{BaseName, OWNER_TAG};
-use super::observe::{Depth, Observer, Site};
+use super::marks::{self, OWNER_TAG, Owner};
+use super::names::BaseName;
+use super::observe::{Depth, Frontend, Observer};
+use super::operation::Acquisition;
 use super::ownership::{Evidence, Fit, Ownership};
-use super::step::Wish;
-use crate::api::{Address, Network, Rule};
+use super::state::{SyncState, SyncStates};
+use crate::api::{Address, AddressState, Network, Rule};
+
+/// How long an unanswered request, and the tags that were sent after it, get to take effect.
+const SETTLING_TIME: Duration = Duration::from_secs(5);
+/// A listing shows only the caller's own jobs, so for this long after a request one is assumed.
+const UNLISTED_JOB_TIME: SignedDuration = SignedDuration::from_mins(2);
 
 /// The address to serve on.
 #[derive(Debug)]
 pub enum Target {
-    Held(Box<Site>, Ownership),
-    /// It fits a request whose answer was lost, and has yet to be claimed.
-    Recovered(Box<Site>),
-    Missing(Wish),
+    Held(Box<Frontend>, Ownership),
+    Missing(Acquisition),
 }
 
 impl Target {
-    pub fn site(&self) -> Option<&Site> {
+    pub fn frontend(&self) -> Option<&Frontend> {
         match self {
-            Self::Held(site, _) | Self::Recovered(site) => Some(site),
+            Self::Held(frontend, _) => Some(frontend),
             Self::Missing(_) => None,
+        }
+    }
+
+    /// Empty if any address will do.
+    pub fn ip(&self) -> &str {
+        match self {
+            Self::Held(frontend, _) => &frontend.address.ip,
+            Self::Missing(acquisition) => acquisition.ip().unwrap_or_default(),
         }
     }
 }
 
+/// What a search ends with.
+#[derive(Debug)]
+pub enum Found<T> {
+    Ready(T),
+    /// Nothing can be decided yet, for this reason.
+    Waiting(String),
+    /// The Service's own, in a state that takes no rules. It has to be released first.
+    Stuck(Box<Address>),
+    /// It fits a request whose response was lost, and has yet to be claimed.
+    Recovered(Box<Address>),
+}
+
 pub struct Search<'a> {
     observer: &'a Observer,
+    states: &'a SyncStates,
     service: &'a Service,
+    cluster: &'a str,
     base: BaseName,
-    recall: Recall,
+    state: SyncState,
     rules: Vec<Rule>,
+    /// Whether the last request is known to have left the Service nothing.
+    is_request_settled: bool,
     /// Addresses that a lost request may have acquired, and that are not going to be used.
     pub suspects: Vec<String>,
 }
@@ -46,15 +79,26 @@ pub struct Search<'a> {
 impl<'a> Search<'a> {
     pub async fn start(
         observer: &'a Observer,
+        states: &'a SyncStates,
         service: &'a Service,
-        recall: Recall,
+        cluster: &'a str,
     ) -> Result<Self> {
-        let base = BaseName::of(service);
+        let (base, state) = (BaseName::of(service), states.of(service, |state| state.clone()));
         let rules = observer.own_rules(&base).await?;
-        Ok(Self { observer, service, base, recall, rules, suspects: Vec::new() })
+        Ok(Self {
+            observer,
+            states,
+            service,
+            cluster,
+            base,
+            state,
+            rules,
+            is_request_settled: false,
+            suspects: Vec::new(),
+        })
     }
 
-    pub async fn target(&mut self, desired: &Desired, network: &Network) -> Result<Target> {
+    pub async fn target(&mut self, desired: &Desired, network: &Network) -> Result<Found<Target>> {
         let on = |ip: Option<&str>| self.rules.iter().find(|rule| Some(rule.ip.as_str()) == ip);
         if let Some(rule) =
             on(self.former_ip()).or(on(desired.requested.as_deref())).or(self.rules.first())
@@ -62,83 +106,134 @@ impl<'a> Search<'a> {
             return self.held(self.observer.api.require(&rule.address).await?, desired).await;
         }
         if let Some(ip) = &desired.requested {
-            self.note_suspects().await?;
-            return match self.by_ip(ip).await? {
-                Some(address) if address.allocated.is_some() => self.held(address, desired).await,
-                Some(_) => Ok(Target::Missing(Wish::Requested(ip.clone()))),
-                None => Err(Error::invalid(format!(
-                    "spec.loadBalancerIP {ip} is neither free nor held by this account or project"
-                ))),
-            };
+            return self.requested(ip, desired).await;
         }
         let mut marked = self.marked().await?;
-        marked.sort_by_key(|address| Some(address.ip.as_str()) != self.former_ip());
-        if let Some(address) = marked.into_iter().next() {
+        marked.retain(|address| self.is_certain(address) || !address.is_outside(network));
+        if let Some(address) = marked.into_iter().min_by_key(|address| !self.is_former(address)) {
             return self.held(address, desired).await;
         }
-        let wish = match self.former().await? {
-            Some(address) if address.allocated.is_none() => Wish::Former(address.ip),
-            Some(address) if address.network.as_ref().is_none_or(|id| *id == network.id) => {
+        let acquisition = match self.former().await? {
+            Some(address)
+                if address.state == AddressState::Free
+                    && self.state.refused_ip.as_ref() != Some(&address.ip) =>
+            {
+                Acquisition::Former(address.ip)
+            }
+            Some(address) if address.state == AddressState::Reserved => {
+                Acquisition::Reserved(address.ip)
+            }
+            Some(address)
+                if self.is_busy(&address)
+                    || (address.is_usable() && !address.is_outside(network)) =>
+            {
                 return self.held(address, desired).await;
             }
-            _ => Wish::Any,
+            _ => Acquisition::Any,
         };
+        Ok(self.recover(network).await?.unwrap_or(Found::Ready(Target::Missing(acquisition))))
+    }
 
-        let filter = network
-            .vpc
-            .as_deref()
-            .map_or(("associatednetworkid", network.id.as_str()), |vpc| ("vpcid", vpc));
-        let mut lost = self.lost(&[filter]).await?;
-        if lost.first().is_some_and(|(fit, _)| *fit == Fit::Likely) {
-            return Ok(Target::Recovered(Box::new(lost.swap_remove(0).1)));
+    /// Why serving on `target` would give the Service another address than the one it has.
+    pub fn new_address(&self, target: &Target, desired: &Desired) -> Option<NewAddress> {
+        let is_own = match target {
+            Target::Held(frontend, ownership) => {
+                !frontend.rules.is_empty()
+                    || *ownership == Ownership::Ours
+                    || self.former_ip().is_none()
+            }
+            Target::Missing(_) => false,
+        };
+        if is_own || self.former_ip() == Some(target.ip()) {
+            None
+        } else if desired.requested.is_some() && self.service.ingress().is_empty() {
+            Some(NewAddress::Requested)
+        } else {
+            // Even a request moves no Service whose rules are there, so it takes their absence too.
+            Some(NewAddress::Missing)
         }
-        self.suspects = lost.into_iter().map(|(_, site)| site.address.ip).collect();
-        Ok(Target::Missing(wish))
     }
 
     /// The addresses, other than `kept`, that carry a rule of the Service.
-    pub async fn strays(&self, kept: Option<&Site>) -> Result<Vec<Site>> {
-        let mut sites = Vec::new();
-        for address in self.with_rules(kept.map(|site| &site.address)).await? {
-            sites.push(
-                self.observer.site(self.service, address, &self.rules, Depth::OwnRules).await?,
+    pub async fn strays(&self, kept: Option<&Frontend>) -> Result<Vec<Frontend>> {
+        let mut frontends = Vec::new();
+        for address in self.with_rules(kept.map(|frontend| &frontend.address)).await? {
+            frontends.push(
+                self.observer.frontend(&self.base, address, &self.rules, Depth::OwnRules).await?,
             );
         }
-        Ok(sites)
+        Ok(frontends)
     }
 
-    /// Every address that has something to do with the Service, for its deletion.
-    pub async fn all(&mut self) -> Result<Vec<(Site, Ownership)>> {
-        let mut addresses = self.with_rules(None).await?;
-        addresses.extend(self.marked().await?);
-        if addresses.is_empty() {
-            addresses.extend(self.former().await?);
+    /// Every address that has something to do with the Service, for its deletion. `networks` are
+    /// those of the Nodes, if any are known.
+    pub async fn all(
+        &mut self,
+        networks: impl Future<Output = Result<Vec<Network>>>,
+    ) -> Result<Found<Vec<(Frontend, Ownership)>>> {
+        let (mut addresses, mut marked) = (self.with_rules(None).await?, self.marked().await?);
+        marked.retain(|address| addresses.iter().all(|known| known.id != address.id));
+        if !marked.iter().all(|address| self.is_certain(address)) {
+            let networks = networks.await?;
+            let is_near = |address: &Address| {
+                networks.is_empty() || networks.iter().any(|it| !address.is_outside(it))
+            };
+            marked.retain(|address| self.is_certain(address) || is_near(address));
         }
-        if addresses.is_empty() && self.asked_at().is_some() {
+        addresses.extend(marked);
+        if addresses.is_empty() {
+            if let Some(waiting) = self.let_request_settle() {
+                return Ok(waiting);
+            }
             self.note_suspects().await?;
-            if let Ok(ip) = self.service.spec.load_balancer_ip.parse::<Ipv4Addr>() {
-                addresses.extend(self.by_ip(&ip.to_string()).await?);
+            let requested =
+                self.service.spec.load_balancer_ip.parse::<Ipv4Addr>().map(|ip| ip.to_string());
+            if let Some(ip) = self.former_ip().or(requested.as_deref().ok()) {
+                // One with the Service's tag has been weighed above.
+                let is_new = |it: &Address| {
+                    !self.suspects.contains(&it.ip)
+                        && (self.is_certain(it) || !self.has_own_tag(it))
+                };
+                addresses.extend(self.by_ip(ip).await?.filter(is_new));
             }
         }
-        addresses.retain(|address| address.allocated.is_some() && address.state != "Releasing");
-        addresses.sort_by(|a, b| a.id.cmp(&b.id));
-        addresses.dedup_by(|a, b| a.id == b.id);
-        let mut sites = Vec::new();
-        for address in addresses {
-            let site = self
+        let mut frontends = Vec::new();
+        for address in addresses.into_iter().filter(|address| address.allocated.is_some()) {
+            let frontend = self
                 .observer
-                .site(self.service, address, &self.rules, Depth::WithNeighbours)
+                .frontend(&self.base, address, &self.rules, Depth::WithNeighbours)
                 .await?;
-            let ownership = self.ownership(&site);
-            sites.push((site, ownership));
+            let ownership = self.ownership(&frontend);
+            if frontend.address.is_usable()
+                && !(frontend.address.has_job() && ownership.may_release())
+            {
+                frontends.push((frontend, ownership));
+            } else if let Some(found) =
+                self.unusable(frontend.address, ownership).filter(|_| ownership.may_release())
+            {
+                return Ok(found);
+            }
         }
-        Ok(sites)
+        Ok(Found::Ready(frontends))
     }
 
-    async fn held(&self, address: Address, desired: &Desired) -> Result<Target> {
-        if address.state == "Releasing" {
-            return Err(Error::transient(format!("address {} is being released", address.ip)));
-        }
+    async fn requested(&mut self, ip: &str, desired: &Desired) -> Result<Found<Target>> {
+        self.note_suspects().await?;
+        self.suspects.retain(|suspect| suspect != ip);
+        let address = self.by_ip(ip).await?.ok_or_else(|| {
+            Error::invalid(format!(
+                "spec.loadBalancerIP {ip} is neither free nor held by this account or project"
+            ))
+        })?;
+        let acquisition = match address.state {
+            AddressState::Free => Acquisition::Requested(address.ip),
+            AddressState::Reserved => Acquisition::Reserved(address.ip),
+            _ => return self.held(address, desired).await,
+        };
+        Ok(Found::Ready(Target::Missing(acquisition)))
+    }
+
+    async fn held(&self, address: Address, desired: &Desired) -> Result<Found<Target>> {
         let is_served = |port: &u16| {
             self.rules.iter().any(|rule| rule.address == address.id && rule.public_port == *port)
         };
@@ -147,30 +242,96 @@ impl<'a> Search<'a> {
         } else {
             Depth::WithNeighbours
         };
-        let site = self.observer.site(self.service, address, &self.rules, depth).await?;
-        let ownership = self.ownership(&site);
-        Ok(Target::Held(Box::new(site), ownership))
+        let frontend = self.observer.frontend(&self.base, address, &self.rules, depth).await?;
+        let ownership = self.ownership(&frontend);
+        if frontend.address.is_usable() && !frontend.address.has_job() {
+            return Ok(Found::Ready(Target::Held(Box::new(frontend), ownership)));
+        }
+        let Address { ip, state, .. } = &frontend.address;
+        let error = Error::transient(format!(
+            "address {ip} is in state {state:?}, and no job is under way on it"
+        ));
+        self.unusable(frontend.address, ownership)
+            .ok_or_else(|| error.remedy("release it, or choose another"))
     }
 
-    fn ownership(&self, Site { address, rules, .. }: &Site) -> Ownership {
-        let is_acquired_here = self.recall.acquired.as_ref() == Some(&address.id);
-        let evidence =
-            Evidence { rules, is_acquired_here, is_former: self.former_ip() == Some(&address.ip) };
+    /// What to do about an address that takes no rules, unless only a person may do anything.
+    fn unusable<T>(&self, address: Address, ownership: Ownership) -> Option<Found<T>> {
+        if self.is_busy(&address) {
+            return Some(busy(&address));
+        }
+        (ownership.may_release() && address.is_in_transition())
+            .then(|| Found::Stuck(Box::new(address)))
+    }
+
+    fn is_busy(&self, address: &Address) -> bool {
+        let has_failed =
+            self.state.acquired.as_ref().is_some_and(|it| it.has_failed_job && it.is(address));
+        let is_recent = self
+            .asked_at()
+            .is_some_and(|at| Timestamp::now().duration_since(at).abs() < UNLISTED_JOB_TIME);
+        address.has_job() || (address.state == AddressState::Allocating && is_recent && !has_failed)
+    }
+
+    /// Looks for what an unanswered request acquired. `None` if it is safe to ask again.
+    async fn recover(&mut self, network: &Network) -> Result<Option<Found<Target>>> {
+        if let Some(waiting) = self.let_request_settle() {
+            return Ok(Some(waiting));
+        }
+        let mut lost = self.lost().await?;
+        lost.retain(|(_, address)| !address.is_outside(network));
+        if let Some((_, address)) = lost.iter().find(|(_, address)| self.is_busy(address)) {
+            return Ok(Some(busy(address)));
+        }
+        match lost.iter().find(|(_, address)| address.is_usable()) {
+            Some((Fit::Likely, address)) => Ok(Some(Found::Recovered(Box::new(address.clone())))),
+            Some((Fit::Possible, Address { ip, .. })) => Err(Error::transient(format!(
+                "address {ip} may have been acquired by a request that went unanswered, so no other is acquired"
+            ))
+            .remedy(format_args!(
+                "release it, or name it in spec.loadBalancerIP, or if it is another's remove the annotation {}",
+                ACQUIRING_SINCE.name()
+            ))),
+            None => {
+                self.suspects = lost.into_iter().map(|(_, address)| address.ip).collect();
+                Ok(None)
+            }
+        }
+    }
+
+    fn let_request_settle<T>(&self) -> Option<Found<T>> {
+        self.unanswered_at()?;
+        let since = self
+            .states
+            .of(self.service, |state| *state.unanswered_since.get_or_insert_with(Instant::now));
+        (since.elapsed() < SETTLING_TIME).then(|| {
+            Found::Waiting("An earlier request for an address may still take effect".into())
+        })
+    }
+
+    fn ownership(&self, Frontend { address, rules, .. }: &Frontend) -> Ownership {
+        let acquired = self.state.acquired.as_ref().filter(|acquired| acquired.is(address));
+        let is_former = self.is_former(address) && !self.states.is_anothers(self.service, address);
+        let evidence = Evidence {
+            rules,
+            acquired,
+            is_former,
+            asked_at: self.asked_at(),
+            cluster: self.cluster,
+        };
+        let has_rules_beside = self.rules.iter().any(|rule| rule.address != address.id);
         match Ownership::of(address, self.service, evidence) {
             // A Service has one address; of several with untagged rules, nothing tells which it is.
             Ownership::Ours
-                if address.tag(OWNER_TAG).is_none()
-                    && !evidence.is_former
-                    && self.has_rules_beside(address) =>
+                if has_rules_beside
+                    && !is_former
+                    && acquired.is_none()
+                    && Owner::of(address).is_none() =>
             {
                 Ownership::Unproven
             }
             ownership => ownership,
         }
-    }
-
-    fn has_rules_beside(&self, address: &Address) -> bool {
-        self.rules.iter().any(|rule| rule.address != address.id)
     }
 
     async fn with_rules(&self, except: Option<&Address>) -> Result<Vec<Address>> {
@@ -183,18 +344,24 @@ impl<'a> Search<'a> {
         Ok(addresses)
     }
 
-    /// Those with the Service's tag, and one that this process acquired but could not tag.
-    async fn marked(&self) -> Result<Vec<Address>> {
+    /// Those with the Service's tag, or else the one that this process knows to be its own.
+    async fn marked(&mut self) -> Result<Vec<Address>> {
         let filter = [("tags[0].key", OWNER_TAG), ("tags[0].value", self.base.as_str())];
         let mut addresses: Vec<Address> =
             self.observer.list(&filter, self.asked_at().is_some()).await?;
-        addresses.retain(|address| address.tag(OWNER_TAG) == Some(self.base.as_str()));
-        if let Some(id) = self.recall.acquired.as_ref().filter(|_| addresses.is_empty()) {
-            let acquired = self.observer.api.get::<Address>(id, &[]).await?;
-            addresses.extend(
-                acquired
-                    .filter(|address| address.allocated.is_some() && !self.is_anothers(address)),
-            );
+        addresses.retain(|address| self.has_own_tag(address));
+        if let Some(acquired) = self.state.acquired.as_ref().filter(|_| addresses.is_empty())
+            && let Some(address) = self
+                .observer
+                .api
+                .get::<Address>(&acquired.id, &[("allocatedonly", "false")])
+                .await?
+        {
+            if acquired.is(&address) && !marks::is_anothers(&address, &self.base) {
+                addresses.push(address);
+            } else {
+                self.is_request_settled = acquired.is_proven;
+            }
         }
         Ok(addresses)
     }
@@ -206,23 +373,22 @@ impl<'a> Search<'a> {
     }
 
     /// Unused addresses that appeared when the Service last asked for one, the likeliest first.
-    async fn lost(&self, filters: &[(&str, &str)]) -> Result<Vec<(Fit, Site)>> {
-        let Some(asked_at) = self.asked_at() else { return Ok(Vec::new()) };
-        let (claim, mut found) = (self.base.unproven_tag(), Vec::new());
-        for address in self.observer.list::<Address>(filters, true).await? {
-            let is_claimed = address.tag(OWNER_TAG) == Some(&claim);
+    async fn lost(&self) -> Result<Vec<(Fit, Address)>> {
+        let Some(asked_at) = self.unanswered_at() else { return Ok(Vec::new()) };
+        let mut found = Vec::new();
+        for address in self.observer.list::<Address>(&[], true).await? {
+            let is_claimed = self.has_own_tag(&address);
             let fit = if is_claimed { Some(Fit::Likely) } else { Fit::of(&address, asked_at) };
             let Some(fit) = fit.filter(|_| !self.is_anothers(&address)) else { continue };
-            let site =
-                self.observer.site(self.service, address, &[], Depth::WithNeighbours).await?;
-            if is_claimed || site.is_idle() {
-                found.push((fit, site));
+            let frontend =
+                self.observer.frontend(&self.base, address, &[], Depth::WithNeighbours).await?;
+            if is_claimed || frontend.is_idle() {
+                found.push((fit, frontend.address));
             }
         }
-        let distance =
-            |address: &Address| address.allocated_at().map(|at| at.duration_since(asked_at).abs());
-        found.sort_by_key(|(fit, site)| {
-            (*fit, site.address.tags.is_empty(), distance(&site.address))
+        found.sort_by_key(|(fit, address)| {
+            let distance = address.allocated_at().map(|at| at.duration_since(asked_at).abs());
+            (*fit, !self.has_own_tag(address), Owner::of(address).is_some(), distance)
         });
         Ok(found)
     }
@@ -230,8 +396,7 @@ impl<'a> Search<'a> {
     /// A request for one particular address leaves no doubt about what it acquired.
     async fn note_suspects(&mut self) -> Result<()> {
         if ACQUIRED.get(&self.service.metadata).is_none() {
-            self.suspects =
-                self.lost(&[]).await?.into_iter().map(|(_, site)| site.address.ip).collect();
+            self.suspects = self.lost().await?.into_iter().map(|(_, address)| address.ip).collect();
         }
         Ok(())
     }
@@ -248,18 +413,39 @@ impl<'a> Search<'a> {
         }
     }
 
+    fn has_own_tag(&self, address: &Address) -> bool {
+        Owner::of(address).is_some_and(|owner| owner.base == self.base.as_str())
+    }
+
+    /// False if all that speaks for a marked address is a tag that may have outlived its release.
+    fn is_certain(&self, address: &Address) -> bool {
+        Owner::of(address).is_some_and(|owner| owner.cluster.is_some())
+            || self.state.acquired.as_ref().is_some_and(|acquired| acquired.is(address))
+    }
+
     fn is_anothers(&self, address: &Address) -> bool {
-        match address.tag(OWNER_TAG) {
-            Some(tag) => !tag.starts_with(self.base.as_str()),
-            None => self.recall.acquired_by_others.contains(&address.id),
-        }
+        marks::is_anothers(address, &self.base)
+            || (!self.has_own_tag(address) && self.states.is_anothers(self.service, address))
+    }
+
+    fn is_former(&self, address: &Address) -> bool {
+        self.former_ip() == Some(&address.ip)
     }
 
     fn former_ip(&self) -> Option<&str> {
-        self.recall.last_ip.as_deref().or_else(|| self.service.ingress().first()?.ip.as_deref())
+        self.state.last_ip.as_deref().or_else(|| self.service.ingress().first()?.ip.as_deref())
     }
 
     fn asked_at(&self) -> Option<Timestamp> {
         ACQUIRING_SINCE.get(&self.service.metadata)?.parse().ok()
     }
+
+    /// When the Service made a request whose result is unknown.
+    fn unanswered_at(&self) -> Option<Timestamp> {
+        self.asked_at().filter(|_| !self.is_request_settled)
+    }
+}
+
+fn busy<T>(Address { ip, state, .. }: &Address) -> Found<T> {
+    Found::Waiting(format!("CloudStack is working on address {ip}, which is in state {state:?}"))
 }

@@ -1,119 +1,274 @@
-//! One round of applying: starts a script or goes on with one, and settles the Service when it ends.
+//! One round of applying: starts a plan's work or goes on with it, and settles the Service when it ends.
 
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use ccm_core::{Outcome, Result, Service, ServiceHandle};
+use ccm_core::{Locked, Notice, Outcome, Plan, Request, Result, Service, ServiceHandle};
+use k8s_openapi::jiff::Timestamp;
 
-use super::Balancers;
 use super::annotations::{ACQUIRED, ACQUIRING_SINCE};
 use super::commands::Commands;
+use super::desired::Desired;
+use super::marks::Owner;
 use super::names::BaseName;
-use super::step::Step;
-use super::work::{self, Goal, Job, Work};
+use super::observe::{Observer, TAGGING};
+use super::operation::{Acquisition, Operation, Phases};
+use super::state::{Acquired, SyncStates};
+use super::work::{self, Job, Work};
+use crate::api::{self, Address, Allocation, Network, Queued};
+use crate::instances::Inventory;
 
 const SHARED_ADDRESS_WAIT: Duration = Duration::from_secs(1);
 const WAITING_FOR_JOBS: &str = "CloudStack is carrying out the changes";
 
 pub enum Change {
-    Start(Box<Work>),
-    /// Goes on with the work under way, given the Service's goal now. An invalid Service has none:
-    /// the work for its last valid form is finished, so that no port is left half changed.
+    Start(Box<Task>),
+    /// Goes on with the task under way, given the Service's goal now. An invalid Service has none:
+    /// the task for its last valid form is finished, so that no port is left half changed.
     Resume(Option<Goal>),
 }
 
-impl Balancers {
-    pub(super) async fn apply_round(
+/// What a task was made for. Once that changes, no further operation of it is started.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Goal {
+    Serve(Box<Desired>),
+    Remove,
+}
+
+/// What follows a task's last operation.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Served {
+        is_proxied: bool,
+    },
+    Removed,
+    /// It found nothing to remove.
+    Absent,
+    /// The address of a lost request has been claimed, and can be planned for.
+    Recovered,
+    /// An unusable address has been released, and another can be planned for.
+    GivenUp,
+    /// The plan no longer holds, so only the running jobs were waited for.
+    Abandoned,
+}
+
+/// A plan that is being carried out.
+pub struct Task {
+    goal: Goal,
+    ending: Ending,
+    cluster: String,
+    /// Until an address has been acquired, parts of it are empty.
+    address: Allocation,
+    /// Whether the address is the Service's beyond doubt, which has to be known after its rules are gone.
+    owns_address: bool,
+    notices: Vec<Notice>,
+    work: Work,
+}
+
+impl Task {
+    pub fn new(
+        request: &Request<'_>,
+        goal: Goal,
+        ending: Ending,
+        address: Allocation,
+        owns_address: bool,
+    ) -> Self {
+        let (cluster, work) = (request.cluster_id.to_owned(), Work::new(Phases::default()));
+        Self { goal, ending, cluster, address, owns_address, notices: Vec::new(), work }
+    }
+
+    pub fn into_plan(self, phases: Phases, notices: Vec<Notice>) -> Plan<Change> {
+        let steps = phases.steps();
+        let task = Self { work: Work::new(phases), notices: notices.clone(), ..self };
+        Plan::new(Change::Start(Box::new(task)), steps).with_notices(notices)
+    }
+
+    fn abandon(&mut self) {
+        self.ending = Ending::Abandoned;
+        self.work.abandon();
+    }
+}
+
+/// The tasks under way. They outlive a reload of the credentials.
+#[derive(Default)]
+pub struct Tasks {
+    pub(super) states: SyncStates,
+    /// By Service UID. A task is taken out while it is being advanced.
+    running: Mutex<HashMap<String, Box<Task>>>,
+    acl_numbering: tokio::sync::Mutex<()>,
+}
+
+impl Tasks {
+    /// `None` if the Service has no task.
+    pub(super) fn notices(&self, service: &Service) -> Option<Vec<Notice>> {
+        self.running.locked().get(&service.metadata.uid).map(|task| task.notices.clone())
+    }
+
+    pub(super) async fn apply(
         &self,
+        observer: &Observer,
+        inventory: &Inventory,
         handle: &mut ServiceHandle,
         change: Change,
     ) -> Result<Outcome> {
-        let service = handle.service().clone();
-        let outcome = match change {
-            Change::Start(work) => self.start(handle, &service, work).await,
-            Change::Resume(goal) => self.resume(handle, &service, goal).await,
+        let (service, Self { states, acl_numbering, .. }) = (&handle.service().clone(), self);
+        let commands = Commands {
+            observer,
+            inventory,
+            states,
+            service,
+            acl_numbering,
+            has_skipped: false.into(),
         };
-        if outcome == Ok(Outcome::Removed) {
-            self.memories.forget(&service);
-        } else {
-            self.memories.of(&service, |memory| memory.claim.take_if(|_| memory.work.is_none()));
+        let is_absent = matches!(&change, Change::Start(task) if task.ending == Ending::Absent);
+        let outcome = match change {
+            Change::Start(task) => self.start(&commands, handle, task).await,
+            Change::Resume(goal) => self.resume(&commands, handle, goal).await,
+        };
+        if is_absent && outcome == Ok(Outcome::Removed) {
+            states.forget(service);
+        } else if !self.running.locked().contains_key(&service.metadata.uid) {
+            states.of(service, |state| state.lock = None);
         }
         outcome
     }
 
     async fn start(
         &self,
+        commands: &Commands<'_>,
         handle: &mut ServiceHandle,
-        service: &Service,
-        mut work: Box<Work>,
+        mut task: Box<Task>,
     ) -> Result<Outcome> {
-        if !self.memories.claim(service, &work.address.ip) {
-            return Ok(Outcome::pending(
+        let Allocation { id, ip, time } = &task.address;
+        if !self.states.lock(commands.service, ip) {
+            return Ok(Outcome::busy(
                 SHARED_ADDRESS_WAIT,
-                format!("another Service is changing address {}", work.address.ip),
+                format!("Another Service is changing address {ip}"),
             ));
         }
-        if let Some(step) = work.take_acquisition()
-            && let Step::Acquire { wish, network } = &step
+        if let Some(operation) = task.work.take_acquisition()
+            && let Operation::Acquire(acquisition, network) = &operation
         {
-            let queued = Commands { balancers: self, service }.acquire(handle, wish, network).await;
-            let queued = queued.map_err(|error| work::failed(&step, error))?;
-            work.address.id = queued.id;
+            let acquired = acquire(commands, handle, acquisition, network).await;
+            let (queued, address) = acquired.map_err(|error| work::failed(&operation, error))?;
+            match address.allocation() {
+                Some(allocation) => task.address = allocation,
+                None => task.abandon(),
+            }
             // The server has recorded the address already. Tagging it now, and not after its job,
-            // leaves a crash one round trip in which to lose it.
-            let tag = Step::Tag {
-                address: work.address.clone(),
-                value: BaseName::of(service).as_str().into(),
-            };
-            work.join(Job::new(step, queued.job), tag);
+            // leaves a crash the least time in which to lose it.
+            let mut tagging = Vec::new();
+            if task.owns_address && commands.api().permissions.allow(TAGGING) {
+                let base = BaseName::of(commands.service);
+                tagging = Operation::retag(&address, Owner::new(&base, &task.cluster));
+            }
+            task.work.join(Job::new(operation, queued.job), tagging);
+        } else if task.owns_address {
+            self.states.record_acquired(commands.service, Acquired::new(id, Some(time)));
         }
-        self.advance(handle, service, work, true).await
+        self.advance(commands, handle, task, true).await
     }
 
     async fn resume(
         &self,
+        commands: &Commands<'_>,
         handle: &mut ServiceHandle,
-        service: &Service,
         goal: Option<Goal>,
     ) -> Result<Outcome> {
-        let Some(mut work) = self.memories.of(service, |memory| memory.work.take()) else {
-            return Ok(plan_again());
-        };
-        if goal.as_ref().is_some_and(|goal| *goal != work.goal) {
-            work.abandon();
+        let task = self.running.locked().remove(&commands.service.metadata.uid);
+        let Some(mut task) = task else { return Ok(plan_again()) };
+        if goal.as_ref().is_some_and(|goal| *goal != task.goal) {
+            task.abandon();
         }
-        self.memories.claim(service, &work.address.ip);
-        self.advance(handle, service, work, goal.is_some()).await
+        self.states.lock(commands.service, &task.address.ip);
+        self.advance(commands, handle, task, goal.is_some()).await
     }
 
     async fn advance(
         &self,
+        commands: &Commands<'_>,
         handle: &mut ServiceHandle,
-        service: &Service,
-        mut work: Box<Work>,
+        mut task: Box<Task>,
         is_valid: bool,
     ) -> Result<Outcome> {
-        if let Some(wait) = work.advance(&Commands { balancers: self, service }).await? {
-            self.memories.of(service, |memory| memory.work = Some(work));
+        let service = commands.service;
+        let wait = task.work.advance(commands, &task.address.id).await?;
+        task.work.has_skipped |= commands.has_skipped.load(Ordering::Relaxed);
+        if let Some(wait) = wait {
+            self.running.locked().insert(service.metadata.uid.clone(), task);
             return Ok(Outcome::pending(wait, WAITING_FOR_JOBS));
         }
-        match &work.goal {
-            Goal::Serve(desired, _) if is_valid => {
-                handle.annotate(&[(ACQUIRING_SINCE.name(), None)]).await?;
-                self.memories.served(service, &work.address.ip);
-                Ok(Outcome::Ready(vec![desired.ingress(&work.address.ip)]))
+        let (Allocation { id, ip, time }, is_final) =
+            (&task.address, is_valid && !task.work.has_skipped);
+        let no_note = (ACQUIRING_SINCE.name(), None);
+        match (task.ending, &task.goal) {
+            (Ending::Served { is_proxied }, Goal::Serve(desired)) if is_final => {
+                handle.annotate(&[no_note]).await?;
+                self.states.record_served(service, ip);
+                return Ok(Outcome::Ready(vec![desired.ingress(ip, is_proxied)]));
             }
-            Goal::Remove if is_valid => {
+            (Ending::Removed | Ending::Absent, _) if is_final => {
                 // Should the Service become a load balancer again, neither note would be true.
                 if !service.metadata.is_terminating() {
-                    handle
-                        .annotate(&[(ACQUIRING_SINCE.name(), None), (ACQUIRED.name(), None)])
-                        .await?;
+                    handle.annotate(&[no_note, (ACQUIRED.name(), None)]).await?;
                 }
-                Ok(Outcome::Removed)
+                return Ok(Outcome::Removed);
             }
-            _ => Ok(plan_again()),
+            (Ending::Recovered, _) => {
+                self.states.record_acquired(
+                    service,
+                    Acquired { is_proven: false, ..Acquired::new(id, Some(time)) },
+                );
+            }
+            (Ending::GivenUp, _) => handle.annotate(&[no_note]).await?,
+            _ => {}
         }
+        Ok(plan_again())
     }
+}
+
+/// Acquiring cannot be repeated safely, so the intent is written on the Service first.
+async fn acquire(
+    commands: &Commands<'_>,
+    handle: &mut ServiceHandle,
+    acquisition: &Acquisition,
+    network: &Network,
+) -> Result<(Queued, Address)> {
+    let (Commands { states, service, .. }, now) = (commands, format!("{:.0}", Timestamp::now()));
+    let note = (ACQUIRING_SINCE.name(), Some(now.as_str()));
+    let mut intent = match acquisition {
+        Acquisition::Any | Acquisition::Former(_) => vec![note],
+        Acquisition::Requested(_) => vec![note, (ACQUIRED.name(), Some("true"))],
+        Acquisition::Reserved(_) => vec![(ACQUIRED.name(), None)],
+    };
+    handle.annotate(&intent).await?;
+    states.of(service, |state| (state.acquired, state.unanswered_since) = (None, None));
+
+    let queued = match commands.associate(network, acquisition.ip()).await {
+        Err(error) if api::is_refusal(&error) => {
+            if let (Acquisition::Former(ip), Some(431 | 531 | 533)) = (acquisition, error.status())
+            {
+                states.of(service, |state| state.refused_ip = Some(ip.clone()));
+            }
+            intent.iter_mut().for_each(|(_, value)| *value = None);
+            handle.annotate(&intent).await?;
+            return Err(error);
+        }
+        queued => queued?,
+    };
+    let record = |time: Option<&str>| {
+        if !matches!(acquisition, Acquisition::Reserved(_)) {
+            states.record_acquired(service, Acquired::new(&queued.id, time));
+        }
+    };
+    record(None);
+    let address = commands.api().get::<Address>(&queued.id, &[]).await?;
+    // It is back in the pool if its job has failed already, and the job will say why.
+    let address = address.unwrap_or_default();
+    record(address.allocation().as_ref().map(|allocation| allocation.time.as_str()));
+    Ok((queued, address))
 }
 
 fn plan_again() -> Outcome {

@@ -1,211 +1,264 @@
-//! The command behind each step, and what its failure means.
+//! The command behind each operation, and what its failure means.
 
-use ccm_core::{Error, ErrorKind, Result, Service, ServiceHandle};
-use k8s_openapi::jiff::Timestamp;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::Balancers;
-use super::annotations::{ACQUIRED, ACQUIRING_SINCE};
-use super::names::{BaseName, OWNER_TAG};
-use super::observe::Depth;
+use ccm_core::{Error, ErrorKind, Result, Service, excerpt};
+use tokio::sync::Mutex;
+
+use super::access;
+use super::desired::PublicPort;
+use super::marks::{self, Owner};
+use super::names::BaseName;
+use super::observe::{Depth, Observer, TAGGING, acl_permission};
+use super::operation::{NewRule, Operation, RuleRef, RuleUpdate};
 use super::sources::Sources;
-use super::step::{Held, NewRule, RuleRef, Step, Wish};
-use crate::api::{self, AclItem, Address, Api, FirewallRule, Network, Progress, Queued, Rule};
+use super::state::SyncStates;
+use crate::api::{
+    self, AclItem, Address, Allocation, Api, FirewallRule, Network, Queued, Rule, Tag,
+};
+use crate::instances::Inventory;
 
 pub struct Commands<'a> {
-    pub balancers: &'a Balancers,
+    pub observer: &'a Observer,
+    pub inventory: &'a Inventory,
+    pub states: &'a SyncStates,
     pub service: &'a Service,
+    /// The server gives an ACL item the highest number plus one, which it reads without a lock.
+    pub acl_numbering: &'a Mutex<()>,
+    /// Set when the key is refused an extra, which the next plan has to take into account.
+    pub has_skipped: AtomicBool,
 }
 
 impl Commands<'_> {
-    fn api(&self) -> &Api {
-        &self.balancers.observer.api
+    pub fn api(&self) -> &Api {
+        &self.observer.api
     }
 
-    fn remember_acquired(&self, id: Option<&str>) {
-        self.balancers.memories.of(self.service, |memory| memory.acquired = id.map(str::to_owned));
-    }
-
-    pub async fn progress(&self, job: &str) -> Result<Progress> {
-        self.api().progress(job).await
-    }
-
-    /// Starts a step's job; `None` if the step turned out to need none. `address` is the Service's,
-    /// and `new_rule` the id of the rule that the step's lane created.
+    /// Starts an operation's job; `None` if it needs none. `address` is the id of the Service's
+    /// address, and `new_rule` that of the rule which the operation's sequence created.
     pub async fn submit(
         &self,
-        step: &Step,
-        address: &Held,
+        operation: &Operation,
+        address: &str,
         new_rule: &str,
     ) -> Result<Option<Queued>> {
-        match self.send(step, address, new_rule).await {
-            Ok(queued) => Ok(Some(queued)),
-            Err(error) => self.judge(step, error).await.map(|()| None),
+        match self.send(operation, address, new_rule).await {
+            Err(error) => self.tolerate(operation, error).await.map(|()| None),
+            queued => queued,
         }
     }
 
-    pub async fn job_failed(&self, step: &Step, error: Error) -> Result<()> {
-        if let Step::Acquire { .. } = step {
-            // The server has put the address back in the pool, where anyone may take it.
-            self.remember_acquired(None);
+    /// Takes a job's result. `Ok` if its sequence may go on.
+    pub async fn finish(&self, operation: &Operation, result: Result<()>) -> Result<()> {
+        self.states.of(self.service, |state| match (operation, &result, &mut state.acquired) {
+            (Operation::Acquire(..), Err(_), Some(acquired)) => acquired.has_failed_job = true,
+            (Operation::Release { address, .. }, Ok(()), acquired) => {
+                drop(acquired.take_if(|it| it.id == address.id))
+            }
+            _ => {}
+        });
+        match result {
+            Ok(()) => Ok(()),
+            Err(error) => self.tolerate(operation, error).await,
         }
-        self.judge(step, error).await
     }
 
-    async fn send(&self, step: &Step, address: &Held, new_rule: &str) -> Result<Queued> {
+    pub async fn associate(&self, network: &Network, ip: Option<&str>) -> Result<Queued> {
+        let place =
+            network.vpc.as_deref().map_or(("networkid", network.id.as_str()), |vpc| ("vpcid", vpc));
+        let mut parameters = vec![place];
+        parameters.extend(self.api().project().await?);
+        parameters.extend(ip.map(|ip| ("ipaddress", ip)));
+        self.api().create("associateIpAddress", &parameters).await
+    }
+
+    async fn send(
+        &self,
+        operation: &Operation,
+        address: &str,
+        new_rule: &str,
+    ) -> Result<Option<Queued>> {
         let api = self.api();
+        let id_of = |rule: &RuleRef| rule.id.as_deref().unwrap_or(new_rule).to_owned();
         let on_rule = async |command, rule: &RuleRef, vms: Vec<&str>| {
-            let id = rule.id.as_deref().unwrap_or(new_rule);
-            api.submit(command, &[("id", id), ("virtualmachineids", &vms.join(","))]).await
+            api.submit(command, &[("id", &id_of(rule)), ("virtualmachineids", &vms.join(","))])
+                .await
         };
-        match step {
-            Step::Acquire { wish, network } => associate(api, network, wish.ip()).await,
-            Step::Tag { address, value } => {
-                let tag = [&owner_tag(address)[..], &[("tags[0].value", value)]].concat();
-                api.submit("createTags", &tag).await
+        let queued = match operation {
+            Operation::Acquire(acquisition, network) => {
+                self.associate(network, acquisition.ip()).await
             }
-            Step::Untag(address) => api.submit("deleteTags", &owner_tag(address)).await,
-            Step::Release(address) => self.release(address).await,
-            Step::CreateRule(rule) => create_rule(api, rule, address).await,
-            Step::UpdateRule { id, algorithm, sources, .. } => {
-                let cidrs = sources.as_ref().map(Sources::to_string);
-                let mut parameters = vec![("id", id.as_str()), ("algorithm", algorithm)];
-                parameters.extend(cidrs.as_deref().map(|cidrs| ("cidrlist", cidrs)));
-                api.submit("updateLoadBalancerRule", &parameters).await
-            }
-            Step::DeleteRule { id, .. } => {
+            Operation::Tag(address, tags) => send_tags(api, "createTags", address, tags).await,
+            Operation::Untag(address, tags) => send_tags(api, "deleteTags", address, tags).await,
+            Operation::Release { address, .. } => return self.release(address).await,
+            Operation::CreateRule(rule) => create_rule(api, rule, address).await,
+            Operation::UpdateRule(rule, update) => update_rule(api, &id_of(rule), update).await,
+            Operation::DeleteRule { id, .. } => {
                 api.submit("deleteLoadBalancerRule", &[("id", id)]).await
             }
-            Step::Assign(rule, vms) => {
+            Operation::Assign(rule, vms) => {
                 let ids = vms.iter().map(|vm| vm.id.as_str()).collect();
                 on_rule("assignToLoadBalancerRule", rule, ids).await
             }
-            Step::Remove(rule, members) => {
+            Operation::Remove(rule, members) => {
                 let ids = members.iter().map(|member| member.id.as_str()).collect();
                 on_rule("removeFromLoadBalancerRule", rule, ids).await
             }
-            Step::OpenFirewall { transport, port, sources } => {
-                let (port, cidrs) = (port.to_string(), sources.to_string());
-                let parameters = [
-                    ("ipaddressid", address.id.as_str()),
-                    ("protocol", transport.name()),
-                    ("startport", &port),
-                    ("endport", &port),
-                    ("cidrlist", &cidrs),
+            Operation::OpenFirewall(port, sources) => {
+                open(api, "createFirewallRule", *port, sources, &[("ipaddressid", address)]).await
+            }
+            Operation::CloseFirewall { id, .. } => {
+                api.submit("deleteFirewallRule", &[("id", id)]).await
+            }
+            Operation::AddAclItem { list, network, port } => {
+                let reason = BaseName::of(self.service).acl_reason();
+                let rest = [
+                    ("aclid", list.as_str()),
+                    ("networkid", network),
+                    ("reason", &reason),
+                    ("action", "Allow"),
+                    ("traffictype", "Ingress"),
                 ];
-                api.submit("createFirewallRule", &parameters).await
+                let _one_at_a_time = self.acl_numbering.lock().await;
+                open(api, "createNetworkACL", *port, &Sources::everyone(), &rest).await
             }
-            Step::CloseFirewall { id, .. } => api.submit("deleteFirewallRule", &[("id", id)]).await,
-            Step::AddAclItem { list, network, transport, port } => {
-                let (port, reason) = (port.to_string(), BaseName::of(self.service).acl_reason());
-                let place = [("aclid", list.as_str()), ("networkid", network), ("reason", &reason)];
-                let traffic =
-                    [("protocol", transport.name()), ("startport", &port), ("endport", &port)];
-                let effect =
-                    [("action", "Allow"), ("traffictype", "Ingress"), ("cidrlist", "0.0.0.0/0")];
-                api.submit("createNetworkACL", &[place, traffic, effect].concat()).await
+            Operation::DeleteAclItem { id, .. } => {
+                api.submit("deleteNetworkACL", &[("id", id)]).await
             }
-            Step::DeleteAclItem { id, .. } => api.submit("deleteNetworkACL", &[("id", id)]).await,
-        }
+            Operation::VerifyRule(rule, sources) => {
+                return verify_rule(api, &id_of(rule), sources).await.map(|()| None);
+            }
+            Operation::VerifyFirewall(port, sources) => {
+                return self.verify_firewall(address, *port, sources).await.map(|()| None);
+            }
+        };
+        queued.map(Some)
+    }
+
+    /// A rule that admits too many is deleted at once, since the next plan may be minutes away.
+    async fn verify_firewall(
+        &self,
+        address: &str,
+        port: PublicPort,
+        sources: &Sources,
+    ) -> Result<()> {
+        let stored = self.observer.list(&[("ipaddressid", address)], true).await?;
+        let Some(wrong) =
+            access::exactly_on(&stored, port).find(|rule| !sources.equals(&rule.cidrs))
+        else {
+            return Ok(());
+        };
+        self.api().submit("deleteFirewallRule", &[("id", &wrong.id)]).await?;
+        Err(Error::transient(format!(
+            "the firewall rule for {port} was stored with the CIDRs \"{}\" in place of {sources}, and is being deleted",
+            excerpt(&wrong.cidrs)
+        )))
     }
 
     /// Releasing takes every rule on the address with it, and the plan may be minutes old.
-    async fn release(&self, held: &Held) -> Result<Queued> {
-        let address: Address = self.api().require(&held.id).await?;
-        // It may be our own release from before a crash. A second one could hit the next owner.
-        if address.job_status == Some(0) {
+    async fn release(&self, allocation: &Allocation) -> Result<Option<Queued>> {
+        let address: Address = self.api().require(&allocation.id).await?;
+        // It may be our own release from before a crash. A second one could hit the next holder.
+        if address.has_job() {
             return Err(Error::conflict("a job on it is still running"));
         }
-        let is_anothers =
-            address.tag(OWNER_TAG).is_some_and(|tag| tag != BaseName::of(self.service).as_str());
-        let site = self.balancers.observer.site(self.service, address, &[], Depth::WithNeighbours);
-        if is_anothers || !site.await?.is_idle() {
+        let base = BaseName::of(self.service);
+        let is_shared = Owner::of(&address).is_some_and(|owner| owner.is_shared);
+        let has_new_holder = address.allocation().as_ref() != Some(allocation)
+            || (marks::is_anothers(&address, &base) && !is_shared);
+        let frontend = self.observer.frontend(&base, address, &[], Depth::WithNeighbours);
+        if has_new_holder || !frontend.await?.is_idle() {
             return Err(Error::conflict("it has come into use"));
         }
-        self.remember_acquired(None);
-        self.api().submit("disassociateIpAddress", &[("id", &held.id)]).await
+        self.api().submit("disassociateIpAddress", &[("id", &allocation.id)]).await.map(Some)
     }
 
-    /// `Ok` if the lane may go on in spite of the error.
-    async fn judge(&self, step: &Step, error: Error) -> Result<()> {
+    /// `Ok` if the sequence may go on in spite of the error.
+    async fn tolerate(&self, operation: &Operation, error: Error) -> Result<()> {
         let (api, is_bad_parameter) = (self.api(), error.status() == Some(431));
+        let says = |text: &str| error.to_string().contains(text);
+        let skip = |extra: &str| {
+            api.permissions.record_refusal(extra, &error);
+            self.has_skipped.store(true, Ordering::Relaxed);
+            true
+        };
         // "Already gone" has the same code as many other refusals, so it is looked up.
-        let is_done = match step {
-            Step::DeleteRule { id, .. } if is_bad_parameter => {
+        let is_done = match operation {
+            Operation::DeleteRule { id, .. } if is_bad_parameter => {
                 api.get::<Rule>(id, &[]).await?.is_none()
             }
-            Step::CloseFirewall { id, .. } if is_bad_parameter => {
+            Operation::CloseFirewall { id, .. } if is_bad_parameter => {
                 api.get::<FirewallRule>(id, &[]).await?.is_none()
             }
-            Step::DeleteAclItem { id, .. } if is_bad_parameter => {
+            Operation::DeleteAclItem { id, .. } if is_bad_parameter => {
                 api.get::<AclItem>(id, &[]).await?.is_none()
             }
-            // The Go controller sets no tags, so a role cut to its needs may not allow them.
-            Step::Tag { .. } | Step::Untag(_) if error.kind() == ErrorKind::Denied => {
-                tracing::warn!(%error, "going on without tags; after a crash an address may have to be released by hand");
-                true
+            Operation::Tag(..) | Operation::Untag(..) if api::is_forbidden(&error) => skip(TAGGING),
+            // A tag that was sent before a restart, or by another Service, has landed since the plan.
+            Operation::Tag(..) if says("already") => {
+                return Err(error.with_kind(ErrorKind::Conflict));
             }
-            Step::CreateRule(_)
-                if error.to_string().contains("provider cannot support this rule") =>
+            Operation::Untag(address, tags) => {
+                let address = api.get::<Address>(&address.id, &[]).await?;
+                address.is_none_or(|address| !tags.iter().any(|tag| address.tags.contains(tag)))
+            }
+            // An ACL does not filter load balancer traffic, so the port works without its item.
+            Operation::AddAclItem { list, .. }
+                if api::is_forbidden(&error) || (is_bad_parameter && says("Default ACL")) =>
             {
+                skip(&acl_permission(list))
+            }
+            Operation::CreateRule(_) if says("provider cannot support this rule") => {
                 let remedy =
                     "the virtual router balances neither UDP nor its statistics port, 8081";
                 return Err(error.with_kind(ErrorKind::Invalid).remedy(remedy));
             }
             // One VM that was destroyed since the listing fails the whole call.
-            Step::Assign(..) => {
-                self.balancers.inventory.invalidate();
+            Operation::Assign(..) => {
+                self.inventory.invalidate();
                 false
             }
             _ => false,
         };
         if is_done { Ok(()) } else { Err(error) }
     }
+}
 
-    /// Acquiring cannot be repeated safely, so the intent is written on the Service first.
-    pub async fn acquire(
-        &self,
-        handle: &mut ServiceHandle,
-        wish: &Wish,
-        network: &Network,
-    ) -> Result<Queued> {
-        let now = format!("{:.0}", Timestamp::now());
-        let mut intent = vec![(ACQUIRING_SINCE.name(), Some(now.as_str()))];
-        intent
-            .extend(matches!(wish, Wish::Requested(_)).then_some((ACQUIRED.name(), Some("true"))));
-        handle.annotate(&intent).await?;
-
-        let mut answer = associate(self.api(), network, wish.ip()).await;
-        if matches!(wish, Wish::Former(_))
-            && answer.as_ref().is_err_and(|error| matches!(error.status(), Some(431 | 531 | 533)))
-        {
-            answer = associate(self.api(), network, None).await;
-        }
-        match &answer {
-            Ok(queued) => self.remember_acquired(Some(&queued.id)),
-            Err(error) if api::is_refusal(error) => {
-                intent.iter_mut().for_each(|(_, value)| *value = None);
-                handle.annotate(&intent).await?;
-            }
-            Err(_) => {}
-        }
-        answer
+/// With their values, `deleteTags` spares tags that someone has replaced meanwhile.
+async fn send_tags(
+    api: &Api,
+    command: &'static str,
+    address: &Allocation,
+    tags: &[Tag],
+) -> Result<Queued> {
+    let names: Vec<_> = (0..tags.len())
+        .map(|index| (format!("tags[{index}].key"), format!("tags[{index}].value")))
+        .collect();
+    let mut parameters = vec![("resourcetype", "PublicIpAddress"), ("resourceids", &address.id)];
+    for ((key, value), tag) in names.iter().zip(tags) {
+        parameters.extend([(key.as_str(), tag.key.as_str()), (value.as_str(), tag.value.as_str())]);
     }
+    api.submit(command, &parameters).await
 }
 
-fn owner_tag(address: &Held) -> [(&str, &str); 3] {
-    [("resourcetype", "PublicIpAddress"), ("resourceids", &address.id), ("tags[0].key", OWNER_TAG)]
-}
-
-async fn associate(api: &Api, network: &Network, ip: Option<&str>) -> Result<Queued> {
-    let mut parameters = vec![
-        network.vpc.as_deref().map_or(("networkid", network.id.as_str()), |vpc| ("vpcid", vpc)),
+async fn open(
+    api: &Api,
+    command: &'static str,
+    port: PublicPort,
+    sources: &Sources,
+    rest: &[(&str, &str)],
+) -> Result<Queued> {
+    let (number, cidrs) = (port.number.to_string(), sources.to_string());
+    let traffic = [
+        ("protocol", port.transport.name()),
+        ("startport", &number),
+        ("endport", &number),
+        ("cidrlist", &cidrs),
     ];
-    parameters.extend(api.project().await?);
-    parameters.extend(ip.map(|ip| ("ipaddress", ip)));
-    api.create("associateIpAddress", &parameters).await
+    api.submit(command, &[&traffic, rest].concat()).await
 }
 
-async fn create_rule(api: &Api, rule: &NewRule, address: &Held) -> Result<Queued> {
+async fn create_rule(api: &Api, rule: &NewRule, address: &str) -> Result<Queued> {
     let (public, private, cidrs) =
         (rule.public_port.to_string(), rule.private_port.to_string(), rule.sources.to_string());
     let mut parameters = vec![
@@ -216,11 +269,37 @@ async fn create_rule(api: &Api, rule: &NewRule, address: &Held) -> Result<Queued
         ("publicport", &public),
         ("privateport", &private),
         ("networkid", &rule.network),
-        ("publicipid", &address.id),
+        ("publicipid", address),
         // By default the server would open the port to everyone.
         ("openfirewall", "false"),
     ];
     // Before 4.18 the parameter is refused, whatever its value.
     parameters.extend((!rule.sources.is_everyone()).then_some(("cidrlist", cidrs.as_str())));
     api.create("createLoadBalancerRule", &parameters).await
+}
+
+async fn update_rule(api: &Api, id: &str, update: &RuleUpdate) -> Result<Queued> {
+    let cidrs = update.sources.as_ref().map(Sources::to_string);
+    let changed = [
+        ("algorithm", update.algorithm),
+        ("cidrlist", cidrs.as_deref()),
+        ("description", update.description.as_deref()),
+    ];
+    let mut parameters = vec![("id", id)];
+    parameters.extend(changed.into_iter().filter_map(|(name, value)| Some((name, value?))));
+    parameters.extend(update.unchanged.iter().map(|(name, value)| (*name, value.as_str())));
+    api.submit("updateLoadBalancerRule", &parameters).await
+}
+
+async fn verify_rule(api: &Api, id: &str, sources: &Sources) -> Result<()> {
+    let Rule { name, cidrs, .. } = api.require(id).await?;
+    if sources.equals(&cidrs) {
+        return Ok(());
+    }
+    let problem = format!(
+        "rule {name} was stored with the CIDRs \"{}\" in place of {sources}",
+        excerpt(&cidrs)
+    );
+    Err(Error::transient(problem)
+        .remedy("if the cloud-config sets a version, check that it is the server's"))
 }

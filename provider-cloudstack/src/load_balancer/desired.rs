@@ -1,9 +1,10 @@
 //! What a Service asks for, validated as a whole before anything is written.
 
 use std::collections::BTreeMap;
+use std::fmt::{self, Display};
 use std::net::Ipv4Addr;
 
-use ccm_core::{Error, Ingress, Problems, Protocol, Result, Service, ServicePort};
+use ccm_core::{Error, Ingress, IpMode, Problems, Protocol, Result, Service, ServicePort};
 use ipnet::IpNet;
 
 use super::annotations::{HOSTNAME, PROXY_PROTOCOL, SOURCE_CIDRS};
@@ -31,6 +32,30 @@ impl Transport {
 
     pub fn is(self, protocol: &str) -> bool {
         protocol.eq_ignore_ascii_case(self.name())
+    }
+}
+
+/// A port as clients and the firewall see it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PublicPort {
+    pub transport: Transport,
+    pub number: u16,
+}
+
+impl PublicPort {
+    pub fn of(rule: &Rule) -> Self {
+        Self { transport: Transport::of(rule), number: rule.public_port }
+    }
+
+    /// Whether a listed range of ports is just this one.
+    pub fn is(self, protocol: &str, start: u16, end: u16) -> bool {
+        self.transport.is(protocol) && (start, end) == (self.number, self.number)
+    }
+}
+
+impl Display for PublicPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.transport.name(), self.number)
     }
 }
 
@@ -101,8 +126,17 @@ impl Desired {
         }
     }
 
-    pub fn ingress(&self, ip: &str) -> Ingress {
-        self.hostname.as_ref().map_or_else(|| Ingress::ip(ip), Ingress::hostname)
+    pub fn public_ports(&self) -> impl Iterator<Item = PublicPort> {
+        self.ports.iter().map(|(&number, port)| PublicPort { transport: port.transport, number })
+    }
+
+    /// With the PROXY protocol, kube-proxy must not send pods' connections past the load balancer.
+    pub fn ingress(&self, ip: &str, is_proxied: bool) -> Ingress {
+        match &self.hostname {
+            Some(name) => Ingress::hostname(name),
+            None if is_proxied => Ingress::ip(ip).with_ip_mode(IpMode::Proxy),
+            None => Ingress::ip(ip),
+        }
     }
 }
 
@@ -229,7 +263,8 @@ mod tests {
 
     #[test]
     fn a_hostname_replaces_the_address() {
-        let ingress = |name| desired(annotated(HOSTNAME, name)).unwrap().ingress("192.0.2.1");
+        let ingress =
+            |name| desired(annotated(HOSTNAME, name)).unwrap().ingress("192.0.2.1", false);
         assert_eq!(ingress("web.example.com"), Ingress::hostname("web.example.com"));
         assert_eq!(ingress(""), Ingress::ip("192.0.2.1"));
     }
@@ -272,10 +307,10 @@ mod tests {
         #![proptest_config(sandbox::seeded())]
 
         #[test]
-        fn an_annotation_is_read_or_refused_by_name(index in 0..3_usize, value in r"([0-9./, :-]|\PC){0,70}") {
+        fn fuzz_an_annotation_is_read_or_refused_by_name(index in 0..3_usize, value in r"([0-9./, :\n-]|true|10\.0\.0\.0/8|::/0|255\.255\.255\.255/32|ffff:ffff::/32|.){0,40}") {
             let annotation = [PROXY_PROTOCOL, SOURCE_CIDRS, HOSTNAME][index];
             if let Err(error) = desired(annotated(annotation, &value)) {
-                prop_assert!(error.to_string().contains(annotation.name()));
+                prop_assert!(error.to_string().contains(annotation.name()) && !error.to_string().contains('\n'));
             }
         }
     }

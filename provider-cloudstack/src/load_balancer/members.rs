@@ -1,6 +1,6 @@
 //! The VMs behind a Service's rules.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use ccm_core::{Error, Node, Result, first_few};
@@ -21,18 +21,33 @@ impl Members {
     pub fn of(nodes: &[Arc<Node>], listing: &Vms) -> Self {
         let mut members = Self::default();
         let mut seen = HashSet::with_capacity(nodes.len());
-        for node in nodes
-            .iter()
-            .filter(|node| Reference::parse(&node.spec.provider_id) != Reference::Foreign)
-        {
+        let is_foreign =
+            |node: &&Arc<Node>| Reference::parse(&node.spec.provider_id) == Reference::Foreign;
+        let (foreign, own): (Vec<_>, Vec<_>) = nodes.iter().partition(is_foreign);
+        let network_of = |vm: &Vm| vm.nics.first().map(|nic| nic.network.clone());
+        // A VM on another network that only shares a foreign Node's name is not that Node's.
+        let mut home = None;
+        for (index, node) in own.iter().chain(&foreign).enumerate() {
+            let is_own = index < own.len();
+            let is_member = |vm: &Vm| {
+                !vm.nics.is_empty()
+                    && !vm.is_destroyed()
+                    && (is_own || home.is_none() || home == network_of(vm))
+            };
             match listing.of_node(node) {
-                Ok(Some(vm)) if !vm.nics.is_empty() && !vm.is_destroyed() => {
-                    members.vms.extend(seen.insert(&vm.id).then(|| vm.clone()))
+                Ok(Some(vm)) if is_member(vm) => {
+                    home = home.or_else(|| network_of(vm).filter(|_| is_own));
+                    members.vms.extend(seen.insert(&vm.id).then(|| vm.clone()));
                 }
-                _ => members.unmatched.push(node.clone()),
+                _ => members.unmatched.push(Arc::clone(node)),
             }
         }
         members
+    }
+
+    /// The ids of the networks that any of them is on.
+    pub fn networks(&self) -> BTreeSet<&str> {
+        self.vms.iter().filter_map(|vm| Some(vm.nics.first()?.network.as_str())).collect()
     }
 
     /// The id of the network that all of them are on.

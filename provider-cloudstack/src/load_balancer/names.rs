@@ -1,18 +1,8 @@
-//! The names and marks that tie cloud resources to a Service. Clouds hold them, so they never change.
+//! The names that tie cloud resources to a Service. Clouds hold them, so they never change.
 
 use ccm_core::Service;
 
 use crate::api::Rule;
-
-/// The tag on an address that was acquired for a Service. The server refuses a second tag with the
-/// same key, so two Services cannot both claim one address.
-pub const OWNER_TAG: &str = "ccm.k8s.rs/load-balancer";
-
-/// Ends the tag's value on an address that is probably, but not provably, the Service's.
-const UNPROVEN: &str = "-unproven";
-
-/// Ends the description of a rule on an address that was not acquired for it.
-const BORROWED: &str = " (its address is not released with it)";
 
 /// Starts the `reason` of an ACL item, which would otherwise look like one made by hand.
 const ACL_REASON: &str = "Kubernetes load balancer ";
@@ -43,6 +33,11 @@ impl BaseName {
             .then(|| Self(base.to_owned()))
     }
 
+    /// That of a rule which a controller made for any Service.
+    pub fn of_rule(rule: &Rule) -> Option<Self> {
+        Self::starting(&rule.name).filter(|base| base.owns(rule))
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -69,10 +64,6 @@ impl BaseName {
         self.layout_of(rule).is_some()
     }
 
-    pub fn unproven_tag(&self) -> String {
-        format!("{}{UNPROVEN}", self.0)
-    }
-
     pub fn acl_reason(&self) -> String {
         format!("{ACL_REASON}{}", self.0)
     }
@@ -81,14 +72,6 @@ impl BaseName {
 /// Whether an ACL item with this `reason` belongs to one Service, and goes when that one does.
 pub fn is_acl_reason(reason: &str) -> bool {
     reason.starts_with(ACL_REASON)
-}
-
-pub fn rule_description(service_key: &str, is_borrowed: bool) -> String {
-    format!("Kubernetes Service {service_key}{}", if is_borrowed { BORROWED } else { "" })
-}
-
-pub fn is_on_borrowed_address(rule: &Rule) -> bool {
-    rule.description.ends_with(BORROWED)
 }
 
 #[cfg(test)]
@@ -104,7 +87,10 @@ mod tests {
             base.rule_name(Layout::External, "tcp-proxy", 443),
             "a3f2b8c1e7d4a4e6b9c051a2b3c4d5e6-tcp-proxy-443"
         );
-        assert_eq!(BaseName::starting(&base.unproven_tag()).as_ref(), Some(&base));
+        assert_eq!(
+            BaseName::starting(&base.rule_name(Layout::InTree, "tcp", 80)).as_ref(),
+            Some(&base)
+        );
         for (name, layout) in [
             ("B-tcp-80", Some(Layout::External)),
             ("B-udp-53", Some(Layout::External)),

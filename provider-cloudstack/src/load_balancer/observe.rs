@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ccm_core::{ErrorKind, Locked, Result, Service, Snapshot, ago};
+use ccm_core::{Locked, Result, Snapshot, ago};
 use futures::future::try_join_all;
 
 use super::names::BaseName;
@@ -16,19 +16,31 @@ use crate::api::{
 
 /// A network's services and ACL list, and the server's version, hardly ever change.
 const SETTINGS_LIFETIME: Duration = Duration::from_secs(60);
+/// The Kubernetes service's role may not ask for the version, and exists only from this one on.
+const OLDEST_WITH_SERVICE_ROLE: Version = Version(4, 19, 3);
+
+/// The permission to write tags.
+pub const TAGGING: &str = "createTags";
+
+/// The permission to add to an ACL list. For a global one, only a root admin has it.
+pub fn acl_permission(list: &str) -> String {
+    format!("createNetworkACL {list}")
+}
 
 /// A guest network, and how ports are opened on it.
 #[derive(Debug, Default)]
 pub struct Topology {
     pub network: Arc<Network>,
     pub has_firewall: bool,
-    /// The id of its ACL list, if there is no firewall and the list can be edited.
+    /// False on Netris, which refuses any algorithm in an update.
+    pub can_update_algorithm: bool,
+    /// The id of its ACL list, unless there is a firewall or the list is a built-in one.
     pub acl: Option<String>,
 }
 
 /// A public address and what is on it.
 #[derive(Clone, Debug, Default)]
-pub struct Site {
+pub struct Frontend {
     pub address: Address,
     /// The Service's own rules.
     pub rules: Vec<Rule>,
@@ -37,7 +49,7 @@ pub struct Site {
     pub neighbours: Vec<Neighbour>,
 }
 
-impl Site {
+impl Frontend {
     pub fn is_idle(&self) -> bool {
         self.rules.is_empty() && self.firewall.is_empty() && self.neighbours.is_empty()
     }
@@ -59,6 +71,8 @@ impl Site {
 pub struct Neighbour {
     pub ports: RangeInclusive<u16>,
     pub what: String,
+    /// Whether it is another Service's rule.
+    pub is_service: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -71,17 +85,25 @@ pub enum Depth {
 
 pub struct Observer {
     pub api: Arc<Api>,
+    configured_version: Option<Version>,
     version: Snapshot<Version>,
     topologies: Mutex<HashMap<String, Arc<Snapshot<Topology>>>>,
 }
 
 impl Observer {
-    pub fn new(api: Arc<Api>) -> Self {
-        Self { api, version: Snapshot::default(), topologies: Mutex::default() }
+    pub fn new(api: Arc<Api>, configured_version: Option<Version>) -> Self {
+        Self { api, configured_version, version: Snapshot::default(), topologies: Mutex::default() }
     }
 
     pub async fn version(&self) -> Result<Version> {
-        Ok(*self.version.since(ago(SETTINGS_LIFETIME), self.api.version()).await?)
+        if let Some(version) = self.configured_version {
+            return Ok(version);
+        }
+        let read = async {
+            let version = self.api.permissions.optional("listCapabilities", self.api.version());
+            Ok(version.await?.unwrap_or(OLDEST_WITH_SERVICE_ROLE))
+        };
+        Ok(*self.version.since(ago(SETTINGS_LIFETIME), read).await?)
     }
 
     pub async fn topology(&self, network: &str) -> Result<Arc<Topology>> {
@@ -93,15 +115,27 @@ impl Observer {
         let network: Network =
             self.api.require(id).await.map_err(|error| error.remedy("check project-id"))?;
         let has_firewall = network.offers("Firewall");
-        let list =
-            match network.acl.as_ref().filter(|_| !has_firewall && network.offers("NetworkACL")) {
-                Some(id) => self.api.get::<AclList>(id, &[]).await?,
-                None => None,
-            };
-        let acl = list
-            .filter(|list| !matches!(list.name.as_str(), "default_allow" | "default_deny"))
-            .map(|list| list.id);
-        Ok(Topology { network: Arc::new(network), has_firewall, acl })
+        let acl = network.acl.clone().filter(|_| !has_firewall && network.offers("NetworkACL"));
+        let acl_name = match (&acl, &network.acl_name) {
+            (Some(id), None) => self
+                .optional(self.api.list::<AclList>(&[("id", id)]))
+                .await?
+                .pop()
+                .map(|list| list.name),
+            (_, name) => name.clone(),
+        };
+        let acl =
+            acl.filter(|_| !matches!(acl_name.as_deref(), Some("default_allow" | "default_deny")));
+        let can_update_algorithm = !network.is_provided_by("Lb", "Netris");
+        Ok(Topology { network: Arc::new(network), has_firewall, can_update_algorithm, acl })
+    }
+
+    /// A listing that the Go controller does without, so that a role cut to its needs may lack it.
+    async fn optional<T: Listed>(
+        &self,
+        listing: impl Future<Output = Result<Vec<T>>>,
+    ) -> Result<Vec<T>> {
+        Ok(self.api.permissions.optional(T::COMMAND, listing).await?.unwrap_or_default())
     }
 
     pub async fn own_rules(&self, base: &BaseName) -> Result<Vec<Rule>> {
@@ -111,54 +145,61 @@ impl Observer {
     }
 
     /// `known` are the Service's rules on any address.
-    pub async fn site(
+    pub async fn frontend(
         &self,
-        service: &Service,
+        base: &BaseName,
         address: Address,
         known: &[Rule],
         depth: Depth,
-    ) -> Result<Site> {
+    ) -> Result<Frontend> {
         let rules = known.iter().filter(|rule| rule.address == address.id).cloned().collect();
-        let mut site = Site { address, rules, ..Site::default() };
+        let mut frontend = Frontend { address, rules, ..Frontend::default() };
+        if !frontend.address.is_usable() {
+            return Ok(frontend);
+        }
         if depth == Depth::WithNeighbours {
-            self.add_neighbours(&mut site, &BaseName::of(service)).await?;
+            self.add_neighbours(&mut frontend, base).await?;
         }
-        if let Some(network) = site.network()
-            && self.topology(network).await?.has_firewall
-        {
-            site.firewall =
-                self.list(&[("ipaddressid", &site.address.id)], !site.rules.is_empty()).await?;
-        }
-        Ok(site)
+        let filter = [("ipaddressid", frontend.address.id.as_str())];
+        let listing = || self.list(&filter, !frontend.rules.is_empty());
+        let firewall = match frontend.network() {
+            Some(network) if self.topology(network).await?.has_firewall => listing().await?,
+            Some(_) => Vec::new(),
+            // From 4.23 an address of a VPC can have firewall rules before it has a tier.
+            None => self.optional(listing()).await?,
+        };
+        frontend.firewall = firewall;
+        Ok(frontend)
     }
 
-    async fn add_neighbours(&self, site: &mut Site, base: &BaseName) -> Result<()> {
-        let id = site.address.id.as_str();
+    async fn add_neighbours(&self, frontend: &mut Frontend, base: &BaseName) -> Result<()> {
+        let id = frontend.address.id.as_str();
         for rule in self.api.list::<Rule>(&[("publicipid", id)]).await? {
             if !base.owns(&rule) {
                 let ports = rule.public_port..=rule.public_port;
-                site.neighbours
-                    .push(Neighbour { ports, what: format!("load balancer rule {}", rule.name) });
-            } else if site.rules.iter().all(|known| known.id != rule.id) {
-                site.rules.push(rule);
+                frontend.neighbours.push(Neighbour {
+                    ports,
+                    what: format!("load balancer rule {}", rule.name),
+                    is_service: BaseName::of_rule(&rule).is_some(),
+                });
+            } else if frontend.rules.iter().all(|known| known.id != rule.id) {
+                frontend.rules.push(rule);
             }
         }
-        let forwards = match self.api.list::<PortForward>(&[("ipaddressid", id)]).await {
-            // The Go controller never asks, so a role cut to its needs may lack this command.
-            Err(error) if error.kind() == ErrorKind::Denied => {
-                tracing::warn!(%error, "cannot look for port forwarding on address {}", site.address.ip);
-                Vec::new()
-            }
-            forwards => forwards?,
-        };
-        site.neighbours.extend(forwards.into_iter().map(
+        let forwards = self.optional(self.api.list(&[("ipaddressid", id)])).await?;
+        frontend.neighbours.extend(forwards.into_iter().map(
             |PortForward { id, start_port, end_port }| Neighbour {
                 ports: start_port..=end_port.max(start_port),
                 what: format!("port forwarding rule {id}"),
+                is_service: false,
             },
         ));
-        if site.address.is_static_nat {
-            site.neighbours.push(Neighbour { ports: 0..=u16::MAX, what: "static NAT".into() });
+        if frontend.address.is_static_nat {
+            frontend.neighbours.push(Neighbour {
+                ports: 0..=u16::MAX,
+                what: "static NAT".into(),
+                is_service: false,
+            });
         }
         Ok(())
     }

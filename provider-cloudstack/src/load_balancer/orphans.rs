@@ -3,31 +3,41 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use ccm_core::{Orphan, Result, Service};
+use ccm_core::{Orphan, Result, Service, excerpt};
 
-use super::names::{BaseName, OWNER_TAG};
+use super::marks::{self, Owner};
+use super::names::BaseName;
 use crate::api::{Address, Api, Rule};
 
-/// Names hold only a Service's UID, so nothing tells this cluster's from another's.
+/// Without a mark there is only a Service's UID, which does not tell one cluster from another.
 const DOUBT: &str = "another cluster in the same account or project may own it";
 
 pub async fn find(api: &Api, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
     let live: HashSet<String> =
         services.iter().map(|service| service.default_load_balancer_name()).collect();
-    let ownerless =
-        |name: &str| BaseName::starting(name).filter(|base| !live.contains(base.as_str()));
+    let is_ownerless = |base: &BaseName| !live.contains(base.as_str());
+    let orphan = |resource: String, cluster: Option<&str>| match cluster {
+        Some(cluster) => Orphan::marked(excerpt(&resource), cluster),
+        None => Orphan::uncertain(excerpt(&resource), DOUBT),
+    };
     let (rules, addresses) = tokio::try_join!(api.list::<Rule>(&[]), api.list::<Address>(&[]))?;
 
     let used: HashSet<&str> = rules.iter().map(|rule| rule.address.as_str()).collect();
-    let addresses = addresses
-        .iter()
-        .filter(|address| !used.contains(address.id.as_str()))
-        .filter_map(|address| {
-            let base = ownerless(address.tag(OWNER_TAG)?)?;
-            Some(format!("public address {}, acquired for {}", address.ip, base.as_str()))
-        });
-    let rules =
-        rules.iter().filter(|rule| ownerless(&rule.name).is_some_and(|base| base.owns(rule)));
-    let rules = rules.map(|rule| format!("load balancer rule {} on {}", rule.name, rule.ip));
-    Ok(rules.chain(addresses).map(|resource| Orphan::uncertain(resource, DOUBT)).collect())
+    let unused = addresses.iter().filter(|address| !used.contains(address.id.as_str()));
+    let addresses = unused.filter_map(|address| {
+        let owner = Owner::of(address)?;
+        BaseName::starting(owner.base).filter(is_ownerless)?;
+        Some(orphan(
+            format!("public address {}, acquired for {}", address.ip, owner.base),
+            owner.cluster,
+        ))
+    });
+    let rules = rules.iter().filter_map(|rule| {
+        BaseName::of_rule(rule).filter(is_ownerless)?;
+        Some(orphan(
+            format!("load balancer rule {} on {}", rule.name, rule.ip),
+            marks::cluster_of(rule),
+        ))
+    });
+    Ok(rules.chain(addresses).collect())
 }

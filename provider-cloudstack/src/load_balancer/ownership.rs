@@ -6,20 +6,26 @@
 use ccm_core::Service;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
-use super::annotations::{ACQUIRED, ACQUIRING_SINCE};
-use super::names::{self, BaseName, OWNER_TAG};
-use crate::api::{Address, Rule};
+use super::annotations::ACQUIRED;
+use super::marks::{self, OWNER_TAG, Owner};
+use super::names::BaseName;
+use super::state::Acquired;
+use crate::api::{Address, AddressState, Rule};
 
-/// How far the server's clock may be from ours. Much further ahead, it refuses every signature.
+/// How far the server's clock may be from ours. Much further off, it refuses every signature.
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ownership {
     /// Acquired for this Service.
     Ours,
+    /// Left by its owner to the Services that share it, to go with the last.
+    Shared,
     /// Only the Service's status still points to it: enough to rebuild the rules, not to release it.
     Advertised,
-    /// Perhaps acquired for this Service. It is used and reported, but never released.
+    /// It fitted a request whose response was lost. It is used and reported, but never released.
+    Recovered,
+    /// It has the Service's rules, but may have been the user's before. It is kept and reported.
     Unproven,
     /// Someone else's, or one that the user wants kept.
     Borrowed,
@@ -30,27 +36,45 @@ pub enum Ownership {
 pub struct Evidence<'a> {
     /// The Service's rules on it.
     pub rules: &'a [Rule],
-    /// This process got it in answer to its own request.
-    pub is_acquired_here: bool,
+    /// What this process recorded of this very allocation.
+    pub acquired: Option<&'a Acquired>,
     /// It is the address that the Service had last.
     pub is_former: bool,
+    /// When the Service asked for an address, unless it has been served since.
+    pub asked_at: Option<Timestamp>,
+    pub cluster: &'a str,
 }
 
 impl Ownership {
+    pub fn may_release(self) -> bool {
+        matches!(self, Self::Ours | Self::Shared)
+    }
+
     pub fn of(address: &Address, service: &Service, evidence: Evidence<'_>) -> Self {
         let (base, meta) = (BaseName::of(service), &service.metadata);
         let requested = &service.spec.load_balancer_ip;
         let is_pinned = *requested == address.ip;
         let is_annotated = ACQUIRED.get(meta) == Some("true");
-        if address.is_source_nat || address.is_system || (is_pinned && !is_annotated) {
-            return Self::Borrowed;
-        }
-        match address.tag(OWNER_TAG) {
-            Some(tag) if tag == base.as_str() => return Self::Ours,
-            Some(tag) if tag == base.unproven_tag() => return Self::Unproven,
-            Some(_) => return Self::Borrowed,
-            None if evidence.is_acquired_here => return Self::Ours,
-            None => {}
+        let by_proof = |is_proven| if is_proven { Self::Ours } else { Self::Recovered };
+        // It was asked for by name just now, so whatever tag it has is an earlier holder's.
+        let is_just_acquired = evidence
+            .asked_at
+            .is_some_and(|at| is_pinned || (evidence.is_former && Fit::of(address, at).is_some()));
+        match (Owner::of(address), evidence.acquired) {
+            _ if address.is_source_nat || address.is_system => return Self::Borrowed,
+            (Some(owner), _)
+                if owner.is_shared
+                    && owner.cluster == Some(evidence.cluster)
+                    && owner.base != base.as_str() =>
+            {
+                return Self::Shared;
+            }
+            _ if is_pinned && !is_annotated => return Self::Borrowed,
+            (Some(owner), _) if owner.base == base.as_str() => return by_proof(owner.is_proven),
+            (Some(owner), _) if owner.cluster.is_some() => return Self::Borrowed,
+            (_, Some(acquired)) => return by_proof(acquired.is_proven),
+            (Some(_), _) if !is_just_acquired => return Self::Borrowed,
+            _ => {}
         }
 
         // With no tag it is the Go controller's, or the account's role may not tag.
@@ -59,13 +83,13 @@ impl Ownership {
         let is_older = created
             .zip(address.allocated_at())
             .is_some_and(|(created, at)| created.duration_since(at) > CLOCK_SKEW);
-        if is_older || evidence.rules.iter().any(names::is_on_borrowed_address) {
+        if is_older || evidence.rules.iter().any(marks::is_on_borrowed_address) {
             Self::Borrowed
         } else if !is_pinned && !requested.is_empty() {
             Self::Unproven
-        } else if !evidence.rules.is_empty() || (is_pinned && ACQUIRING_SINCE.get(meta).is_some()) {
+        } else if !evidence.rules.is_empty() || is_just_acquired {
             Self::Ours
-        } else if evidence.is_former {
+        } else if evidence.is_former && address.tag(OWNER_TAG).is_none() {
             Self::Advertised
         } else {
             Self::Borrowed
@@ -73,22 +97,22 @@ impl Ownership {
     }
 }
 
-/// How well an unmarked address fits a request whose answer was lost.
+/// How well an address fits a request whose response was lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fit {
-    /// Allocated while the request could have been under way.
+    /// Allocated while the request could have been under way, by a clock that is at most a minute behind.
     Likely,
-    /// The same, but only if the clocks disagree.
+    /// The same, but only if the clocks disagree by more.
     Possible,
 }
 
 impl Fit {
     pub fn of(address: &Address, asked_at: Timestamp) -> Option<Self> {
-        if address.is_system || address.is_static_nat || !address.tags.is_empty() {
+        if address.is_system || address.is_static_nat || address.state == AddressState::Reserved {
             return None;
         }
         match address.allocated_at()?.duration_since(asked_at) {
-            delay if (-5..=120).contains(&delay.as_secs()) => Some(Self::Likely),
+            delay if (-60..=120).contains(&delay.as_secs()) => Some(Self::Likely),
             delay if delay.abs() <= CLOCK_SKEW => Some(Self::Possible),
             _ => None,
         }
@@ -99,9 +123,10 @@ impl Fit {
 mod tests {
     use serde_json::{Value, json};
 
-    use super::Ownership::{Advertised, Borrowed, Ours, Unproven};
+    use super::Ownership::{Advertised, Borrowed, Ours, Recovered, Unproven};
     use super::*;
     use crate::api::Tag;
+    use crate::load_balancer::annotations::ACQUIRING_SINCE;
     use crate::tests::{BASE, service};
 
     fn address(allocated: &str, tag: Option<&str>) -> Address {
@@ -126,7 +151,10 @@ mod tests {
         let (plain, tagged) = (address("12:00:01", None), address("12:00:01", Some(BASE)));
         let (rule, marked) = (
             [Rule::default()],
-            [Rule { description: names::rule_description("a/b", true), ..Rule::default() }],
+            [Rule {
+                description: "Kubernetes Service a/b (its address is not released with it)".into(),
+                ..Rule::default()
+            }],
         );
         let acquired = json!({ACQUIRED.name(): "true"});
         let acquiring =
@@ -141,7 +169,7 @@ mod tests {
                 &address("12:00:01", Some(&format!("{BASE}-unproven"))),
                 json!({}),
                 &rule,
-                Unproven,
+                Recovered,
             ),
             (
                 "source NAT",
@@ -168,19 +196,19 @@ mod tests {
         for (case, address, patch, rules, ownership) in cases {
             let mut service = service(patch);
             service.metadata.creation_timestamp = Some("2030-01-01T12:00:00Z".into());
-            let evidence = Evidence { rules, is_acquired_here: false, is_former: true };
+            let asked_at = ACQUIRING_SINCE.get(&service.metadata).map(|at| at.parse().unwrap());
+            let evidence =
+                Evidence { rules, acquired: None, is_former: true, asked_at, cluster: "c1" };
             assert_eq!(Ownership::of(address, &service, evidence), ownership, "{case}");
         }
     }
 
     #[test]
-    fn only_an_unmarked_address_of_the_right_moment_fits_a_lost_request() {
-        let fit = |allocated, tag| {
-            Fit::of(&address(allocated, tag), "2030-01-01T12:00:00Z".parse().unwrap())
-        };
-        assert_eq!(fit("12:00:00", None), Some(Fit::Likely));
-        assert_eq!(fit("11:59:00", None), Some(Fit::Possible));
-        assert_eq!(fit("11:00:00", None), None);
-        assert_eq!(fit("12:00:00", Some("aother")), None);
+    fn only_an_address_of_the_right_moment_fits_a_lost_request() {
+        let fit =
+            |allocated| Fit::of(&address(allocated, None), "2030-01-01T12:00:00Z".parse().unwrap());
+        assert_eq!(fit("11:59:50"), Some(Fit::Likely));
+        assert_eq!(fit("11:58:00"), Some(Fit::Possible));
+        assert_eq!(fit("11:00:00"), None);
     }
 }

@@ -1,22 +1,25 @@
 //! Compares what a Service asks for with what the cloud holds. Pure: it makes no call.
 //!
-//! After any prefix of any lane, no port admits more than the old or the new Service allows: a
-//! firewall rule goes before the rule behind it changes, and its successor comes last.
+//! After any prefix of any sequence, no port admits more than the old or the new Service allows: a
+//! firewall rule goes before the rule behind it changes, and its successor comes last. A rule gets
+//! its first members only once its CIDRs have been read back.
 
 use std::collections::HashMap;
 
-use ccm_core::{Error, Notice, Result, Service};
+use ccm_core::{Error, Ingress, Notice, Request, Result};
 
+use super::access::{self, Filters};
 use super::addresses::Target;
-use super::desired::{Desired, Port, Transport, protocol_of};
+use super::desired::{Desired, Port, PublicPort, Transport, protocol_of};
+use super::marks::{self, Owner};
 use super::members::Members;
-use super::names::{self, BaseName, Layout, OWNER_TAG};
+use super::names::{BaseName, Layout};
 use super::notices;
-use super::observe::{Site, Topology};
-use super::openings::{self, Filters};
+use super::observe::{Frontend, Topology};
+use super::operation::{Acquisition, NewRule, Operation, Phases, RuleRef, RuleUpdate, Sequence};
 use super::ownership::Ownership;
-use super::step::{NewRule, RuleRef, Script, Step};
-use crate::api::{AclItem, Member, REVOKED, Rule, Version};
+use super::removal::{delete, retire};
+use crate::api::{AclItem, DELETING, Member, Rule, Version};
 
 /// From here on `updateLoadBalancerRule` takes `cidrlist`.
 const CIDRS_ON_UPDATE: Version = Version(4, 22, 0);
@@ -25,57 +28,124 @@ const VMS_PER_CALL: usize = 1000;
 
 /// Everything that the plan for a live Service rests on.
 pub struct Ensure<'a> {
-    pub service: &'a Service,
+    pub request: &'a Request<'a>,
+    pub base: BaseName,
     pub desired: &'a Desired,
+    pub filters: Filters,
     pub members: &'a Members,
     pub topology: &'a Topology,
     pub target: &'a Target,
     /// Other addresses with rules of the Service.
-    pub strays: &'a [Site],
+    pub strays: &'a [Frontend],
     /// The members of the target's rules, by rule id.
     pub present: &'a HashMap<String, Vec<Member>>,
     pub acl_items: &'a [AclItem],
     /// Known whenever a rule has or needs a `cidrlist`.
     pub version: Option<Version>,
+    pub may_tag: bool,
+    pub may_edit_acl: bool,
 }
 
 impl Ensure<'_> {
-    pub fn plan(&self) -> Result<(Script, Vec<Notice>)> {
-        let empty = Site::default();
-        let site = self.target.site().unwrap_or(&empty);
-        let base = BaseName::of(self.service);
-        let filters = Filters::of(self.desired, self.topology, self.version)?;
-        self.check_room(site)?;
+    pub fn phases(&self) -> Result<Phases> {
+        let empty = Frontend::default();
+        let frontend = self.target.frontend().unwrap_or(&empty);
+        self.check_room(frontend)?;
 
-        let mut lanes = Vec::new();
-        for (&number, &port) in &self.desired.ports {
-            lanes.extend(self.port(site, &base, &filters, number, port));
+        let (ports, mut sequences) = (&self.desired.ports, Vec::new());
+        for (&number, &port) in ports {
+            sequences.extend(self.port(frontend, number, port));
         }
-        let obsolete =
-            site.rules.iter().filter(|rule| !self.desired.ports.contains_key(&rule.public_port));
-        lanes.extend(obsolete.map(|rule| retire(site, rule)));
-        lanes.extend(
-            self.strays.iter().flat_map(|stray| stray.rules.iter().map(|rule| retire(stray, rule))),
-        );
-        lanes.extend(openings::obsolete_acl_items(self.acl_items, &base, &self.desired.ports));
-
-        let deletions =
-            lanes.iter().flatten().filter(|step| matches!(step, Step::DeleteRule { .. })).count();
-        let mut script = Script::default();
-        script.then([Vec::from_iter(self.secure_address(&base, deletions >= site.rules.len()))]);
-        script.then(lanes);
-        Ok((script, notices::for_ensure(self, &filters)))
+        let obsolete = frontend.rules.iter().filter(|rule| !ports.contains_key(&rule.public_port));
+        sequences.extend(obsolete.map(|rule| retire(frontend, rule)));
+        let is_deletion =
+            |operation: &&Operation| matches!(operation, Operation::DeleteRule { .. });
+        let may_be_ruleless =
+            sequences.iter().flatten().filter(is_deletion).count() >= frontend.rules.len();
+        for stray in self.strays {
+            sequences.extend(stray.rules.iter().map(|rule| retire(stray, rule)));
+        }
+        sequences.extend(access::obsolete_acl_items(self.acl_items, &self.base, ports));
+        Ok(Phases::default().then([self.secure_address(may_be_ruleless)]).then(sequences))
     }
 
-    fn check_room(&self, site: &Site) -> Result<()> {
-        let ip = &site.address.ip;
-        if site.network().is_some_and(|network| network != self.topology.network.id) {
+    pub fn notices(&self) -> Vec<Notice> {
+        let desired = self.desired;
+        let mut told: Vec<_> = desired
+            .warnings
+            .iter()
+            .map(|text| Notice::warning("AmbiguousAnnotation", text))
+            .collect();
+        told.extend(self.strays.iter().map(|stray| notices::address_left(&stray.address.ip)));
+        let lacks_item = desired.public_ports().any(|port| self.missing_acl_item(port).is_some());
+        let read_only = self.topology.acl.as_deref().filter(|_| lacks_item && !self.may_edit_acl);
+        told.extend(read_only.map(notices::acl_read_only));
+        let Target::Held(frontend, ownership) = self.target else { return told };
+
+        let ip = &frontend.address.ip;
+        let other = desired.requested.as_ref().filter(|requested| *requested != ip);
+        told.extend(other.map(|requested| notices::request_ignored(ip, requested)));
+        told.extend(
+            (*ownership == Ownership::Recovered).then(|| notices::unproven(ip, &self.base)),
+        );
+        told.extend(desired.public_ports().filter_map(|port| {
+            let rule = access::wider_range(frontend, port, &self.filters.firewall)?;
+            Some(notices::bypassed(rule, port.number))
+        }));
+        told
+    }
+
+    /// Whether any port will send the PROXY protocol.
+    pub fn is_proxied(&self) -> bool {
+        let mut ports = self.desired.ports.iter();
+        ports.any(|(&number, &port)| {
+            self.desired.protocol(port, self.rules_on(number).next()) == "tcp-proxy"
+        })
+    }
+
+    /// Where the load balancer serves already, if each port has a rule with members.
+    pub fn serving_at(&self) -> Vec<Ingress> {
+        let is_served =
+            |&number: &u16| self.rules_on(number).any(|rule| !self.members_of(rule).is_empty());
+        let serves = self.desired.ports.keys().all(is_served);
+        Vec::from_iter(serves.then(|| self.desired.ingress(self.target.ip(), self.is_proxied())))
+    }
+
+    /// Whether the address goes with the Service.
+    pub fn owns_address(&self) -> bool {
+        match self.target {
+            Target::Missing(acquisition) => !matches!(acquisition, Acquisition::Reserved(_)),
+            Target::Held(_, ownership) => {
+                matches!(ownership, Ownership::Ours | Ownership::Advertised)
+            }
+        }
+    }
+
+    fn rules_on(&self, number: u16) -> impl Iterator<Item = &Rule> {
+        let rules = self.target.frontend().into_iter().flat_map(|frontend| &frontend.rules);
+        rules.filter(move |rule| rule.public_port == number)
+    }
+
+    fn members_of(&self, rule: &Rule) -> &[Member] {
+        self.present.get(&rule.id).map_or(&[], Vec::as_slice)
+    }
+
+    fn missing_acl_item(&self, port: PublicPort) -> Option<Operation> {
+        access::acl_item(self.topology, self.acl_items, &self.base, port)
+    }
+
+    fn check_room(&self, frontend: &Frontend) -> Result<()> {
+        let (ip, network) = (&frontend.address.ip, &self.topology.network);
+        if frontend.address.is_outside(network)
+            || frontend.network().is_some_and(|id| id != network.id)
+        {
             return Err(Error::invalid(format!(
                 "address {ip} belongs to another network than the Nodes"
             )));
         }
         // Not `invalid`: nothing tells us when the other rule goes, so it is tried again.
-        match self.desired.ports.keys().find_map(|&port| Some((port, site.neighbour_on(port)?))) {
+        match self.desired.ports.keys().find_map(|&port| Some((port, frontend.neighbour_on(port)?)))
+        {
             Some((port, neighbour)) => Err(Error::transient(format!(
                 "port {port} of address {ip} is taken by {}",
                 neighbour.what
@@ -86,177 +156,136 @@ impl Ensure<'_> {
     }
 
     /// An address with no rule and no tag could not be found again after a crash.
-    fn secure_address(&self, base: &BaseName, may_be_ruleless: bool) -> Option<Step> {
-        let (site, value) = match self.target {
-            Target::Missing(wish) => {
-                return Some(Step::Acquire {
-                    wish: wish.clone(),
-                    network: self.topology.network.clone(),
-                });
+    fn secure_address(&self, may_be_ruleless: bool) -> Sequence {
+        match self.target {
+            Target::Missing(acquisition) => {
+                vec![Operation::Acquire(acquisition.clone(), self.topology.network.clone())]
             }
-            Target::Recovered(site) => (site, base.unproven_tag()),
-            Target::Held(site, Ownership::Ours | Ownership::Advertised) if may_be_ruleless => {
-                (site, base.as_str().to_owned())
+            Target::Held(frontend, ownership) => {
+                let is_proven = self.owns_address();
+                let is_due = self.may_tag && (may_be_ruleless || self.request.marks_existing);
+                if !is_due || !(is_proven || *ownership == Ownership::Recovered) {
+                    return Vec::new();
+                }
+                let owner = Owner { is_proven, ..Owner::new(&self.base, self.request.cluster_id) };
+                Operation::retag(&frontend.address, owner)
             }
-            Target::Held(..) => return None,
-        };
-        site.address
-            .tag(OWNER_TAG)
-            .is_none()
-            .then(|| Step::Tag { address: (&site.address).into(), value })
+        }
     }
 
-    fn port(
-        &self,
-        site: &Site,
-        base: &BaseName,
-        filters: &Filters,
-        number: u16,
-        port: Port,
-    ) -> [Vec<Step>; 2] {
-        let on_port: Vec<&Rule> =
-            site.rules.iter().filter(|rule| rule.public_port == number).collect();
-        let old = on_port.first().copied();
+    /// The changes to the port itself, and those to its members.
+    fn port(&self, frontend: &Frontend, number: u16, port: Port) -> [Sequence; 2] {
+        let (public, old) =
+            (PublicPort { transport: port.transport, number }, self.rules_on(number).next());
         let protocol = self.desired.protocol(port, old);
-        let can_update_cidrs = self.version >= Some(CIDRS_ON_UPDATE);
-        let kept = on_port.iter().copied().find(|rule| {
-            (rule.state != REVOKED
-                && rule.private_port == port.node_port
-                && protocol_of(rule) == protocol)
-                && (can_update_cidrs || filters.rule.equals(&rule.cidrs))
-        });
+        let kept = self.rules_on(number).find(|rule| self.can_keep(rule, port, protocol));
         // A successor keeps an in-tree name, since that is what leaves the firewall to the operator.
         let same_transport = kept.or(old).filter(|rule| Transport::of(rule) == port.transport);
         let layout =
-            same_transport.and_then(|rule| base.layout_of(rule)).unwrap_or(Layout::External);
-        let (mut lane, opening) = match layout {
-            Layout::InTree if filters.firewall.is_everyone() => (Vec::new(), None),
+            same_transport.and_then(|rule| self.base.layout_of(rule)).unwrap_or(Layout::External);
+        let (mut sequence, opening) = match layout {
+            Layout::InTree if self.filters.firewall.is_everyone() => (Vec::new(), Vec::new()),
             _ if self.topology.has_firewall => {
-                openings::firewall(site, port.transport, number, &filters.firewall)
+                access::firewall(frontend, public, &self.filters.firewall)
             }
             _ => (
                 Vec::new(),
-                openings::acl_item(self.topology, self.acl_items, base, port.transport, number),
+                Vec::from_iter(self.missing_acl_item(public).filter(|_| self.may_edit_acl)),
             ),
         };
-
-        for rule in on_port.iter().filter(|rule| kept.is_none_or(|kept| kept.id != rule.id)) {
-            lane.extend(if Transport::of(rule) == port.transport {
+        for rule in self.rules_on(number).filter(|rule| kept.is_none_or(|kept| kept.id != rule.id))
+        {
+            let keeps_opening = Transport::of(rule) == port.transport;
+            sequence.extend(if keeps_opening {
                 vec![delete(rule)]
             } else {
-                retire(site, rule)
+                retire(frontend, rule)
             });
         }
-        let Some(rule) = kept else {
-            let name = base.rule_name(layout, protocol, number);
-            let is_ours = matches!(
-                self.target,
-                Target::Missing(_) | Target::Held(_, Ownership::Ours | Ownership::Advertised)
-            );
-            lane.push(Step::CreateRule(Box::new(NewRule {
-                name: name.clone(),
-                description: names::rule_description(&self.service.key(), !is_ours),
+
+        let name = kept.map_or_else(
+            || self.base.rule_name(layout, protocol, number),
+            |rule| rule.name.clone(),
+        );
+        let rule = RuleRef { name, id: kept.map(|rule| rule.id.clone()) };
+        sequence.extend(match kept {
+            Some(kept) => self
+                .update(kept)
+                .map(|update| Operation::UpdateRule(rule.clone(), Box::new(update))),
+            None => Some(Operation::CreateRule(Box::new(NewRule {
+                name: rule.name.clone(),
+                description: self.description(""),
                 algorithm: self.desired.algorithm,
                 protocol,
                 public_port: number,
                 private_port: port.node_port,
                 network: self.topology.network.id.clone(),
-                sources: filters.rule.clone(),
-            })));
-            lane.extend(
-                self.membership(RuleRef { name, id: None }, &[]).into_iter().chain(opening),
-            );
-            return [lane, Vec::new()];
-        };
-
-        let (id, name, algorithm) = (rule.id.clone(), rule.name.clone(), self.desired.algorithm);
-        let sources = (!filters.rule.equals(&rule.cidrs)).then(|| filters.rule.clone());
-        if sources.is_some() || rule.algorithm != algorithm {
-            lane.push(Step::UpdateRule { id: id.clone(), name: name.clone(), algorithm, sources });
+                sources: self.filters.rule.clone(),
+            }))),
+        });
+        let sources = &self.filters.rule;
+        if !sources.is_everyone() && kept.is_none_or(|kept| !sources.equals(&kept.cidrs)) {
+            sequence.push(Operation::VerifyRule(rule.clone(), sources.clone()));
         }
-        lane.extend(opening);
-        let present = self.present.get(&id).map_or(&[][..], Vec::as_slice);
-        [lane, self.membership(RuleRef { name, id: Some(id) }, present)]
+        let present = kept.map_or(&[][..], |kept| self.members_of(kept));
+        let mut membership = self.membership(&rule, present);
+        if present.is_empty() {
+            sequence.append(&mut membership);
+        }
+        sequence.extend(opening);
+        [sequence, membership]
+    }
+
+    /// Whether the rule is right, or an update can make it so.
+    fn can_keep(&self, rule: &Rule, port: Port, protocol: &str) -> bool {
+        // An update stores a list with commas. HAProxy rejects those, and with them the one file that
+        // holds every rule of the router. A rule with our mark was never updated so.
+        let has_commas = rule.cidrs.contains(',') && marks::cluster_of(rule).is_none();
+        let can_update_sources =
+            self.version >= Some(CIDRS_ON_UPDATE) && self.filters.rule.is_one_range();
+        let has_sources = self.filters.rule.equals(&rule.cidrs);
+        rule.state != DELETING
+            && rule.private_port == port.node_port
+            && protocol_of(rule) == protocol
+            && if has_sources { !has_commas } else { can_update_sources }
+            && (rule.algorithm == self.desired.algorithm || self.topology.can_update_algorithm)
+    }
+
+    fn update(&self, rule: &Rule) -> Option<RuleUpdate> {
+        let algorithm =
+            Some(self.desired.algorithm).filter(|algorithm| rule.algorithm != *algorithm);
+        let sources = (!self.filters.rule.equals(&rule.cidrs)).then(|| self.filters.rule.clone());
+        let is_marked = marks::cluster_of(rule) == Some(self.request.cluster_id);
+        let description = (!is_marked).then(|| self.description(&rule.description));
+        let mut unchanged = Vec::new();
+        if algorithm.is_none() && sources.is_none() {
+            if is_marked || !self.request.marks_existing {
+                return None;
+            }
+            // A mark alone should not reprogram the router.
+            if self.topology.can_update_algorithm {
+                unchanged = vec![
+                    ("algorithm", rule.algorithm.clone()),
+                    ("protocol", rule.protocol.clone()),
+                ];
+                unchanged.retain(|(_, value)| !value.is_empty());
+            }
+        }
+        Some(RuleUpdate { algorithm, sources, description, unchanged })
+    }
+
+    fn description(&self, present: &str) -> String {
+        let Request { service, cluster_id, .. } = self.request;
+        marks::description(present, &service.key(), cluster_id, !self.owns_address())
     }
 
     /// New members come before old ones go, so that the rule is never without.
-    fn membership(&self, rule: RuleRef, present: &[Member]) -> Vec<Step> {
+    fn membership(&self, rule: &RuleRef, present: &[Member]) -> Sequence {
         let (missing, surplus) = (self.members.missing(present), self.members.surplus(present));
         let assign =
-            missing.chunks(VMS_PER_CALL).map(|vms| Step::Assign(rule.clone(), vms.to_vec()));
-        assign
-            .chain(surplus.chunks(VMS_PER_CALL).map(|vms| Step::Remove(rule.clone(), vms.to_vec())))
-            .collect()
+            missing.chunks(VMS_PER_CALL).map(|vms| Operation::Assign(rule.clone(), vms.to_vec()));
+        let remove =
+            surplus.chunks(VMS_PER_CALL).map(|vms| Operation::Remove(rule.clone(), vms.to_vec()));
+        assign.chain(remove).collect()
     }
-}
-
-/// The plan for a Service that needs no load balancer any more. It reads no setting that can be invalid.
-pub fn removal(
-    service: &Service,
-    sites: &[(Site, Ownership)],
-    acl_items: &[AclItem],
-) -> (Script, Vec<Notice>) {
-    let base = BaseName::of(service);
-    // Only a rule shows which tier's ACL list to look in, so the items go before the rules.
-    let mut first = openings::obsolete_acl_items(acl_items, &base, &Default::default());
-    let (mut lanes, mut last, mut warnings) = (Vec::new(), Vec::new(), Vec::new());
-    for (site, ownership) in sites {
-        let (address, tag) = (&site.address, site.address.tag(OWNER_TAG));
-        let mut own: Vec<_> = site.rules.iter().map(|rule| retire(site, rule)).collect();
-        warnings.extend(
-            site.rules.iter().filter_map(|rule| notices::unmarked_acl_item(acl_items, rule)),
-        );
-        match ownership {
-            Ownership::Ours => {
-                own.extend(openings::left_by_deleted_rules(service, site));
-                // With the tag, a retry finds the address although its rules are gone.
-                first.push(Vec::from_iter(
-                    tag.is_none().then(|| Step::Tag {
-                        address: address.into(),
-                        value: base.as_str().into(),
-                    }),
-                ));
-                match other_use(site, &own) {
-                    None => last.push(vec![Step::Release(address.into())]),
-                    Some(what) => warnings.push(notices::address_in_use(&address.ip, &what)),
-                }
-            }
-            Ownership::Advertised | Ownership::Unproven => {
-                warnings.push(notices::address_left(&address.ip))
-            }
-            Ownership::Borrowed if tag == Some(base.as_str()) => {
-                last.push(vec![Step::Untag(address.into())])
-            }
-            Ownership::Borrowed => {}
-        }
-        lanes.extend(own);
-    }
-    let mut script = Script::default();
-    [first, lanes, last].into_iter().for_each(|phase| script.then(phase));
-    (script, warnings)
-}
-
-/// What would still be on the address after `lanes`.
-fn other_use(site: &Site, lanes: &[Vec<Step>]) -> Option<String> {
-    let is_closed = |id: &str| {
-        lanes
-            .iter()
-            .flatten()
-            .any(|step| matches!(step, Step::CloseFirewall { id: closed, .. } if closed == id))
-    };
-    let firewall_rule = site
-        .firewall
-        .iter()
-        .find(|rule| !is_closed(&rule.id))
-        .map(|rule| format!("firewall rule {}", rule.id));
-    site.neighbours.first().map(|neighbour| neighbour.what.clone()).or(firewall_rule)
-}
-
-/// The opening goes first: until the rule is gone, it shows whose the opening is.
-fn retire(site: &Site, rule: &Rule) -> Vec<Step> {
-    openings::close_all(site, Transport::of(rule), rule.public_port).chain([delete(rule)]).collect()
-}
-
-fn delete(rule: &Rule) -> Step {
-    Step::DeleteRule { id: rule.id.clone(), name: rule.name.clone() }
 }

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 
 use ipnet::{IpNet, Ipv4Net};
 
-/// Who may connect. Never empty: to CloudStack an empty list admits everyone.
+/// Who may connect. Merged as far as can be, and never empty: to CloudStack an empty list admits everyone.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sources(BTreeSet<IpNet>);
 
@@ -15,7 +15,7 @@ impl Sources {
     }
 
     pub fn new(ranges: impl IntoIterator<Item = IpNet>) -> Self {
-        let ranges: BTreeSet<_> = ranges.into_iter().map(|range| range.trunc()).collect();
+        let ranges = BTreeSet::from_iter(IpNet::aggregate(&ranges.into_iter().collect()));
         if ranges.is_empty() || ranges.contains(&Ipv4Net::default().into()) {
             Self::everyone()
         } else {
@@ -31,6 +31,10 @@ impl Sources {
 
     pub fn is_everyone(&self) -> bool {
         *self == Self::everyone()
+    }
+
+    pub fn is_one_range(&self) -> bool {
+        self.0.len() == 1
     }
 
     pub fn equals(&self, cidrs: &str) -> bool {
@@ -100,6 +104,15 @@ mod tests {
 
     proptest! {
         #![proptest_config(sandbox::seeded())]
+
+        #[test]
+        fn merging_admits_exactly_those_who_were_listed(listed in prop::collection::vec((any::<u8>(), 24..=32_u8), 1..20), last: u8) {
+            let range = |&(last, bits)| IpNet::new(Ipv4Addr::new(192, 0, 2, last).into(), bits).unwrap();
+            let (listed, client) = (Vec::from_iter(listed.iter().map(range)), IpAddr::from([192, 0, 2, last]));
+            let merged = Sources::new(listed.clone());
+            prop_assert_eq!(merged.0.iter().any(|it| it.contains(&client)), listed.iter().any(|it| it.contains(&client)));
+            prop_assert!(merged.equals(&merged.to_string()));
+        }
 
         #[test]
         fn an_intersection_admits_exactly_those_whom_both_admit(a in sources(), b in sources(), first: u8) {

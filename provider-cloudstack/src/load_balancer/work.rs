@@ -1,54 +1,42 @@
-//! A script under way. Each round polls the jobs that are due and submits the steps that follow
-//! them, so no worker ever waits for a job. A failure ends its lane; the next plan looks again.
+//! A plan's operations under way. Each round polls the jobs that are due and submits what follows
+//! them, so no worker ever waits for a job. A failure ends its sequence; the next plan looks again.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use ccm_core::{Error, Notice, Result};
+use ccm_core::{Error, Result};
 use futures::future::join_all;
 use tokio::time::Instant;
 
 use super::commands::Commands;
-use super::desired::Desired;
-use super::step::{Held, Script, Step};
+use super::operation::{Operation, Phases, Sequence};
 use crate::api::Progress;
 
 /// A job is polled after half of the time that it has run so far, within these bounds.
 const POLL_SOONEST: Duration = Duration::from_millis(250);
 const POLL_LATEST: Duration = Duration::from_secs(15);
-/// Jobs of one network queue up, so one can wait long for its turn.
+/// Jobs of one network queue up, so one can wait long.
 const JOB_DEADLINE: Duration = Duration::from_secs(600);
 const POLL_ATTEMPTS: u8 = 3;
 
-/// What a script was made for. Once that changes, no further step of it is started.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Goal {
-    /// With a digest of the Nodes.
-    Serve(Box<Desired>, u64),
-    Remove,
-    /// The Service changed; only the running jobs are left to wait for.
-    Abandoned,
-}
-
 pub struct Work {
-    pub goal: Goal,
-    /// The address to serve on. While it is being acquired, parts of it are empty.
-    pub address: Held,
-    pub notices: Vec<Notice>,
-    phases: VecDeque<Vec<Lane>>,
+    phases: VecDeque<Vec<Running>>,
     failure: Option<Error>,
+    /// Whether an operation was left out, since the key may not make it.
+    pub has_skipped: bool,
 }
 
+/// What is left of a sequence.
 #[derive(Default)]
-struct Lane {
-    steps: VecDeque<Step>,
+struct Running {
+    operations: VecDeque<Operation>,
     job: Option<Job>,
-    /// The id of the rule that an earlier step created.
+    /// The id of the rule that an earlier operation created.
     rule: String,
 }
 
 pub struct Job {
-    step: Step,
+    operation: Operation,
     id: String,
     started: Instant,
     next_poll: Instant,
@@ -56,22 +44,19 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(step: Step, id: String) -> Self {
+    pub fn new(operation: Operation, id: String) -> Self {
         let started = Instant::now();
-        Self { step, id, started, next_poll: started + POLL_SOONEST, failed_polls: 0 }
+        Self { operation, id, started, next_poll: started + POLL_SOONEST, failed_polls: 0 }
     }
 
     /// Its result, once it has one.
-    async fn poll(&mut self, commands: &Commands<'_>) -> Option<Result<serde_json::Value>> {
+    async fn poll(&mut self, commands: &Commands<'_>) -> Option<Result<()>> {
         if Instant::now() < self.next_poll {
             return None;
         }
-        match commands.progress(&self.id).await {
-            Ok(Progress::Done(result)) => return Some(Ok(result)),
-            Ok(Progress::Failed(error)) => {
-                return Some(
-                    commands.job_failed(&self.step, error).await.map(|()| Default::default()),
-                );
+        match commands.api().progress(&self.id).await {
+            Ok(Progress::Finished(result)) => {
+                return Some(commands.finish(&self.operation, result).await);
             }
             Ok(Progress::Running) if self.started.elapsed() > JOB_DEADLINE => {
                 return Some(Err(Error::transient(format!(
@@ -92,94 +77,83 @@ fn poll_interval(age: Duration) -> Duration {
     (age / 2).clamp(POLL_SOONEST, POLL_LATEST)
 }
 
-impl Lane {
-    /// Goes as far as it can without waiting. Returns an address that a finished job acquired.
-    async fn advance(&mut self, commands: &Commands<'_>, address: &Held) -> Result<Option<String>> {
-        let mut acquired = None;
+impl Running {
+    fn new(sequence: Sequence) -> Self {
+        Self { operations: sequence.into(), ..Self::default() }
+    }
+
+    /// Goes as far as it can without waiting.
+    async fn advance(&mut self, commands: &Commands<'_>, address: &str) -> Result<()> {
         if let Some(job) = &mut self.job {
-            let Some(result) = job.poll(commands).await else { return Ok(None) };
-            let result = result.map_err(|error| failed(&job.step, error))?;
-            if let Step::Acquire { .. } = job.step {
-                let ip = result["ipaddress"]["ipaddress"].as_str().map(str::to_owned);
-                acquired = Some(ip.ok_or_else(|| {
-                    failed(&job.step, Error::transient("the job's result has no address"))
-                })?);
-            }
+            let Some(result) = job.poll(commands).await else { return Ok(()) };
+            result.map_err(|error| failed(&job.operation, error))?;
             self.job = None;
         }
         while self.job.is_none()
-            && let Some(step) = self.steps.pop_front()
+            && let Some(operation) = self.operations.pop_front()
         {
-            let queued = commands
-                .submit(&step, address, &self.rule)
-                .await
-                .map_err(|error| failed(&step, error))?;
-            let Some(queued) = queued else { continue };
-            if let Step::CreateRule(_) = step {
+            let queued = commands.submit(&operation, address, &self.rule).await;
+            let Some(queued) = queued.map_err(|error| failed(&operation, error))? else { continue };
+            if let Operation::CreateRule(_) = operation {
                 self.rule = queued.id;
             }
-            self.job = Some(Job::new(step, queued.job));
+            self.job = Some(Job::new(operation, queued.job));
         }
-        Ok(acquired)
+        Ok(())
     }
 }
 
-pub fn failed(step: &Step, error: Error) -> Error {
-    error.context(format_args!("cannot {step}"))
+pub fn failed(operation: &Operation, error: Error) -> Error {
+    match operation.step() {
+        Some(step) => error.context(format_args!("cannot {}", step.description)),
+        None => error.context("reading back who is admitted"),
+    }
 }
 
 impl Work {
-    pub fn new(goal: Goal, address: Held, script: Script, notices: Vec<Notice>) -> Self {
-        let lane = |steps: Vec<Step>| Lane { steps: steps.into(), ..Lane::default() };
-        let phases =
-            script.phases.into_iter().map(|phase| phase.into_iter().map(lane).collect()).collect();
-        Self { goal, address, notices, phases, failure: None }
+    pub fn new(Phases(phases): Phases) -> Self {
+        let phases = phases.into_iter().map(|phase| phase.into_iter().map(Running::new).collect());
+        Self { phases: phases.collect(), failure: None, has_skipped: false }
     }
 
-    /// The first step, if it acquires an address: that one also writes on the Service, so the caller runs it.
-    pub fn take_acquisition(&mut self) -> Option<Step> {
-        self.phases
-            .front_mut()?
-            .first_mut()?
-            .steps
-            .pop_front_if(|step| matches!(step, Step::Acquire { .. }))
+    /// The first operation, if it acquires an address: that one also writes on the Service, so the
+    /// caller runs it.
+    pub fn take_acquisition(&mut self) -> Option<Operation> {
+        let first = self.phases.front_mut()?.first_mut()?;
+        first.operations.pop_front_if(|operation| matches!(operation, Operation::Acquire(..)))
     }
 
-    /// Adds a running job, and a step to run beside it, to the present phase.
-    pub fn join(&mut self, job: Job, beside: Step) {
+    /// Adds a running job, and a sequence to run beside it, to the present phase.
+    pub fn join(&mut self, job: Job, beside: Sequence) {
         if let Some(phase) = self.phases.front_mut() {
-            phase.extend([
-                Lane { job: Some(job), ..Lane::default() },
-                Lane { steps: [beside].into(), ..Lane::default() },
-            ]);
+            phase.extend([Running { job: Some(job), ..Running::default() }, Running::new(beside)]);
         }
     }
 
-    /// Drops every step that has not started. Running jobs are still awaited, since a plan made
+    /// Drops every operation that has not started. Running jobs are still awaited, since a plan made
     /// before they finish would be wrong.
     pub fn abandon(&mut self) {
-        self.goal = Goal::Abandoned;
         self.phases.truncate(1);
-        self.phases.iter_mut().flatten().for_each(|lane| lane.steps.clear());
+        self.phases.iter_mut().flatten().for_each(|running| running.operations.clear());
     }
 
-    /// One round. Returns how long to wait for the next, or `None` when nothing is left.
-    pub async fn advance(&mut self, commands: &Commands<'_>) -> Result<Option<Duration>> {
-        while let Some(lanes) = self.phases.front_mut() {
+    /// One round, on the address with this id. Returns how long to wait for the next, or `None` when
+    /// nothing is left.
+    pub async fn advance(
+        &mut self,
+        commands: &Commands<'_>,
+        address: &str,
+    ) -> Result<Option<Duration>> {
+        while let Some(phase) = self.phases.front_mut() {
             let results =
-                join_all(lanes.iter_mut().map(|lane| lane.advance(commands, &self.address))).await;
-            for (lane, result) in lanes.iter_mut().zip(results) {
-                match result {
-                    Ok(Some(ip)) => self.address.ip = ip,
-                    Ok(None) => {}
-                    Err(error) => {
-                        *lane = Lane::default();
-                        self.failure.get_or_insert(error);
-                    }
+                join_all(phase.iter_mut().map(|running| running.advance(commands, address))).await;
+            for (running, result) in phase.iter_mut().zip(results) {
+                if let Err(error) = result {
+                    *running = Running::default();
+                    self.failure.get_or_insert(error);
                 }
             }
-            if let Some(next) =
-                lanes.iter().filter_map(|lane| Some(lane.job.as_ref()?.next_poll)).min()
+            if let Some(next) = phase.iter().filter_map(|it| Some(it.job.as_ref()?.next_poll)).min()
             {
                 return Ok(Some(next.saturating_duration_since(Instant::now())));
             }

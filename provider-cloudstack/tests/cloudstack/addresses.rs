@@ -2,17 +2,12 @@
 
 use anyhow::Result;
 use ccm_core::Outcome;
+use sandbox::Fault;
+use sandbox_cloudstack::Variety;
 use serde_json::json;
 
 use crate::world::*;
 
-const FREE: &str = "198.18.0.200";
-
-fn pinned(number: u8, ip: &str, port: u16) -> ccm_core::Service {
-    service(number, json!({"spec": {"loadBalancerIP": ip, "ports": on_port(port)}}))
-}
-
-/// E1.
 #[tokio::test(start_paused = true)]
 async fn a_requested_free_address_is_acquired_and_released() -> Result<()> {
     let (world, mut web) = (World::new().await?, pinned(1, FREE, 80));
@@ -74,20 +69,88 @@ async fn a_taken_port_is_refused_before_any_write() -> Result<()> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_address_with_anothers_rule_is_kept_and_reported() -> Result<()> {
-    let (world, mut owner) = (World::new().await?, plain());
+async fn a_shared_address_goes_with_its_last_service() -> Result<()> {
+    for variety in [Variety::V4_17, Variety::V4_20] {
+        let (mut world, mut owner) = (World::of(variety).await?, plain());
+        let ip = world.serve(&mut owner).await?;
+        let (mut second, mut third) = (pinned(2, &ip, 443), pinned(3, &ip, 444));
+        world.serve(&mut second).await?;
+        world.serve(&mut third).await?;
+        assert_eq!(world.remove(&mut owner).await? + &world.remove(&mut third).await?, "");
+        world.restart().await?;
+        world.writes();
+        assert_eq!((world.serve(&mut second).await?, world.writes()), (ip.clone(), vec![]));
+        assert_eq!(world.remove(&mut second).await?, "");
+        assert_eq!((world.acquired().len(), world.address(&ip).tags.len()), (0, 0));
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_tags_a_shared_address_is_kept_and_reported() -> Result<()> {
+    let (mut world, mut owner) = (World::of(Variety::KubernetesService).await?, plain());
     let ip = world.serve(&mut owner).await?;
     let mut guest = pinned(2, &ip, 443);
     world.serve(&mut guest).await?;
+    world.restart().await?;
     assert_says(
         world.remove(&mut owner).await?,
         &["PublicAddressKept", &ip, &guest.default_load_balancer_name()],
     );
-    world.writes();
-    world.serve(&mut guest).await?;
-    assert_eq!(world.writes(), NOTHING);
     world.remove(&mut guest).await?;
-    assert_says(&world.provider.orphans(&[]).await?[0].resource, &["public address", &ip]);
+    assert_eq!(world.acquired(), [ip]);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_network_that_cannot_balance_is_refused_before_any_write() -> Result<()> {
+    let world = World::new().await?;
+    world.edit_network(|network| network.services.retain(|service| service != "Lb"));
+    assert_says(world.refusal(&mut plain()).await?, &["does not offer the Lb service"]);
+    assert_eq!(world.writes(), NOTHING);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_former_address_that_is_refused_is_replaced_only_by_a_disruptive_plan() -> Result<()> {
+    let (world, mut web) = (World::new().await?, plain());
+    let ip = world.serve(&mut web).await?;
+    let id = world.rules()[0].address.clone();
+    world.cloud().release_address(&id);
+    let first = world.provider.plan_steps(&web, &world.nodes).await?.remove(0);
+    assert_eq!(
+        (first.description, first.is_disruptive),
+        (format!("acquire public address {ip}"), false)
+    );
+
+    let refusal =
+        r#"{"response": {"errorcode": 533, "errortext": "Insufficient address capacity"}}"#;
+    world.traffic().fail("associateIpAddress", 1, Fault::Forged(refusal));
+    world.refusal(&mut web).await?;
+    let first = world.provider.plan_steps(&web, &world.nodes).await?.remove(0);
+    assert_eq!(
+        (first.description.as_str(), first.is_disruptive),
+        ("acquire a public address", true)
+    );
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn keys_that_see_no_vm_release_nothing() -> Result<()> {
+    for is_foreign in [false, true] {
+        let (mut world, mut web) = (World::new().await?, plain());
+        if is_foreign {
+            world.nodes = vec![node("w1", "rke2://w1")];
+        }
+        world.serve(&mut web).await?;
+        let project = world.cloud().empty_project.clone();
+        world.restart_with(&format!("project-id = {project}")).await?;
+        world.provider.set_cluster(&world.nodes, &[]);
+        world.writes();
+        assert_says(world.remove(&mut web.clone()).await.unwrap_err(), &["project"]);
+        world.refusal(&mut web).await?;
+        assert_eq!(world.writes(), NOTHING);
+    }
     Ok(())
 }
 
@@ -99,7 +162,7 @@ async fn a_rule_that_appears_during_the_deletion_stops_the_release() -> Result<(
     world.provider.delete_once(&mut owner).await.outcome?;
     let waiting =
         world.provider.ensure_once(&mut pinned(2, &ip, 443), &world.nodes).await.outcome?;
-    assert!(matches!(waiting, Outcome::Pending { why, .. } if why.contains("another Service")));
+    assert!(matches!(waiting, Outcome::Pending { why, .. } if why.contains("Another Service")));
 
     world.cloud().addresses.entry(id).and_modify(|address| address.forwarded_ports.push(22));
     assert!(world.provider.delete(&mut owner).await.outcome.is_err());
@@ -125,7 +188,6 @@ async fn pinning_the_present_address_keeps_it_and_pinning_another_warns() -> Res
     Ok(())
 }
 
-/// F18.
 #[tokio::test(start_paused = true)]
 async fn what_is_deleted_by_hand_comes_back_on_the_same_address() -> Result<()> {
     let mut world = World::new().await?;

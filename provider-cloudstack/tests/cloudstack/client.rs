@@ -76,7 +76,7 @@ async fn the_newest_vms_are_found_past_the_page_size() -> Result<()> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_endless_listing_or_answer_is_refused_by_name() -> Result<()> {
+async fn an_endless_listing_or_response_is_refused_by_name() -> Result<()> {
     let world = World::with(|cloud| {
         cloud.settings.page_size = 1;
         (0..1000).for_each(|number| drop(cloud.add_vm(&format!("other-{number}"))));
@@ -90,7 +90,6 @@ async fn an_endless_listing_or_answer_is_refused_by_name() -> Result<()> {
     Ok(())
 }
 
-/// F8.
 #[tokio::test(start_paused = true)]
 async fn a_throttled_call_is_repeated_after_a_pause() -> Result<()> {
     let world = World::new().await?;
@@ -102,7 +101,6 @@ async fn a_throttled_call_is_repeated_after_a_pause() -> Result<()> {
     Ok(())
 }
 
-/// F9.
 #[tokio::test(start_paused = true)]
 async fn an_unanswered_call_meets_its_deadline_and_holds_up_no_node() -> Result<()> {
     let world = World::new().await?;
@@ -128,5 +126,50 @@ async fn a_certificate_is_verified_unless_the_config_says_otherwise() -> Result<
     assert_says(strict.list().await.err().context("it worked")?, &["certificate"]);
     let lenient = connect(&(simulator.config() + "ssl-no-verify")).await?;
     assert_eq!(lenient.list().await?.len(), 1);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_clock_that_is_somewhat_off_is_accepted() -> Result<()> {
+    let world = World::new().await?;
+    for behind in [2, 280, -500] {
+        world.cloud().settings.clock_behind = k8s_openapi::jiff::SignedDuration::from_secs(behind);
+        later().await;
+        assert_eq!(world.provider.list().await?.len(), 2);
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn text_from_the_cloud_brings_no_key_and_no_second_line() -> Result<()> {
+    let mut world = World::new().await?;
+    let quoted =
+        r#"{"response": {"errorcode": 530, "errortext": "apiKey=sandbox-api-key-0\nforged"}}"#;
+    let failed =
+        r#"{"response": {"jobstatus": 2, "jobresult": "apiKey=sandbox-api-key-0\nforged"}}"#;
+    let mistyped = r#"{"response": {"count": "apiKey=sandbox-api-key-0\nforged"}}"#;
+    for (command, body) in [
+        ("listLoadBalancerRules", quoted),
+        ("listLoadBalancerRules", mistyped),
+        ("queryAsyncJobResult", failed),
+    ] {
+        world.traffic().fail(command, 1, Fault::Forged(body));
+        let error = world.refusal(&mut plain()).await?;
+        assert!(error.contains("apiKey=[redacted]") && !error.contains('\n'), "{error}");
+    }
+    world.join("w3\nforged");
+    later().await;
+    let steps = world.provider.plan(&plain(), &world.nodes).await?.concat();
+    assert!(steps.contains("w3 forged"), "{steps}");
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn while_the_cloud_is_down_an_attempt_repeats_no_call() -> Result<()> {
+    let world = World::new().await?;
+    world.traffic().fail("*", usize::MAX, Fault::Status(503));
+    world.refusal(&mut plain()).await?;
+    let counts = world.traffic().counts();
+    assert!(counts.len() <= 2 && counts.values().all(|&count| count == 1), "{counts:?}");
     Ok(())
 }

@@ -1,9 +1,9 @@
-//! A crash or a lost answer at any point converges, with no address leaked or acquired twice.
+//! A crash or a lost response at any point converges, with no address leaked or acquired twice.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::Result;
-use ccm_core::Service;
+use ccm_core::{Outcome, Service};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use sandbox::{Fault, Moment};
@@ -85,22 +85,14 @@ async fn two_lost_addresses_go_to_two_services_and_a_reserved_one_to_none() -> R
 
 #[tokio::test(start_paused = true)]
 async fn a_lost_address_that_is_not_reused_is_named_and_kept() -> Result<()> {
-    for case in ["deleted", "pinned elsewhere", "clocks differ"] {
+    for case in ["deleted", "pinned elsewhere"] {
         let (world, mut web) = (World::new().await?, plain());
         let ip = lose_an_address(&world, &mut web).await?;
-        let behind = k8s_openapi::jiff::SignedDuration::from_mins(5);
-        let report = match case {
-            "deleted" => world.provider.delete(&mut web).await,
-            "pinned elsewhere" => {
-                web.spec.load_balancer_ip = "198.18.0.200".into();
-                world.ensure(&mut web).await
-            }
-            _ => {
-                for address in world.cloud().addresses.values_mut() {
-                    address.allocated = address.allocated.map(|at| at - behind);
-                }
-                world.ensure(&mut web).await
-            }
+        let report = if case == "deleted" {
+            world.provider.delete(&mut web).await
+        } else {
+            web.spec.load_balancer_ip = FREE.into();
+            world.ensure(&mut web).await
         };
         assert_says(warnings(&report), &["PublicAddressUnproven", &ip]);
         assert!(report.outcome.is_ok() && world.acquired().contains(&ip), "{case}");
@@ -132,10 +124,13 @@ async fn a_release_that_is_still_queued_is_not_sent_again() -> Result<()> {
     world.serve(&mut web).await?;
     world.cloud().rules.clear();
     world.cloud().firewall.clear();
-    world.cloud().settings.job_time = std::time::Duration::from_secs(3600);
+    world.cloud().held_jobs.push("disassociateIpAddress".into());
     world.provider.delete_once(&mut web).await.outcome?;
     world.restart().await?;
-    assert_says(world.remove(&mut web).await.unwrap_err(), &["still running"]);
+    let waiting = world.provider.delete_once(&mut web).await.outcome?;
+    assert!(matches!(waiting, Outcome::Pending { .. }));
+    world.cloud().held_jobs.clear();
+    world.remove(&mut web).await?;
     assert_eq!(world.traffic().count("disassociateIpAddress"), 1);
     Ok(())
 }

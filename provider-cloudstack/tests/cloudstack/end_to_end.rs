@@ -4,37 +4,85 @@ use std::time::Duration;
 
 use anyhow::Result;
 use sandbox::{Access, Fault, Moment, Options, Simulator, Stage, objects, scenarios, until};
-use sandbox_cloudstack::CloudStack;
+use sandbox_cloudstack::{CloudStack, Variety};
 use serde_json::{Value, json};
 
 use crate::world::{ACQUIRED, assert_says};
 
-/// With User-role keys in a project, as the CloudStack Kubernetes Service sets a cluster up.
-async fn stage_with(options: Options) -> Result<Stage<CloudStack>> {
+async fn stage_with(variety: Variety, options: Options) -> Result<Stage<CloudStack>> {
     let stage =
         Stage::<CloudStack>::start_with(env!("CARGO_BIN_EXE_ccm-cloudstack"), options).await?;
-    stage.cloud.state().settings.admin = false;
-    stage.cloud.state().settings.in_project = true;
+    variety.install(&mut stage.cloud.state());
     stage.write_files(Access::Valid)?;
     Ok(stage)
 }
 
+async fn stage_of(variety: Variety) -> Result<Stage<CloudStack>> {
+    stage_with(variety, Options::default()).await
+}
+
 async fn stage() -> Result<Stage<CloudStack>> {
-    stage_with(Options::default()).await
+    stage_of(Variety::V4_22).await
 }
 
 #[tokio::test]
-async fn nodes_and_services_live_and_die() -> Result<()> {
+async fn nodes_and_services_live_and_die_on_4_22() -> Result<()> {
     let stage = stage().await?;
     scenarios::life_cycle(&stage).await?;
     scenarios::condition(&stage).await
 }
 
 #[tokio::test]
-async fn the_charts_rbac_is_enough_in_a_vpc() -> Result<()> {
-    let mut stage = stage().await?;
-    stage.cloud.state().use_vpc("custom");
-    scenarios::life_cycle_under_chart(&mut stage).await
+async fn nodes_and_services_live_and_die_on_4_17() -> Result<()> {
+    scenarios::life_cycle(&stage_of(Variety::V4_17).await?).await
+}
+
+#[tokio::test]
+async fn nodes_and_services_live_and_die_under_the_kubernetes_services_role() -> Result<()> {
+    let stage = stage_of(Variety::KubernetesService).await?;
+    scenarios::life_cycle(&stage).await?;
+    let report = stage.command(&["check"]).await?.expect_code(0)?.text();
+    assert_says(report, &["listCapabilities", "listPortForwardingRules"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_charts_rbac_is_enough_in_a_vpc_on_4_20() -> Result<()> {
+    scenarios::life_cycle_under_chart(&mut stage_of(Variety::V4_20).await?).await
+}
+
+#[tokio::test]
+async fn empty_listings_neither_move_a_service_nor_end_its_deletion() -> Result<()> {
+    let stage = stage().await?;
+    let (cluster, traffic) = (&stage.cluster, stage.cloud.traffic());
+    stage.join("w1").await?;
+    let controller = stage.run(&[])?;
+    stage.add_service("web", Value::Null).await?;
+    let ip = cluster.served("web").await?;
+    let hide_everything_once = || {
+        traffic.fail("listLoadBalancerRules", 1, Fault::Forged(r#"{"response": {}}"#));
+        traffic.fail("listPublicIpAddresses", 2, Fault::Forged(r#"{"response": {}}"#));
+    };
+
+    hide_everything_once();
+    cluster.patch_service("web", &scenarios::moved_port(&cluster.service("web").await?)).await?;
+    stage.converged().await?;
+    assert_eq!((cluster.served("web").await?, traffic.count("associateIpAddress")), (ip, 1));
+
+    hide_everything_once();
+    cluster.remove_service("web").await?;
+    until("the Service is gone", || async { Ok(cluster.service("web").await.is_err()) }).await?;
+    assert_eq!(stage.cloud.state().acquired().count(), 0);
+    controller.stop().await
+}
+
+#[test]
+fn the_help_names_the_binary() -> Result<()> {
+    let output =
+        std::process::Command::new(env!("CARGO_BIN_EXE_ccm-cloudstack")).arg("--help").output()?;
+    let help = String::from_utf8(output.stdout)?;
+    assert!(help.contains("ccm-cloudstack") && !help.contains("ccm-external"), "{help}");
+    Ok(())
 }
 
 #[tokio::test]
@@ -69,10 +117,12 @@ async fn restarts_are_silent_and_credentials_reload() -> Result<()> {
 
 #[tokio::test]
 async fn an_address_survives_a_kill_and_a_full_pool_is_explained() -> Result<()> {
-    let stage =
-        stage_with(Options { job_time: Duration::from_millis(100), ..Options::default() }).await?;
+    let stage = stage_with(
+        Variety::V4_22,
+        Options { job_time: Duration::from_millis(100), ..Options::default() },
+    )
+    .await?;
     let (cluster, traffic) = (&stage.cluster, stage.cloud.traffic());
-    stage.cloud.state().settings.serial_jobs = true;
     stage.join("w1").await?;
     let flags = ["--leader-elect=false", "--cloud-provider=cloudstack"];
 
@@ -119,7 +169,16 @@ async fn an_address_survives_a_kill_and_a_full_pool_is_explained() -> Result<()>
 async fn input_without_end_is_refused_within_a_memory_cap() -> Result<()> {
     let stage = stage().await?;
     scenarios::huge_config(&stage).await?;
-    let page = r#"{"answer": {"count": 999999999, "virtualmachine": [{"id": "again"}]}}"#;
+    let page = r#"{"response": {"count": 999999999, "virtualmachine": [{"id": "again"}]}}"#;
     scenarios::endless_paging(&stage, "listVirtualMachines", page, "limit of 1000 pages").await?;
+    // Each item is a few bytes on the wire, and far more in memory.
+    let nics = format!(r#"{{"id":"a","nic":[{}{{}}]}},"#, "{},".repeat(50_000));
+    for (item, refusal) in
+        [("{},", "has no id"), (r#"{"id":"a"},"#, "100000 items"), (&nics, "32 MiB")]
+    {
+        let items = item.repeat((30 << 20) / item.len());
+        let page = format!(r#"{{"response":{{"virtualmachine":[{items}{{"id":"z"}}]}}}}"#);
+        scenarios::endless_paging(&stage, "listVirtualMachines", page.leak(), refusal).await?;
+    }
     scenarios::endless_answers(&stage).await
 }

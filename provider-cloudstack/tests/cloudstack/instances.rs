@@ -1,8 +1,10 @@
-//! Finding a Node's VM, and the one answer that may delete a Node.
+//! Finding a Node's VM, and the one response that may delete a Node.
 
 use anyhow::{Context, Result, bail};
 use ccm_core::{Instance, NodeAddress, Presence};
 use sandbox::Fault;
+use sandbox_cloudstack::Role;
+use serde_json::json;
 
 use crate::world::*;
 
@@ -16,7 +18,7 @@ fn found(presence: Presence) -> Result<Instance> {
 /// With `cloudstack:///`, apache/cloudstack-kubernetes-provider#37.
 #[tokio::test(start_paused = true)]
 async fn every_form_of_provider_id_finds_the_vm() -> Result<()> {
-    let world = World::with(|cloud| cloud.settings.admin = true).await?;
+    let world = World::with(|cloud| cloud.settings.role = Role::RootAdmin).await?;
     let id = world.cloud().add_vm("Shop-1");
     let by_id = [
         format!("external-cloudstack://{id}"),
@@ -44,7 +46,6 @@ async fn every_form_of_provider_id_finds_the_vm() -> Result<()> {
     Ok(())
 }
 
-/// F7.
 #[tokio::test(start_paused = true)]
 async fn nodes_that_join_together_share_one_listing() -> Result<()> {
     let mut world = World::new().await?;
@@ -61,7 +62,6 @@ async fn nodes_that_join_together_share_one_listing() -> Result<()> {
     Ok(())
 }
 
-/// F2 and F3.
 #[tokio::test(start_paused = true)]
 async fn a_name_never_proves_absence_nor_matches_in_part() -> Result<()> {
     let world = World::with(|cloud| cloud.settings.version = "4.15.2.0".into()).await?;
@@ -84,7 +84,6 @@ async fn a_name_never_proves_absence_nor_matches_in_part() -> Result<()> {
     Ok(())
 }
 
-/// F1 and F6.
 #[tokio::test(start_paused = true)]
 async fn a_vm_is_gone_only_when_the_server_says_so() -> Result<()> {
     let mut world = World::new().await?;
@@ -119,5 +118,20 @@ async fn a_vm_is_gone_only_when_the_server_says_so() -> Result<()> {
 
     world.restart_with("project-id = 00000000-0000-4000-8000-000000000000").await?;
     assert!(world.provider.lookup_directly(&world.nodes[0]).await.is_err());
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_second_nic_is_reported_if_the_kubelet_names_it() -> Result<()> {
+    let world = World::new().await?;
+    let network = world.new_id();
+    let id = world.cloud().add_vm("w3");
+    world.cloud().vms.entry(id).and_modify(|vm| vm.nics.push((network, "10.2.0.9".into())));
+    let annotations = json!({"alpha.kubernetes.io/provided-node-ip": "10.2.0.9"});
+    let named =
+        ccm_core::testing::node(json!({"metadata": {"name": "w3", "annotations": annotations}}));
+    let both = ["10.1.0.4", "10.2.0.9"].map(NodeAddress::internal);
+    assert_eq!(found(world.provider.lookup(&named).await?)?.addresses, both);
+    assert_eq!(found(world.provider.lookup(&node("w3", "")).await?)?.addresses, both[..1]);
     Ok(())
 }

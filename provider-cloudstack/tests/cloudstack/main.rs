@@ -1,11 +1,14 @@
 //! The provider against the simulator and, in `end_to_end`, its binary against a real API server too.
 
+mod access;
+mod address_states;
 mod addresses;
 mod client;
 mod crashes;
 mod end_to_end;
+mod fuzz;
 mod instances;
-mod openings;
+mod marks;
 mod rules;
 mod takeover;
 mod world;

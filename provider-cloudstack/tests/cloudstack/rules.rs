@@ -1,7 +1,7 @@
 //! Load balancer rules and their members.
 
 use anyhow::Result;
-use ccm_core::Outcome;
+use ccm_core::{IpMode, Outcome, StepAction};
 use sandbox::Fault;
 use serde_json::json;
 
@@ -48,13 +48,13 @@ async fn each_port_gets_a_rule_with_members_and_an_opening() -> Result<()> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_new_service_costs_twelve_calls_and_a_check_four() -> Result<()> {
+async fn a_new_service_costs_thirteen_calls_and_a_check_four() -> Result<()> {
     let world = World::new().await?;
     world.serve(&mut plain()).await?;
     world.traffic().clear();
     let mut second = service(2, json!({}));
     world.ensure(&mut second).await.outcome?;
-    assert_eq!(world.traffic().total(), 12, "{:?}", world.traffic().counts());
+    assert_eq!(world.traffic().total(), 13, "{:?}", world.traffic().counts());
     world.traffic().clear();
     world.ensure(&mut second).await.outcome?;
     assert_eq!(world.traffic().total(), 4, "{:?}", world.traffic().counts());
@@ -70,6 +70,7 @@ async fn the_proxy_protocol_is_switched_on_the_same_address_and_opening() -> Res
     for (value, suffix) in [("true", "-tcp-proxy-80"), ("false", "-tcp-80")] {
         annotate(&mut web, PROXY, value);
         assert_eq!(world.serve(&mut web).await?, ip);
+        assert_eq!(web.ingress()[0].ip_mode, (value == "true").then_some(IpMode::Proxy));
         assert_eq!(
             world.writes(),
             ["deleteLoadBalancerRule", "createLoadBalancerRule", "assignToLoadBalancerRule"]
@@ -80,7 +81,6 @@ async fn the_proxy_protocol_is_switched_on_the_same_address_and_opening() -> Res
     Ok(())
 }
 
-/// E2 and E7.
 #[tokio::test(start_paused = true)]
 async fn affinity_is_updated_in_place_and_ports_move_on_the_same_address() -> Result<()> {
     let (world, mut web) = (World::new().await?, plain());
@@ -108,7 +108,7 @@ async fn affinity_is_updated_in_place_and_ports_move_on_the_same_address() -> Re
     Ok(())
 }
 
-/// F12, F13 and leaseweb/cloudstack-kubernetes-provider#110.
+/// leaseweb/cloudstack-kubernetes-provider#110.
 #[tokio::test(start_paused = true)]
 async fn new_members_come_before_old_ones_go() -> Result<()> {
     let (mut world, mut web) = (World::new().await?, plain());
@@ -153,7 +153,6 @@ async fn thousands_of_members_go_in_calls_that_the_server_accepts() -> Result<()
     Ok(())
 }
 
-/// F15.
 #[tokio::test(start_paused = true)]
 async fn an_edit_drops_the_steps_that_have_not_started() -> Result<()> {
     let (world, mut web) = (World::new().await?, plain());
@@ -224,7 +223,6 @@ async fn a_port_that_the_router_refuses_holds_up_no_other() -> Result<()> {
     Ok(())
 }
 
-/// F11.
 #[tokio::test(start_paused = true)]
 async fn already_gone_is_success_but_a_failed_listing_is_not() -> Result<()> {
     let (world, mut web) = (World::new().await?, plain());
@@ -240,7 +238,6 @@ async fn already_gone_is_success_but_a_failed_listing_is_not() -> Result<()> {
     Ok(())
 }
 
-/// F17.
 #[tokio::test(start_paused = true)]
 async fn rules_that_only_resemble_ours_are_left_and_orphans_reported() -> Result<()> {
     let (world, mut ours, mut theirs) =
@@ -255,5 +252,99 @@ async fn rules_that_only_resemble_ours_are_left_and_orphans_reported() -> Result
     assert_says(&orphans[0].resource, &[&theirs.default_load_balancer_name(), &their_ip]);
     world.remove(&mut ours).await?;
     assert_eq!((world.rules().len(), world.acquired()), (1, vec![their_ip]));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn steps_say_what_they_do_and_what_they_interrupt() -> Result<()> {
+    let (mut world, mut web) = (World::new().await?, plain());
+    let rule = format!("load balancer rule {}-tcp-80", web.default_load_balancer_name());
+    let summary = |report: ccm_core::testing::Report| -> Vec<_> {
+        let steps = report.details.into_iter();
+        steps.map(|step| (step.action, step.resource, step.is_disruptive)).collect()
+    };
+    let step = |action, resource: &str, is_disruptive| (action, resource.to_owned(), is_disruptive);
+    let (create, members) =
+        (step(StepAction::Create, &rule, false), step(StepAction::Update, &rule, false));
+    let open = step(StepAction::Create, "firewall rule tcp/80", false);
+    let acquire = step(StepAction::Create, "public address", false);
+    assert_eq!(
+        summary(world.ensure(&mut web).await),
+        [acquire, create.clone(), members.clone(), open]
+    );
+
+    world.join("w3");
+    web.spec.session_affinity = "ClientIP".into();
+    let report = world.ensure(&mut web).await;
+    assert_says(&report.steps[0], &["algorithm source"]);
+    assert_eq!(summary(report), [members.clone(), members.clone()]);
+
+    web.spec.ports[0].node_port = 31000;
+    let delete = step(StepAction::Delete, &rule, true);
+    assert_eq!(summary(world.ensure(&mut web).await), [delete.clone(), create, members]);
+
+    let release = step(StepAction::Delete, &format!("public address {}", web.ingress()[0]), true);
+    let close = step(StepAction::Delete, "firewall rule tcp/80", true);
+    assert_eq!(summary(world.provider.delete(&mut web).await), [close, delete, release]);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn work_in_hand_finishes_while_nodes_keep_joining() -> Result<()> {
+    let (mut world, mut web) = (World::new().await?, plain());
+    for number in 3..20 {
+        world.provider.ensure_once(&mut web, &world.nodes).await.outcome?;
+        world.join(&format!("w{number}"));
+        if number == 10 {
+            assert_eq!(web.ingress().len(), 1);
+            world.nodes.remove(0);
+        }
+        later().await;
+    }
+    assert_eq!(world.members(&world.rules()[0])[0], "w2");
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_is_stuck_in_state_deleting_is_made_again() -> Result<()> {
+    for is_vpc in [false, true] {
+        let world =
+            World::with(|cloud| is_vpc.then(|| cloud.use_vpc("custom")).unwrap_or(())).await?;
+        let mut web = plain();
+        let ip = world.serve(&mut web).await?;
+        let ids = || -> Vec<String> {
+            let cloud = world.cloud();
+            cloud
+                .rules
+                .keys()
+                .chain(cloud.firewall.keys())
+                .chain(cloud.acl_items.keys())
+                .cloned()
+                .collect()
+        };
+        let stuck = ids();
+        world.cloud().revoked.extend(stuck.clone());
+        assert_eq!(world.serve(&mut web).await?, ip);
+        assert!(ids().len() == 2 && ids().iter().all(|id| !stuck.contains(id)), "{is_vpc}");
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn netris_is_sent_no_algorithm_in_an_update() -> Result<()> {
+    let (mut world, mut web) = (World::with(|cloud| cloud.use_vpc("custom")).await?, plain());
+    world.edit_network(|network| network.provider = "Netris".into());
+    world.serve(&mut web).await?;
+    world.writes();
+    restrict(&mut web, &["10.0.0.0/8"]);
+    world.serve(&mut web).await?;
+    world.cloud().rules.values_mut().for_each(|rule| rule.description = None);
+    world.restart_with_flags(&["--mark-existing"]).await?;
+    world.serve(&mut web).await?;
+    assert_eq!(world.writes(), ["updateLoadBalancerRule"; 2]);
+
+    web.spec.session_affinity = "ClientIP".into();
+    world.serve(&mut web).await?;
+    assert_eq!(world.rules()[0].algorithm, "source");
     Ok(())
 }

@@ -87,7 +87,8 @@ async fn every_older_layout_is_adopted_with_no_write_and_removed_whole() -> Resu
             let before = web.clone();
             world.writes();
             assert_eq!(world.serve(&mut web).await?, ip);
-            assert_eq!((world.writes(), &web), (vec![], &before), "{layout:?}");
+            assert_eq!((world.writes(), &web.metadata), (vec![], &before.metadata), "{layout:?}");
+            assert_eq!(web.ingress()[0].ip_mode.is_some(), layout.protocol == PROXIED.protocol);
             assert_eq!(world.remove(&mut web).await?, "");
             assert_eq!(world.acquired(), NOTHING, "{layout:?}");
         }
@@ -102,8 +103,8 @@ async fn only_what_go_got_wrong_is_repaired() -> Result<()> {
     world.cloud().rules.values_mut().for_each(|rule| rule.members.clear());
     let name = format!("{}-tcp-80", web.default_load_balancer_name());
     let steps = [
-        "open firewall port tcp/80 to 0.0.0.0/0".to_owned(),
         format!("assign w1, w2 to rule {name}"),
+        "open firewall port tcp/80 to 0.0.0.0/0".to_owned(),
     ];
     assert_eq!(world.provider.plan(&web, &world.nodes).await?, steps);
     assert_eq!(world.writes(), NOTHING);
@@ -121,6 +122,7 @@ async fn in_a_vpc_gos_acl_item_is_kept_and_ignored_ranges_are_enforced() -> Resu
     let (protocol, action, traffic) = ("tcp".into(), "Allow".into(), "Ingress".into());
     let item = AclItem {
         list,
+        number: 1,
         protocol,
         ports: Some((80, 80)),
         action,
@@ -162,7 +164,6 @@ async fn a_replaced_in_tree_rule_still_leaves_the_firewall_to_the_operator() -> 
     Ok(())
 }
 
-/// F18.
 #[tokio::test(start_paused = true)]
 async fn the_status_is_enough_to_rebuild_a_rule_but_not_to_release() -> Result<()> {
     let (world, mut rebuilt, mut deleted) = (World::new().await?, plain(), service(2, json!({})));
@@ -212,5 +213,32 @@ async fn a_failed_release_is_retried_after_the_rules_are_gone() -> Result<()> {
     world.restart().await?;
     world.remove(&mut web).await?;
     assert_eq!(world.acquired(), NOTHING);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn nodes_of_rke2_and_k3s_stay_members_and_are_otherwise_left_alone() -> Result<()> {
+    let (mut world, mut web) = (World::new().await?, plain());
+    leave_behind(&world, &mut web, V1_2)?;
+    world.nodes = vec![node("w1", "rke2://w1"), node("w2", "k3s://w2"), node("metal", "metal://7")];
+    world.serve(&mut web).await?;
+    assert_eq!(world.writes(), NOTHING);
+
+    world.cloud().add_vm("w3");
+    world.nodes.push(node("w3", "rke2://w3"));
+    later().await;
+    world.serve(&mut web).await?;
+    assert_eq!(world.members(&world.rules()[0]), ["w1", "w2", "w3"]);
+    assert_eq!(world.provider.lookup_directly(&world.nodes[0]).await?, ccm_core::Presence::NotOurs);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_list_that_an_update_stored_with_commas_is_repaired() -> Result<()> {
+    let (world, mut web) = (World::new().await?, plain());
+    leave_behind(&world, &mut web, Layout { cidrs: &["10.0.0.0/8,192.0.2.0/24"], ..V1_2 })?;
+    annotate(&mut web, CIDRS, "10.0.0.0/8,192.0.2.0/24");
+    world.serve(&mut web).await?;
+    assert_eq!(world.rules()[0].cidrs, ["10.0.0.0/8", "192.0.2.0/24"]);
     Ok(())
 }

@@ -11,7 +11,7 @@ use ccm_core::testing::{self, Harness, Report};
 use ccm_core::{Node, Outcome, Service};
 use sandbox::objects::merged;
 use sandbox::{Options, Scratch, Simulator, Traffic};
-use sandbox_cloudstack::{AclItem, Cloud, CloudStack, FirewallRule, Rule};
+use sandbox_cloudstack::{AclItem, Address, Cloud, CloudStack, FirewallRule, Role, Rule, Variety};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
@@ -20,6 +20,8 @@ pub const HOSTNAME: &str = "service.beta.kubernetes.io/cloudstack-load-balancer-
 pub const CIDRS: &str = "service.beta.kubernetes.io/cloudstack-load-balancer-source-cidrs";
 pub const ACQUIRED: &str =
     "service.beta.kubernetes.io/cloudstack-load-balancer-ip-associated-by-controller";
+pub const OWNER_TAG: &str = "ccm.k8s.rs/load-balancer";
+pub const FREE: &str = "198.18.0.200";
 pub const EVERYONE: &str = "0.0.0.0/0";
 pub const NOTHING: [&str; 0] = [];
 
@@ -39,9 +41,13 @@ impl World {
         Self::with(|_| {}).await
     }
 
+    pub async fn of(variety: Variety) -> Result<Self> {
+        Self::with(|cloud| variety.install(cloud)).await
+    }
+
     pub async fn with(prepare: impl FnOnce(&mut Cloud)) -> Result<Self> {
         let simulator = CloudStack::serve(Options::default()).await?;
-        simulator.state().settings.admin = false;
+        simulator.state().settings.role = Role::User;
         simulator.state().settings.in_project = true;
         prepare(&mut simulator.state());
         let provider = connect(&(simulator.config() + NO_ROOTS)).await?;
@@ -54,6 +60,11 @@ impl World {
     /// Connects a provider that remembers nothing, with more lines of config.
     pub async fn restart_with(&mut self, lines: &str) -> Result<()> {
         self.provider = connect(&(self.simulator.config() + NO_ROOTS + lines)).await?;
+        Ok(())
+    }
+
+    pub async fn restart_with_flags(&mut self, flags: &[&str]) -> Result<()> {
+        self.provider = connect_with(&(self.simulator.config() + NO_ROOTS), flags).await?;
         Ok(())
     }
 
@@ -106,11 +117,34 @@ impl World {
         Ok(self.ensure(service).await.outcome.err().context("it was served")?.to_string())
     }
 
-    /// Removes the load balancer, and gives the Warnings.
+    /// Removes the load balancer, looks again as the controller does, and gives the Warnings.
     pub async fn remove(&self, service: &mut Service) -> Result<String> {
-        let report = self.provider.delete(service).await;
-        ensure!(report.outcome.clone()? == Outcome::Removed, "{report:?}");
-        Ok(warnings(&report))
+        let (status, mut told) = (service.status.clone(), String::new());
+        for _ in 0..2 {
+            service.status = status.clone();
+            let report = self.provider.delete(service).await;
+            ensure!(report.outcome.clone()? == Outcome::Removed, "{report:?}");
+            told += &warnings(&report);
+        }
+        Ok(told)
+    }
+
+    pub fn address(&self, ip: &str) -> Address {
+        self.cloud()
+            .addresses
+            .values()
+            .find(|address| address.ip == ip)
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    pub fn edit_address(&self, ip: &str, edit: impl FnOnce(&mut Address)) {
+        self.cloud().addresses.values_mut().find(|address| address.ip == ip).map(edit);
+    }
+
+    pub fn edit_network(&self, edit: impl FnOnce(&mut sandbox_cloudstack::Network)) {
+        let id = self.cloud().network.clone();
+        self.cloud().networks.entry(id).and_modify(edit);
     }
 
     pub fn rules(&self) -> Vec<Rule> {
@@ -162,9 +196,18 @@ impl World {
 }
 
 pub async fn connect(config: &str) -> Result<Harness> {
+    connect_with(config, &[]).await
+}
+
+async fn connect_with(config: &str, flags: &[&str]) -> Result<Harness> {
     let folder = Scratch::new()?;
     let flag = format!("--cloud-config={}", folder.write("cloud-config", config)?.display());
-    Ok(Harness::connect(&provider_cloudstack::CloudStack::default(), &[flag], &[]).await?)
+    Ok(Harness::connect(
+        &provider_cloudstack::CloudStack::default(),
+        &[flags, &[&flag]].concat(),
+        &[],
+    )
+    .await?)
 }
 
 /// A paused clock jumps whenever the runtime is idle, which would time out every request in flight.
@@ -200,6 +243,10 @@ pub fn service(number: u8, patch: Value) -> Service {
 
 pub fn plain() -> Service {
     service(1, json!({}))
+}
+
+pub fn pinned(number: u8, ip: &str, port: u16) -> Service {
+    service(number, json!({"spec": {"loadBalancerIP": ip, "ports": on_port(port)}}))
 }
 
 pub fn on_port(port: u16) -> Value {

@@ -1,4 +1,4 @@
-//! One API call: its parameters, its refusal, and the paging that every listing shares.
+//! One API call: its parameters, and the paging that every listing shares.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -6,34 +6,11 @@ use std::str::FromStr;
 use serde_json::{Value, json};
 
 use crate::Cloud;
+use crate::fault::{Fault, Response};
 
-/// A refusal. Its code is also the HTTP status.
-#[derive(Clone, Debug)]
-pub(crate) struct Fault {
-    pub code: u16,
-    pub text: String,
-}
-
-pub(crate) type Answer = Result<Value, Fault>;
-
-impl Fault {
-    pub fn new(code: u16, text: impl Into<String>) -> Self {
-        Self { code, text: text.into() }
-    }
-
-    pub fn parameter(text: impl Into<String>) -> Self {
-        Self::new(431, text)
-    }
-
-    /// Refuses with code 431 if `wrong`.
-    pub fn when(wrong: bool, text: &str) -> Result<(), Self> {
-        if wrong { Err(Self::parameter(text)) } else { Ok(()) }
-    }
-
-    pub fn to_json(&self) -> Value {
-        json!({"uuidList": [], "errorcode": self.code, "cserrorcode": 9999, "errortext": self.text})
-    }
-}
+/// The length of a text column, and of a text parameter, that declares no other.
+pub(crate) const COLUMN_LENGTH: usize = 255;
+const DESCRIPTION_LENGTH: usize = 4096;
 
 /// The decoded parameters, with names in lower case.
 pub(crate) struct Call(BTreeMap<String, String>);
@@ -111,12 +88,21 @@ impl Call {
         self.get(name).is_none_or(|wanted| wanted == value)
     }
 
-    /// Refuses control characters, and ids that the server never had. The id of a removed entity passes.
+    /// Refuses control characters, long texts, and ids that the server never had. The id of a removed entity passes.
     pub fn check(&self, cloud: &Cloud) -> Result<(), Fault> {
         for (name, value) in &self.0 {
             Fault::when(
                 value.contains(|c: char| c.is_ascii_control()),
                 "Received value containing illegal ASCII non-printable characters",
+            )?;
+            let longest = match name.as_str() {
+                "description" => DESCRIPTION_LENGTH,
+                "name" | "reason" | "keyword" => COLUMN_LENGTH,
+                _ => usize::MAX,
+            };
+            Fault::when(
+                value.chars().count() > longest,
+                &format!("Value greater than max allowed length {longest} for param: {name}"),
             )?;
             let holds_ids = name.ends_with("id") || name.ends_with("ids");
             if holds_ids
@@ -145,7 +131,7 @@ impl Call {
         key: &str,
         items: impl Iterator<Item = T>,
         render: impl Fn(T) -> Value,
-    ) -> Answer {
+    ) -> Response {
         let visible = self.in_scope(cloud);
         self.page(cloud, key, items.filter(|_| visible), render)
     }
@@ -157,7 +143,7 @@ impl Call {
         key: &str,
         items: impl Iterator<Item = T>,
         render: impl Fn(T) -> Value,
-    ) -> Answer {
+    ) -> Response {
         let most = cloud.settings.page_size;
         let (skip, take) = match (self.number::<usize>("page")?, self.number::<isize>("pagesize")?)
         {

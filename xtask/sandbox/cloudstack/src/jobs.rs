@@ -1,64 +1,80 @@
 //! Asynchronous jobs. A job takes effect once its time has passed, whether or not anyone polls it.
 
-use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
 use serde_json::json;
 
-use crate::Cloud;
-use crate::call::{Answer, Call, Fault};
-
-type Effect = Box<dyn FnOnce(&mut Cloud) -> Answer + Send>;
-
-struct Queued {
-    id: String,
-    command: String,
-    due: Instant,
-    /// The record that the command wrote before it answered, which a failure takes back.
-    created: Option<String>,
-    /// The entity in the parameter `id`.
-    subject: Option<String>,
-    effect: Effect,
-}
-
-#[derive(Default)]
-pub(crate) struct Jobs {
-    queue: VecDeque<Queued>,
-    finished: HashMap<String, Answer>,
-}
+use crate::call::Call;
+use crate::fault::{Fault, Response};
+use crate::model::{Cloud, Queued};
 
 impl Cloud {
-    /// Queues a job and gives the command's immediate answer.
+    /// Queues a job and gives the command's immediate response.
     pub(crate) fn start_job(
         &mut self,
         call: &Call,
         created: Option<String>,
-        effect: impl FnOnce(&mut Cloud) -> Answer + Send + 'static,
-    ) -> Answer {
+        effect: impl FnOnce(&mut Cloud) -> Response + Send + 'static,
+    ) -> Response {
         let id = self.new_id();
-        let previous = self.jobs.queue.back().filter(|_| self.settings.serial_jobs);
+        let network = self.network_of(call).filter(|_| self.settings.serial_jobs);
+        let previous =
+            self.jobs.queue.iter().rfind(|job| network.is_some() && job.network == network);
         let due = previous.map_or_else(Instant::now, |job| job.due) + self.settings.job_time;
-        let answer = json!({"id": created, "jobid": id});
-        self.jobs.queue.push_back(Queued {
+        let response = json!({"id": created, "jobid": id});
+        self.jobs.queue.push(Queued {
             id,
             command: call.command().into(),
             due,
+            network,
             created,
             subject: call.get("id").map(str::to_owned),
             effect: Box::new(effect),
         });
-        Ok(answer)
+        Ok(response)
+    }
+
+    /// Tags, and an acquisition for a VPC, are in no network's queue.
+    fn network_of(&self, call: &Call) -> Option<String> {
+        if let Some(network) = call.get("networkid") {
+            return Some(network.into());
+        }
+        let id = call.get("id").or(call.get("ipaddressid"))?;
+        if let Some(rule) = self.rules.get(id) {
+            return Some(rule.network.clone());
+        }
+        let address = self.firewall.get(id).map_or(id, |rule| &rule.address);
+        self.addresses.get(address)?.network.clone()
     }
 
     /// The id of an unfinished job on this entity.
     pub(crate) fn job_on(&self, entity: &str) -> Option<&str> {
-        let job = self.jobs.queue.iter().find(|job| job.subject.as_deref() == Some(entity))?;
-        Some(&job.id)
+        let is_on = |job: &&Queued| {
+            job.subject.as_ref().or(job.created.as_ref()).is_some_and(|id| id == entity)
+        };
+        self.jobs.queue.iter().find(is_on).map(|job| job.id.as_str())
+    }
+
+    /// Restarts the management server. Its unfinished jobs fail, and nothing cleans up after them.
+    pub fn restart_server(&mut self) {
+        self.jobs.cancelled.extend(self.jobs.queue.drain(..).map(|job| job.id));
+    }
+
+    fn take_due_job(&mut self, now: Instant) -> Option<Queued> {
+        let mut blocked = Vec::new();
+        let index = self.jobs.queue.iter().position(|job| {
+            let waits = job.due > now
+                || self.held_jobs.contains(&job.command)
+                || job.network.as_ref().is_some_and(|network| blocked.contains(&network));
+            blocked.extend(&job.network);
+            !waits
+        })?;
+        Some(self.jobs.queue.remove(index))
     }
 
     pub(crate) fn finish_due_jobs(&mut self) {
         let now = Instant::now();
-        while let Some(job) = self.jobs.queue.pop_front_if(|job| job.due <= now) {
+        while let Some(job) = self.take_due_job(now) {
             let result = match self.failing_jobs.iter().position(|command| *command == job.command)
             {
                 Some(index) => {
@@ -70,15 +86,21 @@ impl Cloud {
                 self.rules.remove(id);
                 self.firewall.remove(id);
                 self.acl_items.remove(id);
-                self.release_address(id);
+                self.free_address(id);
             }
             self.jobs.finished.insert(job.id, result);
         }
     }
 }
 
-pub(crate) fn query(cloud: &mut Cloud, call: &Call) -> Answer {
+pub(crate) fn query(cloud: &mut Cloud, call: &Call) -> Response {
     let id = call.required("jobid")?;
+    if cloud.jobs.cancelled.iter().any(|cancelled| cancelled == id) {
+        return Ok(json!({
+            "jobid": id, "jobstatus": 2, "jobresultcode": 530, "jobresulttype": "text",
+            "jobresult": "The management server restarted, and the job was cancelled",
+        }));
+    }
     let (status, code, result) = match cloud.jobs.finished.get(id) {
         None => (0, 0, None),
         Some(Ok(result)) => (1, 0, Some(result.clone())),
@@ -92,6 +114,6 @@ pub(crate) fn query(cloud: &mut Cloud, call: &Call) -> Answer {
     }))
 }
 
-pub(crate) fn success() -> Answer {
+pub(crate) fn success() -> Response {
     Ok(json!({"success": true}))
 }

@@ -5,27 +5,39 @@
 
 mod call;
 mod commands;
+mod fault;
 mod jobs;
 mod model;
+mod role;
 mod server;
 mod simulator;
 mod spec;
+mod throttle;
+mod variety;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use anyhow::Result;
 use axum::extract::{DefaultBodyLimit, Form};
 use axum::http::{Method, StatusCode, request::Parts};
 use axum::{Json, Router, routing};
-pub use model::{AclItem, Address, Cloud, FirewallRule, Network, Rule, Settings, Vm};
 use sandbox::{Operation, Options, Server, Traffic, lock};
 
-use crate::call::Fault;
+use crate::fault::Fault;
+pub use crate::model::{
+    AclItem, Address, AddressState, Cloud, FirewallRule, Network, Rule, Settings, Vm,
+};
+pub use crate::role::Role;
 use crate::spec::Spec;
+pub use crate::variety::Variety;
 
 /// Jetty's default limit on a form.
 const LARGEST_FORM: usize = 200_000;
+
+/// The time between reading an ACL list's highest number and writing the next, with no lock held.
+const NUMBERING_TIME: Duration = Duration::from_millis(10);
 
 /// The running simulator.
 pub struct CloudStack {
@@ -98,11 +110,20 @@ impl CloudStack {
 
 fn routes(cloud: Arc<Mutex<Cloud>>, spec: Option<Arc<Spec>>) -> Router {
     let handler = async move |method: Method, Form(parameters): Form<Vec<(String, String)>>| {
-        let (mut status, mut body) = lock(&cloud).answer(method == Method::POST, &parameters);
         let command = parameters
             .iter()
             .find(|(name, _)| name == "command")
             .map_or("", |(_, command)| command);
+        let mut numbers = None;
+        if command == "createNetworkACL" {
+            numbers = Some(lock(&cloud).highest_acl_numbers());
+            tokio::time::sleep(NUMBERING_TIME).await;
+        }
+        let (mut status, mut body) = {
+            let mut cloud = lock(&cloud);
+            cloud.acl_numbers_read = numbers.unwrap_or_default();
+            cloud.respond(method == Method::POST, &parameters)
+        };
         if let Some(Err(violation)) =
             spec.filter(|_| status == 200).map(|spec| spec.check(command, &parameters, &body))
         {

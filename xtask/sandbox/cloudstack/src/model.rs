@@ -1,13 +1,14 @@
 //! What the simulated cloud holds. Everything is public, so that a test can play the operator at the console.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::Ipv4Addr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
-use crate::jobs::Jobs;
-use crate::server::Throttle;
+use crate::Role;
+use crate::fault::Response;
+use crate::throttle::Throttle;
 
 /// Public addresses come from 198.18.0.0/15, which is reserved for benchmarks.
 const FIRST_PUBLIC_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
@@ -21,9 +22,9 @@ pub struct Settings {
     pub version: String,
     /// The valid API keys, with their secrets.
     pub keys: BTreeMap<String, String>,
-    /// A root admin sees hypervisor names and may list management servers; the User role may not.
-    pub admin: bool,
-    /// Commands that a custom role lacks.
+    /// The role of the keys' account.
+    pub role: Role,
+    /// More commands that it lacks, as a custom role may.
     pub denied: BTreeSet<String>,
     /// Whether all resources belong to the project [`Cloud::project`], and so are hidden without `projectid`.
     pub in_project: bool,
@@ -35,10 +36,12 @@ pub struct Settings {
     pub address_limit: usize,
     /// How long a job takes.
     pub job_time: Duration,
-    /// Whether jobs wait for each other, as those of one real network do.
+    /// Whether the jobs of one network wait for each other, as on a real server.
     pub serial_jobs: bool,
     /// Whether the router takes UDP rules. The stock virtual router does not.
     pub udp: bool,
+    /// How far the server's clock is behind this machine's.
+    pub clock_behind: SignedDuration,
 }
 
 impl Default for Settings {
@@ -46,7 +49,7 @@ impl Default for Settings {
         Self {
             version: "4.22.0.0".into(),
             keys: BTreeMap::from([key_pair(0)]),
-            admin: true,
+            role: Role::RootAdmin,
             denied: BTreeSet::new(),
             in_project: false,
             page_size: 500,
@@ -55,6 +58,7 @@ impl Default for Settings {
             job_time: Duration::ZERO,
             serial_jobs: false,
             udp: false,
+            clock_behind: SignedDuration::ZERO,
         }
     }
 }
@@ -85,6 +89,24 @@ pub struct Network {
     pub acl: Option<String>,
     /// Service names, such as `Lb` and `Firewall`.
     pub services: Vec<String>,
+    /// What provides them, such as `VirtualRouter` or `Netris`.
+    pub provider: String,
+}
+
+/// Where a public address is in its life.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum AddressState {
+    /// In the pool.
+    #[default]
+    Free,
+    /// The account has it, and a job has yet to give it to a network.
+    Allocating,
+    /// Ready for rules.
+    Allocated,
+    /// Set aside for the account, in no network.
+    Reserved,
+    /// On its way back to the pool.
+    Releasing,
 }
 
 /// A public address, free or allocated.
@@ -92,6 +114,8 @@ pub struct Network {
 pub struct Address {
     /// The address itself.
     pub ip: String,
+    /// See [`AddressState`].
+    pub state: AddressState,
     /// When the account acquired it; `None` while it is free.
     pub allocated: Option<Timestamp>,
     /// Its guest network. An address of a VPC has none until its first rule.
@@ -127,12 +151,10 @@ pub struct Rule {
     pub public_port: u16,
     /// The port on the members.
     pub private_port: u16,
-    /// Who is admitted; everyone if empty.
+    /// The stored list, split at blanks as HAProxy does; everyone if empty.
     pub cidrs: Vec<String>,
     /// VM ids.
     pub members: BTreeSet<String>,
-    /// Whether its deletion is under way.
-    pub revoked: bool,
 }
 
 /// A firewall rule.
@@ -153,6 +175,8 @@ pub struct FirewallRule {
 pub struct AclItem {
     /// The id of its list.
     pub list: String,
+    /// Its place in the list.
+    pub number: u32,
     /// `tcp`, `udp`, `icmp`, `all` or a number.
     pub protocol: String,
     /// The first and last port, if it has ports.
@@ -165,6 +189,29 @@ pub struct AclItem {
     pub cidrs: Vec<String>,
     /// Free text.
     pub reason: Option<String>,
+}
+
+type Effect = Box<dyn FnOnce(&mut Cloud) -> Response + Send>;
+
+/// An unfinished job.
+pub(crate) struct Queued {
+    pub id: String,
+    pub command: String,
+    pub due: Instant,
+    /// The network in whose queue it waits.
+    pub network: Option<String>,
+    /// The record that the command wrote before it responded, which a failure takes back.
+    pub created: Option<String>,
+    /// The entity in the parameter `id`.
+    pub subject: Option<String>,
+    pub effect: Effect,
+}
+
+#[derive(Default)]
+pub(crate) struct Jobs {
+    pub queue: Vec<Queued>,
+    pub finished: HashMap<String, Response>,
+    pub cancelled: Vec<String>,
 }
 
 /// One account's part of a CloudStack installation. Maps are keyed by id, and ids sort oldest first.
@@ -189,10 +236,18 @@ pub struct Cloud {
     pub firewall: BTreeMap<String, FirewallRule>,
     /// The names of ACL lists.
     pub acl_lists: BTreeMap<String, String>,
+    /// The ids of the lists that belong to no VPC, which only a root admin may edit.
+    pub global_acl_lists: BTreeSet<String>,
     /// The items of all ACL lists.
     pub acl_items: BTreeMap<String, AclItem>,
     /// The next job of each of these commands fails with code 530.
     pub failing_jobs: Vec<String>,
+    /// Jobs of these commands do not finish while they are named here.
+    pub held_jobs: Vec<String>,
+    /// The ids of the rules and ACL items whose deletion has begun.
+    pub revoked: BTreeSet<String>,
+    /// Each list's highest number, as the present call read it.
+    pub(crate) acl_numbers_read: BTreeMap<String, u32>,
     pub(crate) jobs: Jobs,
     pub(crate) throttle: Throttle,
     pub(crate) issued: HashSet<String>,
@@ -215,6 +270,10 @@ impl Default for Cloud {
             acl_lists: BTreeMap::new(),
             acl_items: BTreeMap::new(),
             failing_jobs: Vec::new(),
+            held_jobs: Vec::new(),
+            revoked: BTreeSet::new(),
+            global_acl_lists: BTreeSet::new(),
+            acl_numbers_read: BTreeMap::new(),
             jobs: Jobs::default(),
             throttle: Throttle::default(),
             issued: HashSet::new(),
@@ -231,6 +290,7 @@ impl Default for Cloud {
             vpc: None,
             acl: None,
             services: names(&["Dns", "Firewall", "Lb", "SourceNat"]),
+            provider: "VirtualRouter".into(),
         });
         cloud
     }
@@ -249,7 +309,12 @@ impl Cloud {
         let (vpc, acl) = (self.new_id(), self.new_id());
         self.acl_lists.insert(acl.clone(), acl_list.into());
         let services = names(&["Dns", "Lb", "NetworkACL", "SourceNat"]);
-        self.use_network(Network { vpc: Some(vpc), acl: Some(acl), services });
+        self.use_network(Network {
+            vpc: Some(vpc),
+            acl: Some(acl),
+            services,
+            provider: "VpcVirtualRouter".into(),
+        });
     }
 
     fn use_network(&mut self, network: Network) {
@@ -296,16 +361,26 @@ impl Cloud {
         let vpc = self.networks.get(&self.network)?.vpc.clone();
         let (id, address) =
             self.addresses.iter_mut().find(|(_, address)| address.allocated.is_none())?;
-        address.allocated = Some(Timestamp::UNIX_EPOCH);
+        (address.state, address.allocated) = (AddressState::Allocated, Some(Timestamp::UNIX_EPOCH));
         address.network = vpc.is_none().then(|| self.network.clone());
         address.vpc = vpc;
         Some(id.clone())
     }
 
-    /// Returns an address to the pool, with every rule and tag on it.
+    /// Releases an address, with every rule on it. Up to 4.17.0 its tags stay.
     pub fn release_address(&mut self, id: &str) {
+        let drops_tags = self.version() >= (17, 1);
+        self.free_address(id);
+        if let Some(address) = self.addresses.get_mut(id).filter(|_| drops_tags) {
+            address.tags.clear();
+        }
+    }
+
+    /// Every other way back to the pool, such as a failed acquisition, leaves the tags.
+    pub(crate) fn free_address(&mut self, id: &str) {
         if let Some(address) = self.addresses.get_mut(id) {
-            *address = Address { ip: address.ip.clone(), ..Address::default() };
+            let Address { ip, tags, .. } = std::mem::take(address);
+            *address = Address { ip, tags, ..Address::default() };
         }
         self.rules.retain(|_, rule| rule.address != id);
         self.firewall.retain(|_, rule| rule.address != id);
@@ -318,9 +393,32 @@ impl Cloud {
             .filter(|(_, address)| address.allocated.is_some() && !address.source_nat)
     }
 
+    /// The numbers after the 4.
+    fn version(&self) -> (u32, u32) {
+        let mut numbers = self.settings.version.split('.').skip(1);
+        let mut next = || numbers.next().and_then(|text| text.parse().ok()).unwrap_or(0);
+        (next(), next())
+    }
+
     pub(crate) fn is_at_least(&self, minor: u32) -> bool {
-        self.settings.version.split('.').nth(1).and_then(|text| text.parse::<u32>().ok())
-            >= Some(minor)
+        self.version().0 >= minor
+    }
+
+    pub(crate) fn now(&self) -> Timestamp {
+        Timestamp::now() - self.settings.clock_behind
+    }
+
+    pub(crate) fn highest_acl_numbers(&self) -> BTreeMap<String, u32> {
+        let highest = |list: &String| {
+            let items = self.acl_items.values().filter(|item| item.list == *list);
+            (list.clone(), items.map(|item| item.number).max().unwrap_or(0))
+        };
+        self.acl_lists.keys().map(highest).collect()
+    }
+
+    /// The `state` of a rule or ACL item. The server's own word, `Revoke`, is never listed.
+    pub(crate) fn state_of(&self, id: &str, otherwise: &'static str) -> &'static str {
+        if self.revoked.contains(id) { "Deleting" } else { otherwise }
     }
 
     pub(crate) fn has_service(&self, network: Option<&String>, service: &str) -> bool {

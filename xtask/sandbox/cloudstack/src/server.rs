@@ -1,42 +1,22 @@
 //! The management server's front door: signature, expiry, role and throttle, in the real server's order.
 
 use std::fmt::Write;
-use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use ring::hmac;
 use serde_json::{Value, json};
 
-use crate::call::{Answer, Call, Fault};
-use crate::{Cloud, commands};
+use crate::call::Call;
+use crate::fault::{Fault, Response};
+use crate::{Cloud, Role, commands};
 
-/// Calls counted in the current second.
-#[derive(Default)]
-pub(crate) struct Throttle(Option<(Instant, u32)>);
-
-impl Throttle {
-    fn admit(&mut self, most: u32) -> Result<(), Fault> {
-        let now = Instant::now();
-        let (ends, calls) =
-            self.0.filter(|&(ends, _)| ends > now).unwrap_or((now + Duration::from_secs(1), 0));
-        self.0 = Some((ends, calls + 1));
-        if calls < most {
-            return Ok(());
-        }
-        let wait = (ends - now).as_millis();
-        Err(Fault::new(
-            429,
-            format!(
-                "The given user has reached his/her account api limit, please retry after [{wait}] ms."
-            ),
-        ))
-    }
-}
+/// How far ahead `expires` may lie under `enforce.post.requests.and.timestamps`.
+const LONGEST_VALIDITY: SignedDuration = SignedDuration::from_mins(15);
 
 impl Cloud {
     /// The HTTP status and body for a request with these decoded parameters.
-    pub(crate) fn answer(
+    pub(crate) fn respond(
         &mut self,
         is_post: bool,
         parameters: &[(String, String)],
@@ -52,32 +32,33 @@ impl Cloud {
         (status, body)
     }
 
-    fn execute(&mut self, is_post: bool, parameters: &[(String, String)], call: &Call) -> Answer {
+    fn execute(&mut self, is_post: bool, parameters: &[(String, String)], call: &Call) -> Response {
         let unverified =
             || Fault::new(401, "unable to verify user credentials and/or request signature");
         let command = call.command();
         let handler = commands::handler(self, command).ok_or_else(unverified)?;
         let signature = call.get("signature").ok_or_else(unverified)?;
         let expires = call.get("expires").and_then(|text| text.parse::<Timestamp>().ok());
-        let expired = call.get("signatureversion") == Some("3") && expires < Some(Timestamp::now());
+        let valid = self.now()..=self.now() + LONGEST_VALIDITY;
+        let expired = call.get("signatureversion") == Some("3")
+            && !expires.is_some_and(|at| valid.contains(&at));
         let secret =
             call.get("apikey").and_then(|key| self.settings.keys.get(key)).filter(|_| !expired);
         let expected = sign(parameters, secret.ok_or_else(unverified)?);
-        if self.settings.denied.contains(command)
-            || (command == "listManagementServersMetrics" && !self.settings.admin)
-        {
+        if self.settings.denied.contains(command) || !self.settings.role.allows(command) {
             return Err(Fault::new(
                 432,
                 format!("The API [{command}] does not exist or is not available for the account."),
             ));
         }
-        if let Some(most) = self.settings.throttle.filter(|_| !self.settings.admin) {
+        if let Some(most) = self.settings.throttle.filter(|_| self.settings.role != Role::RootAdmin)
+        {
             self.throttle.admit(most)?;
         }
         if signature != expected {
             return Err(unverified());
         }
-        // As with `enforce.post.requests.and.timestamps`. The real server would answer the second in XML.
+        // As with `enforce.post.requests.and.timestamps`. The real server would respond the second in XML.
         if !is_post && commands::changes_state(command) {
             return Err(Fault::new(
                 405,
@@ -85,7 +66,7 @@ impl Cloud {
             ));
         }
         if call.get("response") != Some("json") {
-            return Err(Fault::new(400, "The simulator answers only with response=json"));
+            return Err(Fault::new(400, "The simulator responds only with response=json"));
         }
         call.check(self)?;
         handler(self, call)
@@ -140,7 +121,7 @@ mod tests {
         let mut parameters =
             pairs(&format!("apiKey=sandbox-api-key-0&response=json&command={query}"));
         parameters.push(("signature".into(), sign(&parameters, "sandbox-secret-key-0")));
-        let (status, body) = cloud.answer(true, &parameters);
+        let (status, body) = cloud.respond(true, &parameters);
         (status, body.as_object().unwrap().values().next().unwrap().clone())
     }
 
@@ -153,9 +134,11 @@ mod tests {
     #[test]
     fn refusals_carry_the_servers_codes() {
         let mut cloud = Cloud::default();
-        cloud.settings.admin = false;
+        cloud.settings.role = Role::User;
+        let soon = (cloud.now() + LONGEST_VALIDITY).strftime("%Y-%m-%dT%H:%M:%S+0000");
         for (query, status) in [
-            ("listCapabilities&signatureversion=3&expires=2999-01-02T03:04:05+0000", 200),
+            (format!("listCapabilities&signatureversion=3&expires={soon}").as_str(), 200),
+            ("listCapabilities&signatureversion=3&expires=2999-01-02T03:04:05+0000", 401),
             ("listCapabilities&signatureversion=3&expires=2001-01-02T03:04:05Z", 401),
             ("listCapabilities&signatureversion=3", 401),
             ("listcapabilities", 401),
@@ -175,7 +158,7 @@ mod tests {
         let mut cloud = Cloud::default();
         cloud.settings.throttle = Some(0);
         assert_eq!(send(&mut cloud, "listCapabilities").0, 200, "a root admin is exempt");
-        cloud.settings.admin = false;
+        cloud.settings.role = Role::User;
         let (status, body) = send(&mut cloud, "listCapabilities");
         assert!(status == 429 && body["errortext"].to_string().contains("retry after ["), "{body}");
     }

@@ -1,4 +1,4 @@
-//! Checks requests and answers against CloudStack 4.18's own description of its API, when
+//! Checks requests and responses against CloudStack 4.18's own description of its API, when
 //! `CCM_SPECS_DIR` holds it as `cloudstack/listApis.json`.
 
 use std::path::Path;
@@ -31,7 +31,7 @@ impl Spec {
         &self,
         command: &str,
         parameters: &[(String, String)],
-        answer: &Value,
+        response: &Value,
     ) -> Result<()> {
         if command == UNDESCRIBED {
             return Ok(());
@@ -66,11 +66,11 @@ impl Spec {
 
         // The description gives a rule's members in a shape that no server sends.
         let listed = command != "listLoadBalancerRuleInstances";
-        let entities = fields(answer)
+        let entities = fields(response)
             .flat_map(|(_, wrapped)| fields(wrapped))
             .flat_map(|(_, list)| items(list));
         for (name, _) in entities.take(3).filter(|_| listed).flat_map(fields) {
-            ensure!(find(&api["response"], name).is_some(), "unknown field {name} in the answer");
+            ensure!(find(&api["response"], name).is_some(), "unknown field {name} in the response");
         }
         Ok(())
     }

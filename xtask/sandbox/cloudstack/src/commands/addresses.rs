@@ -1,11 +1,11 @@
 //! Public addresses, their tags and their port-forwarding rules.
 
-use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::call::{Answer, Call, Fault};
+use crate::call::{COLUMN_LENGTH, Call};
+use crate::fault::{Fault, Response};
 use crate::jobs::success;
-use crate::{Address, Cloud};
+use crate::{Address, AddressState, Cloud};
 
 fn render(id: &str, address: &Address) -> Value {
     let tags = address
@@ -15,18 +15,19 @@ fn render(id: &str, address: &Address) -> Value {
     json!({
         "id": id, "ipaddress": address.ip,
         "allocated": address.allocated.map(|time| time.strftime("%Y-%m-%dT%H:%M:%S+0000").to_string()),
-        "state": if address.allocated.is_some() { "Allocated" } else { "Free" },
+        "state": format!("{:?}", address.state),
         "issourcenat": address.source_nat, "isstaticnat": address.static_nat, "issystem": false,
         "associatednetworkid": address.network, "vpcid": address.vpc, "tags": tags.collect::<Vec<_>>(),
     })
 }
 
 pub fn allocated<'a>(cloud: &'a mut Cloud, id: &str) -> Result<&'a mut Address, Fault> {
-    let address = cloud.addresses.get_mut(id).filter(|address| address.allocated.is_some());
+    let address =
+        cloud.addresses.get_mut(id).filter(|address| address.state == AddressState::Allocated);
     address.ok_or_else(|| Fault::parameter(format!("Ip address id={id} is not allocated")))
 }
 
-pub fn list(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn list(cloud: &mut Cloud, call: &Call) -> Response {
     let (tags, in_scope, with_free) =
         (call.tags(), call.in_scope(cloud), call.get("allocatedonly") == Some("false"));
     let found = cloud.addresses.iter().filter(|(id, address)| {
@@ -48,7 +49,7 @@ pub fn list(cloud: &mut Cloud, call: &Call) -> Answer {
     })
 }
 
-pub fn associate(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn associate(cloud: &mut Cloud, call: &Call) -> Response {
     if !call.in_scope(cloud) {
         return Err(Fault::new(
             531,
@@ -75,18 +76,32 @@ pub fn associate(cloud: &mut Cloud, call: &Call) -> Answer {
             "Maximum number of resources of type 'public_ip' for the account has been exceeded.",
         ));
     }
-    let free = cloud
-        .addresses
-        .iter_mut()
-        .find(|(_, address)| address.allocated.is_none() && call.selects("ipaddress", &address.ip));
-    let (id, address) = free.ok_or_else(|| Fault::new(533, "Insufficient address capacity"))?;
-    (address.allocated, address.network, address.vpc) = (Some(Timestamp::now()), network, vpc);
-    let (id, mut result) = (id.clone(), render(id, address));
-    result["state"] = "Allocating".into();
-    cloud.start_job(call, Some(id), move |_| Ok(json!({"ipaddress": result})))
+    let is_available = |address: &Address| match call.get("ipaddress") {
+        None => address.state == AddressState::Free,
+        Some(ip) => {
+            address.ip == ip && matches!(address.state, AddressState::Free | AddressState::Reserved)
+        }
+    };
+    let now = cloud.now();
+    let found = cloud.addresses.iter_mut().find(|(_, address)| is_available(address));
+    let (id, address) = found.ok_or_else(|| Fault::new(533, "Insufficient address capacity"))?;
+    (address.state, address.allocated) = (AddressState::Allocating, Some(now));
+    let id = id.clone();
+    cloud.start_job(call, Some(id.clone()), move |cloud| {
+        let address = cloud
+            .addresses
+            .get_mut(&id)
+            .filter(|address| address.state == AddressState::Allocating);
+        let address = address.ok_or_else(|| Fault::parameter("Unable to find the ip address"))?;
+        (address.network, address.vpc) = (network, vpc);
+        // The result is made before the state is.
+        let result = render(&id, address);
+        address.state = AddressState::Allocated;
+        Ok(json!({"ipaddress": result}))
+    })
 }
 
-pub fn disassociate(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn disassociate(cloud: &mut Cloud, call: &Call) -> Response {
     let id = call.required("id")?.to_owned();
     cloud.start_job(call, None, move |cloud| {
         let source_nat = cloud.addresses.get(&id).is_some_and(|address| address.source_nat);
@@ -99,10 +114,14 @@ pub fn disassociate(cloud: &mut Cloud, call: &Call) -> Answer {
     })
 }
 
-pub fn forwarding_rules(cloud: &mut Cloud, call: &Call) -> Answer {
-    let id = call.required("ipaddressid")?;
-    let ports = allocated(cloud, id)?.forwarded_ports.clone();
-    call.scoped_page(cloud, "portforwardingrule", ports.into_iter(), |port| {
+pub fn forwarding_rules(cloud: &mut Cloud, call: &Call) -> Response {
+    if let Some(id) = call.get("ipaddressid") {
+        allocated(cloud, id)?;
+    }
+    let addresses = cloud.addresses.iter().filter(|(id, _)| call.selects("ipaddressid", id));
+    let ports = addresses
+        .flat_map(|(id, address)| address.forwarded_ports.iter().map(move |port| (id, port)));
+    call.scoped_page(cloud, "portforwardingrule", ports, |(id, port)| {
         json!({"id": format!("{id}-{port}"), "protocol": "tcp", "publicport": port.to_string(), "publicendport": port.to_string()})
     })
 }
@@ -115,10 +134,20 @@ fn tagged_address(call: &Call) -> Result<String, Fault> {
     call.required("resourceids").map(str::to_owned)
 }
 
-pub fn create_tags(cloud: &mut Cloud, call: &Call) -> Answer {
+fn held<'a>(cloud: &'a mut Cloud, id: &str) -> Result<&'a mut Address, Fault> {
+    let address = cloud.addresses.get_mut(id).filter(|address| address.allocated.is_some());
+    address.ok_or_else(|| Fault::parameter(format!("Unable to find resource by id {id}")))
+}
+
+pub fn create_tags(cloud: &mut Cloud, call: &Call) -> Response {
     let (id, tags) = (tagged_address(call)?, call.tags());
     cloud.start_job(call, None, move |cloud| {
-        let address = allocated(cloud, &id)?;
+        let address = held(cloud, &id)?;
+        let fits = |value: &String| (1..=COLUMN_LENGTH).contains(&value.len());
+        Fault::when(
+            !tags.iter().all(|(_, value)| value.as_ref().is_some_and(fits)),
+            "The value of a tag is empty or too long",
+        )?;
         if let Some((key, _)) = tags.iter().find(|(key, _)| address.tags.contains_key(key)) {
             return Err(Fault::new(
                 530,
@@ -130,12 +159,22 @@ pub fn create_tags(cloud: &mut Cloud, call: &Call) -> Answer {
     })
 }
 
-pub fn delete_tags(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn delete_tags(cloud: &mut Cloud, call: &Call) -> Response {
     let (id, tags) = (tagged_address(call)?, call.tags());
     cloud.start_job(call, None, move |cloud| {
-        allocated(cloud, &id)?
-            .tags
-            .retain(|key, _| !tags.is_empty() && tags.iter().all(|(unwanted, _)| unwanted != key));
+        let is_named = |key: &String, value: &String| {
+            tags.is_empty()
+                || tags.iter().any(|(named, only)| {
+                    named == key
+                        && only.as_ref().is_none_or(|only| only.eq_ignore_ascii_case(value))
+                })
+        };
+        let present = &mut held(cloud, &id)?.tags;
+        let before = present.len();
+        present.retain(|key, value| !is_named(key, value));
+        if present.len() == before {
+            return Err(Fault::new(530, "Failed to delete tags"));
+        }
         success()
     })
 }

@@ -2,16 +2,17 @@
 
 use serde_json::{Value, json};
 
-use crate::call::{Answer, Call, Fault, listing};
-use crate::{Cloud, Vm};
+use crate::call::{Call, listing};
+use crate::fault::{Fault, Response};
+use crate::{Cloud, Role, Vm};
 
-pub fn capabilities(cloud: &mut Cloud, _: &Call) -> Answer {
+pub fn capabilities(cloud: &mut Cloud, _: &Call) -> Response {
     Ok(
         json!({"capability": {"cloudstackversion": cloud.settings.version, "dynamicrolesenabled": true}}),
     )
 }
 
-pub fn management_servers(cloud: &mut Cloud, _: &Call) -> Answer {
+pub fn management_servers(cloud: &mut Cloud, _: &Call) -> Response {
     Ok(listing(
         "managementserver",
         1,
@@ -19,7 +20,7 @@ pub fn management_servers(cloud: &mut Cloud, _: &Call) -> Answer {
     ))
 }
 
-pub fn projects(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn projects(cloud: &mut Cloud, call: &Call) -> Response {
     let projects = [(&cloud.project, "cluster"), (&cloud.empty_project, "empty")];
     let found = projects
         .into_iter()
@@ -32,7 +33,7 @@ pub fn projects(cloud: &mut Cloud, call: &Call) -> Answer {
     )
 }
 
-pub fn vms(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn vms(cloud: &mut Cloud, call: &Call) -> Response {
     let ids = call.list("ids");
     Fault::when(
         !ids.is_empty() && call.get("id").is_some(),
@@ -59,15 +60,19 @@ pub fn render_vm(cloud: &Cloud, id: &str, vm: &Vm, details: &str) -> Value {
     json!({
         "id": id, "name": vm.name, "displayname": vm.name, "state": vm.state, "zonename": vm.zone,
         "serviceofferingname": shows("servoff").then_some(&vm.offering),
-        "hostname": cloud.settings.admin.then_some("hypervisor-7"),
+        "hostname": (cloud.settings.role == Role::RootAdmin).then_some("hypervisor-7"),
         "publicip": vm.public_ip, "nic": nics.collect::<Vec<_>>(),
     })
 }
 
-pub fn networks(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn networks(cloud: &mut Cloud, call: &Call) -> Response {
     let found = cloud.networks.iter().filter(|(id, _)| call.selects("id", id));
     call.scoped_page(cloud, "network", found, |(id, network)| {
-        let services: Vec<_> = network.services.iter().map(|name| json!({"name": name})).collect();
-        json!({"id": id, "name": "nodes", "type": "Isolated", "vpcid": network.vpc, "aclid": network.acl, "service": services})
+        let services: Vec<_> = network.services.iter().map(|name| json!({"name": name, "provider": [{"name": network.provider}]})).collect();
+        let acl_name = network.acl.as_ref().and_then(|id| cloud.acl_lists.get(id));
+        json!({
+            "id": id, "name": "nodes", "type": "Isolated", "vpcid": network.vpc, "service": services,
+            "aclid": network.acl, "aclname": acl_name.filter(|_| cloud.is_at_least(18)),
+        })
     })
 }

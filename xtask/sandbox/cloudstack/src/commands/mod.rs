@@ -5,10 +5,11 @@ mod inventory;
 mod openings;
 mod rules;
 
-use crate::call::{Answer, Call};
+use crate::call::Call;
+use crate::fault::Response;
 use crate::{Cloud, jobs};
 
-type Handler = fn(&mut Cloud, &Call) -> Answer;
+type Handler = fn(&mut Cloud, &Call) -> Response;
 
 pub(crate) fn handler(cloud: &Cloud, command: &str) -> Option<Handler> {
     Some(match command {

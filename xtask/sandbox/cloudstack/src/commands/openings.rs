@@ -3,9 +3,10 @@
 use serde_json::{Value, json};
 
 use super::addresses;
-use crate::call::{Answer, Call, Fault};
+use crate::call::Call;
+use crate::fault::{Fault, Response};
 use crate::jobs::success;
-use crate::{AclItem, Cloud, FirewallRule};
+use crate::{AclItem, Cloud, FirewallRule, Role};
 
 fn cidrs_or_everyone(call: &Call) -> Result<Vec<String>, Fault> {
     Ok(Some(call.cidrs()?)
@@ -19,11 +20,11 @@ fn render_firewall_rule(cloud: &Cloud, id: &str, rule: &FirewallRule) -> Value {
     json!({
         "id": id, "ipaddressid": rule.address, "protocol": rule.protocol, "cidrlist": rule.cidrs.join(","),
         "startport": rule.ports.map(|(start, _)| port(start)), "endport": rule.ports.map(|(_, end)| port(end)),
-        "state": "Active",
+        "state": cloud.state_of(id, "Active"),
     })
 }
 
-pub fn firewall_rules(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn firewall_rules(cloud: &mut Cloud, call: &Call) -> Response {
     if let Some(id) = call.get("ipaddressid") {
         addresses::allocated(cloud, id)?;
     }
@@ -36,14 +37,18 @@ pub fn firewall_rules(cloud: &mut Cloud, call: &Call) -> Answer {
     })
 }
 
-pub fn create_firewall_rule(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn create_firewall_rule(cloud: &mut Cloud, call: &Call) -> Response {
     let rule = FirewallRule {
         address: call.required("ipaddressid")?.into(),
         protocol: call.required("protocol")?.into(),
         ports: call.port_range()?,
         cidrs: cidrs_or_everyone(call)?,
     };
-    let network = addresses::allocated(cloud, &rule.address)?.network.clone();
+    let address = addresses::allocated(cloud, &rule.address)?.clone();
+    // In a VPC, which has a firewall from 4.23, the address needs no tier yet.
+    let tier =
+        cloud.networks.iter().find(|(_, tier)| tier.vpc.is_some() && tier.vpc == address.vpc);
+    let network = address.network.or(tier.map(|(id, _)| id.clone()));
     Fault::when(
         !cloud.has_service(network.as_ref(), "Firewall"),
         "There is no Firewall service in the address's network",
@@ -72,24 +77,25 @@ pub fn create_firewall_rule(cloud: &mut Cloud, call: &Call) -> Answer {
     cloud.start_job(call, Some(id), move |_| Ok(result))
 }
 
-pub fn delete_firewall_rule(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn delete_firewall_rule(cloud: &mut Cloud, call: &Call) -> Response {
     let id = call.required("id")?.to_owned();
+    cloud.revoked.insert(id.clone());
     cloud.start_job(call, None, move |cloud| {
         Fault::when(cloud.firewall.remove(&id).is_none(), "Unable to find firewall rule")?;
         success()
     })
 }
 
-pub fn acl_lists(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn acl_lists(cloud: &mut Cloud, call: &Call) -> Response {
     let found = cloud.acl_lists.iter().filter(|(id, _)| call.selects("id", id));
     call.scoped_page(cloud, "networkacllist", found, |(id, name)| json!({"id": id, "name": name}))
 }
 
-fn render_acl_item(id: &str, item: &AclItem) -> Value {
+fn render_acl_item(cloud: &Cloud, id: &str, item: &AclItem) -> Value {
     json!({
-        "id": id, "aclid": item.list, "protocol": item.protocol, "action": item.action, "traffictype": item.traffic,
+        "id": id, "aclid": item.list, "number": item.number, "protocol": item.protocol, "action": item.action, "traffictype": item.traffic,
         "startport": item.ports.map(|(start, _)| start.to_string()), "endport": item.ports.map(|(_, end)| end.to_string()),
-        "cidrlist": item.cidrs.join(","), "reason": item.reason, "state": "Active",
+        "cidrlist": item.cidrs.join(","), "reason": item.reason, "state": cloud.state_of(id, "Active"),
     })
 }
 
@@ -100,19 +106,24 @@ fn named_list(cloud: &Cloud, call: &Call) -> Option<String> {
         .or_else(|| cloud.networks.get(call.get("networkid")?)?.acl.clone())
 }
 
-pub fn acl_items(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn acl_items(cloud: &mut Cloud, call: &Call) -> Response {
     let list = named_list(cloud, call);
     let selected = |id: &str, item: &AclItem| {
         call.get("id").map_or(Some(&item.list) == list.as_ref(), |wanted| wanted == id)
     };
     let found = cloud.acl_items.iter().rev().filter(|(id, item)| selected(id, item));
-    call.scoped_page(cloud, "networkacl", found, |(id, item)| render_acl_item(id, item))
+    call.scoped_page(cloud, "networkacl", found, |(id, item)| render_acl_item(cloud, id, item))
 }
 
-pub fn create_acl_item(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn create_acl_item(cloud: &mut Cloud, call: &Call) -> Response {
+    let list =
+        named_list(cloud, call).ok_or_else(|| Fault::parameter("Unable to find the ACL list"))?;
+    if cloud.global_acl_lists.contains(&list) && cloud.settings.role != Role::RootAdmin {
+        return Err(Fault::new(531, "Only a root admin can create rules for a global ACL"));
+    }
     let item = AclItem {
-        list: named_list(cloud, call)
-            .ok_or_else(|| Fault::parameter("Unable to find the ACL list"))?,
+        number: cloud.acl_numbers_read.get(&list).map_or(1, |highest| highest + 1),
+        list,
         protocol: call.required("protocol")?.into(),
         ports: call.port_range()?,
         action: call.get("action").unwrap_or("Allow").into(),
@@ -129,13 +140,14 @@ pub fn create_acl_item(cloud: &mut Cloud, call: &Call) -> Answer {
         || item.protocol.parse::<u8>().is_ok();
     Fault::when(!known, "Invalid protocol")?;
     let id = cloud.new_id();
-    let result = json!({"networkacl": render_acl_item(&id, &item)});
+    let result = json!({"networkacl": render_acl_item(cloud, &id, &item)});
     cloud.acl_items.insert(id.clone(), item);
     cloud.start_job(call, Some(id), move |_| Ok(result))
 }
 
-pub fn delete_acl_item(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn delete_acl_item(cloud: &mut Cloud, call: &Call) -> Response {
     let id = call.required("id")?.to_owned();
+    cloud.revoked.insert(id.clone());
     cloud.start_job(call, None, move |cloud| {
         Fault::when(cloud.acl_items.remove(&id).is_none(), "Unable to find network ACL item")?;
         success()

@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{addresses, inventory};
-use crate::call::{Answer, Call, Fault, listing};
+use crate::call::{COLUMN_LENGTH, Call, listing};
+use crate::fault::{Fault, Response};
 use crate::jobs::success;
 use crate::{Cloud, FirewallRule, Rule};
 
@@ -11,11 +12,7 @@ use crate::{Cloud, FirewallRule, Rule};
 const STATISTICS_PORT: u16 = 8081;
 
 fn render(cloud: &Cloud, id: &str, rule: &Rule) -> Value {
-    let state = match rule {
-        Rule { revoked: true, .. } => "Revoke",
-        _ if rule.members.is_empty() => "Add",
-        _ => "Active",
-    };
+    let state = cloud.state_of(id, if rule.members.is_empty() { "Add" } else { "Active" });
     json!({
         "id": id, "name": rule.name, "description": rule.description, "algorithm": rule.algorithm,
         "protocol": rule.protocol, "publicipid": rule.address, "networkid": rule.network, "state": state,
@@ -25,6 +22,12 @@ fn render(cloud: &Cloud, id: &str, rule: &Rule) -> Value {
     })
 }
 
+/// The column cuts a long list without an error.
+fn stored_cidrs(call: &Call, separator: &str) -> Result<Vec<String>, Fault> {
+    let text: String = call.cidrs()?.join(separator).chars().take(COLUMN_LENGTH).collect();
+    Ok(text.split_whitespace().map(str::to_owned).collect())
+}
+
 fn existing<'a>(cloud: &'a mut Cloud, id: &str) -> Result<&'a mut Rule, Fault> {
     cloud
         .rules
@@ -32,12 +35,12 @@ fn existing<'a>(cloud: &'a mut Cloud, id: &str) -> Result<&'a mut Rule, Fault> {
         .ok_or_else(|| Fault::parameter(format!("Unable to find load balancer rule {id}")))
 }
 
-fn job_result(cloud: &mut Cloud, id: &str) -> Answer {
+fn job_result(cloud: &mut Cloud, id: &str) -> Response {
     let rule = existing(cloud, id)?.clone();
     Ok(json!({"loadbalancer": render(cloud, id, &rule)}))
 }
 
-pub fn list(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn list(cloud: &mut Cloud, call: &Call) -> Response {
     let keyword = call.get("keyword").unwrap_or_default();
     let found = cloud.rules.iter().filter(|(id, rule)| {
         call.selects("id", id)
@@ -48,7 +51,7 @@ pub fn list(cloud: &mut Cloud, call: &Call) -> Answer {
     call.scoped_page(cloud, "loadbalancerrule", found, |(id, rule)| render(cloud, id, rule))
 }
 
-pub fn create(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn create(cloud: &mut Cloud, call: &Call) -> Response {
     let rule = Rule {
         name: call.required("name")?.into(),
         description: call.get("description").map(str::to_owned),
@@ -58,7 +61,7 @@ pub fn create(cloud: &mut Cloud, call: &Call) -> Answer {
         protocol: call.get("protocol").map(str::to_owned),
         public_port: call.port("publicport")?,
         private_port: call.port("privateport")?,
-        cidrs: call.cidrs()?,
+        cidrs: stored_cidrs(call, " ")?,
         ..Rule::default()
     };
     let port = rule.public_port;
@@ -82,6 +85,14 @@ pub fn create(cloud: &mut Cloud, call: &Call) -> Answer {
     Fault::when(
         address.network.as_ref().is_some_and(|id| *id != rule.network),
         "The address belongs to another network",
+    )?;
+    Fault::when(
+        cloud.networks.get(&rule.network).is_none_or(|network| network.vpc != address.vpc),
+        "The address belongs to another VPC",
+    )?;
+    Fault::when(
+        !cloud.has_service(Some(&rule.network), "Lb"),
+        "LB service is not supported in the network",
     )?;
     Fault::when(
         port == 53 && address.source_nat,
@@ -123,17 +134,24 @@ pub fn create(cloud: &mut Cloud, call: &Call) -> Answer {
     cloud.start_job(call, Some(id.clone()), move |cloud| job_result(cloud, &id))
 }
 
-pub fn update(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn update(cloud: &mut Cloud, call: &Call) -> Response {
     let id = call.required("id")?.to_owned();
-    existing(cloud, &id)?;
-    let [name, algorithm, protocol] =
-        ["name", "algorithm", "protocol"].map(|field| call.get(field).map(str::to_owned));
+    let network = existing(cloud, &id)?.network.clone();
+    let is_netris =
+        cloud.networks.get(&network).is_some_and(|network| network.provider == "Netris");
+    let [name, description, algorithm, protocol] = ["name", "description", "algorithm", "protocol"]
+        .map(|field| call.get(field).map(str::to_owned));
     // An older server passes over a parameter that it does not know.
     let cidrs = (call.get("cidrlist").is_some() && cloud.is_at_least(22))
-        .then(|| call.cidrs())
+        .then(|| stored_cidrs(call, ","))
         .transpose()?;
     cloud.start_job(call, None, move |cloud| {
+        Fault::when(
+            is_netris && (algorithm.is_some() || protocol.as_deref() == Some("tcp-proxy")),
+            "An algorithm or the PROXY protocol is not supported for the Netris provider",
+        )?;
         let rule = existing(cloud, &id)?;
+        rule.description = description.or(rule.description.take());
         rule.name = name.unwrap_or_else(|| rule.name.clone());
         rule.algorithm = algorithm.unwrap_or_else(|| rule.algorithm.clone());
         rule.protocol = protocol.or(rule.protocol.take());
@@ -142,18 +160,25 @@ pub fn update(cloud: &mut Cloud, call: &Call) -> Answer {
     })
 }
 
-pub fn delete(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn delete(cloud: &mut Cloud, call: &Call) -> Response {
     let id = call.required("id")?.to_owned();
-    existing(cloud, &id)?.revoked = true;
+    existing(cloud, &id)?;
+    cloud.revoked.insert(id.clone());
     cloud.start_job(call, None, move |cloud| {
-        existing(cloud, &id)?;
+        let address = existing(cloud, &id)?.address.clone();
         cloud.rules.remove(&id);
+        // An address of a VPC leaves its tier with its last rule.
+        if cloud.rules.values().all(|rule| rule.address != address)
+            && let Some(address) = cloud.addresses.get_mut(&address).filter(|it| it.vpc.is_some())
+        {
+            address.network = None;
+        }
         success()
     })
 }
 
 /// Never paged, as on the real server.
-pub fn members(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn members(cloud: &mut Cloud, call: &Call) -> Response {
     let members = cloud.rules.get(call.required("id")?).into_iter().flat_map(|rule| &rule.members);
     let shown: Vec<_> = members
         .filter_map(|id| cloud.vms.get_key_value(id))
@@ -172,7 +197,7 @@ fn rule_and_vms(cloud: &mut Cloud, call: &Call) -> Result<(String, Vec<String>),
     Ok((id.to_owned(), vms))
 }
 
-pub fn assign(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn assign(cloud: &mut Cloud, call: &Call) -> Response {
     let (id, vms) = rule_and_vms(cloud, call)?;
     cloud.start_job(call, None, move |cloud| {
         let network = existing(cloud, &id)?.network.clone();
@@ -194,7 +219,7 @@ pub fn assign(cloud: &mut Cloud, call: &Call) -> Answer {
     })
 }
 
-pub fn remove(cloud: &mut Cloud, call: &Call) -> Answer {
+pub fn remove(cloud: &mut Cloud, call: &Call) -> Response {
     let (id, vms) = rule_and_vms(cloud, call)?;
     cloud.start_job(call, None, move |cloud| {
         let members = &mut existing(cloud, &id)?.members;

@@ -1,14 +1,22 @@
-//! Reads the server's answers: the wrapper, errors, pages and jobs.
+//! Reads the server's responses: the wrapper, errors, pages and jobs.
 
-use std::collections::BTreeMap;
+use std::fmt::{self, Write};
 
-use ccm_core::{Error, ErrorKind, Result};
+use ccm_core::{Error, ErrorKind, Result, excerpt};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::Listed;
+use super::json::{parse, unexpected, walk};
+use super::types::Listed;
 
-/// An error, as an answer or as the result of a job.
+pub const MAX_ITEMS: usize = 100_000;
+/// Bounds what one item can swell to while it is read. A VM with every detail takes a few KiB.
+const MAX_ITEM_BYTES: usize = 256 << 10;
+const MAX_LISTING_BYTES: usize = 32 << 20;
+
+const ROLE_REMEDY: &str = "allow the command in the role of the key's account";
+
+/// An error, as a response or as the result of a job.
 #[derive(Deserialize)]
 struct Refusal {
     errorcode: u16,
@@ -17,16 +25,16 @@ struct Refusal {
 }
 
 impl Refusal {
-    fn into_error(self) -> Error {
-        let Self { errorcode: code, errortext: text } = self;
-        let error = Error::from_status(code, format_args!("{text:.400}"));
+    fn into_error(self, command: &str) -> Error {
+        let (code, text) = (self.errorcode, excerpt(&self.errortext));
+        let error = Error::from_status(code, &text);
         match code {
+            // One form of a role's refusal differs from that of a wrong key only by naming the command.
+            401 if text.contains(command) => error.remedy(ROLE_REMEDY),
             401 => error.remedy(
                 "check api-key and secret-key, that the user is enabled, and this machine's clock",
             ),
-            432 => error
-                .with_kind(ErrorKind::Denied)
-                .remedy("allow the command in the role of the key's account"),
+            432 => error.with_kind(ErrorKind::Denied).remedy(ROLE_REMEDY),
             531 => error
                 .with_kind(ErrorKind::Denied)
                 .remedy("check project-id, and that the key's account owns the nodes"),
@@ -44,6 +52,11 @@ impl Refusal {
     }
 }
 
+/// Whether the key is good, but may not make this call.
+pub fn is_forbidden(error: &Error) -> bool {
+    error.status() == Some(531) || error.to_string().ends_with(ROLE_REMEDY)
+}
+
 /// Whether the server turned a call down before it did anything. After any other failure, a write
 /// may have taken effect.
 pub fn is_refusal(error: &Error) -> bool {
@@ -58,28 +71,42 @@ pub fn is_unknown_id(error: &Error) -> bool {
         && text.contains("entity does not exist")
 }
 
-/// The one value inside an answer, whatever its name.
-pub fn unwrap(status: u16, body: &[u8]) -> Result<&RawValue> {
-    let wrapper = serde_json::from_slice::<BTreeMap<String, &RawValue>>(body)
-        .ok()
-        .filter(|wrapper| wrapper.len() == 1);
-    let value = wrapper
-        .and_then(|wrapper| wrapper.into_values().next())
-        .filter(|value| value.get().starts_with('{'));
-    if let Some(refusal) = value.and_then(|value| serde_json::from_str::<Refusal>(value.get()).ok())
-    {
-        return Err(refusal.into_error());
+/// The one value inside a response, whatever its name.
+pub fn unwrap<'a>(command: &str, status: u16, body: &'a [u8]) -> Result<&'a RawValue> {
+    let (mut value, mut count) = (None, 0_usize);
+    let wrapper = serde_json::from_slice::<&RawValue>(body).ok().filter(|it| is_object(it));
+    let is_read = wrapper.is_some_and(|wrapper| {
+        let note = |_: &str, inner| {
+            (value, count) = (Some(inner), count + 1);
+            Ok(())
+        };
+        walk(wrapper, note).is_ok()
+    });
+    let value = value.filter(|value| is_read && count == 1 && is_object(value));
+    if let Some(refusal) = value.and_then(|value| parse::<Refusal>(value).ok()) {
+        return Err(refusal.into_error(command));
     }
-    // The body is not quoted: a proxy's error page may repeat the URL, and so the key.
+    // The body is not quoted: a proxy's error page may repeat the URL, and so its signature.
     value.filter(|_| status == 200).ok_or_else(|| {
-        Error::from_status(status, "the answer is not CloudStack's")
+        Error::from_status(status, "the response is not CloudStack's")
             .remedy("check api-url, which usually ends in /client/api, and any proxy")
     })
 }
 
-pub fn parse<'a, T: Deserialize<'a>>(value: &'a RawValue) -> Result<T> {
-    serde_json::from_str(value.get())
-        .map_err(|why| Error::transient(format!("unexpected answer: {:.200}", why.to_string())))
+fn is_object(value: &RawValue) -> bool {
+    value.get().starts_with('{')
+}
+
+/// How much memory a listing's items hold, over all of its pages.
+#[derive(Default)]
+pub struct Footprint(usize);
+
+/// An item's `Debug` form grows with its texts and its lists alike, so its length serves as a size.
+impl Write for Footprint {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        self.0 += text.len();
+        if self.0 > MAX_LISTING_BYTES { Err(fmt::Error) } else { Ok(()) }
+    }
 }
 
 /// One page of a listing.
@@ -90,28 +117,49 @@ pub struct Page<T> {
 }
 
 impl<T: Listed> Page<T> {
-    pub fn read(value: &RawValue) -> Result<Self> {
-        let mut fields: BTreeMap<String, &RawValue> = parse(value)?;
-        let count = fields.remove("count").map(parse).transpose()?.unwrap_or(0);
-        let items: Vec<T> = match fields.get(T::KEY) {
-            Some(items) => parse(items)?,
-            // An empty listing can delete a Node, so nothing else may pass for one.
-            None if fields.is_empty() => Vec::new(),
-            None => {
-                return Err(Error::transient(format!(
-                    "unexpected answer: it has no key {}",
-                    T::KEY
-                )));
+    pub fn read(value: &RawValue, footprint: &mut Footprint) -> Result<Self> {
+        let (mut page, mut has_items, mut has_more) =
+            (Self { count: 0, items: Vec::new() }, false, false);
+        walk(value, |name, value| {
+            if name == "count" {
+                page.count = parse(value)?;
+            } else if name == T::KEY && value.get().starts_with('[') {
+                has_items = true;
+                walk(value, |_, item| page.push(item, footprint))?;
+            } else {
+                has_more = true;
             }
-        };
-        if items.iter().any(|item| item.id().is_empty()) {
-            return Err(Error::transient("unexpected answer: an item has no id"));
+            Ok(())
+        })?;
+        // An empty listing can delete a Node, so nothing else may pass for one.
+        if has_more && !has_items {
+            return Err(unexpected(format_args!("it has no list {}", T::KEY)));
         }
-        Ok(Self { count, items })
+        Ok(page)
+    }
+
+    fn push(&mut self, item: &RawValue, footprint: &mut Footprint) -> Result<()> {
+        let over = |what, limit, unit| {
+            Error::transient(format!("{what} is over the limit of {limit} {unit}"))
+        };
+        if self.items.len() >= MAX_ITEMS {
+            return Err(over("the listing", MAX_ITEMS, "items"));
+        }
+        if item.get().len() > MAX_ITEM_BYTES {
+            return Err(over("an item", MAX_ITEM_BYTES >> 10, "KiB"));
+        }
+        let item: T = parse(item)?;
+        if item.id().is_empty() {
+            return Err(unexpected("an item has no id"));
+        }
+        write!(footprint, "{item:?}")
+            .map_err(|_| over("the listing", MAX_LISTING_BYTES >> 20, "MiB"))?;
+        self.items.push(item);
+        Ok(())
     }
 }
 
-/// What a command answers when it has queued a job.
+/// What a command responds when it has queued a job.
 #[derive(Debug, Deserialize)]
 pub struct Queued {
     #[serde(rename = "jobid")]
@@ -125,28 +173,31 @@ pub struct Queued {
 #[derive(Debug)]
 pub enum Progress {
     Running,
-    Done(serde_json::Value),
-    Failed(Error),
+    Finished(Result<()>),
 }
 
 impl Progress {
     pub fn read(value: &RawValue) -> Result<Self> {
         #[derive(Deserialize)]
-        struct Job {
+        struct Job<'a> {
             jobstatus: u8,
-            #[serde(default)]
-            jobresult: serde_json::Value,
+            #[serde(borrow)]
+            jobresult: Option<&'a RawValue>,
+        }
+        #[derive(Deserialize)]
+        struct Status {
+            success: bool,
         }
         let Job { jobstatus, jobresult } = parse(value)?;
+        let result = jobresult.unwrap_or(RawValue::NULL);
+        let is_unsuccessful = || parse(result).is_ok_and(|Status { success }| !success);
         Ok(match jobstatus {
             0 => Self::Running,
-            1 if jobresult["success"] != false => Self::Done(jobresult),
-            _ => Self::Failed(match Refusal::deserialize(&jobresult) {
-                Ok(refusal) => refusal.into_error(),
-                Err(_) => {
-                    Error::transient(format!("the job failed: {:.400}", jobresult.to_string()))
-                }
-            }),
+            1 if !is_unsuccessful() => Self::Finished(Ok(())),
+            _ => Self::Finished(Err(match parse::<Refusal>(result) {
+                Ok(refusal) => refusal.into_error("queryAsyncJobResult"),
+                Err(_) => Error::transient(format!("the job failed: {}", excerpt(result.get()))),
+            })),
         })
     }
 }
@@ -159,19 +210,23 @@ mod tests {
     use crate::api::{Address, FirewallRule, Network, Rule, Version, Vm};
 
     fn page<T: Listed>(body: &str) -> Result<Page<T>> {
-        Page::read(unwrap(200, body.as_bytes())?)
+        Page::read(unwrap("listZones", 200, body.as_bytes())?, &mut Footprint::default())
     }
 
     fn refusal(code: u16, text: &str) -> Error {
         let body =
             format!(r#"{{"xresponse":{{"uuidList":[],"errorcode":{code},"errortext":"{text}"}}}}"#);
-        unwrap(code, body.as_bytes()).unwrap_err()
+        unwrap("listZones", code, body.as_bytes()).unwrap_err()
     }
 
     fn job(fields: &str) -> Progress {
         Progress::read(
-            unwrap(200, format!(r#"{{"queryasyncjobresultresponse":{{{fields}}}}}"#).as_bytes())
-                .unwrap(),
+            unwrap(
+                "listZones",
+                200,
+                format!(r#"{{"queryasyncjobresultresponse":{{{fields}}}}}"#).as_bytes(),
+            )
+            .unwrap(),
         )
         .unwrap()
     }
@@ -184,14 +239,16 @@ mod tests {
             "",
             "{}",
             "<html>",
+            "[{}]",
             r#"{"r":null}"#,
+            r#"{"r":{"virtualmachine":{}}}"#,
             r#"{"a":{},"b":{}}"#,
             r#"{"r":{"message":"no"}}"#,
             r#"{"r":{"virtualmachine":[{}]}}"#,
         ] {
             assert!(page::<Vm>(body).is_err(), "{body}");
         }
-        assert!(unwrap(404, br#"{"r":{}}"#).is_err());
+        assert!(unwrap("listZones", 404, br#"{"r":{}}"#).is_err());
     }
 
     #[test]
@@ -239,17 +296,20 @@ mod tests {
     #[test]
     fn a_job_runs_succeeds_or_fails() {
         assert!(matches!(job(r#""jobstatus":0"#), Progress::Running));
-        assert!(matches!(job(r#""jobstatus":1,"jobresult":{"success":true}"#), Progress::Done(_)));
+        assert!(matches!(
+            job(r#""jobstatus":1,"jobresult":{"success":true}"#),
+            Progress::Finished(Ok(()))
+        ));
         assert!(matches!(
             job(r#""jobstatus":1,"jobresult":{"success":false}"#),
-            Progress::Failed(_)
+            Progress::Finished(Err(_))
         ));
         assert!(matches!(
             job(r#""jobstatus":2,"jobresulttype":"text","jobresult":"no""#),
-            Progress::Failed(_)
+            Progress::Finished(Err(_))
         ));
         let failed = job(r#""jobstatus":2,"jobresult":{"errorcode":431,"errortext":"no"}"#);
-        assert!(matches!(failed, Progress::Failed(error) if error.status() == Some(431)));
+        assert!(matches!(failed, Progress::Finished(Err(error)) if error.status() == Some(431)));
     }
 
     #[test]
@@ -268,7 +328,7 @@ mod tests {
         assert_eq!(address.allocated_at(), "2021-10-02T17:50:07Z".parse().ok());
     }
 
-    /// Answers recorded on real servers are checked too when `CCM_SPECS_DIR` holds them.
+    /// Responses recorded on real servers are checked too when `CCM_SPECS_DIR` holds them.
     #[test]
     fn vms_and_networks_read_as_servers_send_them() {
         let mut samples = vec![(
@@ -292,7 +352,7 @@ mod tests {
         #![proptest_config(sandbox::seeded())]
 
         #[test]
-        fn a_damaged_answer_is_an_error_or_whole_items(at in 0..120_usize, cut in 0..6_usize, noise in r#"[\[\]{}",:0-9a-z\\-]{0,6}"#) {
+        fn fuzz_a_damaged_response_is_an_error_or_whole_items(at in 0..120_usize, cut in 0..6_usize, noise in r#"[\[\]{}",:0-9a-z\\-]{0,6}"#) {
             let mut body = r#"{"r":{"count":1,"loadbalancerrule":[{"id":"a","publicport":"80","privateport":30080,"cidrlist":"10.0.0.0/8","state":"Active"}]}}"#.to_owned();
             body.replace_range(at..at + cut, &noise);
             if let Ok(page) = page::<Rule>(&body) {
@@ -301,7 +361,7 @@ mod tests {
         }
 
         #[test]
-        fn a_version_reads_back_as_it_prints(text in r"[0-9.\-é]{0,14}") {
+        fn fuzz_a_version_reads_back_as_it_prints(text in r"[0-9.\-é]{0,14}") {
             if let Ok(version) = text.parse::<Version>() {
                 prop_assert_eq!(version.to_string().parse(), Ok(version));
             }

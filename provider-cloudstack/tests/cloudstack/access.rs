@@ -1,7 +1,8 @@
 //! Who gets in: firewall rules, ACL items and rule CIDRs, on both kinds of network and on each version.
 
 use anyhow::Result;
-use sandbox_cloudstack::{AclItem, Cloud, FirewallRule};
+use sandbox::Fault;
+use sandbox_cloudstack::{AclItem, Cloud, FirewallRule, Variety};
 use serde_json::json;
 
 use crate::world::*;
@@ -13,7 +14,6 @@ fn vpc(version: &str) -> impl FnOnce(&mut Cloud) {
     }
 }
 
-/// E6.
 #[tokio::test(start_paused = true)]
 async fn the_firewall_follows_the_source_ranges() -> Result<()> {
     let (world, mut web) =
@@ -142,6 +142,7 @@ async fn a_service_removes_only_the_acl_item_that_it_made() -> Result<()> {
         let (list, protocol, ports) = (list.clone(), "tcp".into(), Some((80, 80)));
         let item = AclItem {
             list,
+            number: 1,
             protocol,
             ports,
             action: action.into(),
@@ -180,5 +181,150 @@ async fn the_default_acl_lists_are_left_alone() -> Result<()> {
         world.remove(&mut web).await?;
         assert!(world.writes().iter().all(|command| !command.contains("ACL")));
     }
+    Ok(())
+}
+
+fn ranges(thirds: impl Iterator<Item = u8>) -> Vec<String> {
+    thirds.map(|third| format!("198.51.{third}.0/24")).chain(["203.0.113.128/25".into()]).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn ranges_are_merged_to_fit_a_rule_or_refused() -> Result<()> {
+    let (world, mut web) = (World::of(Variety::V4_20).await?, plain());
+    web.spec.load_balancer_source_ranges = ranges(100..=114);
+    world.ensure(&mut web).await.outcome?;
+    let merged = [
+        "198.51.100.0/22",
+        "198.51.104.0/21",
+        "198.51.112.0/23",
+        "198.51.114.0/24",
+        "203.0.113.128/25",
+    ];
+    assert_eq!(world.admitted(), merged);
+
+    world.writes();
+    web.spec.load_balancer_source_ranges = ranges((100..=128).step_by(2));
+    assert_says(world.refusal(&mut web).await?, &["256 characters", "255"]);
+    assert_eq!(world.writes(), NOTHING);
+
+    let world = World::new().await?;
+    world.serve(&mut web).await?;
+    assert_eq!(world.admitted().len(), 16, "a firewall rule has no such limit");
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rule_is_updated_in_place_only_to_one_range_or_to_everyone() -> Result<()> {
+    let (world, mut web) = (World::with(vpc("4.22.0.0")).await?, plain());
+    world.serve(&mut web).await?;
+    for (ranges, writes) in
+        [(&["10.0.0.0/8"][..], 1), (&["10.0.0.0/8", "192.0.2.0/24"], 3), (&[EVERYONE], 1)]
+    {
+        world.writes();
+        restrict(&mut web, ranges);
+        world.serve(&mut web).await?;
+        assert_eq!(world.admitted(), ranges);
+        assert_eq!(world.writes().len(), writes);
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restriction_that_is_stored_wider_admits_nobody() -> Result<()> {
+    for variety in [Variety::V4_20, Variety::V4_22] {
+        let (world, mut web) = (World::of(variety).await?, plain());
+        restrict(&mut web, &["203.0.113.128/25"]);
+        let outcome = loop {
+            match world.provider.ensure_once(&mut web, &world.nodes).await.outcome {
+                Ok(ccm_core::Outcome::Pending { .. }) => later().await,
+                outcome => break outcome,
+            }
+            let widen = |cidrs: &mut Vec<String>| cidrs.fill("192.0.0.0/2".into());
+            world.cloud().rules.values_mut().for_each(|rule| widen(&mut rule.cidrs));
+            world.cloud().firewall.values_mut().for_each(|rule| widen(&mut rule.cidrs));
+        };
+        assert_says(format!("{outcome:?}"), &["192.0.0.0/2", "203.0.113.128/25"]);
+        assert!(world.rules()[0].members.is_empty() || world.admitted().is_empty());
+        world.serve(&mut web).await?;
+        assert_eq!(world.admitted(), ["203.0.113.128/25"]);
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_configured_version_stands_in_for_the_servers() -> Result<()> {
+    let (mut world, mut web) = (World::of(Variety::KubernetesService).await?, plain());
+    world.restart_with("version = 4.22.0.0").await?;
+    world.serve(&mut web).await?;
+    restrict(&mut web, &["10.0.0.0/8"]);
+    world.traffic().clear();
+    world.serve(&mut web).await?;
+    assert_eq!(world.traffic().count("listCapabilities"), 0);
+    assert_eq!(world.writes(), ["updateLoadBalancerRule"]);
+
+    // An older server passes over the parameter, which only reading the rule back can show.
+    world.cloud().settings.version = "4.20.1.0".into();
+    restrict(&mut web, &["10.1.0.0/16"]);
+    assert_says(world.refusal(&mut web).await?, &["10.0.0.0/8", "10.1.0.0/16", "version"]);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_kubernetes_services_role_is_enough_for_a_restricted_service() -> Result<()> {
+    let (mut world, mut web) = (World::of(Variety::KubernetesService).await?, plain());
+    let by_name = r#"{"response": {"errorcode": 401, "errortext": "The API [listCapabilities] is not for this role"}}"#;
+    world.traffic().fail("listCapabilities", 1, Fault::Forged(by_name));
+    for cidr in ["10.0.0.0/8", "192.0.2.0/24"] {
+        annotate(&mut web, CIDRS, cidr);
+        world.serve(&mut web).await?;
+        assert_eq!((world.admitted(), world.acl_items().len()), (vec![cidr.to_owned()], 1));
+        world.restart().await?;
+    }
+    assert_eq!(world.remove(&mut web).await?, "");
+    assert_eq!((world.acquired().len(), world.acl_items().len()), (0, 0));
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_global_acl_list_earns_a_notice_and_holds_nothing_up() -> Result<()> {
+    let (world, mut web) = (World::with(vpc("4.20.1.0")).await?, plain());
+    let lists = world.cloud().acl_lists.keys().cloned().collect();
+    world.cloud().global_acl_lists = lists;
+    assert_says(warnings(&world.ensure(&mut web).await), &["NetworkACLReadOnly"]);
+    world.serve(&mut web).await?;
+    assert_eq!(world.traffic().count("createNetworkACL"), 1);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn in_a_vpc_with_a_firewall_an_open_rule_on_an_unused_address_is_closed() -> Result<()> {
+    let world = World::with(vpc("4.23.0.0")).await?;
+    world.edit_network(|network| network.services.push("Firewall".into()));
+    let ((address, ip), id) = (world.reserve()?, world.new_id());
+    let open = FirewallRule {
+        address,
+        protocol: "tcp".into(),
+        ports: Some((80, 80)),
+        cidrs: vec![EVERYONE.into()],
+    };
+    world.cloud().firewall.insert(id, open);
+    let mut web = pinned(1, &ip, 80);
+    restrict(&mut web, &["192.0.2.0/24"]);
+    world.ensure(&mut web).await.outcome?;
+    assert_eq!(world.admitted(), ["192.0.2.0/24"]);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn acl_items_are_created_one_at_a_time() -> Result<()> {
+    let world = World::with(vpc("4.22.0.0")).await?;
+    let ports = [80, 81, 82].map(|port| json!({"port": port, "nodePort": 30000 + port}));
+    let [mut first, mut second] =
+        [1, 2].map(|number| service(number, json!({"spec": {"ports": ports}})));
+    tokio::try_join!(world.serve(&mut first), world.serve(&mut second))?;
+    assert_eq!(
+        Vec::from_iter(world.acl_items().iter().map(|item| item.number)),
+        [1, 2, 3, 4, 5, 6]
+    );
     Ok(())
 }

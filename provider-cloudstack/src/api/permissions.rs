@@ -1,0 +1,50 @@
+//! Remembers the extras that the key is refused, so that they are neither planned nor tried again
+//! at every reconcile.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use ccm_core::{Error, Locked, Result};
+use tokio::time::Instant;
+
+use super::response::is_forbidden;
+
+/// After this, a role may have been widened.
+const RETRY_AFTER: Duration = Duration::from_secs(3600);
+
+/// An extra is named by its command, and by what it acts on if that matters.
+#[derive(Default)]
+pub struct Permissions {
+    refused_at: Mutex<HashMap<String, Instant>>,
+}
+
+impl Permissions {
+    pub fn allow(&self, extra: &str) -> bool {
+        self.refused_at.locked().get(extra).is_none_or(|at| at.elapsed() > RETRY_AFTER)
+    }
+
+    pub fn record_refusal(&self, extra: &str, error: &Error) {
+        if self.refused_at.locked().insert(extra.to_owned(), Instant::now()).is_none() {
+            tracing::warn!(%error, "going on without an optional command");
+        }
+    }
+
+    /// The result of a call that the provider can do without; `None` if the key may not make it.
+    pub async fn optional<T>(
+        &self,
+        extra: &str,
+        call: impl Future<Output = Result<T>>,
+    ) -> Result<Option<T>> {
+        if !self.allow(extra) {
+            return Ok(None);
+        }
+        match call.await {
+            Err(error) if is_forbidden(&error) => {
+                self.record_refusal(extra, &error);
+                Ok(None)
+            }
+            result => result.map(Some),
+        }
+    }
+}

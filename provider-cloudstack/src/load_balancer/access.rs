@@ -1,0 +1,173 @@
+//! The part of a plan that decides who gets in: firewall rules, ACL items and a rule's own `cidrlist`.
+
+use std::collections::BTreeMap;
+
+use ccm_core::{Error, Protocol, Result, Service};
+
+use super::annotations::SOURCE_CIDRS;
+use super::desired::{Desired, Port, PublicPort, Transport};
+use super::names::{self, BaseName};
+use super::observe::{Frontend, Topology};
+use super::operation::{Operation, Sequence};
+use super::sources::Sources;
+use crate::api::{AclItem, DELETING, FirewallRule, Version};
+
+/// From here on `createLoadBalancerRule` takes `cidrlist`.
+const CIDRS_ON_CREATE: Version = Version(4, 18, 0);
+/// The server cuts a rule's `cidrlist` here without an error, which can turn `/25` into `/2`.
+const LONGEST_CIDR_LIST: usize = 255;
+
+/// Whom the firewall and the load balancer rule each admit.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Filters {
+    pub firewall: Sources,
+    pub rule: Sources,
+}
+
+impl Filters {
+    /// Whether [`of`](Self::of) needs the version.
+    pub fn depend_on_version(desired: &Desired, topology: &Topology) -> bool {
+        !desired.source_cidrs.is_everyone()
+            || !(topology.has_firewall || desired.source_ranges.is_everyone())
+    }
+
+    /// Where one of the two cannot filter, the other does it all. An ACL never counts, since it
+    /// does not apply to load balancer traffic.
+    pub fn of(desired: &Desired, topology: &Topology, version: Option<Version>) -> Result<Self> {
+        let (ranges, cidrs) = (&desired.source_ranges, &desired.source_cidrs);
+        let both = || {
+            let problem = format!(
+                "no client is in both the source ranges and the annotation {}",
+                SOURCE_CIDRS.name()
+            );
+            ranges
+                .intersection(cidrs)
+                .ok_or_else(|| Error::invalid(problem).remedy("use only one of them"))
+        };
+        let (firewall, rule) = match (
+            topology.has_firewall,
+            version.filter(|&it| it < CIDRS_ON_CREATE),
+        ) {
+            (true, None) => (ranges.clone(), cidrs.clone()),
+            (true, Some(_)) => (both()?, Sources::everyone()),
+            (false, Some(old)) if !both()?.is_everyone() => {
+                return Err(Error::invalid(format!(
+                    "the network has no firewall, and CloudStack {old} cannot restrict a load balancer rule's sources"
+                ))
+                .remedy(format_args!("upgrade to {CIDRS_ON_CREATE}, or remove the restriction")));
+            }
+            (false, _) => (Sources::everyone(), both()?),
+        };
+        let length = rule.to_string().len();
+        if length > LONGEST_CIDR_LIST {
+            return Err(Error::invalid(format!(
+                "even when merged, the allowed sources take {length} characters, and a load balancer rule holds {LONGEST_CIDR_LIST}"
+            ))
+            .remedy("list fewer, wider ranges"));
+        }
+        Ok(Self { firewall, rule })
+    }
+}
+
+/// The firewall rules for exactly this port. A rule for a range of ports is the operator's.
+pub fn exactly_on(
+    firewall: &[FirewallRule],
+    port: PublicPort,
+) -> impl Iterator<Item = &FirewallRule> {
+    firewall.iter().filter(move |rule| port.is(&rule.protocol, rule.start_port, rule.end_port))
+}
+
+fn close(rule: &FirewallRule, port: PublicPort, is_disruptive: bool) -> Operation {
+    Operation::CloseFirewall { id: rule.id.clone(), port, cidrs: rule.cidrs.clone(), is_disruptive }
+}
+
+pub fn close_all(frontend: &Frontend, port: PublicPort) -> impl Iterator<Item = Operation> {
+    exactly_on(&frontend.firewall, port).map(move |rule| close(rule, port, true))
+}
+
+/// What comes before and after a change of the port's rule, so that the port admits just `sources`.
+pub fn firewall(frontend: &Frontend, port: PublicPort, sources: &Sources) -> (Sequence, Sequence) {
+    let present = || exactly_on(&frontend.firewall, port);
+    let right = present().find(|rule| rule.state != DELETING && sources.equals(&rule.cidrs));
+    let wrong = present().filter(|rule| right.is_none_or(|right| right.id != rule.id));
+    let before: Sequence = wrong.map(|rule| close(rule, port, right.is_none())).collect();
+    let mut after =
+        Vec::from_iter(right.is_none().then(|| Operation::OpenFirewall(port, sources.clone())));
+    if !sources.is_everyone() && before.len() + after.len() > 0 {
+        after.push(Operation::VerifyFirewall(port, sources.clone()));
+    }
+    (before, after)
+}
+
+/// A firewall rule for a range of ports that lets in more than `sources` on this one.
+pub fn wider_range<'a>(
+    frontend: &'a Frontend,
+    port: PublicPort,
+    sources: &Sources,
+) -> Option<&'a FirewallRule> {
+    frontend.firewall.iter().find(|rule| {
+        let has_port = rule.start_port == 0
+            || (rule.start_port < rule.end_port
+                && (rule.start_port..=rule.end_port).contains(&port.number));
+        has_port
+            && port.transport.is(&rule.protocol)
+            && Sources::listed(&rule.cidrs).is_some_and(|theirs| !sources.covers(&theirs))
+    })
+}
+
+/// Closes the Service's ports that have no rule behind them, as when one was deleted by hand.
+pub fn left_by_deleted_rules(service: &Service, frontend: &Frontend) -> Vec<Sequence> {
+    let is_bare = |port: u16| {
+        frontend.neighbour_on(port).is_none()
+            && frontend.rules.iter().all(|rule| rule.public_port != port)
+    };
+    let bare = service.spec.ports.iter().filter(|port| is_bare(port.port));
+    bare.map(|port| {
+        let transport =
+            if port.protocol == Protocol::Udp { Transport::Udp } else { Transport::Tcp };
+        close_all(frontend, PublicPort { transport, number: port.port }).collect()
+    })
+    .collect()
+}
+
+pub fn allows(item: &AclItem, port: PublicPort) -> bool {
+    port.is(&item.protocol, item.start_port, item.end_port)
+        && item.state != DELETING
+        && item.action.eq_ignore_ascii_case("Allow")
+        && item.traffic.eq_ignore_ascii_case("Ingress")
+}
+
+/// The item that the port lacks, if any. Another Service's does not count, since it goes with that one.
+pub fn acl_item(
+    topology: &Topology,
+    items: &[AclItem],
+    base: &BaseName,
+    port: PublicPort,
+) -> Option<Operation> {
+    let (list, ours) = (topology.acl.clone()?, base.acl_reason());
+    let counts = |item: &AclItem| {
+        allows(item, port) && (item.reason == ours || !names::is_acl_reason(&item.reason))
+    };
+    (!items.iter().any(counts)).then(|| Operation::AddAclItem {
+        list,
+        network: topology.network.id.clone(),
+        port,
+    })
+}
+
+/// Deletes the items that carry the Service's mark and serve none of `ports`.
+pub fn obsolete_acl_items(
+    items: &[AclItem],
+    base: &BaseName,
+    ports: &BTreeMap<u16, Port>,
+) -> Vec<Sequence> {
+    let ours = base.acl_reason();
+    let is_needed = |item: &AclItem| {
+        item.state != DELETING
+            && ports.get(&item.start_port).is_some_and(|port| port.transport.is(&item.protocol))
+    };
+    let obsolete = items.iter().filter(|item| item.reason == ours && !is_needed(item));
+    obsolete
+        .map(|item| vec![Operation::DeleteAclItem { id: item.id.clone(), port: item.start_port }])
+        .collect()
+}
