@@ -239,7 +239,8 @@ impl Ensure<'_> {
     /// Whether the rule is right, or an update can make it so.
     fn can_keep(&self, rule: &Rule, port: Port, protocol: &str) -> bool {
         // An update stores a list with commas. HAProxy rejects those, and with them the one file that
-        // holds every rule of the router. A rule with our mark was never updated so.
+        // holds every rule of the router. We send no such update, so a rule with our mark is
+        // spared: on a server that lists every rule with commas, it would be replaced without end.
         let has_commas = rule.cidrs.contains(',') && marks::cluster_of(rule).is_none();
         let can_update_sources =
             self.version >= Some(CIDRS_ON_UPDATE) && self.filters.rule.is_one_range();

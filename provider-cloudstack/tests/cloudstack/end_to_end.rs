@@ -76,6 +76,42 @@ async fn empty_listings_neither_move_a_service_nor_end_its_deletion() -> Result<
     controller.stop().await
 }
 
+#[tokio::test]
+async fn a_mistyped_secret_does_not_replace_the_one_that_works() -> Result<()> {
+    let stage = stage().await?;
+    stage.join("w1").await?;
+    let controller = stage.run(&[])?;
+    stage.cluster.initialized("w1").await?;
+
+    stage.write_files(Access::WrongKey)?;
+    let event = stage.cluster.wait_event("cloud-controller-manager", "ReloadRefused").await?;
+    assert_says(event.message, &["HTTP 401", "secret-key"]);
+    stage.add_service("web", Value::Null).await?;
+    stage.converged().await?;
+    controller.stop().await
+}
+
+#[tokio::test]
+async fn an_address_that_is_kept_in_a_terminating_namespace_is_logged() -> Result<()> {
+    let stage = stage().await?;
+    let cluster = &stage.cluster;
+    stage.join("w1").await?;
+    let controller = stage.run(&[])?;
+    cluster.create("/api/v1/namespaces", &json!({"metadata": {"name": "shop"}})).await?;
+    stage.add_service("web", json!({"metadata": {"namespace": "shop"}})).await?;
+    let ip = cluster.served("shop/web").await?;
+    for address in stage.cloud.state().addresses.values_mut().filter(|address| address.ip == ip) {
+        address.forwarded_ports.push(22);
+    }
+
+    cluster.delete("/api/v1/namespaces/shop").await?;
+    cluster.remove_service("shop/web").await?;
+    controller.logged(&format!("address {ip} is kept")).await?;
+    assert_eq!(stage.cloud.leftovers().await?, [ip]);
+    // The refused event would fail the check that a clean stop makes.
+    controller.terminate().await.map(drop)
+}
+
 #[test]
 fn the_help_names_the_binary() -> Result<()> {
     let output =
