@@ -9,8 +9,8 @@ use tokio::time::{Instant, sleep};
 use crate::client::{Fence, KubeOptions};
 use crate::cloud::load_balancers::AnyChange;
 use crate::controllers::route;
-use crate::controllers::service::members;
 use crate::controllers::service::round::Round;
+use crate::controllers::service::{members, status};
 use crate::{
     Cloud, Error, Freshness, Instance, Kube, Locked, Metrics, Node, Notice, Orphan, Outcome, Plan,
     Presence, Provider, Result, Service, ServiceHandle, Setup, Step,
@@ -238,6 +238,10 @@ impl Harness {
         let news: Vec<_> =
             plan.notices().iter().filter(|it| !report.notices.contains(it)).cloned().collect();
         report.notices.extend(news);
+        let serving_at = &plan.summary.serving_at;
+        if !serving_at.is_empty() && status::loses_address(service, serving_at) {
+            service.status.load_balancer.ingress.clone_from(serving_at);
+        }
         let mut handle = ServiceHandle { service: service.clone(), store: None };
         let outcome = round.apply(&mut handle, plan).await;
         *service = handle.service;

@@ -148,7 +148,7 @@ impl<C> Plan<C> {
     }
 
     /// Says where the load balancer serves before the change. These addresses are published even
-    /// if the change never takes effect.
+    /// if the change never takes effect, and at once if the status has one that is not among them.
     #[must_use]
     pub fn serving_at(mut self, ingress: Vec<Ingress>) -> Self {
         self.summary.serving_at = ingress;

@@ -132,6 +132,13 @@ impl Reconcile<'_> {
         if let Some(held) = self.guard_address(&plan).or_else(|| self.damp_plan(&plan, members)) {
             return held;
         }
+        // The change may be refused or take long, and a dead address must not wait for it.
+        if !plan.serving_at.is_empty()
+            && status::loses_address(self.facts.service, &plan.serving_at)
+        {
+            let message = format!("The load balancer is now at {}", status::list(&plan.serving_at));
+            self.write_status(Readiness { reason: PROVISIONING, message }, Some(plan.serving_at));
+        }
         // An earlier process has published the notices of a Service that is in order.
         let is_old_news = self.memory.state == State::Unknown
             && plan.steps.is_empty()

@@ -167,6 +167,17 @@ impl Subject {
 }
 
 #[test]
+fn a_load_balancer_that_has_moved_is_followed_whatever_becomes_of_the_plan() {
+    for outcome in [Err(Error::invalid("refused")), Ok(Outcome::pending(SECOND, "busy"))] {
+        let (mut subject, plan) = (Subject::served(), Summary::default());
+        let plan = Ok(Summary { serving_at: vec![Ingress::ip(NEW)], ..plan });
+        subject.run(&Response { plan, outcome });
+        assert_eq!(subject.addresses(), NEW);
+        assert!(!status::is_ready(&subject.handle.service));
+    }
+}
+
+#[test]
 fn one_reconcile_from_each_state() {
     let (new, served, restarted, edited, deleted): (
         fn() -> _,
