@@ -5,9 +5,8 @@
 use std::time::Duration;
 
 use ccm_core::config::{ini, parse_duration};
-use ccm_core::{Error, Problems, Result, Setup};
+use ccm_core::{Error, Problems, Result, Secret, Setup};
 use reqwest::Url;
-use secrecy::SecretString;
 
 const DEFAULT_METADATA_URL: &str = "http://rancher-metadata/2016-07-29";
 const DEFAULT_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -29,7 +28,7 @@ const GLOBAL: ini::Schema = ini::Schema::new(
 
 #[derive(Debug)]
 pub struct Config {
-    /// The root of the `v2-beta` API.
+    /// The root of the `v2-beta` API, or the schemas of one environment.
     pub cattle_url: Url,
     /// `None` for a server with access control off.
     pub key: Option<ApiKey>,
@@ -42,8 +41,8 @@ pub struct Config {
 
 #[derive(Clone, Debug)]
 pub struct ApiKey {
-    pub access: SecretString,
-    pub secret: SecretString,
+    pub access: Secret,
+    pub secret: Secret,
 }
 
 #[derive(Clone, Copy)]
@@ -73,6 +72,11 @@ impl Config {
         setup.cloud_config(parse)?.map_or_else(|| parse(""), Ok)
     }
 
+    /// The id of the environment that the URL selects.
+    pub fn environment(&self) -> Option<&str> {
+        project_path(&self.cattle_url).map(|(id, _)| id)
+    }
+
     /// Reports every problem at once. `file` is empty when there is no cloud-config.
     fn parse(file: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let file = GLOBAL.parse(file)?;
@@ -96,7 +100,7 @@ impl Config {
         });
         let key = match (filled(ACCESS_KEY), filled(SECRET_KEY)) {
             (Some(access), Some(secret)) => {
-                Some(ApiKey { access: access.text.into(), secret: secret.text.into() })
+                Some(ApiKey { access: Secret::new(access.text), secret: Secret::new(secret.text) })
             }
             (None, None) => None,
             (access, _) => {
@@ -150,7 +154,17 @@ fn api_root(text: &str) -> Result<Url> {
     if let Some(rest) = below_version.filter(|rest| rest.is_empty() || rest.starts_with('/')) {
         url.set_path(&format!("/v2-beta{rest}"));
     }
+    // Cattle selects an environment only if a segment follows its id.
+    if let Some((_, "")) = project_path(&url) {
+        url.set_path(&format!("{}/schemas", url.path().trim_end_matches('/')));
+    }
     Ok(url)
+}
+
+/// The id after `/projects/` in a URL's path, and what follows it.
+fn project_path(url: &Url) -> Option<(&str, &str)> {
+    let (_, below) = url.path().trim_end_matches('/').split_once("/projects/")?;
+    Some(below.split_once('/').unwrap_or((below, "")))
 }
 
 /// As in Go, nothing and 0 mean the default.
@@ -166,7 +180,7 @@ fn seconds(text: &str) -> Result<Duration> {
 /// These tests only parse: nothing here connects to any of the URLs.
 #[cfg(test)]
 mod tests {
-    use secrecy::ExposeSecret;
+    use proptest::prelude::*;
 
     use super::*;
 
@@ -180,14 +194,15 @@ mod tests {
     }
 
     #[test]
-    fn the_path_is_rewritten_as_the_go_client_does() {
+    fn the_path_names_v2_beta_and_selects_its_environment() {
         for (path, expected) in [
             ("", "/v2-beta"),
             ("/", "/v2-beta"),
             ("/v1", "/v2-beta"),
             ("/v1/", "/v2-beta"),
-            ("/v1/projects/1a5", "/v2-beta/projects/1a5"),
-            ("/v2-beta/projects/1a5", "/v2-beta/projects/1a5"),
+            ("/v1/projects/1a5", "/v2-beta/projects/1a5/schemas"),
+            ("/v2-beta/projects/1a5", "/v2-beta/projects/1a5/schemas"),
+            ("/projects/projects", "/projects/projects/schemas"),
             ("/v10", "/v10"),
             ("/rancher/v1", "/rancher/v1"),
         ] {
@@ -205,7 +220,7 @@ mod tests {
             [("CATTLE_URL", ""), ("CATTLE_SECRET_KEY", "newer\n"), ("RANCHER_CLIENT_TIMEOUT", "3")];
         let config = parse(FILE, &variables).unwrap();
         assert_eq!(config.cattle_url.as_str(), "http://127.0.0.1:8080/v2-beta");
-        assert_eq!(config.key.unwrap().secret.expose_secret(), "newer");
+        assert_eq!(config.key.unwrap().secret.expose(), "newer");
         assert_eq!((config.request_timeout.as_secs(), config.balancer_timeout.as_secs()), (3, 60));
     }
 
@@ -228,7 +243,7 @@ mod tests {
         );
         let (saved, clean) = (parse(&saved, &[]).unwrap(), parse(FILE, &[]).unwrap());
         assert_eq!(format!("{saved:?}"), format!("{clean:?}"));
-        assert_eq!(saved.key.unwrap().secret.expose_secret(), "s3cret");
+        assert_eq!(saved.key.unwrap().secret.expose(), "s3cret");
     }
 
     #[test]
@@ -247,5 +262,24 @@ mod tests {
             assert!(message.contains(expected), "{expected} is not in: {message}");
         }
         assert!(!format!("{message} {:?}", parse(FILE, &[])).contains("s3cret"));
+    }
+
+    proptest! {
+        #![proptest_config(sandbox::seeded())]
+
+        #[test]
+        fn fuzz_config(
+            place in 0..FILE.len(),
+            cut in 0..8usize,
+            text in r#"([\[\]=;"\\\n ]|.){0,8}"#,
+            variable in prop::sample::select(&[CATTLE_URL.variable, METADATA_URL.variable, BALANCER_TIMEOUT.variable, REQUEST_TIMEOUT]),
+            value in r"(http://127\.0\.0\.1)?(/v1|/projects|/1a5|/|[0-9]{1,20}[smh]?|.){0,5}",
+        ) {
+            let file = format!("{}{text}{}", &FILE[..place], FILE.get(place + cut..).unwrap_or_default());
+            match parse(&file, &[(variable, &value)]) {
+                Ok(config) => prop_assert!(project_path(&config.cattle_url).is_none_or(|(_, rest)| !rest.is_empty())),
+                Err(error) => prop_assert_eq!(error.kind(), ccm_core::ErrorKind::Invalid),
+            }
+        }
     }
 }

@@ -6,7 +6,6 @@ mod api;
 mod config;
 mod instances;
 mod load_balancer;
-mod metadata;
 
 use std::sync::Arc;
 
@@ -18,8 +17,8 @@ use crate::api::Cattle;
 use crate::config::Config;
 use crate::instances::HostInstances;
 use crate::instances::hosts::Hosts;
+use crate::instances::metadata::Metadata;
 use crate::load_balancer::Balancers;
-use crate::metadata::Metadata;
 
 /// The provider, to be given to [`ccm_core::App`].
 #[derive(Default)]
@@ -57,6 +56,12 @@ impl Provider for Rancher {
                 timeout: config.balancer_timeout,
             })
             .with_check("environment", with(&hosts, has_hosts))
+            .with_task(load_balancer::follow_moves(
+                hosts.clone(),
+                self.shared.clone(),
+                setup.cluster().clone(),
+            ))
+            .with_check("role", with(&cattle, may_write))
             .with_optional_check(
                 "balancer image",
                 with(&cattle, |cattle| async move { Balancers::image(&cattle).await }),
@@ -74,6 +79,10 @@ impl Provider for Rancher {
 async fn has_hosts(hosts: Arc<Hosts>) -> Result<String> {
     let listing = hosts.since(Instant::now()).await?;
     hosts.require_any(&listing).map(|()| "the key sees its hosts".to_owned())
+}
+
+async fn may_write(cattle: Arc<Cattle>) -> Result<String> {
+    cattle.require_write_access().map(|()| "the key may create balancers".to_owned())
 }
 
 /// A check that gets its own handle on `subject` each time it runs.

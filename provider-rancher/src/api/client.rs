@@ -1,42 +1,49 @@
 //! How any call reaches Cattle: the key, the origin, paging, and what a refusal means.
 
+use std::hash::Hash;
 use std::time::Duration;
 
-use ccm_core::{Answer, Error, ErrorKind, Http, Result};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use ccm_core::{Answer, Error, ErrorKind, Http, Result, Secret, excerpt, paginate};
 use reqwest::header::ACCEPT;
 use reqwest::{Method, RequestBuilder, Url};
-use secrecy::ExposeSecret;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::limits::{self, Footprint};
 use super::wire::{Page, Problem};
 use crate::config::{ApiKey, Config};
 
-/// Ten times the nodes that Kubernetes allows.
-const MAX_ITEMS: usize = 50_000;
-
 /// Cattle's codes for a write that rested on something which has changed since it was read.
-const OUTDATED: [&str; 7] = [
+const OUTDATED: [&str; 6] = [
     "Conflict",
     "Not Found",
-    "Method not allowed",
     "NotUnique",
     "ActionNotAvailable",
     "InvalidReference",
     "InvalidState",
 ];
 
+pub const WRITING_KEY: &str = "use an API key of the cluster's environment that is not read-only";
+
 pub struct Client {
     http: Http,
     root: Url,
     key: Option<ApiKey>,
+    /// The key as it is sent, held so that it is redacted from a response that quotes the request.
+    _login: Option<Secret>,
     timeout: Duration,
 }
 
 impl Client {
     pub fn new(http: Http, config: &Config) -> Self {
+        let login = |ApiKey { access, secret }: &ApiKey| {
+            Secret::new(STANDARD.encode([access.expose(), secret.expose()].join(":")))
+        };
         Self {
             http,
+            _login: config.key.as_ref().map(login),
             root: config.cattle_url.clone(),
             key: config.key.clone(),
             timeout: config.request_timeout,
@@ -48,7 +55,7 @@ impl Client {
     pub fn rebase(&self, link: Option<&str>) -> Result<Url> {
         let link = link.and_then(|link| self.root.join(link).ok());
         let link =
-            link.ok_or_else(|| Error::transient("Cattle's answer lacks a link that is needed"))?;
+            link.ok_or_else(|| Error::transient("Cattle's response lacks a link that is needed"))?;
         let mut url = self.root.clone();
         url.set_path(link.path());
         url.set_query(link.query());
@@ -56,7 +63,8 @@ impl Client {
     }
 
     pub async fn get_root(&self) -> Result<Answer> {
-        self.read("getRoot", self.root.clone()).await
+        accept(self.send_read("getRoot", self.root.clone()).await?)
+            .map_err(|error| error.context("getRoot"))
     }
 
     /// One resource, or `None` if Cattle itself, and not a proxy, says that there is none.
@@ -65,52 +73,48 @@ impl Client {
         operation: &'static str,
         url: Url,
     ) -> Result<Option<T>> {
-        let answer = self.send_read(operation, url).await?;
-        if answer.status == 404 && problem(&answer).is_some() {
+        let response = self.send_read(operation, url).await?;
+        if response.status == 404 && problem(&response).is_some() {
             return Ok(None);
         }
-        accept(answer).and_then(|answer| answer.json()).map_err(|error| error.context(operation))
+        accept(response)
+            .and_then(|response| limits::json(&response))
+            .map_err(|error| error.context(operation))
     }
 
     /// Every item of a collection.
-    pub async fn list<T: DeserializeOwned>(
+    pub async fn list<T: DeserializeOwned + Hash>(
         &self,
         operation: &'static str,
         url: Url,
     ) -> Result<Vec<T>> {
-        let mut items = Vec::new();
-        self.visit(operation, url, |item| items.push(item)).await?;
-        Ok(items)
+        let (mut items, mut footprint) = (Vec::new(), Footprint::default());
+        let keep = |item| footprint.add(&item).map(|()| items.push(item));
+        self.visit(operation, url, keep).await.map(|()| items)
     }
 
     /// Hands over a collection's items, holding one page at a time.
-    pub async fn visit<T: DeserializeOwned>(
+    pub async fn visit<T: DeserializeOwned, F: FnMut(T) -> Result<()>>(
         &self,
         operation: &'static str,
-        mut url: Url,
-        mut take: impl FnMut(T),
+        url: Url,
+        take: F,
     ) -> Result<()> {
-        let over_limit = |limit, what| {
-            Error::transient(format!("{operation}: over the limit of {limit} {what} per listing"))
+        let fetch = |(url, mut take): (Url, F)| async move {
+            let page = accept(self.send_read(operation, url).await?);
+            let in_context = |error: Error| error.context(operation);
+            let page: Page<T> = page.and_then(|it| limits::json(&it)).map_err(in_context)?;
+            let taken = page
+                .data
+                .into_iter()
+                .map(&mut take)
+                .collect::<Result<Vec<()>>>()
+                .map_err(in_context)?;
+            let next = page.pagination.next.filter(|next| !next.is_empty());
+            let next = next.map(|next| self.rebase(Some(&next))).transpose()?;
+            Ok((taken, next.map(|next| (next, take))))
         };
-        let mut count = 0;
-        for _ in 0..Http::MAX_PAGES {
-            let page: Page<T> = self
-                .read(operation, url)
-                .await?
-                .json()
-                .map_err(|error| error.context(operation))?;
-            count += page.data.len();
-            if count > MAX_ITEMS {
-                return Err(over_limit(MAX_ITEMS, "items"));
-            }
-            page.data.into_iter().for_each(&mut take);
-            match page.pagination.next.filter(|next| !next.is_empty()) {
-                Some(next) => url = self.rebase(Some(&next))?,
-                None => return Ok(()),
-            }
-        }
-        Err(over_limit(Http::MAX_PAGES, "pages"))
+        paginate((url, take), fetch).await.map(drop)
     }
 
     /// Sends a write once. If it rested on an outdated read, the error is a [conflict](ErrorKind::Conflict).
@@ -124,23 +128,20 @@ impl Client {
         // The body may have a rule for every node, so only its text is held while Cattle works.
         let request = self.request(method, url);
         let request = body.into_iter().fold(request, |request, body| request.json(&body));
-        let answer = self.http.write(operation, request).with_deadline(self.timeout).send().await?;
+        let response =
+            self.http.write(operation, request).with_deadline(self.timeout).send().await?;
         let is_outdated =
-            problem(&answer).is_some_and(|problem| OUTDATED.contains(&problem.code.as_str()));
-        let error = match accept(answer) {
+            problem(&response).is_some_and(|problem| OUTDATED.contains(&problem.code.as_str()));
+        let error = match accept(response) {
             // A proxy's page that says 200 does not mean that Cattle did anything.
-            Ok(answer) => match answer.json::<serde::de::IgnoredAny>() {
-                Ok(_) => return Ok(answer),
+            Ok(response) => match response.json::<serde::de::IgnoredAny>() {
+                Ok(_) => return Ok(response),
                 Err(error) => error,
             },
             Err(error) if is_outdated => error.with_kind(ErrorKind::Conflict),
             Err(error) => error,
         };
         Err(error.context(operation))
-    }
-
-    async fn read(&self, operation: &'static str, url: Url) -> Result<Answer> {
-        accept(self.send_read(operation, url).await?).map_err(|error| error.context(operation))
     }
 
     async fn send_read(&self, operation: &'static str, url: Url) -> Result<Answer> {
@@ -152,38 +153,40 @@ impl Client {
     }
 
     fn request(&self, method: Method, url: Url) -> RequestBuilder {
-        // Without this header Cattle may answer with its HTML browser.
+        // Without this header Cattle may response with its HTML browser.
         let request = self.http.request(method, url).header(ACCEPT, "application/json");
         match &self.key {
-            Some(key) => {
-                request.basic_auth(key.access.expose_secret(), Some(key.secret.expose_secret()))
-            }
+            // With access control off, Cattle would otherwise take a wrong key for the administrator's.
+            Some(key) => request
+                .basic_auth(key.access.expose(), Some(key.secret.expose()))
+                .header("X-ENFORCE-AUTHENTICATION", "true"),
             None => request,
         }
     }
 }
 
 /// Cattle's own account of a failure.
-fn problem(answer: &Answer) -> Option<Problem> {
-    if answer.is_success() { None } else { answer.json().ok() }
+fn problem(response: &Answer) -> Option<Problem> {
+    if response.is_success() { None } else { response.json().ok() }
 }
 
-fn accept(answer: Answer) -> Result<Answer> {
-    if answer.is_success() {
-        return Ok(answer);
+fn accept(response: Answer) -> Result<Answer> {
+    if response.is_success() {
+        return Ok(response);
     }
-    let cause = problem(&answer).map_or("the answer is not Cattle's".to_owned(), |problem| {
+    let cause = problem(&response).map_or("the response is not Cattle's".to_owned(), |problem| {
         let details = [problem.field_name, problem.message].into_iter().flatten();
         details.fold(problem.code, |cause, detail| format!("{cause}, {detail}"))
     });
-    let error = Error::from_status(answer.status, format_args!("{cause:.300}"));
-    Err(match answer.status {
+    let error = Error::from_status(response.status, excerpt(&cause));
+    Err(match response.status {
         300..=399 => {
             error.remedy("redirects are not followed, so set the Cattle URL to their destination")
         }
         401 => error
             .remedy("check the access key and secret key: both must be set, and active in Rancher"),
-        403 => error.remedy("use an API key of the cluster's environment that is not read-only"),
+        // Cattle gives 405 for a method that the key's role lacks.
+        403 | 405 => error.with_kind(ErrorKind::Denied).remedy(WRITING_KEY),
         _ => error,
     })
 }

@@ -2,20 +2,26 @@
 //!
 //! Cattle ignores a filter that it does not know, so every filter is applied again here.
 
+pub mod account;
 mod client;
+pub mod limits;
+mod partial;
 pub mod wire;
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use ccm_core::{Error, ErrorKind, Http, Result, path_segment};
 use reqwest::{Method, Url};
 use serde::Serialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use self::client::Client;
+use self::client::{Client, WRITING_KEY};
+use self::limits::Footprint;
+use self::partial::Partial;
 use self::wire::{
-    Actions, Balancer, External, Host, IpAddress, LaunchConfig, LbConfig, Links, Resource, Schema,
-    Setting, Stack,
+    Actions, Balancer, External, Host, IpAddress, Links, Metadata, Resource, Schema, Setting, Stack,
 };
 use crate::config::Config;
 
@@ -26,6 +32,7 @@ const PAGE_SIZE: usize = 1000;
 pub struct Cattle {
     client: Client,
     project: Option<String>,
+    may_write: bool,
     hosts: Url,
     stacks: Url,
     settings: Url,
@@ -38,9 +45,28 @@ pub struct Cattle {
 #[serde(rename_all = "camelCase")]
 pub struct BalancerUpdate {
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub lb_config: Option<LbConfig>,
+    pub lb_config: Option<Box<RawValue>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub launch_config: Option<LaunchConfig>,
+    pub launch_config: Option<Box<RawValue>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metadata: Option<Box<RawValue>>,
+}
+
+/// What we put on a node's external service.
+pub struct ExternalFields<'a> {
+    pub address: IpAddr,
+    pub description: &'a str,
+    pub cluster_id: &'a str,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct ExternalUpdate<'a> {
+    external_ip_addresses: [IpAddr; 1],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    description: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    metadata: Option<Box<RawValue>>,
 }
 
 #[derive(Serialize)]
@@ -74,21 +100,26 @@ impl Cattle {
                 .remedy("give the URL of a Rancher 1.x server; Rancher 2 is not supported")
         };
         let root = client.get_root().await?;
+        let project = account::environment(&root, config.environment())?;
         let link = root
             .header("X-API-Schemas")
-            .ok_or_else(|| not_cattle("its answer has no X-API-Schemas header"))?;
+            .ok_or_else(|| not_cattle("its response has no X-API-Schemas header"))?;
         let schemas: Vec<Schema> = client.list("listSchemas", client.rebase(Some(link))?).await?;
+        let schema = |id: &str| schemas.iter().find(|schema| schema.id == id);
         let collection = |id: &str| {
-            let link = schemas
-                .iter()
-                .find(|schema| schema.id == id)
-                .and_then(|schema| schema.links.collection.as_deref());
+            let link = schema(id).and_then(|schema| schema.links.collection.as_deref());
             client.rebase(Some(
                 link.ok_or_else(|| not_cattle(&format!("it has no collection of type {id}")))?,
             ))
         };
+        let may_create = |id| {
+            schema(id).is_some_and(|it| it.collection_methods.iter().any(|method| method == "POST"))
+        };
         Ok(Self {
-            project: root.header("X-API-ACCOUNT-ID").map(str::to_owned),
+            project,
+            may_write: ["stack", "loadBalancerService", "externalService"]
+                .into_iter()
+                .all(may_create),
             hosts: collection("host")?,
             stacks: collection("stack")?,
             settings: collection("setting")?,
@@ -96,6 +127,12 @@ impl Cattle {
             externals: collection("externalService")?,
             client,
         })
+    }
+
+    /// Fails if the key's role was read-only when we connected.
+    pub fn require_write_access(&self) -> Result<()> {
+        let denied = || Error::denied("the key may not create balancers").remedy(WRITING_KEY);
+        self.may_write.then_some(()).ok_or_else(denied)
     }
 
     /// The project in words, such as `environment 1a5`.
@@ -127,14 +164,12 @@ impl Cattle {
 
     /// The distinct addresses behind a host's `ipAddresses` link.
     pub async fn linked_addresses(&self, host: &Host) -> Result<Vec<IpAddr>> {
-        let mut addresses = Vec::new();
-        if let Some(link) = host.links.ip_addresses.as_deref() {
-            let keep = |row: IpAddress| {
-                addresses.extend(row.address.filter(|ip| row.is_live() && !addresses.contains(ip)))
-            };
-            self.client.visit("listIpAddresses", self.client.rebase(Some(link))?, keep).await?;
-        }
-        Ok(addresses)
+        let Some(link) = host.links.ip_addresses.as_deref() else { return Ok(Vec::new()) };
+        let rows: Vec<IpAddress> =
+            self.client.list("listIpAddresses", self.client.rebase(Some(link))?).await?;
+        let mut seen = HashSet::new();
+        let live = rows.iter().filter(|row| row.is_live()).filter_map(|row| row.address);
+        Ok(live.filter(|address| seen.insert(*address)).collect())
     }
 
     /// A setting's value, unless it is absent or empty.
@@ -171,11 +206,14 @@ impl Cattle {
 
     /// The balancers that hold this name in any stack, even if they are being removed.
     pub async fn balancers_named(&self, name: &str) -> Result<Vec<Balancer>> {
-        let mut found = Vec::new();
+        let (mut found, mut footprint) = (Vec::new(), Footprint::default());
         let keep = |balancer: Balancer| {
-            if balancer.name.eq_ignore_ascii_case(name) && !balancer.is_removed() {
+            if balancer.holds_name(name) {
+                // One balancer may be as large as a response, and more than one is rare.
+                found.first().map(|_| footprint.add(&balancer)).transpose()?;
                 found.push(balancer);
             }
+            Ok(())
         };
         let url = filtered(&self.balancers, PAGE_SIZE, Some(("name", name)));
         self.client.visit("findBalancer", url, keep).await.map(|()| found)
@@ -184,9 +222,15 @@ impl Cattle {
     pub async fn visit_balancers(
         &self,
         page_size: usize,
-        take: impl FnMut(Balancer),
+        mut take: impl FnMut(Balancer),
     ) -> Result<()> {
-        self.client.visit("listBalancers", filtered(&self.balancers, page_size, None), take).await
+        let url = filtered(&self.balancers, page_size, None);
+        self.client
+            .visit("listBalancers", url, |balancer| {
+                take(balancer);
+                Ok(())
+            })
+            .await
     }
 
     pub async fn balancer_at(&self, link: &str) -> Result<Option<Balancer>> {
@@ -199,13 +243,15 @@ impl Cattle {
         stack: &str,
         image: &str,
         ports: &[String],
+        cluster_id: &str,
     ) -> Result<Balancer> {
         let launch = json!({"imageUuid": format!("docker:{image}"), "ports": ports});
-        let body = json!({"name": name, "stackId": stack, "lbConfig": {}, "launchConfig": launch});
-        self.client
-            .write("createBalancer", Method::POST, self.balancers.clone(), Some(body))
-            .await?
-            .json()
+        let body = json!({
+            "name": name, "stackId": stack, "lbConfig": {}, "launchConfig": launch,
+            "metadata": Partial::<Metadata>::default().marked(cluster_id)?,
+        });
+        let url = self.balancers.clone();
+        limits::json(&self.client.write("createBalancer", Method::POST, url, Some(body)).await?)
     }
 
     pub async fn update_balancer(
@@ -214,7 +260,7 @@ impl Cattle {
         update: BalancerUpdate,
     ) -> Result<Balancer> {
         let url = self.client.rebase(balancer.own.as_deref())?;
-        self.client.write("updateBalancer", Method::PUT, url, Some(update)).await?.json()
+        limits::json(&self.client.write("updateBalancer", Method::PUT, url, Some(update)).await?)
     }
 
     /// Replaces all of a balancer's links.
@@ -241,24 +287,31 @@ impl Cattle {
         &self,
         name: &str,
         stack: &str,
-        address: IpAddr,
-        description: &str,
+        fields: ExternalFields<'_>,
     ) -> Result<()> {
-        let body = json!({"name": name, "stackId": stack, "externalIpAddresses": [address], "description": description});
+        let ExternalFields { address, description, cluster_id } = fields;
+        let body = json!({
+            "name": name, "stackId": stack, "externalIpAddresses": [address], "description": description,
+            "metadata": Partial::<Metadata>::default().marked(cluster_id)?,
+        });
         self.client
             .write("createExternalService", Method::POST, self.externals.clone(), Some(body))
             .await
             .map(drop)
     }
 
-    pub async fn readdress_external(
+    /// A description that it has already is kept.
+    pub async fn update_external(
         &self,
-        external: &Links,
-        address: IpAddr,
-        description: &str,
+        external: &External,
+        fields: ExternalFields<'_>,
     ) -> Result<()> {
-        let body = json!({"externalIpAddresses": [address], "description": description});
-        let url = self.client.rebase(external.own.as_deref())?;
+        let body = ExternalUpdate {
+            external_ip_addresses: [fields.address],
+            description: external.description.is_empty().then_some(fields.description),
+            metadata: external.metadata.marked(fields.cluster_id)?,
+        };
+        let url = self.client.rebase(external.links.own.as_deref())?;
         self.client.write("updateExternalService", Method::PUT, url, Some(body)).await.map(drop)
     }
 
@@ -266,10 +319,14 @@ impl Cattle {
     pub async fn visit_consumers(
         &self,
         external: &Links,
-        take: impl FnMut(Balancer),
+        mut take: impl FnMut(Balancer),
     ) -> Result<()> {
+        let url = self.client.rebase(external.consumers.as_deref())?;
         self.client
-            .visit("listConsumers", self.client.rebase(external.consumers.as_deref())?, take)
+            .visit("listConsumers", url, |consumer| {
+                take(consumer);
+                Ok(())
+            })
             .await
     }
 
@@ -281,7 +338,8 @@ impl Cattle {
     pub async fn delete(&self, service: &Links) -> Result<()> {
         let url = self.client.rebase(service.own.as_deref())?;
         match self.client.write("deleteService", Method::DELETE, url.clone(), None::<Value>).await {
-            Err(error) if error.kind() == ErrorKind::Conflict => {
+            // Cattle gives 405 both for one that is being removed and for a read-only key.
+            Err(error) if error.kind() == ErrorKind::Conflict || error.status() == Some(405) => {
                 let left = self.client.get::<External>("getService", url).await?;
                 if left.is_some_and(|service| service.is_live()) { Err(error) } else { Ok(()) }
             }
@@ -295,9 +353,13 @@ impl Cattle {
         link: Option<&str>,
         body: impl Serialize,
     ) -> Result<()> {
-        let link = link.ok_or_else(|| {
-            Error::conflict(format!("{operation}: Cattle does not offer it in this state"))
-        })?;
+        let Some(link) = link else {
+            // A read-only role is offered no action in any state.
+            self.require_write_access().map_err(|error| error.context(operation))?;
+            return Err(Error::conflict(format!(
+                "{operation}: Cattle does not offer it in this state"
+            )));
+        };
         self.client
             .write(operation, Method::POST, self.client.rebase(Some(link))?, Some(body))
             .await

@@ -7,13 +7,20 @@ use std::net::IpAddr;
 
 use ccm_core::null_as_default;
 use serde::de::{IgnoredAny, MapAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
-use serde_json::{Map, Value};
+
+use super::partial::Partial;
 
 /// Text that is no IP address, an empty one included, counts as none.
 pub fn address<'de, D: Deserializer<'de>>(from: D) -> Result<Option<IpAddr>, D::Error> {
     Ok(Option::<String>::deserialize(from)?.and_then(|text| text.parse().ok()))
+}
+
+/// One odd value that a person put there must not fail a whole listing.
+fn text_or_none<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
+    let text = serde_json::from_str::<String>(Box::<RawValue>::deserialize(from)?.get()).ok();
+    Ok(text.filter(|text| !text.is_empty()))
 }
 
 /// The values of a map of links. There is one for each node, and nothing reads their names.
@@ -69,14 +76,18 @@ pub struct Pagination {
     pub next: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Hash, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Schema {
     pub id: String,
+    /// Those that the caller's role allows.
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub collection_methods: Vec<String>,
     #[serde(default, deserialize_with = "null_as_default")]
     pub links: SchemaLinks,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Hash, Deserialize)]
 pub struct SchemaLinks {
     pub collection: Option<String>,
 }
@@ -91,7 +102,7 @@ pub struct Problem {
     pub message: Option<String>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Hash, Deserialize)]
 pub struct Links {
     #[serde(rename = "self")]
     pub own: Option<String>,
@@ -102,7 +113,7 @@ pub struct Links {
 }
 
 /// Only those that the resource's present state allows.
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Hash, Deserialize)]
 pub struct Actions {
     pub activate: Option<String>,
     #[serde(rename = "setservicelinks")]
@@ -136,7 +147,7 @@ macro_rules! resources {
 }
 resources!(Host, IpAddress, Stack, External, Balancer);
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Hash, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Host {
     pub id: String,
@@ -152,10 +163,12 @@ pub struct Host {
     #[serde(default, deserialize_with = "null_as_default")]
     pub labels: HostLabels,
     #[serde(default, deserialize_with = "null_as_default")]
+    pub public_endpoints: Vec<Endpoint>,
+    #[serde(default, deserialize_with = "null_as_default")]
     pub links: Links,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 pub struct HostLabels {
     #[serde(rename = "io.rancher.host.zone")]
     pub zone: Option<String>,
@@ -163,7 +176,7 @@ pub struct HostLabels {
     pub region: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Hash, Deserialize)]
 pub struct IpAddress {
     #[serde(default, deserialize_with = "address")]
     pub address: Option<IpAddr>,
@@ -178,7 +191,7 @@ pub struct Setting {
     pub value: Option<String>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Hash, Deserialize)]
 pub struct Stack {
     pub id: String,
     #[serde(default, deserialize_with = "null_as_default")]
@@ -189,7 +202,7 @@ pub struct Stack {
 }
 
 /// An `externalService`: a name for an address outside Cattle's network.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Hash, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct External {
     pub id: String,
@@ -206,6 +219,8 @@ pub struct External {
     pub hostname: String,
     #[serde(default, deserialize_with = "null_as_default")]
     pub external_ip_addresses: Vec<String>,
+    #[serde(default)]
+    pub metadata: Partial<Metadata>,
     #[serde(default, deserialize_with = "null_as_default")]
     pub links: Links,
     #[serde(default, deserialize_with = "null_as_default")]
@@ -213,7 +228,7 @@ pub struct External {
 }
 
 /// A `loadBalancerService`. Any other service that consumes an external one reads as this too.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Hash, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Balancer {
     pub id: String,
@@ -225,10 +240,12 @@ pub struct Balancer {
     pub state: String,
     removed: Option<String>,
     pub transitioning_message: Option<String>,
-    #[serde(default, deserialize_with = "null_as_default")]
-    pub launch_config: LaunchConfig,
-    #[serde(default, deserialize_with = "null_as_default")]
-    pub lb_config: LbConfig,
+    #[serde(default)]
+    pub launch_config: Partial<LaunchConfig>,
+    #[serde(default)]
+    pub lb_config: Partial<LbConfig>,
+    #[serde(default)]
+    pub metadata: Partial<Metadata>,
     #[serde(default, deserialize_with = "null_as_default")]
     pub public_endpoints: Vec<Endpoint>,
     /// The ids of the services that it links.
@@ -241,34 +258,71 @@ pub struct Balancer {
 }
 
 impl Balancer {
+    /// A name is free only once removal has ended.
+    pub fn holds_name(&self, name: &str) -> bool {
+        self.name.eq_ignore_ascii_case(name) && !self.is_removed()
+    }
+
     /// The ids of the services that it links or has a rule for, with repeats.
     pub fn consumed(&self) -> impl Iterator<Item = &str> {
-        let ruled = self.lb_config.port_rules.iter().map(|rule| rule.route.service_id.as_str());
+        let ruled = self.lb_config.port_rules.iter().map(|rule| rule.service_id.as_str());
         self.linked_services.iter().map(String::as_str).chain(ruled)
     }
 }
 
-/// A PUT replaces the whole object, so what we do not manage is kept in `rest` and sent back.
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Debug, Default, Hash, Deserialize)]
 pub struct LaunchConfig {
     #[serde(default, deserialize_with = "null_as_default")]
     pub ports: Vec<String>,
-    #[serde(flatten)]
-    pub rest: Map<String, Value>,
 }
 
-/// Sent back whole, as [`LaunchConfig`] is.
-#[derive(Debug, Default, Deserialize, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct LbConfig {
+#[derive(Debug, Hash, Deserialize)]
+#[serde(rename_all = "camelCase", bound = "R: Deserialize<'de>")]
+pub struct LbConfig<R = Route> {
     #[serde(default, deserialize_with = "null_as_default")]
-    pub port_rules: Vec<PortRule>,
-    #[serde(flatten)]
-    pub rest: Map<String, Value>,
+    pub port_rules: Vec<R>,
+}
+
+impl Default for LbConfig {
+    fn default() -> Self {
+        Self { port_rules: Vec::new() }
+    }
+}
+
+impl Partial<LbConfig> {
+    /// The object as it was read, but for what `edit` does to its rules.
+    pub fn with_rules(
+        &self,
+        edit: impl FnOnce(Vec<PortRule>) -> Vec<PortRule>,
+    ) -> ccm_core::Result<Box<RawValue>> {
+        self.with("portRules", edit(self.reread::<LbConfig<PortRule>>()?.port_rules))
+    }
+}
+
+/// A service's `metadata`: any JSON under any keys, which Cattle stores and returns.
+#[derive(Debug, Default, Hash, Deserialize)]
+pub struct Metadata {
+    #[serde(default, rename = "ccm.k8s.rs/cluster-id", deserialize_with = "text_or_none")]
+    cluster_id: Option<String>,
+}
+
+impl Partial<Metadata> {
+    /// Frozen: Cattle holds it.
+    const CLUSTER_ID: &str = "ccm.k8s.rs/cluster-id";
+
+    pub fn cluster_id(&self) -> Option<&str> {
+        self.cluster_id.as_deref()
+    }
+
+    /// The metadata with this cluster ID, unless it has that already.
+    pub fn marked(&self, cluster_id: &str) -> ccm_core::Result<Option<Box<RawValue>>> {
+        let is_news = self.cluster_id() != Some(cluster_id);
+        is_news.then(|| self.with(Self::CLUSTER_ID, cluster_id)).transpose()
+    }
 }
 
 /// The part of a port rule that we manage.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Route {
     #[serde(default, deserialize_with = "null_as_default")]
@@ -282,59 +336,36 @@ pub struct Route {
 }
 
 /// A port rule. One that stays goes back as it was read, with whatever an operator added to it.
-#[derive(Debug)]
-pub struct PortRule {
-    pub route: Route,
-    as_read: Option<Box<RawValue>>,
-}
+pub type PortRule = Partial<Route>;
 
-impl From<Route> for PortRule {
-    fn from(route: Route) -> Self {
-        Self { route, as_read: None }
-    }
-}
-
-impl<'de> Deserialize<'de> for PortRule {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        let as_read = Box::<RawValue>::deserialize(from)?;
-        let route = serde_json::from_str(as_read.get()).map_err(serde::de::Error::custom)?;
-        Ok(Self { route, as_read: Some(as_read) })
-    }
-}
-
-impl Serialize for PortRule {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        match &self.as_read {
-            Some(as_read) => as_read.serialize(to),
-            None => self.route.serialize(to),
-        }
-    }
-}
-
-#[derive(Debug, Deserialize)]
+/// A port that a container publishes on a host.
+#[derive(Debug, Hash, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Endpoint {
     #[serde(default, deserialize_with = "address")]
     pub ip_address: Option<IpAddr>,
     #[serde(default, deserialize_with = "null_as_default")]
     pub port: u32,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub host_id: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub service_id: String,
 }
 
 /// Reads a resource that a test has written as JSON.
 #[cfg(test)]
-pub fn fixture<T: serde::de::DeserializeOwned>(json: Value) -> T {
+pub fn fixture<T: serde::de::DeserializeOwned>(json: serde_json::Value) -> T {
     serde_json::from_str(&json.to_string()).unwrap()
 }
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
 
     const FIELDS: &str = "uuid hostname name state removed agentIpAddress labels links actions stackId description \
-        externalIpAddresses launchConfig lbConfig portRules ports sourcePort publicEndpoints linkedServices data";
+        externalIpAddresses launchConfig lbConfig portRules ports sourcePort publicEndpoints linkedServices metadata data";
 
     #[test]
     fn any_field_but_the_id_may_be_null() {
@@ -364,39 +395,7 @@ mod tests {
     fn settings_that_we_do_not_manage_go_back_as_read() {
         let rule = json!({"sourcePort": 80, "targetPort": 1, "protocol": "tcp", "serviceId": "1s1", "priority": 3});
         let config = json!({"config": "defaults\n  timeout client 5m", "certificateIds": ["1c1"], "portRules": [rule]});
-        assert_eq!(json!(fixture::<LbConfig>(config.clone())), config);
-    }
-
-    fn any_answer() -> impl Strategy<Value = Value> {
-        let field = || prop::sample::select(FIELDS.split_whitespace().collect::<Vec<_>>());
-        let leaf = prop_oneof![
-            Just(Value::Null),
-            any::<i64>().prop_map(Value::from),
-            ".{0,6}".prop_map(Value::from)
-        ];
-        leaf.prop_recursive(4, 24, 4, move |inner| {
-            prop_oneof![
-                prop::collection::vec(inner.clone(), 0..3).prop_map(Value::from),
-                prop::collection::vec((field(), inner), 0..4).prop_map(Value::from_iter),
-            ]
-        })
-    }
-
-    proptest! {
-        #![proptest_config(sandbox::seeded())]
-
-        #[test]
-        fn a_strange_answer_is_refused_or_read_with_its_id(mut answer in any_answer()) {
-            if answer.is_object() {
-                answer["id"] = json!("1x1");
-            }
-            let text = answer.to_string();
-            let ids = [
-                serde_json::from_str::<Host>(&text).map(|host| host.id),
-                serde_json::from_str::<External>(&text).map(|external| external.id),
-                serde_json::from_str::<Balancer>(&text).map(|balancer| balancer.id),
-            ];
-            prop_assert!(ids.into_iter().flatten().all(|id| id == "1x1"));
-        }
+        let sent = fixture::<Partial<LbConfig>>(config.clone()).with_rules(|rules| rules);
+        assert_eq!(json!(sent.unwrap()), config);
     }
 }

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use ccm_core::{Error, Result, Snapshot, first_few};
+use ccm_core::{Error, Result, Snapshot, excerpt, first_few};
 use tokio::sync::{Mutex, OnceCell};
 use tokio::time::Instant;
 
 use super::identity::Hostnames;
-use crate::api::Cattle;
 use crate::api::wire::{self, Resource};
+use crate::api::{Cattle, account};
 
 pub struct Hosts {
     cattle: Arc<Cattle>,
@@ -61,7 +61,8 @@ impl Listing {
             ref several => {
                 let named =
                     several.iter().map(|host| format!("{} ({})", host.row.id, host.row.hostname));
-                let message = format!("the name {node} fits several hosts: {}", first_few(named));
+                let message =
+                    format!("the name {node} fits several hosts: {}", excerpt(&first_few(named)));
                 Err(Error::invalid(message)
                     .remedy("remove the stale host, or give the kubelet --provider-id"))
             }
@@ -85,8 +86,8 @@ impl Hosts {
             return Ok(());
         }
         self.invalidate();
-        let remedy = "use an API key of the cluster's environment, or end the Cattle URL in /v2-beta/projects/<id>";
-        Err(Error::transient(format!("{} has no hosts at all", self.cattle.scope())).remedy(remedy))
+        Err(Error::transient(format!("{} has no hosts at all", self.cattle.scope()))
+            .remedy(account::REMEDY))
     }
 
     pub fn invalidate(&self) {

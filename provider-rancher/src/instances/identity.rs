@@ -100,7 +100,7 @@ mod tests {
         #![proptest_config(sandbox::seeded())]
 
         #[test]
-        fn a_provider_id_that_parses_round_trips(text in "(rancher://)?(.{0,90}|[a-f0-9-]{0,36})") {
+        fn fuzz_provider_ids(text in "(rancher://)?(.{0,90}|[a-f0-9-]{0,36})") {
             if let Ok(Some(uuid)) = uuid(&text) {
                 prop_assert_eq!(provider_id(uuid), text);
             }

@@ -1,23 +1,19 @@
 //! Cattle's hosts as instances. Cattle has no power state, so none is ever stopped.
 
+mod describe;
 pub mod hosts;
 pub mod identity;
+pub mod metadata;
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use ccm_core::{ErrorKind, Freshness, Instance, Instances, Node, NodeAddress, Presence, Result};
+use ccm_core::{ErrorKind, Freshness, Instance, Instances, Node, Presence, Result};
 use tokio::time::Instant;
 
+use self::describe::instance;
 use self::hosts::{Host, Hosts};
-use crate::api::wire::HostLabels;
-use crate::metadata::Metadata;
-
-// What the Go provider reports for every host. Volumes and selectors may hold these.
-const INSTANCE_TYPE: &str = "rancher";
-const DEFAULT_ZONE: &str = "FailureDomain1";
-const DEFAULT_REGION: &str = "Region1";
+use self::metadata::Metadata;
 
 pub struct HostInstances {
     pub hosts: Arc<Hosts>,
@@ -81,35 +77,4 @@ impl HostInstances {
             &row.labels,
         ))
     }
-}
-
-/// A host as an instance, whether Cattle or the metadata service told of it.
-pub fn instance(
-    uuid: &str,
-    hostname: &str,
-    state: &str,
-    addresses: &[IpAddr],
-    labels: &HostLabels,
-) -> Instance {
-    let mut instance = Instance::new(identity::provider_id(uuid), hostname);
-    state.clone_into(&mut instance.state);
-    INSTANCE_TYPE.clone_into(&mut instance.instance_type);
-    instance.zone = label_value(labels.zone.as_deref()).unwrap_or(DEFAULT_ZONE).to_owned();
-    instance.region = label_value(labels.region.as_deref()).unwrap_or(DEFAULT_REGION).to_owned();
-    instance.addresses = addresses
-        .iter()
-        .flat_map(|ip| [NodeAddress::internal(ip), NodeAddress::external(ip)])
-        .collect();
-    // A name alone would pass for an address, and let a Node that nothing can reach be initialised.
-    if !addresses.is_empty() && !hostname.is_empty() {
-        instance.addresses.push(NodeAddress::hostname(hostname));
-    }
-    instance
-}
-
-/// Rancher's labels hold any text, and Kubernetes would refuse the whole Node for a bad one.
-fn label_value(text: Option<&str>) -> Option<&str> {
-    let is_end = |c: char| c.is_ascii_alphanumeric();
-    text.filter(|text| text.len() <= 63 && text.starts_with(is_end) && text.ends_with(is_end))
-        .filter(|text| text.chars().all(|c| is_end(c) || "-_.".contains(c)))
 }

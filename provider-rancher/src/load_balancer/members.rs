@@ -10,6 +10,16 @@ use super::desired::Member;
 use crate::instances::hosts::{Hosts, Listing};
 use crate::instances::identity;
 
+/// A balancer has no health check, so a Node that is not Ready would lose its share of the requests.
+/// With none Ready, the control plane is the likelier fault, and all stay.
+pub fn choose(mut nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
+    nodes.retain(|node| node.may_be_member());
+    if nodes.iter().any(|node| node.is_ready()) {
+        nodes.retain(|node| node.is_ready());
+    }
+    nodes
+}
+
 /// The members, and a warning about the Nodes that were left out.
 ///
 /// A failed call is an error and never leaves a Node out. Neither do all Nodes drop out together:
@@ -46,9 +56,10 @@ pub async fn resolve(
 /// The first address of the Node's host, or why there is none.
 async fn address(hosts: &Hosts, listing: &Listing, node: &Node) -> Result<Result<IpAddr, String>> {
     let host = match node.provider_id().map(identity::uuid) {
-        None => listing.named(node.name()),
+        // The Go provider goes by name alone, so a Node of another provider is a member too.
+        None | Some(Ok(None)) => listing.named(node.name()),
         Some(Ok(Some(uuid))) => Ok(hosts.find(listing, uuid).await?),
-        Some(foreign_or_broken) => foreign_or_broken.map(|_| None),
+        Some(Err(broken)) => Err(broken),
     };
     Ok(match host {
         Ok(Some(host)) => hosts

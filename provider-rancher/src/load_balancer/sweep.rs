@@ -6,36 +6,25 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use ccm_core::{Locked, Result, ago};
+use ccm_core::{Locked, Result, ago, excerpt};
 use tokio::time::Instant;
 
-use super::apply::run_all;
-use super::{Balancers, targets};
+use super::balancers::{Balancers, run_all};
 use crate::api::wire::{Balancer, External, Resource};
 
 /// How long a survey may stand for the balancers that none of our Services reads.
 const SURVEY_LIFETIME: Duration = Duration::from_secs(600);
-/// A balancer has a rule per node, so pages shrink as the cluster grows.
-const NODES_PER_PAGE: usize = 10_000;
 
 /// Which external services a Service may delete, if they are unused.
 #[derive(Default)]
 pub struct Sweep {
     /// Its balancer, whose own use does not count.
     pub balancer: String,
-    /// The balancer's stack.
-    pub stack: Option<String>,
-    /// The provider's own stack, when what an interrupted Go controller left there is to go too.
-    pub own_stack: Option<String>,
+    pub cluster_id: String,
+    /// The ids of the stacks that they may be in.
+    pub stacks: Vec<String>,
     /// The ids that the balancer still needs.
     pub keep: HashSet<String>,
-}
-
-/// Whether it has the shape that this provider and the Go one give a node's external service.
-fn stands_for_a_node(external: &External) -> bool {
-    external.external_ip_addresses.len() == 1
-        && external.hostname.is_empty()
-        && external.description.is_empty()
 }
 
 impl Balancers {
@@ -73,37 +62,13 @@ impl Balancers {
         outcome
     }
 
-    /// Brings the record of every balancer in the project up to `since`.
-    pub(super) async fn survey(&self, since: Instant, externals: &[External]) -> Result<()> {
-        let survey = async {
-            let (start, usage) = (Instant::now(), &self.shared.usage);
-            let page_size = (NODES_PER_PAGE / externals.len().max(1)).clamp(1, 100);
-            self.cattle
-                .visit_balancers(page_size, |balancer| usage.locked().record(&balancer, start))
-                .await?;
-            // A removal between two pages hides a balancer, so a known one must be seen to be gone.
-            let unseen = usage.locked().unseen_since(start);
-            for link in unseen {
-                if let Some(balancer) = self.cattle.balancer_at(&link).await? {
-                    usage.locked().record(&balancer, start);
-                }
-            }
-            usage.locked().forget_unseen_since(start);
-            Ok(())
-        };
-        self.shared.survey.since(since, survey).await.map(drop)
-    }
-
-    /// Those that we can show to be ours.
+    /// Those that carry this cluster's ID, or that one of its Services' balancers has used.
     fn deletable<'a>(&self, sweep: &Sweep, externals: &'a [External]) -> Vec<&'a External> {
         let usage = self.shared.usage.locked();
         let is_ours = |external: &External| {
-            let [in_stack, in_own_stack] =
-                [&sweep.stack, &sweep.own_stack].map(|id| id.as_ref() == Some(&external.stack_id));
-            let is_known =
-                || targets::marked_node(external).is_some() || usage.is_adopted(&external.id);
-            (in_own_stack && stands_for_a_node(external))
-                || ((in_stack || in_own_stack) && is_known())
+            let is_marked = external.metadata.cluster_id() == Some(&sweep.cluster_id);
+            sweep.stacks.contains(&external.stack_id)
+                && (is_marked || usage.is_adopted(&external.id))
         };
         externals
             .iter()
@@ -129,7 +94,7 @@ impl Balancers {
         if !is_linked {
             let outcome = self.cattle.delete(&external.links).await;
             outcome.map_err(|error| {
-                error.context(format_args!("external service {}", external.name))
+                error.context(format_args!("external service {}", excerpt(&external.name)))
             })?;
             self.shared.usage.locked().forget_external(&external.id);
         }

@@ -1,6 +1,6 @@
 //! Which external service stands for which node, and what each still needs.
 //!
-//! A node has one external service per stack, shared by every balancer there. So the choice must come
+//! A node has one external service per stack, shared by its cluster's balancers there. So the choice must come
 //! out the same for Services with different members: it rests on what Cattle holds, and an external
 //! service that we create or repoint says in its description whose it is.
 
@@ -9,18 +9,19 @@ use std::collections::HashMap;
 
 use super::desired::Member;
 use super::names;
+use super::round::Round;
 use crate::api::wire::{External, Resource};
 
-const MARK: &str = "Kubernetes node ";
+const DESCRIPTION: &str = "Kubernetes node ";
 
-/// The description that marks an external service as this node's.
-pub fn mark(node: &str) -> String {
-    format!("{MARK}{node}")
+/// The description of this node's external service.
+pub fn description(node: &str) -> String {
+    format!("{DESCRIPTION}{node}")
 }
 
-/// The node that an external service is marked for. The Go provider marks none.
-pub fn marked_node(external: &External) -> Option<&str> {
-    external.description.strip_prefix(MARK)
+/// The node that an external service is described as. The Go provider describes none.
+pub fn described_node(external: &External) -> Option<&str> {
+    external.description.strip_prefix(DESCRIPTION)
 }
 
 /// A member and its external service.
@@ -29,6 +30,8 @@ pub struct Target<'a> {
     pub member: &'a Member,
     pub name: Cow<'a, str>,
     pub existing: Option<&'a External>,
+    /// Whether a missing cluster ID is by itself a reason to write.
+    marks_existing: bool,
 }
 
 /// The next write that a target needs.
@@ -37,6 +40,7 @@ pub enum Repair<'a> {
     Create,
     Readdress(&'a External),
     Activate(&'a External),
+    Mark(&'a External),
 }
 
 impl<'a> Target<'a> {
@@ -47,8 +51,11 @@ impl<'a> Target<'a> {
             None
         } else if !points_at(external, self.member) {
             Some(Repair::Readdress(external))
+        } else if external.state == "inactive" {
+            Some(Repair::Activate(external))
         } else {
-            (external.state == "inactive").then_some(Repair::Activate(external))
+            let is_unmarked = external.metadata.cluster_id().is_none();
+            (self.marks_existing && is_unmarked).then_some(Repair::Mark(external))
         }
     }
 
@@ -63,11 +70,20 @@ impl<'a> Target<'a> {
     }
 }
 
-/// Whether a service of either kind may be sent a PUT. Where this is too hopeful, Cattle answers 409.
+/// Whether a service of either kind may be sent a PUT. Where this is too hopeful, Cattle gives 409.
 pub fn accepts_updates(service: &impl Resource) -> bool {
     let (state, _) = service.life();
     service.is_live()
-        && !matches!(state, "requested" | "registering" | "updating-inactive" | "deactivating")
+        && !matches!(
+            state,
+            "requested"
+                | "registering"
+                | "updating-inactive"
+                | "deactivating"
+                | "restarting"
+                | "upgraded"
+                | "canceled-upgrade"
+        )
 }
 
 fn points_at(external: &External, member: &Member) -> bool {
@@ -87,11 +103,19 @@ fn lower_case(name: Cow<'_, str>) -> Cow<'_, str> {
 }
 
 /// Gives every member a name of its own among the external services of `stack`, which may not exist yet.
+/// `is_adopted` says whether the balancer of one of our Services has been seen to use one.
 pub fn assign<'a>(
+    round: &Round,
     members: &'a [Member],
     externals: &'a [External],
     stack: Option<&str>,
+    is_adopted: impl Fn(&External) -> bool,
 ) -> Vec<Target<'a>> {
+    // Another cluster may have a node of the same name, and must never find its own repointed.
+    let may_use = |found: &External, member| match found.metadata.cluster_id() {
+        Some(id) => id == round.cluster_id || (points_at(found, member) && is_adopted(found)),
+        None => points_at(found, member) || is_adopted(found),
+    };
     let in_stack = externals.iter().filter(|external| Some(external.stack_id.as_str()) == stack);
     let mut places = HashMap::with_capacity(externals.len().max(members.len()));
     places
@@ -103,16 +127,17 @@ pub fn assign<'a>(
             Place::Empty => None,
             Place::Held(found) => Some(found),
         };
-        fits(existing).then(|| {
+        (fits(existing) && existing.is_none_or(|found| may_use(found, member))).then(|| {
             *place = Place::Claimed;
-            Target { member, name, existing }
+            Target { member, name, existing, marks_existing: round.marks_existing }
         })
     };
 
     // Members that an external service already belongs to go first, so that a newcomer cannot take it.
     let mut settled = |member: &'a Member| {
         let is_own = |found: &External| {
-            marked_node(found).map_or_else(|| points_at(found, member), |node| node == member.node)
+            described_node(found)
+                .map_or_else(|| points_at(found, member), |node| node == member.node)
         };
         names::external_candidates(&member.node)
             .take(2)
@@ -122,7 +147,7 @@ pub fn assign<'a>(
 
     let newcomer = |(member, settled): (&'a Member, Option<Target<'a>>)| {
         let is_free = |found: &External| {
-            marked_node(found).map_or(found.hostname.is_empty(), |node| node == member.node)
+            described_node(found).map_or(found.hostname.is_empty(), |node| node == member.node)
         };
         settled.or_else(|| {
             names::external_candidates(&member.node)

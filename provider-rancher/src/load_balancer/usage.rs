@@ -24,12 +24,20 @@ pub struct Usage {
 
 struct Consumer {
     name: String,
+    cluster_id: Option<String>,
     /// `None` once it is known to be removed.
     url: Option<String>,
     /// When the read that this comes from began.
     seen: Instant,
     /// Sorted, and shared by the consumers that use the same ones, as most balancers do.
     used: Arc<[u64]>,
+}
+
+/// A consumer that still exists.
+pub struct Known<'a> {
+    pub id: &'a str,
+    pub name: &'a str,
+    pub cluster_id: Option<&'a str>,
 }
 
 impl Usage {
@@ -46,23 +54,15 @@ impl Usage {
         let used = alike.map_or_else(|| used.into(), |other| other.used.clone());
         let (name, url) =
             (consumer.name.clone(), consumer.links.own.clone().filter(|_| consumer.is_live()));
-        self.consumers.insert(consumer.id.clone(), Consumer { name, url, seen, used });
+        let cluster_id = consumer.metadata.cluster_id().map(str::to_owned);
+        self.consumers.insert(consumer.id.clone(), Consumer { name, cluster_id, url, seen, used });
     }
 
-    /// Notes that no balancer of this name was found.
-    pub fn record_absence(&mut self, name: &str) {
-        for consumer in self.consumers.values_mut().filter(|consumer| consumer.name == name) {
-            (consumer.used, consumer.seen) = (Arc::default(), Instant::now());
-        }
-    }
-
-    /// Notes that we deleted the balancer of this name, which unlike an empty answer leaves no doubt.
+    /// Notes that the balancer of this name is gone.
     pub fn record_removal(&mut self, name: &str) {
-        self.record_absence(name);
-        self.consumers
-            .values_mut()
-            .filter(|consumer| consumer.name == name)
-            .for_each(|consumer| consumer.url = None);
+        for consumer in self.consumers.values_mut().filter(|consumer| consumer.name == name) {
+            (consumer.used, consumer.url, consumer.seen) = (Arc::default(), None, Instant::now());
+        }
     }
 
     /// Notes that what this balancer uses is ours to delete, once nothing does.
@@ -86,12 +86,14 @@ impl Usage {
             .any(|consumer| consumer.used.binary_search(&id).is_ok() && consumer.name != except)
     }
 
-    /// The names of the consumers that still exist.
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.consumers
-            .values()
-            .filter(|consumer| consumer.url.is_some())
-            .map(|consumer| consumer.name.as_str())
+    pub fn balancers(&self) -> impl Iterator<Item = Known<'_>> {
+        let live = self.consumers.iter().filter(|(_, consumer)| consumer.url.is_some());
+        live.map(|(id, it)| Known { id, name: &it.name, cluster_id: it.cluster_id.as_deref() })
+    }
+
+    /// The URL at which a balancer of this name was last seen.
+    pub fn link_of(&self, name: &str) -> Option<String> {
+        self.consumers.values().filter(|it| it.name == name).find_map(|it| it.url.clone())
     }
 
     /// The URL of each consumer that no read since `start` has shown, and that may still exist.

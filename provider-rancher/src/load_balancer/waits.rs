@@ -13,6 +13,9 @@ use tokio::time::Instant;
 
 use super::desired::Desired;
 
+pub const CHECK_IN: Duration = Duration::from_millis(200);
+const LONGEST_CHECK_IN: Duration = Duration::from_secs(12);
+
 /// By balancer name. Losing it costs no more than a restarted clock and one repeated write.
 #[derive(Default)]
 pub struct Waits(Mutex<HashMap<String, Wait>>);
@@ -21,6 +24,7 @@ struct Wait {
     /// A hash of what is desired.
     goal: u64,
     since: Instant,
+    written_at: Option<Instant>,
     links_were_sent: bool,
 }
 
@@ -34,15 +38,23 @@ impl Waits {
         let mut waits = self.0.locked();
         let goal = waits.hasher().hash_one(desired);
         if waits.get(name).is_none_or(|wait| wait.goal != goal) {
-            waits.insert(
-                name.to_owned(),
-                Wait { goal, since: Instant::now(), links_were_sent: false },
-            );
+            let wait =
+                Wait { goal, since: Instant::now(), written_at: None, links_were_sent: false };
+            waits.insert(name.to_owned(), wait);
         }
     }
 
     pub fn end(&self, name: &str) {
         self.0.locked().remove(name);
+    }
+
+    pub fn has_written(&self, name: &str) -> bool {
+        self.0.locked().get(name).is_some_and(|wait| wait.written_at.is_some())
+    }
+
+    pub fn note_write(&self, name: &str) {
+        let now = Instant::now();
+        self.0.locked().entry(name.to_owned()).and_modify(|wait| wait.written_at = Some(now));
     }
 
     pub fn links_were_sent(&self, name: &str) -> bool {
@@ -53,14 +65,15 @@ impl Waits {
         self.0.locked().entry(name.to_owned()).and_modify(|wait| wait.links_were_sent = true);
     }
 
-    /// Fails, with an error that is retried, once the wait has lasted for `limit`.
-    pub fn check(&self, name: &str, limit: Duration, why: &str) -> Result<()> {
-        match self.0.locked().get_mut(name) {
-            Some(wait) if wait.since.elapsed() >= limit => {
-                wait.links_were_sent = false;
-                Err(Error::transient(format!("not ready after {limit:?}: {why}")))
-            }
-            _ => Ok(()),
+    /// When to look again, which is later the longer Cattle takes. Once the wait has lasted for
+    /// `limit` it fails, with an error that is retried.
+    pub fn check(&self, name: &str, limit: Duration, why: &str) -> Result<Duration> {
+        let mut waits = self.0.locked();
+        let Some(wait) = waits.get_mut(name) else { return Ok(CHECK_IN) };
+        if wait.since.elapsed() >= limit {
+            wait.links_were_sent = false;
+            return Err(Error::transient(format!("not ready after {limit:?}: {why}")));
         }
+        Ok(wait.written_at.unwrap_or(wait.since).elapsed().clamp(CHECK_IN, LONGEST_CHECK_IN))
     }
 }

@@ -1,11 +1,12 @@
 //! One Service's balancer: its creation, its changes, and what is refused.
 
 use anyhow::Result;
-use ccm_core::{ErrorKind, Outcome};
+use ccm_core::testing::{self, Harness};
+use ccm_core::{ErrorKind, Outcome, StepAction};
 use sandbox::objects::items;
 use serde_json::{Value, json};
 
-use crate::world::{STACK, World, assert_says, node, service, service_with};
+use crate::world::{MARK, STACK, World, assert_says, balancer_name, node, service, service_with};
 
 /// rancher/rancher#4036: a dot in a node's name made Go create and destroy the balancer in a loop.
 #[tokio::test]
@@ -37,6 +38,9 @@ async fn a_balancer_is_built_as_planned_and_as_go_builds_it_and_then_removed() -
         world.named("externalservices", "edge-k8s")?["id"]
     );
     assert_eq!(world.routes(&web)?, ["80 tcp 192.0.2.1:30080", "80 tcp 192.0.2.2:30080"]);
+    for created in world.live("services")? {
+        assert_eq!(created["metadata"], json!({MARK: Harness::CLUSTER_ID}));
+    }
 
     world.remove(&web).await?;
     let deleted =
@@ -44,7 +48,7 @@ async fn a_balancer_is_built_as_planned_and_as_go_builds_it_and_then_removed() -
     assert_eq!(world.take_writes(), deleted, "Go cuts the traffic first");
     assert_eq!((world.live("services")?.len(), world.live("stacks")?.len()), (0, 1));
     world.remove(&web).await?;
-    assert_eq!(world.take_writes(), [""; 0], "F11");
+    assert_eq!(world.take_writes(), [""; 0], "a second deletion finds nothing");
     Ok(())
 }
 
@@ -80,7 +84,7 @@ async fn gos_layout_is_taken_over_with_no_write() -> Result<()> {
     Ok(())
 }
 
-/// rancher/rancher#4319, and E2.
+/// rancher/rancher#4319: Go kept serving the old port.
 #[tokio::test]
 async fn ports_change_in_place_and_an_operators_settings_survive() -> Result<()> {
     let world = World::start().await?;
@@ -197,7 +201,6 @@ async fn a_missing_image_setting_stops_a_creation_before_any_write() -> Result<(
     Ok(())
 }
 
-/// F13
 #[tokio::test]
 async fn nodes_without_a_usable_host_are_left_out_but_never_all_of_them() -> Result<()> {
     let world = World::start().await?;
@@ -246,5 +249,70 @@ async fn a_port_that_is_taken_on_every_host_is_an_error_with_cattles_reason() ->
     world.rancher.step();
     world.ensure_once(&mut second, &nodes).await.outcome?;
     assert_eq!(second.ingress()[0].to_string(), "192.0.2.2");
+    Ok(())
+}
+
+#[tokio::test]
+async fn unready_nodes_leave_unless_none_is_ready() -> Result<()> {
+    let world = World::start().await?;
+    let (web, hosts) = (service(80), [world.join("a", 1), world.join("b", 2)]);
+    world.rancher.edit_host("b", |host| host.agent_state = "disconnected".to_owned())?;
+    for (statuses, members) in
+        [(["True", "Unknown"], 1), (["False", "Unknown"], 2), (["True", "True"], 2)]
+    {
+        let with_status = |(node, status): (&std::sync::Arc<ccm_core::Node>, &str)| {
+            testing::node(json!({
+                "metadata": {"name": node.name()}, "spec": {"providerID": node.spec.provider_id},
+                "status": {"conditions": [{"type": "Ready", "status": status}]},
+            }))
+        };
+        world.serve(&web, &hosts.iter().zip(statuses).map(with_status).collect::<Vec<_>>()).await?;
+        let all = ["80 tcp 192.0.2.1:30080", "80 tcp 192.0.2.2:30080"];
+        assert_eq!(world.routes(&web)?, all[..members], "{statuses:?}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_node_with_another_providers_id_is_a_member_by_name_as_in_go() -> Result<()> {
+    let world = World::start().await?;
+    let nodes = [world.join("a", 1), node("b", "k3s://b")];
+    world.join("b", 2);
+    world.serve(&world.lay_out_like_go(80, &[("a", 1), ("b", 2)])?, &nodes).await?;
+    assert_eq!(world.take_writes(), [""; 0]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn steps_say_what_they_do_and_whether_traffic_is_cut() -> Result<()> {
+    use StepAction::{Create, Delete, Update};
+    let world = World::start().await?;
+    let (mut web, nodes) = (service(80), [world.join("a", 1)]);
+    let fields = |steps: Vec<ccm_core::Step>| -> Vec<_> {
+        let name = balancer_name(&service(80));
+        let fields = steps
+            .into_iter()
+            .map(|it| (it.action, it.resource.replace(&name, "LB"), it.is_disruptive));
+        fields.collect()
+    };
+    let step = |action, resource: &str, is_disruptive| (action, resource.to_owned(), is_disruptive);
+    let harmless = step(Update, "balancer LB", false);
+    let first = fields(world.plan_steps(&web, &nodes).await?);
+    let created = ["stack kubernetes-loadbalancers", "balancer LB", "external service a"];
+    assert_eq!(first[..3], created.map(|resource| step(Create, resource, false)));
+    assert_eq!(first[3..], [harmless.clone(), harmless.clone(), harmless.clone()]);
+    world.ensure(&mut web, &nodes).await.outcome?;
+
+    let mut edited = web.clone();
+    edited.spec.ports.extend(service(81).spec.ports);
+    assert_eq!(fields(world.plan_steps(&edited, &nodes).await?), [harmless.clone(), harmless]);
+    edited.spec.ports.remove(0);
+    let cutting = step(Update, "balancer LB", true);
+    assert_eq!(fields(world.plan_steps(&edited, &nodes).await?), [cutting.clone(), cutting]);
+
+    let deleted = [step(Delete, "balancer LB", true), step(Delete, "external service a", false)];
+    assert_eq!(fields(world.delete(&mut web.clone()).await.details), deleted);
+    let again = fields(world.plan_steps(&web, &nodes).await?);
+    assert_eq!(again[0], step(Create, "balancer LB", true), "the status still has an address");
     Ok(())
 }

@@ -1,37 +1,14 @@
 //! Discovery, keys, origins and limits.
 
-use anyhow::Result;
-use axum::Json;
-use axum::http::Uri;
+use anyhow::{Context, Result};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
 use ccm_core::ErrorKind;
 use sandbox::{Access, Fault, Operation, Options, Server, Simulator, Traffic};
-use sandbox_rancher::{Host, Rancher};
+use sandbox_rancher::Rancher;
 use serde_json::{Value, json};
 
 use crate::world::{World, assert_says, connect, found, node};
-
-#[tokio::test]
-async fn the_injected_v1_url_a_users_key_and_no_access_control_all_work() -> Result<()> {
-    let rancher = Rancher::serve(Options::default()).await?;
-    rancher.add_host(Host::new("web", "192.0.2.1"));
-    let (user, url) = (rancher.user_key(), |path| format!("{}{path}", rancher.cattle_url()));
-    let (injected, selecting) = (url("/v1"), url("/v1/projects/1a5"));
-    let as_user = [
-        ("CATTLE_URL", &*selecting),
-        ("CATTLE_ACCESS_KEY", &user.access),
-        ("CATTLE_SECRET_KEY", &user.secret),
-    ];
-    for environment in [&[("CATTLE_URL", &*injected)][..], &as_user] {
-        let provider = connect(&rancher, environment).await?;
-        assert_eq!((provider.scope(), provider.list().await?.len()), ("environment 1a5", 1));
-    }
-    rancher.turn_access_control_off();
-    let keyless =
-        connect(&rancher, &[("CATTLE_ACCESS_KEY", ""), ("CATTLE_SECRET_KEY", "")]).await?;
-    assert_eq!(keyless.list().await?.len(), 1);
-    assert!(rancher.traffic().calls().iter().all(|call| call.uri.starts_with("/v2-beta")));
-    Ok(())
-}
 
 #[tokio::test]
 async fn a_failure_to_connect_names_its_cause_and_remedy() -> Result<()> {
@@ -67,29 +44,40 @@ async fn the_key_goes_only_to_the_configured_origin() -> Result<()> {
     Ok(())
 }
 
-/// A server that passes for Cattle, and answers every call for hosts with `page`.
-async fn serve_hosts(page: Value) -> Result<Server> {
-    let answer = async move |uri: Uri| {
+/// A server that passes for Cattle, and responds to every call for a collection as `respond` says.
+async fn serve(
+    respond: impl Fn(&Parts) -> (u16, String) + Clone + Send + Sync + 'static,
+) -> Result<Server> {
+    let handle = async move |request: Parts| {
         let schema = |id| json!({"id": id, "links": {"collection": format!("/{id}")}});
-        let schemas =
-            ["host", "stack", "setting", "loadBalancerService", "externalService"].map(schema);
-        let body = if uri.path() == "/host" {
-            page
+        let kinds = ["host", "stack", "setting", "loadBalancerService", "externalService"];
+        let (status, body) = if kinds.contains(&&request.uri.path()[1..]) {
+            respond(&request)
         } else {
-            json!({"type": "collection", "data": schemas})
+            (200, json!({"type": "collection", "data": kinds.map(schema)}).to_string())
         };
-        ([("x-api-schemas", "/schemas")], Json(body))
+        let headers = [("x-api-schemas", "/schemas"), ("x-api-account-id", "1a5")];
+        (StatusCode::from_u16(status).unwrap(), headers, body)
     };
     Traffic::default()
-        .serve(axum::Router::new().fallback(answer), |_, _| Operation::read("any"))
+        .serve(axum::Router::new().fallback(handle), |_, _| Operation::read("any"))
         .await
 }
 
+async fn serve_hosts(page: Value) -> Result<Server> {
+    let page = page.to_string();
+    serve(move |_| (200, page.clone())).await
+}
+
 #[tokio::test]
-async fn endless_paging_and_an_endless_answer_are_refused_by_name() -> Result<()> {
+async fn endless_paging_and_an_endless_response_are_refused_by_name() -> Result<()> {
     let world = World::start().await?;
-    for (hosts, limit) in [(0, "limit of 1000 pages"), (1000, "limit of 50000 items")] {
-        let data = vec![json!({"id": "1h1"}); hosts];
+    let long_named = json!({"id": "1h1", "hostname": "h".repeat(1 << 20)});
+    for (data, limit) in [
+        (vec![], "limit of 1000 pages"),
+        (vec![json!({"id": "1h1"}); 1000], "limit of 16 MiB"),
+        (vec![long_named], "limit of 16 MiB"),
+    ] {
         let server = serve_hosts(
             json!({"type": "collection", "data": data, "pagination": {"next": "/host"}}),
         )
@@ -118,5 +106,32 @@ async fn a_filter_that_the_server_ignores_is_applied_here() -> Result<()> {
         ccm_core::Presence::Gone
     );
     assert_eq!(found(provider.lookup(&node("web", "")).await?)?.provider_id, "rancher://other");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_response_for_another_account_than_the_selected_one_is_refused() -> Result<()> {
+    let (server, rancher) =
+        (serve_hosts(Value::Null).await?, Rancher::serve(Options::default()).await?);
+    let url = format!("{}/v2-beta/projects/1a7", server.url());
+    let error = connect(&rancher, &[("CATTLE_URL", &url)]).await.err().context("it connected")?;
+    assert_says(error, "account 1a5, not for environment 1a7");
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_error_that_quotes_the_request_is_one_line_with_no_key_in_it() -> Result<()> {
+    let rancher = Rancher::serve(Options::default()).await?;
+    let key = rancher.key(Access::Valid);
+    let login = format!("{}:{}", key.access, key.secret);
+    let server = serve(move |request| {
+        let message =
+            format!("{}\nlevel=info {login}", request.headers["authorization"].to_str().unwrap());
+        (500, json!({"type": "error", "code": "ServerError", "message": message}).to_string())
+    });
+    let server = server.await?;
+    let error =
+        connect(&rancher, &[("CATTLE_URL", &server.url())]).await?.list().await.unwrap_err();
+    assert_says(error, "ServerError, Basic [redacted] level=info [redacted]:[redacted]");
     Ok(())
 }

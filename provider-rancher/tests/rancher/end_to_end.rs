@@ -8,9 +8,7 @@ use sandbox::{
 use sandbox_rancher::{Host, Rancher};
 use serde_json::{Value, json};
 
-use crate::world::assert_says;
-
-const BINARY: &str = env!("CARGO_BIN_EXE_ccm-rancher");
+use crate::world::{BINARY, assert_says};
 
 #[tokio::test]
 async fn nodes_and_services_live_and_die_under_either_rbac() -> Result<()> {
@@ -58,7 +56,6 @@ async fn restarts_are_silent_and_keys_reload() -> Result<()> {
     scenarios::credential_reload(&stage).await
 }
 
-/// F7, F8
 #[tokio::test]
 async fn calls_do_not_grow_with_nodes_and_a_changed_host_is_followed() -> Result<()> {
     let stage = Stage::<Rancher>::start(BINARY).await?;
@@ -99,6 +96,29 @@ async fn calls_do_not_grow_with_nodes_and_a_changed_host_is_followed() -> Result
         .wait_service("a", "has its new address", |service| ingress(service) == [&moved.address])
         .await?;
     stage.converged().await
+}
+
+#[tokio::test]
+async fn nodes_that_keep_joining_do_not_keep_a_service_from_its_address() -> Result<()> {
+    let stage = Stage::<Rancher>::start(BINARY).await?;
+    stage.join("node-0").await?;
+    stage.cloud.set_paused(true);
+    let _controller = stage.run(&[])?;
+    stage.add_service("web", Value::Null).await?;
+    let reads = || stage.cloud.traffic().count("list loadbalancerservices");
+    // Each of Cattle's processes outlasts the arrival of a Node, and the next looks at the balancer.
+    for joined in 1..=10 {
+        let name = format!("node-{joined}");
+        stage.join(&name).await?;
+        stage.cluster.initialized(&name).await?;
+        let before = reads();
+        until("the balancer is read again", async || Ok(reads() >= before + 3)).await?;
+        if !ingress(&stage.cluster.service("web").await?).is_empty() {
+            return Ok(());
+        }
+        stage.cloud.step();
+    }
+    anyhow::bail!("the Service has no address")
 }
 
 #[tokio::test]
@@ -173,4 +193,48 @@ async fn input_without_end_is_refused_within_a_memory_cap() -> Result<()> {
     let page = r#"{"type": "collection", "pagination": {"next": "/v2-beta/externalservices"}}"#;
     scenarios::endless_paging(&stage, "list externalservices", page, "limit of 1000 pages").await?;
     scenarios::endless_answers(&stage).await
+}
+
+/// Each of these responses is within the size limit, and would grow tenfold or more as it is read.
+#[tokio::test]
+async fn a_response_of_tiny_entries_stays_within_a_memory_cap() -> Result<()> {
+    let stage = Stage::<Rancher>::start(BINARY).await?;
+    stage.join("worker").await?;
+    let web = stage.add_service("web", Value::Null).await?;
+    let name = format!("lb-a{:.31}", sandbox::objects::uid(&web).replace('-', ""));
+    let balancers = "list loadbalancerservices";
+    for (operation, resource, entry, says) in [
+        ("list hosts", "LIST", r#"{"id":""}"#, "limit of 200000 objects"),
+        ("list hosts", r#"[{"id":"1h1","publicEndpoints":LIST}]"#, "{}", "limit of 200000 objects"),
+        (
+            balancers,
+            r#"[{"id":"1s1","lbConfig":{"portRules":LIST}}]"#,
+            "{}",
+            "limit of 200000 objects",
+        ),
+        (
+            balancers,
+            r#"[{"id":"1s1","launchConfig":{"ports":LIST}}]"#,
+            r#""""#,
+            "limit of 2000000 values",
+        ),
+        // Just within the limits.
+        (
+            balancers,
+            r#"[{"id":"1s1","name":"NAME","launchConfig":{"ports":LIST}}]"#,
+            r#""1234""#,
+            "service links",
+        ),
+    ] {
+        let list =
+            format!("[{}{entry}]", format!("{entry},").repeat((12 << 20) / (entry.len() + 1)));
+        let data = resource.replace("NAME", &name).replace("LIST", &list);
+        let page = format!(r#"{{"type":"collection","data":{data}}}"#);
+        stage.cloud.traffic().fail(operation, usize::MAX, Fault::Forged(page.leak()));
+        let mut plan = stage.invocation(Access::Valid);
+        plan.args.insert(0, "plan".to_owned());
+        assert_says(plan.capped(256).output().await?.text(), says);
+        stage.cloud.traffic().heal();
+    }
+    Ok(())
 }

@@ -65,7 +65,7 @@ async fn the_last_of_250_hosts_is_found_and_a_failed_page_fails_the_listing() ->
     for known in &nodes {
         assert_eq!(found(lookup(known).await?)?, found(lookup(&node(known.name(), "")).await?)?);
     }
-    assert_eq!(world.traffic().total(), 3, "F8: one call per page, and none per node");
+    assert_eq!(world.traffic().total(), 3, "one call per page, and none per node");
 
     world.traffic().inject(|call| call.uri.contains("marker=m200").then_some(Fault::Status(500)));
     assert_says(world.list().await.unwrap_err(), "HTTP 500");
@@ -94,7 +94,6 @@ async fn short_and_long_names_resolve_and_an_ambiguous_one_names_its_hosts() -> 
     Ok(())
 }
 
-/// F1
 #[tokio::test]
 async fn only_removal_makes_a_host_gone_and_no_state_stops_it() -> Result<()> {
     let world = World::start().await?;
@@ -134,7 +133,7 @@ async fn a_provider_id_never_falls_back_to_the_name() -> Result<()> {
     assert_eq!(found(lookup(&node("web", "")).await?)?.provider_id, new.spec.provider_id);
 
     world.traffic().clear();
-    assert_eq!(world.lookup_directly(&node("web", "metal://7")).await?, Presence::NotOurs, "F3");
+    assert_eq!(world.lookup_directly(&node("web", "metal://7")).await?, Presence::NotOurs);
     assert_says(
         world.lookup_directly(&node("web", "rancher://")).await.unwrap_err(),
         "rancher://<host uuid>",
@@ -143,7 +142,6 @@ async fn a_provider_id_never_falls_back_to_the_name() -> Result<()> {
     Ok(())
 }
 
-/// F1
 #[tokio::test]
 async fn no_failure_reads_as_a_missing_host() -> Result<()> {
     let world = World::start().await?;
@@ -194,7 +192,10 @@ async fn a_host_without_its_mirrored_address_uses_the_link_or_exists_with_none()
     assert_eq!(addresses, ["192.0.2.5", "192.0.2.5", "192.0.2.4", "192.0.2.4", "web"]);
 
     world.rancher.edit_host("web", |host| host.set_address(None))?;
-    assert_eq!(found(world.lookup_directly(&web).await?)?.addresses, []);
+    assert_eq!(
+        found(world.lookup_directly(&web).await?)?.addresses,
+        [NodeAddress::hostname("web")]
+    );
     Ok(())
 }
 

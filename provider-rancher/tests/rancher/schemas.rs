@@ -1,17 +1,18 @@
-//! The requests of a whole life cycle. With `CCM_SPECS_DIR` set, they and the simulator's answers are
+//! The requests of a whole life cycle. With `CCM_SPECS_DIR` set, they and the simulator's responses are
 //! also held against the schemas and metadata recorded from a real server.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use ccm_core::testing::Harness;
 use sandbox::Call;
 use sandbox::objects::{items, text};
 use serde_json::{Value, json};
 
-use crate::world::{World, service, service_with};
+use crate::world::{MARK, World, service, service_with};
 
 #[tokio::test]
-async fn requests_and_answers_have_cattles_shape() -> Result<()> {
+async fn requests_and_responses_have_cattles_shape() -> Result<()> {
     let world = World::start().await?;
     let nodes = [world.join("a", 1)];
     world.serve(&service(80), &nodes).await?;
@@ -21,7 +22,7 @@ async fn requests_and_answers_have_cattles_shape() -> Result<()> {
         .await?;
     world.lookup_directly(&nodes[0]).await?;
     let collections = ["hosts", "ipaddresses", "settings", "stacks", "services"];
-    let answers = collections
+    let responses = collections
         .iter()
         .map(|collection| world.live(collection))
         .collect::<Result<Vec<_>>>()?
@@ -34,7 +35,7 @@ async fn requests_and_answers_have_cattles_shape() -> Result<()> {
             calls.iter().find(|call| call.operation == operation).context(operation.to_owned())?;
         anyhow::Ok(serde_json::from_slice::<Value>(&call.body)?)
     };
-    let external = json!({"name": "a", "stackId": "1st2", "externalIpAddresses": ["192.0.2.1"], "description": "Kubernetes node a"});
+    let external = json!({"name": "a", "stackId": "1st2", "externalIpAddresses": ["192.0.2.1"], "description": "Kubernetes node a", "metadata": {MARK: Harness::CLUSTER_ID}});
     assert_eq!(body("create externalservices")?, external);
     assert_eq!(
         body("setservicelinks loadbalancerservices")?,
@@ -51,7 +52,9 @@ async fn requests_and_answers_have_cattles_shape() -> Result<()> {
         };
         let schemas = Schemas(read("cattle-v2-beta-schemas.json")?);
         calls.iter().try_for_each(|call| schemas.check_call(call).context(call.uri.clone()))?;
-        answers.iter().try_for_each(|answer| schemas.check(text(&answer["type"]), answer, None))?;
+        responses
+            .iter()
+            .try_for_each(|response| schemas.check(text(&response["type"]), response, None))?;
         check_metadata(&world, &read("metadata-answers.json")?).await?;
     }
     Ok(())

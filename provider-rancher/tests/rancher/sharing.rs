@@ -1,11 +1,12 @@
 //! External services, which all balancers share.
 
 use anyhow::Result;
+use ccm_core::testing::Harness;
 use futures::future::try_join_all;
 use sandbox::Fault;
 use serde_json::{Value, json};
 
-use crate::world::{STACK, World, service};
+use crate::world::{MARK, STACK, World, service};
 
 #[tokio::test]
 async fn services_at_work_together_make_each_thing_once_and_leave_nothing() -> Result<()> {
@@ -101,26 +102,26 @@ async fn a_balancer_that_a_listing_misses_still_protects_what_it_uses() -> Resul
     Ok(())
 }
 
-/// F17
 #[tokio::test]
-async fn a_deletion_sweeps_leftovers_and_spares_what_is_not_a_nodes() -> Result<()> {
-    let world = World::start().await?;
-    world.join("a", 1);
-    let web = world.lay_out_like_go(80, &[("a", 1)])?;
+async fn a_deletion_sweeps_our_leftovers_and_spares_the_rest() -> Result<()> {
+    let mut world = World::start().await?;
+    let (web, nodes) = (service(80), [world.join("a", 1)]);
+    world.serve(&web, &nodes).await?;
     let (ours, theirs) =
         (world.named("stacks", STACK)?, world.create("stacks", json!({"name": "operations"}))?);
     for external in [
         json!({"name": "leftover", "stackId": ours["id"], "externalIpAddresses": ["192.0.2.9"]}),
         json!({"name": "alias", "stackId": ours["id"], "hostname": "db.example.test"}),
         json!({"name": "billing", "stackId": ours["id"], "externalIpAddresses": ["192.0.2.8"], "description": "Ours"}),
-        json!({"name": "elsewhere", "stackId": theirs["id"], "externalIpAddresses": ["192.0.2.1"]}),
+        json!({"name": "elsewhere", "stackId": theirs["id"], "externalIpAddresses": ["192.0.2.1"], "metadata": {MARK: Harness::CLUSTER_ID}}),
     ] {
         world.create("externalservices", external)?;
     }
     // As after a controller that was killed between the two deletions.
     world.operate("DELETE", &world.balancer(&web)?, "", Value::Null)?;
+    world.restart().await?;
     world.remove(&web).await?;
-    assert_eq!(world.externals()?, ["alias", "billing", "elsewhere"]);
+    assert_eq!(world.externals()?, ["alias", "billing", "elsewhere", "leftover"]);
     Ok(())
 }
 

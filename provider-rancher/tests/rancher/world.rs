@@ -11,6 +11,8 @@ use sandbox::{Access, Options, Simulator, Traffic};
 use sandbox_rancher::{Host, Rancher};
 use serde_json::{Value, json};
 
+pub const BINARY: &str = env!("CARGO_BIN_EXE_ccm-rancher");
+pub const MARK: &str = "ccm.k8s.rs/cluster-id";
 pub const STACK: &str = "kubernetes-loadbalancers";
 
 pub struct World {
@@ -20,6 +22,15 @@ pub struct World {
 
 /// Connects a new provider. `overrides` are put over a valid environment, whose URLs are the simulator's.
 pub async fn connect(rancher: &Rancher, overrides: &[(&str, &str)]) -> Result<Harness, Error> {
+    connect_with(rancher, &[], overrides).await
+}
+
+/// [`connect`] with flags.
+pub async fn connect_with(
+    rancher: &Rancher,
+    flags: &[&str],
+    overrides: &[(&str, &str)],
+) -> Result<Harness, Error> {
     let (key, cattle, metadata) =
         (rancher.key(Access::Valid), rancher.cattle_url(), rancher.metadata_url());
     let valid = [
@@ -28,7 +39,7 @@ pub async fn connect(rancher: &Rancher, overrides: &[(&str, &str)]) -> Result<Ha
         ("CATTLE_SECRET_KEY", &key.secret),
         ("RANCHER_METADATA_URL", &metadata),
     ];
-    Harness::connect(&provider_rancher::Rancher::default(), &[""; 0], &[&valid, overrides].concat())
+    Harness::connect(&provider_rancher::Rancher::default(), flags, &[&valid, overrides].concat())
         .await
 }
 

@@ -1,18 +1,34 @@
 //! The pure half: the choice of external services, and the edits to a balancer.
 
+use std::collections::HashSet;
 use std::net::Ipv4Addr;
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::api::wire::{External, fixture};
+use crate::api::wire::{External, PortRule, Route, fixture};
 use crate::load_balancer::desired::Member;
-use crate::load_balancer::targets::{assign, mark};
+use crate::load_balancer::round::Round;
+use crate::load_balancer::targets::{self, Repair, description};
 
 const STACK: Option<&str> = Some("1st1");
 
-fn member(node: &str, last_octet: u8) -> Member {
+/// The targets when every external service is one that our balancers use.
+fn assign<'a>(
+    members: &'a [Member],
+    externals: &'a [External],
+    stack: Option<&str>,
+) -> Vec<Target<'a>> {
+    targets::assign(&round(), members, externals, stack, |_| true)
+}
+
+pub(super) fn round() -> Round {
+    let since = tokio::time::Instant::now();
+    Round { name: "lb".to_owned(), cluster_id: "blue".to_owned(), marks_existing: false, since }
+}
+
+pub(super) fn member(node: &str, last_octet: u8) -> Member {
     Member { node: node.to_owned(), address: Ipv4Addr::new(192, 0, 2, last_octet).into() }
 }
 
@@ -24,9 +40,9 @@ fn external(name: &str, last_octet: u8) -> External {
     )
 }
 
-fn marked(name: &str, last_octet: u8, node: &str) -> External {
+fn described(name: &str, last_octet: u8, node: &str) -> External {
     let mut external = external(name, last_octet);
-    external.description = mark(node);
+    external.description = description(node);
     external
 }
 
@@ -35,7 +51,7 @@ fn names(members: &[Member], externals: &[External]) -> Vec<String> {
 }
 
 fn web(members: Vec<Member>) -> Desired {
-    Desired { ports: vec![Port { port: 80, node_port: 30080 }], members }
+    Desired::new(vec![Port { port: 80, node_port: 30080 }], members)
 }
 
 /// A balancer that serves [`web`] from these external services.
@@ -60,15 +76,15 @@ fn of_two_colliding_nodes_the_one_at_the_services_address_keeps_it() {
 }
 
 #[test]
-fn a_name_that_is_marked_for_a_node_outside_this_balancer_is_not_taken() {
-    assert_ne!(names(&[member("a.b", 2)], &[marked("a-b", 1, "a-b")]), ["a-b"]);
+fn a_name_that_is_described_as_a_node_outside_this_balancer_is_not_taken() {
+    assert_ne!(names(&[member("a.b", 2)], &[described("a-b", 1, "a-b")]), ["a-b"]);
 }
 
 #[test]
 fn a_node_keeps_its_suffix_when_the_plain_name_comes_free() {
     let members = [member("a.b", 2)];
-    let suffixed = names(&members, &[marked("a-b", 1, "a-b")]).remove(0);
-    assert_eq!(names(&members, &[marked(&suffixed, 2, "a.b")]), [suffixed]);
+    let suffixed = names(&members, &[described("a-b", 1, "a-b")]).remove(0);
+    assert_eq!(names(&members, &[described(&suffixed, 2, "a.b")]), [suffixed]);
 }
 
 #[test]
@@ -79,6 +95,29 @@ fn an_operators_alias_and_other_stacks_are_not_adopted() {
     elsewhere.stack_id = "1st2".to_owned();
     let (members, externals) = ([member("db", 1), member("web", 2)], [alias, elsewhere]);
     assert!(assign(&members, &externals, STACK).iter().all(|target| target.existing.is_none()));
+}
+
+#[test]
+fn what_may_be_another_clusters_is_never_repointed() {
+    // The last octet of the node's address is 1.
+    for (cluster_id, last_octet, is_adopted, is_used) in [
+        (Some("blue"), 9, false, true),
+        (Some("green"), 1, false, false),
+        (Some("green"), 1, true, true),
+        (Some("green"), 9, true, false),
+        (None, 1, false, true),
+        (None, 9, false, false),
+        (None, 9, true, true),
+    ] {
+        let (members, mut externals) = ([member("a", 1)], [described("a", last_octet, "a")]);
+        externals[0].metadata = fixture(json!({"ccm.k8s.rs/cluster-id": cluster_id}));
+        let targets = targets::assign(&round(), &members, &externals, STACK, |_| is_adopted);
+        assert_eq!(
+            targets[0].existing.is_some(),
+            is_used,
+            "{cluster_id:?} {last_octet} {is_adopted}"
+        );
+    }
 }
 
 #[test]
@@ -99,6 +138,7 @@ fn a_target_is_repaired_only_in_a_state_that_allows_it() {
             Some(Repair::Create) => "create",
             Some(Repair::Readdress(_)) => "readdress",
             Some(Repair::Activate(_)) => "activate",
+            Some(Repair::Mark(_)) => "mark",
             None => "none",
         };
         assert_eq!(repair, expected, "{state}");
@@ -111,9 +151,9 @@ fn a_balancer_that_is_right_in_another_order_is_ready_with_distinct_sorted_addre
         (web(vec![member("a", 1), member("b", 2)]), [external("a", 1), external("b", 2)]);
     let (targets, balancer) = (assign(&desired.members, &externals, STACK), serving(&["b", "a"]));
     assert!(Edits::new(&desired, &targets, Some(&balancer)).is_empty());
-    let found = addresses(&desired, &targets, &balancer).unwrap();
+    assert!(is_serving(&desired, &targets, &balancer));
     assert_eq!(
-        found.iter().map(IpAddr::to_string).collect::<Vec<_>>(),
+        addresses(&balancer).iter().map(Ingress::to_string).collect::<Vec<_>>(),
         ["192.0.2.9", "192.0.2.10"]
     );
 }
@@ -122,7 +162,7 @@ fn a_balancer_that_is_right_in_another_order_is_ready_with_distinct_sorted_addre
 fn an_active_balancer_is_not_ready_until_every_port_has_an_endpoint() {
     let mut balancer = serving(&[]);
     balancer.public_endpoints.iter_mut().for_each(|endpoint| endpoint.port = 81);
-    assert_eq!(addresses(&web(Vec::new()), &[], &balancer), None);
+    assert!(!is_serving(&web(Vec::new()), &[], &balancer));
 }
 
 #[test]
@@ -141,12 +181,9 @@ fn steps_read_well() {
     desired.ports[0].port = 8080;
     let externals = [external("a", 1), external("b", 9)];
     let targets = assign(&desired.members, &externals, STACK);
+    let edits = Edits::new(&desired, &targets, Some(&serving(&["a", "b", "gone"])));
     assert_eq!(
-        describe(
-            "lb",
-            &targets,
-            &Edits::new(&desired, &targets, Some(&serving(&["a", "b", "gone"])))
-        ),
+        steps::update("lb", &targets, &edits).iter().map(|it| &it.description).collect::<Vec<_>>(),
         [
             "create and activate external service c (192.0.2.3)",
             "change the address of external service b (192.0.2.2)",
@@ -155,10 +192,10 @@ fn steps_read_well() {
             "publish 8080:8080/tcp on lb",
         ]
     );
-    let many: Vec<String> = (1..=7).map(|n| n.to_string()).collect();
+    let many: Vec<External> = (1..=7).map(|n| external(&format!("n\n{n}"), n)).collect();
     assert_eq!(
-        on_externals("delete", &many).unwrap(),
-        "delete external services 1, 2, 3, 4, 5 and 2 more"
+        steps::sweep(&Vec::from_iter(&many)).unwrap().description,
+        "delete unused external services n 1, n 2, n 3, n 4, n 5 and 2 more"
     );
 }
 
@@ -175,16 +212,16 @@ proptest! {
     #[test]
     fn every_node_ends_with_one_external_service_whatever_the_order(
         members in any_members(),
-        turns in prop::collection::vec((any::<u8>(), 0..8usize), 0..4),
+        runs in prop::collection::vec((any::<u8>(), 0..8usize), 0..4),
     ) {
         let mut externals = Vec::new();
-        for (selector, budget) in turns.into_iter().chain([(u8::MAX, usize::MAX)]) {
+        for (selector, budget) in runs.into_iter().chain([(u8::MAX, usize::MAX)]) {
             let chosen = members.iter().enumerate().filter(|(index, _)| selector & (1 << index) != 0);
             let chosen: Vec<Member> = chosen.map(|(_, member)| member.clone()).collect();
             let mut created = Vec::new();
             for target in assign(&chosen, &externals, STACK).iter().filter(|target| !target.is_serving()).take(budget) {
                 prop_assert!(matches!(target.repair(), Some(Repair::Create)), "{target:?}");
-                let mut external = marked(&target.name, 0, &target.member.node);
+                let mut external = described(&target.name, 0, &target.member.node);
                 external.external_ip_addresses = vec![target.member.address.to_string()];
                 created.push(external);
             }
@@ -201,16 +238,16 @@ proptest! {
         ports in prop::collection::btree_map(80..83u16, 1..3u16, 1..3),
     ) {
         let ports = ports.into_iter().map(|(port, node_port)| Port { port, node_port }).collect();
-        let desired = Desired { ports, members: vec![member("a", 1), member("b", 2)] };
+        let desired = Desired::new(ports, vec![member("a", 1), member("b", 2)]);
         let externals = [external("a", 1), external("b", 2)];
         let targets = assign(&desired.members, &externals, STACK);
         let present = present.into_iter().map(|(source_port, target_port, protocol, service_id)| {
             PortRule::from(Route { source_port, target_port, protocol, service_id })
         });
         let mut balancer = serving(&[]);
-        balancer.lb_config.port_rules = port_rules(&desired, &targets, present.collect());
+        balancer.lb_config = fixture(json!({"portRules": port_rules(&desired, &targets, present.collect())}));
 
-        let routes: HashSet<&Route> = balancer.lb_config.port_rules.iter().map(|rule| &rule.route).collect();
+        let routes: HashSet<&Route> = balancer.lb_config.port_rules.iter().collect();
         prop_assert_eq!(routes.len(), 2 * desired.ports.len());
         prop_assert_eq!(Edits::new(&desired, &targets, Some(&balancer)).rules, None);
     }

@@ -14,18 +14,20 @@ use anyhow::{Context, Result, ensure};
 use sandbox::{Access, Options, Server, Traffic, lock};
 use serde_json::Value;
 
+pub use cattle::access::Role;
 pub use cattle::model::Host;
-use cattle::{Cattle, Owner, Query, Request};
+use cattle::model::Service;
+use cattle::{Cattle, Query, Request};
 use server::Shared;
 
-/// One Rancher environment, with a key for it, one for another environment, and a user's.
+/// One Rancher environment, with a key for each [`Role`].
 pub struct Rancher {
     shared: Arc<Shared>,
     traffic: Traffic,
     metadata_traffic: Traffic,
     cattle_server: Server,
     metadata_server: Server,
-    ledger: Mutex<Ledger>,
+    issued: Mutex<Issued>,
 }
 
 /// An API key.
@@ -37,10 +39,26 @@ pub struct Key {
     pub secret: String,
 }
 
+/// How the controller is told to authenticate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Login {
+    /// With a key of this role. A user's key comes with a URL that selects the environment.
+    Key(Role),
+    /// With no key, and a URL that selects the environment. It needs access control off.
+    Anonymous,
+}
+
+impl Default for Login {
+    fn default() -> Self {
+        Self::Key(Role::Environment)
+    }
+}
+
 /// What has been handed out.
 #[derive(Default)]
-struct Ledger {
-    keys: Vec<(Key, Owner)>,
+struct Issued {
+    keys: Vec<(Key, Role)>,
+    login: Login,
     addresses: u32,
     /// The sample Services, in the order of their ports.
     services: Vec<String>,
@@ -55,7 +73,7 @@ impl Rancher {
         let rancher = Self {
             cattle_server: server::serve_cattle(shared.clone(), &traffic).await?,
             metadata_server: server::serve_metadata(shared.clone(), &metadata_traffic).await?,
-            ledger: Mutex::default(),
+            issued: Mutex::default(),
             shared,
             traffic,
             metadata_traffic,
@@ -63,8 +81,12 @@ impl Rancher {
         rancher.advertise(&rancher.cattle_url());
         rancher.cattle().project.process_time = options.job_time;
         rancher.cattle().project.start_up_time = options.provisioning_time;
-        for owner in [Owner::Project, Owner::OtherProject, Owner::User] {
-            rancher.issue_key(owner);
+        rancher.set_access_control(true);
+        let users = [Role::Member, Role::ReadOnly, Role::Admin];
+        for role in
+            [Role::Environment, Role::Injected, Role::OtherEnvironment].into_iter().chain(users)
+        {
+            rancher.issue_key(role);
         }
         Ok(rancher)
     }
@@ -87,22 +109,29 @@ impl Rancher {
     /// The newest key of that kind.
     pub fn key(&self, access: Access) -> Key {
         match access {
-            Access::Valid => self.newest_key(Owner::Project),
-            Access::OtherScope => self.newest_key(Owner::OtherProject),
+            Access::Valid => self.key_of(Role::Environment),
+            Access::OtherScope => self.key_of(Role::OtherEnvironment),
             Access::WrongKey => {
-                Key { secret: "not-the-secret-key".to_owned(), ..self.newest_key(Owner::Project) }
+                Key { secret: "not-the-secret-key".to_owned(), ..self.key_of(Role::Environment) }
             }
         }
     }
 
-    /// A user's key, which sees the environment only under `/v2-beta/projects/1a5`.
-    pub fn user_key(&self) -> Key {
-        self.newest_key(Owner::User)
+    /// The newest key of that role.
+    pub fn key_of(&self, wanted: Role) -> Key {
+        let issued = lock(&self.issued);
+        let newest = issued.keys.iter().rfind(|(_, role)| *role == wanted);
+        newest.expect("every role gets a key at once").0.clone()
     }
 
-    /// Lets callers in with no key.
-    pub fn turn_access_control_off(&self) {
-        self.cattle().keys.clear();
+    /// With access control off, a caller with a wrong key or none is the administrator.
+    pub fn set_access_control(&self, is_on: bool) {
+        self.cattle().access.is_on = is_on;
+    }
+
+    /// Chooses the key and URL that [`launch`](sandbox::Simulator::launch) gives from now on.
+    pub fn set_login(&self, login: Login) {
+        lock(&self.issued).login = login;
     }
 
     /// Makes Cattle's links name another origin, as they do behind a proxy.
@@ -140,6 +169,26 @@ impl Rancher {
         self.shared.reload_metadata();
     }
 
+    /// Registers a host in the other environment.
+    pub fn add_host_elsewhere(&self, host: Host) {
+        self.cattle().other_project.add_host(host);
+    }
+
+    /// Runs a balancer's container on this host, as after a failed health check. The balancer's
+    /// state stays, and so does all that the metadata says of hosts.
+    pub fn move_balancer(&self, name: &str, hostname: &str) -> Result<()> {
+        let hosts = self.cattle().project.hosts.clone();
+        let host = hosts.into_iter().find(|(_, host)| host.hostname == hostname);
+        let (row, _) = host.with_context(|| format!("there is no host {hostname}"))?;
+        self.edit_service(name, |balancer| balancer.placed_on = vec![row])
+    }
+
+    /// Leaves a balancer in `upgraded`, where it serves and refuses updates until the action
+    /// `finishupgrade`.
+    pub fn upgrade_balancer(&self, name: &str) -> Result<()> {
+        self.edit_service(name, |balancer| balancer.state = "upgraded")
+    }
+
     /// Shows a host of a linked environment in the metadata.
     pub fn add_linked_host(&self, host: Host) {
         lock(&self.shared.metadata).linked_hosts.push(host);
@@ -164,16 +213,27 @@ impl Rancher {
         let (path, query) = path.split_once('?').unwrap_or((path, ""));
         let Key { access, secret } = self.key(Access::Valid);
         let body = if body.is_null() { String::new() } else { body.to_string() };
-        let answer = self.cattle().serve(&Request {
+        let response = self.cattle().serve(&Request {
             method,
             path: &format!("/v2-beta/{path}"),
             query: Query::parse(query),
             credentials: Some((access, secret)),
+            enforces_authentication: true,
             project_header: None,
             body: body.as_bytes(),
         });
-        ensure!(answer.status < 300, "{method} {path}: {}", answer.body);
-        Ok(serde_json::from_str(&answer.body)?)
+        ensure!(response.status < 300, "{method} {path}: {}", response.body);
+        Ok(serde_json::from_str(&response.body)?)
+    }
+
+    fn edit_service(&self, name: &str, edit: impl FnOnce(&mut Service)) -> Result<()> {
+        let mut cattle = self.cattle();
+        let mut services = cattle.project.services.values_mut();
+        let service = services.find(|service| service.is_live() && service.name == name);
+        edit(service.with_context(|| format!("there is no service {name}"))?);
+        drop(cattle);
+        self.shared.reload_metadata();
+        Ok(())
     }
 
     fn cattle(&self) -> MutexGuard<'_, Cattle> {
@@ -182,20 +242,10 @@ impl Rancher {
         cattle
     }
 
-    fn issue_key(&self, owner: Owner) {
+    fn issue_key(&self, role: Role) {
         let random = || uuid::Uuid::new_v4().simple().to_string();
         let key = Key { access: random()[..20].to_uppercase(), secret: random() };
-        self.cattle().keys.insert(key.access.clone(), (key.secret.clone(), owner));
-        lock(&self.ledger).keys.push((key, owner));
-    }
-
-    fn newest_key(&self, wanted: Owner) -> Key {
-        let ledger = lock(&self.ledger);
-        let (key, _) = ledger
-            .keys
-            .iter()
-            .rfind(|(_, owner)| *owner == wanted)
-            .expect("every owner gets a key at once");
-        key.clone()
+        self.cattle().access.keys.insert(key.access.clone(), (key.secret.clone(), role));
+        lock(&self.issued).keys.push((key, role));
     }
 }

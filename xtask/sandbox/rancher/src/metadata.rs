@@ -1,4 +1,4 @@
-//! The metadata service's answer tree, and how a path is looked up in it.
+//! The metadata service's tree of values, and how a path is looked up in it.
 
 use serde_json::{Value, json};
 
@@ -52,9 +52,9 @@ impl Metadata {
                     self.linked_hosts.iter().map(|host| render(host, "linked-environment"));
                 let mut hosts: Vec<Value> =
                     shown.map(|host| render(host, ENVIRONMENT_UUID)).chain(linked).collect();
-                // The order is not fixed, so nobody may compare answers as text.
-                let turn = self.revision as usize % hosts.len().max(1);
-                hosts.rotate_left(turn);
+                // The order is not fixed, so nobody may compare responses as text.
+                let shift = self.revision as usize % hosts.len().max(1);
+                hosts.rotate_left(shift);
                 if hosts.is_empty() { Value::Null } else { Value::Array(hosts) }
             }
             _ => return None,

@@ -9,7 +9,7 @@ use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
-use axum::response::{Html, IntoResponse, Response};
+use axum::response::{AppendHeaders, Html, IntoResponse, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use sandbox::{Operation, Server, Traffic, lock};
@@ -22,7 +22,7 @@ use crate::metadata::{Metadata, as_text};
 const DEFAULT_WAIT_SECONDS: u64 = 60;
 const LONGEST_WAIT_SECONDS: u64 = 120;
 
-/// What both servers answer from. Where both locks are held, `cattle` is taken first.
+/// What both servers respond from. Where both locks are held, `cattle` is taken first.
 #[derive(Default)]
 pub struct Shared {
     pub cattle: Mutex<Cattle>,
@@ -103,25 +103,25 @@ async fn cattle(
     headers: HeaderMap,
     body: Bytes,
 ) -> Response {
-    if !names_json(&headers, "accept") {
+    let has = |name, part| header_text(&headers, name).is_some_and(|value| value.contains(part));
+    if has("user-agent", "Mozilla") && has("accept", "*/*") {
         return Html("<!DOCTYPE html><title>Rancher API</title>").into_response();
     }
     if !body.is_empty() && !names_json(&headers, "content-type") {
         return StatusCode::UNSUPPORTED_MEDIA_TYPE.into_response();
     }
-    let answer = lock(&shared.cattle).serve(&Request {
+    let response = lock(&shared.cattle).serve(&Request {
         method: method.as_str(),
         path: uri.path(),
         query: query_of(&uri),
         credentials: basic_credentials(&headers),
+        enforces_authentication: header_text(&headers, "x-enforce-authentication") == Some("true"),
         project_header: header_text(&headers, "x-api-project-id"),
         body: &body,
     });
-    let identity = answer.identity.map(|(account, schemas)| {
-        [("x-api-account-id", account.to_owned()), ("x-api-schemas", schemas)]
-    });
-    let status = StatusCode::from_u16(answer.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-    (status, identity, [(header::CONTENT_TYPE, "application/json")], answer.body).into_response()
+    let status = StatusCode::from_u16(response.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    let identity = AppendHeaders(response.headers);
+    (status, identity, [(header::CONTENT_TYPE, "application/json")], response.body).into_response()
 }
 
 async fn metadata(State(shared): State<Arc<Shared>>, uri: Uri, headers: HeaderMap) -> Response {

@@ -12,9 +12,8 @@ use sandbox::{
 };
 use serde_json::{Value, json};
 
-use crate::cattle::Owner;
-use crate::cattle::model::{Kind, Project, Service};
-use crate::{Host, Rancher};
+use crate::cattle::model::{Kind, PROJECT_ID, Project, Service};
+use crate::{Host, Key, Login, Rancher, Role};
 
 const CONFIG_FILE: &str = "cloud-config";
 const CONTROLLER_STACK: &str = "kubernetes-loadbalancers";
@@ -27,9 +26,9 @@ const RBAC: &str = include_str!("rbac.yaml");
 
 impl Rancher {
     fn next_address(&self) -> String {
-        let mut ledger = lock(&self.ledger);
-        ledger.addresses += 1;
-        Ipv4Addr::from_bits(Ipv4Addr::new(10, 64, 0, 10).to_bits() + ledger.addresses).to_string()
+        let mut issued = lock(&self.issued);
+        issued.addresses += 1;
+        Ipv4Addr::from_bits(Ipv4Addr::new(10, 64, 0, 10).to_bits() + issued.addresses).to_string()
     }
 }
 
@@ -96,13 +95,23 @@ impl Simulator for Rancher {
     }
 
     fn launch(&self, dir: &Path, access: Access) -> Launch {
-        let key = self.key(access);
-        // The URL ends in /v1, as the one that Cattle injects does.
+        let login = lock(&self.issued).login;
+        let (key, selects) = match (access, login) {
+            (Access::Valid, Login::Anonymous) => (None, true),
+            (Access::Valid, Login::Key(role)) => {
+                (Some(self.key_of(role)), role.account().0 != PROJECT_ID)
+            }
+            _ => (Some(self.key(access)), false),
+        };
+        // The URL that Cattle injects ends in /v1.
+        let path = if selects { format!("v2-beta/projects/{PROJECT_ID}") } else { "v1".to_owned() };
+        let key = key.map(|Key { access, secret }| {
+            format!("cattle-access-key = {access}\ncattle-secret-key = {secret}\n")
+        });
         let config = format!(
-            "[Global]\ncattle-url = {}/v1\ncattle-access-key = {}\ncattle-secret-key = {}\nmetadata-url = {}\n",
+            "[Global]\ncattle-url = {}/{path}\n{}metadata-url = {}\n",
             self.cattle_url(),
-            key.access,
-            key.secret,
+            key.unwrap_or_default(),
             self.metadata_url(),
         );
         Launch {
@@ -146,7 +155,7 @@ impl Simulator for Rancher {
 
     /// Each gets a port of its own, since a host can publish a port for one balancer only.
     fn service(&self, name: &str) -> Value {
-        let services = &mut lock(&self.ledger).services;
+        let services = &mut lock(&self.issued).services;
         let index = services.iter().position(|known| known == name).unwrap_or_else(|| {
             services.push(name.to_owned());
             services.len() - 1
@@ -221,19 +230,20 @@ impl Simulator for Rancher {
     }
 
     async fn rotate_credentials(&self) -> Result<()> {
-        self.issue_key(Owner::Project);
+        self.issue_key(Role::Environment);
         Ok(())
     }
 
     async fn revoke_old_credentials(&self) -> Result<()> {
         let newest = self.key(Access::Valid).access;
         self.cattle()
+            .access
             .keys
-            .retain(|access, (_, owner)| *owner != Owner::Project || *access == newest);
+            .retain(|access, (_, role)| *role != Role::Environment || *access == newest);
         Ok(())
     }
 
     fn secrets(&self) -> Vec<String> {
-        lock(&self.ledger).keys.iter().map(|(key, _)| key.secret.clone()).collect()
+        lock(&self.issued).keys.iter().map(|(key, _)| key.secret.clone()).collect()
     }
 }

@@ -6,25 +6,14 @@ use std::time::Instant;
 
 use serde_json::Value;
 
-use super::model::{Kind, Project, Service};
+use super::model::{Kind, Process, Project, Service};
 use super::validation::public_port;
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Process {
-    ActivateStack(u64),
-    /// Ends the transition of a service, unless a later one has replaced it.
-    Transition {
-        service: u64,
-        epoch: u64,
-    },
-    Publish(u64),
-    DropLinks(u64),
-}
 
 /// The actions that a service offers in a state.
 pub fn actions(service: &Service) -> Vec<&'static str> {
     let mut offered = match service.state {
         "inactive" => vec!["activate"],
+        "upgraded" => vec!["finishupgrade"],
         "active" | "activating" | "updating-active" | "updating-inactive" => vec!["deactivate"],
         _ => Vec::new(),
     };
@@ -101,7 +90,9 @@ impl Project {
         match (service.state, service.kind) {
             ("removing", _) => self.finish_removal(id),
             ("activating" | "updating-active", Kind::External) => service.state = "active",
-            ("activating" | "updating-active", Kind::Balancer) => self.schedule(id, epoch),
+            ("activating" | "updating-active" | "finishing-upgrade", Kind::Balancer) => {
+                self.schedule(id, epoch)
+            }
             _ => {
                 service.state = "inactive";
                 service.placed_on.clear();
@@ -128,18 +119,24 @@ impl Project {
         }
     }
 
-    /// Hosts with the balancer's ports free, those that already run it first.
+    /// The hosts that already run the balancer, and others with its ports free. Cattle never moves
+    /// a running container because of a port.
     fn choose_hosts(&self, id: u64) -> Option<Vec<u64>> {
         let balancer = self.services.get(&id)?;
         let ports = wanted_ports(balancer);
-        let rivals = self
-            .services
-            .iter()
-            .filter(|(other, service)| **other != id && !service.placed_on.is_empty());
-        let mut taken: HashSet<u64> = rivals
-            .filter(|(_, service)| wanted_ports(service).iter().any(|port| ports.contains(port)))
-            .flat_map(|(_, service)| service.placed_on.iter().copied())
-            .collect();
+        let clashes = |held: &[u16]| held.iter().any(|port| ports.contains(port));
+        let rivals = self.services.iter().filter(|(other, service)| {
+            **other != id
+                && !service.placed_on.is_empty()
+                && (clashes(&service.published)
+                    || (service.state == "active" && clashes(&wanted_ports(service))))
+        });
+        let mut taken: HashSet<u64> =
+            rivals.flat_map(|(_, service)| service.placed_on.iter().copied()).collect();
+        taken.extend(self.hosts.iter().filter(|(_, host)| clashes(&host.ports)).map(|(id, _)| id));
+        if balancer.placed_on.iter().any(|host| taken.contains(host)) {
+            return None;
+        }
         let usable = |host: &u64| {
             self.hosts
                 .get(host)

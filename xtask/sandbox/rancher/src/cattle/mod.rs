@@ -1,5 +1,6 @@
-//! Cattle's `v2-beta` API as a function from a request to an answer: keys, project scope and routing.
+//! Cattle's `v2-beta` API as a function from a request to a response: project scope and routing.
 
+pub mod access;
 mod collection;
 mod lifecycle;
 pub mod model;
@@ -10,30 +11,16 @@ pub mod writes;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
-
 use serde_json::json;
 
+use access::{ADMIN_ID, AccessControl, Role};
 pub use collection::Query;
-use model::{HOST, Kind, PROJECT_ID, Project, SERVICE, STACK, Service};
+use model::{HOST, Kind, OTHER_PROJECT_ID, PROJECT_ID, Project, SERVICE, STACK, Service};
 use render::View;
 use validation::Refusal;
 use writes::Fields;
 
 const API: &str = "v2-beta";
-const OTHER_PROJECT_ID: &str = "1a7";
-const USER_ACCOUNT_ID: &str = "1a1";
-
-/// Whose key it is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Owner {
-    /// The simulated project's.
-    Project,
-    /// Another project's, which is empty.
-    OtherProject,
-    /// A user's, who may select the simulated project and otherwise sees nothing.
-    User,
-}
 
 pub struct Request<'a> {
     pub method: &'a str,
@@ -41,22 +28,23 @@ pub struct Request<'a> {
     pub query: Query,
     /// The user and password of Basic authentication.
     pub credentials: Option<(String, String)>,
+    /// Whether `X-ENFORCE-AUTHENTICATION` is `true`.
+    pub enforces_authentication: bool,
     pub project_header: Option<&'a str>,
     pub body: &'a [u8],
 }
 
-pub struct Answer {
+pub struct Response {
     pub status: u16,
     pub body: String,
-    /// The effective account and the URL of the schemas, once the caller is known.
-    pub identity: Option<(&'static str, String)>,
+    pub headers: Vec<(&'static str, String)>,
 }
 
 #[derive(Default)]
 pub struct Cattle {
     pub project: Project,
-    /// Secret and owner by access key. With no key at all, access control is off.
-    pub keys: HashMap<String, (String, Owner)>,
+    pub other_project: Project,
+    pub access: AccessControl,
     /// The origin that links name. Behind a proxy it is not the one that clients use.
     pub advertised_origin: String,
     /// Lowers the largest page, so that a small project is paged too.
@@ -64,60 +52,73 @@ pub struct Cattle {
 }
 
 impl Cattle {
-    pub fn serve(&mut self, request: &Request) -> Answer {
+    pub fn serve(&mut self, request: &Request) -> Response {
         self.project.advance();
-        let mut identity = None;
-        let outcome = self.identify(request).and_then(|(account, base, path)| {
-            identity = Some((account, format!("{base}/schemas")));
-            let mut empty = Project::default();
-            let project = if account == PROJECT_ID { &mut self.project } else { &mut empty };
-            let mut call = Call { project, base: &base, page_cap: self.page_cap, request };
-            if request.method == "GET" {
-                call.read(&path).map(|body| (200, body))
-            } else {
-                call.write(&path)
-            }
-        });
-        let (status, body) =
-            outcome.unwrap_or_else(|refusal| (refusal.status, refusal.body().to_string()));
-        Answer { status, body, identity }
+        let mut headers = Vec::new();
+        let (status, body) = (self.route(request, &mut headers))
+            .unwrap_or_else(|refusal| (refusal.status, refusal.body().to_string()));
+        Response { status, body, headers }
     }
 
-    /// The effective account, the base of its links, and the path below that base.
-    fn identify<'r>(
-        &self,
-        request: &Request<'r>,
-    ) -> Result<(&'static str, String, Vec<&'r str>), Refusal> {
-        let key = request.credentials.as_ref().and_then(|(access, secret)| {
-            self.keys.get(access).filter(|(known, _)| known == secret).map(|(_, owner)| *owner)
-        });
-        let owner = key
-            .or(self.keys.is_empty().then_some(Owner::Project))
-            .ok_or(Refusal::new(401, "Unauthorized"))?;
+    fn route(
+        &mut self,
+        request: &Request,
+        headers: &mut Vec<(&'static str, String)>,
+    ) -> Result<(u16, String), Refusal> {
+        let credentials = request.credentials.as_ref();
+        let role = self.access.authenticate(credentials, request.enforces_authentication)?;
         let segments: Vec<&str> =
             request.path.split('/').filter(|segment| !segment.is_empty()).collect();
         let mut base = format!("{}/{API}", self.advertised_origin);
-        let (selected, path) = match &segments[..] {
-            [API, "projects", project, path @ ..] => {
+        let (in_path, path) = match &segments[..] {
+            // With nothing after the id, this names the project and selects none.
+            [API, "projects", project, path @ ..] if !path.is_empty() => {
                 base = format!("{base}/projects/{project}");
                 (Some(*project), path)
             }
-            [API, path @ ..] => (request.project_header.or(request.query.get("projectId")), path),
+            [API, path @ ..] => (None, path),
             _ => return Err(Refusal::NOT_FOUND),
         };
-        let account = match (owner, selected) {
-            (Owner::Project, None) | (Owner::Project | Owner::User, Some(PROJECT_ID)) => PROJECT_ID,
-            (Owner::OtherProject, None | Some(OTHER_PROJECT_ID)) => OTHER_PROJECT_ID,
-            (Owner::User, None) => USER_ACCOUNT_ID,
-            _ => return Err(Refusal::new(403, "Forbidden")),
+        let account =
+            role.select(request.project_header.or(request.query.get("projectId")).or(in_path))?;
+        let (user, kind) = role.account();
+        headers.extend([
+            ("x-api-schemas", format!("{base}/schemas")),
+            ("x-api-account-id", account.to_owned()),
+            ("x-api-user-id", user.to_owned()),
+            ("x-api-account-kind", kind.to_owned()),
+        ]);
+
+        let mut outside = Project::default();
+        let project = match account {
+            PROJECT_ID => &mut self.project,
+            OTHER_PROJECT_ID => &mut self.other_project,
+            ADMIN_ID => {
+                let hosts = self.project.hosts.values().chain(self.other_project.hosts.values());
+                hosts.for_each(|host| outside.add_host(host.clone()));
+                &mut outside
+            }
+            _ => &mut outside,
         };
-        Ok((account, base, path.to_vec()))
+        // A role in a project holds only while that project is selected.
+        let may_write = role != Role::ReadOnly || account != PROJECT_ID;
+        let mut call = Call { project, base: &base, may_write, page_cap: self.page_cap, request };
+        match (request.method, path) {
+            ("GET", ["projects", id]) => {
+                let id = role.select(Some(id)).map_err(|_| Refusal::NOT_FOUND)?;
+                Ok((200, json!({"id": id, "type": "project"}).to_string()))
+            }
+            ("GET", _) => call.read(path).map(|body| (200, body)),
+            _ if may_write => call.write(path),
+            _ => Err(Refusal::METHOD_NOT_ALLOWED),
+        }
     }
 }
 
 struct Call<'a> {
     project: &'a mut Project,
     base: &'a str,
+    may_write: bool,
     page_cap: Option<usize>,
     request: &'a Request<'a>,
 }
@@ -134,7 +135,7 @@ fn kinds(collection: &str) -> Result<&'static [Kind], Refusal> {
 
 impl Call<'_> {
     fn view(&self) -> View<'_> {
-        View { project: self.project, base: self.base }
+        View { project: self.project, base: self.base, may_write: self.may_write }
     }
 
     fn page<T>(

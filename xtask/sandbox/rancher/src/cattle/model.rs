@@ -5,10 +5,9 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value};
 
-use super::lifecycle::Process;
-
 /// The id of the simulated project.
 pub const PROJECT_ID: &str = "1a5";
+pub const OTHER_PROJECT_ID: &str = "1a7";
 
 /// A host's row in Cattle. Tests edit it freely.
 #[derive(Clone, Debug)]
@@ -29,6 +28,8 @@ pub struct Host {
     pub addresses: Vec<(String, String)>,
     /// Host labels.
     pub labels: BTreeMap<String, String>,
+    /// The ports that containers other than balancers publish on it.
+    pub ports: Vec<u16>,
 }
 
 impl Host {
@@ -43,6 +44,7 @@ impl Host {
             agent_ip: None,
             addresses: Vec::new(),
             labels: BTreeMap::new(),
+            ports: Vec::new(),
         };
         host.set_address(Some(address));
         host
@@ -159,6 +161,18 @@ pub struct Rule {
     pub protocol: &'static str,
     pub service: u64,
     pub backend_name: Option<Box<str>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Process {
+    ActivateStack(u64),
+    /// Ends the transition of a service, unless a later one has replaced it.
+    Transition {
+        service: u64,
+        epoch: u64,
+    },
+    Publish(u64),
+    DropLinks(u64),
 }
 
 pub struct Project {

@@ -25,6 +25,8 @@ const COLLECTIONS: [(&str, &str); 7] = [
 pub struct View<'a> {
     pub project: &'a Project,
     pub base: &'a str,
+    /// Whether the caller's role has methods and actions that write.
+    pub may_write: bool,
 }
 
 /// A balancer's bulk is typed, because a tree of values for thousands of rules would be what a benchmark measures.
@@ -58,14 +60,30 @@ struct RuleBody<'a> {
 impl View<'_> {
     pub fn schemas(&self) -> Vec<String> {
         let schema = |(id, path): &(&str, &str)| {
-            json!({"id": id, "type": "schema", "links": {"collection": format!("{}/{path}", self.base)}}).to_string()
+            let (of_collection, of_resource): (&[_], &[_]) =
+                if self.may_write && !matches!(*id, "ipAddress" | "setting") {
+                    (&["GET", "POST"], &["GET", "PUT", "DELETE"])
+                } else {
+                    (&["GET"], &["GET"])
+                };
+            let body = json!({
+                "id": id, "type": "schema", "links": {"collection": format!("{}/{path}", self.base)},
+                "collectionMethods": of_collection, "resourceMethods": of_resource,
+            });
+            body.to_string()
         };
         COLLECTIONS.iter().map(schema).collect()
     }
 
     pub fn host(&self, id: u64, host: &Host) -> String {
         let url = format!("{}/hosts/{}", self.base, HOST.format(id));
+        let balancers = self.project.services.iter().filter(|(_, it)| it.placed_on.contains(&id));
+        let endpoints: Vec<Value> = balancers
+            .flat_map(|(row, it)| endpoints(id, host, Some(*row), &it.published))
+            .chain(endpoints(id, host, None, &host.ports))
+            .collect();
         let body = json!({
+            "publicEndpoints": (!endpoints.is_empty()).then_some(endpoints),
             "id": HOST.format(id), "type": "host", "accountId": PROJECT_ID, "uuid": host.uuid, "name": host.name,
             "hostname": host.hostname, "state": if host.state == "active" { &host.agent_state } else { &host.state },
             "agentState": host.agent_state, "agentIpAddress": host.agent_ip,
@@ -110,6 +128,7 @@ impl View<'_> {
         body["stackId"] = json!(STACK.format(service.stack));
         body["actions"] = actions(service)
             .into_iter()
+            .filter(|_| self.may_write)
             .map(|action| (action, format!("{url}/?action={action}")))
             .collect();
         body["links"] = json!({
@@ -129,14 +148,8 @@ impl View<'_> {
     fn balancer(&self, id: u64, service: &Service, mut rest: Value) -> String {
         let hosts =
             service.placed_on.iter().filter_map(|row| Some((*row, self.project.hosts.get(row)?)));
-        let endpoints = hosts.flat_map(|(row, host)| {
-            service.published.iter().map(move |port| {
-                json!({
-                    "type": "publicEndpoint", "ipAddress": host.agent_ip, "port": port, "hostId": HOST.format(row),
-                    "instanceId": format!("1i{id}{row}"), "serviceId": SERVICE.format(id),
-                })
-            })
-        });
+        let endpoints =
+            hosts.flat_map(|(row, host)| endpoints(row, host, Some(id), &service.published));
         rest["publicEndpoints"] =
             json!(Some(endpoints.collect::<Vec<_>>()).filter(|list| !list.is_empty()));
         let link =
@@ -162,8 +175,23 @@ impl View<'_> {
     }
 }
 
+/// The entries of `publicEndpoints` for one container, which may be no service's.
+fn endpoints(
+    row: u64,
+    host: &Host,
+    service: Option<u64>,
+    ports: &[u16],
+) -> impl Iterator<Item = Value> {
+    ports.iter().map(move |port| {
+        json!({
+            "type": "publicEndpoint", "ipAddress": host.agent_ip, "port": port, "hostId": HOST.format(row),
+            "instanceId": format!("1i{}{row}", service.unwrap_or(0)), "serviceId": service.map(|id| SERVICE.format(id)),
+        })
+    })
+}
+
 fn common(id: String, schema: &str, name: &str, state: &str, message: Option<&str>) -> Value {
-    let moving = !matches!(state, "active" | "inactive" | "removed" | "error");
+    let moving = !matches!(state, "active" | "inactive" | "upgraded" | "removed" | "error");
     json!({
         "id": id, "type": schema, "accountId": PROJECT_ID, "name": name, "state": state,
         "removed": (state == "removed").then_some(REMOVED_AT),

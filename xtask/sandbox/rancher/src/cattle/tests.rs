@@ -5,10 +5,19 @@ use serde_json::{Value, json};
 use super::model::Host;
 use super::*;
 
-/// A server with access control off, whose processes finish only on `step`.
+/// A server whose processes finish only on `step`.
 fn cattle(hosts: usize) -> Cattle {
     let mut cattle = Cattle::default();
     cattle.project.paused = true;
+    for (key, role) in [
+        ("ours", Role::Environment),
+        ("other", Role::OtherEnvironment),
+        ("user", Role::Member),
+        ("viewer", Role::ReadOnly),
+        ("admin", Role::Admin),
+    ] {
+        cattle.access.keys.insert(key.to_owned(), ("secret".to_owned(), role));
+    }
     for n in 1..=hosts {
         cattle
             .project
@@ -26,19 +35,20 @@ fn call_as(
 ) -> (u16, Value) {
     let (path, query) = url.split_once('?').unwrap_or((url, ""));
     let body = if body.is_null() { String::new() } else { body.to_string() };
-    let answer = cattle.serve(&Request {
+    let response = cattle.serve(&Request {
         method,
         path,
         query: Query::parse(query),
         credentials: key.map(|key| (key.to_owned(), "secret".to_owned())),
+        enforces_authentication: false,
         project_header: None,
         body: body.as_bytes(),
     });
-    (answer.status, serde_json::from_str(&answer.body).unwrap())
+    (response.status, serde_json::from_str(&response.body).unwrap())
 }
 
 fn call(cattle: &mut Cattle, method: &str, url: &str, body: Value) -> (u16, Value) {
-    call_as(cattle, None, method, url, &body)
+    call_as(cattle, Some("ours"), method, url, &body)
 }
 
 fn get(cattle: &mut Cattle, url: &str) -> Value {
@@ -49,8 +59,8 @@ fn count(cattle: &mut Cattle, url: &str) -> usize {
     get(cattle, url)["data"].as_array().unwrap().len()
 }
 
-fn refusal(answer: (u16, Value)) -> String {
-    format!("{} {}", answer.0, answer.1["code"].as_str().unwrap_or("accepted"))
+fn refusal(response: (u16, Value)) -> String {
+    format!("{} {}", response.0, response.1["code"].as_str().unwrap_or("accepted"))
 }
 
 fn create(cattle: &mut Cattle, collection: &str, body: Value) -> (String, String) {
@@ -96,26 +106,36 @@ fn shows_the_agent_state_but_filters_on_the_stored_one() {
 #[test]
 fn a_key_sees_only_its_account() {
     let mut cattle = cattle(1);
-    for (key, owner) in
-        [("ours", Owner::Project), ("other", Owner::OtherProject), ("user", Owner::User)]
-    {
-        cattle.keys.insert(key.to_owned(), ("secret".to_owned(), owner));
-    }
+    cattle.access.is_on = true;
+    cattle.other_project.add_host(Host::new("foreign", "10.1.0.1"));
     for (key, url, status, hosts) in [
         ("ours", "/v2-beta/hosts", 200, 1),
-        ("other", "/v2-beta/hosts", 200, 0),
+        ("other", "/v2-beta/hosts", 200, 1),
+        ("admin", "/v2-beta/hosts", 200, 2),
+        ("admin", "/v2-beta/projects/1a5/hosts", 200, 1),
+        ("viewer", "/v2-beta/projects/1a5/hosts", 200, 1),
         ("user", "/v2-beta/hosts", 200, 0),
         ("user", "/v2-beta/projects/1a5/hosts", 200, 1),
         ("user", "/v2-beta/hosts?projectId=1a5", 200, 1),
         ("other", "/v2-beta/projects/1a5/hosts", 403, 0),
         ("unknown", "/v2-beta/hosts", 401, 0),
     ] {
-        let answer = call_as(&mut cattle, Some(key), "GET", url, &Value::Null);
+        let response = call_as(&mut cattle, Some(key), "GET", url, &Value::Null);
         assert_eq!(
-            (answer.0, answer.1["data"].as_array().map_or(0, Vec::len)),
+            (response.0, response.1["data"].as_array().map_or(0, Vec::len)),
             (status, hosts),
             "{key} {url}"
         );
+    }
+}
+
+#[test]
+fn with_access_control_off_a_stranger_is_the_administrator() {
+    let access = cattle(0).access;
+    let wrong = ("ours".to_owned(), "wrong".to_owned());
+    for credentials in [None, Some(&wrong)] {
+        assert_eq!(access.authenticate(credentials, false), Ok(Role::Admin));
+        assert_eq!(access.authenticate(credentials, true).unwrap_err().status, 401);
     }
 }
 
@@ -133,13 +153,13 @@ fn enforces_the_name_rules() {
         ("TAKEN", "422 NotUnique"),
         (&"a".repeat(63), "201 accepted"),
     ] {
-        let answer = call(
+        let response = call(
             &mut cattle,
             "POST",
             "/v2-beta/externalservices",
             json!({"name": name, "stackId": stack}),
         );
-        assert_eq!(refusal(answer), expected, "{name}");
+        assert_eq!(refusal(response), expected, "{name}");
     }
 }
 

@@ -8,7 +8,7 @@ use super::model::{Project, Rule, SERVICE};
 /// The balancer's own health check listens here.
 pub const HEALTH_CHECK_PORT: u16 = 42;
 
-/// An error answer.
+/// An error response.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Refusal {
     pub status: u16,

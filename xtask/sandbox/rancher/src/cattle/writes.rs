@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::lifecycle::{Process, actions, updating_state};
-use super::model::{Kind, Project, Rule, SERVICE, STACK, Service, Stack};
+use super::lifecycle::{actions, updating_state};
+use super::model::{Kind, Process, Project, Rule, SERVICE, STACK, Service, Stack};
 use super::validation::{self, HEALTH_CHECK_PORT, Refusal, SentRule};
 
 pub type Fields = Map<String, Value>;
@@ -129,7 +129,9 @@ impl Project {
             sent.get(field).is_some_and(|value| service.fields.get(field) != Some(value))
         };
         let needs_process =
-            ["lbConfig", "launchConfig", "externalIpAddresses", "scale"].into_iter().any(changed)
+            ["lbConfig", "launchConfig", "externalIpAddresses", "scale", "metadata"]
+                .into_iter()
+                .any(changed)
                 || rules.as_ref().is_some_and(|rules| *rules != service.rules);
         let process = needs_process
             .then(|| updating_state(service.state).ok_or(Refusal::new(409, "Conflict")));
@@ -144,14 +146,15 @@ impl Project {
         Ok(())
     }
 
-    /// Runs an action and returns the status of its answer.
+    /// Runs an action and returns the status of its response.
     pub fn act(&mut self, id: u64, action: &str, sent: &Fields) -> Result<u16, Refusal> {
         let offered = actions(self.services.get(&id).ok_or(Refusal::NOT_FOUND)?).contains(&action);
         match (action, offered) {
             ("setservicelinks", true) => return self.set_links(id, sent).map(|()| 200),
             ("activate", true) => self.begin(id, "activating"),
             ("deactivate", true) => self.begin(id, "deactivating"),
-            ("activate" | "deactivate", false) => {
+            ("finishupgrade", true) => self.begin(id, "finishing-upgrade"),
+            ("activate" | "deactivate" | "finishupgrade", false) => {
                 return Err(Refusal::invalid("ActionNotAvailable", "action"));
             }
             _ => return Err(Refusal::invalid("InvalidAction", "action")),

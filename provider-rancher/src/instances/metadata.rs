@@ -7,16 +7,18 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ccm_core::{Cluster, Error, Http, Instance, Result, Snapshot, null_as_default};
+use ccm_core::{Cluster, Error, Http, Instance, Result, Snapshot, excerpt, null_as_default};
 use reqwest::header::ACCEPT;
 use reqwest::{Method, Url};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::describe::instance;
+use super::hosts::Hosts;
+use super::identity;
+use crate::api::limits;
 use crate::api::wire::{self, HostLabels};
-use crate::instances::hosts::Hosts;
-use crate::instances::{identity, instance};
 
 const LONG_POLL: Duration = Duration::from_secs(60);
 /// The server checks for expiry only every 5 s.
@@ -75,7 +77,12 @@ impl Metadata {
             .await
             .map_err(|error| error.remedy(remedy))?
             .as_instance();
-        Ok(format!("this is host {} in zone {}, region {}", own.name, own.zone, own.region))
+        Ok(format!(
+            "this is host {} in zone {}, region {}",
+            excerpt(&own.name),
+            own.zone,
+            own.region
+        ))
     }
 
     /// A Node's host, if it is in the controller's own environment. Without a uuid only the exact
@@ -121,7 +128,7 @@ impl Metadata {
                 Err(error) => {
                     if retry == FIRST_RETRY {
                         tracing::warn!(
-                            "host changes are noticed late until the metadata service answers: {error}"
+                            "host changes are noticed late until the metadata service responds: {error}"
                         );
                     }
                     sleep(retry).await;
@@ -171,11 +178,11 @@ impl Metadata {
         let url = format!("{}/{path}", self.url.as_str().trim_end_matches('/'));
         let request =
             self.http.request(Method::GET, url).query(query).header(ACCEPT, "application/json");
-        let answer = self.http.read(operation, request).with_deadline(deadline).send().await?;
-        let value = if answer.is_success() {
-            answer.json()
+        let response = self.http.read(operation, request).with_deadline(deadline).send().await?;
+        let value = if response.is_success() {
+            limits::json(&response)
         } else {
-            Err(Error::from_status(answer.status, path))
+            Err(Error::from_status(response.status, path))
         };
         value.map_err(|error| error.context(operation))
     }

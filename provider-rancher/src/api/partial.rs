@@ -1,0 +1,83 @@
+//! Objects of which we manage only a part. A PUT replaces an object whole, so the rest must go back
+//! as it was read.
+
+use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
+use std::ops::Deref;
+
+use ccm_core::{Error, Result};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::value::{RawValue, to_raw_value};
+
+/// The fields in `T`, and the text that they were read from.
+#[derive(Debug, Default)]
+pub struct Partial<T> {
+    known: T,
+    as_read: Option<Box<RawValue>>,
+}
+
+impl<T> Partial<T> {
+    /// The same text as another type.
+    pub fn reread<U: DeserializeOwned>(&self) -> Result<U> {
+        serde_json::from_str(self.text()).map_err(unreadable)
+    }
+
+    /// The object as it was read, but for one field.
+    pub fn with(&self, field: &str, value: impl Serialize) -> Result<Box<RawValue>> {
+        let value = to_raw_value(&value).map_err(Error::from_source)?;
+        let mut fields: BTreeMap<Box<str>, &RawValue> =
+            serde_json::from_str(self.text()).map_err(unreadable)?;
+        fields.insert(field.into(), &value);
+        to_raw_value(&fields).map_err(Error::from_source)
+    }
+
+    fn text(&self) -> &str {
+        self.as_read.as_deref().map_or("{}", RawValue::get)
+    }
+}
+
+/// The cause may quote the object, whose settings may be secret.
+fn unreadable(cause: serde_json::Error) -> Error {
+    Error::transient("a setting in Cattle's response is not the object that was expected")
+        .with_source(cause)
+}
+
+impl<T> Deref for Partial<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.known
+    }
+}
+
+impl<T> From<T> for Partial<T> {
+    fn from(known: T) -> Self {
+        Self { known, as_read: None }
+    }
+}
+
+impl<T: Hash> Hash for Partial<T> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (&self.known, self.text()).hash(state);
+    }
+}
+
+impl<'de, T: DeserializeOwned + Default> Deserialize<'de> for Partial<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let Some(as_read) = Option::<Box<RawValue>>::deserialize(from)? else {
+            return Ok(Self::default());
+        };
+        let known = serde_json::from_str(as_read.get()).map_err(serde::de::Error::custom)?;
+        Ok(Self { known, as_read: Some(as_read) })
+    }
+}
+
+impl<T: Serialize> Serialize for Partial<T> {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        match &self.as_read {
+            Some(as_read) => as_read.serialize(to),
+            None => self.known.serialize(to),
+        }
+    }
+}

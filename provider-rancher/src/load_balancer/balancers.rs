@@ -1,0 +1,131 @@
+//! The state that all Services share, and the reads that keep it up to date.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ccm_core::{Cluster, Error, Locked, Result, Snapshot, excerpt, first_few};
+use futures::StreamExt;
+use tokio::sync::RwLock;
+use tokio::time::Instant;
+
+use super::desired::Desired;
+use super::round::Round;
+use super::targets::{self, Target};
+use super::usage::Usage;
+use super::waits::Waits;
+use crate::api::Cattle;
+use crate::api::wire::{Balancer, External, Resource};
+use crate::instances::hosts::Hosts;
+
+const IMAGE_SETTING: &str = "lb.instance.image";
+/// A balancer has a rule per node, so pages shrink as the cluster grows.
+const NODES_PER_PAGE: usize = 10_000;
+/// Calls in flight while many external services are made or deleted.
+const PARALLEL_WRITES: usize = 16;
+
+pub struct Balancers {
+    pub cattle: Arc<Cattle>,
+    pub hosts: Arc<Hosts>,
+    pub shared: Arc<Shared>,
+    pub cluster: Cluster,
+    pub timeout: Duration,
+}
+
+/// It outlives a reload, during which two clients are at work.
+#[derive(Default)]
+pub struct Shared {
+    pub(super) externals: Snapshot<Vec<External>>,
+    /// Held while the stack or external services are written, so that each is made once.
+    pub(super) creating: tokio::sync::Mutex<()>,
+    /// Written to delete external services, and read to start using them.
+    pub(super) deleting: RwLock<()>,
+    pub(super) usage: Mutex<Usage>,
+    pub(super) waits: Waits,
+    /// When `usage` last covered the whole project.
+    survey: Snapshot<()>,
+}
+
+impl Balancers {
+    /// The image of new balancers, which is the server's choice.
+    pub async fn image(cattle: &Cattle) -> Result<String> {
+        cattle.setting(IMAGE_SETTING).await?.ok_or_else(|| {
+            Error::invalid(format!("Cattle's setting {IMAGE_SETTING} is missing or empty, so no balancer can be created"))
+                .remedy("set it under Admin, Settings, Advanced Settings")
+        })
+    }
+
+    pub(super) async fn externals(&self, since: Instant) -> Result<Arc<Vec<External>>> {
+        self.shared.externals.since(since, self.cattle.externals()).await
+    }
+
+    /// The live balancer of this name or, failing that, one that is being removed.
+    pub(super) async fn find(&self, name: &str) -> Result<Option<Balancer>> {
+        let start = Instant::now();
+        let mut found = self.cattle.balancers_named(name).await?;
+        let known = self.shared.usage.locked().link_of(name);
+        // An empty listing proves nothing of a balancer that we have seen, but its own URL does.
+        if let Some(link) = known.filter(|_| found.is_empty()) {
+            found.extend(self.cattle.balancer_at(&link).await?.filter(|it| it.holds_name(name)));
+        }
+        let (mut live, mut leaving): (Vec<_>, Vec<_>) =
+            found.into_iter().partition(Resource::is_live);
+        if live.len() > 1 {
+            let ids = first_few(live.iter().map(|balancer| excerpt(&balancer.id)));
+            return Err(Error::invalid(format!("several balancers are named {name}: {ids}"))
+                .remedy("remove or rename all but one"));
+        }
+        let balancer = live.pop().or(leaving.pop());
+        let mut usage = self.shared.usage.locked();
+        match &balancer {
+            None => usage.record_removal(name),
+            Some(balancer) => {
+                usage.record(balancer, start);
+                usage.adopt(balancer);
+            }
+        }
+        Ok(balancer)
+    }
+
+    /// The external service for each member.
+    pub(super) fn assign<'a>(
+        &self,
+        round: &Round,
+        desired: &'a Desired,
+        externals: &'a [External],
+        stack: Option<&str>,
+    ) -> Vec<Target<'a>> {
+        let is_adopted = |found: &External| self.shared.usage.locked().is_adopted(&found.id);
+        targets::assign(round, &desired.members, externals, stack, is_adopted)
+    }
+
+    /// Brings the record of every balancer in the project up to `since`.
+    pub(super) async fn survey(&self, since: Instant, externals: &[External]) -> Result<()> {
+        let survey = async {
+            let (start, usage) = (Instant::now(), &self.shared.usage);
+            let page_size = (NODES_PER_PAGE / externals.len().max(1)).clamp(1, 100);
+            self.cattle
+                .visit_balancers(page_size, |balancer| usage.locked().record(&balancer, start))
+                .await?;
+            // A removal between two pages hides a balancer, so a known one must be seen to be gone.
+            let unseen = usage.locked().unseen_since(start);
+            for link in unseen {
+                if let Some(balancer) = self.cattle.balancer_at(&link).await? {
+                    usage.locked().record(&balancer, start);
+                }
+            }
+            usage.locked().forget_unseen_since(start);
+            Ok(())
+        };
+        self.shared.survey.since(since, survey).await.map(drop)
+    }
+}
+
+/// Runs every job, so that one which keeps failing starves no other, and returns the first error.
+pub async fn run_all(jobs: Vec<impl Future<Output = Result<()>>>) -> Result<()> {
+    /// With this many failures Cattle itself is in trouble, and more calls would not help it.
+    const MOST_FAILURES: usize = PARALLEL_WRITES;
+    let outcomes = futures::stream::iter(jobs).buffer_unordered(PARALLEL_WRITES);
+    let failures: Vec<Error> =
+        outcomes.filter_map(async |outcome| outcome.err()).take(MOST_FAILURES).collect().await;
+    failures.into_iter().next().map_or(Ok(()), Err)
+}

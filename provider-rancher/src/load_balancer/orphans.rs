@@ -1,0 +1,52 @@
+//! What is left in Cattle with no Service.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use ccm_core::{Locked, Orphan, Result, Service, excerpt};
+use tokio::time::Instant;
+
+use super::balancers::Balancers;
+use super::{names, targets};
+use crate::api::wire::{External, Resource};
+
+impl Balancers {
+    pub(super) async fn find_orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
+        let now = Instant::now();
+        let (stack, externals) =
+            tokio::try_join!(self.cattle.stack(names::STACK), self.externals(now))?;
+        self.survey(now, &externals).await?;
+        let wanted: HashSet<String> = services.iter().map(|it| names::balancer(it)).collect();
+        let usage = self.shared.usage.locked();
+
+        let mut abandoned: Vec<_> = usage.balancers().collect();
+        abandoned.retain(|it| names::is_balancer(it.name) && !wanted.contains(it.name));
+        abandoned.sort_by_key(|it| it.name);
+        let abandoned = abandoned.iter().map(|it| (format!("balancer {}", it.name), it.cluster_id));
+
+        let is_unused = |external: &&External| {
+            stack.as_ref().is_some_and(|stack| stack.id == external.stack_id)
+                && external.is_live()
+                && stands_for_a_node(external)
+                && !usage.is_used(&external.id, "")
+        };
+        let unused = externals.iter().filter(is_unused).map(|it| {
+            (
+                excerpt(&format!("external service {} ({})", it.name, it.id)),
+                it.metadata.cluster_id(),
+            )
+        });
+        let classify = |(resource, cluster_id): (String, Option<&str>)| match cluster_id {
+            Some(id) => Orphan::marked(resource, id),
+            None => Orphan::uncertain(resource, "it carries no cluster ID"),
+        };
+        Ok(abandoned.chain(unused).map(classify).collect())
+    }
+}
+
+/// Whether it has the shape that this provider or the Go one gives a node's external service.
+fn stands_for_a_node(external: &External) -> bool {
+    let is_bare = external.hostname.is_empty() && external.description.is_empty();
+    targets::described_node(external).is_some()
+        || (is_bare && external.external_ip_addresses.len() == 1)
+}

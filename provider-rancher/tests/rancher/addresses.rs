@@ -1,0 +1,120 @@
+//! A balancer's address is its host's: it follows the container, and nothing else moves it.
+
+use anyhow::Result;
+use ccm_core::{ErrorKind, Outcome, Service};
+use sandbox::objects::{condition, ingress};
+use sandbox::{Fault, Simulator, Stage};
+use sandbox_rancher::Rancher;
+use serde_json::Value;
+
+use crate::world::{BINARY, World, assert_says, balancer_name, service};
+
+fn shown(service: &Service) -> Vec<String> {
+    service.ingress().iter().map(ToString::to_string).collect()
+}
+
+#[tokio::test]
+async fn empty_listings_do_not_make_a_known_balancer_missing() -> Result<()> {
+    let world = World::start().await?;
+    let (mut web, nodes) = (service(80), [world.join("a", 1)]);
+    world.ensure(&mut web, &nodes).await.outcome?;
+    world.traffic().clear();
+    world.traffic().fail("list loadbalancerservices", usize::MAX, Fault::EmptyListing);
+    assert!(matches!(world.ensure_once(&mut web, &nodes).await.outcome?, Outcome::Ready(_)));
+    assert_eq!(world.take_writes(), [""; 0]);
+    world.remove(&web).await?;
+    assert_eq!(world.live("services")?.len(), 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_status_follows_the_container_in_any_state_and_for_a_refused_service() -> Result<()> {
+    let world = World::start().await?;
+    let (mut web, nodes) = (service(80), [world.join("a", 1), world.join("b", 2)]);
+    let (rancher, name) = (&world.rancher, balancer_name(&web));
+    world.ensure(&mut web, &nodes).await.outcome?;
+    world.traffic().clear();
+
+    rancher.upgrade_balancer(&name)?;
+    rancher.move_balancer(&name, "b")?;
+    world.ensure_once(&mut web, &nodes).await.outcome?;
+    assert_eq!(shown(&web), ["192.0.2.2"]);
+
+    rancher.move_balancer(&name, "a")?;
+    let waiting = world.ensure_once(&mut web, &nodes[..1]).await.outcome?;
+    assert_eq!(shown(&web), ["192.0.2.1"], "while a change of members has to wait");
+    assert_says(format!("{waiting:?}"), "finish or roll back");
+
+    rancher.move_balancer(&name, "b")?;
+    let mut refused = web.clone();
+    refused.spec.session_affinity = "ClientIP".to_owned();
+    assert_says(
+        world.ensure_once(&mut refused, &nodes).await.outcome.unwrap_err(),
+        "sessionAffinity",
+    );
+    assert_eq!(shown(&refused), ["192.0.2.2"]);
+    assert_eq!(world.take_writes(), [""; 0]);
+
+    world.operate("POST", &world.balancer(&web)?, "?action=finishupgrade", Value::Null)?;
+    world.serve(&web, &nodes[..1]).await?;
+    assert_eq!(world.routes(&web)?, ["80 tcp 192.0.2.1:30080"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_port_that_is_taken_on_the_balancers_host_is_refused_and_members_still_follow()
+-> Result<()> {
+    let world = World::start().await?;
+    let (mut web, nodes) = (service(80), [world.join("a", 1), world.join("b", 2)]);
+    world.rancher.edit_host("a", |host| host.ports.push(82))?;
+    world.serve(&service(81), &nodes).await?;
+    world.ensure(&mut web, &nodes).await.outcome?;
+    world.traffic().clear();
+    for port in [81, 82] {
+        web.spec.ports[0].port = port;
+        let error = world.ensure_once(&mut web, &nodes).await.outcome.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Invalid);
+        assert_says(&error, &format!("port {port} is taken on host a"));
+        assert_says(&error, "delete the balancer in Rancher");
+    }
+    assert_eq!(world.take_writes(), [""; 0]);
+
+    world.failure(&web, &nodes[1..]).await;
+    assert_eq!(world.routes(&web)?, ["80 tcp 192.0.2.2:30080"]);
+
+    world.operate("DELETE", &world.balancer(&web)?, "", Value::Null)?;
+    assert_eq!(world.serve(&web, &nodes).await?, ["192.0.2.2"], "the remedy works");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_moved_container_is_followed_unprompted_and_a_lost_balancer_is_held() -> Result<()> {
+    let stage = Stage::<Rancher>::start(BINARY).await?;
+    let (cluster, rancher) = (&stage.cluster, &stage.cloud);
+    let machines = [stage.join("a").await?, stage.join("b").await?];
+    stage.add_service("web", Value::Null).await?;
+    // Holding back a move, or waiting for a drift check, would outlast the test.
+    let flags = ["--address-change-delay=1h", "--node-status-update-frequency=1h"];
+    let controller = stage.run(&flags)?;
+    cluster.served("web").await?;
+    stage.planned_nothing().await?;
+    let name = stage.balancer("web").await?.name;
+
+    rancher.metadata_traffic().fail("*", usize::MAX, Fault::Status(503));
+    let served_at = cluster.served("web").await?;
+    let other = machines.iter().find(|it| it.address != served_at).expect("there are two");
+    rancher.move_balancer(&name, &other.name)?;
+    cluster.wait_service("web", "follows", |web| ingress(web) == [&other.address]).await?;
+    assert_eq!(cluster.wait_event("web", "AddressChanged").await?.kind, "Warning");
+
+    let balancer = rancher.call("GET", &format!("services?name={name}"), &Value::Null)?;
+    let path = format!("services/{}", sandbox::objects::text(&balancer["data"][0]["id"]));
+    stage.clear_counts()?;
+    rancher.call("DELETE", &path, &Value::Null)?;
+    let is_held = |web: &Value| condition(web, "LoadBalancerReady")["reason"] == "AddressLost";
+    let held = cluster.wait_service("web", "says that its address is lost", is_held).await?;
+    assert_eq!(ingress(&held), [&other.address]);
+    controller.stop().await?;
+    assert_eq!(rancher.traffic().writes(), [""; 0]);
+    Ok(())
+}
