@@ -113,6 +113,7 @@ async fn build_state(stage: &Stage) -> Result<Identities> {
         let ranges = ["192.0.2.0/24", "198.51.100.0/24"];
         services.push(("restricted", json!({"loadBalancerSourceRanges": ranges})));
     }
+    services.retain(|(_, spec)| !stage.cloud.refuses(spec));
     each(services, |(name, spec)| stage.add_service(name, json!({"spec": spec}))).await?;
     stage.converged().await?;
     join(stage, "node-3").await?;

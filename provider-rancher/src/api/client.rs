@@ -153,7 +153,7 @@ impl Client {
     }
 
     fn request(&self, method: Method, url: Url) -> RequestBuilder {
-        // Without this header Cattle may response with its HTML browser.
+        // Without this header Cattle may respond with its HTML browser.
         let request = self.http.request(method, url).header(ACCEPT, "application/json");
         match &self.key {
             // With access control off, Cattle would otherwise take a wrong key for the administrator's.

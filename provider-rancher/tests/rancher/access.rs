@@ -30,7 +30,7 @@ async fn two_environments() -> Result<(Rancher, String)> {
 #[tokio::test]
 async fn a_url_that_ends_in_an_environments_id_selects_it() -> Result<()> {
     let (rancher, ours) = two_environments().await?;
-    for role in [Role::Member, Role::Admin, Role::Environment, Role::Injected] {
+    for role in [Role::Member, Role::Admin, Role::Environment, Role::Injected, Role::InjectedPlain] {
         for path in [SELECTING, "/v1/projects/1a5/", "/v2-beta/projects/1a5/schemas"] {
             let provider = log_in(&rancher, path, Some(rancher.key_of(role))).await?;
             assert_eq!(provider.scope(), "environment 1a5", "{role:?} {path}");
@@ -104,6 +104,7 @@ async fn the_life_cycle_runs_under_each_login_and_check_wants_one_that_writes() 
     assert_says(check(Login::Key(Role::ReadOnly)).await?.expect_code(1)?.stdout, "not read-only");
     for (has_access_control, login) in [
         (true, Login::Key(Role::Injected)),
+        (true, Login::Key(Role::InjectedPlain)),
         (true, Login::Key(Role::Member)),
         (true, Login::Key(Role::Admin)),
         (false, Login::Key(Role::Environment)),

@@ -85,7 +85,7 @@ async fn what_is_unused_is_deleted_only_with_our_id_and_reported_unless_it_has_a
     Ok(())
 }
 
-/// Release 0.1.0 described its external services, and set no metadata.
+/// Builds from before the cluster ID described its external services, and set no metadata.
 #[tokio::test]
 async fn what_has_no_id_is_taken_over_in_silence_and_marked_with_its_next_write() -> Result<()> {
     let world = World::start().await?;
@@ -116,8 +116,8 @@ async fn mark_existing_marks_at_once_and_only_once() -> Result<()> {
     let world = World::start().await?;
     let nodes = [world.join("a", 1), world.join("b", 2)];
     let mut web = world.lay_out_like_go(80, &[("a", 1), ("b", 2)])?;
-    let as_in_0_1_0 = json!({"description": "Kubernetes node b"});
-    world.operate("PUT", &world.named("externalservices", "b")?, "", as_in_0_1_0)?;
+    let described = json!({"description": "Kubernetes node b"});
+    world.operate("PUT", &world.named("externalservices", "b")?, "", described)?;
     let marking = connect_with(&world.rancher, &["--mark-existing"], &[]).await?;
     for writes in [
         &["update externalservices", "update externalservices", "update loadbalancerservices"][..],

@@ -99,6 +99,24 @@ async fn calls_do_not_grow_with_nodes_and_a_changed_host_is_followed() -> Result
 }
 
 #[tokio::test]
+async fn a_disconnected_hosts_node_leaves_its_balancers_while_it_is_not_ready() -> Result<()> {
+    let stage = Stage::<Rancher>::start(BINARY).await?;
+    each(["a", "b"], |name| stage.join(name)).await?;
+    stage.add_service("web", Value::Null).await?;
+    let _controller = stage.run(&[])?;
+    stage.converged().await?;
+    for (is_up, members) in [(false, &["a"][..]), (true, &["a", "b"])] {
+        stage.cloud.set_running("b", is_up).await?;
+        stage.cluster.set_ready("b", is_up).await?;
+        until("the members follow", async || {
+            Ok(stage.balancer("web").await?.members.is_some_and(|found| found.iter().eq(members)))
+        })
+        .await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn nodes_that_keep_joining_do_not_keep_a_service_from_its_address() -> Result<()> {
     let stage = Stage::<Rancher>::start(BINARY).await?;
     stage.join("node-0").await?;

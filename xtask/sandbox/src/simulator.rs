@@ -139,6 +139,11 @@ pub trait Simulator: Send + Sync + 'static {
         objects::service(name)
     }
 
+    /// Whether the provider refuses, by design, a Service whose spec has these fields.
+    fn refuses(&self, _spec: &Value) -> bool {
+        false
+    }
+
     /// Every load balancer but the foreign ones. `services` may include deleted Services.
     async fn balancers(&self, services: &[Value]) -> Result<Vec<Balancer>>;
 

@@ -83,9 +83,8 @@ impl Rancher {
         rancher.cattle().project.start_up_time = options.provisioning_time;
         rancher.set_access_control(true);
         let users = [Role::Member, Role::ReadOnly, Role::Admin];
-        for role in
-            [Role::Environment, Role::Injected, Role::OtherEnvironment].into_iter().chain(users)
-        {
+        let injected = [Role::Injected, Role::InjectedPlain];
+        for role in [&[Role::Environment, Role::OtherEnvironment], &injected[..], &users].concat() {
             rancher.issue_key(role);
         }
         Ok(rancher)

@@ -165,6 +165,11 @@ impl Simulator for Rancher {
         service
     }
 
+    fn refuses(&self, spec: &Value) -> bool {
+        spec["sessionAffinity"] == "ClientIP"
+            || objects::items(&spec["ports"]).iter().any(|port| port["protocol"] == "UDP")
+    }
+
     async fn balancers(&self, services: &[Value]) -> Result<Vec<Balancer>> {
         let name_for = |uid: &str| format!("lb-{:.32}", format!("a{}", uid.replace('-', "")));
         let owners: HashMap<String, &str> =

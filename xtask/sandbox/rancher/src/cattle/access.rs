@@ -15,6 +15,8 @@ pub enum Role {
     Environment,
     /// The one that Cattle injects into a container whose agent role is `environmentAdmin`.
     Injected,
+    /// As [`Injected`](Self::Injected), for the agent role `environment`.
+    InjectedPlain,
     /// Another environment's.
     OtherEnvironment,
     /// A user's, who is a member of the simulated environment and sees it only by selecting it.
@@ -31,6 +33,7 @@ impl Role {
         match self {
             Self::Environment => (PROJECT_ID, "project"),
             Self::Injected => (PROJECT_ID, "projectadmin"),
+            Self::InjectedPlain => (PROJECT_ID, "environment"),
             Self::OtherEnvironment => (OTHER_PROJECT_ID, "project"),
             Self::Member | Self::ReadOnly => (USER_ID, "user"),
             Self::Admin => (ADMIN_ID, "admin"),
