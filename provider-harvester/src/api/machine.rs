@@ -209,6 +209,18 @@ mod tests {
         );
     }
 
+    /// Otherwise one object of a megabyte could take gigabytes.
+    #[test]
+    fn an_interface_is_kept_once_however_many_networks_name_it() {
+        let network = json!({"name": "one", "multus": {}});
+        let vmi: Vmi = parse(json!({
+            "metadata": {},
+            "spec": {"networks": vec![network; 100]},
+            "status": {"interfaces": [{"name": "one", "ipAddresses": vec!["192.0.2.1"; 100]}]},
+        }));
+        assert_eq!(vmi.nics.iter().map(|nic| nic.ips.len()).sum::<usize>(), 100);
+    }
+
     #[test]
     fn a_vm_with_no_status_is_not_ready() {
         let vm: Vm = parse(json!({"metadata": {"name": "a", "annotations": {"large": "text"}}}));

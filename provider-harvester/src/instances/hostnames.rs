@@ -1,8 +1,8 @@
 //! Finds a Node's VM by asking guest agents for their hostnames.
 //!
-//! It runs only for a new Node that no VM is named after. An agent is asked until it answers, and
+//! It runs only for a new Node that no VM is named after. An agent is asked until it responds, and
 //! then once more only if a Node turns up later that nothing matches: cloud-init may have set the
-//! hostname after the first answer.
+//! hostname after the first response.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -37,7 +37,7 @@ pub struct Hostnames(Mutex<HashMap<String, Attempt>>);
 pub struct Finding {
     /// The VMs that go by it.
     pub vms: Vec<String>,
-    /// The VMs whose agents have not answered.
+    /// The VMs whose agents have not responded.
     pub silent: Vec<String>,
 }
 
@@ -80,11 +80,11 @@ impl Hostnames {
 }
 
 async fn attempt(vmi: &Vmi, call: impl Future<Output = Result<String>>) -> (String, Attempt) {
-    let answer = timeout(DEADLINE, call)
+    let response = timeout(DEADLINE, call)
         .await
-        .unwrap_or_else(|_| Err(Error::transient("no answer in time")));
+        .unwrap_or_else(|_| Err(Error::transient("no response in time")));
     let vm = vmi.meta.name.clone();
-    let hostname = answer
+    let hostname = response
         .inspect_err(|error| tracing::info!(vm, "its hostname is not known yet: {error}"))
         .ok();
     let vmi_version = vmi.meta.resource_version.clone();
@@ -122,7 +122,7 @@ mod tests {
     }
 
     impl Agents {
-        /// Each of `vms` is a name, a UID and the answer of its agent. Returns whom that cost a call.
+        /// Each of `vms` is a name, a UID and the response of its agent. Returns whom that cost a call.
         async fn find(
             &self,
             node: &str,
@@ -164,17 +164,16 @@ mod tests {
         );
     }
 
-    /// F9
     #[tokio::test(start_paused = true)]
     async fn a_silent_agent_holds_nobody_for_long_and_is_asked_again_after_a_pause() {
         let (agents, start) = (Agents::default(), Instant::now());
         let vms = [("x1", "1", "(hangs)"), ("x2", "2", "beta")];
         assert_eq!(agents.find("beta", start, &vms).await, found(&["x2"], &["x1"], "x1 x2"));
         assert_eq!(agents.find("alpha", start, &vms).await, found(&[], &["x1"], ""));
-        for (answer, vms, silent) in [("(fails)", &[][..], &["x1"][..]), ("alpha", &["x1"], &[])] {
+        for (response, vms, silent) in [("(fails)", &[][..], &["x1"][..]), ("alpha", &["x1"], &[])] {
             tokio::time::advance(PAUSE).await;
             assert_eq!(
-                agents.find("alpha", start, &[("x1", "1", answer)]).await,
+                agents.find("alpha", start, &[("x1", "1", response)]).await,
                 found(vms, silent, "x1")
             );
         }
@@ -191,7 +190,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn an_answer_from_before_the_node_registered_is_checked() {
+    async fn a_response_from_before_the_node_registered_is_checked() {
         let agents = Agents::default();
         agents.find("other", Instant::now(), &[("x1", "1", "localhost")]).await;
         tokio::time::advance(PAUSE).await;

@@ -103,7 +103,7 @@ async fn a_node_is_found_by_hostname_and_follows_a_migration(
     let id = stage.cloud.add_vm(&vm).await?;
     traffic.clear();
     register(stage, "alpha").await?;
-    until("the agent has failed to answer", || async {
+    until("the agent has failed to respond", || async {
         Ok(traffic.calls().iter().any(|call| call.status == Some(409)))
     })
     .await?;

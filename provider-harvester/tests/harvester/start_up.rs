@@ -29,7 +29,7 @@ users:
     token: top-secret
 ";
 
-/// A kubeconfig whose server never answers, and the socket that keeps its port ours.
+/// A kubeconfig whose server never responds, and the socket that keeps its port ours.
 fn kubeconfig() -> Result<(String, TcpListener)> {
     let socket = TcpListener::bind("127.0.0.1:0")?;
     Ok((TEMPLATE.replace("SERVER", &socket.local_addr()?.to_string()), socket))

@@ -43,7 +43,7 @@ pub struct Vm {
     pub name: String,
     /// The guest cluster that it is labelled for.
     pub cluster: String,
-    /// What the guest agent calls the machine, or `None` while no agent answers.
+    /// What the guest agent calls the machine, or `None` while no agent responds.
     pub hostname: Option<String>,
     /// The addresses of its NIC.
     pub ips: Vec<String>,
