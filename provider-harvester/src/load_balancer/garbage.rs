@@ -60,7 +60,9 @@ fn is_garbage(observer: &Observer, balancer: &Balancer) -> bool {
             || service.metadata.finalizers.iter().any(|it| it == CLEANUP_FINALIZER);
         is_served && made_under(balancer, &service, &observer.config).is_some()
     });
+    // With no watch, a deletion would never show, and would be sent again at every pass.
+    let is_watching = services.failure().is_none() && observer.host.balancers.failure().is_none();
     // A controller for another class of Services may have seen a new one before we have.
-    let is_current = services.failure().is_none() && clock.now - balancer.seen_at >= PERIOD;
-    is_current && !is_wanted && clock.may_delete(balancer)
+    let is_settled = clock.now - balancer.seen_at >= PERIOD;
+    is_watching && is_settled && !is_wanted && clock.may_delete(balancer)
 }

@@ -52,7 +52,12 @@ impl Observer {
     }
 
     pub fn clock(&self) -> Clock {
-        Clock { now: Instant::now(), last_change: *self.last_change.locked() }
+        // A failing watch is silent whatever Harvester is doing.
+        if self.host.balancers.failure().is_some() {
+            self.record_change();
+        }
+        let last_change = *self.last_change.locked();
+        Clock { now: Instant::now(), last_change }
     }
 
     /// A Service's load balancers, the one in use first.
