@@ -176,6 +176,9 @@ fn check_labels(labels: BTreeMap<String, String>) -> Result<BTreeMap<String, Str
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+
     use super::*;
 
     const CURRENT: &str = "global:
@@ -258,6 +261,27 @@ loadBalancer:
         ] {
             let message = refusal(&CURRENT.replace(from, to));
             assert!(message.contains(expected) && !message.contains("hunter2"), "{message}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(sandbox::seeded())]
+        #[test]
+        fn fuzz_cloud_config(
+            edits in prop::collection::vec(
+                (any::<Index>(), 0..9usize, r#"([ \n:&*!|>\[\]{}"'#?,-]|<<|a|1e9|(?s).){0,8}"#),
+                1..6,
+            ),
+        ) {
+            let mut text: Vec<char> = format!("{CURRENT}metadata: {{requestTimeout: 5s}}").chars().collect();
+            for (place, length, junk) in edits {
+                let start = place.index(text.len() + 1);
+                text.splice(start..text.len().min(start + length), junk.chars());
+            }
+            let config = Config::parse(&String::from_iter(text));
+            if let Err(error) = config.and_then(|it| it.check_load_balancer_settings()) {
+                prop_assert!(!error.to_string().contains('\n'));
+            }
         }
     }
 }

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::Flow;
+use super::flow::Flow;
 use super::jwt::{self, Signer};
 use crate::config::parse_url;
 

@@ -1,9 +1,9 @@
 //! Bearer tokens: one exchange serves every caller, and a token that was refused is not used again.
 
 mod discover;
+mod flow;
 mod jwt;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +13,8 @@ use serde::Deserialize;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
+use self::flow::Flow;
+pub(crate) use self::flow::Token;
 use crate::api::transport::{Transport, explanation, refusal};
 
 const OPERATION: &str = "GetAccessToken";
@@ -21,25 +23,6 @@ const DEADLINE: Duration = Duration::from_secs(10);
 /// A token is renewed this long before it expires, or halfway if it is short-lived.
 const RENEWAL_MARGIN: Duration = Duration::from_secs(60);
 const LONGEST_USE: Duration = Duration::from_secs(24 * 3600);
-
-pub(crate) type Token = Arc<Secret>;
-
-enum Flow {
-    /// Exchanges a token of the cluster, which the kubelet keeps renewing in `file`.
-    WorkloadIdentity {
-        url: Url,
-        account: String,
-        file: PathBuf,
-    },
-    Key {
-        url: Url,
-        signer: Box<jwt::Signer>,
-    },
-    Fixed {
-        source: &'static str,
-        token: Token,
-    },
-}
 
 /// How the last exchange ended.
 struct Exchange {
@@ -162,12 +145,6 @@ impl Authenticator {
     }
 }
 
-impl Flow {
-    fn fixed(source: &'static str, token: &str) -> Self {
-        Self::Fixed { source, token: Arc::new(Secret::new(token.trim())) }
-    }
-}
-
 /// How long to use a token, by its own `exp`. One without it is used until it is refused.
 fn usable_for(token: &str, now: u64) -> Duration {
     let expiry = jwt::claims(token).and_then(|claims| claims["exp"].as_u64()).unwrap_or(u64::MAX);
@@ -179,6 +156,7 @@ fn usable_for(token: &str, now: u64) -> Duration {
 mod tests {
     use base64::Engine;
     use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+    use proptest::prelude::*;
 
     use super::*;
 
@@ -191,5 +169,14 @@ mod tests {
         assert_eq!(seconds(r#"{"exp": 1010}"#), 5);
         assert_eq!(seconds(r#"{"exp": 999}"#), 0);
         assert_eq!(seconds("not JSON"), (LONGEST_USE - RENEWAL_MARGIN).as_secs());
+    }
+
+    proptest! {
+        #![proptest_config(sandbox::seeded())]
+        #[test]
+        fn fuzz_tokens(claims in r#"\{"exp": ?(-?[0-9]{1,22}(e[0-9]{1,3})?|.{0,6})\}|.{0,20}"#, now: u64) {
+            let token = format!("e30.{}.c2ln", URL_SAFE_NO_PAD.encode(&claims));
+            prop_assert!(usable_for(&token, now).max(usable_for(&claims, now)) < LONGEST_USE);
+        }
     }
 }

@@ -5,6 +5,7 @@ mod authentication;
 mod bad_input;
 mod end_to_end;
 mod faults;
+mod fuzz;
 mod instances;
 mod load_balancers;
 mod marks;
