@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::{moved_port, populate, remove_nodes, tear_down};
+use crate::objects::text;
 use crate::{Access, Output, SERVICES, Stage, each};
 
 /// Runs a subcommand, which must end with `code`, write nothing, take no Lease and show no secret.
@@ -32,10 +33,31 @@ fn expect_words(output: &Output, present: &[&str], absent: &[&str]) -> Result<()
     Ok(())
 }
 
+async fn cluster_id(stage: &Stage) -> Result<String> {
+    Ok(text(&stage.cluster.service("kubernetes").await?["metadata"]["uid"]).to_owned())
+}
+
+/// The JSON plan must have a step of this action for the Service, and a sentence for every step.
+fn expect_step(plan: &Value, service: &str, action: &str) -> Result<()> {
+    let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
+    let entry =
+        items(&plan["services"]).into_iter().find(|it| text(&it["name"]).ends_with(service));
+    let entry = entry.with_context(|| format!("{service} is not in {plan}"))?;
+    let details = items(&entry["details"]);
+    let sentences: Value = details.iter().map(|step| step["description"].clone()).collect();
+    ensure!(entry["steps"] == sentences, "the steps and their details differ: {entry}");
+    let is_typed =
+        |step: &Value| !text(&step["resource"]).is_empty() && step["disruptive"].is_boolean();
+    ensure!(details.iter().all(is_typed), "a step lacks a field: {entry}");
+    ensure!(details.iter().any(|step| step["action"] == action), "no step to {action}: {entry}");
+    Ok(())
+}
+
 /// `check` passes a good set-up, and fails on a wrong key, a wrong scope and a missing permission.
 pub async fn check(stage: &Stage) -> Result<()> {
     stage.join("checked-1").await?;
-    read_only(stage, Access::Valid, &["check"], 0).await?;
+    let passed = read_only(stage, Access::Valid, &["check"], 0).await?;
+    expect_words(&passed, &[&cluster_id(stage).await?], &[])?;
     read_only(stage, Access::Valid, &["check", "-o", "json"], 0).await?.json()?;
 
     if stage.cloud.abilities().credentials {
@@ -114,8 +136,11 @@ pub async fn plan(stage: &Stage) -> Result<()> {
         &["svc-steady"],
     )?;
     let as_json = read_only(stage, Access::Valid, &["plan", "-o", "json"], 2).await?;
-    as_json.json()?;
     expect_words(&as_json, &changing, &[])?;
+    let typed = as_json.json()?;
+    ensure!(typed["clusterID"] == cluster_id(stage).await?, "another cluster's ID: {typed}");
+    expect_step(&typed, "svc-added", "create")?;
+    expect_step(&typed, "svc-dropped", "delete")?;
 
     let controller = stage.run(&[])?;
     cluster.wait_gone(&format!("{SERVICES}/svc-dropped")).await?;

@@ -202,6 +202,8 @@ pub async fn condition(stage: &Stage) -> Result<()> {
         cluster.wait_event("shown", SELECTOR).await?.kind == "Warning",
         "the event is no Warning"
     );
+    // The API server refuses events in a namespace that is being deleted.
+    controller.logged("SyncLoadBalancerFailed").await?;
 
     cluster.patch_service("shown", &json!({"metadata": {"annotations": {SELECTOR: null}}})).await?;
     let mended = ready(stage, "shown").await?;
