@@ -34,6 +34,7 @@ impl HttpBuilder {
     pub(crate) fn new(metrics: Metrics, fence: Fence) -> Self {
         let client = reqwest::Client::builder()
             .pool_idle_timeout(LONGEST_IDLE)
+            .http2_keep_alive_while_idle(true)
             .http2_keep_alive_interval(PING_AFTER)
             .http2_keep_alive_timeout(PING_DEADLINE)
             .connect_timeout(CONNECT_DEADLINE)

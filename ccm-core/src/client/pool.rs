@@ -55,6 +55,8 @@ impl Pool {
             .timer(TokioTimer::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(LONGEST_IDLE)
+            // hyper takes a connection with one watch for idle, once the pool has let go of it.
+            .http2_keep_alive_while_idle(true)
             .http2_keep_alive_interval(PING_AFTER)
             .http2_keep_alive_timeout(PING_DEADLINE);
         Ok(Self {

@@ -61,8 +61,8 @@ async fn connections_that_a_failover_swallowed_are_replaced_within_45_seconds() 
     relay.swallow_connections();
     cluster.add_node(&objects::node("b")).await?;
     skip_seconds(45).await;
-    let (watched, called) = tokio::join!(until_named(&store, &["a", "b"]), cloud_call());
-    assert_eq!((watched.is_ok(), called.is_ok()), (true, true));
+    cloud_call().await?;
+    until_named(&store, &["a", "b"]).await?;
     assert!(store.fetch("", "b").await?.is_some());
     Ok(())
 }
