@@ -3,8 +3,8 @@
 
 use ccm_core::{Answer, Error, Result, excerpt};
 
-/// The kinds of an environment's own key, and of the one that Cattle injects into a container.
-const ENVIRONMENT_KINDS: [&str; 2] = ["project", "projectadmin"];
+/// The kinds of an environment's own key, and of the two that Cattle injects into containers.
+const ENVIRONMENT_KINDS: [&str; 3] = ["project", "projectadmin", "environment"];
 
 /// The id of the environment that a response is for. `selected` is the one that the URL names.
 pub fn environment(response: &Answer, selected: Option<&str>) -> Result<Option<String>> {
