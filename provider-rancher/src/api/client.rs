@@ -11,7 +11,7 @@ use reqwest::{Method, RequestBuilder, Url};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::limits::{self, Footprint};
+use super::footprint::Footprint;
 use super::wire::{Page, Problem};
 use crate::config::{ApiKey, Config};
 
@@ -78,7 +78,7 @@ impl Client {
             return Ok(None);
         }
         accept(response)
-            .and_then(|response| limits::json(&response))
+            .and_then(|response| response.json())
             .map_err(|error| error.context(operation))
     }
 
@@ -103,7 +103,7 @@ impl Client {
         let fetch = |(url, mut take): (Url, F)| async move {
             let page = accept(self.send_read(operation, url).await?);
             let in_context = |error: Error| error.context(operation);
-            let page: Page<T> = page.and_then(|it| limits::json(&it)).map_err(in_context)?;
+            let page: Page<T> = page.and_then(|it| it.json()).map_err(in_context)?;
             let taken = page
                 .data
                 .into_iter()

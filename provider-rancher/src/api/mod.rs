@@ -4,7 +4,7 @@
 
 pub mod account;
 mod client;
-pub mod limits;
+mod footprint;
 mod partial;
 pub mod wire;
 
@@ -18,7 +18,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use self::client::{Client, WRITING_KEY};
-use self::limits::Footprint;
+use self::footprint::Footprint;
 use self::partial::Partial;
 use self::wire::{
     Actions, Balancer, External, Host, IpAddress, Links, Metadata, Resource, Schema, Setting, Stack,
@@ -251,7 +251,7 @@ impl Cattle {
             "metadata": Partial::<Metadata>::default().marked(cluster_id)?,
         });
         let url = self.balancers.clone();
-        limits::json(&self.client.write("createBalancer", Method::POST, url, Some(body)).await?)
+        self.client.write("createBalancer", Method::POST, url, Some(body)).await?.json()
     }
 
     pub async fn update_balancer(
@@ -260,7 +260,7 @@ impl Cattle {
         update: BalancerUpdate,
     ) -> Result<Balancer> {
         let url = self.client.rebase(balancer.own.as_deref())?;
-        limits::json(&self.client.write("updateBalancer", Method::PUT, url, Some(update)).await?)
+        self.client.write("updateBalancer", Method::PUT, url, Some(update)).await?.json()
     }
 
     /// Replaces all of a balancer's links.

@@ -17,7 +17,6 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::describe::instance;
 use super::hosts::Hosts;
 use super::identity;
-use crate::api::limits;
 use crate::api::wire::{self, HostLabels};
 
 const LONG_POLL: Duration = Duration::from_secs(60);
@@ -180,7 +179,7 @@ impl Metadata {
             self.http.request(Method::GET, url).query(query).header(ACCEPT, "application/json");
         let response = self.http.read(operation, request).with_deadline(deadline).send().await?;
         let value = if response.is_success() {
-            limits::json(&response)
+            response.json()
         } else {
             Err(Error::from_status(response.status, path))
         };

@@ -30,7 +30,8 @@ async fn two_environments() -> Result<(Rancher, String)> {
 #[tokio::test]
 async fn a_url_that_ends_in_an_environments_id_selects_it() -> Result<()> {
     let (rancher, ours) = two_environments().await?;
-    for role in [Role::Member, Role::Admin, Role::Environment, Role::Injected, Role::InjectedPlain] {
+    for role in [Role::Member, Role::Admin, Role::Environment, Role::Injected, Role::InjectedPlain]
+    {
         for path in [SELECTING, "/v1/projects/1a5/", "/v2-beta/projects/1a5/schemas"] {
             let provider = log_in(&rancher, path, Some(rancher.key_of(role))).await?;
             assert_eq!(provider.scope(), "environment 1a5", "{role:?} {path}");

@@ -221,31 +221,23 @@ async fn a_response_of_tiny_entries_stays_within_a_memory_cap() -> Result<()> {
     let web = stage.add_service("web", Value::Null).await?;
     let name = format!("lb-a{:.31}", sandbox::objects::uid(&web).replace('-', ""));
     let balancers = "list loadbalancerservices";
-    for (operation, resource, entry, says) in [
-        ("list hosts", "LIST", r#"{"id":""}"#, "limit of 200000 objects"),
-        ("list hosts", r#"[{"id":"1h1","publicEndpoints":LIST}]"#, "{}", "limit of 200000 objects"),
-        (
-            balancers,
-            r#"[{"id":"1s1","lbConfig":{"portRules":LIST}}]"#,
-            "{}",
-            "limit of 200000 objects",
-        ),
-        (
-            balancers,
-            r#"[{"id":"1s1","launchConfig":{"ports":LIST}}]"#,
-            r#""""#,
-            "limit of 2000000 values",
-        ),
-        // Just within the limits.
-        (
-            balancers,
-            r#"[{"id":"1s1","name":"NAME","launchConfig":{"ports":LIST}}]"#,
-            r#""1234""#,
-            "service links",
-        ),
+    let (hosts, rules) = (
+        r#"[{"id":"1h1","publicEndpoints":LIST}]"#,
+        r#"[{"id":"1s1","name":"NAME","lbConfig":{"portRules":LIST}}]"#,
+    );
+    let ports = r#"[{"id":"1s1","name":"NAME","launchConfig":{"ports":LIST}}]"#;
+    let too_many = "limit of 2000000 JSON values";
+    for (operation, resource, entry, count, says) in [
+        ("list hosts", "LIST", r#"{"id":""}"#, 1_200_000, too_many),
+        ("list hosts", hosts, "{}", 4_000_000, too_many),
+        (balancers, rules, "{}", 4_000_000, too_many),
+        (balancers, ports, r#""""#, 4_000_000, too_many),
+        // Just within that limit.
+        ("list hosts", "LIST", r#"{"id":""}"#, 190_000, "limit of"),
+        (balancers, rules, "{}", 220_000, "service links"),
+        (balancers, ports, r#""1234""#, 1_900_000, "service links"),
     ] {
-        let list =
-            format!("[{}{entry}]", format!("{entry},").repeat((12 << 20) / (entry.len() + 1)));
+        let list = format!("[{}{entry}]", format!("{entry},").repeat(count));
         let data = resource.replace("NAME", &name).replace("LIST", &list);
         let page = format!(r#"{{"type":"collection","data":{data}}}"#);
         stage.cloud.traffic().fail(operation, usize::MAX, Fault::Forged(page.leak()));
