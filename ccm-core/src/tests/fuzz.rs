@@ -70,7 +70,7 @@ const SCHEMA: ini::Schema =
     ini::Schema::new("Global", &["api-url", "key"]).with_booleans(&["insecure"]);
 
 const INI: &str = "; note\n[Global]\napi-url = https://cloud.example/api # why\r\n\
-                   key=\"a\\\"b\\\n c\"\ninsecure\n[global]\ninsecure = off\n";
+                   key=\"a\\\"b\"\\\n c\ninsecure\n[global]\ninsecure = off\n";
 
 const YAML: [&str; 2] = [
     "---\nname: &a \"x\\n\"\nport: 0x50\nlist:\n  - *a\n  - |\n    text\nmore: {<<: {a: 1.5}, b: [~]}\n",

@@ -187,7 +187,7 @@ async fn an_address_survives_a_kill_and_a_full_pool_is_explained() -> Result<()>
     assert_eq!(cluster.served("pinned").await?, "198.18.0.200");
     assert_eq!(
         cluster.service("pinned").await?["metadata"]["annotations"],
-        json!({ACQUIRED: "true"})
+        json!({ACQUIRED: "true", "ccm.k8s.rs/served-class": ""})
     );
 
     cluster.remove_service("pinned").await?;
@@ -209,11 +209,16 @@ async fn input_without_end_is_refused_within_a_memory_cap() -> Result<()> {
     scenarios::endless_paging(&stage, "listVirtualMachines", page, "limit of 1000 pages").await?;
     // Each item is a few bytes on the wire, and far more in memory.
     let nics = format!(r#"{{"id":"a","nic":[{}{{}}]}},"#, "{},".repeat(50_000));
-    for (item, refusal) in
-        [("{},", "has no id"), (r#"{"id":"a"},"#, "100000 items"), (&nics, "32 MiB")]
-    {
-        let items = item.repeat((30 << 20) / item.len());
-        let page = format!(r#"{{"response":{{"virtualmachine":[{items}{{"id":"z"}}]}}}}"#);
+    for (item, count, refusal) in [
+        ("{},", (8 << 20) / 3, "2000000 JSON values"),
+        ("{},", 200_000, "has no id"),
+        (r#"{"id":"a"},"#, 150_000, "100000 items"),
+        (&nics, 4, "32 MiB"),
+    ] {
+        let items = item.repeat(count);
+        let page = format!(
+            r#"{{"response":{{"count":999999999,"virtualmachine":[{items}{{"id":"z"}}]}}}}"#
+        );
         scenarios::endless_paging(&stage, "listVirtualMachines", page.leak(), refusal).await?;
     }
     scenarios::endless_answers(&stage).await

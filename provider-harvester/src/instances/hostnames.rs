@@ -170,7 +170,8 @@ mod tests {
         let vms = [("x1", "1", "(hangs)"), ("x2", "2", "beta")];
         assert_eq!(agents.find("beta", start, &vms).await, found(&["x2"], &["x1"], "x1 x2"));
         assert_eq!(agents.find("alpha", start, &vms).await, found(&[], &["x1"], ""));
-        for (response, vms, silent) in [("(fails)", &[][..], &["x1"][..]), ("alpha", &["x1"], &[])] {
+        for (response, vms, silent) in [("(fails)", &[][..], &["x1"][..]), ("alpha", &["x1"], &[])]
+        {
             tokio::time::advance(PAUSE).await;
             assert_eq!(
                 agents.find("alpha", start, &[("x1", "1", response)]).await,

@@ -140,7 +140,9 @@ pub async fn plan(stage: &Stage) -> Result<()> {
     let typed = as_json.json()?;
     ensure!(typed["clusterID"] == cluster_id(stage).await?, "another cluster's ID: {typed}");
     expect_step(&typed, "svc-added", "create")?;
-    expect_step(&typed, "svc-dropped", "delete")?;
+    // Where nothing is stored outside the Service, only its finalizer goes.
+    let has_cloud = stage.cloud.abilities().credentials;
+    expect_step(&typed, "svc-dropped", if has_cloud { "delete" } else { "update" })?;
 
     let controller = stage.run(&[])?;
     cluster.wait_gone(&format!("{SERVICES}/svc-dropped")).await?;
