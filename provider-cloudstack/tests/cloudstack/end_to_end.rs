@@ -209,15 +209,17 @@ async fn input_without_end_is_refused_within_a_memory_cap() -> Result<()> {
     scenarios::endless_paging(&stage, "listVirtualMachines", page, "limit of 1000 pages").await?;
     // Each item is a few bytes on the wire, and far more in memory.
     let nics = format!(r#"{{"id":"a","nic":[{}{{}}]}},"#, "{},".repeat(50_000));
+    let named = format!(r#"{{"id":"a","name":"{}"}},"#, "n".repeat(290));
     for (item, count, refusal) in [
         ("{},", (8 << 20) / 3, "2000000 JSON values"),
         ("{},", 200_000, "has no id"),
         (r#"{"id":"a"},"#, 150_000, "100000 items"),
-        (&nics, 4, "32 MiB"),
+        (&nics, 4, "no machine named paged"),
+        (&named, 99_000, "32 MiB"),
     ] {
         let items = item.repeat(count);
         let page = format!(
-            r#"{{"response":{{"count":999999999,"virtualmachine":[{items}{{"id":"z"}}]}}}}"#
+            r#"{{"response":{{"virtualmachine":[{items}{{"id":"z"}}]}}}}"#
         );
         scenarios::endless_paging(&stage, "listVirtualMachines", page.leak(), refusal).await?;
     }

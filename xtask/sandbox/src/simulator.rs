@@ -139,7 +139,7 @@ pub trait Simulator: Send + Sync + 'static {
         objects::service(name)
     }
 
-    /// Whether the provider refuses, by design, a Service whose spec has these fields.
+    /// Whether the cloud cannot serve a Service whose spec has these fields.
     fn refuses(&self, _spec: &Value) -> bool {
         false
     }

@@ -160,6 +160,11 @@ impl Simulator for CloudStack {
         cloud.machine(&id)
     }
 
+    fn refuses(&self, spec: &Value) -> bool {
+        let has_udp = objects::items(&spec["ports"]).iter().any(|port| port["protocol"] == "UDP");
+        has_udp && !self.state().settings.udp
+    }
+
     async fn balancers(&self, services: &[Value]) -> Result<Vec<Balancer>> {
         let base_name = |uid: &str| {
             format!("a{}", uid.replace('-', "")).chars().take(BASE_NAME_LENGTH).collect()
