@@ -7,6 +7,9 @@ use crate::fault::{Fault, Response};
 use crate::jobs::success;
 use crate::{Address, AddressState, Cloud};
 
+/// An address's `networkid` is the zone's public network, not the guests'.
+const PUBLIC_NETWORK: &str = "5b1c0de0-0000-4000-8000-000000000200";
+
 fn render(id: &str, address: &Address) -> Value {
     let tags = address
         .tags
@@ -17,6 +20,7 @@ fn render(id: &str, address: &Address) -> Value {
         "allocated": address.allocated.map(|time| time.strftime("%Y-%m-%dT%H:%M:%S+0000").to_string()),
         "state": format!("{:?}", address.state),
         "issourcenat": address.source_nat, "isstaticnat": address.static_nat, "issystem": false,
+        "networkid": PUBLIC_NETWORK,
         "associatednetworkid": address.network, "vpcid": address.vpc, "tags": tags.collect::<Vec<_>>(),
     })
 }
