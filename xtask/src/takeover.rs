@@ -82,7 +82,9 @@ async fn under<T>(
     let done = outcome
         .inspect_err(|_| eprintln!("The controller's log ends:\n{}", controller.log_tail(40)));
     let done = done.with_context(|| format!("failed: {title}"))?;
-    controller.terminate().await?;
+    // Some Go controllers ignore SIGTERM.
+    controller.kill();
+    controller.exited().await?;
     println!("ok: {title}");
     Ok(done)
 }
@@ -134,14 +136,15 @@ async fn take_over(stage: &Stage, before: &Identities) -> Result<()> {
 
 /// Adds a Node and a Service and moves every Service's port, so that each load balancer is written.
 async fn edit(stage: &Stage, suffix: &str, before: &Identities) -> Result<Identities> {
-    join(stage, &format!("node-{suffix}")).await?;
-    stage.converged().await?;
     for service in stage.cluster.load_balancer_services().await? {
         let mut ports = service["spec"]["ports"].clone();
         ports[0] = scenarios::moved_port(&service)["spec"]["ports"][0].take();
         stage.cluster.patch_service(name(&service), &json!({"spec": {"ports": ports}})).await?;
     }
     stage.add_service(&format!("added-{suffix}"), Value::Null).await?;
+    // CloudStack's Go controller misses a Node that joins before it has seen the Services.
+    settle(stage).await?;
+    join(stage, &format!("node-{suffix}")).await?;
     settle(stage).await?;
     expect_kept(stage, before).await
 }
@@ -160,7 +163,15 @@ async fn delete_all(stage: &Stage) -> Result<()> {
 
 async fn join(stage: &Stage, node: &str) -> Result<()> {
     stage.join(node).await?;
-    stage.cluster.initialized(node).await.map(drop)
+    stage.cluster.initialized(node).await?;
+    let has_address = |node: &Value| !addresses(node, "InternalIP").is_empty();
+    stage.cluster.wait_node(node, "has an address", has_address).await?;
+    // Go's framework may update the members before the Node has its address, and then never again.
+    let touch = json!({"metadata": {"annotations": {"example.com/last-joined": node}}});
+    for service in stage.cluster.load_balancer_services().await? {
+        stage.cluster.patch_service(name(&service), &touch).await?;
+    }
+    Ok(())
 }
 
 /// Waits until every load balancer is right, and stays so.

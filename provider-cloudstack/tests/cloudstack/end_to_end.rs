@@ -218,9 +218,7 @@ async fn input_without_end_is_refused_within_a_memory_cap() -> Result<()> {
         (&named, 99_000, "32 MiB"),
     ] {
         let items = item.repeat(count);
-        let page = format!(
-            r#"{{"response":{{"virtualmachine":[{items}{{"id":"z"}}]}}}}"#
-        );
+        let page = format!(r#"{{"response":{{"virtualmachine":[{items}{{"id":"z"}}]}}}}"#);
         scenarios::endless_paging(&stage, "listVirtualMachines", page.leak(), refusal).await?;
     }
     scenarios::endless_answers(&stage).await
