@@ -13,6 +13,8 @@ cloudstack: {}
   # zone:
   # The region label of every Node. Unset means the zone's name.
   # region:
+  # The server's version, such as `4.22.0`, for a key that may not ask for it.
+  # version:
   # Accept any certificate from the endpoint.
   # sslNoVerify:
 

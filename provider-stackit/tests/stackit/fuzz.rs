@@ -50,7 +50,7 @@ fn bodies() -> impl Strategy<Value = Vec<u8>> {
         let mut body = sample();
         for (place, junk) in edits {
             let place = place.get(&places(&body, "")).clone();
-            *body.pointer_mut(&place).unwrap() = junk;
+            *body.pointer_mut(&place).expect("the place was just listed") = junk;
         }
         body.to_string().into_bytes()
     });
