@@ -58,7 +58,12 @@ async fn reconcile(
     damage: Vec<(String, Value)>,
     note: &str,
 ) -> Result<String> {
-    let world = World::with(|cloud| is_vpc.then(|| cloud.use_vpc("custom")).unwrap_or(())).await?;
+    let world = World::with(|cloud| {
+        if is_vpc {
+            cloud.use_vpc("custom");
+        }
+    })
+    .await?;
     let mut item = plausible(&world);
     item.extend(damage);
     let body = if key.is_empty() { json!(item) } else { json!({key: [item]}) };

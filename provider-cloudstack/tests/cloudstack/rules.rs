@@ -308,8 +308,12 @@ async fn work_in_hand_finishes_while_nodes_keep_joining() -> Result<()> {
 #[tokio::test(start_paused = true)]
 async fn what_is_stuck_in_state_deleting_is_made_again() -> Result<()> {
     for is_vpc in [false, true] {
-        let world =
-            World::with(|cloud| is_vpc.then(|| cloud.use_vpc("custom")).unwrap_or(())).await?;
+        let world = World::with(|cloud| {
+            if is_vpc {
+                cloud.use_vpc("custom");
+            }
+        })
+        .await?;
         let mut web = plain();
         let ip = world.serve(&mut web).await?;
         let ids = || -> Vec<String> {

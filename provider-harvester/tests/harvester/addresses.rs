@@ -173,11 +173,16 @@ async fn an_unannounced_service_is_cleaned_up(stage: &Stage<Harvester>) -> Resul
 
 async fn a_webhook_denial_reaches_the_service(stage: &Stage<Harvester>) -> Result<()> {
     stage.cloud.add_machine("doomed").await?;
-    let mark = annotated(json!({"harvesterhci.io/removeAllPersistentVolumeClaims": "true"}));
-    stage.cluster.patch(&format!("{VMS}/doomed"), &mark).await?;
+    let mark = |value: Option<&str>| {
+        annotated(json!({"harvesterhci.io/removeAllPersistentVolumeClaims": value}))
+    };
+    let vm = format!("{VMS}/doomed");
+    stage.cluster.patch(&vm, &mark(Some("true"))).await?;
     stage.add_service("too-late", Value::Null).await?;
     assert_eq!(stage.cluster.wait_event("too-late", "is being removed").await?.kind, "Warning");
     stage.cluster.remove_service("too-late").await?;
+    // Harvester deletes every load balancer of the cluster along with a VM that has this mark.
+    stage.cluster.patch(&vm, &mark(None)).await?;
     stage.cloud.remove_machine("doomed").await
 }
 

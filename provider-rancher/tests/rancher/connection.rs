@@ -57,7 +57,7 @@ async fn serve(
             (200, json!({"type": "collection", "data": kinds.map(schema)}).to_string())
         };
         let headers = [("x-api-schemas", "/schemas"), ("x-api-account-id", "1a5")];
-        (StatusCode::from_u16(status).unwrap(), headers, body)
+        (StatusCode::from_u16(status).expect("a status code"), headers, body)
     };
     Traffic::default()
         .serve(axum::Router::new().fallback(handle), |_, _| Operation::read("any"))

@@ -179,13 +179,8 @@ fn a_load_balancer_that_has_moved_is_followed_whatever_becomes_of_the_plan() {
 
 #[test]
 fn one_reconcile_from_each_state() {
-    let (new, served, restarted, edited, deleted): (
-        fn() -> _,
-        fn() -> _,
-        fn() -> _,
-        fn() -> _,
-        fn() -> _,
-    ) = (Subject::new, Subject::served, Subject::restarted, Subject::edited, Subject::deleted);
+    let [new, served, restarted, edited, deleted]: [fn() -> Subject; 5] =
+        [Subject::new, Subject::served, Subject::restarted, Subject::edited, Subject::deleted];
     let pending = || Outcome::pending(SECOND, "building");
     let (down, invalid) = (|| Error::transient("503"), || Error::invalid("bad annotation"));
     #[rustfmt::skip]
