@@ -91,9 +91,9 @@ impl<'a> Search<'a> {
             service,
             cluster,
             base,
+            is_request_settled: state.absent_at.is_some(),
             state,
             rules,
-            is_request_settled: false,
             suspects: Vec::new(),
         })
     }

@@ -128,7 +128,7 @@ impl Tasks {
             Change::Resume(goal) => self.resume(&commands, handle, goal).await,
         };
         if is_absent && outcome == Ok(Outcome::Removed) {
-            states.forget(service);
+            states.record_absent(service);
         } else if !self.running.locked().contains_key(&service.metadata.uid) {
             states.of(service, |state| state.lock = None);
         }

@@ -76,6 +76,7 @@ impl LoadBalancers for Balancers {
 
     async fn plan_ensure(&self, request: &Request<'_>) -> Result<Plan<Change>> {
         let (service, desired) = (request.service, Desired::of(request.service));
+        self.tasks.states.of(service, |state| state.absent_at = None);
         let goal = desired.clone().map(|desired| Goal::Serve(Box::new(desired)));
         if let Some(notices) = self.tasks.notices(service) {
             return Ok(resume(goal.ok(), notices));

@@ -12,6 +12,8 @@ use crate::api::Address;
 
 /// Work is visited every few seconds, so a lock this old was abandoned.
 const LOCK_LIFETIME: Duration = Duration::from_secs(120);
+/// Longer than the controller can take to come back for its second look at a deleted Service.
+const ABSENCE_LIFETIME: Duration = Duration::from_secs(600);
 
 /// An address that is the Service's. It stands in for tags that are yet to be written, or that the
 /// role may not write.
@@ -51,6 +53,8 @@ pub struct SyncState {
     pub refused_ip: Option<String>,
     /// When a plan first found the last request for an address to have left no trace.
     pub unanswered_since: Option<Instant>,
+    /// When a deletion found nothing left, even of the last request for an address.
+    pub absent_at: Option<Instant>,
     /// The address that the Service's work acts on, and when it last did.
     pub lock: Option<(String, Instant)>,
 }
@@ -82,8 +86,13 @@ impl SyncStates {
         })
     }
 
-    pub fn forget(&self, service: &Service) {
-        self.0.locked().remove(&service.metadata.uid);
+    /// Forgets the Service, but for the fact that it has nothing left: otherwise the look that
+    /// confirms this would wait for a lost request all over again.
+    pub fn record_absent(&self, service: &Service) {
+        let mut all = self.0.locked();
+        all.retain(|_, state| state.absent_at.is_none_or(|at| at.elapsed() < ABSENCE_LIFETIME));
+        let absent = SyncState { absent_at: Some(Instant::now()), ..SyncState::default() };
+        all.insert(service.metadata.uid.clone(), absent);
     }
 
     /// Lets one Service at a time change an address that several share, so that none releases it

@@ -100,6 +100,16 @@ async fn a_lost_address_that_is_not_reused_is_named_and_kept() -> Result<()> {
     Ok(())
 }
 
+/// The controller removes the finalizer only after two looks in a row find nothing.
+#[tokio::test(start_paused = true)]
+async fn a_deletion_waits_for_a_lost_request_only_once() -> Result<()> {
+    let (world, mut web) = (World::new().await?, plain());
+    lose_an_address(&world, &mut web).await?;
+    assert_eq!(world.provider.delete(&mut web).await.outcome?, Outcome::Removed);
+    assert_eq!(world.provider.delete_once(&mut web).await.outcome?, Outcome::Removed);
+    Ok(())
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_failed_job_or_poll_acquires_no_second_address() -> Result<()> {
     let (world, mut web) = (World::new().await?, plain());
