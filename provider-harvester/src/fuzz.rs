@@ -42,9 +42,9 @@ async fn look_up(
     tokio::spawn(axum::serve(listener, Router::new().fallback(respond)).into_future());
     let config = dir.write("config", kubeconfig(&url, "", "token", "tenant"))?;
     let flags = [vec![format!("--cloud-config={}", config.display())], flags].concat();
-    let Ok(harness) = Harness::connect(&Harvester, &flags, &[]).await else {
-        anyhow::ensure!(flags.len() > 1, "good flags were refused");
-        return Ok(Vec::new());
+    let harness = match Harness::connect(&Harvester, &flags, &[]).await {
+        Err(_) if flags.len() > 1 => return Ok(Vec::new()),
+        connected => connected?,
     };
     let node = node(json!({"metadata": {"name": "vm"}, "spec": {"providerID": provider_id}}));
     let results = [harness.lookup(&node).await, harness.lookup_directly(&node).await];
