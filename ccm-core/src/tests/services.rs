@@ -11,6 +11,25 @@ fn annotation(key: &str, value: Value) -> Value {
 }
 
 #[tokio::test]
+async fn a_change_of_the_ip_mode_alone_converges() -> Result<()> {
+    let fixture = Fixture::start().await?;
+    let (cluster, _replica) = (&fixture.cluster, fixture.run(&[])?);
+    fixture.join("w1", "10.0.0.1").await?;
+    let mode = |service: &Value| service["status"]["loadBalancer"]["ingress"][0]["ipMode"].clone();
+    // A server before 1.30 drops the field.
+    let is_stored = !mode(&fixture.serve("web", json!({})).await?).is_null();
+
+    cluster.patch_service("web", &annotation("proxy", json!("on"))).await?;
+    if is_stored {
+        cluster.wait_service("web", "is a proxy", |service| mode(service) == "Proxy").await?;
+    }
+    until("`plan` finds nothing to do", || async {
+        Ok(fixture.report("plan").await?["changes"] == 0)
+    })
+    .await
+}
+
+#[tokio::test]
 async fn a_service_is_served_explained_and_cleaned_up() -> Result<()> {
     let fixture = Fixture::start().await?;
     let (cluster, _replica) =
@@ -54,13 +73,7 @@ async fn a_service_is_served_explained_and_cleaned_up() -> Result<()> {
     // Our own writes, the provider's annotation among them, cause no further plan.
     assert_eq!((fixture.count("plan classy"), fixture.count("apply web")), (1, 1));
 
-    // A change of the mode alone, and a wiped status, which upstream leaves until the next edit.
-    cluster.patch_service("web", &annotation("proxy", json!("on"))).await?;
-    cluster
-        .wait_service("web", "is a proxy", |service| {
-            service["status"]["loadBalancer"]["ingress"][0]["ipMode"] == "Proxy"
-        })
-        .await?;
+    // Upstream leaves a wiped status until the next edit.
     cluster.patch(&status, &json!({"status": {"loadBalancer": {"ingress": null}}})).await?;
     cluster.served("web").await?;
 
