@@ -10,7 +10,7 @@ use crate::client::{Fence, KubeOptions};
 use crate::cloud::load_balancers::AnyChange;
 use crate::controllers::route;
 use crate::controllers::service::round::Round;
-use crate::controllers::service::{members, status};
+use crate::controllers::service::status;
 use crate::{
     Cloud, Error, Freshness, Instance, Kube, Locked, Metrics, Node, Notice, Orphan, Outcome, Plan,
     Presence, Provider, Result, Service, ServiceHandle, Setup, Step,
@@ -273,7 +273,7 @@ async fn make_plan(
     let choose = |nodes: &[Arc<Node>]| {
         let mut nodes = nodes.to_vec();
         nodes.sort_by(|a, b| a.name().cmp(b.name()));
-        members::choose(round.load_balancers, service, || nodes)
+        round.members(service, None, || nodes)
     };
     round.plan(service, nodes.map(choose).transpose()?.as_deref()).await
 }

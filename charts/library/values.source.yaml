@@ -72,6 +72,19 @@
 - key: loadBalancers.ignoreClassless
   help: Leave Services with no class to another controller. Needs `loadBalancers.class`.
   default: false
+- key: loadBalancers.drainCordonedNodes
+  help: Take cordoned Nodes and stopped machines out of load balancers. Also grants the right to watch EndpointSlices.
+  default: false
+- key: loadBalancers.followEndpoints
+  help: Under `externalTrafficPolicy` `Local`, list only the Nodes with a ready endpoint. Also grants that right.
+  default: false
+- key: loadBalancers.watchEndpoints
+  help: Grant that right alone, for Services that turn either option on by annotation.
+  default: false
+- key: loadBalancers.maxMembers
+  help: Under `externalTrafficPolicy` `Cluster`, the most Nodes in one load balancer. 0 means the cloud's limit.
+  default: 0
+  schema: { minimum: 0, maximum: 100000 }
 - key: loadBalancers.driftCheckPeriod
   help: How often every load balancer is compared with its Service, as a Go duration. `0s` turns it off.
   default: 10m

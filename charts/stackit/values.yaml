@@ -75,6 +75,14 @@ loadBalancers:
   class: ""
   # Leave Services with no class to another controller. Needs `loadBalancers.class`.
   ignoreClassless: false
+  # Take cordoned Nodes and stopped machines out of load balancers. Also grants the right to watch EndpointSlices.
+  drainCordonedNodes: false
+  # Under `externalTrafficPolicy` `Local`, list only the Nodes with a ready endpoint. Also grants that right.
+  followEndpoints: false
+  # Grant that right alone, for Services that turn either option on by annotation.
+  watchEndpoints: false
+  # Under `externalTrafficPolicy` `Cluster`, the most Nodes in one load balancer. 0 means the cloud's limit.
+  maxMembers: 0
   # How often every load balancer is compared with its Service, as a Go duration. `0s` turns it off.
   driftCheckPeriod: "10m"
 

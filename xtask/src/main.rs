@@ -9,11 +9,13 @@ mod docs;
 mod e2e;
 mod examples;
 mod image;
+mod isolation;
 mod provider;
 mod sim;
 mod table;
 mod takeover;
 mod test;
+mod traffic;
 
 use std::process::ExitCode;
 
@@ -32,6 +34,7 @@ enum Task {
     Bench(bench::Args),
     Chaos(chaos::Args),
     Takeover(takeover::Args),
+    Traffic(traffic::Args),
     Image(image::Args),
     E2e(e2e::Args),
     Docs(docs::Args),
@@ -47,6 +50,7 @@ async fn main() -> ExitCode {
         Task::Bench(args) => bench::run(args).await,
         Task::Chaos(args) => chaos::run(args).await,
         Task::Takeover(args) => takeover::run(args).await,
+        Task::Traffic(args) => traffic::run(args).await,
         Task::Image(args) => image::run(args).await.map(drop),
         Task::E2e(args) => e2e::run(args).await,
         Task::Docs(args) => docs::run(&args),

@@ -23,6 +23,7 @@ pub(crate) fn validate(flags: &Flags, profile: &Profile) -> Result<()> {
         ("concurrent-service-syncs", 1),
         ("concurrent-node-syncs", 1),
         ("concurrent-node-status-updates", 0),
+        ("max-members", 0),
     ] {
         if !(least..=i64::from(i32::MAX)).contains(&flags.integer(name)) {
             problems.add(format!("--{name} must be {least} or more, and fit 32 bits"));

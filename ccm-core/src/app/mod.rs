@@ -20,10 +20,11 @@ use crate::flags::parser::{self, Section};
 use crate::{Controller, Flag, Flags, Profile, Provider, Result};
 
 const COMMANDS: &str = "\
-With no command it runs the controller. The commands take the same flags, and write nothing:
+With no command it runs the controller. The commands take the same flags, and only verify writes:
   check              Test the configuration, the cloud, the permissions and every Node
   plan               Show what the controller would do now; exit code 2 if there are changes
-  instances [REGEX]  List the cloud's machines, or those whose whole name matches";
+  instances [REGEX]  List the cloud's machines, or those whose whole name matches
+  verify [IMAGE]     Test the running controller with a load balancer and real traffic";
 
 /// A cloud controller manager: the framework's controllers and flags around one provider.
 ///

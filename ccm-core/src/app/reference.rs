@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use crate::config::Annotation;
-use crate::controllers::service::members::NODE_SELECTOR;
+use crate::controllers::service::members;
 use crate::controllers::service::status::SERVED_CLASS;
 use crate::flags::Visibility;
 use crate::metrics::{Kind, names};
@@ -23,8 +23,8 @@ pub(super) fn common() -> String {
         .filter(|flag| flag.visibility == Visibility::Ignored);
     let ignored: Vec<String> = ignored.map(|flag| format!("`--{}`", flag.name)).collect();
     let _ = writeln!(page, "\n### Accepted, with no effect\n\n{}.", ignored.join(", "));
-    page + &annotation_table(&[SOURCE_RANGES, NODE_SELECTOR, SERVED_CLASS])
-        + &metric_table(names::ALL)
+    let annotations = [&[SOURCE_RANGES][..], &members::ANNOTATIONS, &[SERVED_CLASS]].concat();
+    page + &annotation_table(&annotations) + &metric_table(names::ALL)
 }
 
 /// What one provider adds.

@@ -49,8 +49,14 @@ pub trait LoadBalancers: Send + Sync + 'static {
         true
     }
 
-    /// Chooses the members from the Nodes that the Service's node selector admits. A change of the
-    /// choice, or of a member's provider ID or addresses, causes a new plan.
+    /// The most members that one load balancer can have, which is the default of `--max-members`.
+    fn max_members(&self) -> Option<usize> {
+        None
+    }
+
+    /// Chooses the members from the Nodes that the Service's node selector admits. Options such
+    /// as `--max-members` may narrow the choice. A change of the members, or of a member's provider
+    /// ID or addresses, causes a new plan.
     fn members(&self, _service: &Service, mut nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
         nodes.retain(|node| node.may_be_member());
         nodes
@@ -174,6 +180,7 @@ pub(crate) trait AnyLoadBalancers: Send + Sync {
     async fn probe(&self) -> Option<Result<()>>;
     fn reads_may_lag(&self) -> bool;
     fn uses_members(&self) -> bool;
+    fn max_members(&self) -> Option<usize>;
     fn members(&self, service: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>>;
 }
 
@@ -212,6 +219,10 @@ impl<T: LoadBalancers> AnyLoadBalancers for T {
 
     fn uses_members(&self) -> bool {
         LoadBalancers::uses_members(self)
+    }
+
+    fn max_members(&self) -> Option<usize> {
+        LoadBalancers::max_members(self)
     }
 
     fn members(&self, service: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {

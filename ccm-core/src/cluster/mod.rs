@@ -2,6 +2,7 @@
 
 mod cache;
 mod class_filter;
+pub(crate) mod endpoints;
 pub(crate) mod events;
 mod index;
 mod selection;
@@ -17,6 +18,7 @@ pub use store::Store;
 
 use std::sync::{Arc, Mutex};
 
+use self::endpoints::Endpoints;
 use self::trigger::{Trigger, Triggers};
 use crate::{Error, Kube, Locked, Node, Result, Service};
 
@@ -29,6 +31,7 @@ pub struct Cluster {
     kube: Kube,
     nodes: Store<Node>,
     services: Store<Service>,
+    pub(crate) endpoints: Endpoints,
     pub(crate) classes: ClassFilter,
     /// The last ID seen, for the moment in which the API server makes its Service again.
     pub(crate) id: Arc<Mutex<Option<String>>>,
@@ -41,7 +44,8 @@ impl Cluster {
         let (nodes, services) =
             (Store::new(&kube, Selection::all()), Store::new(&kube, Selection::all()));
         let (id, node_triggers, service_triggers) = Default::default();
-        Self { kube, nodes, services, classes, id, node_triggers, service_triggers }
+        let endpoints = Endpoints::new(&kube);
+        Self { kube, nodes, services, endpoints, classes, id, node_triggers, service_triggers }
     }
 
     /// The same caches, written to under another identity.

@@ -96,6 +96,11 @@ impl<K: Object> Store<K> {
     /// A change is in the store, and in this channel, before the write that caused it returns.
     pub fn changes(&self) -> mpsc::UnboundedReceiver<Change<K>> {
         self.start();
+        self.changes_once_started()
+    }
+
+    /// As [`changes`](Self::changes), but it leaves starting the watch to others.
+    pub(crate) fn changes_once_started(&self) -> mpsc::UnboundedReceiver<Change<K>> {
         self.shared.cache.locked().subscribe()
     }
 

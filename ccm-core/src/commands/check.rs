@@ -2,26 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
 use serde_json::Value;
 
-use super::finding::{Finding, Status};
-use super::survey::{Report, Survey, count};
-use super::terminal::{Table, Tone};
+use super::finding::{Finding, Findings, Status};
+use super::survey::{Survey, count};
 use super::{permissions, plan};
 use crate::controllers::node::observation::{Observation, no_machine};
 use crate::controllers::service::status;
 use crate::controllers::{lifecycle, node, service};
 use crate::{Cloud, Instances, Presence, Profile, Result};
-
-/// The table names this many objects for one check; the JSON has them all.
-const ROWS_PER_CHECK: usize = 10;
-
-#[derive(Serialize)]
-pub(super) struct Findings {
-    ok: bool,
-    checks: Vec<Finding>,
-}
 
 pub(super) async fn run(survey: &Survey<'_>, profile: &Profile, cloud: Result<Cloud>) -> Findings {
     let scope = |cloud: &Cloud| {
@@ -58,7 +47,7 @@ pub(super) async fn run(survey: &Survey<'_>, profile: &Profile, cloud: Result<Cl
                 .extend(findings.unwrap_or_else(|error| vec![Finding::failed("services", error)]));
         }
     }
-    Findings { ok: checks.iter().all(|finding| finding.status != Status::Failed), checks }
+    Findings::new(checks)
 }
 
 async fn check_cloud(cloud: &Cloud) -> Vec<Finding> {
@@ -157,31 +146,4 @@ async fn check_services(survey: &Survey<'_>, cloud: &Cloud) -> Result<Vec<Findin
             .push(Finding::ok(NAME, format!("{} with no problem", count(plans.len(), "Service"))));
     }
     Ok(findings)
-}
-
-impl Report for Findings {
-    fn to_text(&self) -> String {
-        let mut table = Table::new(["RESULT", "CHECK", "DETAIL"]);
-        for findings in self.checks.chunk_by(|a, b| a.check == b.check) {
-            for Finding { check, status, detail } in findings.iter().take(ROWS_PER_CHECK) {
-                let (tone, word) = match status {
-                    Status::Ok => (Tone::Good, "ok"),
-                    Status::Warning => (Tone::Notable, "warning"),
-                    Status::Failed => (Tone::Bad, "FAILED"),
-                };
-                table.row(tone, [word, check, detail]);
-            }
-            if let Some(rest @ [first, ..]) = findings.get(ROWS_PER_CHECK..) {
-                table.row(
-                    Tone::Plain,
-                    ["", first.check, &format!("and {} more, which -o json lists", rest.len())],
-                );
-            }
-        }
-        table.render()
-    }
-
-    fn exit_code(&self) -> u8 {
-        u8::from(!self.ok)
-    }
 }

@@ -1,10 +1,15 @@
-//! One line of the `check` command.
+//! The result of `check` and `verify`.
 
 use std::fmt::Display;
 
 use serde::Serialize;
 
+use super::survey::Report;
+use super::terminal::{Table, Tone};
 use crate::Result;
+
+/// The table names this many objects for one check; the JSON has them all.
+const ROWS_PER_CHECK: usize = 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -36,5 +41,44 @@ impl Finding {
 
     pub fn of(check: &'static str, result: Result<String>) -> Self {
         result.map_or_else(|error| Self::failed(check, error), |detail| Self::ok(check, detail))
+    }
+}
+
+#[derive(Serialize)]
+pub(super) struct Findings {
+    ok: bool,
+    checks: Vec<Finding>,
+}
+
+impl Findings {
+    pub fn new(checks: Vec<Finding>) -> Self {
+        Self { ok: checks.iter().all(|finding| finding.status != Status::Failed), checks }
+    }
+}
+
+impl Report for Findings {
+    fn to_text(&self) -> String {
+        let mut table = Table::new(["RESULT", "CHECK", "DETAIL"]);
+        for findings in self.checks.chunk_by(|a, b| a.check == b.check) {
+            for Finding { check, status, detail } in findings.iter().take(ROWS_PER_CHECK) {
+                let (tone, word) = match status {
+                    Status::Ok => (Tone::Good, "ok"),
+                    Status::Warning => (Tone::Notable, "warning"),
+                    Status::Failed => (Tone::Bad, "FAILED"),
+                };
+                table.row(tone, [word, check, detail]);
+            }
+            if let Some(rest @ [first, ..]) = findings.get(ROWS_PER_CHECK..) {
+                table.row(
+                    Tone::Plain,
+                    ["", first.check, &format!("and {} more, which -o json lists", rest.len())],
+                );
+            }
+        }
+        table.render()
+    }
+
+    fn exit_code(&self) -> u8 {
+        u8::from(!self.ok)
     }
 }

@@ -1,4 +1,4 @@
-//! `check`, `plan` and `instances`. Their fence is never opened, so they cannot write.
+//! The commands. Their fence is never opened, so they cannot write to the cloud.
 
 mod check;
 mod finding;
@@ -7,6 +7,7 @@ mod permissions;
 mod plan;
 mod survey;
 mod terminal;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -17,12 +18,17 @@ use tokio::time::Instant;
 use self::survey::{Report, Survey};
 use crate::app::connector::Connector;
 use crate::app::invocation::Invocation;
+use crate::app::signals::Signals;
 use crate::{Error, Flags, Result};
 
 pub(crate) enum Command {
     Check,
     Plan,
     Instances(Option<Regex>),
+    /// With the backend's image, if it is given.
+    Verify(Option<String>),
+    /// What `verify` runs in its pod, with the token to respond with.
+    VerifyBackend(String),
 }
 
 impl Command {
@@ -34,10 +40,16 @@ impl Command {
             ["plan"] => Self::Plan,
             ["instances"] => Self::Instances(None),
             ["instances", pattern] => Self::Instances(Some(whole_name(pattern)?)),
-            ["instances", _, stray, ..] | ["check" | "plan", stray, ..] | [stray, ..] => {
+            ["verify"] => Self::Verify(None),
+            ["verify", image] => Self::Verify(Some(image.to_owned())),
+            ["verify-backend", token] => Self::VerifyBackend(token.to_owned()),
+            ["instances" | "verify", _, stray, ..]
+            | ["check" | "plan", stray, ..]
+            | [stray, ..] => {
                 let remedy = match crate::config::parse_bool(stray) {
                     Ok(_) => format!("a boolean flag is written --name={stray}"),
-                    Err(_) => "the commands are check, plan and instances [REGEX]".to_owned(),
+                    Err(_) => "the commands are check, plan, instances [REGEX] and verify [IMAGE]"
+                        .to_owned(),
                 };
                 return Err(
                     Error::invalid(format!("unexpected argument \"{stray}\"")).remedy(remedy)
@@ -59,7 +71,12 @@ fn whole_name(pattern: &str) -> Result<Regex> {
 }
 
 pub(crate) async fn run(command: Command, invocation: Invocation) -> Result<ExitCode> {
-    let (text, exit_code) = execute(command, invocation).await?;
+    // The others have nothing to clean up, so a signal may end them at once.
+    let signals = match command {
+        Command::Verify(_) | Command::VerifyBackend(_) => Signals::listen()?,
+        _ => Signals::default(),
+    };
+    let (text, exit_code) = execute(command, invocation, &signals).await?;
     Ok(if print(&text) == ExitCode::SUCCESS {
         ExitCode::from(exit_code)
     } else {
@@ -68,17 +85,28 @@ pub(crate) async fn run(command: Command, invocation: Invocation) -> Result<Exit
 }
 
 /// The command's output and exit code.
-pub(crate) async fn execute(command: Command, invocation: Invocation) -> Result<(String, u8)> {
+pub(crate) async fn execute(
+    command: Command,
+    invocation: Invocation,
+    signals: &Signals,
+) -> Result<(String, u8)> {
     let Invocation { provider, profile, flags, controllers, .. } = invocation;
     let connector = Connector::new(provider, flags, true).await;
     let survey =
         Survey { setup: &connector.setup, controllers: &controllers, since: Instant::now() };
-    let (cloud, flags) = (connector.connect().await, survey.setup.flags());
+    let (cloud, flags) = (connector.connect(), survey.setup.flags());
     Ok(match command {
-        Command::Check => render(flags, &check::run(&survey, &profile, cloud).await),
-        Command::Plan => render(flags, &plan::run(&survey, &cloud?).await?),
+        Command::Check => render(flags, &check::run(&survey, &profile, cloud.await).await),
+        Command::Plan => render(flags, &plan::run(&survey, &cloud.await?).await?),
         Command::Instances(pattern) => {
-            render(flags, &instances::run(&survey, &cloud?, pattern).await?)
+            render(flags, &instances::run(&survey, &cloud.await?, pattern).await?)
+        }
+        Command::Verify(image) => {
+            render(flags, &verify::run(&survey, &profile, &cloud.await?, image, signals).await?)
+        }
+        Command::VerifyBackend(token) => {
+            verify::backend::serve(token, signals).await?;
+            (String::new(), 0)
         }
     })
 }

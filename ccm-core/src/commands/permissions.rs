@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 
 use super::finding::Finding;
 use super::survey::{Survey, count, each};
-use crate::{Cloud, Kube, Permission, Profile, Resource, Result, election};
+use crate::controllers::service::round::Round;
+use crate::controllers::service::{self, members};
+use crate::{Cloud, Kube, Permission, Profile, Resource, Result, Service, election};
 
 const GROUP: &str = "authorization.k8s.io";
 const OWN_REVIEWS: Resource =
@@ -85,12 +87,27 @@ fn needs(survey: &Survey<'_>, profile: &Profile, cloud: Option<&Cloud>) -> Resul
         .iter()
         .chain(TOKENS.iter().filter(|_| has_accounts))
         .for_each(|permission| needs.add(permission, None));
+    if cloud.is_some_and(|cloud| needs_endpoints(survey, cloud)) {
+        needs.add(&members::WATCH_ENDPOINTS, None);
+    }
     if let Some(lease) = election::Settings::from_flags(flags)? {
         let permission =
             Permission::new(&["get", "create", "update"], "coordination.k8s.io", "leases");
         needs.add_on(&permission, None, &lease.namespace, &lease.name);
     }
     Ok(needs)
+}
+
+/// Whether a Service needs them now, or the flags say that a later one will.
+fn needs_endpoints(survey: &Survey<'_>, cloud: &Cloud) -> bool {
+    let (cluster, flags) = (survey.setup.cluster(), survey.setup.flags());
+    let Ok(round) = Round::new(cloud, cluster, flags, survey.since) else { return false };
+    let mut later = Service::default();
+    later.spec.external_traffic_policy = "Local".into();
+    let mut services = cluster.services().all();
+    services.retain(|service| cluster.classes.covers(service));
+    survey.runs(service::NAME, cloud)
+        && services.iter().map(|it| &**it).chain([&later]).any(|it| round.needs_endpoints(it))
 }
 
 pub(super) async fn check(

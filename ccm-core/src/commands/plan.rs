@@ -10,7 +10,7 @@ use crate::controllers::lifecycle::decision::{Decider, Decision};
 use crate::controllers::node::observation::{Observation, no_machine};
 use crate::controllers::service::ownership::{self, Goal};
 use crate::controllers::service::round::Round;
-use crate::controllers::service::{members, status};
+use crate::controllers::service::status;
 use crate::controllers::{lifecycle, node, route, service};
 use crate::{Cloud, NewAddress, Node, Orphan, Outcome, Result, Service, Step};
 
@@ -156,9 +156,13 @@ async fn plan_service(
     goal: Goal,
     entry: &mut Entry,
 ) -> Result<()> {
-    let choose =
-        || members::choose(round.load_balancers, service, || survey.setup.cluster().nodes().all());
-    let members = (goal == Goal::Ensure).then(choose).transpose()?;
+    let nodes = || survey.setup.cluster().nodes().all();
+    let members = match goal {
+        Goal::Ensure => {
+            Some(round.members(service, round.endpoints(service).await?.as_ref(), nodes)?)
+        }
+        Goal::Delete | Goal::DeleteDeparted => None,
+    };
     let plan = round.plan(service, members.as_deref()).await?;
     let resource = format!("Service {}", service.key());
     entry.details = plan.steps().to_vec();

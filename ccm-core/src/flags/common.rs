@@ -48,6 +48,21 @@ pub(crate) const CONTROLLERS: &[Flag] = &[
         "false",
         "Leave Services with no loadBalancerClass alone",
     ),
+    Flag::boolean(
+        "drain-cordoned-nodes",
+        "false",
+        "Take cordoned Nodes and stopped machines out of load balancers",
+    ),
+    Flag::boolean(
+        "follow-endpoints",
+        "false",
+        "Under externalTrafficPolicy Local, list only the Nodes with a ready endpoint",
+    ),
+    Flag::integer(
+        "max-members",
+        "0",
+        "Under externalTrafficPolicy Cluster, the most Nodes in a load balancer; 0 for the cloud's limit",
+    ),
     Flag::duration(
         "drift-check-period",
         "10m",
@@ -149,10 +164,15 @@ pub(crate) const ELECTION: &[Flag] = &[
         .advanced(),
 ];
 
+pub(crate) const COMMANDS: &[Flag] = &[
+    Flag::duration("verify-timeout", "10m", "How long verify waits for each change"),
+    Flag::list("verify-annotations", "", "key=value pairs for the Service that verify creates"),
+];
+
 pub(crate) const OUTPUT: &[Flag] = &[
     Flag::integer("v", "0", "Log detail: 3 adds debug lines, 5 adds every request").short('v'),
     Flag::text("logging-format", "text", "Log format: text or json"),
-    Flag::text("output", "table", "Format of check, plan and instances: table or json").short('o'),
+    Flag::text("output", "table", "Format of a command's result: table or json").short('o'),
     Flag::boolean("help", "false", "Show the everyday flags").short('h'),
     Flag::boolean("help-all", "false", "Show every flag"),
     Flag::boolean("version", "false", "Show the version"),

@@ -15,6 +15,7 @@ pub(crate) fn sections(profile: &Profile, added: &[Section]) -> Result<Vec<Secti
         Section::new("Controllers", common::CONTROLLERS),
         Section::new("Leader election", common::ELECTION),
         Section::new("Health and metrics", crate::serving::FLAGS),
+        Section::new("Commands", common::COMMANDS),
         Section::new("Output", common::OUTPUT),
         Section::new("Accepted for compatibility", common::IGNORED),
     ]);

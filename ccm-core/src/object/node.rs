@@ -30,6 +30,8 @@ pub struct NodeSpec {
     pub pod_cidrs: Vec<String>,
     #[serde(deserialize_with = "null_as_default")]
     pub taints: Vec<Taint>,
+    /// Whether it is cordoned.
+    pub unschedulable: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -137,6 +139,7 @@ impl Node {
     /// The annotation in which the kubelet reports its `--node-ip`.
     pub const PROVIDED_IP: &'static str = "alpha.kubernetes.io/provided-node-ip";
     pub(crate) const UNINITIALIZED: &'static str = "node.cloudprovider.kubernetes.io/uninitialized";
+    pub(crate) const SHUTDOWN: &'static str = "node.cloudprovider.kubernetes.io/shutdown";
     pub(crate) const UNMANAGED: &'static str = "ccm.k8s.rs/unmanaged";
 
     pub fn name(&self) -> &str {

@@ -20,6 +20,7 @@ mod tests;
 mod tls;
 mod user;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use futures::future::OptionFuture;
@@ -136,4 +137,16 @@ impl SecureServer {
             ),
         }
     }
+}
+
+/// Responds to every plain HTTP request with this text, for ever.
+pub(crate) async fn serve_text(address: SocketAddr, text: String) -> Result<()> {
+    let listener = listener::bind(address, false)
+        .map_err(|cause| Error::from_source(cause).context(format!("listening on {address}")))?;
+    let serve = |stream| {
+        let text = text.clone();
+        listener::http1(stream, move |_| std::future::ready(http::Response::new(text.clone())))
+    };
+    listener::accept_forever(listener, serve).await;
+    Ok(())
 }

@@ -15,8 +15,9 @@ use serde_json::json;
 use super::cloud::Scripted;
 use crate::client::{Fence, KubeOptions, Proxies, install_crypto, kubeconfig};
 use crate::config::{ini, parse_bool, parse_duration, yaml};
-use crate::controllers::service::members::{self, NODE_SELECTOR};
+use crate::controllers::service::members;
 use crate::controllers::service::ownership::goal;
+use crate::controllers::service::round::Round;
 use crate::controllers::service::status::SERVED_CLASS;
 use crate::flags::{parser, sections};
 use crate::object::SOURCE_RANGES;
@@ -205,12 +206,12 @@ proptest! {
     }
 
     #[test]
-    fn fuzz_annotations(text in mutated(&["a=b,c!=d, !e,f/g", "10.0.0.0/8, fd00::/64", "192.0.2.1,fd00::1"])) {
+    fn fuzz_annotations(text in mutated(&["a=b,c!=d, !e,f/g", "10.0.0.0/8, fd00::/64", "192.0.2.1,fd00::1", "25"]), which in 0..members::ANNOTATIONS.len()) {
         static HARNESS: LazyLock<Harness> = LazyLock::new(|| {
             let provider = Scripted::new(&Arc::default());
             crate::app::runtime::build().unwrap().block_on(Harness::connect(&provider, &[""; 0], &[])).unwrap()
         });
-        let names = [NODE_SELECTOR.name(), SERVED_CLASS.name(), SOURCE_RANGES.name(), Node::PROVIDED_IP];
+        let names = [SERVED_CLASS.name(), SOURCE_RANGES.name(), Node::PROVIDED_IP, members::ANNOTATIONS[which].name()];
         let annotations: serde_json::Value = names.into_iter().map(|name| (name, &*text)).collect();
         let object = json!({
             "metadata": {"name": "a", "uid": text, "annotations": annotations, "labels": {"a": text}},
@@ -219,8 +220,9 @@ proptest! {
         let (node, service) = (node(object.clone()), service(object));
         check(node.provided_ips())?;
         check(service.source_ranges())?;
-        let load_balancers = HARNESS.cloud().load_balancers.as_deref().unwrap();
-        check(members::choose(load_balancers, &service, || vec![node]))?;
+        let (setup, now) = (HARNESS.setup(), tokio::time::Instant::now());
+        let round = Round::new(HARNESS.cloud(), setup.cluster(), setup.flags(), now).unwrap();
+        check(round.members(&service, None, || vec![node]))?;
         prop_assert!(goal(&service, &HARNESS.setup().cluster.classes).is_none());
         prop_assert!(service.default_load_balancer_name().chars().count() <= 32);
         prop_assert!(crate::is_label_value(&crate::label_value(&text, '-')));

@@ -5,12 +5,14 @@ mod cloud;
 mod damping;
 mod fuzz;
 mod harness;
+mod members;
 mod network;
 mod nodes;
 mod process;
 mod runner;
 mod safety;
 mod services;
+mod verify;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -113,8 +115,12 @@ impl Fixture {
     /// The JSON output of a command.
     async fn report(&self, command: &str) -> Result<Value> {
         let command = Command::parse(&[command.into()])?.unwrap();
-        let (text, _) =
-            commands::execute(command, self.invocation(self.app(), &["--output=json"])?).await?;
+        let (text, _) = commands::execute(
+            command,
+            self.invocation(self.app(), &["--output=json"])?,
+            &Signals::default(),
+        )
+        .await?;
         Ok(serde_json::from_str(&text)?)
     }
 

@@ -11,6 +11,9 @@
 {{- if not $balancers.enabled }}{{ $args = append $args "--controllers=*,-service-lb-controller" }}{{ end -}}
 {{- with $balancers.class }}{{ $args = append $args (print "--load-balancer-class=" .) }}{{ end -}}
 {{- if $balancers.ignoreClassless }}{{ $args = append $args "--ignore-classless-services" }}{{ end -}}
+{{- if $balancers.drainCordonedNodes }}{{ $args = append $args "--drain-cordoned-nodes" }}{{ end -}}
+{{- if $balancers.followEndpoints }}{{ $args = append $args "--follow-endpoints" }}{{ end -}}
+{{- with $balancers.maxMembers }}{{ $args = append $args (print "--max-members=" (int .)) }}{{ end -}}
 {{- if .Values.nodes.refreshLabels }}{{ $args = append $args "--refresh-node-labels" }}{{ end -}}
 {{- if .Values.nodes.taintOutOfService }}{{ $args = append $args "--taint-out-of-service" }}{{ end -}}
 {{- dict "args" (concat $args ($provider.args | default list)) | toJson -}}

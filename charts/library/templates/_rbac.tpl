@@ -25,6 +25,9 @@ rules:
   - { apiGroups: [""], resources: [services], verbs: [list, watch] }
   # Annotations are written through the status too, so the controller cannot change a Service's spec.
   - { apiGroups: [""], resources: [services/status], verbs: [patch] }
+  {{- if or .Values.loadBalancers.drainCordonedNodes .Values.loadBalancers.followEndpoints .Values.loadBalancers.watchEndpoints }}
+  - { apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch] }
+  {{- end }}
   {{- end }}
 ---
 {{ include "ccm.binding" (dict "root" . "kind" "ClusterRole" "namespace" "") }}

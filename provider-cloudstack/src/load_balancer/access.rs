@@ -1,16 +1,17 @@
-//! The part of a plan that decides who gets in: firewall rules, ACL items and a rule's own `cidrlist`.
+//! The part of a plan that decides who gets in: what the firewall and a rule's own `cidrlist` each
+//! admit, and ACL items.
 
 use std::collections::BTreeMap;
 
-use ccm_core::{Error, Protocol, Result, Service};
+use ccm_core::{Error, Result};
 
 use super::annotations::SOURCE_CIDRS;
-use super::desired::{Desired, Port, PublicPort, Transport};
+use super::desired::{Desired, Port, PublicPort};
 use super::names::{self, BaseName};
-use super::observe::{Frontend, Topology};
+use super::observe::Topology;
 use super::operation::{Operation, Sequence};
 use super::sources::Sources;
-use crate::api::{AclItem, DELETING, FirewallRule, Version};
+use crate::api::{AclItem, DELETING, Version};
 
 /// From here on `createLoadBalancerRule` takes `cidrlist`.
 const CIDRS_ON_CREATE: Version = Version(4, 18, 0);
@@ -67,67 +68,6 @@ impl Filters {
         }
         Ok(Self { firewall, rule })
     }
-}
-
-/// The firewall rules for exactly this port. A rule for a range of ports is the operator's.
-pub fn exactly_on(
-    firewall: &[FirewallRule],
-    port: PublicPort,
-) -> impl Iterator<Item = &FirewallRule> {
-    firewall.iter().filter(move |rule| port.is(&rule.protocol, rule.start_port, rule.end_port))
-}
-
-fn close(rule: &FirewallRule, port: PublicPort, is_disruptive: bool) -> Operation {
-    Operation::CloseFirewall { id: rule.id.clone(), port, cidrs: rule.cidrs.clone(), is_disruptive }
-}
-
-pub fn close_all(frontend: &Frontend, port: PublicPort) -> impl Iterator<Item = Operation> {
-    exactly_on(&frontend.firewall, port).map(move |rule| close(rule, port, true))
-}
-
-/// What comes before and after a change of the port's rule, so that the port admits just `sources`.
-pub fn firewall(frontend: &Frontend, port: PublicPort, sources: &Sources) -> (Sequence, Sequence) {
-    let present = || exactly_on(&frontend.firewall, port);
-    let right = present().find(|rule| rule.state != DELETING && sources.equals(&rule.cidrs));
-    let wrong = present().filter(|rule| right.is_none_or(|right| right.id != rule.id));
-    let before: Sequence = wrong.map(|rule| close(rule, port, right.is_none())).collect();
-    let mut after =
-        Vec::from_iter(right.is_none().then(|| Operation::OpenFirewall(port, sources.clone())));
-    if !sources.is_everyone() && before.len() + after.len() > 0 {
-        after.push(Operation::VerifyFirewall(port, sources.clone()));
-    }
-    (before, after)
-}
-
-/// A firewall rule for a range of ports that lets in more than `sources` on this one.
-pub fn wider_range<'a>(
-    frontend: &'a Frontend,
-    port: PublicPort,
-    sources: &Sources,
-) -> Option<&'a FirewallRule> {
-    frontend.firewall.iter().find(|rule| {
-        let has_port = rule.start_port == 0
-            || (rule.start_port < rule.end_port
-                && (rule.start_port..=rule.end_port).contains(&port.number));
-        has_port
-            && port.transport.is(&rule.protocol)
-            && Sources::listed(&rule.cidrs).is_some_and(|theirs| !sources.covers(&theirs))
-    })
-}
-
-/// Closes the Service's ports that have no rule behind them, as when one was deleted by hand.
-pub fn left_by_deleted_rules(service: &Service, frontend: &Frontend) -> Vec<Sequence> {
-    let is_bare = |port: u16| {
-        frontend.neighbour_on(port).is_none()
-            && frontend.rules.iter().all(|rule| rule.public_port != port)
-    };
-    let bare = service.spec.ports.iter().filter(|port| is_bare(port.port));
-    bare.map(|port| {
-        let transport =
-            if port.protocol == Protocol::Udp { Transport::Udp } else { Transport::Tcp };
-        close_all(frontend, PublicPort { transport, number: port.port }).collect()
-    })
-    .collect()
 }
 
 pub fn allows(item: &AclItem, port: PublicPort) -> bool {

@@ -3,15 +3,16 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ccm_core::{Error, ErrorKind, Result, Service, excerpt};
+use ipnet::IpNet;
 use tokio::sync::Mutex;
 
-use super::access;
 use super::desired::PublicPort;
+use super::firewall;
 use super::marks::{self, Owner};
 use super::names::BaseName;
 use super::observe::{Depth, Observer, TAGGING, acl_permission};
 use super::operation::{NewRule, Operation, RuleRef, RuleUpdate};
-use super::sources::Sources;
+use super::sources::{Sources, cidr_list};
 use super::state::SyncStates;
 use crate::api::{
     self, AclItem, Address, Allocation, Api, FirewallRule, Network, Queued, Rule, Tag,
@@ -29,20 +30,26 @@ pub struct Commands<'a> {
     pub has_skipped: AtomicBool,
 }
 
+/// The ids of what the earlier operations of a sequence have created.
+#[derive(Default)]
+pub struct Created {
+    pub rule: String,
+    pub temporary_rule: String,
+}
+
 impl Commands<'_> {
     pub fn api(&self) -> &Api {
         &self.observer.api
     }
 
-    /// Starts an operation's job; `None` if it needs none. `address` is the id of the Service's
-    /// address, and `new_rule` that of the rule which the operation's sequence created.
+    /// Starts an operation's job; `None` if it needs none. `address` is the id of the Service's address.
     pub async fn submit(
         &self,
         operation: &Operation,
         address: &str,
-        new_rule: &str,
+        created: &Created,
     ) -> Result<Option<Queued>> {
-        match self.send(operation, address, new_rule).await {
+        match self.send(operation, address, created).await {
             Err(error) => self.tolerate(operation, error).await.map(|()| None),
             queued => queued,
         }
@@ -76,10 +83,10 @@ impl Commands<'_> {
         &self,
         operation: &Operation,
         address: &str,
-        new_rule: &str,
+        created: &Created,
     ) -> Result<Option<Queued>> {
         let api = self.api();
-        let id_of = |rule: &RuleRef| rule.id.as_deref().unwrap_or(new_rule).to_owned();
+        let id_of = |rule: &RuleRef| rule.id.as_deref().unwrap_or(&created.rule).to_owned();
         let on_rule = async |command, rule: &RuleRef, vms: Vec<&str>| {
             api.submit(command, &[("id", &id_of(rule)), ("virtualmachineids", &vms.join(","))])
                 .await
@@ -104,8 +111,11 @@ impl Commands<'_> {
                 let ids = members.iter().map(|member| member.id.as_str()).collect();
                 on_rule("removeFromLoadBalancerRule", rule, ids).await
             }
-            Operation::OpenFirewall(port, sources) => {
-                open(api, "createFirewallRule", *port, sources, &[("ipaddressid", address)]).await
+            Operation::OpenFirewall(port, ranges) | Operation::OpenTemporarily(port, ranges) => {
+                open(api, "createFirewallRule", *port, ranges, &[("ipaddressid", address)]).await
+            }
+            Operation::CloseTemporary(_) => {
+                api.submit("deleteFirewallRule", &[("id", &created.temporary_rule)]).await
             }
             Operation::CloseFirewall { id, .. } => {
                 api.submit("deleteFirewallRule", &[("id", id)]).await
@@ -120,7 +130,7 @@ impl Commands<'_> {
                     ("traffictype", "Ingress"),
                 ];
                 let _one_at_a_time = self.acl_numbering.lock().await;
-                open(api, "createNetworkACL", *port, &Sources::everyone(), &rest).await
+                open(api, "createNetworkACL", *port, &Sources::everyone().ranges(), &rest).await
             }
             Operation::DeleteAclItem { id, .. } => {
                 api.submit("deleteNetworkACL", &[("id", id)]).await
@@ -144,7 +154,7 @@ impl Commands<'_> {
     ) -> Result<()> {
         let stored = self.observer.list(&[("ipaddressid", address)], true).await?;
         let Some(wrong) =
-            access::exactly_on(&stored, port).find(|rule| !sources.equals(&rule.cidrs))
+            firewall::exactly_on(&stored, port).find(|rule| !sources.equals(&rule.cidrs))
         else {
             return Ok(());
         };
@@ -245,17 +255,17 @@ async fn open(
     api: &Api,
     command: &'static str,
     port: PublicPort,
-    sources: &Sources,
+    ranges: &[IpNet],
     rest: &[(&str, &str)],
 ) -> Result<Queued> {
-    let (number, cidrs) = (port.number.to_string(), sources.to_string());
+    let (number, cidrs) = (port.number.to_string(), cidr_list(ranges));
     let traffic = [
         ("protocol", port.transport.name()),
         ("startport", &number),
         ("endport", &number),
         ("cidrlist", &cidrs),
     ];
-    api.submit(command, &[&traffic, rest].concat()).await
+    api.create(command, &[&traffic, rest].concat()).await
 }
 
 async fn create_rule(api: &Api, rule: &NewRule, address: &str) -> Result<Queued> {

@@ -10,6 +10,7 @@ mod annotations;
 mod apply;
 mod commands;
 mod desired;
+mod firewall;
 mod marks;
 mod members;
 mod names;

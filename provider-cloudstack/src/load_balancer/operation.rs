@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use ccm_core::{Step, excerpt, first_few};
+use ipnet::IpNet;
 
 use super::desired::PublicPort;
 use super::marks::{self, Owner};
-use super::sources::Sources;
+use super::sources::{Sources, cidr_list};
 use crate::api::{Address, Allocation, Member, Network, Tag, Vm};
 
 /// Phases run one after another, and the next starts only if all went well. The sequences of a phase
@@ -98,7 +99,11 @@ pub enum Operation {
     },
     Assign(RuleRef, Vec<Arc<Vm>>),
     Remove(RuleRef, Vec<Member>),
-    OpenFirewall(PublicPort, Sources),
+    OpenFirewall(PublicPort, Vec<IpNet>),
+    /// Keeps the port open while its firewall rule is replaced.
+    OpenTemporarily(PublicPort, Vec<IpNet>),
+    /// Deletes the rule that its sequence opened temporarily.
+    CloseTemporary(PublicPort),
     CloseFirewall {
         id: String,
         port: PublicPort,
@@ -196,8 +201,19 @@ impl Operation {
                 let vms = first_few(vms.iter().map(|vm| &vm.name));
                 Step::update(rule(name), format!("remove {vms} from rule {name}"))
             }
-            Self::OpenFirewall(port, sources) => {
-                Step::create(firewall(port), format!("open firewall port {port} to {sources}"))
+            Self::OpenFirewall(port, ranges) => {
+                let description = format!("open firewall port {port} to {}", cidr_list(ranges));
+                Step::create(firewall(port), description)
+            }
+            Self::OpenTemporarily(port, ranges) => Step::create(
+                firewall(port),
+                format!(
+                    "keep firewall port {port} open with a temporary rule for {}",
+                    cidr_list(ranges)
+                ),
+            ),
+            Self::CloseTemporary(port) => {
+                Step::delete(firewall(port), format!("delete the temporary rule of port {port}"))
             }
             Self::CloseFirewall { port, cidrs, is_disruptive, .. } => {
                 Step::delete(firewall(port), format!("close firewall port {port} to {cidrs}"))

@@ -1,8 +1,8 @@
 //! Compares what a Service asks for with what the cloud holds. Pure: it makes no call.
 //!
 //! After any prefix of any sequence, no port admits more than the old or the new Service allows: a
-//! firewall rule goes before the rule behind it changes, and its successor comes last. A rule gets
-//! its first members only once its CIDRs have been read back.
+//! wider firewall rule goes before the rule behind it changes, and its successor comes last. A rule
+//! gets its first members only once its CIDRs have been read back.
 
 use std::collections::HashMap;
 
@@ -11,6 +11,7 @@ use ccm_core::{Error, Ingress, Notice, Request, Result};
 use super::access::{self, Filters};
 use super::addresses::Target;
 use super::desired::{Desired, Port, PublicPort, Transport, protocol_of};
+use super::firewall::{self, Behind};
 use super::marks::{self, Owner};
 use super::members::Members;
 use super::names::{BaseName, Layout};
@@ -89,7 +90,7 @@ impl Ensure<'_> {
             (*ownership == Ownership::Recovered).then(|| notices::unproven(ip, &self.base)),
         );
         told.extend(desired.public_ports().filter_map(|port| {
-            let rule = access::wider_range(frontend, port, &self.filters.firewall)?;
+            let rule = firewall::wider_range(frontend, port, &self.filters.firewall)?;
             Some(notices::bypassed(rule, port.number))
         }));
         told
@@ -186,7 +187,13 @@ impl Ensure<'_> {
         let (mut sequence, opening) = match layout {
             Layout::InTree if self.filters.firewall.is_everyone() => (Vec::new(), Vec::new()),
             _ if self.topology.has_firewall => {
-                access::firewall(frontend, public, &self.filters.firewall)
+                let listed = self.request.service.source_ranges().unwrap_or_default();
+                let behind = match kept.filter(|rule| !self.members_of(rule).is_empty()) {
+                    Some(rule) if self.filters.rule.equals(&rule.cidrs) => Behind::Same,
+                    Some(_) => Behind::NewSources,
+                    None => Behind::NotServing,
+                };
+                firewall::plan(frontend, public, &self.filters.firewall, &listed, behind)
             }
             _ => (
                 Vec::new(),

@@ -5,6 +5,7 @@ use ccm_core::{Notice, Request};
 
 use super::access;
 use super::desired::PublicPort;
+use super::firewall;
 use super::marks::{self, Owner};
 use super::names::BaseName;
 use super::notices;
@@ -43,7 +44,7 @@ pub fn plan(
         }));
         match ownership {
             Ownership::Ours | Ownership::Shared => {
-                own.extend(access::left_by_deleted_rules(request.service, frontend));
+                own.extend(firewall::left_by_deleted_rules(request.service, frontend));
                 let is_shared =
                     tagging.is_allowed && frontend.neighbours.iter().any(|it| it.is_service);
                 // With the tags, a retry finds the address although its rules are gone.
@@ -106,7 +107,7 @@ fn other_use(frontend: &Frontend, sequences: &[Sequence]) -> Option<String> {
 
 /// The firewall rule goes first: until the rule behind it is gone, that shows whose it is.
 pub fn retire(frontend: &Frontend, rule: &Rule) -> Sequence {
-    access::close_all(frontend, PublicPort::of(rule)).chain([delete(rule)]).collect()
+    firewall::close_all(frontend, PublicPort::of(rule)).chain([delete(rule)]).collect()
 }
 
 pub fn delete(rule: &Rule) -> Operation {

@@ -23,10 +23,13 @@ impl Sources {
         }
     }
 
-    /// A listed `cidrlist`, which commas or blanks separate; `None` if it cannot be read.
+    /// A listed `cidrlist`; `None` if it cannot be read.
     pub fn listed(cidrs: &str) -> Option<Self> {
-        let entries = cidrs.split([',', ' ']).filter(|entry| !entry.is_empty());
-        entries.map(|entry| entry.parse().ok()).collect::<Option<Vec<_>>>().map(Self::new)
+        entries(cidrs).map(|entry| entry.parse().ok()).collect::<Option<Vec<_>>>().map(Self::new)
+    }
+
+    pub fn ranges(&self) -> Vec<IpNet> {
+        self.0.iter().copied().collect()
     }
 
     pub fn is_everyone(&self) -> bool {
@@ -66,11 +69,20 @@ impl Sources {
     }
 }
 
-/// The form of the parameter `cidrlist`.
 impl Display for Sources {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.iter().map(IpNet::to_string).collect::<Vec<_>>().join(","))
+        f.write_str(&cidr_list(&self.ranges()))
     }
+}
+
+/// The form of the parameter `cidrlist`.
+pub fn cidr_list(ranges: &[IpNet]) -> String {
+    ranges.iter().map(IpNet::to_string).collect::<Vec<_>>().join(",")
+}
+
+/// The entries of a listed `cidrlist`, which commas or blanks separate.
+pub fn entries(cidrs: &str) -> impl Iterator<Item = &str> {
+    cidrs.split([',', ' ']).filter(|entry| !entry.is_empty())
 }
 
 #[cfg(test)]

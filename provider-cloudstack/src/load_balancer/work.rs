@@ -8,7 +8,7 @@ use ccm_core::{Error, Result};
 use futures::future::join_all;
 use tokio::time::Instant;
 
-use super::commands::Commands;
+use super::commands::{Commands, Created};
 use super::operation::{Operation, Phases, Sequence};
 use crate::api::Progress;
 
@@ -31,8 +31,7 @@ pub struct Work {
 struct Running {
     operations: VecDeque<Operation>,
     job: Option<Job>,
-    /// The id of the rule that an earlier operation created.
-    rule: String,
+    created: Created,
 }
 
 pub struct Job {
@@ -92,10 +91,12 @@ impl Running {
         while self.job.is_none()
             && let Some(operation) = self.operations.pop_front()
         {
-            let queued = commands.submit(&operation, address, &self.rule).await;
+            let queued = commands.submit(&operation, address, &self.created).await;
             let Some(queued) = queued.map_err(|error| failed(&operation, error))? else { continue };
-            if let Operation::CreateRule(_) = operation {
-                self.rule = queued.id;
+            match operation {
+                Operation::CreateRule(_) => self.created.rule = queued.id,
+                Operation::OpenTemporarily(..) => self.created.temporary_rule = queued.id,
+                _ => {}
             }
             self.job = Some(Job::new(operation, queued.job));
         }

@@ -25,7 +25,7 @@ async fn the_firewall_follows_the_source_ranges() -> Result<()> {
 
     restrict(&mut web, &["192.0.2.0/24", "10.0.0.0/8"]);
     world.serve(&mut web).await?;
-    assert_eq!(world.writes(), ["deleteFirewallRule", "createFirewallRule"]);
+    assert_eq!(world.writes(), ["createFirewallRule", "deleteFirewallRule"]);
     assert_eq!(world.admitted(), ["10.0.0.0/8", "192.0.2.0/24"]);
     restrict(&mut web, &["10.0.0.0/8", "192.0.2.0/24"]);
     world.serve(&mut web).await?;

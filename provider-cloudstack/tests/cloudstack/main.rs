@@ -10,5 +10,6 @@ mod fuzz;
 mod instances;
 mod marks;
 mod rules;
+mod source_changes;
 mod takeover;
 mod world;

@@ -200,6 +200,11 @@ impl LoadBalancers for Balancers {
         Some(self.api.probe().await.and_then(|()| self.check_settings()))
     }
 
+    /// What STACKIT's specification says of a pool. There are reports of 1,000.
+    fn max_members(&self) -> Option<usize> {
+        Some(250)
+    }
+
     fn members(&self, service: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
         targets::members(service, nodes)
     }

@@ -10,13 +10,19 @@ use crate::objects::{condition, ingress, items, name, source_ranges, uid};
 /// Each way in which a Service lacks exactly one load balancer with its address, ports, members and
 /// source ranges. Services of another class are left out.
 ///
-/// Every Ready Node must be a member. One that is not Ready may be, since clouds differ on that.
-pub fn mismatches(nodes: &[Value], services: &[Value], balancers: &[Balancer]) -> Vec<String> {
+/// Every Ready Node must be a member, up to `limit`. One that is not Ready may be, since clouds
+/// differ on that.
+pub fn mismatches(
+    nodes: &[Value],
+    services: &[Value],
+    balancers: &[Balancer],
+    limit: usize,
+) -> Vec<String> {
     let ours = services.iter().filter(|service| service["spec"]["loadBalancerClass"].is_null());
     let check = |service: &Value| {
         let is_its = |balancer: &&Balancer| balancer.owner.as_deref() == Some(uid(service));
         let problem = match balancers.iter().filter(is_its).collect::<Vec<_>>()[..] {
-            [balancer] => difference(nodes, service, balancer)?,
+            [balancer] => difference(nodes, service, balancer, limit)?,
             ref found => format!("it has {} load balancers: {found:?}", found.len()),
         };
         Some(format!("Service {}: {problem}", name(service)))
@@ -24,7 +30,12 @@ pub fn mismatches(nodes: &[Value], services: &[Value], balancers: &[Balancer]) -
     ours.filter_map(check).collect()
 }
 
-fn difference(nodes: &[Value], service: &Value, balancer: &Balancer) -> Option<String> {
+fn difference(
+    nodes: &[Value],
+    service: &Value,
+    balancer: &Balancer,
+    limit: usize,
+) -> Option<String> {
     let shown = ingress(service);
     if !balancer.address.as_deref().is_some_and(|address| shown.contains(&address)) {
         return Some(format!("its status shows {shown:?}, and the cloud {:?}", balancer.address));
@@ -41,7 +52,8 @@ fn difference(nodes: &[Value], service: &Value, balancer: &Balancer) -> Option<S
     }
     let members = balancer.members.as_ref()?;
     let ready = nodes.iter().filter(|node| condition(node, "Ready")["status"] == "True");
-    let missing: Vec<_> = ready.map(name).filter(|node| !members.contains(*node)).collect();
+    let is_missing = |node: &&str| members.len() < limit && !members.contains(*node);
+    let missing: Vec<_> = ready.map(name).filter(is_missing).collect();
     let known: BTreeSet<_> = nodes.iter().map(name).collect();
     let extra: Vec<_> = members.iter().filter(|member| !known.contains(member.as_str())).collect();
     (!missing.is_empty() || !extra.is_empty())
@@ -68,7 +80,8 @@ mod tests {
             members: set(&["w1"]),
             sources: set(&["0.0.0.0/0"]),
         };
-        assert_eq!(mismatches(&[node("w1")], &web, &[right()]), [""; 0]);
+        assert_eq!(mismatches(&[node("w1")], &web, &[right()], 2), [""; 0]);
+        assert_eq!(mismatches(&[node("w1"), node("w2")], &web, &[right()], 1), [""; 0]);
         for (balancers, complaint) in [
             (vec![], "0 load balancers"),
             (vec![right(), right()], "2 load balancers"),
@@ -78,7 +91,7 @@ mod tests {
             (vec![Balancer { members: set(&[]), ..right() }], r#"lack ["w1"]"#),
             (vec![Balancer { members: set(&["w1", "w2"]), ..right() }], r#"include ["w2"]"#),
         ] {
-            let found = mismatches(&[node("w1")], &web, &balancers).concat();
+            let found = mismatches(&[node("w1")], &web, &balancers, 2).concat();
             assert!(found.contains(complaint), "{complaint}: {found}");
         }
     }

@@ -6,6 +6,7 @@
 mod control_plane;
 mod controller;
 mod convergence;
+mod listener;
 pub mod objects;
 mod pki;
 mod process;
@@ -23,12 +24,13 @@ pub use control_plane::{
     kubeconfig, yaml_documents,
 };
 pub use controller::{Controller, Invocation, Output};
+pub use listener::{HealthCheck, Listener};
 pub use pki::{http_client, install_crypto};
 pub use process::{Process, Scratch, free_port};
 pub use simulator::{Abilities, Access, Balancer, Launch, Machine, Options, Simulator};
 pub use stage::{Stage, each};
 pub use traffic::{Call, Effect, Fault, Moment, Operation, Relay, Server, Traffic};
-pub use wait::{PATIENCE, until, until_ok, until_within};
+pub use wait::{PATIENCE, until, until_ok, until_ok_within, until_within};
 
 /// Locks a mutex even if a holder panicked: that panic is the failure worth reporting.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -50,6 +50,38 @@ pub fn service(name: &str) -> Value {
     })
 }
 
+/// The port on which every pod of an [`endpoint_slice`] listens.
+pub const POD_PORT: u16 = 8080;
+
+/// A pod that serves, as an EndpointSlice shows it.
+#[derive(Clone, Debug)]
+pub struct Endpoint {
+    /// Its IPv4 address.
+    pub address: String,
+    /// The name of its Node.
+    pub node: String,
+    /// Whether it has been deleted.
+    pub is_terminating: bool,
+}
+
+/// The one EndpointSlice of a Service in `default`.
+pub fn endpoint_slice(service: &Value, endpoints: &[Endpoint]) -> Value {
+    let endpoint = |Endpoint { address, node, is_terminating }: &Endpoint| {
+        let conditions =
+            json!({"ready": !is_terminating, "serving": true, "terminating": is_terminating});
+        json!({"addresses": [address], "nodeName": node, "conditions": conditions})
+    };
+    let port = |port: &Value| json!({"name": port["name"], "protocol": port["protocol"], "port": POD_PORT});
+    json!({
+        "apiVersion": "discovery.k8s.io/v1",
+        "kind": "EndpointSlice",
+        "metadata": {"name": name(service), "labels": {"kubernetes.io/service-name": name(service)}},
+        "addressType": "IPv4",
+        "ports": Value::from_iter(items(&service["spec"]["ports"]).iter().map(port)),
+        "endpoints": Value::from_iter(endpoints.iter().map(endpoint)),
+    })
+}
+
 /// `base` with a JSON merge patch applied.
 pub fn merged(mut base: Value, patch: Value) -> Value {
     let Value::Object(changes) = patch else { return patch };

@@ -8,7 +8,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use serde_json::Value;
 
-use crate::{ControlPlane, Traffic, objects};
+use crate::{ControlPlane, Listener, Traffic, objects};
 
 /// How slow the cloud is. The default answers at once.
 #[derive(Clone, Copy, Debug, Default)]
@@ -142,6 +142,16 @@ pub trait Simulator: Send + Sync + 'static {
     /// Whether the cloud cannot serve a Service whose spec has these fields.
     fn refuses(&self, _spec: &Value) -> bool {
         false
+    }
+
+    /// The most members that a load balancer may have.
+    fn max_members(&self) -> usize {
+        usize::MAX
+    }
+
+    /// What the load balancers forward right now, on a cloud that carries traffic.
+    fn listeners(&self) -> Vec<Listener> {
+        Vec::new()
     }
 
     /// Every load balancer but the foreign ones. `services` may include deleted Services.

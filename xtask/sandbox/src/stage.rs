@@ -135,7 +135,8 @@ impl<S: Simulator + ?Sized> Stage<S> {
     pub async fn mismatches(&self) -> Result<Vec<String>> {
         let (nodes, services) =
             (self.cluster.list(NODES).await?, self.cluster.load_balancer_services().await?);
-        Ok(convergence::mismatches(&nodes, &services, &self.cloud.balancers(&services).await?))
+        let balancers = self.cloud.balancers(&services).await?;
+        Ok(convergence::mismatches(&nodes, &services, &balancers, self.cloud.max_members()))
     }
 
     /// Waits until every Service has one load balancer with the right address, ports, members and

@@ -22,7 +22,7 @@ pub async fn until_within<F: Future<Output = Result<bool>>>(
     what: &str,
     mut condition: impl FnMut() -> F,
 ) -> Result<()> {
-    retry(limit, what, || {
+    until_ok_within(limit, what, || {
         let holds = condition();
         async { holds.await?.then_some(()).context("it never happened") }
     })
@@ -34,10 +34,11 @@ pub async fn until_ok<T, F: Future<Output = Result<T>>>(
     what: &str,
     attempt: impl FnMut() -> F,
 ) -> Result<T> {
-    retry(PATIENCE, what, attempt).await
+    until_ok_within(PATIENCE, what, attempt).await
 }
 
-async fn retry<T, F: Future<Output = Result<T>>>(
+/// [`until_ok`] with a deadline of the caller's.
+pub async fn until_ok_within<T, F: Future<Output = Result<T>>>(
     limit: Duration,
     what: &str,
     mut attempt: impl FnMut() -> F,

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
+use ipnet::IpNet;
 use sandbox::objects::{
     EVERYONE, addresses, ingress, is_initialized, name, source_ranges, text, uid,
 };
@@ -170,7 +171,7 @@ impl Ledger {
             let (Some(exposure), Some(sources)) = (exposure, &balancer.sources) else { continue };
             exposure.applied |= *sources == exposure.new;
             let allowed = &exposure.old | &exposure.new;
-            let is_wider = !allowed.contains(EVERYONE) && !sources.is_subset(&allowed);
+            let is_wider = !sources.iter().all(|it| allowed.iter().any(|range| covers(range, it)));
             let service = name(&exposure.service);
             let problem = is_wider.then(|| {
                 format!("Service {service} allows {allowed:?}, but was open to {sources:?}")
@@ -212,6 +213,11 @@ impl Ledger {
             .map(|entry| format!("{:8.3} {}\n", (entry.at - start).as_secs_f64(), entry.what))
             .collect()
     }
+}
+
+fn covers(outer: &str, inner: &str) -> bool {
+    let ranges = outer.parse::<IpNet>().and_then(|outer| Ok((outer, inner.parse::<IpNet>()?)));
+    outer == inner || outer == EVERYONE || ranges.is_ok_and(|(outer, inner)| outer.contains(&inner))
 }
 
 #[cfg(test)]

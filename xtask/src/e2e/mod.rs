@@ -1,21 +1,21 @@
 //! `cargo xtask e2e`: a provider's image and chart on a real kubelet and containerd.
 //!
-//! The command builds the image, then runs itself again in private namespaces, where nothing can
-//! reach the outside and every process ends with the first.
+//! The command builds the image, then runs itself again in private namespaces.
 
 mod dns;
-mod isolation;
 mod node;
 mod release;
 mod runtime;
 mod scenario;
 
 use std::path::PathBuf;
-use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 
+pub use self::node::{Node, Site};
+pub use self::runtime::{CNI_CONFIGS, CNI_PLUGINS};
 use crate::image;
+use crate::isolation::{self, output};
 use crate::provider::Provider;
 
 /// Installs a provider's image and chart on a real kubelet, in private namespaces; needs root
@@ -35,17 +35,14 @@ pub async fn run(args: Args) -> Result<()> {
         isolation::furnish()?;
         return scenario::run(args.provider, archive).await;
     }
-    isolation::check_requirements().await?;
-    let archive = image::build(args.provider, args.binary).await?;
-    runtime::build_pause_image()?;
-    isolation::run_again(&archive)
+    isolation::run_again(&prepare(args.provider, args.binary).await?)
 }
 
-/// Runs a program to its end, and returns what it printed.
-fn output(command: &mut Command) -> Result<String> {
-    let output =
-        command.output().with_context(|| format!("cannot start {:?}", command.get_program()))?;
-    let [out, err] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-    ensure!(output.status.success(), "{command:?} failed:\n{out}{err}");
-    Ok(out.into_owned())
+/// Gets all that a real node needs, and returns the archive of the provider's image.
+pub async fn prepare(provider: Provider, binary: Option<PathBuf>) -> Result<PathBuf> {
+    let tools = [("containerd", "-v"), ("ctr", "-v"), ("runc", "-v")];
+    let programs = ["kube-controller-manager", "kube-scheduler", "kubelet", "kubectl", "helm"];
+    isolation::require(&tools, "containerd and runc", &programs).await?;
+    runtime::build_pause_image()?;
+    image::build(provider, binary).await
 }

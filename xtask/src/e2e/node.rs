@@ -1,5 +1,4 @@
-//! A one-node cluster as a cloud controller first meets it: no pod network, no service proxy, and
-//! a kubelet that waits to be initialised.
+//! A real kubelet that waits to be initialised, with what it takes to schedule and run pods.
 
 use std::fs;
 use std::path::Path;
@@ -9,8 +8,8 @@ use anyhow::Result;
 use sandbox::{ControlPlane, Machine, Process, programs};
 use serde_json::{Value, json};
 
+use super::dns;
 use super::runtime::{self, Runtime};
-use super::{dns, output};
 
 /// The certificate that the API server shows under its DNS name. It signed itself.
 pub const API_CERTIFICATE: &str = "/run/api.crt";
@@ -28,6 +27,16 @@ pub async fn control_plane() -> Result<ControlPlane> {
     .await
 }
 
+/// Where a node runs.
+pub struct Site<'a> {
+    /// Starts a program in the node's network.
+    pub command: &'a dyn Fn(&Path) -> Command,
+    /// Reaches the API server from there.
+    pub kubeconfig: &'a Path,
+    /// For kube-controller-manager.
+    pub manager_flags: Vec<String>,
+}
+
 /// The programs that run pods. They stop in this order, so the kubelet cannot restart a container.
 pub struct Node {
     daemons: Vec<(&'static str, Process)>,
@@ -37,12 +46,11 @@ pub struct Node {
 impl Node {
     /// Starts the kubelet of `machine`, to register with the annotations of `sample`.
     pub async fn start(
-        cluster: &ControlPlane,
         machine: &Machine,
         sample: &Value,
         archive: &Path,
+        site: Site<'_>,
     ) -> Result<Self> {
-        output(Command::new("ip").args(["address", "add", &machine.address, "dev", "lo"]))?;
         let mut kubelet = vec![
             format!("--config={}", kubelet_config()?),
             format!("--hostname-override={}", machine.name),
@@ -51,18 +59,18 @@ impl Node {
         if sample["metadata"]["annotations"]["alpha.kubernetes.io/provided-node-ip"].is_string() {
             kubelet.push(format!("--node-ip={}", machine.address));
         }
-        let mut manager = vec![format!("--root-ca-file={API_CERTIFICATE}")];
-        let controllers = "deployment,replicaset,serviceaccount,root-ca-cert-publisher,garbagecollector,nodelifecycle";
-        manager.push(format!("--controllers={controllers}"));
         let alone = ["--leader-elect=false", "--secure-port=0"].map(str::to_owned).to_vec();
-        manager.extend(alone.clone());
+        let manager = [site.manager_flags, alone.clone()].concat();
 
-        let mut node = Self { daemons: Vec::new(), runtime: Runtime::start(archive).await? };
+        let mut node = Self {
+            daemons: Vec::new(),
+            runtime: Runtime::start((site.command)("containerd".as_ref()), archive).await?,
+        };
         for (name, flags) in
             [("kubelet", kubelet), ("kube-controller-manager", manager), ("kube-scheduler", alone)]
         {
-            let mut command = Command::new(programs::find(name).await?);
-            command.args(flags).arg("--kubeconfig").arg(cluster.admin_kubeconfig());
+            let mut command = (site.command)(&programs::find(name).await?);
+            command.args(flags).arg("--kubeconfig").arg(site.kubeconfig);
             let log = format!("/var/log/{name}.log");
             node.daemons.push((name, Process::spawn(&mut command, log.as_ref())?));
         }

@@ -13,6 +13,10 @@ use crate::image::{Binary, Contents, File, Image, Name};
 /// On the private /run, where `ctr` looks by default.
 pub const SOCKET: &str = "/run/containerd/containerd.sock";
 
+/// The pod network, if there is to be one, and where Debian keeps its plugins.
+pub const CNI_CONFIGS: &str = "/run/cni";
+pub const CNI_PLUGINS: &str = "/usr/lib/cni";
+
 const PAUSE: &str = "localhost/pause:1";
 
 const CONFIG: &str = r#"
@@ -27,7 +31,8 @@ disable_cgroup = true
 disable_apparmor = true
 restrict_oom_score_adj = true
 containerd.snapshotter = "native"
-cni.conf_dir = "/run/no-cni"
+cni.conf_dir = "CNI_CONFIGS"
+cni.bin_dir = "CNI_PLUGINS"
 "#;
 
 fn pause_archive() -> PathBuf {
@@ -55,12 +60,12 @@ pub fn build_pause_image() -> Result<()> {
 pub struct Runtime(pub Process);
 
 impl Runtime {
-    pub async fn start(archive: &Path) -> Result<Self> {
+    pub async fn start(mut containerd: Command, archive: &Path) -> Result<Self> {
         let config = "/run/containerd.toml";
-        fs::write(config, CONFIG.replace("PAUSE", PAUSE))?;
+        let text = CONFIG.replace("PAUSE", PAUSE).replace("CNI_CONFIGS", CNI_CONFIGS);
+        fs::write(config, text.replace("CNI_PLUGINS", CNI_PLUGINS))?;
         let log = Path::new("/var/log/containerd.log");
-        let runtime =
-            Self(Process::spawn(Command::new("containerd").args(["--config", config]), log)?);
+        let runtime = Self(Process::spawn(containerd.args(["--config", config]), log)?);
         until("containerd listens", || async { Ok(Path::new(SOCKET).exists()) }).await?;
         for archive in [&pause_archive(), archive] {
             output(ctr().args(["images", "import", "--snapshotter=native"]).arg(archive))?;

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -10,10 +11,13 @@ use sandbox::{Access, Machine, Options, until};
 use serde_json::{Map, Value, json};
 
 use super::dns::API_HOST;
-use super::node::{self, API_CERTIFICATE, Node};
+use super::node::{self, API_CERTIFICATE, Node, Site};
+use super::output;
 use super::release::{CONFIG_FOLDER, PODS, Release, env_entries};
 use crate::provider::Provider;
 
+const CONTROLLERS: &str =
+    "deployment,replicaset,serviceaccount,root-ca-cert-publisher,garbagecollector,nodelifecycle";
 const SECRETS: &str = "/api/v1/namespaces/kube-system/secrets";
 
 pub async fn run(provider: Provider, archive: &Path) -> Result<()> {
@@ -21,7 +25,17 @@ pub async fn run(provider: Provider, archive: &Path) -> Result<()> {
     let cluster = node::control_plane().await?;
     let cloud = provider.simulator(Options::default(), &cluster).await?;
     let machine = cloud.add_machine("node-1").await?;
-    let node = Node::start(&cluster, &machine, &cloud.node(&machine), archive).await?;
+    // As a cloud controller first meets a cluster, it has no pod network and no service proxy.
+    output(Command::new("ip").args(["address", "add", &machine.address, "dev", "lo"]))?;
+    let site = Site {
+        command: &|program| Command::new(program),
+        kubeconfig: &cluster.admin_kubeconfig(),
+        manager_flags: vec![
+            format!("--root-ca-file={API_CERTIFICATE}"),
+            format!("--controllers={CONTROLLERS}"),
+        ],
+    };
+    let node = Node::start(&machine, &cloud.node(&machine), archive, site).await?;
     let scenario = Scenario {
         release: Release { cluster: &cluster, cloud: &*cloud },
         provider,

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-pub use binary::Binary;
+pub use binary::{Binary, compile};
 pub use contents::go_command;
 pub use name::Name;
 pub use oci::{Contents, File, Image};
@@ -48,6 +48,10 @@ pub async fn build(provider: Provider, binary: Option<PathBuf>) -> Result<PathBu
     run(Args { provider, tag: None, target: None, binary, push: false }).await
 }
 
+pub fn archive_path(provider: Provider) -> PathBuf {
+    crate::target_dir().join("images").join(provider.binary_name()).with_extension("tar")
+}
+
 pub async fn run(args: Args) -> Result<PathBuf> {
     let provider = args.provider;
     let name = Name::parse(args.tag.as_deref(), &provider.binary_name())?;
@@ -57,16 +61,15 @@ pub async fn run(args: Args) -> Result<PathBuf> {
     );
     let binary = Binary::read(&match &args.binary {
         Some(path) => path.clone(),
-        None => binary::compile(provider, args.target.as_deref())?,
+        None => compile(provider, args.target.as_deref())?,
     })?;
     let image = Image::new(contents::of(provider, binary))?;
     let archive = image.archive(&name)?;
     let size = archive.len() as f64 / MIB;
     ensure!(size <= LARGEST_MIB, "the image takes {size:.1} MiB; the limit is {LARGEST_MIB} MiB");
 
-    let folder = crate::target_dir().join("images");
-    let path = folder.join(provider.binary_name()).with_extension("tar");
-    fs::create_dir_all(&folder)
+    let path = archive_path(provider);
+    fs::create_dir_all(path.with_file_name(""))
         .and_then(|()| fs::write(&path, archive))
         .with_context(|| format!("writing {}", path.display()))?;
     println!("Wrote {} ({size:.1} MiB)\n  {name}@{}", path.display(), image.manifest.digest);

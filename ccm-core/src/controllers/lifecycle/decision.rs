@@ -14,7 +14,6 @@ use super::brake::Brake;
 use crate::cloud::visibility::Sight;
 use crate::{Cloud, Freshness, Instance, Node, Presence, Result, Step, Taint};
 
-const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 /// Tells our out-of-service taint from an operator's, which is theirs to remove. Nodes hold it, so
 /// it never changes.
@@ -94,9 +93,9 @@ impl Decider {
         };
         if !is_stopped {
             taints.retain(|taint| !is_ours(taint));
-        } else if !has(&taints, SHUTDOWN, "NoSchedule") {
+        } else if !has(&taints, Node::SHUTDOWN, "NoSchedule") {
             taints.push(Taint {
-                key: SHUTDOWN.into(),
+                key: Node::SHUTDOWN.into(),
                 effect: "NoSchedule".into(),
                 ..Taint::default()
             });
@@ -120,7 +119,7 @@ impl Decider {
 }
 
 pub(super) fn is_ours(taint: &Taint) -> bool {
-    (taint.key == SHUTDOWN && taint.effect == "NoSchedule")
+    (taint.key == Node::SHUTDOWN && taint.effect == "NoSchedule")
         || (taint.key == OUT_OF_SERVICE && taint.value == OUR_MARK)
 }
 

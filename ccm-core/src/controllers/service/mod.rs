@@ -6,7 +6,6 @@
 mod damper;
 mod fingerprint;
 mod limits;
-mod member_cache;
 pub(crate) mod members;
 pub(crate) mod ownership;
 mod reconcile;
@@ -15,6 +14,7 @@ mod state;
 pub(crate) mod status;
 mod worker;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures::future::{OptionFuture, join};
@@ -25,6 +25,7 @@ use self::ownership::Goal;
 use self::worker::Worker;
 use super::runner::Runner;
 use super::{Context, Controller};
+use crate::cluster::endpoints::moved_services;
 use crate::cluster::trigger::Trigger;
 use crate::metrics::names::SERVICES_PENDING;
 use crate::queue::Priority;
@@ -67,8 +68,8 @@ async fn run(context: Context) -> Result<()> {
     let runner = Runner::named(&context, "service", limits::limits(context.flags(), members));
     let worker = Arc::new(Worker::new(context.clone(), runner.queue.clone()));
     let services = cluster.follow_services(|trigger| handle_trigger(&worker, trigger));
-    let nodes = OptionFuture::from(uses_members.then(|| follow_nodes(&worker)));
-    runner.run(worker.clone(), join(services, nodes)).await;
+    let members = uses_members.then(|| join(follow_nodes(&worker), follow_endpoints(&worker)));
+    runner.run(worker.clone(), join(services, OptionFuture::from(members))).await;
     Ok(())
 }
 
@@ -131,6 +132,22 @@ async fn follow_nodes(worker: &Worker) {
         worker.member_cache.invalidate();
         worker.queue.set_limits(limits::limits(worker.context.flags(), nodes.all().len()));
         our_keys(worker).for_each(|key| worker.queue.hint(&key, Priority::Bulk));
+    }
+}
+
+/// Endpoints move together in a rollout, but a large cluster's are never quiet.
+async fn follow_endpoints(worker: &Worker) {
+    let mut changes = worker.context.cluster().endpoints.slices.changes_once_started();
+    while let Some(change) = changes.recv().await {
+        let mut keys: HashSet<String> = moved_services(&change).collect();
+        let deadline = Instant::now() + members::QUIET;
+        while Instant::now() < deadline
+            && let Ok(Some(change)) = timeout_at(deadline, changes.recv()).await
+        {
+            keys.extend(moved_services(&change));
+        }
+        let ours = keys.iter().filter(|key| worker.remembers(key));
+        ours.for_each(|key| worker.queue.hint(key, Priority::Urgent));
     }
 }
 

@@ -15,8 +15,8 @@ use crate::{
 pub(crate) struct Round<'a> {
     cloud: &'a Cloud,
     pub load_balancers: &'a dyn AnyLoadBalancers,
-    cluster: &'a Cluster,
-    marks_existing: bool,
+    pub(super) cluster: &'a Cluster,
+    pub(super) flags: &'a Flags,
     since: Instant,
 }
 
@@ -25,14 +25,13 @@ impl<'a> Round<'a> {
     pub fn new(
         cloud: &'a Cloud,
         cluster: &'a Cluster,
-        flags: &Flags,
+        flags: &'a Flags,
         since: Instant,
     ) -> Result<Self> {
         let load_balancers = cloud.load_balancers.as_deref();
         let load_balancers =
             load_balancers.ok_or_else(|| Error::invalid("the cloud has no load balancers"))?;
-        let marks_existing = flags.boolean("mark-existing");
-        Ok(Self { cloud, load_balancers, cluster, marks_existing, since })
+        Ok(Self { cloud, load_balancers, cluster, flags, since })
     }
 
     /// Plans a load balancer with these members or, with `None`, its deletion.
@@ -46,12 +45,13 @@ impl<'a> Round<'a> {
             members: members.unwrap_or_default(),
             since: self.since,
             cluster_id: &self.cluster.id()?,
-            marks_existing: self.marks_existing,
+            marks_existing: self.flags.boolean("mark-existing"),
         };
         let mut plan = match members {
             Some(_) => self.load_balancers.plan_ensure(&request).await?,
             None => self.load_balancers.plan_delete(&request).await?,
         };
+        plan.summary.notices.extend(members.iter().flat_map(|it| self.member_notices(service, it)));
         let moves = plan.new_address().filter(|_| !service.ingress().is_empty());
         let steps = &mut plan.summary.steps;
         if moves.is_some() && !steps.iter().any(|step| step.is_disruptive) {

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use tokio::time::Instant;
 
 use super::fingerprint::Fingerprint;
-use super::member_cache::{self, MemberCache};
+use super::members::cache::{self as member_cache, MemberCache};
 use super::ownership::{self, Goal};
 use super::reconcile::reconcile;
 use super::round::Round;
@@ -103,7 +103,7 @@ impl Worker {
         let difference = record.memory.difference(Fingerprint::of(&handle.service));
         let ReconcileRequest { is_forced, failures, queued_at, .. } = *request;
         let has_new_members = goal == Goal::Ensure
-            && self.choose_members(&round, record, &handle.service, difference, is_forced);
+            && self.choose_members(&round, record, &handle.service, difference, is_forced).await;
         let (mut observation, mut plan) =
             (Observation::Requested { is_forced, has_new_members }, None);
         let result = loop {
@@ -127,7 +127,7 @@ impl Worker {
                 Next::End(result) => {
                     record.memory.seen = Some(Fingerprint::of(&handle.service));
                     if status::has_finalizer(&handle.service) {
-                        record.owner = Some(Arc::new(handle.service));
+                        record.owner = Some(Arc::new(handle.service.clone()));
                     }
                     break result;
                 }
@@ -139,7 +139,10 @@ impl Worker {
             if !result.as_ref().is_ok_and(|it| it.is_unfinished()) {
                 record.members.members = None;
             }
-            if goal == Goal::Ensure && !self.member_cache.is_current(&record.members) {
+            if goal == Goal::Ensure
+                && let Ok(endpoints) = round.endpoints(&handle.service).await
+                && !self.member_cache.is_current(&record.members, endpoints.as_ref())
+            {
                 self.queue.hint(&request.key, Priority::Bulk);
             }
         }
@@ -147,7 +150,7 @@ impl Worker {
     }
 
     /// Makes sure that the record has the members, if a plan may follow. Returns whether they are new.
-    fn choose_members(
+    async fn choose_members(
         &self,
         round: &Round<'_>,
         record: &mut Record,
@@ -155,16 +158,21 @@ impl Worker {
         difference: Difference,
         is_forced: bool,
     ) -> bool {
-        let is_needed = is_forced || difference != Difference::None;
+        let endpoints = match round.endpoints(service).await {
+            Ok(endpoints) => endpoints,
+            Err(error) => return self.member_cache.update(&mut record.members, None, Err(error)),
+        };
+        let (endpoints, is_needed) =
+            (endpoints.as_ref(), is_forced || difference != Difference::None);
         // Otherwise Nodes that keep joining would keep a slow cloud from ever finishing.
-        let may_stay = record.memory.is_midway() || self.member_cache.is_current(&record.members);
+        let may_stay =
+            record.memory.is_midway() || self.member_cache.is_current(&record.members, endpoints);
         let is_at_hand = record.members.members.is_some() && difference != Difference::Edited;
         if may_stay && (is_at_hand || !is_needed) {
             return false;
         }
-        let nodes = || self.context.cluster().nodes().all();
-        self.member_cache
-            .update(&mut record.members, members::choose(round.load_balancers, service, nodes))
+        let chosen = round.members(service, endpoints, || self.context.cluster().nodes().all());
+        self.member_cache.update(&mut record.members, endpoints, chosen)
     }
 
     async fn plan(

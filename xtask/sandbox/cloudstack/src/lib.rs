@@ -9,6 +9,7 @@ mod fault;
 mod jobs;
 mod model;
 mod role;
+mod router;
 mod server;
 mod simulator;
 mod spec;

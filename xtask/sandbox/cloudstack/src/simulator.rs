@@ -6,16 +6,16 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use ipnet::IpNet;
+use sandbox::objects::EVERYONE;
 use sandbox::{
-    Access, Balancer, ControlPlane, Launch, Machine, Options, Simulator, Traffic, lock, objects,
+    Access, Balancer, ControlPlane, Launch, Listener, Machine, Options, Simulator, Traffic, lock,
+    objects,
 };
 use serde_json::{Value, json};
 
 use crate::model::key_pair;
 use crate::{Cloud, CloudStack, FirewallRule, Rule};
 
-const EVERYONE: &str = "0.0.0.0/0";
 const WRONG_SECRET: &str = "sandbox-wrong-secret";
 
 /// The length of `a` and the 31 digits of a Service's UID that start a rule's name.
@@ -35,36 +35,6 @@ impl Cloud {
             address: address.clone(),
             provider_id: format!("external-cloudstack://{id}"),
         })
-    }
-
-    /// Who gets through both the firewall, where there is one, and the rule's own list. A VPC's ACL
-    /// does not filter load balancer traffic.
-    pub fn admitted(&self, rule: &Rule) -> BTreeSet<String> {
-        let everyone = vec![EVERYONE.to_owned()];
-        let is_udp =
-            rule.protocol.as_ref().is_some_and(|protocol| protocol.eq_ignore_ascii_case("udp"));
-        let opens = |opening: &&FirewallRule| {
-            opening.address == rule.address
-                && opening.protocol == if is_udp { "udp" } else { "tcp" }
-                && opening
-                    .ports
-                    .is_none_or(|(start, end)| (start..=end).contains(&rule.public_port))
-        };
-        let outer = if self.has_service(Some(&rule.network), "Firewall") {
-            self.firewall.values().filter(opens).flat_map(|opening| opening.cidrs.clone()).collect()
-        } else {
-            everyone.clone()
-        };
-        let parse = |cidrs: &[String]| {
-            cidrs.iter().filter_map(|cidr| cidr.parse().ok()).collect::<Vec<IpNet>>()
-        };
-        let inner = parse(if rule.cidrs.is_empty() { &everyone } else { &rule.cidrs });
-        let overlap =
-            |a: IpNet, b: IpNet| if a.contains(&b) { Some(b) } else { b.contains(&a).then_some(a) };
-        let both = parse(&outer)
-            .into_iter()
-            .flat_map(|a| inner.iter().filter_map(move |&b| overlap(a, b)));
-        both.map(|cidr| cidr.to_string()).collect()
     }
 
     fn balancer(
@@ -163,6 +133,10 @@ impl Simulator for CloudStack {
     fn refuses(&self, spec: &Value) -> bool {
         let has_udp = objects::items(&spec["ports"]).iter().any(|port| port["protocol"] == "UDP");
         has_udp && !self.state().settings.udp
+    }
+
+    fn listeners(&self) -> Vec<Listener> {
+        self.state().listeners()
     }
 
     async fn balancers(&self, services: &[Value]) -> Result<Vec<Balancer>> {

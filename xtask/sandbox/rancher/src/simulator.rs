@@ -1,18 +1,18 @@
 //! Rancher in the terms that the shared scenarios, the benchmark and the chaos run use.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 
 use anyhow::Result;
 use async_trait::async_trait;
 use sandbox::{
-    Abilities, Access, Balancer, ControlPlane, Launch, Machine, Options, Simulator, Traffic, lock,
-    objects,
+    Abilities, Access, Balancer, ControlPlane, Launch, Listener, Machine, Options, Simulator,
+    Traffic, lock, objects,
 };
 use serde_json::{Value, json};
 
-use crate::cattle::model::{Kind, PROJECT_ID, Project, Service};
+use crate::cattle::model::{Kind, PROJECT_ID, Project, Rule, Service};
 use crate::{Host, Key, Login, Rancher, Role};
 
 const CONFIG_FILE: &str = "cloud-config";
@@ -74,6 +74,30 @@ fn members(balancer: &Service, destinations: &HashMap<u64, String>) -> BTreeSet<
             .extend(destinations.get(&rule.service).cloned());
     }
     by_port.into_values().reduce(|common, more| &common & &more).unwrap_or_default()
+}
+
+/// A balancer's published ports, on each host that runs it. It has no health check.
+fn listeners(project: &Project, balancer: &Service) -> Vec<Listener> {
+    let socket = |ip: &str, port| Some(SocketAddr::new(ip.parse().ok()?, port));
+    let target = |rule: &Rule| {
+        let external = project.services.get(&rule.service)?;
+        let is_active = matches!(external.state, "active" | "updating-active");
+        socket(external.external_addresses().first().filter(|_| is_active)?, rule.target_port)
+    };
+    let listener = |host: &u64, port: u16| {
+        let rules = balancer.rules.iter().filter(|rule| rule.source_port == port);
+        Some(Listener {
+            address: socket(project.hosts.get(host)?.agent_ip.as_deref()?, port)?,
+            is_udp: false,
+            sources: [objects::EVERYONE.to_owned()].into(),
+            targets: rules.filter_map(target).collect(),
+            is_sticky: false,
+            sends_proxy_header: false,
+            check: None,
+        })
+    };
+    let ports = |host| balancer.published.iter().filter_map(move |&port| listener(host, port));
+    balancer.placed_on.iter().flat_map(ports).collect()
 }
 
 #[async_trait]
@@ -168,6 +192,11 @@ impl Simulator for Rancher {
     fn refuses(&self, spec: &Value) -> bool {
         spec["sessionAffinity"] == "ClientIP"
             || objects::items(&spec["ports"]).iter().any(|port| port["protocol"] == "UDP")
+    }
+
+    fn listeners(&self) -> Vec<Listener> {
+        let project = &self.cattle().project;
+        project.services.values().flat_map(|service| listeners(project, service)).collect()
     }
 
     async fn balancers(&self, services: &[Value]) -> Result<Vec<Balancer>> {

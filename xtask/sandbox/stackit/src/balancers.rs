@@ -24,7 +24,7 @@ pub struct Settings {
     pub max_load_balancers: Option<usize>,
     /// The quota of observability credentials.
     pub max_credentials: Option<usize>,
-    /// The most targets in a pool. Sources disagree between 250 and 1,000.
+    /// The most targets in a pool, in place of the specification's 250. There are reports of 1,000.
     pub max_targets: Option<usize>,
     /// The unconfirmed behaviours that are switched on.
     pub quirks: BTreeSet<Quirk>,
@@ -39,6 +39,12 @@ pub struct Settings {
     pub refuses_ephemeral_updates: bool,
     /// Alters each load balancer that is accepted, before it is stored.
     pub rewrite: Option<fn(&mut Value)>,
+}
+
+impl Settings {
+    pub(crate) fn max_targets(&self) -> usize {
+        self.max_targets.unwrap_or(250)
+    }
 }
 
 /// An observability credential.
@@ -65,7 +71,7 @@ pub(crate) struct Balancer {
     pub spec: Spec,
     serial: u32,
     phase: Phase,
-    was_ready: bool,
+    pub was_ready: bool,
     errors: Vec<&'static str>,
 }
 
@@ -304,7 +310,8 @@ impl Balancers {
     }
 
     fn admit_pool(&self, pool: &mut Pool) -> Result<(), Refusal> {
-        if let Some(most) = self.settings.max_targets.filter(|most| pool.targets.len() > *most) {
+        let most = self.settings.max_targets();
+        if pool.targets.len() > most {
             return Err(Refusal::Invalid(format!("more than {most} targets in a pool")));
         }
         if pool.targets.is_empty() && self.has(Quirk::RefusesEmptyPools) {

@@ -4,6 +4,7 @@
 //! documents, and dropping a [`Stackit`] that saw a violation panics.
 
 mod balancers;
+mod data_path;
 mod keys;
 mod openapi;
 mod quirk;

@@ -6,11 +6,13 @@ use std::path::Path;
 use anyhow::Result;
 use async_trait::async_trait;
 use sandbox::{
-    Access, Balancer, ControlPlane, Launch, Machine, Options, Simulator, Traffic, objects,
+    Access, Balancer, ControlPlane, Launch, Listener, Machine, Options, Simulator, Traffic, objects,
 };
 use serde_json::{Value, json};
 
-use crate::{NETWORK, Nic, PROJECT, RsaKey, STATIC_TOKEN, Server, Stackit, balancers, tokens};
+use crate::{
+    NETWORK, Nic, PROJECT, RsaKey, STATIC_TOKEN, Server, Stackit, balancers, data_path, tokens,
+};
 
 /// Another cluster's load balancer, for a Service that has the same name as one of ours.
 const FOREIGN: &str = "k8s-svc-f04e1900-0000-4000-8000-000000000001-web";
@@ -87,6 +89,14 @@ impl Simulator for Stackit {
         self.edit_server(name, |server| server.nics = vec![nic]).map(machine)
     }
 
+    fn max_members(&self) -> usize {
+        self.project().balancers.settings.max_targets()
+    }
+
+    fn listeners(&self) -> Vec<Listener> {
+        self.project().balancers.by_name.values().flat_map(data_path::listeners).collect()
+    }
+
     async fn balancers(&self, services: &[Value]) -> Result<Vec<Balancer>> {
         let project = self.project();
         let ours = project.balancers.by_name.values().filter(|it| it.spec.name != FOREIGN);
@@ -158,16 +168,12 @@ fn describe(balancer: &balancers::Balancer, services: &[Value]) -> Balancer {
     let pools = spec.target_pools.iter().map(|pool| {
         pool.targets.iter().map(|target| target.display_name.clone()).collect::<BTreeSet<_>>()
     });
-    let sources = match &spec.options.access_control.allowed_source_ranges[..] {
-        [] => BTreeSet::from(["0.0.0.0/0".to_owned()]),
-        ranges => ranges.iter().cloned().collect(),
-    };
     Balancer {
         name: spec.name.clone(),
         owner: uids.find(|uid| spec.name.get(8..44) == Some(uid)).map(str::to_owned),
         address: Some(balancer.address().to_string()),
         ports: Some(spec.listeners.iter().map(|listener| listener.port).collect()),
         members: Some(pools.reduce(|all, pool| &all & &pool).unwrap_or_default()),
-        sources: Some(sources),
+        sources: Some(spec.sources()),
     }
 }

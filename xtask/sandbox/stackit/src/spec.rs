@@ -2,7 +2,7 @@
 //!
 //! Decoding refuses every field that is unknown or read-only.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::{IpAddr, Ipv4Addr};
 
 use serde::{Deserialize, Serialize};
@@ -63,7 +63,7 @@ pub(crate) struct Listener {
     #[serde(default)]
     display_name: String,
     pub port: u16,
-    protocol: String,
+    pub protocol: String,
     pub target_pool: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     tcp: Option<Timeout>,
@@ -91,7 +91,7 @@ pub(crate) struct Pool {
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub(crate) struct Persistence {
-    use_source_ip_address: bool,
+    pub use_source_ip_address: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -193,6 +193,14 @@ impl Spec {
             Some("disableTargetSecurityGroupAssignment")
         } else {
             None
+        }
+    }
+
+    /// The CIDRs that may connect.
+    pub fn sources(&self) -> BTreeSet<String> {
+        match &self.options.access_control.allowed_source_ranges[..] {
+            [] => BTreeSet::from([sandbox::objects::EVERYONE.to_owned()]),
+            ranges => ranges.iter().cloned().collect(),
         }
     }
 

@@ -19,6 +19,20 @@ async fn options_become_flags() {
 }
 
 #[tokio::test]
+async fn the_member_options_bring_the_right_that_they_need() {
+    for (values, flag, needs_endpoints) in [
+        (json!({"drainCordonedNodes": true}), Some("--drain-cordoned-nodes"), true),
+        (json!({"followEndpoints": true}), Some("--follow-endpoints"), true),
+        (json!({"watchEndpoints": true}), None, true),
+        (json!({"maxMembers": 25}), Some("--max-members=25"), false),
+    ] {
+        let release = Release::of("cloudstack", &json!({"loadBalancers": values})).await;
+        assert!(flag.is_none_or(|flag| release.has_arg(flag)), "{values}");
+        assert_eq!(release.grants("watch", "endpointslices"), needs_endpoints, "{values}");
+    }
+}
+
+#[tokio::test]
 async fn a_controller_that_is_off_loses_its_rights() {
     let off = json!({"enabled": false});
     let release = Release::of("darvaza", &json!({"nodes": off})).await;

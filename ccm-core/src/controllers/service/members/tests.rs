@@ -1,0 +1,195 @@
+use proptest::prelude::*;
+use sandbox::objects::merged;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::testing::{node, service};
+
+const PLAIN: Policy = Policy {
+    selector: Vec::new(),
+    is_local: false,
+    drains: false,
+    follows: false,
+    limit: usize::MAX,
+};
+
+fn ready(name: &str, patch: Value) -> Arc<Node> {
+    let conditions = json!([{"type": "Ready", "status": "True"}]);
+    node(merged(json!({"metadata": {"name": name}, "status": {"conditions": conditions}}), patch))
+}
+
+/// Node `c` is cordoned, and the machine of `s` is stopped. Each letter is a name.
+fn narrowed(policy: &Policy, nodes: &str, endpoints: Option<&str>) -> String {
+    let node = |name: char| {
+        let spec = match name {
+            'c' => json!({"unschedulable": true}),
+            's' => json!({"taints": [{"key": Node::SHUTDOWN, "effect": "NoSchedule"}]}),
+            _ => json!({}),
+        };
+        ready(&name.to_string(), json!({"spec": spec}))
+    };
+    let endpoints = endpoints.map(|names| names.chars().map(String::from).collect());
+    let members = policy.narrow("uid", nodes.chars().map(node).collect(), endpoints.as_ref());
+    members.iter().map(|node| node.name()).collect()
+}
+
+#[test]
+fn draining_drops_cordoned_and_stopped_nodes_but_not_the_last() {
+    assert_eq!(narrowed(&PLAIN, "acs", None), "acs");
+    let cluster = Policy { drains: true, ..PLAIN };
+    for (nodes, members) in [("acs", "a"), ("cs", "c"), ("s", "s"), ("", "")] {
+        assert_eq!(narrowed(&cluster, nodes, None), members);
+    }
+    let local = Policy { is_local: true, ..cluster };
+    for (endpoints, members) in [(Some("cs"), "ac"), (Some("a"), "a"), (None, "ac")] {
+        assert_eq!(narrowed(&local, "acs", endpoints), members, "{endpoints:?}");
+    }
+}
+
+#[test]
+fn following_lists_the_nodes_with_an_endpoint_and_never_none() {
+    let policy = Policy { is_local: true, follows: true, ..PLAIN };
+    for (endpoints, members) in [(Some("bc"), "bc"), (Some("x"), "abc"), (Some(""), "abc")] {
+        assert_eq!(narrowed(&policy, "abc", endpoints), members);
+    }
+    assert_eq!(narrowed(&policy, "abc", None), "abc");
+}
+
+#[test]
+fn a_local_service_is_cut_to_the_limit_only_when_its_endpoints_are_followed() {
+    let local = Policy { is_local: true, limit: 2, ..PLAIN };
+    assert_eq!(narrowed(&local, "abde", Some("abd")), "abde");
+    let following = Policy { follows: true, ..local };
+    assert_eq!(narrowed(&following, "abde", None), "abde");
+    let members = narrowed(&following, "abde", Some("abd"));
+    assert!(members.len() == 2 && !members.contains('e'), "{members}");
+}
+
+fn policy(arguments: &[&str], patch: Value, cloud_limit: Option<usize>) -> Result<Policy> {
+    let sections = crate::flags::sections(&crate::Profile::default(), &[])?;
+    Policy::of(&service(patch), &crate::flags::parser::parse(&sections, arguments)?.0, cloud_limit)
+}
+
+fn annotated(annotation: Annotation, value: &str) -> Value {
+    json!({"metadata": {"annotations": {annotation.name(): value}}})
+}
+
+#[test]
+fn an_annotation_beats_the_flag_which_beats_the_clouds_limit() {
+    let limit = |arguments, patch| policy(arguments, patch, Some(250)).unwrap().limit;
+    assert_eq!(limit(&[], json!({})), 250);
+    assert_eq!(limit(&["--max-members=1000"], json!({})), 1000);
+    assert_eq!(limit(&["--max-members=25"], annotated(MAX_MEMBERS, " 3 ")), 3);
+    assert_eq!(limit(&["--max-members=25"], annotated(MAX_MEMBERS, "0")), 250);
+    let local = json!({"spec": {"externalTrafficPolicy": "Local"}});
+    assert_eq!(limit(&["--max-members=25"], local), 250);
+
+    let drains = |arguments, patch| policy(arguments, patch, None).unwrap().drains;
+    assert!(!drains(&[], json!({})) && drains(&[], annotated(DRAIN, "true")));
+    assert!(!drains(&["--drain-cordoned-nodes"], annotated(DRAIN, "false")));
+    for (annotation, value) in [(DRAIN, "yes"), (FOLLOW, ""), (MAX_MEMBERS, "-1")] {
+        let error = policy(&[], annotated(annotation, value), None).err().unwrap();
+        assert!(error.to_string().contains(annotation.name()), "{error}");
+    }
+}
+
+fn zoned(count: usize, zones: usize) -> Vec<Arc<Node>> {
+    let zoned = |index: usize| {
+        let labels = json!({"topology.kubernetes.io/zone": format!("z{}", index % zones)});
+        ready(&format!("w{index:04}"), json!({"metadata": {"labels": labels}}))
+    };
+    (0..count).map(zoned).collect()
+}
+
+fn names(nodes: &[Arc<Node>]) -> NodeNames {
+    nodes.iter().map(|node| node.name().to_owned()).collect()
+}
+
+/// Another choice would rewrite every limited load balancer at an upgrade.
+#[test]
+fn the_subset_is_the_same_in_every_release() {
+    let chosen = subset::choose("3f2b8c01-7d4a-4e6b-9c05-1a2b3c4d5e6f", zoned(100, 3), 4);
+    assert_eq!(Vec::from_iter(names(&chosen)), ["w0007", "w0040", "w0095", "w0096"]);
+}
+
+#[test]
+fn services_spread_over_the_nodes_and_few_notice_one_that_joins() {
+    let (nodes, mut used, mut changed) = (zoned(1001, 3), NodeNames::new(), 0);
+    for uid in (0..200).map(|number| format!("service-{number}")) {
+        let before = names(&subset::choose(&uid, nodes[..1000].to_vec(), 25));
+        changed += usize::from(before != names(&subset::choose(&uid, nodes.clone(), 25)));
+        used.extend(before);
+    }
+    assert!((1..=10).contains(&changed) && used.len() > 980, "{changed}, {}", used.len());
+}
+
+#[test]
+fn a_subset_takes_a_node_that_is_not_ready_last() {
+    let mut nodes = zoned(2, 1);
+    nodes.extend((0..20).map(|index| node(json!({"metadata": {"name": format!("x{index:02}")}}))));
+    let chosen = names(&subset::choose("uid", nodes, 3));
+    assert!(chosen.len() == 3 && chosen.is_superset(&names(&zoned(2, 1))), "{chosen:?}");
+}
+
+proptest! {
+    #![proptest_config(sandbox::seeded())]
+
+    #[test]
+    fn a_subset_is_even_over_zones_and_a_new_node_displaces_at_most_one(
+        uid in "[a-f]{8}", count in 1..40_usize, zones in 1..5_usize, limit in 1..20_usize,
+    ) {
+        let nodes = zoned(count + 1, zones);
+        let chosen = subset::choose(&uid, nodes[..count].to_vec(), limit);
+        prop_assert_eq!(chosen.len(), limit.min(count));
+        prop_assert!(chosen.is_sorted_by_key(|node| node.name()));
+        let in_zone = |zone| {
+            let label = format!("z{zone}");
+            chosen.iter().filter(|node| node.metadata.labels.values().eq([&label])).count()
+        };
+        let sizes: Vec<usize> = (0..zones).map(in_zone).collect();
+        prop_assert!(sizes.iter().max().unwrap() - sizes.iter().min().unwrap() <= 1, "{sizes:?}");
+        let after = names(&subset::choose(&uid, nodes, limit));
+        prop_assert!(names(&chosen).difference(&after).count() <= 1);
+    }
+}
+
+#[test]
+fn only_exclusion_and_removal_end_a_membership() {
+    let labelled = |value: &str| json!({"metadata": {"labels": {"node.kubernetes.io/exclude-from-external-load-balancers": value}}});
+    let is_member = |json: Value| node(json).may_be_member();
+    assert_eq!(
+        ["", "true", "foo", "false"].map(labelled).map(is_member),
+        [false, false, false, true]
+    );
+    assert!(!is_member(json!({"spec": {"taints": [{"key": "ToBeDeletedByClusterAutoscaler"}]}})));
+    assert!(!is_member(json!({"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"}})));
+    assert!(is_member(json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}})));
+}
+
+/// Upstream misses the changed address, and so leaves a stale member behind.
+#[test]
+fn an_address_or_provider_id_changes_the_set_and_readiness_does_not() {
+    let set = |id: &str, address: &str, ready: &str| {
+        digest(&[node(json!({
+            "spec": {"providerID": id},
+            "status": {
+                "addresses": [{"type": "InternalIP", "address": address}],
+                "conditions": [{"type": "Ready", "status": ready}],
+            },
+        }))])
+    };
+    assert_eq!(set("a", "10.0.0.1", "True"), set("a", "10.0.0.1", "False"));
+    assert_ne!(set("a", "10.0.0.1", "True"), set("a", "10.0.0.2", "True"));
+    assert_ne!(set("a", "10.0.0.1", "True"), set("", "10.0.0.1", "True"));
+}
+
+#[test]
+fn a_heartbeat_is_no_difference() {
+    let beat = |time: &str| {
+        node(json!({
+            "metadata": {"resourceVersion": time},
+            "status": {"conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": time}]},
+        }))
+    };
+    assert!(!may_differ(&beat("1"), &beat("2")));
+}

@@ -1,0 +1,70 @@
+//! What the virtual router does with packets. A job reprograms it as it ends, so a new record does
+//! nothing yet, and one that is being deleted still works.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+
+use ipnet::IpNet;
+use sandbox::objects::EVERYONE;
+use sandbox::{HealthCheck, Listener};
+
+use crate::{Cloud, FirewallRule, Rule};
+
+impl Rule {
+    fn has_protocol(&self, name: &str) -> bool {
+        self.protocol.as_ref().is_some_and(|protocol| protocol.eq_ignore_ascii_case(name))
+    }
+}
+
+impl Cloud {
+    fn is_being_created(&self, id: &str) -> bool {
+        self.jobs.queue.iter().any(|job| job.created.as_deref() == Some(id))
+    }
+
+    /// Who gets through both the firewall, where there is one, and the rule's own list. A VPC's ACL
+    /// does not filter load balancer traffic.
+    pub fn admitted(&self, rule: &Rule) -> BTreeSet<String> {
+        let everyone = vec![EVERYONE.to_owned()];
+        let opens = |(id, opening): &(&String, &FirewallRule)| {
+            opening.address == rule.address
+                && opening.protocol == if rule.has_protocol("udp") { "udp" } else { "tcp" }
+                && opening
+                    .ports
+                    .is_none_or(|(start, end)| (start..=end).contains(&rule.public_port))
+                && !self.is_being_created(id)
+        };
+        let outer = if self.has_service(Some(&rule.network), "Firewall") {
+            self.firewall.iter().filter(opens).flat_map(|(_, it)| it.cidrs.clone()).collect()
+        } else {
+            everyone.clone()
+        };
+        let parse = |cidrs: &[String]| {
+            cidrs.iter().filter_map(|cidr| cidr.parse().ok()).collect::<Vec<IpNet>>()
+        };
+        let inner = parse(if rule.cidrs.is_empty() { &everyone } else { &rule.cidrs });
+        let overlap =
+            |a: IpNet, b: IpNet| if a.contains(&b) { Some(b) } else { b.contains(&a).then_some(a) };
+        let both = parse(&outer)
+            .into_iter()
+            .flat_map(|a| inner.iter().filter_map(move |&b| overlap(a, b)));
+        both.map(|cidr| cidr.to_string()).collect()
+    }
+
+    /// A rule reaches HAProxy with its first member.
+    pub(crate) fn listeners(&self) -> Vec<Listener> {
+        let socket = |ip: &str, port| Some(SocketAddr::new(ip.parse().ok()?, port));
+        let listener = |rule: &Rule| {
+            let target = |id| socket(&self.vms.get(id)?.nics.first()?.1, rule.private_port);
+            Some(Listener {
+                address: socket(&self.addresses.get(&rule.address)?.ip, rule.public_port)?,
+                is_udp: rule.has_protocol("udp"),
+                sources: self.admitted(rule),
+                targets: rule.members.iter().filter_map(target).collect(),
+                is_sticky: rule.algorithm == "source",
+                sends_proxy_header: rule.has_protocol("tcp-proxy"),
+                check: Some(HealthCheck::CONNECT),
+            })
+        };
+        self.rules.values().filter(|rule| !rule.members.is_empty()).filter_map(listener).collect()
+    }
+}

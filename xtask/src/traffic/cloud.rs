@@ -1,0 +1,51 @@
+//! How the clouds that carry traffic differ.
+
+use anyhow::{Result, bail};
+
+use crate::provider::Provider;
+
+#[derive(Clone, Copy)]
+pub struct Cloud {
+    pub provider: Provider,
+    pub uses_haproxy: bool,
+    /// Whether the simulator shows a change as soon as it is accepted, so that the data path has to
+    /// wait for the job time itself.
+    pub lags: bool,
+    /// Annotations, each to be set to `true`.
+    pub proxy_protocol: Option<&'static str>,
+    pub affinity: Option<&'static str>,
+    pub health_check: Option<&'static str>,
+}
+
+impl Cloud {
+    pub fn of(provider: Provider) -> Result<Self> {
+        let plain = Self {
+            provider,
+            uses_haproxy: true,
+            lags: true,
+            proxy_protocol: None,
+            affinity: None,
+            health_check: None,
+        };
+        Ok(match provider {
+            Provider::Cloudstack => Self {
+                lags: false,
+                proxy_protocol: Some(
+                    "service.beta.kubernetes.io/cloudstack-load-balancer-proxy-protocol",
+                ),
+                ..plain
+            },
+            Provider::Stackit => Self {
+                uses_haproxy: false,
+                proxy_protocol: Some("lb.stackit.cloud/tcp-proxy-protocol"),
+                affinity: Some("lb.stackit.cloud/session-persistence-with-source-ip"),
+                health_check: Some("ccm.k8s.rs/use-health-check-node-port"),
+                ..plain
+            },
+            Provider::Rancher => plain,
+            Provider::Harvester | Provider::Darvaza => {
+                bail!("{} carries no traffic: kube-vip announces its addresses", provider.name())
+            }
+        })
+    }
+}

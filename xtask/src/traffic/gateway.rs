@@ -1,0 +1,93 @@
+//! Keeps a firewall and a real load balancer in step with the simulated cloud.
+
+use std::collections::VecDeque;
+use std::fmt::Write;
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use sandbox::{Listener, Stage};
+use tokio::task::block_in_place;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::haproxy::Haproxy;
+use super::network::ip;
+use super::proxy::Proxy;
+use crate::isolation::output;
+
+const POLL: Duration = Duration::from_millis(20);
+
+pub struct Gateway {
+    task: AbortOnDropHandle<Result<()>>,
+    is_broken: Arc<AtomicBool>,
+}
+
+impl Gateway {
+    /// What the simulator shows takes effect `lag` later.
+    pub fn start(stage: Arc<Stage>, uses_haproxy: bool, lag: Duration) -> Self {
+        let is_broken = Arc::<AtomicBool>::default();
+        let task = tokio::spawn(follow(stage, uses_haproxy, lag, is_broken.clone()));
+        Self { task: AbortOnDropHandle::new(task), is_broken }
+    }
+
+    /// While it is broken, the cloud's API looks well and no packet gets through.
+    pub fn set_broken(&self, is_broken: bool) {
+        self.is_broken.store(is_broken, Ordering::Relaxed);
+    }
+
+    /// Fails if it has stopped, in which case no count means anything.
+    pub async fn check(&mut self) -> Result<()> {
+        if self.task.is_finished() { (&mut self.task).await? } else { Ok(()) }
+    }
+}
+
+async fn follow(
+    stage: Arc<Stage>,
+    uses_haproxy: bool,
+    lag: Duration,
+    is_broken: Arc<AtomicBool>,
+) -> Result<()> {
+    let (mut haproxy, mut proxy) = (Haproxy::default(), Proxy::default());
+    let (mut latest, mut waiting) = (Vec::new(), VecDeque::new());
+    loop {
+        let mut listeners = stage.cloud.listeners();
+        if is_broken.load(Ordering::Relaxed) {
+            listeners.iter_mut().for_each(|listener| listener.sources.clear());
+        }
+        if listeners != latest {
+            latest.clone_from(&listeners);
+            waiting.push_back((Instant::now() + lag, listeners));
+        }
+        while let Some((_, listeners)) = waiting.pop_front_if(|(due, _)| *due <= Instant::now()) {
+            block_in_place(|| {
+                for listener in &listeners {
+                    ip(&format!("route replace local {} dev lo", listener.address.ip()))?;
+                }
+                output(Command::new("nft").arg(firewall(&listeners)?))?;
+                if uses_haproxy { haproxy.apply(&listeners) } else { proxy.apply(&listeners) }
+            })?;
+        }
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+/// Drops the first packet of a stranger's connection, as a real firewall does. One `nft` call is
+/// one transaction, so the firewall has no gap of its own.
+fn firewall(listeners: &[Listener]) -> Result<String> {
+    let mut rules = String::from(
+        "add table ip cloud; flush table ip cloud; \
+         add chain ip cloud ingress { type filter hook input priority 0; }",
+    );
+    for Listener { address, is_udp, sources, .. } in listeners {
+        let first = if *is_udp { "udp" } else { "tcp flags & (syn | ack) == syn tcp" };
+        let (ip, port) = (address.ip(), address.port());
+        let rule = format!("; add rule ip cloud ingress ip daddr {ip} {first} dport {port}");
+        for range in sources {
+            write!(rules, "{rule} ip saddr {range} accept")?;
+        }
+        write!(rules, "{rule} drop")?;
+    }
+    Ok(rules)
+}

@@ -1,0 +1,131 @@
+//! `cargo xtask traffic`: real packets through a simulated cloud's load balancers, and a count of
+//! the requests that each change costs.
+//!
+//! The command runs itself again in private namespaces. There the clients, the load balancers and
+//! the control plane share one network namespace, and each Node has its own, with a real kube-proxy.
+
+mod changes;
+mod client;
+mod cloud;
+mod conformance;
+mod gateway;
+mod haproxy;
+mod network;
+mod pod;
+mod proxy;
+mod scenario;
+mod verify;
+mod world;
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+
+use self::cloud::Cloud;
+use self::scenario::{Outcome, Scenario};
+use self::world::{Contender, Timing, World};
+use crate::cargo::{Profile, build};
+use crate::provider::Provider;
+use crate::table::table;
+use crate::{e2e, image, isolation};
+
+/// Counts the requests that each change loses, with a real kube-proxy; needs root
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    provider: Provider,
+    /// Run only these scenarios
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    only: Vec<Scenario>,
+    /// How long a change takes in the cloud
+    #[arg(long, value_name = "SECONDS", default_value_t = 1)]
+    job_seconds: u64,
+    /// How long a terminating pod goes on serving, and a cordoned Node stays up
+    #[arg(long, value_name = "SECONDS", default_value_t = 5)]
+    grace_seconds: u64,
+    /// Also run ours with its default flags
+    #[arg(long)]
+    defaults: bool,
+    /// Also run another controller with the same flags, such as the Go one, and take over from it
+    #[arg(long, value_name = "BINARY")]
+    peer: Option<PathBuf>,
+    /// Run this controller instead of building one
+    #[arg(long, value_name = "PATH")]
+    binary: Option<PathBuf>,
+    /// In place of the scenarios, test the `verify` command on a real kubelet
+    #[arg(long, conflicts_with_all = ["only", "defaults"])]
+    verify: bool,
+    /// What was built, which the command passes to itself inside the namespaces
+    #[arg(long, hide = true)]
+    inside: Option<PathBuf>,
+    /// Be a pod at this address
+    #[arg(long, hide = true)]
+    pod: Option<IpAddr>,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    if let Some(address) = args.pod {
+        return pod::serve(address).await;
+    }
+    let cloud = Cloud::of(args.provider)?;
+    let Some(binary) = &args.inside else { return isolation::run_again(&prepare(&args).await?) };
+    isolation::furnish()?;
+    let ours = Contender::recommended(binary);
+    let peer = args.peer.as_deref().map(Contender::peer);
+    let timing = Timing {
+        job: Duration::from_secs(args.job_seconds),
+        grace: Duration::from_secs(args.grace_seconds),
+    };
+    if args.verify {
+        let world = World::start(cloud, timing, peer.unwrap_or(ours)).await?;
+        return verify::run(world, binary).await;
+    }
+
+    let predecessor = peer.clone().unwrap_or_else(|| Contender::plain(binary));
+    let defaults = args.defaults.then(|| Contender::plain(binary));
+    let scenarios = if args.only.is_empty() { Scenario::value_variants() } else { &args.only };
+    let mut rows: Vec<_> = scenarios.iter().map(|it| vec![it.title()]).collect();
+    let (mut heading, mut failed) = (vec!["Requests lost".to_owned()], Vec::new());
+    for contender in peer.into_iter().chain(defaults).chain([ours]) {
+        println!("== {}", contender.title);
+        heading.push(contender.title.to_owned());
+        let mut world = World::start(cloud, timing, contender).await?;
+        for (scenario, row) in scenarios.iter().zip(&mut rows) {
+            let start = Instant::now();
+            let outcome = scenario.run(&mut world, &predecessor).await?;
+            println!("{:>4} s  {}: {outcome:#}", start.elapsed().as_secs(), scenario.title());
+            if world.contender.has_options && !scenario.accepts(&outcome) {
+                failed.push(scenario.title());
+            }
+            if let Outcome::Failed(_) = outcome {
+                eprintln!("{}", world.last_words());
+            }
+            row.push(outcome.to_string());
+        }
+    }
+    rows.insert(0, heading);
+    println!("\n{}", table(&rows));
+    ensure!(failed.is_empty(), "with the options on, these failed: {}", failed.join("; "));
+    Ok(())
+}
+
+/// Fetches and builds what the run needs while there is a network, and returns the controller.
+async fn prepare(args: &Args) -> Result<PathBuf> {
+    let tools = [("haproxy", "-v"), ("nft", "-v"), ("nsenter", "-V")];
+    isolation::require(&tools, "haproxy and nftables", &["kube-proxy"]).await?;
+    for program in args.peer.iter().chain(&args.binary) {
+        ensure!(program.is_file(), "there is no program at {}", program.display());
+    }
+    let binary = match &args.binary {
+        Some(binary) => binary.clone(),
+        None if args.verify => image::compile(args.provider, None)?,
+        None => build(&args.provider.binary_name(), Profile::Debug)?,
+    };
+    if args.verify {
+        verify::require_plugins()?;
+        e2e::prepare(args.provider, Some(binary.clone())).await?;
+    }
+    Ok(binary)
+}

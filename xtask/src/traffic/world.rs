@@ -1,0 +1,256 @@
+//! A cluster of four Nodes behind a gateway, one controller, and the one Service of a scenario.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use sandbox::objects::{self, addresses, merged};
+use sandbox::{Access, ControlPlane, Controller, Options, Stage, until_within};
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::client::Client;
+use super::cloud::Cloud;
+use super::gateway::Gateway;
+use super::network::{Network, Node};
+use super::pod::Pod;
+
+pub const SERVICE: &str = "web";
+/// One client in each range that a scenario may list.
+pub const CLIENTS: [(&str, [u8; 4]); 3] = [
+    ("192.0.2.0/24", [192, 0, 2, 7]),
+    ("198.51.100.0/24", [198, 51, 100, 7]),
+    ("203.0.113.0/24", [203, 0, 113, 7]),
+];
+const NODES: usize = 4;
+/// One less than the Nodes, so that the limit is at work in every scenario.
+const OPTIONS: [&str; 3] = ["--drain-cordoned-nodes", "--follow-endpoints", "--max-members=3"];
+
+const ENDPOINT_RIGHTS: &str = "
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: endpoints}
+rules: [{apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: endpoints}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: endpoints}
+subjects: [{apiGroup: rbac.authorization.k8s.io, kind: Group, name: 'system:serviceaccounts'}]
+";
+
+/// A controller, and whether it runs as the guides recommend.
+#[derive(Clone)]
+pub struct Contender {
+    pub title: &'static str,
+    binary: PathBuf,
+    pub has_options: bool,
+}
+
+impl Contender {
+    pub fn peer(binary: &Path) -> Self {
+        Self { title: "peer", binary: binary.to_owned(), has_options: false }
+    }
+
+    pub fn plain(binary: &Path) -> Self {
+        Self { title: "ccm, defaults", ..Self::peer(binary) }
+    }
+
+    pub fn recommended(binary: &Path) -> Self {
+        Self { title: "ccm, options on", has_options: true, ..Self::peer(binary) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Timing {
+    pub job: Duration,
+    pub grace: Duration,
+}
+
+pub struct World {
+    pub cloud: Cloud,
+    pub timing: Timing,
+    pub contender: Contender,
+    pub controller: Option<Controller>,
+    pub pods: Vec<Pod>,
+    pub nodes: Vec<Node>,
+    pub gateway: Gateway,
+    pub network: Network,
+    pub stage: Arc<Stage>,
+    /// The Service as it was last written.
+    service: Value,
+    nodes_made: u8,
+    pods_made: u8,
+}
+
+impl World {
+    pub async fn start(cloud: Cloud, timing: Timing, contender: Contender) -> Result<Self> {
+        let options = Options { job_time: timing.job, ..Options::default() };
+        let stage: Arc<Stage> = cloud.provider.stage(&contender.binary, options).await?.into();
+        stage.cluster.identity(&(stage.cloud.rbac() + ENDPOINT_RIGHTS)).await?;
+        // The cloud's first machine is no Node. Rancher puts its balancers there.
+        let router = stage.cloud.add_machine("gateway").await?.address.parse()?;
+        let lag = if cloud.lags { timing.job } else { Duration::ZERO };
+        let mut world = Self {
+            cloud,
+            timing,
+            contender,
+            controller: None,
+            pods: Vec::new(),
+            nodes: Vec::new(),
+            gateway: Gateway::start(stage.clone(), cloud.uses_haproxy, lag),
+            network: Network::start(&stage.cluster, router).await?,
+            stage,
+            service: Value::Null,
+            nodes_made: 0,
+            pods_made: 0,
+        };
+        world.reset().await?;
+        Ok(world)
+    }
+
+    pub fn cluster(&self) -> &ControlPlane {
+        &self.stage.cluster
+    }
+
+    pub fn spawn(&self, contender: &Contender, flags: &[&str]) -> Result<Controller> {
+        let mut invocation = self.stage.invocation(Access::Valid).args(&["--leader-elect=false"]);
+        invocation.binary.clone_from(&contender.binary);
+        invocation.args(if contender.has_options { &OPTIONS } else { &[] }).args(flags).spawn()
+    }
+
+    /// Leaves the contender running, with four Nodes and no Service.
+    pub async fn reset(&mut self) -> Result<()> {
+        self.gateway.check().await.context("the data path has stopped")?;
+        if self.controller.is_none() {
+            self.controller = Some(self.spawn(&self.contender, &[])?);
+        }
+        let path = format!("{}/{SERVICE}", sandbox::SERVICES);
+        self.cluster().delete(&path).await?;
+        let is_gone = async || {
+            ensure!(self.cluster().find(&path).await?.is_none(), "it is not");
+            Ok(())
+        };
+        self.until("the Service is gone", is_gone).await?;
+        self.pods.clear();
+        while self.nodes.len() > NODES {
+            self.remove_node(NODES).await?;
+        }
+        while self.nodes.len() < NODES {
+            self.add_node().await?;
+        }
+        Ok(())
+    }
+
+    pub async fn add_node(&mut self) -> Result<()> {
+        self.nodes_made += 1;
+        let name = format!("node-{}", self.nodes_made);
+        let machine = self.stage.join(&name).await?;
+        let has_address = |node: &Value| !addresses(node, "InternalIP").is_empty();
+        self.cluster().wait_node(&name, "has an address", has_address).await?;
+        self.nodes.push(self.network.connect(machine, self.nodes_made).await?);
+        Ok(())
+    }
+
+    pub async fn remove_node(&mut self, index: usize) -> Result<()> {
+        let node = self.nodes.remove(index);
+        self.cluster().delete_node(node.name()).await?;
+        self.stage.cloud.remove_machine(node.name()).await
+    }
+
+    /// Creates the Service, with a pod on each of these Nodes, and waits until it has settled.
+    pub async fn deploy(&mut self, patch: Value, nodes: &[usize]) -> Result<Client> {
+        let mut sample = self.stage.cloud.service(SERVICE);
+        sample["spec"]["selector"].take();
+        if let Some(opt_in) = self.cloud.health_check.filter(|_| self.contender.has_options) {
+            sample["metadata"]["annotations"][opt_in] = "true".into();
+        }
+        self.service = merged(sample, patch);
+        for &node in nodes {
+            self.start_pod(node).await?;
+        }
+        self.cluster().add_service(&self.service).await?;
+        let address =
+            self.until("the Service has an address", async || self.address().await).await?;
+        let port = &self.service["spec"]["ports"][0];
+        let number = port["port"].as_u64().context("no port")?.try_into()?;
+        let mut client = Client::new(CLIENTS[0].1.into(), SocketAddr::new(address, number));
+        if port["protocol"] == "UDP" {
+            client = client.over_udp().await?;
+        }
+        self.until("the Service responds", async || client.request().await).await?;
+        self.quiet().await;
+        // Health checks need time. With none, and members that have no pod, it never gets better.
+        let is_whole = || async { client.pods().await.map(|_| true) };
+        until_within(Duration::from_secs(12), "nothing is lost", is_whole).await.ok();
+        Ok(client)
+    }
+
+    pub async fn address(&self) -> Result<IpAddr> {
+        let service = self.cluster().service(SERVICE).await?;
+        Ok(objects::ingress(&service).first().context("it has no address")?.parse()?)
+    }
+
+    pub async fn edit(&mut self, patch: Value) -> Result<Value> {
+        self.service = self.cluster().patch_service(SERVICE, &patch).await?;
+        Ok(self.service.clone())
+    }
+
+    pub async fn edit_spec(&mut self, spec: Value) -> Result<Value> {
+        self.edit(json!({"spec": spec})).await
+    }
+
+    pub async fn start_pod(&mut self, node: usize) -> Result<()> {
+        self.pods_made += 1;
+        let (provider, logs) = (self.cloud.provider, self.cluster().dir());
+        let pod = Pod::start(provider, &self.nodes[node], self.pods_made, logs).await?;
+        self.pods.push(pod);
+        self.publish().await
+    }
+
+    /// Marks the oldest pod that is ready as terminating.
+    pub async fn terminate_pod(&mut self) -> Result<()> {
+        let pod = self.pods.iter_mut().find(|pod| !pod.endpoint.is_terminating);
+        pod.context("no pod is ready")?.endpoint.is_terminating = true;
+        self.publish().await
+    }
+
+    /// The oldest pod leaves the EndpointSlice, and exits a moment later.
+    pub async fn stop_pod(&mut self) -> Result<()> {
+        let _pod = self.pods.remove(0);
+        self.publish().await?;
+        sleep(Duration::from_millis(300)).await;
+        Ok(())
+    }
+
+    async fn publish(&self) -> Result<()> {
+        let endpoints: Vec<_> = self.pods.iter().map(|pod| pod.endpoint.clone()).collect();
+        self.cluster().apply(&objects::endpoint_slice(&self.service, &endpoints)).await.map(drop)
+    }
+
+    /// Waits until the controller has written nothing for longer than a job and its polling take.
+    pub async fn quiet(&self) {
+        let writes = || self.stage.cloud.traffic().writes().len();
+        loop {
+            let before = writes();
+            sleep(self.timing.job * 2 + Duration::from_secs(1)).await;
+            if writes() == before {
+                return;
+            }
+        }
+    }
+
+    /// Repeats `attempt` until it succeeds, for as long as ten jobs and some slack take.
+    pub async fn until<T>(&self, what: &str, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
+        let limit = self.timing.job * 10 + Duration::from_secs(30);
+        sandbox::until_ok_within(limit, what, || attempt()).await
+    }
+
+    pub fn last_words(&self) -> String {
+        let log = self.controller.as_ref().map(|controller| controller.log_tail(15));
+        format!("{:#?}\n{}", self.stage.cloud.listeners(), log.unwrap_or_default())
+    }
+}
