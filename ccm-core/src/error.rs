@@ -50,6 +50,7 @@ pub struct Error {
     status: Option<u16>,
     retry_after: Option<Duration>,
     is_not_found: bool,
+    pub(crate) reason: Option<&'static str>,
     source: Source,
 }
 
@@ -87,7 +88,15 @@ impl Error {
     /// An error of any kind.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let (message, source) = (one_line(message.into()), Source::default());
-        Self { kind, message, status: None, retry_after: None, is_not_found: false, source }
+        Self {
+            kind,
+            message,
+            status: None,
+            retry_after: None,
+            is_not_found: false,
+            reason: None,
+            source,
+        }
     }
 
     /// See [`ErrorKind::Transient`].
@@ -167,6 +176,12 @@ impl Error {
     #[must_use]
     pub fn with_kind(self, kind: ErrorKind) -> Self {
         Self { kind, ..self }
+    }
+
+    /// The reason of a Service's condition, in UpperCamelCase, in place of the one for its kind.
+    #[must_use]
+    pub fn with_reason(self, reason: &'static str) -> Self {
+        Self { reason: Some(reason), ..self }
     }
 
     /// Asks that the next attempt wait at least this long.

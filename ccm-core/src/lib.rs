@@ -72,8 +72,10 @@ pub use async_trait::async_trait;
 pub use client::{
     Answer, Call, Http, HttpBuilder, Kube, Patch, Snapshot, ago, paginate, path_segment,
 };
+pub use cloud::address::{AddressClaim, AddressMark, Keep};
 pub use cloud::instances::{Freshness, Instance, Instances, Presence};
-pub use cloud::load_balancers::{LoadBalancers, Orphan, Request, ServiceHandle};
+pub use cloud::load_balancers::{LoadBalancers, Request, ServiceHandle};
+pub use cloud::orphan::Orphan;
 pub use cloud::plan::{NewAddress, Notice, Outcome, Plan};
 pub use cloud::profile::{Permission, Profile};
 pub use cloud::routes::{Route, Routes};
@@ -87,9 +89,9 @@ pub use flags::{Flag, Flags};
 pub use metrics::{Metric, Metrics};
 pub use object::{
     AddressKind, Condition, Ingress, IngressPort, IpMode, LoadBalancerStatus, Meta, Node,
-    NodeAddress, NodeCondition, NodeSpec, NodeStatus, Object, Protocol, Resource, Service,
-    ServicePort, ServiceSpec, ServiceStatus, Taint, is_label_value, label_value, null_as_default,
-    parse_source_ranges,
+    NodeAddress, NodeCondition, NodeSpec, NodeStatus, Object, Protocol, Resource, Selector,
+    Service, ServicePort, ServiceSpec, ServiceStatus, Taint, is_label_value, label_value,
+    null_as_default, parse_source_ranges,
 };
 pub use queue::{ReconcileRequest, Requeue};
 pub use secret::Secret;

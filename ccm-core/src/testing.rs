@@ -94,10 +94,12 @@ impl Harness {
         )?;
         let options = KubeOptions::new(&Metrics::default(), &Fence::opened())
             .with_profile(&provider.profile());
-        let kube = Kube::unavailable(Error::transient("this test has no API server"), options);
+        // With this status, an optional store counts as empty.
+        let kube =
+            Kube::unavailable(Error::from_status(403, "this test has no API server"), options);
         let environment = env.iter().map(|&(name, value)| (name.to_owned(), value.to_owned()));
         let setup = Setup { roots, ..Setup::new(flags, environment.collect(), kube) };
-        let harness = Self { cloud: provider.connect(&setup).await?, setup };
+        let harness = Self { cloud: Cloud::of(provider, &setup).await?, setup };
         harness.set_cluster(&[], &[]);
         harness.set_cluster_id(Self::CLUSTER_ID);
         Ok(harness)

@@ -3,3 +3,24 @@
 - key: darvaza
   help: The cloud-config as values, with the inventory and the address pools. With no cloud-config at all, Nodes are initialised from what their kubelets report.
   default: {}
+
+- key: announce.mode
+  help: How kube-vip announces. `arp` needs the Nodes and the addresses on one network; `bgp` needs the values below.
+  default: arp
+  schema: { enum: [arp, bgp] }
+- key: announce.interface
+  help: The interface to announce on, whose address is also the BGP router ID. Empty means that of the default route.
+  default: ""
+- key: announce.bgp.asn
+  help: The Nodes' autonomous system.
+  default: 65000
+  schema: { minimum: 1, maximum: 4294967295 }
+- key: announce.bgp.peers
+  help: The routers, each as `address:ASN`.
+  default: []
+  schema: { items: { type: string, pattern: "^[^,]+:[0-9]+(:[^,]*)?$" } }
+
+- key: kube-vip.priorityClassName
+  default: system-node-critical
+- key: kube-vip.nodeSelector
+  default: { kubernetes.io/os: linux }

@@ -3,6 +3,69 @@
 # The cloud-config as values, with the inventory and the address pools. With no cloud-config at all, Nodes are initialised from what their kubelets report.
 darvaza: {}
 
+announce:
+  # How kube-vip announces. `arp` needs the Nodes and the addresses on one network; `bgp` needs the values below.
+  mode: "arp"
+  # The interface to announce on, whose address is also the BGP router ID. Empty means that of the default route.
+  interface: ""
+  bgp:
+    # The Nodes' autonomous system.
+    asn: 65000
+    # The routers, each as `address:ASN`.
+    peers: []
+
+kube-vip:
+  # Deploy kube-vip, which announces the addresses. Without one, nothing responds on them.
+  enabled: false
+  image:
+    # kube-vip's image.
+    repository: "ghcr.io/kube-vip/kube-vip"
+    # Its tag.
+    tag: "v1.2.3"
+    # When the kubelet pulls it.
+    pullPolicy: "IfNotPresent"
+  # Empty means the controller's.
+  imagePullSecrets: []
+  # kube-vip's settings. `externalTrafficPolicy: Local` needs `svc_election`, and kube-vip on the workers.
+  env: {}
+  # More settings by name, each in the form of a container's `valueFrom`.
+  envValueFrom: {}
+  # More settings in the form of a container's `envFrom`.
+  envFrom: []
+  config:
+    # The control plane's address, for `cp_enable`.
+    address: ""
+  # Which Nodes may run it.
+  nodeSelector:
+    kubernetes.io/os: linux
+  # Empty means control-plane Nodes only on Harvester, and every Node on bare metal.
+  affinity: {}
+  # Empty means every taint.
+  tolerations: []
+  # Its pods' priority class.
+  priorityClassName: "system-node-critical"
+  # Its requests and limits.
+  resources: {}
+  # Its container's security context.
+  securityContext:
+    capabilities:
+      add:
+      - NET_ADMIN
+      - NET_RAW
+      drop:
+      - ALL
+  # Added to its pods.
+  extraLabels: {}
+  # Added to its pods.
+  podAnnotations: {}
+  podMonitor:
+    # Create a Prometheus Operator PodMonitor for it.
+    enabled: false
+    # The labels by which your Prometheus selects that.
+    labels: {}
+    # Added to the PodMonitor.
+    annotations: {}
+
 cloudConfig:
   # The whole cloud-config as text, usually given with `--set-file`. The chart keeps it in a Secret.
   content: ""
@@ -132,8 +195,15 @@ serviceAccount:
   # Added to the ServiceAccount.
   annotations: {}
 
+rbac:
+  # More rules for the ClusterRole.
+  extraRules: []
+
 # The name of the Deployment, the ServiceAccount and the roles.
 nameOverride: ""
+
+# For a parent chart's `condition`. This chart does not read it.
+# enabled:
 
 # More flags, after the chart's own. Kubernetes expands `$(NAME)` in them.
 extraArgs: []

@@ -17,7 +17,7 @@
   help: Set by Rancher. Overrides `clusterName`.
   default: ""
 - key: global.cattle.systemDefaultRegistry
-  help: Set by Rancher. Goes in front of both image names.
+  help: Set by Rancher. Replaces the registry of both images.
   default: ""
 
 - key: harvester.managementNetwork
@@ -27,23 +27,18 @@
   help: Picks the InternalIP. At most one CIDR per family, separated by a comma.
   default: ""
 
+- key: fullnameOverride
+  help: Accepted, and without effect, as in the Go controller's chart.
+  default: ""
+- key: serviceAccount.name
+  help: The same.
+  default: ""
+
 - key: kube-vip.enabled
-  help: Deploy kube-vip, which announces the addresses. Without one, no Service gets an external IP.
   default: true
 - key: kube-vip.image.repository
-  help: kube-vip's image.
   default: rancher/mirrored-kube-vip-kube-vip-iptables
-  schema: { minLength: 1 }
-- key: kube-vip.image.tag
-  help: Its tag.
-  default: v1.2.3
-  schema: { minLength: 1 }
-- key: kube-vip.image.pullPolicy
-  help: When the kubelet pulls it.
-  default: IfNotPresent
-  schema: { enum: [Always, IfNotPresent, Never] }
 - key: kube-vip.env
-  help: "kube-vip's settings. `externalTrafficPolicy: Local` needs `svc_election`, and an affinity that includes the workers."
   default:
     vip_interface: ""
     vip_arp: "true"
@@ -54,18 +49,8 @@
     lb_enable: "true"
     lb_port: "6443"
     cp_enable: "false"
-  schema: { additionalProperties: { type: [string, boolean, integer] } }
-- key: kube-vip.nodeSelector
-  help: Which Nodes may run it.
-  default: { kubernetes.io/os: linux }
-  schema: { additionalProperties: { type: string } }
-- key: kube-vip.affinity
-  help: Empty means control-plane Nodes only.
-  default: {}
+    prometheus_server: ":2112"
 - key: kube-vip.tolerations
-  help: Empty means every taint.
-  default: []
-  schema: { items: { type: object } }
-- key: kube-vip.resources
-  help: Its requests and limits.
-  default: {}
+  default:
+    - { effect: NoSchedule, key: node-role.kubernetes.io/control-plane, operator: Exists }
+    - { effect: NoExecute, key: node-role.kubernetes.io/etcd, operator: Exists }

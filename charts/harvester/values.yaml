@@ -20,7 +20,7 @@ global:
   cattle:
     # Set by Rancher. Overrides `clusterName`.
     clusterName: ""
-    # Set by Rancher. Goes in front of both image names.
+    # Set by Rancher. Replaces the registry of both images.
     systemDefaultRegistry: ""
 
 harvester:
@@ -29,8 +29,17 @@ harvester:
   # Picks the InternalIP. At most one CIDR per family, separated by a comma.
   nodeIpCidr: ""
 
+# Accepted, and without effect, as in the Go controller's chart.
+fullnameOverride: ""
+
+serviceAccount:
+  # The same.
+  name: ""
+  # Added to the ServiceAccount.
+  annotations: {}
+
 kube-vip:
-  # Deploy kube-vip, which announces the addresses. Without one, no Service gets an external IP.
+  # Deploy kube-vip, which announces the addresses. Without one, nothing responds on them.
   enabled: true
   image:
     # kube-vip's image.
@@ -39,26 +48,56 @@ kube-vip:
     tag: "v1.2.3"
     # When the kubelet pulls it.
     pullPolicy: "IfNotPresent"
-  # kube-vip's settings. `externalTrafficPolicy: Local` needs `svc_election`, and an affinity that includes the workers.
+  # Empty means the controller's.
+  imagePullSecrets: []
+  # kube-vip's settings. `externalTrafficPolicy: Local` needs `svc_election`, and kube-vip on the workers.
   env:
     cp_enable: "false"
     lb_enable: "true"
     lb_port: "6443"
+    prometheus_server: ":2112"
     svc_election: "false"
     svc_enable: "true"
     vip_arp: "true"
     vip_interface: ""
     vip_leaderelection: "false"
     vip_subnet: "32"
+  # More settings by name, each in the form of a container's `valueFrom`.
+  envValueFrom: {}
+  # More settings in the form of a container's `envFrom`.
+  envFrom: []
+  config:
+    # The control plane's address, for `cp_enable`.
+    address: ""
   # Which Nodes may run it.
-  nodeSelector:
-    kubernetes.io/os: linux
-  # Empty means control-plane Nodes only.
+  nodeSelector: {}
+  # Empty means control-plane Nodes only on Harvester, and every Node on bare metal.
   affinity: {}
   # Empty means every taint.
-  tolerations: []
+  tolerations: [{"effect":"NoSchedule","key":"node-role.kubernetes.io/control-plane","operator":"Exists"},{"effect":"NoExecute","key":"node-role.kubernetes.io/etcd","operator":"Exists"}]
+  # Its pods' priority class.
+  priorityClassName: ""
   # Its requests and limits.
   resources: {}
+  # Its container's security context.
+  securityContext:
+    capabilities:
+      add:
+      - NET_ADMIN
+      - NET_RAW
+      drop:
+      - ALL
+  # Added to its pods.
+  extraLabels: {}
+  # Added to its pods.
+  podAnnotations: {}
+  podMonitor:
+    # Create a Prometheus Operator PodMonitor for it.
+    enabled: false
+    # The labels by which your Prometheus selects that.
+    labels: {}
+    # Added to the PodMonitor.
+    annotations: {}
 
 # Passed as `--cluster-name`. When taking over, keep the name that the old controller had.
 clusterName: ""
@@ -177,12 +216,15 @@ podLabels: {}
 # Laid over the pod's security context, which is user and group 65532 with the runtime's seccomp profile.
 podSecurityContext: {}
 
-serviceAccount:
-  # Added to the ServiceAccount.
-  annotations: {}
+rbac:
+  # More rules for the ClusterRole.
+  extraRules: []
 
 # The name of the Deployment, the ServiceAccount and the roles.
 nameOverride: ""
+
+# For a parent chart's `condition`. This chart does not read it.
+# enabled:
 
 # More flags, after the chart's own. Kubernetes expands `$(NAME)` in them.
 extraArgs: []

@@ -173,10 +173,18 @@
   help: Added to the ServiceAccount.
   default: {}
   schema: *texts
+- key: rbac.extraRules
+  help: More rules for the ClusterRole.
+  default: []
+  schema: *objects
 - key: nameOverride
   help: The name of the Deployment, the ServiceAccount and the roles.
   default: ""
   schema: { pattern: "^([a-z]([-a-z0-9]*[a-z0-9])?)?$", maxLength: 53 }
+
+- key: enabled
+  help: For a parent chart's `condition`. This chart does not read it.
+  schema: { type: boolean }
 
 - key: extraArgs
   help: More flags, after the chart's own. Kubernetes expands `$(NAME)` in them.

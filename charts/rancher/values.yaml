@@ -139,8 +139,15 @@ serviceAccount:
   # Added to the ServiceAccount.
   annotations: {}
 
+rbac:
+  # More rules for the ClusterRole.
+  extraRules: []
+
 # The name of the Deployment, the ServiceAccount and the roles.
 nameOverride: ""
+
+# For a parent chart's `condition`. This chart does not read it.
+# enabled:
 
 # More flags, after the chart's own. Kubernetes expands `$(NAME)` in them.
 extraArgs: []

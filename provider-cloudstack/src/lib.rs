@@ -15,7 +15,7 @@ use ccm_core::{Cloud, Error, Profile, Provider, Result, Setup, async_trait};
 use crate::api::{Api, PortForward};
 use crate::config::Config;
 use crate::instances::{Inventory, Machines};
-use crate::load_balancer::{Balancers, Tasks};
+use crate::load_balancer::{Balancers, Tasks, annotations};
 
 /// The provider, to be given to [`ccm_core::App`].
 #[derive(Default)]
@@ -30,7 +30,12 @@ impl Provider for CloudStack {
         Profile::new("external-cloudstack", "CloudStack")
             .with_binary_name("ccm-cloudstack")
             .with_alias("cloudstack")
-            .with_annotations(load_balancer::ANNOTATIONS)
+            .with_annotations(annotations::ALL)
+            .with_annotation_prefix(annotations::PREFIX)
+            .with_ignored_annotations(annotations::IGNORED)
+            .with_named_addresses(annotations::KEEP_ALIASES)
+            .with_service_check(load_balancer::check)
+            .without_ipv6()
     }
 
     async fn connect(&self, setup: &Setup) -> Result<Cloud> {

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use ccm_core::config::yaml;
-use ccm_core::{Problems, Result, is_label_value, null_as_default};
+use ccm_core::config::{parse_bool, yaml};
+use ccm_core::{Error, Problems, Result, Selector, is_label_value, null_as_default};
 use serde::Deserialize;
 
 use crate::pool::{self, Pool};
@@ -15,6 +15,8 @@ pub(crate) struct Config {
     /// By Node name.
     pub(crate) machines: BTreeMap<String, Machine>,
     pub(crate) pools: Vec<Pool>,
+    /// Which of the Nodes that have no provider ID yet are ours.
+    pub(crate) node_selector: Selector,
 }
 
 /// What the operator says about one machine.
@@ -35,6 +37,8 @@ struct File {
     machines: Vec<MachineEntry>,
     #[serde(deserialize_with = "null_as_default")]
     pools: Vec<PoolEntry>,
+    #[serde(rename = "nodeSelector")]
+    node_selector: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -53,11 +57,14 @@ struct MachineEntry {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct PoolEntry {
     name: String,
     addresses: Option<Vec<String>>,
     namespaces: Option<Vec<String>>,
+    service_selectors: Option<Vec<String>>,
+    auto_assign: Option<String>,
+    priority: Option<String>,
 }
 
 impl Config {
@@ -66,7 +73,11 @@ impl Config {
         let mut problems = Problems::default();
         check_names("machines", file.machines.iter().map(|entry| &entry.name), &mut problems);
         check_names("pools", file.pools.iter().map(|entry| &entry.name), &mut problems);
+        let node_selector = file.node_selector.unwrap_or_default().parse();
         let config = Self {
+            node_selector: problems
+                .keep(node_selector.map_err(|it: Error| it.context("nodeSelector")))
+                .unwrap_or_default(),
             machines: file.machines.into_iter().map(|entry| entry.read(&mut problems)).collect(),
             pools: file.pools.into_iter().map(|entry| entry.read(&mut problems)).collect(),
         };
@@ -169,7 +180,30 @@ impl PoolEntry {
                 quote(namespace)
             ));
         }
-        Pool { name, ranges, namespaces }
+        let selector = |text: &String| {
+            text.parse().map_err(|why| complain(format!("serviceSelectors: {why}"))).ok()
+        };
+        let selectors = self.service_selectors.iter().flatten().filter_map(selector).collect();
+        let auto_assign = self.auto_assign.is_none_or(|text| {
+            parse_bool(text.trim())
+                .map_err(|why| complain(format!("autoAssign: {why}")))
+                .unwrap_or(true)
+        });
+        let priority = self.priority.and_then(|text| {
+            text.trim()
+                .parse()
+                .map_err(|_| complain(format!("priority {} is not a whole number", quote(&text))))
+                .ok()
+        });
+        // In MetalLB, 0 means none.
+        Pool {
+            name,
+            ranges,
+            namespaces,
+            selectors,
+            auto_assign,
+            priority: priority.filter(|it| *it > 0),
+        }
     }
 }
 
@@ -226,6 +260,10 @@ pools:
       - 192.0.2.100-192.0.2.199
       - 2001:db8:1::/64
     namespaces: [shop]
+    serviceSelectors: [tier=web]
+    autoAssign: false
+    priority: 10
+nodeSelector: metal
 ";
 
     fn error(text: &str) -> String {
@@ -271,7 +309,7 @@ pools:
 pools:
   - {name: wide, addresses: [10.0.0.0/24]}
   - {name: inner, addresses: [10.0.0.10-10.0.0.20, 10.0.0.99, 10.1.0.9-10.1.0.1]}
-  - {name: empty, namespaces: ['team-*']}",
+  - {name: empty, namespaces: ['team-*'], autoAssign: never, priority: high, serviceSelectors: ['a: b']}",
         );
         for expected in [
             r#"entries 1 and 3 of machines are both named "a""#,
@@ -285,6 +323,9 @@ pools:
             r#"pool "inner": the range 10.1.0.9-10.1.0.1 is reversed"#,
             r#"pool "wide" holds 10.0.0.7, the address of machine "a""#,
             r#"pool "empty": it has no addresses"#,
+            r#"autoAssign: "never""#,
+            r#"priority "high" is not"#,
+            r#"serviceSelectors: "a: b" is none of"#,
             r#""team-*" is not the name of a namespace"#,
         ] {
             assert!(error.contains(expected), "{expected} is missing from: {error}");

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use ccm_core::{
     AddressKind, Cluster, Error, Freshness, Instance, Instances, Node, NodeAddress, Presence,
-    Result, async_trait,
+    Result, Selector, async_trait,
 };
 
 use crate::config::Machine;
@@ -16,13 +16,14 @@ const PROVIDER_ID_PREFIX: &str = "darvaza://";
 
 pub(crate) struct Inventory {
     pub(crate) machines: BTreeMap<String, Machine>,
+    pub(crate) node_selector: Selector,
     pub(crate) cluster: Cluster,
 }
 
 #[async_trait]
 impl Instances for Inventory {
     async fn lookup(&self, node: &Node, _: Freshness) -> Result<Presence> {
-        let Some(name) = machine_name(node) else { return Ok(Presence::NotOurs) };
+        let Some(name) = self.machine_name(node) else { return Ok(Presence::NotOurs) };
         let instance = self.describe(name, node)?;
         let has_ip = instance.addresses.iter().any(|address| address.ip().is_some());
         if !has_ip && node.is_uninitialized() {
@@ -36,7 +37,7 @@ impl Instances for Inventory {
         self.cluster.nodes().synced().await?;
         let (nodes, unregistered) = (self.cluster.nodes().all(), Node::default());
         let listed = self.machines.keys().map(|name| (name.as_str(), &unregistered));
-        let registered = nodes.iter().filter_map(|node| Some((machine_name(node)?, &**node)));
+        let registered = nodes.iter().filter_map(|node| Some((self.machine_name(node)?, &**node)));
         let machines: BTreeMap<_, _> = listed.chain(registered).collect();
         // One kubelet's bad --node-ip is its look-up's to report, and hides no machine.
         let describe = |(name, node)| {
@@ -77,11 +78,14 @@ impl Inventory {
         instance.labels = machine.labels.clone();
         Ok(instance)
     }
-}
 
-/// `None` for a Node that is another provider's.
-fn machine_name(node: &Node) -> Option<&str> {
-    node.provider_id().map_or(Some(node.name()), |id| id.strip_prefix(PROVIDER_ID_PREFIX))
+    /// `None` for a Node that is another provider's.
+    fn machine_name<'a>(&self, node: &'a Node) -> Option<&'a str> {
+        match node.provider_id() {
+            Some(id) => id.strip_prefix(PROVIDER_ID_PREFIX),
+            None => self.node_selector.matches(&node.metadata).then(|| node.name()),
+        }
+    }
 }
 
 fn reported_addresses(node: &Node) -> Result<Vec<NodeAddress>> {

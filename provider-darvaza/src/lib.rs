@@ -14,6 +14,7 @@
 #![allow(clippy::needless_doctest_main, reason = "the example is a whole program")]
 
 mod config;
+mod import;
 mod instances;
 mod load_balancer;
 mod pool;
@@ -21,11 +22,13 @@ mod quote;
 
 use std::sync::Arc;
 
-use ccm_core::{Cloud, Profile, Provider, Result, Setup, async_trait};
+use ccm_core::{Cloud, Flag, Profile, Provider, Result, Setup, async_trait};
 
 use crate::config::Config;
 use crate::instances::Inventory;
-use crate::load_balancer::{Allocator, KUBE_VIP_ADDRESSES, Pools};
+use crate::load_balancer::{Allocator, Pools, annotations, kept, retirement, usage};
+
+const WAIT_FOR_KUBE_VIP: &str = "wait-for-kube-vip";
 
 /// The provider named `darvaza`.
 #[derive(Default)]
@@ -39,19 +42,44 @@ impl Provider for Darvaza {
     fn profile(&self) -> Profile {
         Profile::new("darvaza", "darvaza")
             .with_version(env!("CARGO_PKG_VERSION"))
-            .with_annotations(&[KUBE_VIP_ADDRESSES])
+            .with_flags(&[Flag::boolean(
+                WAIT_FOR_KUBE_VIP,
+                "false",
+                "Leave the status to kube-vip, and call a Service ready only once a Node announces it",
+            )])
+            .with_command("import", "Print a cloud-config with the pools of MetalLB or of kube-vip's cloud provider")
+            .with_annotations(annotations::ALL)
+            .with_annotation_prefix("metallb.io/")
+            .with_annotation_prefix("metallb.universe.tf/")
+            .with_ignored_annotations(annotations::IGNORED)
+            .with_named_addresses(&[])
+            .with_service_check(load_balancer::check)
+            .with_metrics(usage::METRICS)
+            .with_permissions(kept::PERMISSIONS)
     }
 
     async fn connect(&self, setup: &Setup) -> Result<Cloud> {
-        let Config { machines, pools } = setup.cloud_config(Config::parse)?.unwrap_or_default();
+        let Config { machines, pools, node_selector } =
+            setup.cloud_config(Config::parse)?.unwrap_or_default();
         let cluster = setup.cluster().clone();
         let cloud = Cloud::new()
             .with_scope("this cluster's own machines")
-            .with_instances(Inventory { machines, cluster: cluster.clone() });
-        if pools.is_empty() {
-            return Ok(cloud);
+            .with_instances(Inventory { machines, node_selector, cluster: cluster.clone() });
+        let (allocator, waits_for_kube_vip) =
+            (self.allocator.clone(), setup.flags().boolean(WAIT_FOR_KUBE_VIP));
+        let pools = Pools { pools: pools.into(), cluster, allocator, waits_for_kube_vip };
+        let cloud = cloud.with_task(usage::report(pools.clone(), setup.metrics().clone()));
+        if pools.pools.is_empty() {
+            return Ok(cloud.with_task(retirement::let_services_go(pools.cluster.kube().clone())));
         }
-        Ok(cloud.with_load_balancers(Pools { pools, cluster, allocator: self.allocator.clone() }))
+        let checked = pools.clone();
+        Ok(cloud
+            .with_optional_check("pools", move || usage::check(checked.clone()))
+            .with_load_balancers(pools))
+    }
+
+    async fn run_command(&self, _name: &str, setup: &Setup) -> Result<String> {
+        import::run(setup.cluster().kube()).await
     }
 }
 

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use ccm_core::Problems;
+use ccm_core::{Meta, Problems, Selector};
 use ipnet::IpNet;
 
 use crate::quote::quote;
@@ -18,6 +18,12 @@ pub(crate) struct Pool {
     pub(crate) ranges: Vec<Range>,
     /// Empty for those that no pool names.
     pub(crate) namespaces: BTreeSet<String>,
+    /// A Service must match one, if there are any.
+    pub(crate) selectors: Vec<Selector>,
+    /// Whether it serves Services that do not ask for it or for one of its addresses.
+    pub(crate) auto_assign: bool,
+    /// The lowest is drawn from first, and those with none last.
+    pub(crate) priority: Option<u32>,
 }
 
 impl Pool {
@@ -26,14 +32,22 @@ impl Pool {
     }
 }
 
-/// A namespace that has pools of its own never spills into the shared ones, which may be public.
-pub(crate) fn serving<'a>(pools: &'a [Pool], namespace: &str) -> Vec<&'a Pool> {
-    let names_it = |pool: &Pool| pool.namespaces.contains(namespace);
+/// The pools that a Service may use, in the order to draw from them. A namespace that has pools of
+/// its own never spills into the shared ones, which may be public.
+pub(crate) fn serving<'a>(pools: &'a [Pool], service: &Meta) -> Vec<&'a Pool> {
+    let names_it = |pool: &Pool| pool.namespaces.contains(&service.namespace);
     let has_its_own = pools.iter().any(names_it);
-    pools
-        .iter()
-        .filter(|pool| if has_its_own { names_it(pool) } else { pool.namespaces.is_empty() })
-        .collect()
+    let serves = |pool: &&Pool| {
+        (if has_its_own { names_it(pool) } else { pool.namespaces.is_empty() })
+            && (pool.selectors.is_empty() || pool.selectors.iter().any(|it| it.matches(service)))
+    };
+    let mut serving: Vec<_> = pools.iter().filter(serves).collect();
+    serving.sort_by_key(|pool| (pool.priority.is_none(), pool.priority, pool.selectors.is_empty()));
+    serving
+}
+
+pub(crate) fn family_of(address: &IpAddr) -> &'static str {
+    if address.is_ipv4() { "IPv4" } else { "IPv6" }
 }
 
 /// Consecutive addresses of one family, both ends included.
@@ -50,16 +64,27 @@ impl Range {
         self.first..=self.last
     }
 
-    /// The lowest address that is not in `taken`, which must ascend from no lower than `first`.
-    pub(crate) fn first_free(&self, taken: impl Iterator<Item = IpAddr>) -> Option<IpAddr> {
-        let mut candidate = self.first;
-        for address in taken {
-            if address != candidate {
-                break;
-            }
-            candidate = after(candidate)?;
-        }
-        (candidate <= self.last).then_some(candidate)
+    pub(crate) fn family(&self) -> &'static str {
+        family_of(&self.first)
+    }
+
+    /// How many addresses it has. No range holds the unspecified address, so this cannot overflow.
+    pub(crate) fn size(&self) -> u128 {
+        let bits = |address| match address {
+            IpAddr::V4(address) => address.to_bits().into(),
+            IpAddr::V6(address) => address.to_bits(),
+        };
+        bits(self.last) - bits(self.first) + 1
+    }
+
+    /// The lowest free address from `floor` on.
+    pub(crate) fn first_free(
+        &self,
+        floor: IpAddr,
+        is_taken: impl Fn(IpAddr) -> bool,
+    ) -> Option<IpAddr> {
+        let candidates = std::iter::successors(Some(floor), |address| after(*address));
+        candidates.take_while(|address| *address <= self.last).find(|address| !is_taken(*address))
     }
 }
 
@@ -190,8 +215,9 @@ mod tests {
     #[test]
     fn the_first_free_address_is_the_first_gap() {
         let free = |range: &str, taken: &[&str]| {
-            let taken = taken.iter().map(|address| address.parse().unwrap());
-            range.parse::<Range>().unwrap().first_free(taken).map(|address| address.to_string())
+            let range: Range = range.parse().unwrap();
+            let is_taken = |address: IpAddr| taken.contains(&&*address.to_string());
+            range.first_free(range.first, is_taken).map(|address| address.to_string())
         };
         assert_eq!(
             free("2001:db8::/64", &["2001:db8::1", "2001:db8::3"]).as_deref(),

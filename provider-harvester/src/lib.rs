@@ -38,6 +38,10 @@ impl Provider for Harvester {
             .with_default("authentication-skip-lookup", "true")
             .with_annotations(load_balancer::annotations::ANNOTATIONS)
             .with_annotations(&[instances::HIDDEN_IPS])
+            .with_annotation_prefix(load_balancer::annotations::PREFIX)
+            .with_named_addresses(&[])
+            .with_service_check(load_balancer::check)
+            .without_ipv6()
             .with_permissions(network_mapping::PERMISSIONS)
     }
 

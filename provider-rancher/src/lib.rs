@@ -30,7 +30,10 @@ pub struct Rancher {
 impl Provider for Rancher {
     fn profile(&self) -> Profile {
         // The Go controller predates that look-up, so its role does not allow it.
-        Profile::new("rancher", "Rancher 1.x").with_default("authentication-skip-lookup", "true")
+        Profile::new("rancher", "Rancher 1.x")
+            .with_default("authentication-skip-lookup", "true")
+            .with_service_check(load_balancer::check)
+            .without_ipv6()
     }
 
     async fn connect(&self, setup: &Setup) -> Result<Cloud> {

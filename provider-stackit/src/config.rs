@@ -128,6 +128,11 @@ impl Config {
         })
     }
 
+    /// Valid settings that name nothing, for reading a Service with no cloud.
+    pub fn placeholder() -> Result<Self> {
+        Self::parse("{projectId: none, region: none, networkId: none}")
+    }
+
     /// Fails with the first bad setting of the load balancers.
     pub fn check_load_balancer_settings(&self) -> Result<()> {
         self.network_id.clone()?;

@@ -16,7 +16,7 @@ use ccm_core::{Cloud, Error, Profile, Provider, Result, Setup, async_trait};
 use crate::api::{Apis, transport};
 use crate::config::Config;
 use crate::instances::Servers;
-use crate::load_balancer::{Balancers, RemoteWrite};
+use crate::load_balancer::{Balancers, RemoteWrite, annotations};
 
 /// The STACKIT provider.
 #[derive(Clone, Copy, Debug, Default)]
@@ -28,7 +28,14 @@ impl Provider for Stackit {
         Profile::new("stackit", "STACKIT")
             // The Go controller always listens there, and monitoring relies on it.
             .with_default("metrics-address", ":9090")
-            .with_annotations(load_balancer::ANNOTATIONS)
+            .with_annotations(annotations::ALL)
+            .with_annotation_prefix("lb.stackit.cloud/")
+            .with_annotation_prefix("yawol.stackit.cloud/")
+            .with_ignored_annotations(&annotations::UNSUPPORTED)
+            .with_ignored_annotations(&[annotations::YAWOL_CLASS])
+            .with_named_addresses(&[])
+            .with_service_check(load_balancer::check)
+            .without_ipv6()
             .with_metrics(transport::METRICS)
     }
 
@@ -42,8 +49,9 @@ impl Provider for Stackit {
         }
         let remote_write = RemoteWrite::from_environment(setup, &config.project_id);
         let Apis { iaas, nlb, authenticator } = Apis::connect(setup, &config)?;
-        let servers = Servers::new(iaas, config.clone());
-        let balancers = Balancers::new(nlb.clone(), servers.clone(), config.clone(), remote_write);
+        let servers = Servers::new(iaas.clone(), config.clone());
+        let balancers =
+            Balancers::new(nlb.clone(), iaas, servers.clone(), config.clone(), remote_write);
         let settings = balancers.check_settings().map(|()| "they are valid".to_owned());
         if let Err(error) = &settings {
             tracing::error!("load balancers cannot be created or edited: {error}");

@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use sandbox::objects::{addresses, condition, ingress, items, name, text};
-use sandbox::{NODES, Options, Stage, each};
-use serde_json::Value;
+use sandbox::scenarios::annotated;
+use sandbox::{NODES, Naming, Options, Stage, each};
+use serde_json::{Value, json};
 
 use crate::cargo::{Profile, build};
 use crate::provider::Provider;
@@ -56,6 +57,10 @@ pub async fn run(args: Args) -> Result<()> {
         if stage.cloud.abilities().removals {
             lose_machine(&stage, &nodes[2]).await?;
         }
+        if stage.cloud.naming() != Naming::None {
+            keep_address(&stage, &program).await?;
+        }
+        mistype(&stage).await?;
         heading(&format!("{program} plan"));
         print!("{}", stage.planned_nothing().await?.stdout);
         anyhow::Ok(())
@@ -81,6 +86,29 @@ async fn lose_machine(stage: &Stage, node: &str) -> Result<()> {
     println!("Its Node was gone after {:.1?}.\n", start.elapsed());
     stage.converged().await?;
     show_cluster(stage).await
+}
+
+async fn keep_address(stage: &Stage, program: &str) -> Result<()> {
+    let (name, keep) = (SERVICES[0], annotated(json!({"ccm.k8s.rs/keep-address": "true"})));
+    heading(&format!("Annotating {name} with ccm.k8s.rs/keep-address, and deleting it"));
+    let address = stage.cluster.served(name).await?;
+    stage.cluster.patch_service(name, &keep).await?;
+    stage.cluster.remove_service(name).await?;
+    println!("$ {program} cleanup\n{}", stage.command(&["cleanup"]).await?.expect_code(0)?.stdout);
+    stage.add_service(name, keep).await?;
+    let again = stage.cluster.served(name).await?;
+    ensure!(again == address, "{name} was at {address}, and came back at {again}");
+    println!("Created again, {name} is at {again} as before.");
+    Ok(())
+}
+
+async fn mistype(stage: &Stage) -> Result<()> {
+    const TYPO: &str = "service.beta.kubernetes.io/load-balancer-source-range";
+    heading("Creating a Service with a typo in the annotation that should restrict it");
+    stage.add_service("admin", annotated(json!({TYPO: "10.0.0.0/8"}))).await?;
+    let event = stage.cluster.wait_event("admin", TYPO).await?;
+    println!("{}: {}", event.kind, event.message);
+    stage.cluster.remove_service("admin").await
 }
 
 fn heading(text: &str) {

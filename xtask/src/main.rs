@@ -10,11 +10,14 @@ mod e2e;
 mod examples;
 mod image;
 mod isolation;
+mod metallb;
 mod provider;
 mod sim;
 mod table;
 mod takeover;
 mod test;
+#[cfg(test)]
+mod together;
 mod traffic;
 
 use std::process::ExitCode;
@@ -35,6 +38,12 @@ enum Task {
     Chaos(chaos::Args),
     Takeover(takeover::Args),
     Traffic(traffic::Args),
+    /// Is a pod of `traffic` at this address
+    #[command(hide = true)]
+    Pod {
+        address: std::net::IpAddr,
+    },
+    Metallb(metallb::Args),
     Image(image::Args),
     E2e(e2e::Args),
     Docs(docs::Args),
@@ -51,6 +60,8 @@ async fn main() -> ExitCode {
         Task::Chaos(args) => chaos::run(args).await,
         Task::Takeover(args) => takeover::run(args).await,
         Task::Traffic(args) => traffic::run(args).await,
+        Task::Pod { address } => traffic::pod::serve(address).await,
+        Task::Metallb(args) => metallb::run(args).await,
         Task::Image(args) => image::run(args).await.map(drop),
         Task::E2e(args) => e2e::run(args).await,
         Task::Docs(args) => docs::run(&args),

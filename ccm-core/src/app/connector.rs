@@ -7,16 +7,20 @@ use tokio::time::sleep;
 use crate::backoff::Backoff;
 use crate::client::{Fence, KubeOptions, kubeconfig};
 use crate::panics::contain_async;
-use crate::{Cloud, Error, ErrorKind, Flags, Kube, Metrics, Provider, Result, Setup};
+use crate::{
+    Cloud, Cluster, Error, ErrorKind, Flags, Kube, Locked, Metrics, Provider, Result, Setup,
+};
 
 pub(super) const RETRY: Backoff =
     Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(30) };
 
 pub(crate) struct Connector {
-    provider: Box<dyn Provider>,
+    pub provider: Box<dyn Provider>,
     pub setup: Setup,
     /// Why there is no cluster. It waits its turn, so that a bad cloud-config is reported first.
     pub cluster_failure: Option<Error>,
+    /// The kubeconfig's context that is in use.
+    pub context: Option<String>,
 }
 
 impl Connector {
@@ -24,9 +28,10 @@ impl Connector {
         let options = KubeOptions::new(&Metrics::default(), &Fence::default())
             .with_profile(&provider.profile())
             .with_rate(flags.number("kube-api-qps"), flags.integer("kube-api-burst"));
-        let config =
-            kubeconfig::find(flags.text("kubeconfig"), flags.text("master"), is_report).await;
-        let kube = config.and_then(|config| {
+        let [path, master, context] = ["kubeconfig", "master", "context"].map(|it| flags.text(it));
+        let connection = kubeconfig::find(path, master, context, is_report).await;
+        let context = connection.as_ref().ok().and_then(|(_, context)| context.clone());
+        let kube = connection.and_then(|(config, _)| {
             Kube::new(config, options.clone()).map_err(|error| error.context("--kubeconfig"))
         });
         let cluster_failure = kube.as_ref().err().cloned();
@@ -35,11 +40,23 @@ impl Connector {
             name.into_string().ok().zip(value.into_string().ok())
         };
         let environment = std::env::vars_os().filter_map(is_text).collect();
-        Self { provider, setup: Setup::new(flags, environment, kube), cluster_failure }
+        Self { provider, setup: Setup::new(flags, environment, kube), cluster_failure, context }
+    }
+
+    /// Puts an empty cluster with this ID in place of the real one, which is never read again.
+    pub fn take_for_dead(&mut self, id: String) {
+        // With this status, an optional store counts as empty.
+        let why = Error::from_status(403, "with --cluster-id, no cluster is read");
+        let kube = Kube::unavailable(why, self.setup.cluster.kube().options().clone());
+        let cluster = Cluster::new(kube, self.setup.cluster.classes.clone());
+        cluster.nodes().fill([]);
+        cluster.services().fill([]);
+        *cluster.id.locked() = Some(id);
+        self.setup.cluster = cluster;
     }
 
     pub async fn connect(&self) -> Result<Cloud> {
-        contain_async(self.provider.connect(&self.setup)).await
+        contain_async(Cloud::of(&*self.provider, &self.setup)).await
     }
 
     /// Tries until the cloud answers, beginning with the result of a first attempt.

@@ -20,11 +20,18 @@ use crate::flags::parser::{self, Section};
 use crate::{Controller, Flag, Flags, Profile, Provider, Result};
 
 const COMMANDS: &str = "\
-With no command it runs the controller. The commands take the same flags, and only verify writes:
+With no command it runs the controller. The commands take the same flags. These write nothing:
   check              Test the configuration, the cloud, the permissions and every Node
+  check -f FILE      Test Service manifests, with no cluster and no cloud
   plan               Show what the controller would do now; exit code 2 if there are changes
   instances [REGEX]  List the cloud's machines, or those whose whole name matches
-  verify [IMAGE]     Test the running controller with a load balancer and real traffic";
+  cleanup [NAME...]  List orphans and kept addresses; exit code 2 if there are orphans
+  completion SHELL   Print completions for bash, zsh, fish, elvish or powershell";
+const WRITING_COMMANDS: &str = "\
+These write:
+  cleanup --yes [NAME...]   Delete the orphans, or only what is named
+  hand-over NAME CLUSTER-ID Give a kept address to another cluster
+  verify [IMAGE]            Test the running controller with a load balancer and real traffic";
 
 /// A cloud controller manager: the framework's controllers and flags around one provider.
 ///
@@ -67,7 +74,7 @@ impl App {
         self
     }
 
-    /// Runs the process's command line. The exit code is 0, 1 for any error, or 2 when `plan` finds changes.
+    /// Runs the process's command line. The exit code is 0, 1 for any error, or 2 when `plan` or `cleanup` finds something to do.
     pub fn run(self) -> ExitCode {
         self.run_with(
             std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned()),
@@ -99,7 +106,17 @@ impl App {
         if flags.boolean("version") {
             return Ok(commands::print(&version(&profile)));
         }
-        let command = Command::parse(&words)?;
+        if words.first().is_some_and(|word| word == "completion") {
+            let (program, shell) = (profile.binary_name(), words[1..].join(" "));
+            return Ok(commands::print(&parser::completion(
+                &sections,
+                &program,
+                &Command::names(&profile),
+                &shell,
+            )?));
+        }
+        let command = Command::parse(&words, &profile)?;
+        Command::check_flags(command.as_ref(), &flags)?;
         let wants_help = profile.help_on_error.is_some_and(|flag| flags.boolean(flag));
         let full_help = wants_help.then(|| self.help(&profile, &sections, true));
         let result = self.start(profile, flags, command);
@@ -137,8 +154,11 @@ impl App {
     fn help(&self, profile: &Profile, sections: &[Section], all: bool) -> String {
         let (name, title, flags) =
             (profile.binary_name(), profile.title, parser::help(sections, all));
+        let own = String::from_iter(
+            profile.commands.iter().map(|(name, help)| format!("  {name:<18} {help}\n")),
+        );
         format!(
-            "The Kubernetes cloud controller manager for {title}\n\nUsage: {name} [COMMAND] [FLAGS]\n\n{COMMANDS}\n\n\
+            "The Kubernetes cloud controller manager for {title}\n\nUsage: {name} [COMMAND] [FLAGS]\n\n{COMMANDS}\n{own}{WRITING_COMMANDS}\n\n\
              {flags}\nControllers: {}\n",
             self.controllers.describe()
         )

@@ -3,11 +3,9 @@
 use std::fmt::Write;
 
 use crate::config::Annotation;
-use crate::controllers::service::members;
-use crate::controllers::service::status::SERVED_CLASS;
+use crate::controllers::service::lint::common_annotations;
 use crate::flags::Visibility;
 use crate::metrics::{Kind, names};
-use crate::object::SOURCE_RANGES;
 use crate::{Flag, Metric, Profile};
 
 /// What every binary shares.
@@ -23,8 +21,7 @@ pub(super) fn common() -> String {
         .filter(|flag| flag.visibility == Visibility::Ignored);
     let ignored: Vec<String> = ignored.map(|flag| format!("`--{}`", flag.name)).collect();
     let _ = writeln!(page, "\n### Accepted, with no effect\n\n{}.", ignored.join(", "));
-    let annotations = [&[SOURCE_RANGES][..], &members::ANNOTATIONS, &[SERVED_CLASS]].concat();
-    page + &annotation_table(&annotations) + &metric_table(names::ALL)
+    page + &annotation_table(&common_annotations()) + &metric_table(names::ALL)
 }
 
 /// What one provider adds.
@@ -58,10 +55,7 @@ fn flag_table(heading: &str, flags: &[Flag]) -> String {
 
 fn annotation_table(annotations: &[Annotation]) -> String {
     let row = |annotation: &Annotation| {
-        let names: Vec<String> = std::iter::once(&annotation.name)
-            .chain(annotation.aliases)
-            .map(|name| code(name))
-            .collect();
+        let names: Vec<String> = annotation.names().map(code).collect();
         [
             names.join(" or "),
             annotation.values.into(),

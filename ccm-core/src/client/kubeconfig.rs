@@ -123,13 +123,17 @@ fn given(field: Option<String>) -> Option<String> {
     field.filter(|text| !text.is_empty())
 }
 
+/// With the name of its context, if it comes from a kubeconfig.
+pub(crate) type Connection = (kube::Config, Option<String>);
+
 /// The connection of the kubeconfig at `path`.
 pub(crate) fn from_file(path: &str) -> Result<kube::Config> {
-    from_files(&[path.into()], None)
+    from_files(&[path.into()], None, "").map(|(config, _)| config)
 }
 
-/// The first file to set something wins. `server` stands in for that of the files.
-fn from_files(paths: &[PathBuf], server: Option<&str>) -> Result<kube::Config> {
+/// The first file to set something wins. `server` stands in for that of the files, and `context`,
+/// unless it is empty, for the current one.
+fn from_files(paths: &[PathBuf], server: Option<&str>, context: &str) -> Result<Connection> {
     let mut merged = Kubeconfig::default();
     for path in paths {
         let next =
@@ -139,7 +143,18 @@ fn from_files(paths: &[PathBuf], server: Option<&str>) -> Result<kube::Config> {
     for cluster in merged.clusters.iter_mut().filter_map(|named| named.cluster.as_mut()) {
         cluster.server = server.map(str::to_owned).or(cluster.server.take());
     }
+    if !context.is_empty() {
+        let known = || merged.contexts.iter().map(|named| &named.name);
+        if !known().any(|name| name == context) {
+            let problem = format!("--context: there is no context \"{context}\"");
+            return Err(Error::invalid(problem)
+                .remedy(format!("choose from [{}]", crate::first_few(known()))));
+        }
+        merged.current_context = Some(context.to_owned());
+    }
+    let context = merged.current_context.clone();
     load(merged, &Proxies::of_process(), &read_text)
+        .map(|config| (config, context))
         .map_err(|error| error.context(crate::first_few(paths.iter().map(|path| path.display()))))
 }
 
@@ -154,12 +169,13 @@ fn kubectl_files() -> Vec<PathBuf> {
 
 /// The connection that `--kubeconfig` and `--master` ask for, else the pod's own. As in Go, the
 /// controller never reads `KUBECONFIG`, so that it cannot take over a cluster by accident; the
-/// commands that only read do.
+/// commands do.
 pub(crate) async fn find(
     path: &str,
     master: &str,
+    context: &str,
     may_use_kubectl_config: bool,
-) -> Result<kube::Config> {
+) -> Result<Connection> {
     let url = if master.contains("://") { master.to_owned() } else { format!("https://{master}") };
     let master =
         (!master.is_empty()).then(|| url.parse::<http::Uri>()).transpose().map_err(|cause| {
@@ -167,17 +183,21 @@ pub(crate) async fn find(
                 .with_source(cause)
         })?;
     if !path.is_empty() {
-        return from_files(&[path.into()], master.is_some().then_some(url.as_str()))
+        return from_files(&[path.into()], master.is_some().then_some(url.as_str()), context)
             .map_err(|error| error.context("--kubeconfig"));
     }
-    if let Some(master) = master {
-        return Ok(kube::Config::new(master));
-    }
-    let files = if may_use_kubectl_config { kubectl_files() } else { Vec::new() };
+    let files =
+        if may_use_kubectl_config && master.is_none() { kubectl_files() } else { Vec::new() };
     if !files.is_empty() {
-        return from_files(&files, None);
+        return from_files(&files, None, context);
     }
-    kube::Config::incluster().map_err(|cause| {
+    if !context.is_empty() {
+        return Err(Error::invalid("--context needs a kubeconfig").remedy("give --kubeconfig"));
+    }
+    if let Some(master) = master {
+        return Ok((kube::Config::new(master), None));
+    }
+    kube::Config::incluster().map(|config| (config, None)).map_err(|cause| {
         Error::invalid("no cluster to connect to: this is not a pod with a service account")
             .remedy("give --kubeconfig")
             .with_source(cause)

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::{Error, Node, Outcome, Patch, Plan, Result, Service, Store};
+use crate::{AddressClaim, Error, Node, Orphan, Outcome, Patch, Plan, Result, Service, Store};
 
 /// The cloud's load balancers. Calls for one Service never overlap.
 #[async_trait]
@@ -27,7 +27,8 @@ pub trait LoadBalancers: Send + Sync + 'static {
     async fn apply(&self, service: &mut ServiceHandle, change: Self::Change) -> Result<Outcome>;
 
     /// Resources under our names or marks that belong to none of `services`, the cluster's
-    /// LoadBalancer Services and those still being cleaned up. They are reported, never deleted.
+    /// LoadBalancer Services and those still being cleaned up, and every named address. Only the
+    /// `cleanup` command deletes one.
     async fn orphans(&self, _services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
         Ok(Vec::new())
     }
@@ -79,37 +80,10 @@ pub struct Request<'a> {
     pub cluster_id: &'a str,
     /// Whether a missing mark is by itself a reason to write: `--mark-existing`.
     pub marks_existing: bool,
-}
-
-/// A cloud resource whose Service is gone.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "camelCase")]
-#[non_exhaustive]
-pub struct Orphan {
-    /// What and where it is, so that a person can find it.
-    pub resource: String,
-    /// Why it may be another cluster's, unless it is certainly ours.
-    pub doubt: Option<String>,
-    /// The cluster ID that it carries.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub cluster_id: Option<String>,
-}
-
-impl Orphan {
-    /// One that is this cluster's beyond doubt.
-    pub fn certain(resource: impl Into<String>) -> Self {
-        Self { resource: resource.into(), doubt: None, cluster_id: None }
-    }
-
-    /// One that carries a cluster ID. It is reported only if that is this cluster's.
-    pub fn marked(resource: impl Into<String>, cluster_id: impl Into<String>) -> Self {
-        Self { cluster_id: Some(cluster_id.into()), ..Self::certain(resource) }
-    }
-
-    /// One that only looks like ours.
-    pub fn uncertain(resource: impl Into<String>, doubt: impl Into<String>) -> Self {
-        Self { doubt: Some(doubt.into()), ..Self::certain(resource) }
-    }
+    /// Whether every member has a ready endpoint of the Service, as long as any Node has one.
+    pub follows_endpoints: bool,
+    /// What it asks of its address, on a cloud [that names them](crate::Profile::with_named_addresses).
+    pub address: &'a AddressClaim,
 }
 
 /// The Service being worked on, and the way to write on it without queueing it again.

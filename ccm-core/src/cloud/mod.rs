@@ -1,7 +1,9 @@
 //! What a provider implements, and what it is given to do so.
 
+pub(crate) mod address;
 pub(crate) mod instances;
 pub(crate) mod load_balancers;
+pub(crate) mod orphan;
 pub(crate) mod plan;
 pub(crate) mod profile;
 pub(crate) mod routes;
@@ -20,7 +22,7 @@ use tokio::time::Instant;
 use self::load_balancers::AnyLoadBalancers;
 use self::visibility::Visibility;
 use crate::sync::Locked;
-use crate::{Cluster, Instances, LoadBalancers, Profile, Result, Routes, Setup};
+use crate::{Cluster, Error, Instances, LoadBalancers, Profile, Result, Routes, Setup};
 
 /// A cloud, as the framework first meets it.
 #[async_trait]
@@ -36,6 +38,12 @@ pub trait Provider: Send + Sync + 'static {
     /// a reload the last good cloud stays in use after an error, and for as long as the new one
     /// cannot read what the old one can.
     async fn connect(&self, setup: &Setup) -> Result<Cloud>;
+
+    /// Carries out a command [of its own](Profile::with_command), and returns what to print. It can
+    /// only read.
+    async fn run_command(&self, name: &str, _setup: &Setup) -> Result<String> {
+        Err(Error::invalid(format!("there is no command {name}")))
+    }
 }
 
 pub(crate) struct Diagnostic {
@@ -50,6 +58,7 @@ pub struct Cloud {
     pub(crate) instances: Option<Arc<dyn Instances>>,
     pub(crate) load_balancers: Option<Arc<dyn AnyLoadBalancers>>,
     pub(crate) routes: Option<Arc<dyn Routes>>,
+    pub(crate) profile: Profile,
     pub(crate) scope: String,
     pub(crate) diagnostics: Vec<Diagnostic>,
     pub(crate) visibility: Visibility,
@@ -141,6 +150,16 @@ impl Cloud {
     /// Its machines, if it has that capability.
     pub fn instances(&self) -> Option<&dyn Instances> {
         self.instances.as_deref()
+    }
+
+    /// Has a provider connect, and gives the cloud that provider's profile.
+    pub(crate) async fn of(provider: &dyn Provider, setup: &Setup) -> Result<Self> {
+        Ok(Self { profile: provider.profile(), ..provider.connect(setup).await? })
+    }
+
+    /// Which cloud it is, and where in it we work.
+    pub(crate) fn describe(&self) -> String {
+        [self.profile.title, &self.scope].join(", ").trim_end_matches([',', ' ']).to_owned()
     }
 
     pub(crate) fn routes(&self) -> Option<&dyn Routes> {

@@ -1,7 +1,10 @@
 //! The fixed facts about a provider, and the permissions that `check` tests.
 
+use super::address::KEEP_ADDRESS;
 use crate::config::Annotation;
-use crate::{Flag, Metric};
+use crate::{Flag, Metric, Notice, Result, Service};
+
+type ServiceCheck = fn(&Service) -> Result<Vec<Notice>>;
 
 /// What the framework must know before it reads the command line.
 #[derive(Clone, Debug, Default)]
@@ -14,6 +17,14 @@ pub struct Profile {
     pub(crate) flags: Vec<Flag>,
     pub(crate) defaults: Vec<(&'static str, &'static str)>,
     pub(crate) annotations: Vec<Annotation>,
+    pub(crate) prefixes: Vec<&'static str>,
+    pub(crate) ignored_annotations: Vec<&'static str>,
+    pub(crate) service_check: Option<ServiceCheck>,
+    pub(crate) lacks_ipv6: bool,
+    /// The other names of `keep-address`, if the cloud has named addresses.
+    keep_aliases: Option<&'static [&'static str]>,
+    /// The name and the help of each.
+    pub(crate) commands: Vec<(&'static str, &'static str)>,
     pub(crate) metrics: Vec<Metric>,
     pub(crate) permissions: Vec<Permission>,
     pub(crate) help_on_error: Option<&'static str>,
@@ -70,10 +81,55 @@ impl Profile {
         self
     }
 
-    /// Annotations for the reference page.
+    /// The annotations that it reads or writes, for the reference page and for telling typos.
     #[must_use]
     pub fn with_annotations(mut self, annotations: &[Annotation]) -> Self {
         self.annotations.extend(annotations);
+        self
+    }
+
+    /// A prefix under which any annotation that it does not know earns a Warning.
+    #[must_use]
+    pub fn with_annotation_prefix(mut self, prefix: &'static str) -> Self {
+        self.prefixes.push(prefix);
+        self
+    }
+
+    /// Keys under its prefixes that are no typos, though they have no effect.
+    #[must_use]
+    pub fn with_ignored_annotations(mut self, keys: &[&'static str]) -> Self {
+        self.ignored_annotations.extend(keys);
+        self
+    }
+
+    /// What `check -f` runs on each Service, with no cloud: the error and the notices that a plan
+    /// for a new Service would give.
+    #[must_use]
+    pub fn with_service_check(self, check: fn(&Service) -> Result<Vec<Notice>>) -> Self {
+        Self { service_check: Some(check), ..self }
+    }
+
+    /// Makes a Service that needs an IPv6 address earn a Warning.
+    #[must_use]
+    pub fn without_ipv6(self) -> Self {
+        Self { lacks_ipv6: true, ..self }
+    }
+
+    /// Says that it obeys [`Request::address`](crate::Request::address). Otherwise a Service that
+    /// asks for a named address is refused. `keep_aliases` are other names for `keep-address`.
+    #[must_use]
+    pub fn with_named_addresses(self, keep_aliases: &'static [&'static str]) -> Self {
+        Self { keep_aliases: Some(keep_aliases), ..self }
+    }
+
+    pub(crate) fn keep_address(&self) -> Option<Annotation> {
+        self.keep_aliases.map(|aliases| KEEP_ADDRESS.with_aliases(aliases))
+    }
+
+    /// A command of its own, which [`Provider::run_command`](crate::Provider::run_command) carries out.
+    #[must_use]
+    pub fn with_command(mut self, name: &'static str, help: &'static str) -> Self {
+        self.commands.push((name, help));
         self
     }
 

@@ -23,6 +23,7 @@ pub(crate) fn hidden() -> Error {
         "the cloud shows the machine of none of our Nodes, so nothing is created, moved or released",
     )
     .remedy("check that the credentials are for the right project")
+    .with_reason(HIDDEN_REASON)
 }
 
 #[derive(Clone, Debug)]

@@ -32,6 +32,8 @@ pub struct Cluster {
     nodes: Store<Node>,
     services: Store<Service>,
     pub(crate) endpoints: Endpoints,
+    /// The Services by the `namespace/name` of the address that they name.
+    pub(crate) named_addresses: Arc<Index<Service>>,
     pub(crate) classes: ClassFilter,
     /// The last ID seen, for the moment in which the API server makes its Service again.
     pub(crate) id: Arc<Mutex<Option<String>>>,
@@ -45,7 +47,18 @@ impl Cluster {
             (Store::new(&kube, Selection::all()), Store::new(&kube, Selection::all()));
         let (id, node_triggers, service_triggers) = Default::default();
         let endpoints = Endpoints::new(&kube);
-        Self { kube, nodes, services, endpoints, classes, id, node_triggers, service_triggers }
+        let named_addresses = Arc::new(services.index(crate::cloud::address::named_by));
+        Self {
+            kube,
+            nodes,
+            services,
+            endpoints,
+            named_addresses,
+            classes,
+            id,
+            node_triggers,
+            service_triggers,
+        }
     }
 
     /// The same caches, written to under another identity.

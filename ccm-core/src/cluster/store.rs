@@ -156,7 +156,7 @@ impl<K: Object> Store<K> {
         self.shared.task.get().is_some() && !self.shared.state.borrow().is_synced
     }
 
-    /// Makes these the store's contents in place of a watch, for tests that have no API server.
+    /// Makes these the store's contents in place of a watch, where there is no API server.
     pub(crate) fn fill(&self, objects: impl IntoIterator<Item = Arc<K>>) {
         self.shared.task.get_or_init(|| None);
         let mut cache = self.shared.cache.locked();

@@ -13,10 +13,8 @@ use crate::controllers::{lifecycle, node, service};
 use crate::{Cloud, Instances, Presence, Profile, Result};
 
 pub(super) async fn run(survey: &Survey<'_>, profile: &Profile, cloud: Result<Cloud>) -> Findings {
-    let scope = |cloud: &Cloud| {
-        [profile.title, &cloud.scope].join(", ").trim_end_matches([',', ' ']).to_owned()
-    };
-    let mut checks = vec![Finding::of("config", cloud.as_ref().map(scope).map_err(Clone::clone))];
+    let mut checks =
+        vec![Finding::of("config", cloud.as_ref().map(Cloud::describe).map_err(Clone::clone))];
     let cloud = cloud.ok();
     if let Some(cloud) = &cloud {
         checks.extend(check_cloud(cloud).await);
@@ -140,6 +138,8 @@ async fn check_services(survey: &Survey<'_>, cloud: &Cloud) -> Result<Vec<Findin
             (None, Some(failure)) => findings.push(Finding::failed(NAME, about(&failure.message))),
             (None, None) => {}
         }
+        findings
+            .extend(entry.warnings.iter().map(|warning| Finding::warning(NAME, about(warning))));
     }
     if findings.is_empty() {
         findings

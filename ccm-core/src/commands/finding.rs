@@ -48,11 +48,22 @@ impl Finding {
 pub(super) struct Findings {
     ok: bool,
     checks: Vec<Finding>,
+    #[serde(skip)]
+    rows_per_check: usize,
 }
 
 impl Findings {
     pub fn new(checks: Vec<Finding>) -> Self {
-        Self { ok: checks.iter().all(|finding| finding.status != Status::Failed), checks }
+        Self {
+            ok: checks.iter().all(|finding| finding.status != Status::Failed),
+            checks,
+            rows_per_check: ROWS_PER_CHECK,
+        }
+    }
+
+    /// With every finding in the table too.
+    pub fn unabridged(self) -> Self {
+        Self { rows_per_check: usize::MAX, ..self }
     }
 }
 
@@ -60,7 +71,7 @@ impl Report for Findings {
     fn to_text(&self) -> String {
         let mut table = Table::new(["RESULT", "CHECK", "DETAIL"]);
         for findings in self.checks.chunk_by(|a, b| a.check == b.check) {
-            for Finding { check, status, detail } in findings.iter().take(ROWS_PER_CHECK) {
+            for Finding { check, status, detail } in findings.iter().take(self.rows_per_check) {
                 let (tone, word) = match status {
                     Status::Ok => (Tone::Good, "ok"),
                     Status::Warning => (Tone::Notable, "warning"),
@@ -68,7 +79,7 @@ impl Report for Findings {
                 };
                 table.row(tone, [word, check, detail]);
             }
-            if let Some(rest @ [first, ..]) = findings.get(ROWS_PER_CHECK..) {
+            if let Some(rest @ [first, ..]) = findings.get(self.rows_per_check..) {
                 table.row(
                     Tone::Plain,
                     ["", first.check, &format!("and {} more, which -o json lists", rest.len())],

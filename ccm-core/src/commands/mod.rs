@@ -1,8 +1,11 @@
-//! The commands. Their fence is never opened, so they cannot write to the cloud.
+//! The commands. Only `cleanup` and `hand-over` ever open the fence, so no other can write to the cloud.
 
 mod check;
+mod cleanup;
 mod finding;
 mod instances;
+mod manifests;
+mod origin;
 mod permissions;
 mod plan;
 mod survey;
@@ -15,31 +18,52 @@ use regex_lite::{Regex, RegexBuilder};
 pub(crate) use terminal::print;
 use tokio::time::Instant;
 
+use self::origin::Origin;
 use self::survey::{Report, Survey};
 use crate::app::connector::Connector;
 use crate::app::invocation::Invocation;
 use crate::app::signals::Signals;
-use crate::{Error, Flags, Result};
+use crate::{Error, Flags, Profile, Result};
 
 pub(crate) enum Command {
     Check,
     Plan,
     Instances(Option<Regex>),
+    Cleanup(Vec<String>),
+    HandOver {
+        address: String,
+        to: String,
+    },
     /// With the backend's image, if it is given.
     Verify(Option<String>),
+    /// One of the provider's own.
+    Provider(&'static str),
     /// What `verify` runs in its pod, with the token to respond with.
     VerifyBackend(String),
 }
 
 impl Command {
+    pub fn names(profile: &Profile) -> Vec<&'static str> {
+        let common = ["check", "plan", "instances", "cleanup", "hand-over", "verify", "completion"];
+        common.into_iter().chain(profile.commands.iter().map(|(name, _)| *name)).collect()
+    }
+
     /// `None` for no command, which runs the controller.
-    pub fn parse(words: &[String]) -> Result<Option<Self>> {
+    pub fn parse(words: &[String], profile: &Profile) -> Result<Option<Self>> {
+        if let Some((name, _)) = profile.commands.iter().find(|(name, _)| words == [*name]) {
+            return Ok(Some(Self::Provider(name)));
+        }
         let command = match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
             [] => return Ok(None),
             ["check"] => Self::Check,
             ["plan"] => Self::Plan,
             ["instances"] => Self::Instances(None),
             ["instances", pattern] => Self::Instances(Some(whole_name(pattern)?)),
+            ["cleanup", ..] => Self::Cleanup(words[1..].to_vec()),
+            ["hand-over", address, to] => Self::HandOver { address: address.into(), to: to.into() },
+            ["hand-over", ..] => {
+                return Err(Error::invalid("write hand-over NAMESPACE/NAME CLUSTER-ID"));
+            }
             ["verify"] => Self::Verify(None),
             ["verify", image] => Self::Verify(Some(image.to_owned())),
             ["verify-backend", token] => Self::VerifyBackend(token.to_owned()),
@@ -48,8 +72,7 @@ impl Command {
             | [stray, ..] => {
                 let remedy = match crate::config::parse_bool(stray) {
                     Ok(_) => format!("a boolean flag is written --name={stray}"),
-                    Err(_) => "the commands are check, plan, instances [REGEX] and verify [IMAGE]"
-                        .to_owned(),
+                    Err(_) => format!("the commands are {}", Self::names(profile).join(", ")),
                 };
                 return Err(
                     Error::invalid(format!("unexpected argument \"{stray}\"")).remedy(remedy)
@@ -57,6 +80,22 @@ impl Command {
             }
         };
         Ok(Some(command))
+    }
+
+    /// A flag of another command would be ignored, and the user would believe otherwise.
+    pub fn check_flags(command: Option<&Self>, flags: &Flags) -> Result<()> {
+        let cleans = matches!(command, Some(Self::Cleanup(_)));
+        let hands_over = matches!(command, Some(Self::HandOver { .. }));
+        let owners = [
+            ("filename", "check", matches!(command, Some(Self::Check))),
+            ("fail-on", "plan", matches!(command, Some(Self::Plan))),
+            ("yes", "cleanup", cleans),
+            ("cluster-id", "cleanup and hand-over", cleans || hands_over),
+        ];
+        match owners.iter().find(|(flag, _, applies)| !applies && flags.is_given(flag)) {
+            Some((flag, owner, _)) => Err(Error::invalid(format!("--{flag} is only for {owner}"))),
+            None => Ok(()),
+        }
     }
 }
 
@@ -91,30 +130,54 @@ pub(crate) async fn execute(
     signals: &Signals,
 ) -> Result<(String, u8)> {
     let Invocation { provider, profile, flags, controllers, .. } = invocation;
-    let connector = Connector::new(provider, flags, true).await;
+    if let Command::VerifyBackend(token) = command {
+        return verify::backend::serve(token, signals).await.map(|()| (String::new(), 0));
+    }
+    if flags.is_given("filename") {
+        return Ok(render(&flags, None, &manifests::run(&flags, &profile)?));
+    }
+    let mut connector = Connector::new(provider, flags, true).await;
+    let cluster = origin::choose_cluster(&mut connector).await?;
+    if let Command::Provider(name) = command {
+        terminal::say(&format!("Cluster: {cluster}"));
+        return Ok((connector.provider.run_command(name, &connector.setup).await?, 0));
+    }
     let survey =
         Survey { setup: &connector.setup, controllers: &controllers, since: Instant::now() };
-    let (cloud, flags) = (connector.connect(), survey.setup.flags());
+    let (cloud, flags) = (connector.connect().await, survey.setup.flags());
+    let origin = Origin::new(cluster, &cloud);
+    let origin = Some(&origin);
     Ok(match command {
-        Command::Check => render(flags, &check::run(&survey, &profile, cloud.await).await),
-        Command::Plan => render(flags, &plan::run(&survey, &cloud.await?).await?),
+        Command::Check => render(flags, origin, &check::run(&survey, &profile, cloud).await),
+        Command::Plan => render(flags, origin, &plan::run(&survey, &cloud?).await?),
         Command::Instances(pattern) => {
-            render(flags, &instances::run(&survey, &cloud.await?, pattern).await?)
+            render(flags, origin, &instances::run(&survey, &cloud?, pattern).await?)
+        }
+        Command::Cleanup(names) => {
+            render(flags, origin, &cleanup::run(&survey, &cloud?, &names).await?)
+        }
+        Command::HandOver { address, to } => {
+            render(flags, origin, &cleanup::hand_over(&survey, &cloud?, address, &to).await?)
         }
         Command::Verify(image) => {
-            render(flags, &verify::run(&survey, &profile, &cloud.await?, image, signals).await?)
+            render(flags, origin, &verify::run(&survey, &profile, &cloud?, image, signals).await?)
         }
-        Command::VerifyBackend(token) => {
-            verify::backend::serve(token, signals).await?;
-            (String::new(), 0)
-        }
+        Command::VerifyBackend(_) | Command::Provider(_) => (String::new(), 0),
     })
 }
 
-fn render(flags: &Flags, report: &impl Report) -> (String, u8) {
-    let text = match flags.text("output") {
-        "json" => format!("{:#}\n", serde_json::json!(report)),
-        _ => report.to_text(),
+fn render<R: Report>(flags: &Flags, origin: Option<&Origin>, report: &R) -> (String, u8) {
+    let mut json = serde_json::json!(report);
+    let text = match (flags.text("output"), origin, json.as_object_mut()) {
+        ("json", Some(origin), Some(fields)) => {
+            fields.insert("read".to_owned(), serde_json::json!(origin));
+            format!("{json:#}\n")
+        }
+        (output, origin, _) => {
+            // Standard output holds the table or the list alone, for a program to read.
+            origin.inspect(|origin| terminal::say(&origin.to_string()));
+            if output == "json" { format!("{json:#}\n") } else { report.to_text() }
+        }
     };
     (text, report.exit_code())
 }
@@ -135,7 +198,7 @@ mod tests {
 
     #[test]
     fn a_boolean_after_a_space_is_explained() {
-        let error = Command::parse(&["false".into()]).err().unwrap();
+        let error = Command::parse(&["false".into()], &Profile::default()).err().unwrap();
         assert!(error.to_string().ends_with("a boolean flag is written --name=false"), "{error}");
     }
 }

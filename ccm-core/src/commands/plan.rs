@@ -8,11 +8,12 @@ use super::survey::{Report, Survey, count, each};
 use super::terminal::{Table, Tone};
 use crate::controllers::lifecycle::decision::{Decider, Decision};
 use crate::controllers::node::observation::{Observation, no_machine};
-use crate::controllers::service::ownership::{self, Goal};
+use crate::controllers::service::orphans::owners;
+use crate::controllers::service::ownership::{self, Goal, PAUSED};
 use crate::controllers::service::round::Round;
 use crate::controllers::service::status;
 use crate::controllers::{lifecycle, node, route, service};
-use crate::{Cloud, NewAddress, Node, Orphan, Outcome, Result, Service, Step};
+use crate::{Cloud, NewAddress, Node, Orphan, Outcome, Result, Service, Step, StepAction};
 
 /// The plan for one object.
 #[derive(Default, Serialize)]
@@ -22,6 +23,12 @@ pub(super) struct Entry {
     steps: Vec<String>,
     details: Vec<Step>,
     pub notes: Vec<String>,
+    /// The notes that would be Warning events.
+    #[serde(skip)]
+    pub warnings: Vec<String>,
+    /// Whether its steps wait for the end of a pause, and so are not counted.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    paused: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
 }
@@ -37,7 +44,7 @@ impl Entry {
     }
 
     fn has_news(&self) -> bool {
-        !self.steps.is_empty() || !self.notes.is_empty() || self.error.is_some()
+        !self.steps.is_empty() || !self.notes.is_empty() || self.error.is_some() || self.paused
     }
 }
 
@@ -57,11 +64,14 @@ pub(super) struct Preview {
     /// Routes, and a failed search for orphans.
     cloud: Vec<Entry>,
     orphans: Vec<Orphan>,
+    #[serde(skip)]
+    fails_on_any_change: bool,
 }
 
 pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud) -> Result<Preview> {
     let (mut preview, nodes) = (Preview::default(), survey.nodes().await?);
     let (cluster, flags) = (survey.setup.cluster(), survey.setup.flags());
+    preview.fails_on_any_change = flags.text("fail-on") == "changes";
     let decider = survey.runs(lifecycle::NAME, cloud).then(|| lifecycle::decider(flags));
     if decider.is_some() || survey.runs(node::NAME, cloud) {
         let plan = async |node: Arc<Node>| {
@@ -75,9 +85,15 @@ pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud) -> Result<Preview> {
         preview.cluster_id = Some(survey.cluster_id().await?);
         let plans = plan_services(survey, cloud).await?;
         preview.services = plans.into_iter().map(|(_, entry)| entry).collect();
-        let mut owners = cluster.services().all();
-        owners.retain(|service| service.is_load_balancer() || status::has_finalizer(service));
-        let orphans = Round::new(cloud, cluster, flags, survey.since)?.orphans(&owners).await;
+        let round = Round::new(cloud, cluster, flags, survey.since)?;
+        let steps = || preview.services.iter().flat_map(|entry| &entry.details);
+        let is_deleted = |name: &String| {
+            steps().any(|step| step.action == StepAction::Delete && step.resource.ends_with(name))
+        };
+        let orphans = round.orphans(&owners(cluster.services().all())).await.map(|mut orphans| {
+            orphans.retain(|it| !it.is_kept() && !it.name.as_ref().is_some_and(is_deleted));
+            orphans
+        });
         let result = orphans.map(|orphans| preview.orphans = orphans);
         preview.cloud.push(Entry::new("orphans").ending_in(result));
     }
@@ -91,7 +107,7 @@ pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud) -> Result<Preview> {
         (preview.nodes.len(), preview.services.len());
     for entries in [&mut preview.nodes, &mut preview.services, &mut preview.cloud] {
         entries.retain(Entry::has_news);
-        let steps = || entries.iter().flat_map(|entry| &entry.details);
+        let steps = || entries.iter().filter(|it| !it.paused).flat_map(|entry| &entry.details);
         preview.changes += steps().count();
         preview.disruptive += steps().filter(|step| step.is_disruptive).count();
         preview.errors += entries.iter().filter(|entry| entry.error.is_some()).count();
@@ -141,7 +157,8 @@ pub(super) async fn plan_services(
         |service: Arc<Service>| Some((ownership::goal(&service, &cluster.classes)?, service));
     let services = cluster.services().all().into_iter().filter_map(with_goal).collect();
     let plan = async |(goal, service): (Goal, Arc<Service>)| {
-        let mut entry = Entry::new(service.key());
+        let mut entry =
+            Entry { paused: ownership::is_paused(&service), ..Entry::new(service.key()) };
         let result = plan_service(survey, &round, &service, goal, &mut entry).await;
         (service, entry.ending_in(result))
     };
@@ -167,6 +184,8 @@ async fn plan_service(
     let resource = format!("Service {}", service.key());
     entry.details = plan.steps().to_vec();
     entry.notes.extend(plan.notices().iter().map(|notice| notice.message.clone()));
+    let warnings = plan.notices().iter().filter(|notice| notice.is_warning);
+    entry.warnings.extend(warnings.map(|notice| notice.message.clone()));
     if plan.new_address() == Some(NewAddress::Missing) && !service.ingress().is_empty() {
         entry.notes.push(format!(
             "the cloud no longer shows address {}, so the Service gets another after --address-change-delay",
@@ -191,7 +210,7 @@ async fn plan_service(
 
 impl Report for Preview {
     fn to_text(&self) -> String {
-        let mut orphans = Table::new(["ORPHAN (never deleted)", "OWNER"]);
+        let mut orphans = Table::new(["ORPHAN (see cleanup)", "OWNER"]);
         for Orphan { resource, doubt, .. } in &self.orphans {
             let owner = doubt
                 .as_ref()
@@ -229,7 +248,8 @@ impl Report for Preview {
     }
 
     fn exit_code(&self) -> u8 {
-        match (self.errors, self.changes) {
+        let failing = if self.fails_on_any_change { self.changes } else { self.disruptive };
+        match (self.errors, failing) {
             (1.., _) => 1,
             (0, 1..) => 2,
             (0, 0) => 0,
@@ -238,24 +258,20 @@ impl Report for Preview {
 }
 
 fn table(heading: &str, entries: &[Entry]) -> String {
-    let mut table = Table::new([heading, "PLAN"]);
+    let mut table = Table::new([heading, "", "PLAN"]);
     for entry in entries {
-        let notes = entry.notes.iter().map(|note| format!("note: {note}"));
-        let lines = entry
-            .details
-            .iter()
-            .map(|step| {
-                format!(
-                    "{}{}",
-                    step.description,
-                    if step.is_disruptive { " (disruptive)" } else { "" }
-                )
-            })
-            .chain(notes)
-            .chain(entry.error.iter().map(|error| format!("error: {error}")));
-        let tone = if entry.error.is_some() { Tone::Bad } else { Tone::Notable };
-        for (index, line) in lines.enumerate() {
-            table.row(tone, [if index == 0 { &entry.name } else { "" }, &line]);
+        let waits = if entry.paused { "waits: " } else { "" };
+        let step = |Step { description, is_disruptive, .. }: &Step| match is_disruptive {
+            true => (Tone::Bad, "!", format!("{waits}{description} (disruptive)")),
+            false => (Tone::Notable, "", format!("{waits}{description}")),
+        };
+        let pause = entry.paused.then(|| format!("it has the annotation {}", PAUSED.name()));
+        let notes =
+            pause.iter().chain(&entry.notes).map(|it| (Tone::Notable, "", format!("note: {it}")));
+        let errors = entry.error.iter().map(|error| (Tone::Bad, "!", format!("error: {error}")));
+        let lines = entry.details.iter().map(step).chain(notes).chain(errors);
+        for (index, (tone, mark, line)) in lines.enumerate() {
+            table.row(tone, [if index == 0 { &entry.name } else { "" }, mark, &line]);
         }
     }
     table.render()

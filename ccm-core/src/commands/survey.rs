@@ -33,6 +33,10 @@ impl Survey<'_> {
         })
     }
 
+    pub fn is_cluster_dead(&self) -> bool {
+        !self.setup.flags().text("cluster-id").is_empty()
+    }
+
     pub async fn cluster_id(&self) -> Result<String> {
         self.setup.cluster().services().synced().await?;
         self.setup.cluster().id()

@@ -12,7 +12,12 @@ pub(crate) fn print(text: &str) -> ExitCode {
     }
 }
 
-/// The ANSI code of a row's first cell.
+/// Writes progress to standard error, since standard output is for the result alone.
+pub(super) fn say(line: &str) {
+    let _ = writeln!(stderr(), "{}", line.replace(|c: char| c.is_control() && c != '\n', " "));
+}
+
+/// The ANSI code of a row's first cell, or of all of a bad one.
 #[derive(Clone, Copy)]
 pub(super) enum Tone {
     Plain = 0,
@@ -48,8 +53,9 @@ impl<const N: usize> Table<N> {
         let line = |(tone, cells): &(Tone, [String; N])| {
             let mut cells: Vec<String> =
                 cells.iter().zip(widths).map(|(cell, width)| pad(cell, width)).collect();
-            if let Some(first) = cells.first_mut().filter(|_| has_colour) {
-                *first = format!("\x1b[{}m{first}\x1b[0m", *tone as u8);
+            let coloured = if let Tone::Bad = tone { N } else { 1 };
+            for cell in cells.iter_mut().take(coloured).filter(|_| has_colour) {
+                *cell = format!("\x1b[{}m{cell}\x1b[0m", *tone as u8);
             }
             format!("{}\n", cells.join("  ").trim_end())
         };

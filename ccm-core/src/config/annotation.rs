@@ -12,6 +12,7 @@ pub struct Annotation {
     pub(crate) values: &'static str,
     pub(crate) default: &'static str,
     pub(crate) help: &'static str,
+    pub(crate) restricts_access: bool,
 }
 
 impl Annotation {
@@ -23,13 +24,23 @@ impl Annotation {
         default: &'static str,
         help: &'static str,
     ) -> Self {
-        Self { name, aliases: &[], values, default, help }
+        Self { name, aliases: &[], values, default, help, restricts_access: false }
     }
 
     /// Older names, read in order when the main one is absent.
     #[must_use]
     pub const fn with_aliases(self, aliases: &'static [&'static str]) -> Self {
         Self { aliases, ..self }
+    }
+
+    /// Says that it keeps clients out, so that a mistyped form of it holds back a new load balancer.
+    #[must_use]
+    pub const fn restricting_access(self) -> Self {
+        Self { restricts_access: true, ..self }
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = &'static str> + use<> {
+        std::iter::once(self.name).chain(self.aliases.iter().copied())
     }
 
     /// The main name.
@@ -42,8 +53,7 @@ impl Annotation {
         &self,
         object: &'a Meta,
     ) -> impl Iterator<Item = (&'static str, &'a str)> + use<'a> {
-        let names = std::iter::once(self.name).chain(self.aliases.iter().copied());
-        names.filter_map(|name| Some((name, object.annotation(name)?)))
+        self.names().filter_map(|name| Some((name, object.annotation(name)?)))
     }
 
     /// The value as it was written.

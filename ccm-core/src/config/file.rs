@@ -1,5 +1,6 @@
 //! Reads a file that a person wrote, within a size limit.
 
+use std::fmt::Display;
 use std::io::Read;
 use std::path::Path;
 
@@ -9,20 +10,25 @@ use crate::{Error, Result};
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let problem = |what: String| Error::invalid(format!("{} {what}", path.display()));
+    read_limited(std::fs::File::open(path), path.display(), MAX_FILE_BYTES)
+}
+
+/// Each error begins with `name`.
+pub(crate) fn read_limited(
+    source: std::io::Result<impl Read>,
+    name: impl Display,
+    limit: u64,
+) -> Result<String> {
+    let problem = |what: String| Error::invalid(format!("{name} {what}"));
     let mut bytes = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|cause| {
-            problem(format!(
-                "cannot be read: {cause}; check the path, the mount and the file's mode"
-            ))
+    source.and_then(|source| source.take(limit + 1).read_to_end(&mut bytes)).map_err(|cause| {
+        problem(format!("cannot be read: {cause}; check the path, the mount and the file's mode"))
             .with_source(cause)
-        })?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
+    })?;
+    if bytes.len() as u64 > limit {
+        let mib = limit >> 20;
         return Err(problem(format!(
-            "is over the limit of {} MiB; check that it is the right file",
-            MAX_FILE_BYTES >> 20
+            "is over the limit of {mib} MiB; check that it is the right file"
         )));
     }
     let text = String::from_utf8(bytes)

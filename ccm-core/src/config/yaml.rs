@@ -14,42 +14,59 @@ use serde_saphyr::{DeserializeError, NonFiniteFloatPolicy};
 use crate::Error;
 use crate::panics::contain;
 
-const MAX_DEPTH: usize = 32;
 const MAX_ALIASES: usize = 10_000;
-/// Bounds the keys and values of a document, with its aliases expanded.
-const MAX_NODES: usize = 500_000;
+const CONFIG: Limits = Limits { depth: 32, nodes: 500_000 };
+/// A custom resource's schema is deep and large.
+const MANIFESTS: Limits = Limits { depth: 100, nodes: 2_000_000 };
+
+#[derive(Clone, Copy)]
+struct Limits {
+    depth: usize,
+    /// Bounds the keys and values, with their aliases expanded.
+    nodes: usize,
+}
 
 /// Parses one YAML document. One that is empty, or only comments, gives `T::default()`. Empty
 /// documents beside it, as after a closing `---`, are skipped.
 ///
 /// The message of a `Deserialize` implementation of your own is passed on as it is.
 pub fn parse<T: DeserializeOwned + Default>(text: &str) -> Result<T, Error> {
-    let options = serde_saphyr::options! {
-        budget: serde_saphyr::budget! {
-            max_depth: MAX_DEPTH,
-            max_aliases: MAX_ALIASES,
-            max_nodes: MAX_NODES,
-            // One anchor shared by every entry of a long list is ordinary use.
-            enforce_alias_anchor_ratio: false,
-        },
-        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: MAX_NODES },
-        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
-        emit_comments: false,
-        with_snippet: false,
-    };
-    let documents = contain(|| {
-        serde_saphyr::from_multiple_with_options::<T>(text, options).map_err(|error| {
-            Error::invalid(match error.location() {
-                Some(place) => format!("line {}: {}", place.line(), cause(&error)),
-                None => cause(&error),
-            })
-        })
-    });
-    let mut documents = documents?.into_iter();
+    let mut documents = documents(text, CONFIG)?.into_iter();
     match (documents.next(), documents.next()) {
         (first, None) => Ok(first.unwrap_or_default()),
         _ => Err(Error::invalid("more than one document; remove the second ---")),
     }
+}
+
+/// Every document of a file of Kubernetes objects.
+pub(crate) fn manifests(text: &str) -> Result<Vec<serde_json::Value>, Error> {
+    documents(text, MANIFESTS)
+}
+
+fn documents<T: DeserializeOwned>(text: &str, limits: Limits) -> Result<Vec<T>, Error> {
+    let options = serde_saphyr::options! {
+        budget: serde_saphyr::budget! {
+            max_depth: limits.depth,
+            max_aliases: MAX_ALIASES,
+            max_documents: limits.nodes,
+            max_events: limits.nodes * 2,
+            max_nodes: limits.nodes,
+            // One anchor shared by every entry of a long list is ordinary use.
+            enforce_alias_anchor_ratio: false,
+        },
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: limits.nodes },
+        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+        emit_comments: false,
+        with_snippet: false,
+    };
+    contain(|| {
+        serde_saphyr::from_multiple_with_options::<T>(text, options).map_err(|error| {
+            Error::invalid(match error.location() {
+                Some(place) => format!("line {}: {}", place.line(), cause(&error, limits)),
+                None => cause(&error, limits),
+            })
+        })
+    })
 }
 
 /// Collects the keys that a struct has no field for. Declare it with `#[serde(flatten)]`.
@@ -74,11 +91,11 @@ fn printable(key: &str) -> String {
     if plain.len() < key.len() { format!("{plain}...") } else { plain }
 }
 
-fn cause(error: &DeserializeError) -> String {
+fn cause(error: &DeserializeError, limits @ Limits { depth, nodes }: Limits) -> String {
     use DeserializeError as E;
-    let too_large = || format!("more than {MAX_NODES} keys and values, counting aliases");
+    let too_large = || format!("more than {nodes} keys and values, counting aliases");
     match error {
-        E::AliasError { error, .. } => cause(error),
+        E::AliasError { error, .. } => cause(error, limits),
         E::Message { msg, .. } => msg.clone(),
         // The scanner puts what it found after a backtick.
         E::ExternalMessage { msg, .. } => {
@@ -107,7 +124,7 @@ fn cause(error: &DeserializeError) -> String {
         E::NullIntoString { .. } => "the value is missing".to_owned(),
         E::UnknownAnchor { .. } => "unknown alias; quote a value that starts with *".to_owned(),
         E::Budget { breach: BudgetBreach::Depth { .. }, .. } => {
-            format!("nested more than {MAX_DEPTH} levels deep")
+            format!("nested more than {depth} levels deep")
         }
         E::Budget { breach: BudgetBreach::Aliases { .. }, .. } => {
             format!("more than {MAX_ALIASES} aliases")

@@ -19,6 +19,7 @@ pub(crate) const KUBERNETES: &[Flag] = &[
         "",
         "Path of a kubeconfig; without one, the pod's service account is used",
     ),
+    Flag::text("context", "", "The kubeconfig's context to use, in place of its current one"),
     Flag::text("master", "", "URL of the API server; overrides the kubeconfig's").advanced(),
     Flag::number(
         "kube-api-qps",
@@ -165,6 +166,19 @@ pub(crate) const ELECTION: &[Flag] = &[
 ];
 
 pub(crate) const COMMANDS: &[Flag] = &[
+    Flag::list(
+        "filename",
+        "",
+        "For check: manifests to test with no cluster; a file, a folder or -",
+    )
+    .short('f'),
+    Flag::text("fail-on", "changes", "What makes plan exit with 2: changes or disruptive"),
+    Flag::boolean("yes", "false", "Let cleanup delete"),
+    Flag::text(
+        "cluster-id",
+        "",
+        "For cleanup and hand-over: the ID of a cluster that no longer exists",
+    ),
     Flag::duration("verify-timeout", "10m", "How long verify waits for each change"),
     Flag::list("verify-annotations", "", "key=value pairs for the Service that verify creates"),
 ];

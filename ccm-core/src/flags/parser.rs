@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use clap::builder::PossibleValuesParser;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, Command};
+use clap_complete::Shell;
 
 use super::flag::{Flag, Kind, Value, Visibility};
 use super::values::{Flags, Setting};
@@ -58,6 +60,26 @@ pub(crate) fn parse(
 /// The flags' part of `--help`, or of `--help-all`.
 pub(crate) fn help(sections: &[Section], all: bool) -> String {
     command(sections, all).help_template("{all-args}").render_help().to_string()
+}
+
+/// A script that completes these commands and every flag.
+pub(crate) fn completion(
+    sections: &[Section],
+    program: &str,
+    commands: &[&'static str],
+    shell: &str,
+) -> Result<String> {
+    let shell: Shell = shell.parse().map_err(|_| {
+        Error::invalid("completion takes one of bash, zsh, fish, elvish and powershell")
+    })?;
+    let mut sections = sections.to_vec();
+    sections
+        .iter_mut()
+        .for_each(|it| it.flags.retain(|flag| flag.visibility != Visibility::Ignored));
+    let words = |words: Arg| words.hide(false).value_parser(PossibleValuesParser::new(commands));
+    let (mut command, mut script) = (command(&sections, true).mut_arg(WORDS, words), Vec::new());
+    clap_complete::generate(shell, &mut command, program, &mut script);
+    Ok(String::from_utf8_lossy(&script).into_owned())
 }
 
 fn command(sections: &[Section], show_all: bool) -> Command {

@@ -29,6 +29,8 @@ metrics! {
         "ccm_reconcile_duration_seconds", &["controller"], LATENCY, "Time that a pass over one object takes");
     SERVICES_PENDING = gauge(
         "ccm_services_pending", &[], "Services of ours whose load balancer is not ready");
+    ORPHANS = gauge(
+        "ccm_orphans", &["kind"], "What `cleanup` lists, counted every `--drift-check-period`: `marked` or `unmarked` orphans, and `kept` addresses");
     NODE_DELETIONS = counter(
         "ccm_node_deletions_total", &["result"], "Nodes of vanished machines: `deleted`, `held` or `failed`");
     CONFIG_RELOADS = counter(

@@ -3,12 +3,14 @@
 
 mod label;
 mod node;
+mod selector;
 mod service;
 
 use std::collections::BTreeMap;
 
 pub use label::{is_label_value, label_value};
 pub use node::{AddressKind, Node, NodeAddress, NodeCondition, NodeSpec, NodeStatus, Taint};
+pub use selector::Selector;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 pub(crate) use service::SOURCE_RANGES;

@@ -1,6 +1,7 @@
 //! The slim Service.
 #![allow(missing_docs, reason = "the fields are Kubernetes' own")]
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
 use ipnet::IpNet;
@@ -16,7 +17,8 @@ pub(crate) const SOURCE_RANGES: Annotation = Annotation::new(
     "comma list of CIDRs",
     "everyone",
     "Clients that may connect, when `spec.loadBalancerSourceRanges` is empty",
-);
+)
+.restricting_access();
 
 /// The parts of a Service that controllers and providers read.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -48,6 +50,8 @@ pub struct ServiceSpec {
     pub health_check_node_port: u16,
     pub session_affinity: String,
     pub session_affinity_config: Option<serde_json::Value>,
+    #[serde(deserialize_with = "null_as_default")]
+    pub selector: BTreeMap<String, String>,
     #[serde(deserialize_with = "null_as_default")]
     pub ip_families: Vec<String>,
     pub ip_family_policy: String,
@@ -150,6 +154,12 @@ pub struct IngressPort {
     pub protocol: Protocol,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+}
+
+impl IngressPort {
+    pub fn new(port: u16, protocol: Protocol) -> Self {
+        Self { port: port.into(), protocol, error: None }
+    }
 }
 
 impl Ingress {

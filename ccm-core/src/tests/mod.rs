@@ -114,7 +114,7 @@ impl Fixture {
 
     /// The JSON output of a command.
     async fn report(&self, command: &str) -> Result<Value> {
-        let command = Command::parse(&[command.into()])?.unwrap();
+        let command = Command::parse(&[command.into()], &Default::default())?.unwrap();
         let (text, _) = commands::execute(
             command,
             self.invocation(self.app(), &["--output=json"])?,

@@ -15,6 +15,12 @@ args:
   {{- with .Values.harvester.nodeIpCidr }}
   - {{ print "--node-ip-cidr=" . | toJson }}
   {{- end }}
+kubeVipAffinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions: [{ key: node-role.kubernetes.io/controlplane, operator: Exists }]
+        - matchExpressions: [{ key: node-role.kubernetes.io/control-plane, operator: Exists }]
 systemRules:
   # The ConfigMap that says which interface is on which network.
   - { apiGroups: [""], resources: [configmaps], verbs: [create] }

@@ -7,6 +7,10 @@ Everything that a provider's chart installs. The chart says what is its own by d
   files         more files for /etc/ccm by name, each a `content`, or a `secretName` and `secretKey`
   args, env     more flags, as a list, and environment variables, as a map
   systemRules   more RBAC rules in kube-system
+  rules         more RBAC rules in the whole cluster
+  alerts        more Prometheus rules
+  kubeVipEnv, kubeVipEnvValueFrom, kubeVipAffinity
+                defaults for kube-vip, in a chart that has its values
   name, replicas, clusterName, registry
                 defaults and overrides for the shared values
 
@@ -14,7 +18,7 @@ A value reaches a manifest only through toJson or b64enc, so it stays text whate
 */}}
 {{- define "ccm.manifests" -}}
 {{- include "ccm.validate" . -}}
-{{- range list "rbac" "secret" "deployment" "disruptionBudget" "serviceMonitor" "alerts" "dashboard" }}
+{{- range list "rbac" "secret" "deployment" "disruptionBudget" "serviceMonitor" "alerts" "dashboard" "kubeVip" }}
 {{- with include (print "ccm." .) $ | trim }}
 ---
 {{ . }}

@@ -53,6 +53,12 @@ spec:
           labels: { severity: warning }
           annotations:
             summary: A Service has no load balancer yet. Its LoadBalancerReady condition says why.
+        - alert: CloudControllerOrphans
+          expr: max(ccm_orphans{ {{- $ours }},kind="marked"}) > 0
+          for: 1h
+          labels: { severity: warning }
+          annotations:
+            summary: The cloud holds resources of Services that are gone. The cleanup command lists them.
         - alert: CloudControllerCloudCallsFail
           expr: >-
             sum(rate(ccm_cloud_requests_total{ {{- $ours }},code!~"2..|404|409"}[15m]))
@@ -77,5 +83,8 @@ spec:
           labels: { severity: warning }
           annotations:
             summary: The cloud says that a machine is gone, but its Node was not deleted. The Node's events say why.
+        {{- range (include "ccm.provider" . | fromYaml).alerts }}
+        - {{ toJson . | replace "SERIES" (toJson $ours | trimPrefix "\"" | trimSuffix "\"") }}
+        {{- end }}
 {{- end -}}
 {{- end }}

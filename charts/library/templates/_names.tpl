@@ -27,12 +27,18 @@ metadata:
 
 {{- define "ccm.image" -}}
 {{- $image := .Values.image -}}
-{{- with (include "ccm.provider" . | fromYaml).registry -}}
-{{ . }}/{{ $image.repository | default $.Chart.Name }}
-{{- else -}}
-{{ $image.repository | default (print "localhost/" .Chart.Name) }}
-{{- end -}}
+{{- $registry := (include "ccm.provider" . | fromYaml).registry -}}
+{{- include "ccm.inRegistry" (list $registry ($image.repository | default (print "localhost/" .Chart.Name))) -}}
 :{{ $image.tag | default .Chart.AppVersion }}{{ with $image.digest }}@{{ . }}{{ end }}
+{{- end }}
+
+{{/* Takes a mirror, which may be empty, and a repository. The mirror replaces the repository's own registry. */}}
+{{- define "ccm.inRegistry" -}}
+{{- with first . -}}
+{{ . }}/{{ regexReplaceAll "^(localhost|[^/]*[.:][^/]*)/" (last $) "" }}
+{{- else -}}
+{{ last . }}
+{{- end -}}
 {{- end }}
 
 {{/* Text for `args` or `env`, where Kubernetes would otherwise expand $(NAME). */}}

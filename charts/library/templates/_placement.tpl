@@ -22,7 +22,8 @@
 {{- end }}
 
 {{- define "ccm.strategy" -}}
-{{- $allRun := ge (include "ccm.hosts" . | int) (include "ccm.replicas" . | int) -}}
+{{- $hosts := include "ccm.hosts" . | int -}}
+{{- $allRun := or (eq $hosts 0) (ge $hosts (include "ccm.replicas" . | int)) -}}
 type: RollingUpdate
 rollingUpdate:
   # The old pod holds the host port, so a surge pod might never start.

@@ -29,6 +29,9 @@ rules:
   - { apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch] }
   {{- end }}
   {{- end }}
+  {{- range concat ($provider.rules | default list) .Values.rbac.extraRules }}
+  - {{ toJson . }}
+  {{- end }}
 ---
 {{ include "ccm.binding" (dict "root" . "kind" "ClusterRole" "namespace" "") }}
 ---

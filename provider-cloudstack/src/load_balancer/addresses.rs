@@ -1,5 +1,5 @@
-//! Finds a Service's public address: by its rules, its request, its tag, its status, or the note
-//! that was written before it was acquired. A new one is acquired only when all of them fail.
+//! Finds a Service's public address: by its rules, its request, its tag, its status, its name, or
+//! the note that was written before it was acquired. A new one is acquired only when all of them fail.
 //!
 //! Only an address in state `Allocated` takes rules. One that a job is moving is waited for, and one
 //! that no job will ever move is given up.
@@ -7,15 +7,16 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use ccm_core::{Error, NewAddress, Result, Service};
+use ccm_core::{AddressClaim, Error, NewAddress, Request, Result, Service};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use tokio::time::Instant;
 
-use super::annotations::{ACQUIRED, ACQUIRING_SINCE};
+use super::annotations::{self, ACQUIRED, ACQUIRING_SINCE};
 use super::desired::Desired;
 use super::marks::{self, OWNER_TAG, Owner};
 use super::names::BaseName;
-use super::observe::{Depth, Frontend, Observer};
+use super::naming::{self, Naming};
+use super::observe::{Depth, Frontend, Observer, TAGGING};
 use super::operation::Acquisition;
 use super::ownership::{Evidence, Fit, Ownership};
 use super::state::{SyncState, SyncStates};
@@ -67,6 +68,9 @@ pub struct Search<'a> {
     states: &'a SyncStates,
     service: &'a Service,
     cluster: &'a str,
+    claim: &'a AddressClaim,
+    /// The address that has the Service's name, once it has been looked for.
+    named: Option<Address>,
     base: BaseName,
     state: SyncState,
     rules: Vec<Rule>,
@@ -80,8 +84,7 @@ impl<'a> Search<'a> {
     pub async fn start(
         observer: &'a Observer,
         states: &'a SyncStates,
-        service: &'a Service,
-        cluster: &'a str,
+        &Request { service, cluster_id: cluster, address: claim, .. }: &Request<'a>,
     ) -> Result<Self> {
         let (base, state) = (BaseName::of(service), states.of(service, |state| state.clone()));
         let rules = observer.own_rules(&base).await?;
@@ -90,6 +93,8 @@ impl<'a> Search<'a> {
             states,
             service,
             cluster,
+            claim,
+            named: None,
             base,
             is_request_settled: state.absent_at.is_some(),
             state,
@@ -98,12 +103,18 @@ impl<'a> Search<'a> {
         })
     }
 
+    pub fn naming(&self) -> Naming<'_> {
+        let (may_tag, named) = (self.observer.api.permissions.allow(TAGGING), self.named.as_ref());
+        Naming { service: self.service, claim: self.claim, named, may_tag }
+    }
+
     pub async fn target(&mut self, desired: &Desired, network: &Network) -> Result<Found<Target>> {
         let on = |ip: Option<&str>| self.rules.iter().find(|rule| Some(rule.ip.as_str()) == ip);
         if let Some(rule) =
             on(self.former_ip()).or(on(desired.requested.as_deref())).or(self.rules.first())
         {
-            return self.held(self.observer.api.require(&rule.address).await?, desired).await;
+            let address = self.observer.api.require(&rule.address).await?;
+            return self.held(address, desired).await;
         }
         if let Some(ip) = &desired.requested {
             return self.requested(ip, desired).await;
@@ -131,6 +142,12 @@ impl<'a> Search<'a> {
             }
             _ => Acquisition::Any,
         };
+        if let Some(address) = self.find_named(None).await? {
+            return self.held(address, desired).await;
+        }
+        if let Some(waiting) = self.wait_for_acquirer()? {
+            return Ok(waiting);
+        }
         Ok(self.recover(network).await?.unwrap_or(Found::Ready(Target::Missing(acquisition))))
     }
 
@@ -181,13 +198,14 @@ impl<'a> Search<'a> {
             marked.retain(|address| self.is_certain(address) || is_near(address));
         }
         addresses.extend(marked);
+        let named = self.find_named(addresses.first()).await?;
         if addresses.is_empty() {
             if let Some(waiting) = self.let_request_settle() {
                 return Ok(waiting);
             }
             self.note_suspects().await?;
             let requested =
-                self.service.spec.load_balancer_ip.parse::<Ipv4Addr>().map(|ip| ip.to_string());
+                annotations::requested(self.service).parse::<Ipv4Addr>().map(|ip| ip.to_string());
             if let Some(ip) = self.former_ip().or(requested.as_deref().ok()) {
                 // One with the Service's tag has been weighed above.
                 let is_new = |it: &Address| {
@@ -197,6 +215,7 @@ impl<'a> Search<'a> {
                 addresses.extend(self.by_ip(ip).await?.filter(is_new));
             }
         }
+        addresses.extend(named.filter(|named| addresses.iter().all(|known| known.id != named.id)));
         let mut frontends = Vec::new();
         for address in addresses.into_iter().filter(|address| address.allocated.is_some()) {
             let frontend = self
@@ -225,15 +244,43 @@ impl<'a> Search<'a> {
                 "spec.loadBalancerIP {ip} is neither free nor held by this account or project"
             ))
         })?;
+        if let Some(named) = self.find_named(Some(&address)).await? {
+            self.claim.check_same(ip, &named.ip)?;
+        }
         let acquisition = match address.state {
             AddressState::Free => Acquisition::Requested(address.ip),
             AddressState::Reserved => Acquisition::Reserved(address.ip),
             _ => return self.held(address, desired).await,
         };
-        Ok(Found::Ready(Target::Missing(acquisition)))
+        Ok(self.wait_for_acquirer()?.unwrap_or(Found::Ready(Target::Missing(acquisition))))
     }
 
-    async fn held(&self, address: Address, desired: &Desired) -> Result<Found<Target>> {
+    /// The address with the Service's name. There is no need to look if `at_hand` has it.
+    async fn find_named(&mut self, at_hand: Option<&Address>) -> Result<Option<Address>> {
+        let present = at_hand.and_then(|address| naming::mark_on(address, self.claim));
+        if self.named.is_none() && self.claim.is_new_name(present.as_ref()) {
+            let has_name = |it: &Address| naming::marks_on(it).any(|mark| self.claim.is_for(&mark));
+            self.named = self.observer.list(&[], true).await?.into_iter().find(has_name);
+        }
+        Ok(self.named.clone())
+    }
+
+    fn wait_for_acquirer<T>(&self) -> Result<Option<Found<T>>> {
+        match self.claim.wait_for_acquirer() {
+            Some(_) if !self.naming().may_tag => Err(Error::invalid(
+                "the key may not call createTags, so no address can be shared by name",
+            )
+            .remedy("share it through spec.loadBalancerIP")),
+            why => Ok(why.map(Found::Waiting)),
+        }
+    }
+
+    async fn held(&mut self, address: Address, desired: &Desired) -> Result<Found<Target>> {
+        self.find_named(Some(&address)).await?;
+        if !self.has_own_tag(&address) && self.rules.iter().all(|rule| rule.address != address.id) {
+            self.claim
+                .check_may_take(&address.ip, naming::mark_on(&address, self.claim).as_ref())?;
+        }
         let is_served = |port: &u16| {
             self.rules.iter().any(|rule| rule.address == address.id && rule.public_port == *port)
         };
@@ -330,6 +377,7 @@ impl<'a> Search<'a> {
             {
                 Ownership::Unproven
             }
+            Ownership::Recovered if self.claim.is_forced() => Ownership::Ours,
             ownership => ownership,
         }
     }

@@ -1,6 +1,9 @@
 //! The Service annotations that this provider reads or writes.
 
+use ccm_core::Service;
 use ccm_core::config::Annotation;
+
+pub const PREFIX: &str = "service.beta.kubernetes.io/cloudstack-";
 
 pub const PROXY_PROTOCOL: Annotation = Annotation::new(
     "service.beta.kubernetes.io/cloudstack-load-balancer-proxy-protocol",
@@ -21,7 +24,8 @@ pub const SOURCE_CIDRS: Annotation = Annotation::new(
     "comma list of CIDRs",
     "everyone",
     "Clients that the load balancer rules admit. With source ranges too, a client must be in both",
-);
+)
+.restricting_access();
 
 pub const ACQUIRED: Annotation = Annotation::new(
     "service.beta.kubernetes.io/cloudstack-load-balancer-ip-associated-by-controller",
@@ -37,4 +41,35 @@ pub const ACQUIRING_SINCE: Annotation = Annotation::new(
     "Set by the controller while it acquires an address, so that the address is found after a crash",
 );
 
-pub const ALL: &[Annotation] = &[PROXY_PROTOCOL, HOSTNAME, SOURCE_CIDRS, ACQUIRED, ACQUIRING_SINCE];
+pub const ADDRESS: Annotation = Annotation::new(
+    "service.beta.kubernetes.io/cloudstack-load-balancer-address",
+    "IPv4 address",
+    "none",
+    "The name in leaseweb's controller for `spec.loadBalancerIP`, which wins if both are set",
+);
+
+pub const KEEP_IP: Annotation = Annotation::new(
+    "service.beta.kubernetes.io/cloudstack-load-balancer-keep-ip",
+    "boolean",
+    "`false`",
+    "The name in leaseweb's controller for `ccm.k8s.rs/keep-address`",
+);
+
+pub const KEEP_ALIASES: &[&str] = &[KEEP_IP.name()];
+
+/// leaseweb's controller writes these for its own use.
+pub const IGNORED: &[&str] = &[
+    "service.beta.kubernetes.io/cloudstack-load-balancer-id",
+    "service.beta.kubernetes.io/cloudstack-load-balancer-network-id",
+];
+
+pub const ALL: &[Annotation] =
+    &[PROXY_PROTOCOL, HOSTNAME, SOURCE_CIDRS, ADDRESS, KEEP_IP, ACQUIRED, ACQUIRING_SINCE];
+
+/// The address that the Service asks for by number, as it is written; empty if none.
+pub fn requested(service: &Service) -> &str {
+    match service.spec.load_balancer_ip.as_str() {
+        "" => ADDRESS.get(&service.metadata).unwrap_or_default().trim(),
+        ip => ip,
+    }
+}

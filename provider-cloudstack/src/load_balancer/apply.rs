@@ -5,7 +5,9 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use ccm_core::{Locked, Notice, Outcome, Plan, Request, Result, Service, ServiceHandle};
+use ccm_core::{
+    AddressMark, Locked, Notice, Outcome, Plan, Request, Result, Service, ServiceHandle,
+};
 use k8s_openapi::jiff::Timestamp;
 
 use super::annotations::{ACQUIRED, ACQUIRING_SINCE};
@@ -13,6 +15,7 @@ use super::commands::Commands;
 use super::desired::Desired;
 use super::marks::Owner;
 use super::names::BaseName;
+use super::naming;
 use super::observe::{Observer, TAGGING};
 use super::operation::{Acquisition, Operation, Phases};
 use super::state::{Acquired, SyncStates};
@@ -63,6 +66,8 @@ pub struct Task {
     address: Allocation,
     /// Whether the address is the Service's beyond doubt, which has to be known after its rules are gone.
     owns_address: bool,
+    /// For the address that it acquires.
+    mark: Option<AddressMark>,
     notices: Vec<Notice>,
     work: Work,
 }
@@ -76,7 +81,11 @@ impl Task {
         owns_address: bool,
     ) -> Self {
         let (cluster, work) = (request.cluster_id.to_owned(), Work::new(Phases::default()));
-        Self { goal, ending, cluster, address, owns_address, notices: Vec::new(), work }
+        Self { goal, ending, cluster, address, owns_address, mark: None, notices: Vec::new(), work }
+    }
+
+    pub fn naming(self, mark: Option<AddressMark>) -> Self {
+        Self { mark, ..self }
     }
 
     pub fn into_plan(self, phases: Phases, notices: Vec<Notice>) -> Plan<Change> {
@@ -159,11 +168,12 @@ impl Tasks {
             }
             // The server has recorded the address already. Tagging it now, and not after its job,
             // leaves a crash the least time in which to lose it.
-            let mut tagging = Vec::new();
-            if task.owns_address && commands.api().permissions.allow(TAGGING) {
-                let base = BaseName::of(commands.service);
+            let (base, mut tagging) = (BaseName::of(commands.service), Vec::new());
+            if task.owns_address {
                 tagging = Operation::retag(&address, Owner::new(&base, &task.cluster));
             }
+            tagging.extend(task.mark.iter().flat_map(|mark| naming::retag(&address, mark)));
+            tagging.retain(|_| commands.api().permissions.allow(TAGGING));
             task.work.join(Job::new(operation, queued.job), tagging);
         } else if task.owns_address {
             self.states.record_acquired(commands.service, Acquired::new(id, Some(time)));

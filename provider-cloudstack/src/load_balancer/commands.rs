@@ -10,6 +10,7 @@ use super::desired::PublicPort;
 use super::firewall;
 use super::marks::{self, Owner};
 use super::names::BaseName;
+use super::naming;
 use super::observe::{Depth, Observer, TAGGING, acl_permission};
 use super::operation::{NewRule, Operation, RuleRef, RuleUpdate};
 use super::sources::{Sources, cidr_list};
@@ -173,7 +174,8 @@ impl Commands<'_> {
             return Err(Error::conflict("a job on it is still running"));
         }
         let base = BaseName::of(self.service);
-        let is_shared = Owner::of(&address).is_some_and(|owner| owner.is_shared);
+        let is_shared = Owner::of(&address).is_some_and(|owner| owner.is_shared)
+            || naming::marks_on(&address).next().is_some();
         let has_new_holder = address.allocation().as_ref() != Some(allocation)
             || (marks::is_anothers(&address, &base) && !is_shared);
         let frontend = self.observer.frontend(&base, address, &[], Depth::WithNeighbours);

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::net::Ipv4Addr;
 
-use ccm_core::{Error, Ingress, IpMode, Problems, Protocol, Result, Service, ServicePort};
+use ccm_core::{Error, Ingress, IpMode, Notice, Problems, Protocol, Result, Service, ServicePort};
 use ipnet::IpNet;
 
-use super::annotations::{HOSTNAME, PROXY_PROTOCOL, SOURCE_CIDRS};
+use super::annotations::{ADDRESS, HOSTNAME, PROXY_PROTOCOL, SOURCE_CIDRS, requested};
 use super::sources::Sources;
 use crate::api::Rule;
 
@@ -107,11 +107,15 @@ impl Desired {
             source_cidrs: Sources::new(
                 problems.keep(SOURCE_CIDRS.parse(meta, cidrs)).flatten().unwrap_or_default(),
             ),
-            requested: problems.keep(requested_address(&spec.load_balancer_ip)).flatten(),
+            requested: problems.keep(requested_address(service)).flatten(),
             hostname: problems.keep(HOSTNAME.parse(meta, hostname)).flatten().flatten(),
             warnings,
         };
         problems.finish().map(|()| desired)
+    }
+
+    pub fn notices(&self) -> Vec<Notice> {
+        self.warnings.iter().map(|text| Notice::warning("AmbiguousAnnotation", text)).collect()
     }
 
     /// The `protocol` for a port, given the rule that serves it now.
@@ -188,11 +192,15 @@ fn cidrs(text: &str) -> Result<Vec<IpNet>> {
     ccm_core::parse_source_ranges(text.split(',').filter(|entry| !entry.trim().is_empty()))
 }
 
-fn requested_address(text: &str) -> Result<Option<String>, String> {
-    match text.parse::<Ipv4Addr>() {
-        Ok(_) => Ok(Some(text.to_owned())),
-        Err(_) if text.is_empty() => Ok(None),
-        Err(_) => Err(format!("spec.loadBalancerIP \"{text:.60}\" is not an IPv4 address")),
+fn requested_address(service: &Service) -> Result<Option<String>, String> {
+    let place = match service.spec.load_balancer_ip.is_empty() {
+        true => ADDRESS.name(),
+        false => "spec.loadBalancerIP",
+    };
+    match requested(service) {
+        "" => Ok(None),
+        text if text.parse::<Ipv4Addr>().is_ok() => Ok(Some(text.to_owned())),
+        text => Err(format!("{place} \"{text:.60}\" is not an IPv4 address")),
     }
 }
 

@@ -94,6 +94,11 @@ pub fn cluster_of(rule: &Rule) -> Option<&str> {
     mark.split_once(IN_CLUSTER)?.1.split(' ').next()
 }
 
+/// The namespace and name of the Service that a rule was made for.
+pub fn service_of(rule: &Rule) -> Option<(&str, &str)> {
+    rule.description.split_once(SERVICE)?.1.split(' ').next()?.split_once('/')
+}
+
 pub fn is_on_borrowed_address(rule: &Rule) -> bool {
     rule.description.ends_with(BORROWED)
 }

@@ -58,6 +58,7 @@ impl Members {
             return Err(match first_few(self.unmatched.iter().map(|node| node.name())).as_str() {
                 "" => {
                     Error::transient("no Node on CloudStack may be a member of the load balancer")
+                        .with_reason("NoEligibleNodes")
                 }
                 names => Error::transient(format!("no VM matches the Nodes {names}"))
                     .remedy("check project-id, and that each VM is named like its Node"),

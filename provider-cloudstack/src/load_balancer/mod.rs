@@ -6,7 +6,7 @@
 
 mod access;
 mod addresses;
-mod annotations;
+pub mod annotations;
 mod apply;
 mod commands;
 mod desired;
@@ -14,6 +14,7 @@ mod firewall;
 mod marks;
 mod members;
 mod names;
+mod naming;
 mod notices;
 mod observe;
 mod operation;
@@ -38,7 +39,6 @@ use tokio::time::Instant;
 use self::access::Filters;
 use self::addresses::{Found, Search, Target};
 use self::annotations::ACQUIRING_SINCE;
-pub use self::annotations::ALL as ANNOTATIONS;
 pub use self::apply::Tasks;
 use self::apply::{Change, Ending, Goal, Task};
 use self::desired::Desired;
@@ -126,7 +126,7 @@ impl LoadBalancers for Balancers {
             present: &present,
             acl_items: &acl_items,
             version,
-            may_tag: permissions.allow(TAGGING),
+            naming: search.naming(),
             may_edit_acl: topology
                 .acl
                 .as_ref()
@@ -147,7 +147,8 @@ impl LoadBalancers for Balancers {
             }
         };
         let task =
-            Task::new(request, goal, Ending::Served { is_proxied }, address, ensure.owns_address());
+            Task::new(request, goal, Ending::Served { is_proxied }, address, ensure.owns_address())
+                .naming(ensure.mark().0);
         let plan = task.into_plan(phases, notices).serving_at(ensure.serving_at());
         Ok(search.new_address(&target, &desired).into_iter().fold(plan, Plan::with_new_address))
     }
@@ -169,8 +170,13 @@ impl LoadBalancers for Balancers {
             None => Vec::new(),
         };
         let releases = frontends.iter().any(|(_, ownership)| ownership.may_release());
-        let (phases, mut notices) =
-            removal::plan(request, &frontends, &acl_items, self.tagging(releases).await);
+        let (phases, mut notices) = removal::plan(
+            request,
+            &frontends,
+            &acl_items,
+            search.naming(),
+            self.tagging(releases).await,
+        );
         notices.extend(search.suspects.iter().map(|ip| notices::suspect(ip)));
         let ending = if phases.0.is_empty() { Ending::Absent } else { Ending::Removed };
         if ending == Ending::Absent && !request.service.ingress().is_empty() {
@@ -215,7 +221,7 @@ impl Balancers {
     }
 
     async fn search<'a>(&'a self, request: &Request<'a>) -> Result<Search<'a>> {
-        Search::start(&self.observer, &self.tasks.states, request.service, request.cluster_id).await
+        Search::start(&self.observer, &self.tasks.states, request).await
     }
 
     /// What a search found, or else the plan that has to come first.
@@ -307,6 +313,11 @@ impl Balancers {
             members.unmatched.iter().map(|node| node.name().to_owned()).collect();
         Ok(members)
     }
+}
+
+/// For `check -f`.
+pub fn check(service: &Service) -> Result<Vec<Notice>> {
+    Desired::of(service).map(|desired| desired.notices())
 }
 
 /// Its steps were shown when the task began.

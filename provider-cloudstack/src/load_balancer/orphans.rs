@@ -3,14 +3,16 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use ccm_core::{Orphan, Result, Service, excerpt};
+use ccm_core::{Ingress, Orphan, Result, Service, excerpt};
 
 use super::marks::{self, Owner};
 use super::names::BaseName;
+use super::naming;
 use crate::api::{Address, Api, Rule};
 
 /// Without a mark there is only a Service's UID, which does not tell one cluster from another.
 const DOUBT: &str = "another cluster in the same account or project may own it";
+const UNPROVEN: &str = "it only appeared when a request of the Service went unanswered";
 
 pub async fn find(api: &Api, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
     let live: HashSet<String> =
@@ -23,21 +25,39 @@ pub async fn find(api: &Api, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
     let (rules, addresses) = tokio::try_join!(api.list::<Rule>(&[]), api.list::<Address>(&[]))?;
 
     let used: HashSet<&str> = rules.iter().map(|rule| rule.address.as_str()).collect();
-    let unused = addresses.iter().filter(|address| !used.contains(address.id.as_str()));
-    let addresses = unused.filter_map(|address| {
+    let is_bare =
+        |it: &&Address| !used.contains(it.id.as_str()) && naming::marks_on(it).next().is_none();
+    let bare = addresses.iter().filter(is_bare).filter_map(|address| {
         let owner = Owner::of(address)?;
-        BaseName::starting(owner.base).filter(is_ownerless)?;
-        Some(orphan(
+        let base = BaseName::starting(owner.base).filter(is_ownerless)?;
+        let mut orphan = orphan(
             format!("public address {}, acquired for {}", address.ip, owner.base),
             owner.cluster,
-        ))
+        );
+        orphan.doubt = orphan.doubt.or((!owner.is_proven).then(|| UNPROVEN.to_owned()));
+        let mut service = former_service(&base, None);
+        service.status.load_balancer.ingress.push(Ingress::ip(&address.ip));
+        Some(orphan.left_by(base.as_str(), service))
     });
     let rules = rules.iter().filter_map(|rule| {
-        BaseName::of_rule(rule).filter(is_ownerless)?;
-        Some(orphan(
+        let base = BaseName::of_rule(rule).filter(is_ownerless)?;
+        let orphan = orphan(
             format!("load balancer rule {} on {}", rule.name, rule.ip),
             marks::cluster_of(rule),
-        ))
+        );
+        Some(orphan.left_by(base.as_str(), former_service(&base, marks::service_of(rule))))
     });
-    Ok(rules.chain(addresses).collect())
+    let named = addresses.iter().flat_map(|address| {
+        naming::marks_on(address).map(|mark| Orphan::named_address(&address.ip, mark))
+    });
+    Ok(rules.chain(bare).chain(named).collect())
+}
+
+fn former_service(base: &BaseName, key: Option<(&str, &str)>) -> Service {
+    let (mut service, (namespace, name)) = (Service::default(), key.unwrap_or_default());
+    service.metadata.uid = base.as_str().chars().skip(1).collect();
+    (service.metadata.namespace, service.metadata.name) = (namespace.into(), name.into());
+    // It may have asked for its address by number, so only a tag can show that to be its own.
+    service.spec.load_balancer_ip = "unknown".into();
+    service
 }

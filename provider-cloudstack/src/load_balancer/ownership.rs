@@ -6,9 +6,10 @@
 use ccm_core::Service;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
-use super::annotations::ACQUIRED;
+use super::annotations::{self, ACQUIRED};
 use super::marks::{self, OWNER_TAG, Owner};
 use super::names::BaseName;
+use super::naming;
 use super::state::Acquired;
 use crate::api::{Address, AddressState, Rule};
 
@@ -19,7 +20,7 @@ const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(15);
 pub enum Ownership {
     /// Acquired for this Service.
     Ours,
-    /// Left by its owner to the Services that share it, to go with the last.
+    /// Named, or left by its owner to the Services that share it. It goes with the last, unless it is kept.
     Shared,
     /// Only the Service's status still points to it: enough to rebuild the rules, not to release it.
     Advertised,
@@ -52,8 +53,8 @@ impl Ownership {
 
     pub fn of(address: &Address, service: &Service, evidence: Evidence<'_>) -> Self {
         let (base, meta) = (BaseName::of(service), &service.metadata);
-        let requested = &service.spec.load_balancer_ip;
-        let is_pinned = *requested == address.ip;
+        let requested = annotations::requested(service);
+        let is_pinned = requested == address.ip;
         let is_annotated = ACQUIRED.get(meta) == Some("true");
         let by_proof = |is_proven| if is_proven { Self::Ours } else { Self::Recovered };
         // It was asked for by name just now, so whatever tag it has is an earlier holder's.
@@ -71,6 +72,7 @@ impl Ownership {
             }
             _ if is_pinned && !is_annotated => return Self::Borrowed,
             (Some(owner), _) if owner.base == base.as_str() => return by_proof(owner.is_proven),
+            _ if naming::marks_on(address).next().is_some() => return Self::Shared,
             (Some(owner), _) if owner.cluster.is_some() => return Self::Borrowed,
             (_, Some(acquired)) => return by_proof(acquired.is_proven),
             (Some(_), _) if !is_just_acquired => return Self::Borrowed,

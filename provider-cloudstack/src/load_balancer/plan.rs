@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use ccm_core::{Error, Ingress, Notice, Request, Result};
+use ccm_core::{AddressMark, Error, Ingress, Notice, Request, Result};
 
 use super::access::{self, Filters};
 use super::addresses::Target;
@@ -15,12 +15,13 @@ use super::firewall::{self, Behind};
 use super::marks::{self, Owner};
 use super::members::Members;
 use super::names::{BaseName, Layout};
+use super::naming::{self, Naming};
 use super::notices;
 use super::observe::{Frontend, Topology};
 use super::operation::{Acquisition, NewRule, Operation, Phases, RuleRef, RuleUpdate, Sequence};
 use super::ownership::Ownership;
 use super::removal::{delete, retire};
-use crate::api::{AclItem, DELETING, Member, Rule, Version};
+use crate::api::{AclItem, Address, DELETING, Member, Rule, Version};
 
 /// From here on `updateLoadBalancerRule` takes `cidrlist`.
 const CIDRS_ON_UPDATE: Version = Version(4, 22, 0);
@@ -43,7 +44,7 @@ pub struct Ensure<'a> {
     pub acl_items: &'a [AclItem],
     /// Known whenever a rule has or needs a `cidrlist`.
     pub version: Option<Version>,
-    pub may_tag: bool,
+    pub naming: Naming<'a>,
     pub may_edit_acl: bool,
 }
 
@@ -67,22 +68,21 @@ impl Ensure<'_> {
             sequences.extend(stray.rules.iter().map(|rule| retire(stray, rule)));
         }
         sequences.extend(access::obsolete_acl_items(self.acl_items, &self.base, ports));
-        Ok(Phases::default().then([self.secure_address(may_be_ruleless)]).then(sequences))
+        Ok(Phases::default()
+            .then([self.secure_address(may_be_ruleless), self.rename(&frontend.address)])
+            .then(sequences))
     }
 
     pub fn notices(&self) -> Vec<Notice> {
         let desired = self.desired;
-        let mut told: Vec<_> = desired
-            .warnings
-            .iter()
-            .map(|text| Notice::warning("AmbiguousAnnotation", text))
-            .collect();
+        let mut told = desired.notices();
         told.extend(self.strays.iter().map(|stray| notices::address_left(&stray.address.ip)));
         let lacks_item = desired.public_ports().any(|port| self.missing_acl_item(port).is_some());
         let read_only = self.topology.acl.as_deref().filter(|_| lacks_item && !self.may_edit_acl);
         told.extend(read_only.map(notices::acl_read_only));
         let Target::Held(frontend, ownership) = self.target else { return told };
 
+        told.extend(self.mark().1);
         let ip = &frontend.address.ip;
         let other = desired.requested.as_ref().filter(|requested| *requested != ip);
         told.extend(other.map(|requested| notices::request_ignored(ip, requested)));
@@ -122,6 +122,21 @@ impl Ensure<'_> {
         }
     }
 
+    /// The mark that the address should have, and why the Service cannot have its wish.
+    pub fn mark(&self) -> (Option<AddressMark>, Option<Notice>) {
+        match self.target {
+            Target::Held(frontend, ownership) => {
+                self.naming.mark_for(&frontend.address, *ownership)
+            }
+            Target::Missing(_) => self.naming.claim.mark(None, !self.owns_address(), false),
+        }
+    }
+
+    fn rename(&self, address: &Address) -> Sequence {
+        let mark = self.mark().0.filter(|_| self.naming.may_tag);
+        mark.map(|mark| naming::retag(address, &mark)).unwrap_or_default()
+    }
+
     fn rules_on(&self, number: u16) -> impl Iterator<Item = &Rule> {
         let rules = self.target.frontend().into_iter().flat_map(|frontend| &frontend.rules);
         rules.filter(move |rule| rule.public_port == number)
@@ -151,7 +166,8 @@ impl Ensure<'_> {
                 "port {port} of address {ip} is taken by {}",
                 neighbour.what
             ))
-            .remedy("choose another port or address")),
+            .remedy("choose another port or address")
+            .with_reason("PortConflict")),
             None => Ok(()),
         }
     }
@@ -164,7 +180,8 @@ impl Ensure<'_> {
             }
             Target::Held(frontend, ownership) => {
                 let is_proven = self.owns_address();
-                let is_due = self.may_tag && (may_be_ruleless || self.request.marks_existing);
+                let is_due =
+                    self.naming.may_tag && (may_be_ruleless || self.request.marks_existing);
                 if !is_due || !(is_proven || *ownership == Ownership::Recovered) {
                     return Vec::new();
                 }

@@ -8,6 +8,7 @@ use super::desired::PublicPort;
 use super::firewall;
 use super::marks::{self, Owner};
 use super::names::BaseName;
+use super::naming::{self, Naming};
 use super::notices;
 use super::observe::Frontend;
 use super::operation::{Operation, Phases, Sequence};
@@ -27,6 +28,7 @@ pub fn plan(
     request: &Request<'_>,
     frontends: &[(Frontend, Ownership)],
     acl_items: &[AclItem],
+    naming: Naming<'_>,
     tagging: Tagging,
 ) -> (Phases, Vec<Notice>) {
     let base = BaseName::of(request.service);
@@ -42,7 +44,26 @@ pub fn plan(
             };
             acl_items.iter().find(is_for_rule).map(notices::acl_item_kept)
         }));
+        let (mark, refusal) = naming.mark_for(address, *ownership);
+        let staying = mark.filter(|mark| request.address.outlives(mark));
+        let has_own_tag = Owner::of(address).is_some_and(|owner| owner.base == base.as_str());
+        if let Some(mark) = staying.as_ref().filter(|_| {
+            !frontend.rules.is_empty() || has_own_tag || naming::marks_on(address).next().is_some()
+        }) {
+            told.extend(refusal);
+            first.extend(tagging.is_allowed.then(|| naming::retag(address, mark)));
+        }
         match ownership {
+            _ if staying.is_some() => {
+                own.extend(
+                    firewall::left_by_deleted_rules(request.service, frontend)
+                        .into_iter()
+                        .filter(|_| has_own_tag),
+                );
+                last.push(Vec::from_iter(
+                    untag(address, tags).filter(|_| has_own_tag && tagging.is_allowed),
+                ));
+            }
             Ownership::Ours | Ownership::Shared => {
                 own.extend(firewall::left_by_deleted_rules(request.service, frontend));
                 let is_shared =
@@ -68,8 +89,6 @@ pub fn plan(
                 told.push(notices::address_left(&address.ip))
             }
             Ownership::Borrowed => {
-                let has_own_tag =
-                    Owner::of(address).is_some_and(|owner| owner.base == base.as_str());
                 last.push(Vec::from_iter(
                     untag(address, tags).filter(|_| has_own_tag && tagging.is_allowed),
                 ));

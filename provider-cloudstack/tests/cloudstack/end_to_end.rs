@@ -122,6 +122,12 @@ fn the_help_names_the_binary() -> Result<()> {
 }
 
 #[tokio::test]
+async fn day_two() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::day_two(&stage).await
+}
+
+#[tokio::test]
 async fn the_commands_tell_the_truth() -> Result<()> {
     let stage = stage().await?;
     scenarios::check(&stage).await?;

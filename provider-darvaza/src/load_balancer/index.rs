@@ -1,14 +1,16 @@
-//! Which Service has which address: an index of the Services, which are the only record.
+//! Which Service has which address: an index of the Services, which are the record.
 //!
 //! It adds one thing, the addresses just handed out, since a write takes time to show in the watch
 //! and may land although it seemed to fail.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use ccm_core::Service;
 
-use super::annotations::KUBE_VIP_ADDRESSES;
+use super::annotations::{KUBE_VIP_ADDRESSES, asked_text, sharing_key};
+use super::history::served;
 use crate::pool::Range;
 
 /// How firmly a Service has an address, weakest first.
@@ -28,12 +30,16 @@ pub(super) struct Index {
     entries: HashMap<String, Entry>,
     /// The UIDs of the Services that have any hold on an address.
     holders: BTreeMap<IpAddr, Vec<String>>,
+    /// Each sharing key, with the UID of a Service that has it.
+    sharers: BTreeSet<(String, String)>,
+    /// For the start of a range, an address below which none is free. It keeps drawing linear.
+    floors: HashMap<IpAddr, IpAddr>,
     has_loosened: bool,
 }
 
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Default)]
 struct Entry {
-    key: String,
+    service: Arc<Service>,
     recorded: Vec<(IpAddr, Hold)>,
     handed_out: Vec<IpAddr>,
 }
@@ -51,29 +57,29 @@ impl Entry {
     }
 }
 
-/// The addresses in a Service's status.
-pub(super) fn published(service: &Service) -> impl Iterator<Item = IpAddr> {
-    service.ingress().iter().filter_map(|ingress| ingress.ip.as_ref()?.parse().ok())
-}
-
 /// Skips what does not parse: one bad entry must not free the addresses beside it.
 fn recorded(service: &Service) -> Vec<(IpAddr, Hold)> {
-    let asked = service.spec.external_ips.iter().chain([&service.spec.load_balancer_ip]);
+    let asked =
+        service.spec.external_ips.iter().map(String::as_str).chain(asked_text(service).split(','));
     let announced = KUBE_VIP_ADDRESSES.get(&service.metadata).unwrap_or_default().split(',');
-    (asked.map(|text| (text.as_str(), Hold::Asked)))
+    (asked.map(|text| (text, Hold::Asked)))
         .chain(announced.map(|text| (text, Hold::Announced)))
         .filter_map(|(text, hold)| Some((text.trim().parse().ok()?, hold)))
-        .chain(published(service).map(|address| (address, Hold::Given)))
+        .chain(served(service).map(|address| (address, Hold::Given)))
         .collect()
 }
 
 impl Index {
     /// Takes in a Service of any type or class.
-    pub(super) fn observe(&mut self, service: &Service) {
+    pub(super) fn observe(&mut self, service: &Arc<Service>) {
         let uid = &service.metadata.uid;
         let known = self.entries.get(uid).filter(|_| service.is_load_balancer());
+        // A port or a sharing key that it gives up may be what another Service waits for.
+        self.has_loosened |= known.is_some_and(|it| {
+            it.service.spec != service.spec || sharing_key(&it.service) != sharing_key(service)
+        });
         let handed_out = known.map(|entry| entry.handed_out.clone()).unwrap_or_default();
-        let entry = Entry { key: service.key(), recorded: recorded(service), handed_out };
+        let entry = Entry { service: service.clone(), recorded: recorded(service), handed_out };
         self.replace(
             uid,
             Some(entry).filter(|entry| service.is_load_balancer() || !entry.recorded.is_empty()),
@@ -83,6 +89,12 @@ impl Index {
     /// Drops a Service that is gone.
     pub(super) fn forget(&mut self, service: &Service) {
         self.replace(&service.metadata.uid, None);
+    }
+
+    /// Says that an address may have become free.
+    pub(super) fn loosen(&mut self) {
+        self.has_loosened = true;
+        self.floors.clear();
     }
 
     /// Whether any hold has ended or weakened since the last call.
@@ -102,25 +114,70 @@ impl Index {
         self.entries.get(&service.metadata.uid).map_or(&[], |entry| &entry.handed_out)
     }
 
-    /// The key of another Service that holds `address` more firmly than `hold`.
-    pub(super) fn rival(&self, service: &Service, address: IpAddr, hold: Hold) -> Option<&str> {
-        let others = self.holders.get(&address)?.iter().filter(|uid| **uid != service.metadata.uid);
-        let mut entries = others.filter_map(|uid| self.entries.get(uid));
-        entries.find(|entry| entry.hold_on(address) > Some(hold)).map(|entry| entry.key.as_str())
+    /// The addresses that a Service has been given.
+    pub(super) fn given(&self, service: &Service) -> Vec<IpAddr> {
+        match self.handed_out(service) {
+            [] => served(service).collect(),
+            addresses => addresses.to_vec(),
+        }
     }
 
-    /// The lowest address that no Service so much as asks for.
-    pub(super) fn first_free(&self, range: &Range) -> Option<IpAddr> {
-        range.first_free(self.holders.range(range.addresses()).map(|(address, _)| *address))
+    /// The other Services that hold `address` more firmly than `hold`.
+    pub(super) fn rivals(
+        &self,
+        service: &Service,
+        address: IpAddr,
+        hold: Hold,
+    ) -> impl Iterator<Item = &Service> {
+        let others = self
+            .holders
+            .get(&address)
+            .into_iter()
+            .flatten()
+            .filter(|uid| **uid != service.metadata.uid);
+        let entries = others.filter_map(|uid| self.entries.get(uid));
+        entries
+            .filter(move |entry| entry.hold_on(address) > Some(hold))
+            .map(|entry| &*entry.service)
+    }
+
+    /// The Services that have this sharing key.
+    pub(super) fn sharers(&self, key: &str) -> impl Iterator<Item = &Service> {
+        let found =
+            self.sharers.range((key.to_owned(), String::new())..).take_while(move |it| it.0 == key);
+        found.filter_map(|(_, uid)| Some(&*self.entries.get(uid)?.service))
+    }
+
+    /// The addresses of a range that any Service has a hold on.
+    pub(super) fn held_in(&self, range: &Range) -> impl Iterator<Item = &IpAddr> {
+        self.holders.range(range.addresses()).map(|(address, _)| address)
+    }
+
+    /// The lowest address that is not reserved, and that no Service so much as asks for.
+    pub(super) fn first_free(
+        &mut self,
+        range: &Range,
+        is_reserved: impl Fn(IpAddr) -> bool,
+    ) -> Option<IpAddr> {
+        let first = *range.addresses().start();
+        let floor = self.floors.remove(&first).unwrap_or(first);
+        let is_taken = |address| self.holders.contains_key(&address) || is_reserved(address);
+        // Nothing tells when a Node gives up an address, so a range is full only from its start.
+        let free =
+            range.first_free(floor, is_taken).or_else(|| range.first_free(first, is_taken))?;
+        self.floors.insert(first, free);
+        Some(free)
     }
 
     fn replace(&mut self, uid: &str, new: Option<Entry>) {
-        if self.entries.get(uid) == new.as_ref() {
-            return;
-        }
         let old = self.entries.remove(uid).unwrap_or_default();
+        let sharer =
+            |entry: &Entry| sharing_key(&entry.service).map(|key| (key.to_owned(), uid.to_owned()));
+        sharer(&old).map(|sharer| self.sharers.remove(&sharer));
         for (address, hold) in old.holds() {
-            self.has_loosened |= new.as_ref().and_then(|new| new.hold_on(address)) < Some(hold);
+            if new.as_ref().and_then(|new| new.hold_on(address)) < Some(hold) {
+                self.loosen();
+            }
             let holders = self.holders.entry(address).or_default();
             holders.retain(|holder| holder != uid);
             if holders.is_empty() {
@@ -128,9 +185,10 @@ impl Index {
             }
         }
         let Some(new) = new else { return };
-        for (address, _) in new.holds() {
+        for address in BTreeSet::from_iter(new.holds().map(|(address, _)| address)) {
             self.holders.entry(address).or_default().push(uid.to_owned());
         }
+        self.sharers.extend(sharer(&new));
         self.entries.insert(uid.to_owned(), new);
     }
 }

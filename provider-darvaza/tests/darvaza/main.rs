@@ -1,6 +1,7 @@
 //! `ccm-darvaza` against a real API server.
 
 mod nodes;
+mod operations;
 mod services;
 
 use anyhow::{Context, Result, ensure};
@@ -21,6 +22,12 @@ async fn life_cycle_under_the_least_rights_and_under_the_chart() -> Result<()> {
     let mut stage = stage().await?;
     scenarios::life_cycle(&stage).await?;
     scenarios::life_cycle_under_chart(&mut stage).await
+}
+
+#[tokio::test]
+async fn day_two() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::day_two(&stage).await
 }
 
 #[tokio::test]

@@ -165,7 +165,7 @@ fn listed_as_hidden(node: &Node) -> Vec<IpNet> {
     let listed = HIDDEN_IPS.parse(&node.metadata, |text| serde_json::from_str::<Vec<String>>(text));
     let listed = listed.unwrap_or_else(|error| {
         tracing::warn!(
-            node = node.name(),
+            object = node.name(),
             "{error}; it is ignored until it reads like [\"192.0.2.7\"]"
         );
         None

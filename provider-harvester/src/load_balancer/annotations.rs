@@ -3,6 +3,8 @@
 
 use ccm_core::config::Annotation;
 
+pub const PREFIX: &str = "cloudprovider.harvesterhci.io/";
+
 pub const IPAM: Annotation = Annotation::new(
     "cloudprovider.harvesterhci.io/ipam",
     "`pool` or `dhcp`",

@@ -1,6 +1,6 @@
 //! What a Service's `LoadBalancer` object should say, and how an existing one differs.
 
-use ccm_core::{Error, Request, Result, Service, excerpt};
+use ccm_core::{AddressClaim, AddressMark, Error, Request, Result, Service, excerpt};
 use serde_json::{Value, json};
 
 use super::annotations::{self, DHCP_ADDRESS, annotation, label};
@@ -22,21 +22,45 @@ pub struct Mark {
     pub cluster_id: String,
     /// Whether its absence alone is a reason to write.
     pub is_required: bool,
+    /// What the Service asks of its address.
+    pub claim: AddressClaim,
 }
 
 impl Mark {
     pub fn of(request: &Request<'_>) -> Self {
-        Self { cluster_id: request.cluster_id.to_owned(), is_required: request.marks_existing }
+        Self {
+            cluster_id: request.cluster_id.to_owned(),
+            is_required: request.marks_existing,
+            claim: request.address.clone(),
+        }
     }
 
-    /// `None` if `balancer` has it already.
-    pub fn put_on(&self, balancer: &Balancer) -> Option<Corrected> {
-        correct(balancer, [self.field()])
+    /// Gives `balancer` this mark and the name, or no name. `None` if it has them already.
+    pub fn put_on(&self, balancer: &Balancer, name: Option<&AddressMark>) -> Option<Corrected> {
+        correct(balancer, name_fields(name).chain([self.field()]))
     }
 
     fn field(&self) -> Field<'_> {
         Field::label(label::CLUSTER_ID, &self.cluster_id)
     }
+}
+
+fn name_fields(name: Option<&AddressMark>) -> impl Iterator<Item = Field<'_>> {
+    let values = name.map_or([None; 5], |name| name.values().map(Some));
+    AddressMark::LABELS
+        .into_iter()
+        .zip(values)
+        .map(|(key, wanted)| Field { wanted, ..Field::label(key, "") })
+}
+
+pub fn ipam_of(service: &Service) -> Result<&'static str> {
+    let ipam = annotations::IPAM.parse(&service.metadata, |text| match text {
+        // Harvester would never release the address of an object with no `ipam`.
+        "" | "pool" => Ok("pool"),
+        "dhcp" => Ok("dhcp"),
+        other => Err(format!("\"{other:.40}\" is not known; write pool or dhcp")),
+    })?;
+    Ok(ipam.unwrap_or("pool"))
 }
 
 /// The network that a Service asks for; empty if none.
@@ -75,18 +99,23 @@ pub struct Desired<'a> {
     service: &'a Service,
     config: &'a Config,
     mark: &'a Mark,
+    address_name: Option<&'a AddressMark>,
     pub ipam: &'static str,
 }
 
 impl<'a> Desired<'a> {
-    pub fn new(service: &'a Service, config: &'a Config, mark: &'a Mark) -> Result<Self> {
-        let ipam = annotations::IPAM.parse(&service.metadata, |text| match text {
-            // Harvester would never release the address of an object with no `ipam`.
-            "" | "pool" => Ok("pool"),
-            "dhcp" => Ok("dhcp"),
-            other => Err(format!("\"{other:.40}\" is not known; write pool or dhcp")),
-        })?;
-        Ok(Self { service, config, mark, ipam: ipam.unwrap_or("pool") })
+    pub fn new(
+        service: &'a Service,
+        config: &'a Config,
+        mark: &'a Mark,
+        address_name: Option<&'a AddressMark>,
+    ) -> Result<Self> {
+        let ipam = ipam_of(service)?;
+        if ipam == "dhcp" && mark.claim.name().is_some() {
+            return Err(Error::invalid("an address from DHCP can be neither named nor kept, since its lease goes with the Service")
+                .remedy("remove that annotation, or use an IP pool"));
+        }
+        Ok(Self { service, config, mark, address_name, ipam })
     }
 
     pub fn name(&self) -> String {
@@ -109,7 +138,10 @@ impl<'a> Desired<'a> {
                 },
             },
         });
-        let fields = self.fields(&self.config.cluster_name).chain([self.mark.field()]);
+        let fields = self
+            .fields(&self.config.cluster_name)
+            .chain([self.mark.field()])
+            .chain(name_fields(self.address_name));
         fields.for_each(|field| field.write(&mut object));
         object
     }
@@ -131,8 +163,9 @@ impl<'a> Desired<'a> {
     /// `None` if `balancer` needs no write.
     pub fn correct(&self, balancer: &'a Balancer) -> Option<Corrected> {
         // The label must go on matching the name, whatever --cluster-name has become.
-        let cluster_name = made_under(balancer, self.service, self.config)?;
-        let fields = || self.fields(cluster_name).chain(self.address(balancer));
+        let cluster_name = made_under(balancer, self.service, self.config);
+        let own = || cluster_name.into_iter().flat_map(|name| self.fields(name));
+        let fields = || own().chain(self.address(balancer)).chain(name_fields(self.address_name));
         let is_due = self.mark.is_required || fields().any(|field| field.differs(balancer));
         correct(balancer, fields().chain(is_due.then(|| self.mark.field())))
     }

@@ -10,7 +10,7 @@ use ccm_core::{Index, Result, excerpt};
 use tokio::time::sleep;
 
 use super::observe::Observer;
-use super::ownership::{made_under, mark_of, service_of};
+use super::ownership::{made_under, mark_of, name_mark, service_of};
 use crate::api::Balancer;
 
 /// A pass reads only the caches, unless there is something to delete.
@@ -21,7 +21,9 @@ const CLEANUP_FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
 /// It never returns.
 pub async fn collect(observer: Arc<Observer>) {
     let unannounced = observer.host.balancers.index(|balancer| {
-        let is_candidate = balancer.address.is_empty() && !balancer.meta.is_terminating();
+        let is_candidate = balancer.address.is_empty()
+            && !balancer.meta.is_terminating()
+            && name_mark(balancer).is_none();
         Vec::from_iter(mark_of(balancer).filter(|_| is_candidate).map(str::to_owned))
     });
     tokio::join!(observer.host.balancers.ready(), observer.cluster.services().ready());

@@ -19,13 +19,14 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use ccm_core::{
-    Cluster, Error, LoadBalancers, Orphan, Outcome, Plan, Request, Result, Service, ServiceHandle,
+    Cluster, Error, LoadBalancers, Notice, Orphan, Outcome, Plan, Request, Result, Service,
+    ServiceHandle,
 };
 use tokio::sync::Mutex;
 
 use self::desired::Mark;
 use self::observe::Observer;
-use self::ownership::{bears_cluster_name, mark_of, service_of};
+use self::ownership::{bears_cluster_name, mark_of, name_mark, service_of};
 use self::plan::{Context, Decision};
 use crate::api::Host;
 use crate::config::Config;
@@ -43,7 +44,7 @@ pub enum Change {
     /// A secondary's writes, which are decided again once it has the lock.
     Attach {
         primary: String,
-        mark: Mark,
+        mark: Box<Mark>,
     },
 }
 
@@ -53,19 +54,21 @@ impl LoadBalancers for Balancers {
 
     async fn plan_ensure(&self, request: &Request<'_>) -> Result<Plan<Change>> {
         let (service, mark) = (request.service, Mark::of(request));
-        let plan = match self.decide(service, &mark).await {
+        let observed = match self.observer.for_ensure(service, &mark.claim).await {
             Err(error) if self.observer.host.lacks_balancer_api(&error).await => Err(no_api()),
-            decision => decision?.into_plan(service),
+            observed => observed,
         }?;
+        let plan = plan::ensure(&observed, &self.context(&mark))?.into_plan(service)?;
+        let plan = plan.with_notices(plan::notices(&observed.own, &mark.claim));
         Ok(match sharing::primary_of(service)? {
-            Some(primary) => plan.map(|_| Change::Attach { primary, mark }),
+            Some(primary) => plan.map(|_| Change::Attach { primary, mark: mark.into() }),
             None => plan.map(Change::Decided),
         })
     }
 
     async fn plan_delete(&self, request: &Request<'_>) -> Result<Plan<Change>> {
         let (observer, service, mark) = (&self.observer, request.service, Mark::of(request));
-        let own = match observer.for_delete(service).await {
+        let own = match observer.for_delete(service, &mark.claim).await {
             Err(error) if observer.host.lacks_balancer_api(&error).await => {
                 return Ok(Plan::settled(Outcome::Removed));
             }
@@ -81,7 +84,8 @@ impl LoadBalancers for Balancers {
             Change::Attach { primary, mark } => {
                 let stripe = crc32fast::hash(primary.as_bytes()) as usize % self.attachments.len();
                 let lock = self.attachments[stripe].lock().await;
-                (Some(lock), self.decide(service.service(), &mark).await?)
+                let observed = self.observer.for_ensure(service.service(), &mark.claim).await?;
+                (Some(lock), plan::ensure(&observed, &self.context(&mark))?)
             }
         };
         apply::apply(&self.observer.host, service, decision).await
@@ -97,6 +101,9 @@ impl LoadBalancers for Balancers {
             services.iter().flat_map(|it| self.observer.balancers_of(it).into_iter().zip(0..));
         let ranks: HashMap<_, usize> = owned.map(|(it, rank)| (it.meta.key(), rank)).collect();
         let orphans = host.balancers.all().into_iter().filter_map(|balancer| {
+            if let Some(mark) = name_mark(&balancer).filter(|_| !balancer.meta.is_terminating()) {
+                return Some(Orphan::named_address(&balancer.allocated_ip, mark));
+            }
             let rank = ranks.get(&balancer.meta.key());
             let is_unused = rank != Some(&0) && !balancer.meta.is_terminating();
             is_unused.then(|| ownership::orphan(&balancer, rank.is_some(), config))?
@@ -174,10 +181,14 @@ impl Balancers {
     fn context<'a>(&'a self, mark: &'a Mark) -> Context<'a> {
         Context { config: &self.observer.config, mark, clock: self.observer.clock() }
     }
+}
 
-    async fn decide(&self, service: &Service, mark: &Mark) -> Result<Decision> {
-        plan::ensure(&self.observer.for_ensure(service).await?, &self.context(mark))
-    }
+/// For `check -f`.
+pub fn check(service: &Service) -> Result<Vec<Notice>> {
+    desired::ipam_of(service)?;
+    sharing::primary_of(service)?.map(|primary| sharing::label_for(&primary)).transpose()?;
+    service.source_ranges()?;
+    Ok(plan::ignored_addresses(service, ""))
 }
 
 fn no_api() -> Error {

@@ -2,12 +2,13 @@
 
 use std::sync::{Arc, Mutex};
 
-use ccm_core::{Cluster, Index, Locked, Result, Service};
+use ccm_core::{AddressClaim, AddressMark, Cluster, Index, Locked, Result, Service};
 use tokio::time::Instant;
 
+use super::annotations::VIP;
 use super::booking::Clock;
 use super::desired::network_of;
-use super::ownership::{made_under, name_under, owned_by, service_of};
+use super::ownership::{made_under, name_mark, name_under, owned_by, service_of};
 use super::plan::{Holder, Observed};
 use super::sharing;
 use crate::api::{Balancer, Host};
@@ -20,7 +21,11 @@ pub struct Observer {
     pub cluster: Cluster,
     pub mapping: NetworkMapping,
     pub secondaries_by_primary: Index<Service>,
+    /// The live LoadBalancer Services, by the address that kube-vip is told to announce.
+    pub users_by_address: Index<Service>,
     balancers_by_service: Index<Balancer>,
+    /// The named ones, by the key of their name and by their address.
+    named: Index<Balancer>,
     last_change: Mutex<Instant>,
 }
 
@@ -38,6 +43,15 @@ impl Observer {
             mapping: mapping.clone(),
             secondaries_by_primary: cluster.services().index(sharing::primaries_of),
             balancers_by_service: host.balancers.index(|it| Vec::from_iter(service_of(it))),
+            users_by_address: cluster.services().index(|service| {
+                let is_live = service.is_load_balancer() && !service.metadata.is_terminating();
+                Vec::from_iter(VIP.get(&service.metadata).filter(|_| is_live).map(str::to_owned))
+            }),
+            named: host.balancers.index(|it| {
+                name_mark(it)
+                    .map(|mark| vec![mark.key(), it.allocated_ip.clone()])
+                    .unwrap_or_default()
+            }),
             last_change: Mutex::new(Instant::now()),
         }
     }
@@ -69,7 +83,7 @@ impl Observer {
         owned_by(service, candidates, &self.config)
     }
 
-    pub async fn for_ensure(&self, service: &Service) -> Result<Observed> {
+    pub async fn for_ensure(&self, service: &Service, claim: &AddressClaim) -> Result<Observed> {
         self.synced().await?;
         let interface = match network_of(service) {
             "" => None,
@@ -78,19 +92,23 @@ impl Observer {
         let primary =
             sharing::primary_of(service)?.and_then(|key| self.cluster.services().get(&key));
         let mut namesakes = self.balancers_by_service.find(&service.key());
-        namesakes.retain(|balancer| made_under(balancer, service, &self.config).is_none());
+        namesakes.retain(|balancer| {
+            made_under(balancer, service, &self.config).is_none() && name_mark(balancer).is_none()
+        });
         Ok(Observed {
-            own: self.holder(Arc::new(service.clone())),
+            own: self.claimant(service, claim),
             primary: primary.map(|primary| self.holder(primary)),
             namesakes,
             interface,
         })
     }
 
-    pub async fn for_delete(&self, service: &Service) -> Result<Holder> {
+    pub async fn for_delete(&self, service: &Service, claim: &AddressClaim) -> Result<Holder> {
         self.synced().await?;
-        let mut own = self.holder(Arc::new(service.clone()));
-        if own.balancers.is_empty() {
+        let mut own = self.claimant(service, claim);
+        let namesakes = self.balancers_by_service.find(&service.key()).into_iter();
+        own.balancers.extend(namesakes.filter(|orphan| orphan.meta.uid == service.metadata.uid));
+        if own.balancers.iter().all(|it| made_under(it, service, &self.config).is_none()) {
             // The finalizer goes next, so a cache that trails a lost response must not decide.
             let name = name_under(&self.config.cluster_name, service);
             own.balancers.extend(self.host.fetch(&self.host.balancers, &name).await?);
@@ -112,11 +130,37 @@ impl Observer {
         })
     }
 
-    fn holder(&self, service: Arc<Service>) -> Holder {
-        Holder {
-            balancers: self.balancers_of(&service),
-            secondaries: self.secondaries_by_primary.find(&service.key()),
-            service,
+    /// As [`Self::holder`], with the load balancer that has the name which the Service asks for.
+    fn claimant(&self, service: &Service, claim: &AddressClaim) -> Holder {
+        let mut own = self.holder(Arc::new(service.clone()));
+        let key = claim.name().map(|name| format!("{}/{name}", service.metadata.namespace));
+        let mut named = key.map(|key| self.named.find(&key)).unwrap_or_default().into_iter();
+        own.named = named.find(|it| name_mark(it).is_some_and(|mark| claim.is_for(&mark)));
+        if own.balancers.is_empty() {
+            own.balancers.extend(own.named.clone());
         }
+        let users = own.balancers.first().map(|it| self.users_by_address.find(&it.allocated_ip));
+        let is_neighbour = |other: &Arc<Service>| {
+            other.metadata.uid != service.metadata.uid
+                && other.metadata.namespace == service.metadata.namespace
+        };
+        own.has_neighbours = users.is_some_and(|users| users.iter().any(is_neighbour));
+        own
+    }
+
+    /// A Service stays on a named address of its namespace, whatever becomes of its annotations.
+    fn holder(&self, service: Arc<Service>) -> Holder {
+        let (mut balancers, meta) = (self.balancers_of(&service), &service.metadata);
+        let address =
+            VIP.get(meta).filter(|it| !it.is_empty() && sharing::attached_to(&service).is_none());
+        if let Some(address) = address.filter(|_| balancers.is_empty()) {
+            let id = self.cluster.id().unwrap_or_default();
+            let is_within_reach =
+                |mark: AddressMark| mark.cluster_id == id && mark.namespace == meta.namespace;
+            balancers = self.named.find(address);
+            balancers.retain(|it| name_mark(it).is_some_and(is_within_reach));
+        }
+        let secondaries = self.secondaries_by_primary.find(&service.key());
+        Holder { balancers, secondaries, service, named: None, has_neighbours: false }
     }
 }

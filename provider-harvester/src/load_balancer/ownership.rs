@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use ccm_core::{Orphan, Service};
+use ccm_core::{AddressMark, Orphan, Service};
 
 use super::annotations::{self, label};
 use super::name::balancer_name;
@@ -37,6 +37,11 @@ pub fn service_of(balancer: &Balancer) -> Option<String> {
 /// The ID of the cluster that made or marked it.
 pub fn mark_of(balancer: &Balancer) -> Option<&str> {
     balancer.meta.label(label::CLUSTER_ID)
+}
+
+/// What a named load balancer says of itself. It is then no longer one Service's.
+pub fn name_mark(balancer: &Balancer) -> Option<AddressMark> {
+    AddressMark::from_values(AddressMark::LABELS.map(|key| balancer.meta.label(key)))
 }
 
 pub fn bears_cluster_name(balancer: &Balancer, config: &Config) -> bool {
@@ -78,11 +83,17 @@ pub fn orphan(balancer: &Balancer, is_spare: bool, config: &Config) -> Option<Or
         balancer.allocated_ip,
         service_of(balancer).unwrap_or_default(),
     ));
-    match mark_of(balancer) {
-        _ if is_spare => Some(Orphan::certain(format!("{resource}, which uses another"))),
-        Some(id) => Some(Orphan::marked(resource, id)),
-        None => bears_cluster_name(balancer, config).then(|| {
-            Orphan::uncertain(resource, "another cluster of this name may share the namespace")
-        }),
-    }
+    let orphan = match mark_of(balancer) {
+        _ if is_spare => Orphan::certain(format!("{resource}, which uses another")),
+        Some(id) => Orphan::marked(resource, id),
+        None if !bears_cluster_name(balancer, config) => return None,
+        None => Orphan::uncertain(resource, "another cluster of this name may share the namespace"),
+    };
+    // The Service's UID is lost. The object's own stands in, which no real Service can have.
+    let (mut service, label) =
+        (Service::default(), |key| balancer.meta.label(key).unwrap_or_default().to_owned());
+    (service.metadata.namespace, service.metadata.name) =
+        (label(label::SERVICE_NAMESPACE), label(label::SERVICE_NAME));
+    service.metadata.uid.clone_from(&balancer.meta.uid);
+    Some(orphan.left_by(&balancer.meta.name, service))
 }

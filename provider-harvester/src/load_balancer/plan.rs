@@ -6,12 +6,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ccm_core::{Error, NewAddress, Outcome, Plan, Result, Service};
+use ccm_core::{
+    AddressClaim, AddressMark, Error, NewAddress, Notice, Outcome, Plan, Result, Service,
+};
 
 use super::annotations::{INTERFACE, IPAM, NETWORK, PRIMARY, VIP};
 use super::booking::{Clock, explain_refusal, is_recorded};
 use super::desired::{Corrected, Desired, Edit, Mark, check_network, network_of};
-use super::ownership::{address_of, mark_of};
+use super::ownership::{address_of, mark_of, name_mark};
 use super::sharing;
 use super::write::Write;
 use crate::api::Balancer;
@@ -22,12 +24,32 @@ const CHECK_IN: Duration = Duration::from_secs(5);
 const HANDED_OVER: Outcome = Outcome::Delegated { to: "kube-vip" };
 
 /// A Service, its own load balancers, and the live Services that share or ask to share its address.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Holder {
     pub service: Arc<Service>,
     /// The one in use is first. Any other is left alone until the Service goes.
     pub balancers: Vec<Arc<Balancer>>,
     pub secondaries: Vec<Arc<Service>>,
+    /// The load balancer that has the name which the Service asks for.
+    pub named: Option<Arc<Balancer>>,
+    /// Whether another live Service of its namespace has the same address.
+    pub has_neighbours: bool,
+}
+
+impl Holder {
+    /// The name that a load balancer of the Service should have, and why it is not the one asked for.
+    fn name_for(
+        &self,
+        balancer: Option<&Arc<Balancer>>,
+        claim: &AddressClaim,
+    ) -> (Option<AddressMark>, Option<Notice>) {
+        let is_taken = self
+            .named
+            .as_ref()
+            .zip(balancer)
+            .is_some_and(|(named, own)| named.meta.uid != own.meta.uid);
+        claim.mark(balancer.and_then(|it| name_mark(it)).as_ref(), false, is_taken)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -106,6 +128,34 @@ pub fn ensure(observed: &Observed, context: &Context<'_>) -> Result<Decision> {
     Ok(decision.after(predecessors.map(|old| Write::Delete { balancer: old.clone(), why })))
 }
 
+/// What the Service asks for in vain.
+pub fn notices(own: &Holder, claim: &AddressClaim) -> Vec<Notice> {
+    let Some(balancer) = own.balancers.first().filter(|it| !it.allocated_ip.is_empty()) else {
+        return Vec::new();
+    };
+    let mut notices = ignored_addresses(&own.service, &balancer.allocated_ip);
+    notices.extend(own.name_for(Some(balancer), claim).1);
+    notices
+}
+
+/// Harvester chooses every address itself. `given` is the one that it has chosen, if any.
+pub fn ignored_addresses(service: &Service, given: &str) -> Vec<Notice> {
+    let annotated = VIP.get(&service.metadata).filter(|_| sharing::attached_to(service).is_none());
+    let wishes = [
+        ("FieldIgnored", "spec.loadBalancerIP", service.spec.load_balancer_ip.as_str()),
+        ("AnnotationIgnored", VIP.name(), annotated.unwrap_or_default()),
+    ];
+    let is_met = |wish: &str| wish.is_empty() || wish == given || address_of(service) == Some(wish);
+    let notice = |(reason, place, wish): (&'static str, &str, &str)| {
+        let text = format!(
+            "{place} asks for {wish:.60}, but Harvester chooses the address from its IP pools; \
+             to have one that lasts, set ccm.k8s.rs/keep-address"
+        );
+        Notice::warning(reason, text)
+    };
+    wishes.into_iter().filter(|(.., wish)| !is_met(wish)).map(notice).collect()
+}
+
 /// `lives_on` is for a Service that only changed its type.
 pub fn delete(own: &Holder, lives_on: bool, context: &Context<'_>) -> Result<Decision> {
     // Go leaves the address there, for kube-vip to announce again if the type ever changes back.
@@ -116,9 +166,14 @@ pub fn delete(own: &Holder, lives_on: bool, context: &Context<'_>) -> Result<Dec
 
 fn ensure_primary(observed: &Observed, context: &Context<'_>) -> Result<Decision> {
     let service = &observed.own.service;
-    let desired = Desired::new(service, context.config, context.mark)?;
+    let claim = &context.mark.claim;
+    let name = observed.own.name_for(observed.own.balancers.first(), claim).0;
+    let desired = Desired::new(service, context.config, context.mark, name.as_ref())?;
     let allocating = || Decision::waiting("waiting for Harvester to reserve an address");
     let Some(balancer) = observed.own.balancers.first() else {
+        if let Some(why) = claim.wait_for_acquirer() {
+            return Ok(Decision::waiting(why));
+        }
         // This moves nothing yet, and is the only way to get a lost address back.
         let (name, ipam, object) = (desired.name(), desired.ipam, desired.new_object());
         return Ok(allocating().after([Write::Create { name, ipam, object }]));
@@ -129,6 +184,9 @@ fn ensure_primary(observed: &Observed, context: &Context<'_>) -> Result<Decision
         ));
     }
     desired.check_fits(balancer)?;
+    if name.as_ref().is_some_and(|name| claim.is_for(name)) {
+        claim.check_ports()?;
+    }
     let update = desired.correct(balancer).map(|correction| update(balancer, correction));
     if let Some(refusal) = &balancer.refusal {
         // A new --management-network may be just what lets Harvester find a pool.
@@ -152,6 +210,10 @@ fn ensure_primary(observed: &Observed, context: &Context<'_>) -> Result<Decision
 
 fn ensure_secondary(observed: &Observed, key: &str, context: &Context<'_>) -> Result<Decision> {
     let service = &observed.own.service;
+    if context.mark.claim.name().is_some() {
+        return Err(Error::invalid("a secondary has no address of its own to name or keep")
+            .remedy(format!("annotate the primary, or remove {}", PRIMARY.name())));
+    }
     let primary = observed.primary.as_ref().ok_or_else(|| {
         Error::invalid(format!("the primary Service {key:.130} does not exist"))
             .remedy(format!("create it, or correct the annotation {}", PRIMARY.name()))
@@ -161,6 +223,11 @@ fn ensure_secondary(observed: &Observed, key: &str, context: &Context<'_>) -> Re
     sharing::check_ports(service, &primary.service, &primary.secondaries)?;
     if let Some(balancer) = primary.balancers.first().filter(|_| !network_of(service).is_empty()) {
         check_network(balancer, network_of(service))?;
+    }
+    if let Some(balancer) =
+        primary.balancers.first().filter(|_| sharing::attached_to(service).as_deref() != Some(key))
+    {
+        context.mark.claim.check_may_take(&balancer.allocated_ip, name_mark(balancer).as_ref())?;
     }
     let Some(address) = address_of(&primary.service) else {
         return Ok(Decision::waiting(format!(
@@ -187,12 +254,22 @@ fn release(
     context: &Context<'_>,
 ) -> Result<Decision> {
     let mut writes = Vec::new();
-    for balancer in own.balancers.iter().filter(|balancer| !balancer.meta.is_terminating()) {
+    let claim = &context.mark.claim;
+    for (index, balancer) in
+        own.balancers.iter().enumerate().filter(|(_, it)| !it.meta.is_terminating())
+    {
         sharing::check_unshared(&own.secondaries)?;
-        if context.clock.may_delete(balancer) {
+        let name =
+            own.name_for(Some(balancer), claim).0.filter(|_| index == 0 && balancer.ipam != "dhcp");
+        let staying = name.filter(|name| own.has_neighbours || claim.outlives(name));
+        let marked =
+            || context.mark.put_on(balancer, staying.as_ref()).map(|it| update(balancer, it));
+        if staying.is_some() && (is_recorded(balancer) || staying == name_mark(balancer)) {
+            writes.extend(marked().filter(|_| staying != name_mark(balancer)));
+        } else if staying.is_none() && context.clock.may_delete(balancer) {
             writes.push(Write::Delete { balancer: balancer.clone(), why });
         } else if context.clock.is_idle(balancer) {
-            writes.extend(context.mark.put_on(balancer).map(|marked| update(balancer, marked)));
+            writes.extend(marked());
         } else {
             let why = "waiting for Harvester to record the address, so that it is released";
             return Ok(Decision::waiting(why));

@@ -84,7 +84,8 @@ pub fn check_ports(
             return Err(Error::invalid(format!(
                 "{other} already uses port {port}/{protocol} of the shared address"
             ))
-            .remedy("choose another port"));
+            .remedy("choose another port")
+            .with_reason("PortConflict"));
         }
     }
     Ok(())

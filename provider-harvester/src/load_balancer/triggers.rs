@@ -6,7 +6,7 @@ use ccm_core::{Change, Service};
 
 use super::desired::network_of;
 use super::observe::Observer;
-use super::ownership::{address_of, made_under, mark_of, service_of};
+use super::ownership::{address_of, made_under, mark_of, name_mark, service_of};
 use super::{annotations, sharing};
 use crate::api::Balancer;
 
@@ -35,6 +35,9 @@ fn balancer_changed(observer: &Observer, change: Change<Balancer>) {
     let (cluster, id) = (&observer.cluster, observer.cluster.id().ok());
     // The old state too, in case someone changed the labels that name the Service.
     for balancer in [change.old, change.new].into_iter().flatten() {
+        let users =
+            name_mark(&balancer).map(|_| observer.users_by_address.find(&balancer.allocated_ip));
+        users.iter().flatten().for_each(|user| cluster.wake_service(&user.key()));
         let Some(service) = service_of(&balancer).and_then(|key| cluster.services().get(&key))
         else {
             continue;

@@ -35,7 +35,7 @@ impl Write {
             Self::Delete { balancer, why } => {
                 let holds = |ip| balancer.allocated_ip == ip || balancer.address == ip;
                 Step::delete(&resource, format!("delete {resource}{why}"))
-                    .disruptive(served.is_some_and(holds))
+                    .disruptive(served.or(VIP.get(&service.metadata)).is_some_and(holds))
             }
             Self::EditService { annotations, labels } => {
                 let rebinds = annotations.iter().any(|(key, _)| *key == INTERFACE.name());

@@ -73,6 +73,12 @@ async fn nodes_and_services_live_and_die() -> Result<()> {
 }
 
 #[tokio::test]
+async fn day_two() -> Result<()> {
+    let stage = Stage::<Harvester>::start(BINARY).await?;
+    scenarios::day_two(&stage).await
+}
+
+#[tokio::test]
 async fn the_commands_tell_the_truth_and_write_nothing() -> Result<()> {
     let stage = Stage::<Harvester>::start(BINARY).await?;
     scenarios::check(&stage).await?;

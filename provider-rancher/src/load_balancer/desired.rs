@@ -129,7 +129,7 @@ pub fn check_free<'a>(
         let host = excerpt(host);
         Err(Error::invalid(format!("port {port} is taken on host {host}, which runs the balancer")).remedy(
             "choose another port, or delete the balancer in Rancher to have it made again on another host, at another address",
-        ))
+        ).with_reason("PortConflict"))
     })
 }
 

@@ -45,7 +45,8 @@ pub async fn resolve(
     if members.is_empty() {
         return Err(Error::transient(format!(
             "no node can be a member, so the balancer is left as it is: {left_out}"
-        )));
+        ))
+        .with_reason("NoEligibleNodes"));
     }
     Ok((
         members,

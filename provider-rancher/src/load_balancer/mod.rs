@@ -23,7 +23,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use ccm_core::{
-    LoadBalancers, Node, Orphan, Outcome, Plan, Request, Result, Service, ServiceHandle,
+    LoadBalancers, Node, Notice, Orphan, Outcome, Plan, Request, Result, Service, ServiceHandle,
 };
 
 pub use self::balancers::{Balancers, Shared};
@@ -57,4 +57,9 @@ impl LoadBalancers for Balancers {
     fn members(&self, _: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
         members::choose(nodes)
     }
+}
+
+/// For `check -f`.
+pub fn check(service: &Service) -> Result<Vec<Notice>> {
+    desired::ports(service).map(|_| Vec::new())
 }

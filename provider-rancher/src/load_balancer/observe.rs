@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use ccm_core::{Error, NewAddress, Notice, Outcome, Plan, Request, Result, Step, ago, excerpt};
+use ccm_core::{
+    Error, NewAddress, Notice, Outcome, Plan, Request, Result, Service, Step, ago, excerpt,
+};
 use tokio::time::Instant;
 
 use super::balancers::Balancers;
@@ -19,6 +21,13 @@ use crate::api::wire::{Balancer, External, Resource};
 /// How old a shared listing may be for a Service that is new, or only checking in.
 const CHECK_IN_LISTING_AGE: Duration = Duration::from_secs(30);
 
+fn unprobed(service: &Service) -> Option<Notice> {
+    let message = "externalTrafficPolicy is Local, but Rancher balancers do not probe healthCheckNodePort, \
+        so connections sent to a node with no pod will fail; set --follow-endpoints";
+    let is_local = service.spec.external_traffic_policy == "Local";
+    is_local.then(|| Notice::warning("HealthCheckNodePortIgnored", message))
+}
+
 impl Balancers {
     pub(super) async fn observe(&self, request: &Request<'_>) -> Result<Plan<Change>> {
         let mut round = Round::new(request);
@@ -29,12 +38,7 @@ impl Balancers {
         }
         let plan = self.plan(request, &round).await;
         let plan = plan.inspect_err(|_| self.shared.waits.end(&round.name))?;
-        let is_local = request.service.spec.external_traffic_policy == "Local";
-        let unprobed = is_local.then(|| {
-            let message = "externalTrafficPolicy is Local, but Rancher balancers do not probe healthCheckNodePort, \
-                so connections sent to a node with no pod will fail";
-            Notice::warning("HealthCheckNodePortIgnored", message)
-        });
+        let unprobed = unprobed(request.service).filter(|_| !request.follows_endpoints);
         Ok(plan.map(|work| Change { round, work }).with_notices(unprobed))
     }
 
@@ -54,6 +58,7 @@ impl Balancers {
             balancer: round.name.clone(),
             cluster_id: round.cluster_id.clone(),
             stacks: stacks.chain(own_stack.map(|stack| stack.id)).collect(),
+            named: request.service.metadata.uid.clone(),
             ..Sweep::default()
         };
         let balancer = balancer.filter(Resource::is_live).map(|balancer| balancer.links);
@@ -161,6 +166,7 @@ impl Balancers {
                 cluster_id: round.cluster_id.clone(),
                 stacks: vec![balancer.stack_id.clone()],
                 keep: targets.iter().filter_map(Target::id).map(str::to_owned).collect(),
+                ..Sweep::default()
             };
             return Ok(match self.plan_sweep(&sweep, externals).await? {
                 None => Plan::settled(Outcome::Ready(ingress)),

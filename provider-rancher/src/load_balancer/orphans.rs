@@ -22,7 +22,11 @@ impl Balancers {
         let mut abandoned: Vec<_> = usage.balancers().collect();
         abandoned.retain(|it| names::is_balancer(it.name) && !wanted.contains(it.name));
         abandoned.sort_by_key(|it| it.name);
-        let abandoned = abandoned.iter().map(|it| (format!("balancer {}", it.name), it.cluster_id));
+        let abandoned = abandoned.iter().map(|it| {
+            let mut service = Service::default();
+            service.metadata.uid = it.name.chars().skip("lb-a".len()).collect();
+            classify(format!("balancer {}", it.name), it.cluster_id).left_by(it.name, service)
+        });
 
         let is_unused = |external: &&External| {
             stack.as_ref().is_some_and(|stack| stack.id == external.stack_id)
@@ -31,17 +35,25 @@ impl Balancers {
                 && !usage.is_used(&external.id, "")
         };
         let unused = externals.iter().filter(is_unused).map(|it| {
-            (
-                excerpt(&format!("external service {} ({})", it.name, it.id)),
-                it.metadata.cluster_id(),
-            )
+            let resource = excerpt(&format!("external service {} ({})", it.name, it.id));
+            classify(resource, it.metadata.cluster_id()).left_by(&it.id, stand_in(it))
         });
-        let classify = |(resource, cluster_id): (String, Option<&str>)| match cluster_id {
-            Some(id) => Orphan::marked(resource, id),
-            None => Orphan::uncertain(resource, "it carries no cluster ID"),
-        };
-        Ok(abandoned.chain(unused).map(classify).collect())
+        Ok(abandoned.chain(unused).collect())
     }
+}
+
+fn classify(resource: String, cluster_id: Option<&str>) -> Orphan {
+    match cluster_id {
+        Some(id) => Orphan::marked(resource, id),
+        None => Orphan::uncertain(resource, "it carries no cluster ID"),
+    }
+}
+
+/// An external service belongs to no one Service, so this one's UID is the external service's id.
+fn stand_in(external: &External) -> Service {
+    let mut service = Service::default();
+    service.metadata.uid.clone_from(&external.id);
+    service
 }
 
 /// Whether it has the shape that this provider or the Go one gives a node's external service.

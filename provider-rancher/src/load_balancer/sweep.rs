@@ -23,6 +23,8 @@ pub struct Sweep {
     pub cluster_id: String,
     /// The ids of the stacks that they may be in.
     pub stacks: Vec<String>,
+    /// The id of one that the operator has named, and that needs no mark.
+    pub named: String,
     /// The ids that the balancer still needs.
     pub keep: HashSet<String>,
 }
@@ -68,7 +70,7 @@ impl Balancers {
         let is_ours = |external: &External| {
             let is_marked = external.metadata.cluster_id() == Some(&sweep.cluster_id);
             sweep.stacks.contains(&external.stack_id)
-                && (is_marked || usage.is_adopted(&external.id))
+                && (is_marked || external.id == sweep.named || usage.is_adopted(&external.id))
         };
         externals
             .iter()

@@ -21,6 +21,12 @@ async fn nodes_and_services_live_and_die_under_either_rbac() -> Result<()> {
 }
 
 #[tokio::test]
+async fn day_two() -> Result<()> {
+    let stage = Stage::<Rancher>::start(BINARY).await?;
+    scenarios::day_two(&stage).await
+}
+
+#[tokio::test]
 async fn the_commands_tell_the_truth() -> Result<()> {
     let stage = Stage::<Rancher>::start(BINARY).await?;
     scenarios::check(&stage).await?;

@@ -77,6 +77,14 @@ impl Client {
         self.decode(&response).map(Some)
     }
 
+    /// For a deletion whose response has no body. The next listing shows whether a 404 was true.
+    pub async fn delete(&self, operation: &Operation, path: &str) -> Result<()> {
+        match self.send(operation, path, None).await? {
+            response if response.http.is_success() || response.http.status == 404 => Ok(()),
+            refusal => self.decode(&refusal),
+        }
+    }
+
     /// A 429 to a create is handed back, since it may mean a full quota.
     pub async fn send<'a>(
         &self,

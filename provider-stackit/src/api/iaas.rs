@@ -3,14 +3,27 @@
 use ccm_core::{Answer, Result, path_segment};
 use reqwest::Method;
 use serde::Deserialize;
+use serde_json::json;
 
 use super::client::{Client, Operation};
 use super::limits::Limits;
 use super::transport::explanation;
-use super::wire::Server;
+use super::wire::{Labels, PublicIp, Server};
 
 const GET: Operation = Operation::new("GetServer", Method::GET, "iaas.server.get");
 const LIST: Operation = Operation::list("ListServers", "iaas.server.list", Limits::SERVERS);
+const LIST_IPS: Operation = Operation::list("ListPublicIPs", "iaas.public-ip.list", Limits::PAGE);
+const CREATE_IP: Operation =
+    Operation::new("CreatePublicIP", Method::POST, "iaas.public-ip.create");
+const UPDATE_IP: Operation =
+    Operation::new("UpdatePublicIP", Method::PATCH, "iaas.public-ip.update");
+const DELETE_IP: Operation =
+    Operation::new("DeletePublicIP", Method::DELETE, "iaas.public-ip.delete");
+
+#[derive(Deserialize)]
+pub(super) struct Listing<T> {
+    pub items: Vec<T>,
+}
 
 pub(crate) struct Iaas(pub(super) Client);
 
@@ -21,13 +34,29 @@ impl Iaas {
     }
 
     pub async fn servers(&self) -> Result<Vec<Server>> {
-        #[derive(Deserialize)]
-        struct Listing {
-            items: Vec<Server>,
-        }
-        let listing: Listing = self.0.read(&LIST, "servers?details=true").await?;
-        Ok(listing.items)
+        Ok(self.0.read::<Listing<_>>(&LIST, "servers?details=true").await?.items)
     }
+
+    pub async fn public_ips(&self) -> Result<Vec<PublicIp>> {
+        Ok(self.0.read::<Listing<_>>(&LIST_IPS, "public-ips").await?.items)
+    }
+
+    pub async fn create_public_ip(&self, labels: &Labels) -> Result<PublicIp> {
+        self.0.write(&CREATE_IP, "public-ips", &json!({"labels": labels})).await
+    }
+
+    /// Its other labels stay.
+    pub async fn label_public_ip(&self, id: &str, labels: &Labels) -> Result<PublicIp> {
+        self.0.write(&UPDATE_IP, &public_ip_path(id), &json!({"labels": labels})).await
+    }
+
+    pub async fn delete_public_ip(&self, id: &str) -> Result<()> {
+        self.0.delete(&DELETE_IP, &public_ip_path(id)).await
+    }
+}
+
+fn public_ip_path(id: &str) -> String {
+    format!("public-ips/{}", path_segment(id))
 }
 
 /// An unknown project gets a 404 too.

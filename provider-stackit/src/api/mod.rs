@@ -22,7 +22,7 @@ use crate::config::Config;
 const EMERGENCY_TOKEN: &str = "STACKIT_LB_API_EMERGENCY_TOKEN";
 
 pub(crate) struct Apis {
-    pub iaas: Iaas,
+    pub iaas: Arc<Iaas>,
     pub nlb: Arc<Nlb>,
     pub authenticator: Arc<Authenticator>,
 }
@@ -50,7 +50,7 @@ impl Apis {
         let nlb_authenticator = emergency.as_ref().unwrap_or(&authenticator);
         let nlb = client(config.load_balancer_api.clone(), "loadBalancerApi", nlb_authenticator);
         Ok(Self {
-            iaas: Iaas(client(Ok(config.iaas_api.clone()), "iaasApi", &authenticator)),
+            iaas: Arc::new(Iaas(client(Ok(config.iaas_api.clone()), "iaasApi", &authenticator))),
             nlb: Arc::new(Nlb(nlb)),
             authenticator,
         })

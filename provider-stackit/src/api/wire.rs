@@ -47,6 +47,24 @@ pub(crate) struct Nic {
     pub public_ip: String,
 }
 
+/// A static public address of the project.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct PublicIp {
+    #[serde(deserialize_with = "clipped")]
+    pub id: String,
+    #[serde(deserialize_with = "clipped")]
+    pub ip: String,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub labels: Labels,
+    /// Empty unless something uses it.
+    #[serde(default, deserialize_with = "clipped")]
+    pub network_interface: String,
+}
+
+/// The labels of an IaaS resource, whose values may be null.
+pub(crate) type Labels = BTreeMap<String, Option<String>>;
+
 /// What is kept of a listed load balancer.
 #[derive(Clone, Debug, Deserialize)]
 pub(crate) struct Summary {

@@ -34,8 +34,8 @@ pub(crate) struct Servers {
 }
 
 impl Servers {
-    pub fn new(api: Iaas, config: Arc<Config>) -> Self {
-        Self { api: Arc::new(api), config, listing: Arc::default() }
+    pub fn new(api: Arc<Iaas>, config: Arc<Config>) -> Self {
+        Self { api, config, listing: Arc::default() }
     }
 
     /// A listing begun at or after `since`.

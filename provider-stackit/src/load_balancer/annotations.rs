@@ -13,7 +13,8 @@ pub(super) const INTERNAL: Annotation = Annotation::new(
     "`false`",
     "Gives the load balancer a private address only. Cannot be changed",
 )
-.with_aliases(&["yawol.stackit.cloud/internalLB"]);
+.with_aliases(&["yawol.stackit.cloud/internalLB"])
+.restricting_access();
 
 pub(super) const EXTERNAL_ADDRESS: Annotation = Annotation::new(
     "lb.stackit.cloud/external-address",
@@ -96,7 +97,8 @@ pub(super) const YAWOL_SOURCE_RANGES: Annotation = Annotation::new(
     "comma list of CIDRs",
     "everyone",
     "Clients that may connect, when `spec.loadBalancerSourceRanges` is empty",
-);
+)
+.restricting_access();
 
 pub(super) const USE_HEALTH_CHECK: Annotation = Annotation::new(
     "ccm.k8s.rs/use-health-check-node-port",
@@ -126,6 +128,13 @@ pub(super) const STORED_LOGIN: Annotation = Annotation::new(
     "A salted digest of the remote-write login that STACKIT holds. Any other value stores it again",
 );
 
+pub(super) const NAMED_ADDRESS: Annotation = Annotation::new(
+    "ccm.k8s.rs/stackit-named-address",
+    "written by the controller",
+    "none",
+    "The named public IP that the Service uses, so that it is found after the load balancer is gone",
+);
+
 /// Every annotation, for the reference page.
 pub(crate) const ALL: &[Annotation] = &[
     INTERNAL,
@@ -144,28 +153,31 @@ pub(crate) const ALL: &[Annotation] = &[
     USE_LOAD_BALANCER_IP,
     USE_SESSION_AFFINITY,
     STORED_LOGIN,
+    NAMED_ADDRESS,
 ];
 
 /// yawol's settings that have no counterpart.
-const UNSUPPORTED: [&str; 12] = [
-    "imageId",
-    "defaultNetworkID",
-    "floatingNetworkID",
-    "skipCloudControllerDefaultNetworkID",
-    "availabilityZone",
-    "debug",
-    "debugsshkey",
-    "replicas",
-    "logForward",
-    "logForwardLokiURL",
-    "serverGroupPolicy",
-    "additionalNetworks",
+pub(crate) const UNSUPPORTED: [&str; 12] = [
+    "yawol.stackit.cloud/imageId",
+    "yawol.stackit.cloud/defaultNetworkID",
+    "yawol.stackit.cloud/floatingNetworkID",
+    "yawol.stackit.cloud/skipCloudControllerDefaultNetworkID",
+    "yawol.stackit.cloud/availabilityZone",
+    "yawol.stackit.cloud/debug",
+    "yawol.stackit.cloud/debugsshkey",
+    "yawol.stackit.cloud/replicas",
+    "yawol.stackit.cloud/logForward",
+    "yawol.stackit.cloud/logForwardLokiURL",
+    "yawol.stackit.cloud/serverGroupPolicy",
+    "yawol.stackit.cloud/additionalNetworks",
 ];
 
+/// Gardener sets it on Services, and the Go controller once chose its Services by it.
+pub(crate) const YAWOL_CLASS: &str = "yawol.stackit.cloud/className";
+
 /// The yawol annotations on a Service that have no effect.
-pub(super) fn unsupported(service: &Meta) -> Vec<String> {
-    let names = UNSUPPORTED.iter().map(|name| format!("yawol.stackit.cloud/{name}"));
-    names.filter(|name| service.annotation(name).is_some()).collect()
+pub(super) fn unsupported(service: &Meta) -> Vec<&'static str> {
+    UNSUPPORTED.into_iter().filter(|name| service.annotation(name).is_some()).collect()
 }
 
 /// Reads an annotation whose alias, if both are present, must be the same text.

@@ -4,24 +4,27 @@ use std::time::Duration;
 
 use ccm_core::{Error, ErrorKind, Outcome, Result, ServiceHandle, StepAction};
 
-use super::annotations::{EXTERNAL_ADDRESS, STORED_LOGIN};
+use super::annotations::{EXTERNAL_ADDRESS, NAMED_ADDRESS, STORED_LOGIN};
 use super::change::{Change, Write};
 use super::difference::{describe, only_targets};
 use super::labels::MADE_STATIC;
+use super::public_ip::{IpWrite, labels};
 use super::remote_write::{RemoteWrite, Store};
 use super::status;
 use crate::api::wire::LoadBalancer;
-use crate::api::{Login, Nlb};
+use crate::api::{Iaas, Login, Nlb};
 
 /// How long to wait before repeating an update that a pending load balancer refused.
 const BUSY_WAIT: Duration = Duration::from_secs(10);
 
 pub(super) async fn apply(
     api: &Nlb,
+    iaas: &Iaas,
     remote_write: Option<&RemoteWrite>,
     service: &mut ServiceHandle,
     mut change: Change,
 ) -> Result<Outcome> {
+    write_addresses(iaas, service, &mut change).await?;
     if let Some(remote_write) = remote_write {
         store_login(api, remote_write, &mut change).await?;
         if change.record_login {
@@ -31,7 +34,7 @@ pub(super) async fn apply(
     if change.note_credentials && STORED_LOGIN.get(&service.service().metadata).is_none() {
         service.annotate(&[(STORED_LOGIN.name(), Some("unknown"))]).await?;
     }
-    if let Some(Write { step, body, sets_access }) = &change.write {
+    if let Some(Write { step, body, needs_reading_back }) = &change.write {
         let stored = match step.action {
             StepAction::Create => api.create(body).await?,
             _ => match api.update(body).await {
@@ -40,7 +43,7 @@ pub(super) async fn apply(
             },
         };
         change.outcome = Some(match status::outcome(&stored, service.service()) {
-            Ok(Outcome::Ready(_)) if *sets_access || !describe(body, &stored).is_empty() => {
+            Ok(Outcome::Ready(_)) if *needs_reading_back || !describe(body, &stored).is_empty() => {
                 Ok(read_back())
             }
             outcome => outcome,
@@ -56,6 +59,32 @@ pub(super) async fn apply(
         api.delete(&change.name).await?;
     }
     change.outcome.unwrap_or_else(|| Ok(read_back()))
+}
+
+/// Puts the address of a new public IP into the write that follows.
+async fn write_addresses(
+    iaas: &Iaas,
+    service: &mut ServiceHandle,
+    change: &mut Change,
+) -> Result<()> {
+    for write in &change.ip_writes {
+        match write {
+            IpWrite::Create(mark) => {
+                let address = iaas.create_public_ip(&labels(mark)).await?.ip;
+                change
+                    .write
+                    .iter_mut()
+                    .for_each(|it| it.body.external_address.clone_from(&address));
+                change.note_address = Some(address);
+            }
+            IpWrite::Label(ip, mark) => drop(iaas.label_public_ip(&ip.id, &labels(mark)).await?),
+            IpWrite::Delete(ip) => iaas.delete_public_ip(&ip.id).await?,
+        }
+    }
+    match &change.note_address {
+        Some(address) => service.annotate(&[(NAMED_ADDRESS.name(), Some(address))]).await,
+        None => Ok(()),
+    }
 }
 
 /// Leaves it to the next plan to say whether a write has held.

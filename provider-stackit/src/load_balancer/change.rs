@@ -4,6 +4,7 @@ use ccm_core::{Outcome, Plan, Result, Step, excerpt};
 
 use super::difference::{describe, interrupts, sources, summarize};
 use super::labels::Mark;
+use super::public_ip::IpWrite;
 use super::remote_write::Store;
 use crate::api::wire::LoadBalancer;
 
@@ -12,6 +13,9 @@ use crate::api::wire::LoadBalancer;
 pub(crate) struct Change {
     /// The name of the load balancer and of its credentials.
     pub(super) name: String,
+    /// The named address to note on the Service.
+    pub(super) note_address: Option<String>,
+    pub(super) ip_writes: Vec<IpWrite>,
     pub(super) store_login: Option<Store>,
     /// Whether to note the digest of the stored login on the Service.
     pub(super) record_login: bool,
@@ -30,8 +34,8 @@ pub(crate) struct Change {
 pub(super) struct Write {
     pub step: Step,
     pub body: LoadBalancer,
-    /// Whether it changes who may connect.
-    pub sets_access: bool,
+    /// Whether another plan must follow: it changes who may connect, or makes the address static.
+    pub needs_reading_back: bool,
 }
 
 impl Write {
@@ -40,9 +44,9 @@ impl Write {
         let resource = format!("load balancer {}", body.name);
         let step = Step::create(&resource, format!("create {resource}: {}", summarize(&body)));
         let options = &body.options;
-        let sets_access = options.private_network_only
+        let needs_reading_back = options.private_network_only
             || !options.access_control.allowed_source_ranges.is_empty();
-        Self { step, body, sets_access }
+        Self { step, body, needs_reading_back }
     }
 
     /// `None` if it would change nothing.
@@ -57,7 +61,9 @@ impl Write {
         let resource = format!("load balancer {}", excerpt(&body.name));
         let step = Step::update(&resource, format!("update {resource}: {}", changes.join("; ")))
             .disruptive(interrupts(&body, present));
-        Some(Self { step, sets_access: sources(&body) != sources(present), body })
+        let needs_reading_back = sources(&body) != sources(present)
+            || body.options.ephemeral_address != present.options.ephemeral_address;
+        Some(Self { step, needs_reading_back, body })
     }
 }
 
@@ -66,6 +72,7 @@ impl Change {
         let (name, mut steps) = (&self.name, Vec::new());
         let credential = |reference: &str| format!("credential {}", excerpt(reference));
         let delete = |resource: String| Step::delete(&resource, format!("delete {resource}"));
+        steps.extend(self.ip_writes.iter().map(IpWrite::step));
         steps.extend(self.store_login.iter().map(|store| match store {
             Store::Create => Step::create(credential(name), format!("create {}", credential(name))),
             Store::Update(it) => {
@@ -76,7 +83,12 @@ impl Change {
         steps.extend(self.discard_credentials.iter().map(|it| delete(credential(it))));
         steps.extend(self.delete.then(|| delete(format!("load balancer {name}")).disruptive(true)));
         match self.outcome {
-            Some(outcome) if steps.is_empty() && !self.record_login && !self.forget_login => {
+            Some(outcome)
+                if steps.is_empty()
+                    && !self.record_login
+                    && !self.forget_login
+                    && self.note_address.is_none() =>
+            {
                 outcome.map(Plan::settled)
             }
             _ => Ok(Plan::new(self, steps)),

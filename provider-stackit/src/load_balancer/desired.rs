@@ -17,6 +17,7 @@ use crate::api::wire::{
 };
 use crate::config::Config;
 
+const ADDRESS_FIELD: &str = "spec.loadBalancerIP";
 const MAX_PORTS: usize = 20;
 /// Each is both the API's limit and our default.
 const LONGEST_TCP_IDLE: u64 = 3600;
@@ -27,8 +28,8 @@ const LONGEST_UDP_IDLE: u64 = 120;
 pub(super) struct Desired {
     /// The body of a create, still without targets and metrics.
     pub balancer: LoadBalancer,
-    /// Why it may not be created: the Service may have meant to be internal.
-    pub unclear_exposure: Option<Error>,
+    /// Why it may not be created: the Service may mean to be internal, or to have another address.
+    pub objection: Option<Error>,
     pub notices: Vec<Notice>,
 }
 
@@ -69,7 +70,11 @@ impl Desired {
             target_pools,
             ..LoadBalancer::default()
         };
-        Ok(Self { balancer, unclear_exposure, notices: reader.notices })
+        Ok(Self {
+            balancer,
+            objection: unclear_exposure.or(unclear_address(service, &reader.notices)),
+            notices: reader.notices,
+        })
     }
 }
 
@@ -145,13 +150,13 @@ impl<'a> Reader<'a> {
     }
 
     fn static_address(&mut self, internal: bool) -> Result<Option<Ipv4Addr>> {
-        const FIELD: &str = "spec.loadBalancerIP";
         let annotated = same_text(&annotation::EXTERNAL_ADDRESS, self.meta())?;
         let field = self.service.spec.load_balancer_ip.as_str();
         let use_field = !field.is_empty()
             && (internal || annotated != Some(field))
-            && self.opted_in(&annotation::USE_LOAD_BALANCER_IP, FIELD);
-        let conflict = |with: &str| Error::invalid(format!("{FIELD} conflicts with {with}"));
+            && self.opted_in(&annotation::USE_LOAD_BALANCER_IP, ADDRESS_FIELD);
+        let conflict =
+            |with: &str| Error::invalid(format!("{ADDRESS_FIELD} conflicts with {with}"));
         match (use_field, internal, annotated) {
             (false, true, _) => Ok(None),
             (false, false, _) => {
@@ -162,9 +167,9 @@ impl<'a> Reader<'a> {
             (true, false, Some(_)) => {
                 Err(conflict(annotation::EXTERNAL_ADDRESS.name()).remedy("remove one of them"))
             }
-            (true, false, None) => {
-                annotation::parse_ipv4(field).map(Some).map_err(|error| error.context(FIELD))
-            }
+            (true, false, None) => annotation::parse_ipv4(field)
+                .map(Some)
+                .map_err(|error| error.context(ADDRESS_FIELD)),
         }
     }
 
@@ -285,6 +290,16 @@ impl<'a> Reader<'a> {
             self.notices.push(Notice::warning("YawolAnnotationPresent", text));
         }
     }
+}
+
+/// An address cannot be changed later, so the advice to opt in has to come before the create.
+fn unclear_address(service: &Service, notices: &[Notice]) -> Option<Error> {
+    let advice = notices.iter().find(|notice| notice.message.starts_with(ADDRESS_FIELD));
+    let advice = advice.filter(|_| service.ingress().is_empty())?;
+    Some(
+        Error::invalid(&advice.message)
+            .remedy("to ignore the field, set that annotation to \"false\""),
+    )
 }
 
 fn check_ports(ports: &[ServicePort]) -> Result<()> {

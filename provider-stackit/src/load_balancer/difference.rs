@@ -149,7 +149,8 @@ pub(super) fn only_targets<'a>(
 pub(super) fn summarize(body: &LoadBalancer) -> String {
     let address = match (body.options.private_network_only, body.external_address.as_str()) {
         (true, _) => "internal",
-        (false, "") => "ephemeral address",
+        (false, "") if body.options.ephemeral_address => "ephemeral address",
+        (false, "") => "that public IP",
         (false, address) => address,
     };
     let ports = first_few(body.listeners.iter().map(|listener| listener.port));

@@ -2,6 +2,8 @@
 //!
 //! STACKIT allows no slash in a key, so an underscore stands for it.
 
+use ccm_core::Request;
+
 use crate::api::wire::LoadBalancer;
 use crate::config::MAX_LABELS;
 
@@ -17,7 +19,11 @@ pub(super) struct Mark<'a> {
     pub is_required: bool,
 }
 
-impl Mark<'_> {
+impl<'a> Mark<'a> {
+    pub fn of(request: &Request<'a>) -> Self {
+        Self { cluster_id: request.cluster_id, is_required: request.marks_existing }
+    }
+
     /// Returns whether the mark is new there. It gives way to the operator's own labels.
     pub fn put_on(self, body: &mut LoadBalancer) -> bool {
         let old = body.labels.remove(CLUSTER_ID);

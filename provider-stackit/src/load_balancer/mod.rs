@@ -1,6 +1,6 @@
 //! Network load balancers. This module observes; [`plan`] decides and [`apply`] writes.
 
-mod annotations;
+pub(crate) mod annotations;
 mod apply;
 mod change;
 mod desired;
@@ -9,49 +9,53 @@ mod flavors;
 mod health_check;
 mod labels;
 mod names;
+mod orphans;
 mod plan;
+mod public_ip;
 mod remote_write;
 mod status;
 mod targets;
 
-use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use ccm_core::{
-    LoadBalancers, Node, Orphan, Outcome, Plan, Request, Result, Service, ServiceHandle, Snapshot,
-    async_trait, excerpt,
+    LoadBalancers, Node, Notice, Orphan, Outcome, Plan, Request, Result, Service, ServiceHandle,
+    Snapshot, async_trait,
 };
 use tokio::time::Instant;
 
-pub(crate) use self::annotations::ALL as ANNOTATIONS;
 use self::change::Change;
 use self::desired::Desired;
 use self::labels::Mark;
 use self::plan::Observed;
+use self::public_ip::{PublicIps, is_involved, is_static};
 pub(crate) use self::remote_write::RemoteWrite;
-use crate::api::Nlb;
-use crate::api::wire::{Credential, LoadBalancer, Summary, Target};
+use crate::api::wire::{Credential, LoadBalancer, PublicIp, Summary, Target};
+use crate::api::{Iaas, Nlb};
 use crate::config::Config;
 use crate::instances::{Listing, Servers};
 
 pub(crate) struct Balancers {
     api: Arc<Nlb>,
+    iaas: Arc<Iaas>,
     servers: Servers,
     config: Arc<Config>,
     remote_write: Result<Option<RemoteWrite>>,
     balancers: Snapshot<Vec<Summary>>,
     credentials: Snapshot<Vec<Credential>>,
+    public_ips: Snapshot<Vec<PublicIp>>,
 }
 
 impl Balancers {
     pub fn new(
         api: Arc<Nlb>,
+        iaas: Arc<Iaas>,
         servers: Servers,
         config: Arc<Config>,
         remote_write: Result<Option<RemoteWrite>>,
     ) -> Self {
-        let (balancers, credentials) = Default::default();
-        Self { api, servers, config, remote_write, balancers, credentials }
+        let (balancers, credentials, public_ips) = Default::default();
+        Self { api, iaas, servers, config, remote_write, balancers, credentials, public_ips }
     }
 
     /// While this fails, load balancers only follow the Nodes and are deleted.
@@ -112,6 +116,14 @@ impl Balancers {
         }
     }
 
+    /// The Go controller needs no right to them, so a refusal counts as none unless `is_needed`.
+    async fn all_public_ips(&self, since: Instant, is_needed: bool) -> Result<Arc<Vec<PublicIp>>> {
+        match self.public_ips.since(since, self.iaas.public_ips()).await {
+            Err(error) if error.status() == Some(403) && !is_needed => Ok(Arc::default()),
+            listing => listing,
+        }
+    }
+
     /// A node with several addresses is reached on the load balancer's own network, unless the
     /// operator has named the network that comes first.
     async fn targets(&self, request: &Request<'_>) -> Result<Vec<Target>> {
@@ -156,43 +168,47 @@ impl LoadBalancers for Balancers {
         let desired = self.check_settings();
         let desired =
             desired.and_then(|()| Desired::new(service, &self.config, observed.balancer.as_ref()));
-        let mark = Mark { cluster_id: request.cluster_id, is_required: request.marks_existing };
-        plan::ensure(service, desired, targets, mark, self.remote_write(), observed)
+        let is_involved = is_involved(service, request.address);
+        // A static address that no annotation explains may be a named one, and so may one that is asked for.
+        let may_be_named = desired.as_ref().is_ok_and(|it| {
+            is_static(&it.balancer) != observed.balancer.as_ref().is_some_and(is_static)
+        });
+        let listing = match is_involved || may_be_named {
+            true => self.all_public_ips(request.since, is_involved).await,
+            false => Ok(Arc::default()),
+        };
+        let (desired, all) = (listing.clone().and(desired), listing.unwrap_or_default());
+        let ips = PublicIps { service, claim: request.address, all: &all };
+        plan::ensure(ips, desired, targets, Mark::of(request), self.remote_write(), observed)
     }
 
     async fn plan_delete(&self, request: &Request<'_>) -> Result<Plan<Change>> {
-        let observed = self.observe(request).await?;
-        match self.doubt_absence(&observed).await? {
-            Some(wait) => Ok(wait),
-            None => plan::delete(request.service, observed),
+        let (service, observed) = (request.service, self.observe(request).await?);
+        if let Some(wait) = self.doubt_absence(&observed).await? {
+            return Ok(wait);
         }
+        let all = match is_involved(service, request.address)
+            || observed.balancer.as_ref().is_some_and(is_static)
+        {
+            true => self.all_public_ips(request.since, false).await?,
+            false => Arc::default(),
+        };
+        let ips = PublicIps { service, claim: request.address, all: &all };
+        plan::delete(ips, Mark::of(request), observed)
     }
 
     async fn apply(&self, service: &mut ServiceHandle, change: Change) -> Result<Outcome> {
-        apply::apply(&self.api, self.remote_write(), service, change).await
+        apply::apply(&self.api, &self.iaas, self.remote_write(), service, change).await
     }
 
     async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
-        let uids: HashSet<_> = services.iter().map(|it| it.metadata.uid.as_str()).collect();
-        let is_stray = |name: &str| names::service_uid(name).is_some_and(|uid| !uids.contains(uid));
-        let balancers = self.all_balancers().await?;
-        let credentials = self.all_credentials(Instant::now()).await?;
-        // A credential has no labels, so it is whose its load balancer is.
-        let marks: HashMap<_, _> =
-            balancers.iter().map(|it| (&it.name, &it.labels.cluster_id)).collect();
-        let balancers = balancers.iter().map(|it| (&it.name, format!("load balancer {}", it.name)));
-        let credentials =
-            credentials.iter().map(|Credential { display_name, credentials_ref, .. }| {
-                (display_name, format!("credential {display_name} ({credentials_ref})"))
-            });
-        let doubt = "it carries no cluster ID, so another cluster in this project may own it";
-        let strays = balancers.chain(credentials).filter(|(name, _)| is_stray(name));
-        let orphans =
-            strays.map(|(name, resource)| match marks.get(name).filter(|id| !id.is_empty()) {
-                Some(&cluster_id) => Orphan::marked(excerpt(&resource), cluster_id),
-                None => Orphan::uncertain(excerpt(&resource), doubt),
-            });
-        Ok(orphans.collect())
+        let now = Instant::now();
+        let (balancers, credentials, ips) = tokio::try_join!(
+            self.all_balancers(),
+            self.all_credentials(now),
+            self.all_public_ips(now, false)
+        )?;
+        Ok(orphans::find(services, &balancers, &credentials, &ips))
     }
 
     /// The settings count, so that a reload which breaks them is refused.
@@ -208,4 +224,10 @@ impl LoadBalancers for Balancers {
     fn members(&self, service: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
         targets::members(service, nodes)
     }
+}
+
+/// For `check -f`.
+pub(crate) fn check(service: &Service) -> Result<Vec<Notice>> {
+    let Desired { objection, notices, .. } = Desired::new(service, &Config::placeholder()?, None)?;
+    objection.map_or(Ok(notices), Err)
 }

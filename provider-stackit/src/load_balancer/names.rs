@@ -16,6 +16,11 @@ pub(super) fn service_uid(name: &str) -> Option<&str> {
     name.strip_prefix(PREFIX)?.get(..36).filter(|uid| crate::api::is_uuid(uid))
 }
 
+/// What a load balancer's name keeps of its Service's.
+pub(super) fn service_name(name: &str) -> &str {
+    name.get(PREFIX.len() + 37..).unwrap_or_default()
+}
+
 /// The name of a node's target. One that had to be altered gets a hash, to stay distinct.
 pub(super) fn target(node: &str) -> String {
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || c == '-';

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use ccm_core::{Error, Ingress, NewAddress, Notice, Outcome, Plan, Result, Service};
 
-use super::annotations::{EXTERNAL_ADDRESS, STORED_LOGIN};
+use super::annotations::{EXTERNAL_ADDRESS, NAMED_ADDRESS, STORED_LOGIN};
 use super::change::{Change, Write};
 use super::desired::Desired;
 use super::difference::{check_mutable, sources, unchanged, updated};
 use super::labels::{MADE_STATIC, Mark};
+use super::public_ip::{Naming, PublicIps};
 use super::remote_write::{self, RemoteWrite};
 use super::status;
 use crate::api::wire::{Credential, LoadBalancer, Observability, Target};
@@ -22,28 +23,42 @@ pub(super) struct Observed {
 }
 
 pub(super) fn ensure(
-    service: &Service,
+    ips: PublicIps<'_>,
     desired: Result<Desired>,
     targets: Vec<Target>,
     mark: Mark<'_>,
     remote_write: Option<&RemoteWrite>,
     Observed { name, balancer: present, credentials }: Observed,
 ) -> Result<Plan<Change>> {
-    let targets = Arc::new(targets);
-    let (mut body, mut notices) = match (desired, &present) {
+    let (service, targets) = (ips.service, Arc::new(targets));
+    let (mut body, mut notices, naming) = match (desired, &present) {
         (desired, Some(present)) if present.is_terminating() => {
             return desired.map(|_| Plan::settled(status::terminating()));
         }
-        (Err(error), None) | (Ok(Desired { unclear_exposure: Some(error), .. }), None) => {
+        (Err(error), None) | (Ok(Desired { objection: Some(error), .. }), None) => {
             return Err(error);
         }
-        (Ok(Desired { balancer, notices, .. }), None) => (balancer, notices),
-        (desired, Some(present)) => match desired.and_then(|it| fit(it, present)) {
-            Ok(Desired { balancer, notices, .. }) => (updated(balancer, present), notices),
-            Err(error) => return follow_nodes(present, &targets, mark, error),
-        },
+        (Ok(Desired { mut balancer, notices, .. }), None) => {
+            let naming = ips.for_create(&balancer)?;
+            if let Some(why) = &naming.wait {
+                return Ok(Plan::settled(status::waiting(why)));
+            }
+            naming.put_on(&mut balancer);
+            (balancer, notices, naming)
+        }
+        (desired, Some(present)) => {
+            let naming = ips.for_present(present);
+            let desired = desired.and_then(|it| ips.check_is_public(&it.balancer).map(|()| it));
+            match desired.and_then(|it| fit(it, &naming, present)) {
+                Ok(Desired { balancer, notices, .. }) => {
+                    (updated(balancer, present), notices, naming)
+                }
+                Err(error) => return follow_nodes(present, &targets, mark, error),
+            }
+        }
     };
 
+    notices.extend(naming.notices);
     set_targets(&mut body, &targets);
     let recorded = STORED_LOGIN.get(&service.metadata);
     let Observability { metrics, logs } = &mut body.options.observability;
@@ -54,6 +69,8 @@ pub(super) fn ensure(
     let note_credentials = remote_write.is_none() && !login.discard.is_empty();
     let mut change = Change {
         name,
+        note_address: note(service, naming.address),
+        ip_writes: naming.writes,
         note_credentials,
         store_login: login.store,
         record_login: remote_write.is_some_and(|it| recorded != Some(&it.digest)),
@@ -81,11 +98,20 @@ pub(super) fn ensure(
 
 /// Reads no annotation of the user's, so a broken one cannot hold up a deletion.
 pub(super) fn delete(
-    service: &Service,
+    ips: PublicIps<'_>,
+    mark: Mark<'_>,
     Observed { name, balancer, credentials }: Observed,
 ) -> Result<Plan<Change>> {
-    let (mut change, metadata) = (Change { name, ..Change::default() }, &service.metadata);
+    let (service, metadata) = (ips.service, &ips.service.metadata);
+    let naming = balancer.as_ref().map_or_else(|| ips.for_removal(), |it| ips.for_present(it));
+    let mut change = Change { name, ..Change::default() };
     let outcome = match balancer {
+        Some(present) if !present.is_terminating() && ips.must_outlive(&present) => {
+            let mut body = unchanged(&present);
+            naming.put_on(&mut body);
+            change.write = Write::update(body, &present, mark);
+            status::waiting("STACKIT is making the address static")
+        }
         // Its address stays taken until it is gone, so the Service stays too.
         Some(present) => {
             change.note_credentials = !credentials.is_empty();
@@ -98,18 +124,28 @@ pub(super) fn delete(
                 credentials.into_iter().map(|it| it.credentials_ref).collect();
             status::waiting("STACKIT is deleting the load balancer's credentials")
         }
+        None if !naming.writes.is_empty() => status::waiting("STACKIT is changing the public IP"),
         None => {
             change.forget_login =
                 STORED_LOGIN.get(metadata).is_some() && !metadata.is_terminating();
             Outcome::Removed
         }
     };
-    Change { outcome: Some(Ok(outcome)), ..change }.into_plan()
+    (change.note_address, change.ip_writes) = (note(service, naming.address), naming.writes);
+    Ok(Change { outcome: Some(Ok(outcome)), ..change }.into_plan()?.with_notices(naming.notices))
+}
+
+/// The named address, unless the Service has a note of it already.
+fn note(service: &Service, address: Option<String>) -> Option<String> {
+    address.filter(|it| !it.is_empty() && NAMED_ADDRESS.get(&service.metadata) != Some(it))
 }
 
 /// Fails unless `present` can be updated to `desired`.
-fn fit(mut desired: Desired, present: &LoadBalancer) -> Result<Desired> {
+fn fit(mut desired: Desired, naming: &Naming, present: &LoadBalancer) -> Result<Desired> {
     let Desired { balancer, notices, .. } = &mut desired;
+    if balancer.options.ephemeral_address {
+        naming.put_on(balancer);
+    }
     let is_made_static =
         !present.options.ephemeral_address && present.labels.contains_key(MADE_STATIC);
     if is_made_static && balancer.options.ephemeral_address {
@@ -271,9 +307,10 @@ mod tests {
                 *field = junk;
             }
             let balancer = serde_json::from_value(response).ok();
-            let desired = Desired { balancer: wanted, unclear_exposure: None, notices: Vec::new() };
+            let desired = Desired { balancer: wanted, objection: None, notices: Vec::new() };
             let observed = Observed { name: String::new(), balancer, credentials: Vec::new() };
-            let _ = ensure(&Service::default(), Ok(desired), Vec::new(), Mark::default(), None, observed);
+            let ips = PublicIps { service: &Service::default(), claim: &Default::default(), all: &[] };
+            let _ = ensure(ips, Ok(desired), Vec::new(), Mark::default(), None, observed);
         }
     }
 }

@@ -36,6 +36,12 @@ async fn serves_a_cluster_under_the_go_manifest_and_the_chart() -> Result<()> {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn day_two() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::day_two(&stage).await
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn answers_the_operators_commands() -> Result<()> {
     let stage = stage().await?;
     scenarios::check(&stage).await?;

@@ -27,7 +27,7 @@ pub use controller::{Controller, Invocation, Output};
 pub use listener::{HealthCheck, Listener};
 pub use pki::{http_client, install_crypto};
 pub use process::{Process, Scratch, free_port};
-pub use simulator::{Abilities, Access, Balancer, Launch, Machine, Options, Simulator};
+pub use simulator::{Abilities, Access, Balancer, Launch, Machine, Naming, Options, Simulator};
 pub use stage::{Stage, each};
 pub use traffic::{Call, Effect, Fault, Moment, Operation, Relay, Server, Traffic};
 pub use wait::{PATIENCE, until, until_ok, until_ok_within, until_within};

@@ -19,6 +19,8 @@ pub struct Options {
     pub job_time: Duration,
     /// How long a new load balancer takes to become ready, on a cloud that provisions them.
     pub provisioning_time: Duration,
+    /// Whether the real kube-vip runs, so that nothing must stand in for it.
+    pub has_kube_vip: bool,
 }
 
 /// What the provider can do, so that shared scenarios ask for nothing else.
@@ -32,6 +34,17 @@ pub struct Abilities {
     pub source_ranges: bool,
     /// There are credentials and a scope, so [`Access`] and rotation mean something.
     pub credentials: bool,
+}
+
+/// What the provider can do with `ccm.k8s.rs/address-name`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Naming {
+    /// It refuses the annotation.
+    None,
+    /// An address has one Service at a time.
+    Exclusive,
+    /// Services share an address on distinct ports.
+    Shared,
 }
 
 /// Which credentials a [`Launch`] carries.
@@ -106,6 +119,16 @@ pub trait Simulator: Send + Sync + 'static {
     /// What the provider can do.
     fn abilities(&self) -> Abilities {
         Abilities { power_states: true, removals: true, source_ranges: true, credentials: true }
+    }
+
+    /// What it can do with named addresses.
+    fn naming(&self) -> Naming {
+        Naming::None
+    }
+
+    /// Changes a [`Balancer`] as a person might. False if the cloud holds nothing to change.
+    async fn tamper(&self, _balancer: &str) -> Result<bool> {
+        Ok(false)
     }
 
     /// The controller's calls. A cloud with no API returns one that serves nothing.

@@ -131,6 +131,24 @@ impl<S: Simulator + ?Sized> Stage<S> {
         Ok(found.remove(0))
     }
 
+    /// Whether the cloud holds this address, for a Service or for none.
+    pub async fn holds(&self, address: &str) -> Result<bool> {
+        let is_served =
+            self.balancers().await?.iter().any(|it| it.address.as_deref() == Some(address));
+        Ok(is_served
+            || self
+                .cloud
+                .leftovers()
+                .await?
+                .iter()
+                .any(|it| it.rsplit(' ').next() == Some(address)))
+    }
+
+    /// The UID of the Service `default/kubernetes`.
+    pub async fn cluster_id(&self) -> Result<String> {
+        Ok(objects::uid(&self.cluster.service("kubernetes").await?).to_owned())
+    }
+
     /// Each way in which a Service's load balancer is not what the cluster asks for right now.
     pub async fn mismatches(&self) -> Result<Vec<String>> {
         let (nodes, services) =

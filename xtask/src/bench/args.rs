@@ -28,8 +28,11 @@ pub struct Args {
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=5000))]
     pub nodes: Option<u16>,
     /// [default: 100; Rancher 20, darvaza 500]
-    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=1000))]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=5000))]
     pub services: Option<u16>,
+    /// Give every Service an address of each IP family
+    #[arg(long)]
+    pub dual_stack: bool,
     /// What to measure after the Nodes and Services are brought up
     #[arg(long, value_delimiter = ',', default_value = "floor,one-service,join,plan,restart")]
     pub scenarios: Vec<Scenario>,
@@ -104,6 +107,7 @@ impl Args {
             latency: Duration::from_millis(self.latency_ms.unwrap_or(latency)),
             job_time: Duration::from_millis(self.job_ms),
             provisioning_time: Duration::from_secs(self.provisioning_seconds),
+            ..Options::default()
         }
     }
 }

@@ -205,7 +205,9 @@ impl<'a> Run<'a> {
         let (names, progress) = (numbered("web", self.args.size().1), self.watch_services().await?);
         self.stage.clear_counts()?;
         let start = Instant::now();
-        each(&names, |name| self.stage.add_service(name, Value::Null)).await?;
+        let families =
+            json!({"spec": {"ipFamilyPolicy": self.args.dual_stack.then_some("RequireDualStack")}});
+        each(&names, |name| self.stage.add_service(name, families.clone())).await?;
         let creation = start.elapsed();
         let time = self.timed(controller, &progress, &names, start).await?;
         self.settle().await?;

@@ -28,6 +28,7 @@ const CLOUD: Options = Options {
     latency: Duration::from_millis(5),
     job_time: Duration::from_millis(50),
     provisioning_time: Duration::from_millis(300),
+    has_kube_vip: false,
 };
 
 /// Runs two replicas under random work and faults, and checks that nothing was lost

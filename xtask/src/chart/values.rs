@@ -38,9 +38,11 @@ pub struct Values {
 impl Values {
     /// Reads the provider's own values, which come first, and the shared ones.
     pub fn of(provider: &str) -> Result<Self> {
-        let mut shared = read("library")?;
-        let mut entries = Vec::new();
-        for own in read(provider)? {
+        let (own, mut entries) = (read(provider, "values")?, Vec::new());
+        let has_kube_vip = own.iter().any(|entry| entry.key.starts_with("kube-vip."));
+        let mut shared = if has_kube_vip { read("library", "kube-vip")? } else { Vec::new() };
+        shared.extend(read("library", "values")?);
+        for own in own {
             match shared.iter_mut().find(|entry| entry.key == own.key) {
                 Some(entry) => entry.default = own.default,
                 None => entries.push(own),
@@ -83,8 +85,8 @@ impl Values {
     }
 }
 
-fn read(chart: &str) -> Result<Vec<Entry>> {
-    let path = folder(chart).join("values.source.yaml");
+fn read(chart: &str, name: &str) -> Result<Vec<Entry>> {
+    let path = folder(chart).join(format!("{name}.source.yaml"));
     let context = || format!("reading {}", path.display());
     serde_saphyr::from_str(&fs::read_to_string(&path).with_context(context)?).with_context(context)
 }

@@ -1,6 +1,4 @@
-//! How the clouds that carry traffic differ.
-
-use anyhow::{Result, bail};
+//! How the clouds differ in carrying traffic.
 
 use crate::provider::Provider;
 
@@ -18,7 +16,7 @@ pub struct Cloud {
 }
 
 impl Cloud {
-    pub fn of(provider: Provider) -> Result<Self> {
+    pub fn of(provider: Provider) -> Self {
         let plain = Self {
             provider,
             uses_haproxy: true,
@@ -27,7 +25,7 @@ impl Cloud {
             affinity: None,
             health_check: None,
         };
-        Ok(match provider {
+        match provider {
             Provider::Cloudstack => Self {
                 lags: false,
                 proxy_protocol: Some(
@@ -42,10 +40,7 @@ impl Cloud {
                 health_check: Some("ccm.k8s.rs/use-health-check-node-port"),
                 ..plain
             },
-            Provider::Rancher => plain,
-            Provider::Harvester | Provider::Darvaza => {
-                bail!("{} carries no traffic: kube-vip announces its addresses", provider.name())
-            }
-        })
+            Provider::Rancher | Provider::Harvester | Provider::Darvaza => plain,
+        }
     }
 }

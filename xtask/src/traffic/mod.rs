@@ -4,20 +4,21 @@
 //! The command runs itself again in private namespaces. There the clients, the load balancers and
 //! the control plane share one network namespace, and each Node has its own, with a real kube-proxy.
 
+mod announced;
 mod changes;
 mod client;
 mod cloud;
 mod conformance;
 mod gateway;
 mod haproxy;
+mod kube_vip;
 mod network;
-mod pod;
+pub mod pod;
 mod proxy;
 mod scenario;
 mod verify;
 mod world;
 
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -57,19 +58,19 @@ pub struct Args {
     /// In place of the scenarios, test the `verify` command on a real kubelet
     #[arg(long, conflicts_with_all = ["only", "defaults"])]
     verify: bool,
+    /// The kube-vip that announces the addresses of Harvester and darvaza
+    #[arg(long, value_name = "BINARY", required_if_eq_any = [("provider", "harvester"), ("provider", "darvaza")])]
+    kube_vip: Option<PathBuf>,
+    /// Have darvaza's kube-vip speak BGP to a real BIRD, in place of ARP
+    #[arg(long, requires = "kube_vip")]
+    bgp: bool,
     /// What was built, which the command passes to itself inside the namespaces
     #[arg(long, hide = true)]
     inside: Option<PathBuf>,
-    /// Be a pod at this address
-    #[arg(long, hide = true)]
-    pod: Option<IpAddr>,
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    if let Some(address) = args.pod {
-        return pod::serve(address).await;
-    }
-    let cloud = Cloud::of(args.provider)?;
+    let cloud = Cloud::of(args.provider);
     let Some(binary) = &args.inside else { return isolation::run_again(&prepare(&args).await?) };
     isolation::furnish()?;
     let ours = Contender::recommended(binary);
@@ -78,6 +79,9 @@ pub async fn run(args: Args) -> Result<()> {
         job: Duration::from_secs(args.job_seconds),
         grace: Duration::from_secs(args.grace_seconds),
     };
+    if let Some(kube_vip) = &args.kube_vip {
+        return announced::run(cloud, timing, binary, kube_vip, args.bgp).await;
+    }
     if args.verify {
         let world = World::start(cloud, timing, peer.unwrap_or(ours)).await?;
         return verify::run(world, binary).await;
@@ -114,8 +118,8 @@ pub async fn run(args: Args) -> Result<()> {
 /// Fetches and builds what the run needs while there is a network, and returns the controller.
 async fn prepare(args: &Args) -> Result<PathBuf> {
     let tools = [("haproxy", "-v"), ("nft", "-v"), ("nsenter", "-V")];
-    isolation::require(&tools, "haproxy and nftables", &["kube-proxy"]).await?;
-    for program in args.peer.iter().chain(&args.binary) {
+    isolation::require(&tools, "haproxy and nftables", &["kube-proxy", "helm"]).await?;
+    for program in args.peer.iter().chain(&args.binary).chain(&args.kube_vip) {
         ensure!(program.is_file(), "there is no program at {}", program.display());
     }
     let binary = match &args.binary {

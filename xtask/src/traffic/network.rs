@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::isolation::output;
 
-const BRIDGE: &str = "guest";
+pub const BRIDGE: &str = "guest";
 const API_PORT: u16 = 6443;
 /// Clients have addresses in these ranges.
 const OUTSIDE: [&str; 3] = ["192.0.2.0/24", "198.51.100.0/24", "203.0.113.0/24"];
@@ -38,13 +38,7 @@ impl Network {
         OUTSIDE.iter().try_for_each(|range| ip(&format!("route replace local {range} dev lo")))?;
         fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
 
-        let mut config: Value = serde_json::from_slice(&fs::read(cluster.admin_kubeconfig())?)?;
-        let entry = &mut config["clusters"][0]["cluster"];
-        entry["server"] = format!("https://{gateway}:{API_PORT}").into();
-        entry["tls-server-name"] = "localhost".into();
-        let kubeconfig = cluster.dir().join("node.kubeconfig");
-        fs::write(&kubeconfig, config.to_string())?;
-
+        let kubeconfig = via_gateway(&cluster.admin_kubeconfig(), gateway)?;
         let listener = TcpListener::bind((gateway, API_PORT)).await?;
         let port = reqwest::Url::parse(cluster.url())?.port().context("no port")?;
         let forwarder = tokio::spawn(async move {
@@ -93,6 +87,17 @@ impl Network {
         node.kube_proxy = Some(kube_proxy);
         Ok(node)
     }
+}
+
+/// A copy of a kubeconfig that works on a Node.
+pub fn via_gateway(kubeconfig: &Path, gateway: IpAddr) -> Result<PathBuf> {
+    let mut config: Value = serde_json::from_slice(&fs::read(kubeconfig)?)?;
+    let entry = &mut config["clusters"][0]["cluster"];
+    entry["server"] = format!("https://{gateway}:{API_PORT}").into();
+    entry["tls-server-name"] = "localhost".into();
+    let copy = kubeconfig.with_extension("on-node");
+    fs::write(&copy, config.to_string())?;
+    Ok(copy)
 }
 
 impl Drop for Network {

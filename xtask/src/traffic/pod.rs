@@ -10,7 +10,6 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
 use super::network::{Node, ip};
-use crate::provider::Provider;
 
 pub const REQUEST: &[u8] = b"ping\n";
 /// How a header of the PROXY protocol's second version begins, for TCP over IPv4.
@@ -22,11 +21,11 @@ pub struct Pod {
 }
 
 impl Pod {
-    pub async fn start(provider: Provider, node: &Node, number: u8, logs: &Path) -> Result<Self> {
+    pub async fn start(node: &Node, number: u8, logs: &Path) -> Result<Self> {
         let address = node.pod_address(number).to_string();
         ip(&format!("-n {} address add {address} dev lo", node.name()))?;
         let mut command = node.command(std::env::current_exe()?);
-        command.args(["traffic", provider.name(), "--pod", &address]);
+        command.args(["pod", &address]);
         let server = Process::spawn(&mut command, &logs.join(&address))?;
         server.logged("listening").await?;
         let endpoint = Endpoint { address, node: node.name().to_owned(), is_terminating: false };

@@ -46,13 +46,14 @@ subjects: [{apiGroup: rbac.authorization.k8s.io, kind: Group, name: 'system:serv
 #[derive(Clone)]
 pub struct Contender {
     pub title: &'static str,
-    binary: PathBuf,
+    pub binary: PathBuf,
     pub has_options: bool,
+    pub flags: Vec<String>,
 }
 
 impl Contender {
     pub fn peer(binary: &Path) -> Self {
-        Self { title: "peer", binary: binary.to_owned(), has_options: false }
+        Self { title: "peer", binary: binary.to_owned(), has_options: false, flags: Vec::new() }
     }
 
     pub fn plain(binary: &Path) -> Self {
@@ -88,7 +89,7 @@ pub struct World {
 
 impl World {
     pub async fn start(cloud: Cloud, timing: Timing, contender: Contender) -> Result<Self> {
-        let options = Options { job_time: timing.job, ..Options::default() };
+        let options = Options { job_time: timing.job, has_kube_vip: true, ..Options::default() };
         let stage: Arc<Stage> = cloud.provider.stage(&contender.binary, options).await?.into();
         stage.cluster.identity(&(stage.cloud.rbac() + ENDPOINT_RIGHTS)).await?;
         // The cloud's first machine is no Node. Rancher puts its balancers there.
@@ -119,6 +120,7 @@ impl World {
     pub fn spawn(&self, contender: &Contender, flags: &[&str]) -> Result<Controller> {
         let mut invocation = self.stage.invocation(Access::Valid).args(&["--leader-elect=false"]);
         invocation.binary.clone_from(&contender.binary);
+        invocation.args.extend(contender.flags.iter().cloned());
         invocation.args(if contender.has_options { &OPTIONS } else { &[] }).args(flags).spawn()
     }
 
@@ -205,8 +207,7 @@ impl World {
 
     pub async fn start_pod(&mut self, node: usize) -> Result<()> {
         self.pods_made += 1;
-        let (provider, logs) = (self.cloud.provider, self.cluster().dir());
-        let pod = Pod::start(provider, &self.nodes[node], self.pods_made, logs).await?;
+        let pod = Pod::start(&self.nodes[node], self.pods_made, self.cluster().dir()).await?;
         self.pods.push(pod);
         self.publish().await
     }

@@ -6,7 +6,6 @@ pub(crate) mod backend;
 mod objects;
 mod trial;
 
-use std::io::{Write, stderr};
 use std::time::Duration;
 
 use serde_json::Value;
@@ -15,6 +14,7 @@ use self::objects::PODS;
 use self::trial::{Step, Trial};
 use super::finding::{Finding, Findings, Status};
 use super::survey::Survey;
+use super::terminal::say;
 use crate::app::signals::Signals;
 use crate::client::path_segment;
 use crate::{Cloud, Error, Kube, Profile, Result, excerpt};
@@ -59,11 +59,6 @@ pub(super) async fn run(
 
 fn interrupted() -> Error {
     Error::transient("interrupted")
-}
-
-/// Standard output is for the result alone.
-fn say(line: &str) {
-    let _ = writeln!(stderr(), "{line}");
 }
 
 /// The image of the controller that our chart installed.

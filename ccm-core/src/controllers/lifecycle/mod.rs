@@ -122,7 +122,7 @@ impl Worker {
                 let patch = json!({"metadata": {"resourceVersion": node.metadata.resource_version}, "spec": {"taints": taints}});
                 let written = self.context.cluster().nodes().patch(node, Patch::Merge(patch)).await;
                 written.map_err(|error| error.context("writing the taints"))?;
-                tracing::info!(node = node.name(), "{}", step::describe(&decision.steps(node)));
+                tracing::info!(object = node.name(), "{}", step::describe(&decision.steps(node)));
             }
             Decision::Delete => self.delete(node).await?,
         }
@@ -141,7 +141,7 @@ impl Worker {
         self.context.publish(node, Notice::normal("DeletingNode", message));
         let Err(error) = nodes.delete(node).await else {
             tracing::info!(
-                node = node.name(),
+                object = node.name(),
                 provider_id = node.spec.provider_id,
                 "deleted, since its machine is gone"
             );

@@ -50,9 +50,18 @@ impl Observation {
         Ok(self.plan(node)?.steps(node))
     }
 
-    /// A Node that outlives its machine, as after a restore under the same name, is one missed
-    /// heartbeat from deletion.
+    /// What only its operator can mend. A Node that outlives its machine, as after a restore under
+    /// the same name, is one missed heartbeat from deletion.
     pub fn warning(&self, node: &Node) -> Option<Notice> {
+        if node.is_unmanaged() && node.is_uninitialized() {
+            let message = format!(
+                "The Node is unmanaged, so nothing removes its start-up taint; run its kubelet without \
+                 --cloud-provider=external, and `kubectl taint node {} {}-`",
+                node.name(),
+                Node::UNINITIALIZED
+            );
+            return Some(Notice::warning("UnmanagedNodeTainted", message));
+        }
         let id =
             node.provider_id().filter(|_| self.presence == Presence::Gone && node.is_ready())?;
         let message = format!(

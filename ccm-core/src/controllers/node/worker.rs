@@ -135,13 +135,13 @@ impl Worker {
         if update.removes_taint {
             self.record_initialization(&node);
         } else if update != Update::default() {
-            tracing::info!(node = node.name(), "{}", step::describe(&update.steps(&node)));
+            tracing::info!(object = node.name(), "{}", step::describe(&update.steps(&node)));
         }
         Ok(())
     }
 
     fn record_initialization(&self, node: &Node) {
-        tracing::info!(node = node.name(), provider_id = node.spec.provider_id, "initialised");
+        tracing::info!(object = node.name(), provider_id = node.spec.provider_id, "initialised");
         self.context.publish(
             node,
             Notice::normal("Synced", "The Node has its provider ID, addresses and labels"),

@@ -195,7 +195,7 @@ async fn apply<F: Future<Output = Result<()>>>(
 /// Returns the route if it is still there, and why.
 async fn delete(routes: &dyn Routes, route: Route) -> Option<(Route, Error)> {
     let Err(error) = routes.delete(&route).await else {
-        tracing::info!(node = route.node, "deleted the route for {}", route.destination);
+        tracing::info!(object = route.node, "deleted the route for {}", route.destination);
         return None;
     };
     let error = error.context(format!("deleting the route for {}", route.destination));
@@ -215,7 +215,7 @@ async fn create(routes: &dyn Routes, missing: &[Route], stuck: &[(Route, Error)]
             None => routes.create(route).await,
         };
         match created {
-            Ok(()) => tracing::info!(node = route.node, "created the route for {destination}"),
+            Ok(()) => tracing::info!(object = route.node, "created the route for {destination}"),
             Err(error) => {
                 result = Err(error.context(format!("creating the route for {destination}")))
             }

@@ -6,7 +6,9 @@
 mod damper;
 mod fingerprint;
 mod limits;
+pub(crate) mod lint;
 pub(crate) mod members;
+pub(crate) mod orphans;
 pub(crate) mod ownership;
 mod reconcile;
 pub(crate) mod round;
@@ -17,7 +19,7 @@ mod worker;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use futures::future::{OptionFuture, join};
+use futures::future::{OptionFuture, join, join3};
 use tokio::time::{Instant, timeout_at};
 
 use self::fingerprint::Fingerprint;
@@ -25,6 +27,7 @@ use self::ownership::Goal;
 use self::worker::Worker;
 use super::runner::Runner;
 use super::{Context, Controller};
+use crate::cloud::address::named_by;
 use crate::cluster::endpoints::moved_services;
 use crate::cluster::trigger::Trigger;
 use crate::metrics::names::SERVICES_PENDING;
@@ -61,7 +64,9 @@ async fn run(context: Context) -> Result<()> {
     let measured = cluster.clone();
     context.metrics().before_render(move |metrics| {
         let mut pending = measured.services().all();
-        pending.retain(|service| measured.classes.covers(service) && !status::is_ready(service));
+        pending.retain(|it| {
+            measured.classes.covers(it) && !status::is_ready(it) && !ownership::is_paused(it)
+        });
         metrics.set(&SERVICES_PENDING, &[], pending.len() as f64);
     });
     let members = if uses_members { cluster.nodes().all().len() } else { 0 };
@@ -69,7 +74,12 @@ async fn run(context: Context) -> Result<()> {
     let worker = Arc::new(Worker::new(context.clone(), runner.queue.clone()));
     let services = cluster.follow_services(|trigger| handle_trigger(&worker, trigger));
     let members = uses_members.then(|| join(follow_nodes(&worker), follow_endpoints(&worker)));
-    runner.run(worker.clone(), join(services, OptionFuture::from(members))).await;
+    runner
+        .run(
+            worker.clone(),
+            join3(services, OptionFuture::from(members), orphans::count_periodically(&context)),
+        )
+        .await;
     Ok(())
 }
 
@@ -107,6 +117,21 @@ fn handle_change(worker: &Worker, change: &Change<Service>) {
         _ => Priority::Urgent,
     };
     worker.queue.hint(&change.key, priority);
+    if !change.is_initial {
+        wake_sharers(worker, change);
+    }
+}
+
+/// They may be waiting for this Service's address, or for one of its ports.
+fn wake_sharers(worker: &Worker, change: &Change<Service>) {
+    let shared = |it: &Arc<Service>| (named_by(it), it.spec.ports.clone(), it.ingress().to_vec());
+    if change.old.as_ref().map(shared) == change.new.as_ref().map(shared) {
+        return;
+    }
+    let names = change.old.iter().chain(&change.new).flat_map(|service| named_by(service));
+    let sharers = names.flat_map(|name| worker.context.cluster().named_addresses.find(&name));
+    let waiting = sharers.filter(|it| !status::is_ready(it) && it.key() != change.key);
+    waiting.for_each(|service| worker.queue.add(&service.key(), Priority::Urgent));
 }
 
 async fn follow_nodes(worker: &Worker) {

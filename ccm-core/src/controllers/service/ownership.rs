@@ -3,6 +3,14 @@
 use super::status::{self, SERVED_CLASS};
 use crate::Service;
 use crate::cluster::ClassFilter;
+use crate::config::{Annotation, parse_bool};
+
+pub(crate) const PAUSED: Annotation = Annotation::new(
+    "ccm.k8s.rs/paused",
+    "boolean",
+    "`false`",
+    "Write nothing of the Service to the cloud, not even its deletion",
+);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Goal {
@@ -21,6 +29,11 @@ pub(crate) fn goal(service: &Service, classes: &ClassFilter) -> Option<Goal> {
     }
     let is_ours = classes.covers(service) || was_ours(service, classes);
     (is_ours && status::has_finalizer(service)).then_some(Goal::Delete)
+}
+
+/// Leaving a Service alone is the safe reading of a typo.
+pub(crate) fn is_paused(service: &Service) -> bool {
+    PAUSED.get(&service.metadata).is_some_and(|text| parse_bool(text.trim()) != Ok(false))
 }
 
 /// Whether `earlier`, which was ours, has departed, given what now has its name.

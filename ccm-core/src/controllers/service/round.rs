@@ -5,19 +5,22 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
+use super::lint::Lint;
+use crate::cloud::address::Purpose;
 use crate::cloud::load_balancers::{AnyChange, AnyLoadBalancers};
 use crate::cloud::plan::Work;
 use crate::{
-    Cloud, Cluster, Error, Flags, NewAddress, Node, Orphan, Outcome, Plan, Request, Result,
+    AddressClaim, Cloud, Cluster, Error, Flags, NewAddress, Node, Outcome, Plan, Request, Result,
     Service, ServiceHandle, StepAction,
 };
 
 pub(crate) struct Round<'a> {
-    cloud: &'a Cloud,
+    pub cloud: &'a Cloud,
     pub load_balancers: &'a dyn AnyLoadBalancers,
-    pub(super) cluster: &'a Cluster,
-    pub(super) flags: &'a Flags,
-    since: Instant,
+    pub cluster: &'a Cluster,
+    pub flags: &'a Flags,
+    pub since: Instant,
+    pub purpose: Purpose,
 }
 
 impl<'a> Round<'a> {
@@ -31,7 +34,7 @@ impl<'a> Round<'a> {
         let load_balancers = cloud.load_balancers.as_deref();
         let load_balancers =
             load_balancers.ok_or_else(|| Error::invalid("the cloud has no load balancers"))?;
-        Ok(Self { cloud, load_balancers, cluster, flags, since })
+        Ok(Self { cloud, load_balancers, cluster, flags, since, purpose: Purpose::Service })
     }
 
     /// Plans a load balancer with these members or, with `None`, its deletion.
@@ -40,17 +43,28 @@ impl<'a> Round<'a> {
         service: &Service,
         members: Option<&[Arc<Node>]>,
     ) -> Result<Plan<AnyChange>> {
+        let (profile, cluster_id) = (&self.cloud.profile, &self.cluster.id()?);
+        let lint = members.map(|_| Lint::of(service, profile)).transpose()?.unwrap_or_default();
+        if let Some(objection) = lint.objection.filter(|_| service.ingress().is_empty()) {
+            return Err(objection);
+        }
+        let peers = Some((self.cluster.named_addresses.clone(), self.cluster.classes.clone()));
+        let claim =
+            |keep| AddressClaim::new(service, &keep, cluster_id, self.purpose.clone(), peers);
         let request = Request {
             service,
             members: members.unwrap_or_default(),
             since: self.since,
-            cluster_id: &self.cluster.id()?,
+            cluster_id,
+            follows_endpoints: self.follows_endpoints(service),
+            address: &profile.keep_address().map(claim).unwrap_or_default(),
             marks_existing: self.flags.boolean("mark-existing"),
         };
         let mut plan = match members {
             Some(_) => self.load_balancers.plan_ensure(&request).await?,
             None => self.load_balancers.plan_delete(&request).await?,
         };
+        plan.summary.notices.extend(lint.warnings);
         plan.summary.notices.extend(members.iter().flat_map(|it| self.member_notices(service, it)));
         let moves = plan.new_address().filter(|_| !service.ingress().is_empty());
         let steps = &mut plan.summary.steps;
@@ -93,12 +107,5 @@ impl<'a> Round<'a> {
             },
         };
         plan.summary.refusal.map_or(Ok(outcome), Err)
-    }
-
-    /// This cluster's orphans, and those whose owner is unknown.
-    pub async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
-        let (id, mut orphans) = (self.cluster.id()?, self.load_balancers.orphans(services).await?);
-        orphans.retain(|orphan| orphan.cluster_id.as_ref().is_none_or(|mark| *mark == id));
-        Ok(orphans)
     }
 }

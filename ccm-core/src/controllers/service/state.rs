@@ -43,6 +43,8 @@ pub(super) enum State {
         /// Whether the provider is part-way through a plan, during which its members stay fixed.
         is_midway: bool,
     },
+    /// Its owner wants nothing written to the cloud.
+    Paused,
     /// The same steps keep coming back after they were applied.
     NotConverging,
     /// The cloud shows no address for a Service that has one.

@@ -6,7 +6,6 @@
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::cloud::visibility;
 use crate::config::Annotation;
 use crate::text::Clipped;
 use crate::{Condition, Error, ErrorKind, Ingress, Patch, Result, Service, ServiceHandle};
@@ -21,12 +20,15 @@ pub(crate) const SERVED_CLASS: Annotation = Annotation::new(
     "The class under which the Service was served. It tells whose finalizer this is after the class has changed",
 );
 const CONDITION: &str = "LoadBalancerReady";
+/// Where kube-vip says which Node announces the address.
+const ANNOUNCER: &str = "kube-vip.io/vipHost";
 const MAX_MESSAGE_CHARACTERS: usize = 1000;
 
 pub(super) const PROVISIONING: &str = "Provisioning";
 pub(super) const DELETING: &str = "Deleting";
 pub(super) const NOT_CONVERGING: &str = "NotConverging";
 pub(super) const ADDRESS_LOST: &str = "AddressLost";
+pub(super) const PAUSED: &str = "Paused";
 const READY: &str = "Ready";
 
 pub(crate) fn has_finalizer(service: &Service) -> bool {
@@ -49,13 +51,14 @@ pub(super) fn is_served(service: &Service) -> bool {
 /// Whether the condition calls addresses ready that the Service no longer has, so that its writer
 /// has stopped looking after it.
 pub(super) fn is_outdated(service: &Service) -> bool {
-    let current = Readiness::ready(service.ingress()).message;
-    is_ready(service) && condition(service).is_some_and(|condition| condition.message != current)
+    let current = Readiness::ready(service, service.ingress()).message;
+    let differs = |it: &Condition| it.message.split(';').next() != current.split(';').next();
+    is_ready(service) && condition(service).is_some_and(differs)
 }
 
-/// Whether an unready condition tells of work in progress, and not of a failure.
+/// Whether an unready condition tells of work in progress or a pause, and not of a failure.
 pub(crate) fn is_wait(condition: &Condition) -> bool {
-    [PROVISIONING, DELETING].contains(&condition.reason.as_str())
+    [PROVISIONING, DELETING, PAUSED].contains(&condition.reason.as_str())
 }
 
 /// What the condition should say.
@@ -66,23 +69,25 @@ pub(super) struct Readiness {
 }
 
 impl Readiness {
-    pub fn ready(ingress: &[Ingress]) -> Self {
-        let message = match list(ingress) {
+    pub fn ready(service: &Service, ingress: &[Ingress]) -> Self {
+        let mut message = match list(ingress) {
             addresses if addresses.is_empty() => "The load balancer is ready".to_owned(),
             addresses => format!("The load balancer is at {addresses}"),
         };
+        if let Some(node) = service.metadata.annotation(ANNOUNCER).filter(|node| !node.is_empty()) {
+            message += &format!("; Node {} announces it", crate::excerpt(node));
+        }
         Self { reason: READY, message }
     }
 
     pub fn failed(error: &Error) -> Self {
         let reason = match error.kind() {
-            _ if *error == visibility::hidden() => visibility::HIDDEN_REASON,
             ErrorKind::Invalid => "InvalidConfiguration",
             ErrorKind::Denied => "AccessDenied",
             ErrorKind::Throttled => "Throttled",
             ErrorKind::Transient | ErrorKind::Conflict => "CloudError",
         };
-        Self { reason, message: error.to_string() }
+        Self { reason: error.reason.unwrap_or(reason), message: error.to_string() }
     }
 
     pub fn is_shown_by(&self, service: &Service) -> bool {

@@ -1,7 +1,7 @@
 //! Does what [`reconcile`] decides, and tells it what came of that. It decides nothing itself.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use async_trait::async_trait;
 use tokio::time::Instant;
@@ -21,7 +21,7 @@ use crate::metrics::names::{
     MEMBER_UPDATE_DELAY, MEMBER_UPDATE_DURATION, MEMBER_UPDATE_ERRORS, MEMBER_UPDATES,
 };
 use crate::queue::{Priority, Queue, ReconcileRequest, Requeue};
-use crate::{Error, Locked, Notice, Plan, Result, Service, ServiceHandle};
+use crate::{Cloud, Error, Locked, Notice, Plan, Result, Service, ServiceHandle};
 
 #[derive(Default)]
 struct Record {
@@ -30,6 +30,8 @@ struct Record {
     /// The last copy that may have a load balancer, in case the finalizer is stripped.
     owner: Option<Arc<Service>>,
     applied_at: Option<Instant>,
+    /// The cloud of the last reconcile, which a reload replaces.
+    cloud: Option<Weak<Cloud>>,
 }
 
 pub(super) struct Worker {
@@ -100,7 +102,14 @@ impl Worker {
             address_change_delay: flags.duration("address-change-delay"),
             reads_may_lag: round.load_balancers.reads_may_lag(),
         };
-        let difference = record.memory.difference(Fingerprint::of(&handle.service));
+        // What follows from a new configuration is no drift.
+        let last_cloud = record.cloud.replace(Arc::downgrade(&cloud));
+        let difference = match record.memory.difference(Fingerprint::of(&handle.service)) {
+            Difference::None if last_cloud.is_some_and(|it| it.as_ptr() != Arc::as_ptr(&cloud)) => {
+                Difference::Edited
+            }
+            difference => difference,
+        };
         let ReconcileRequest { is_forced, failures, queued_at, .. } = *request;
         let has_new_members = goal == Goal::Ensure
             && self.choose_members(&round, record, &handle.service, difference, is_forced).await;
@@ -211,7 +220,7 @@ impl Worker {
     ) -> Result<Observation> {
         let plan = plan.ok_or_else(|| Error::transient("there is no plan to apply"))?;
         if !plan.steps().is_empty() {
-            tracing::info!(service = handle.service.key(), "{}", step::describe(plan.steps()));
+            tracing::info!(object = handle.service.key(), "{}", step::describe(plan.steps()));
         }
         let was_applied = plan.as_change().is_some();
         let outcome = round.apply(handle, plan).await;

@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use sandbox::objects::EVERYONE;
 use sandbox::{
-    Access, Balancer, ControlPlane, Launch, Listener, Machine, Options, Simulator, Traffic, lock,
-    objects,
+    Access, Balancer, ControlPlane, Launch, Listener, Machine, Naming, Options, Simulator, Traffic,
+    lock, objects,
 };
 use serde_json::{Value, json};
 
@@ -68,6 +68,19 @@ impl Simulator for CloudStack {
 
     fn name(&self) -> &'static str {
         "cloudstack"
+    }
+
+    fn naming(&self) -> Naming {
+        Naming::Shared
+    }
+
+    async fn tamper(&self, balancer: &str) -> Result<bool> {
+        let rules = &mut self.state().rules;
+        rules
+            .values_mut()
+            .filter(|rule| rule.name.starts_with(balancer))
+            .for_each(|rule| drop(rule.members.pop_last()));
+        Ok(true)
     }
 
     fn traffic(&self) -> &Traffic {

@@ -12,7 +12,8 @@ use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use sandbox::objects::{self, merged, name, text, uid};
 use sandbox::{
-    Abilities, Access, Balancer, ControlPlane, Launch, Machine, Options, Simulator, Traffic, lock,
+    Abilities, Access, Balancer, ControlPlane, Launch, Machine, Naming, Options, Simulator,
+    Traffic, lock,
 };
 use serde_json::{Value, json};
 
@@ -21,8 +22,9 @@ pub const KUBE_VIP_ADDRESSES: &str = "kube-vip.io/loadbalancerIPs";
 
 /// The name of the cloud-config.
 pub const CONFIG_FILE: &str = "cloud-config.yaml";
+const KEPT: &str = "/api/v1/namespaces/kube-system/configmaps/ccm-darvaza-addresses";
 const MACHINE_NETWORK: Ipv4Addr = Ipv4Addr::new(10, 16, 0, 0);
-const POOL: &str = "198.18.0.0/16";
+const POOL: [&str; 2] = ["198.18.0.0/16", "2001:db8::/64"];
 /// The Service of another controller, which sits on the pool's first address.
 const FOREIGN_SERVICE: &str = "kube-public/foreign";
 const FOREIGN_ADDRESS: &str = "198.18.0.1";
@@ -59,7 +61,7 @@ impl Site {
         let entry =
             |(name, address)| json!({"name": name, "internalIPs": [address], "zone": "rack-a"});
         let machines: Vec<_> = self.inventory.iter().map(entry).collect();
-        let pools = json!([{"name": "default", "addresses": [POOL]}]);
+        let pools = json!([{"name": "default", "addresses": POOL}]);
         format!("{:#}\n", json!({"machines": machines, "pools": pools}))
     }
 
@@ -91,6 +93,10 @@ impl Simulator for Darvaza {
 
     fn abilities(&self) -> Abilities {
         Abilities { power_states: false, removals: false, source_ranges: false, credentials: false }
+    }
+
+    fn naming(&self) -> Naming {
+        Naming::Shared
     }
 
     fn traffic(&self) -> &Traffic {
@@ -156,6 +162,21 @@ impl Simulator for Darvaza {
             })
         });
         Ok(announced.collect())
+    }
+
+    async fn leftovers(&self) -> Result<Vec<String>> {
+        let (kept, used) =
+            (self.cluster.find(KEPT).await?.unwrap_or_default(), self.balancers(&[]).await?);
+        let records = kept["data"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(_, it)| serde_json::from_str(text(it)));
+        let records: Vec<Value> = records.collect::<Result<_, _>>()?;
+        let addresses = records.iter().map(|record| text(&record["addresses"][0]).to_owned());
+        Ok(addresses
+            .filter(|address| used.iter().all(|it| it.address.as_ref() != Some(address)))
+            .collect())
     }
 
     async fn add_foreign(&self) -> Result<()> {

@@ -12,6 +12,8 @@ rules:
   - {apiGroups: [""], resources: [nodes/status, services/status], verbs: [patch]}
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
+  # Only for kept addresses.
+  - {apiGroups: [""], resources: [configmaps], verbs: [list, watch, create, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

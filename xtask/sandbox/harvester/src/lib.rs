@@ -50,7 +50,7 @@ pub struct Harvester {
     machines: Mutex<BTreeMap<String, (Vm, String)>>,
     addresses_given: AtomicU32,
     may_delete_nodes: bool,
-    _kube_vip: Operator,
+    kube_vip: Option<Operator>,
 }
 
 /// What books the addresses.
@@ -124,7 +124,7 @@ impl Harvester {
             machines: Mutex::default(),
             addresses_given: AtomicU32::default(),
             may_delete_nodes: false,
-            _kube_vip: announcer,
+            kube_vip: Some(announcer),
         };
         harvester.issue_token();
         Ok(harvester)

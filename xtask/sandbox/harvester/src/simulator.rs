@@ -9,7 +9,8 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use sandbox::objects::{name, text, uid};
 use sandbox::{
-    Abilities, Access, Balancer, ControlPlane, Launch, Machine, Options, Simulator, Traffic, lock,
+    Abilities, Access, Balancer, ControlPlane, Launch, Machine, Naming, Options, Simulator,
+    Traffic, lock,
 };
 use serde_json::{Value, json};
 
@@ -66,8 +67,9 @@ fn checksum(service: &Value) -> String {
 #[async_trait]
 impl Simulator for Harvester {
     async fn start(options: Options, cluster: &ControlPlane) -> Result<Self> {
-        let harvester =
+        let mut harvester =
             Self::with_pools(cluster, vec![Pool::global("global", FIRST_BALANCER, 4096)]).await?;
+        harvester.kube_vip.take_if(|_| options.has_kube_vip);
         harvester.traffic.set_latency(options.latency);
         // The shared scenarios delete Nodes, so they get the one verb that the Go chart lacks.
         Ok(Self { may_delete_nodes: true, ..harvester })
@@ -79,6 +81,17 @@ impl Simulator for Harvester {
 
     fn abilities(&self) -> Abilities {
         Abilities { power_states: true, removals: true, source_ranges: false, credentials: true }
+    }
+
+    fn naming(&self) -> Naming {
+        Naming::Shared
+    }
+
+    async fn tamper(&self, balancer: &str) -> Result<bool> {
+        let unlabelled =
+            json!({"metadata": {"labels": {"cloudprovider.harvesterhci.io/serviceName": null}}});
+        self.cluster.patch(&format!("{BALANCERS}/{balancer}"), &unlabelled).await?;
+        Ok(true)
     }
 
     fn traffic(&self) -> &Traffic {
@@ -159,7 +172,28 @@ impl Simulator for Harvester {
                 ..Balancer::default()
             }
         };
-        Ok(self.ours_and_theirs().await?.0.iter().map(describe).collect())
+        let (objects, present) =
+            (self.ours_and_theirs().await?.0, self.cluster.load_balancer_services().await?);
+        // A named one is a load balancer of each Service that kube-vip announces its address for.
+        let with_sharers = |object: &Value| {
+            let (balancer, is_named) = (
+                describe(object),
+                object["metadata"]["labels"]["ccm.k8s.rs/address-name"].is_string(),
+            );
+            let has_it = |it: &&Value| {
+                is_named
+                    && it["metadata"]["annotations"]["kube-vip.io/loadbalancerIPs"].as_str()
+                        == balancer.address.as_deref()
+            };
+            let shared = Vec::from_iter(
+                present
+                    .iter()
+                    .filter(has_it)
+                    .map(|it| Balancer { owner: Some(uid(it).to_owned()), ..balancer.clone() }),
+            );
+            if shared.is_empty() { vec![balancer] } else { shared }
+        };
+        Ok(objects.iter().flat_map(with_sharers).collect())
     }
 
     async fn leftovers(&self) -> Result<Vec<String>> {

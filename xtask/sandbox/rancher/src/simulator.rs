@@ -114,6 +114,12 @@ impl Simulator for Rancher {
         Abilities { power_states: false, removals: true, source_ranges: false, credentials: true }
     }
 
+    async fn tamper(&self, balancer: &str) -> Result<bool> {
+        let services = &mut self.cattle().project.services;
+        services.values_mut().filter(|it| it.name == balancer).for_each(|it| drop(it.rules.pop()));
+        Ok(true)
+    }
+
     fn traffic(&self) -> &Traffic {
         &self.traffic
     }

@@ -11,23 +11,53 @@
 //! # }
 //! ```
 
+mod addresses;
+mod cleanup;
 mod commands;
 mod life_cycle;
 mod limits;
 mod options;
+mod pause;
+mod preflight;
 mod reload;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
+pub use addresses::named_addresses;
+pub use cleanup::cleanup;
 pub use commands::{check, instances, plan};
 pub use life_cycle::{condition, life_cycle, life_cycle_under_chart, silent_restart};
 pub use limits::{endless_answers, endless_paging, huge_config};
 pub use options::options;
+pub use pause::pause_and_drift;
+pub use preflight::{preflight, typos};
 pub use reload::credential_reload;
 
 use crate::objects::{self, name};
 use crate::{Controller, NODES, Stage, each};
+
+/// Everything that an operator does after the first day.
+pub async fn day_two(stage: &Stage) -> Result<()> {
+    preflight(stage).await?;
+    typos(stage).await?;
+    pause_and_drift(stage).await?;
+    named_addresses(stage).await?;
+    cleanup(stage).await
+}
+
+/// A patch that sets or, with null, removes annotations.
+pub fn annotated(annotations: Value) -> Value {
+    json!({"metadata": {"annotations": annotations}})
+}
+
+/// Waits until a Service's condition has this reason, and returns its message.
+async fn reason_becomes(stage: &Stage, service: &str, reason: &str) -> Result<String> {
+    let has_it = |it: &Value| objects::condition(it, "LoadBalancerReady")["reason"] == reason;
+    let service =
+        stage.cluster.wait_service(service, &format!("has the reason {reason}"), has_it).await?;
+    Ok(objects::text(&objects::condition(&service, "LoadBalancerReady")["message"]).to_owned())
+}
 
 /// A patch that moves a Service's one port, to a number that no sample Service has.
 pub fn moved_port(service: &Value) -> Value {
@@ -53,7 +83,7 @@ async fn ready(stage: &Stage, service: &str) -> Result<Value> {
 fn is_ready(service: &Value) -> bool {
     let (condition, ingress) =
         (objects::condition(service, "LoadBalancerReady"), objects::ingress(service));
-    let named: Vec<_> = objects::text(&condition["message"]).split([' ', ',']).collect();
+    let named: Vec<_> = objects::text(&condition["message"]).split([' ', ',', ';']).collect();
     condition["status"] == "True"
         && !ingress.is_empty()
         && ingress.iter().all(|it| named.contains(it))

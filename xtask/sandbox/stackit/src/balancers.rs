@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::labels::Labels;
 use crate::refusal::Refusal;
 use crate::spec::{Pool, Spec, is_name};
 use crate::{Quirk, REGION};
@@ -75,9 +76,13 @@ pub(crate) struct Balancer {
     errors: Vec<&'static str>,
 }
 
+fn public_address(serial: u32) -> Ipv4Addr {
+    Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 0).to_bits() + serial)
+}
+
 impl Balancer {
     fn public_address(&self) -> Option<Ipv4Addr> {
-        let ephemeral = Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 0).to_bits() + self.serial);
+        let ephemeral = public_address(self.serial);
         self.spec.external_address.or(self.spec.options.ephemeral_address.then_some(ephemeral))
     }
 
@@ -120,6 +125,7 @@ pub(crate) struct Balancers {
     pub settings: Settings,
     pub by_name: BTreeMap<String, Balancer>,
     pub credentials: BTreeMap<String, Credential>,
+    pub public_ips: BTreeMap<Ipv4Addr, Labels>,
     serial: u32,
 }
 
@@ -131,6 +137,10 @@ impl Balancers {
     fn next_serial(&mut self) -> u32 {
         self.serial += 1;
         self.serial
+    }
+
+    pub fn next_public_address(&mut self) -> Ipv4Addr {
+        public_address(self.next_serial())
     }
 
     fn next_version(&mut self) -> String {
@@ -231,6 +241,10 @@ impl Balancers {
         }
         if spec.labels.is_none() && self.has(Quirk::OmittedLabelsAreKept) {
             spec.labels = old.spec.labels.clone();
+        }
+        if let Some(address) = spec.external_address.filter(|_| old.spec.options.ephemeral_address)
+        {
+            self.public_ips.insert(address, Labels::new());
         }
         spec.version = self.next_version();
         let returns_to_pending = self.has(Quirk::UpdateReturnsToPending);

@@ -6,7 +6,9 @@
 mod balancers;
 mod data_path;
 mod keys;
+mod labels;
 mod openapi;
+mod public_ips;
 mod quirk;
 mod refusal;
 mod routes;

@@ -25,9 +25,13 @@ pub(crate) const WORKLOAD_TOKEN_PATH: &str = "/oauth/v2/token";
 
 /// Method, path below the region, name, effect and permission of each operation.
 #[rustfmt::skip]
-const OPERATIONS: [(&str, &str, &str, Effect, &str); 14] = [
+const OPERATIONS: [(&str, &str, &str, Effect, &str); 18] = [
     ("GET", "servers", "ListServers", Effect::List, "iaas.server.list"),
     ("GET", "servers/*", "GetServer", Effect::Read, "iaas.server.get"),
+    ("GET", "public-ips", "ListPublicIPs", Effect::List, "iaas.public-ip.list"),
+    ("POST", "public-ips", "CreatePublicIP", Effect::Write, "iaas.public-ip.create"),
+    ("PATCH", "public-ips/*", "UpdatePublicIP", Effect::Write, "iaas.public-ip.update"),
+    ("DELETE", "public-ips/*", "DeletePublicIP", Effect::Write, "iaas.public-ip.delete"),
     ("GET", "quota", "GetQuota", Effect::Read, "nlb.quota.get"),
     ("GET", "load-balancers", "ListLoadBalancers", Effect::List, "nlb.loadbalancer.list"),
     ("POST", "load-balancers", "CreateLoadBalancer", Effect::Write, "nlb.loadbalancer.create"),
@@ -121,6 +125,9 @@ fn answer(project: &mut Project, route: &Route, request: &Parts, body: &[u8]) ->
         (true, false) => iaas_error(StatusCode::UNAUTHORIZED, "unauthenticated token"),
         (true, true) if !in_scope => iaas_error(StatusCode::NOT_FOUND, "project not found"),
         (true, true) if !permitted => iaas_error(StatusCode::FORBIDDEN, "forbidden"),
+        (true, true) if route.permission.starts_with("iaas.public-ip") => {
+            project.balancers.answer_public_ips(route.name, route.ids.get(2).unwrap_or(&""), body)
+        }
         (true, true) => answer_iaas(project, route.ids.get(2).copied(), &query),
         (false, false) => (StatusCode::UNAUTHORIZED, "Jwt is expired or invalid").into_response(),
         (false, true) if !in_scope || !permitted => Refusal::Forbidden.into_response(),

@@ -6,7 +6,8 @@ use std::path::Path;
 use anyhow::Result;
 use async_trait::async_trait;
 use sandbox::{
-    Access, Balancer, ControlPlane, Launch, Listener, Machine, Options, Simulator, Traffic, objects,
+    Access, Balancer, ControlPlane, Launch, Listener, Machine, Naming, Options, Simulator, Traffic,
+    objects,
 };
 use serde_json::{Value, json};
 
@@ -42,6 +43,15 @@ impl Simulator for Stackit {
 
     fn name(&self) -> &'static str {
         "stackit"
+    }
+
+    fn naming(&self) -> Naming {
+        Naming::Exclusive
+    }
+
+    async fn tamper(&self, balancer: &str) -> Result<bool> {
+        self.edit_load_balancer(balancer, |body| body["planId"] = "p50".into())?;
+        Ok(true)
     }
 
     fn traffic(&self) -> &Traffic {
@@ -108,7 +118,11 @@ impl Simulator for Stackit {
         let shipping = cloud.by_name.values().flat_map(|it| it.spec.options.observability.values());
         let used: BTreeSet<_> = shipping.map(|it| &it.credentials_ref).collect();
         let unused = cloud.credentials.iter().filter(|(reference, _)| !used.contains(reference));
-        Ok(unused.map(|(_, credential)| credential.display_name.clone()).collect())
+        let loose = cloud.public_ips.keys().filter(|address| !cloud.is_attached(**address));
+        Ok(unused
+            .map(|(_, it)| it.display_name.clone())
+            .chain(loose.map(|it| format!("public IP {it}")))
+            .collect())
     }
 
     async fn add_foreign(&self) -> Result<()> {

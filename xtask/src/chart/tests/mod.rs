@@ -4,30 +4,19 @@ mod config;
 mod options;
 mod start_up;
 
-use std::process::Command;
-
-use anyhow::{Context, Result, ensure};
+use anyhow::Context;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use sandbox::objects::{items, merged, text};
-use sandbox::{Scratch, programs, yaml_documents};
+use sandbox::yaml_documents;
 use serde_json::{Value, json};
+
+use super::helm;
 
 const PROVIDERS: [&str; 5] = ["cloudstack", "darvaza", "harvester", "rancher", "stackit"];
 
 /// Breaks out of YAML, INI, a template, a shell or Kubernetes' own expansion, if any can be broken.
 const HOSTILE: &str = "a\"b' \\n\\ #c;d: {{ .Release.Name }} $(HOME) <no value> é\n---\nkind: Evil";
-
-async fn helm(action: &[&str], provider: &str, values: &Value) -> Result<String> {
-    let scratch = Scratch::new()?;
-    let mut helm = Command::new(programs::find("helm").await?);
-    helm.args(action).arg(super::folder(provider)).arg("--namespace=kube-system");
-    let output =
-        helm.arg("--values").arg(scratch.write("values.json", values.to_string())?).output()?;
-    let [out, err] = [output.stdout, output.stderr].map(String::from_utf8);
-    ensure!(output.status.success(), "{provider}: {}{}", out?, err?);
-    Ok(out?)
-}
 
 /// The least that a chart installs with, changed by a merge patch.
 fn minimal(provider: &str, patch: Value) -> Value {

@@ -1,7 +1,6 @@
 //! Which Nodes a load balancer sends traffic to, and when that has changed.
 
 pub(super) mod cache;
-mod selector;
 mod subset;
 #[cfg(test)]
 mod tests;
@@ -13,7 +12,7 @@ use super::round::Round;
 use crate::cluster::endpoints::NodeNames;
 use crate::config::{Annotation, parse_bool};
 use crate::hash::hash;
-use crate::{Flags, Node, Notice, Permission, Result, Service};
+use crate::{Flags, Node, Notice, Permission, Result, Selector, Service};
 
 /// Changes of the Nodes are acted on once there has been none for this long, and changes of
 /// endpoints this long after the first.
@@ -58,7 +57,7 @@ pub(crate) const WATCH_ENDPOINTS: Permission =
 
 /// What the flags and a Service's annotations say about its members.
 struct Policy {
-    selector: Vec<selector::Term>,
+    selector: Selector,
     is_local: bool,
     drains: bool,
     follows: bool,
@@ -78,7 +77,7 @@ impl Policy {
             .unwrap_or(usize::try_from(flags.integer("max-members")).unwrap_or_default());
         let cloud_limit = cloud_limit.unwrap_or(usize::MAX);
         Ok(Self {
-            selector: NODE_SELECTOR.parse(meta, selector::parse)?.unwrap_or_default(),
+            selector: NODE_SELECTOR.parse(meta, str::parse)?.unwrap_or_default(),
             is_local,
             drains: switch(DRAIN, "drain-cordoned-nodes")?,
             follows: switch(FOLLOW, "follow-endpoints")? && is_local,
@@ -116,6 +115,11 @@ impl Policy {
     }
 }
 
+/// Fails on an annotation that cannot be read.
+pub(crate) fn validate(service: &Service, flags: &Flags) -> Result<()> {
+    Policy::of(service, flags, None).map(drop)
+}
+
 impl Round<'_> {
     fn policy(&self, service: &Service) -> Result<Policy> {
         Policy::of(service, self.flags, self.load_balancers.max_members())
@@ -125,6 +129,10 @@ impl Round<'_> {
     pub fn needs_endpoints(&self, service: &Service) -> bool {
         self.load_balancers.uses_members()
             && self.policy(service).is_ok_and(|policy| policy.needs_endpoints())
+    }
+
+    pub(super) fn follows_endpoints(&self, service: &Service) -> bool {
+        self.policy(service).is_ok_and(|it| it.follows) && !self.cluster.endpoints.is_forbidden()
     }
 
     /// The Nodes with the Service's endpoints, if they matter and we may watch them.
@@ -147,9 +155,7 @@ impl Round<'_> {
             return Ok(Vec::new());
         }
         let mut nodes = nodes();
-        nodes.retain(|node| {
-            !node.is_unmanaged() && policy.selector.iter().all(|term| term.admits(node))
-        });
+        nodes.retain(|node| !node.is_unmanaged() && policy.selector.matches(&node.metadata));
         let eligible = self.load_balancers.members(service, nodes);
         Ok(policy.narrow(&service.metadata.uid, eligible, endpoints))
     }

@@ -6,7 +6,7 @@ use super::*;
 use crate::testing::{node, service};
 
 const PLAIN: Policy = Policy {
-    selector: Vec::new(),
+    selector: Selector::EVERYTHING,
     is_local: false,
     drains: false,
     follows: false,

@@ -6,7 +6,7 @@ mod tests;
 use std::time::Duration;
 
 use super::fingerprint::Fingerprint;
-use super::ownership::Goal;
+use super::ownership::{self, Goal, PAUSED};
 use super::state::{
     Action, Decision, Difference, Facts, MemberUpdate, Memory, Next, Observation, Operation, State,
 };
@@ -80,6 +80,9 @@ impl Reconcile<'_> {
             },
             _ => {}
         }
+        if ownership::is_paused(service) {
+            return self.pause();
+        }
         let (state, is_edited) = (self.memory.state, difference == Difference::Edited);
         self.memory.state = match (goal, state) {
             (Goal::Ensure, _) if is_deleting => State::Due(Operation::Ensure),
@@ -111,6 +114,20 @@ impl Reconcile<'_> {
         Next::Plan
     }
 
+    fn pause(&mut self) -> Next {
+        let waits = match self.facts.goal {
+            Goal::DeleteDeparted => return Next::Forget,
+            Goal::Delete => ", so its deletion waits",
+            Goal::Ensure => "",
+        };
+        let name = PAUSED.name();
+        let message =
+            format!("Nothing is written to the cloud while it has the annotation {name}{waits}");
+        self.write_status(Readiness { reason: status::PAUSED, message }, None);
+        (self.memory.state, self.memory.plans) = (State::Paused, Default::default());
+        Next::End(Ok(Requeue::NEVER))
+    }
+
     /// When to try again, if a repair has to wait.
     fn damp_status_repairs(&mut self) -> Option<Requeue> {
         let repairs = &mut self.memory.status_repairs;
@@ -137,7 +154,10 @@ impl Reconcile<'_> {
             && status::loses_address(self.facts.service, &plan.serving_at)
         {
             let message = format!("The load balancer is now at {}", status::list(&plan.serving_at));
-            self.write_status(Readiness { reason: PROVISIONING, message }, Some(plan.serving_at));
+            self.write_status(
+                Readiness { reason: PROVISIONING, message },
+                Some(plan.serving_at.clone()),
+            );
         }
         // An earlier process has published the notices of a Service that is in order.
         let is_old_news = self.memory.state == State::Unknown
@@ -146,12 +166,29 @@ impl Reconcile<'_> {
         if !plan.steps.is_empty() && self.memory.state != State::NotConverging {
             let is_ready = status::is_ready(self.facts.service);
             let unprompted = if is_ready { Operation::Repair } else { Operation::Ensure };
-            self.open(self.operation().unwrap_or(unprompted));
+            let operation = self.operation().unwrap_or(unprompted);
+            if self.open(operation) && operation == Operation::Repair {
+                self.warn_of_drift(&plan);
+            }
         }
         let told = std::mem::replace(&mut self.memory.notices, plan.notices);
         let news = self.memory.notices.iter().filter(|it| !is_old_news && !told.contains(it));
         self.actions.extend(news.cloned().map(Action::Publish));
         Next::Apply
+    }
+
+    fn warn_of_drift(&mut self, plan: &Summary) {
+        let cause = match self.facts.difference {
+            Difference::Unseen => "by hand, or while no controller ran",
+            _ => "outside Kubernetes",
+        };
+        let message = format!(
+            "The load balancer no longer matches the Service, as after a change {cause}. To keep \
+             such a change, set the annotation {} to \"true\". The repair: {}",
+            PAUSED.name(),
+            step::describe(&plan.steps)
+        );
+        self.warn("DriftDetected", &message);
     }
 
     /// Holds back a plan that would move a served Service, until the address has stayed missing.
@@ -268,7 +305,7 @@ impl Reconcile<'_> {
             }
         };
         self.write_status(
-            Readiness::ready(ingress.as_deref().unwrap_or(service.ingress())),
+            Readiness::ready(service, ingress.as_deref().unwrap_or(service.ingress())),
             ingress,
         );
         self.close(state);
@@ -366,10 +403,11 @@ impl Reconcile<'_> {
         }
     }
 
-    fn open(&mut self, operation: Operation) {
+    /// False if it is under way already.
+    fn open(&mut self, operation: Operation) -> bool {
         if matches!(self.memory.state, State::Applying { operation: open, .. } if open == operation)
         {
-            return;
+            return false;
         }
         let began_at = self.facts.queued_at;
         self.memory.state = State::Applying { operation, began_at, is_midway: false };
@@ -380,6 +418,7 @@ impl Reconcile<'_> {
             Operation::Delete => self.inform("DeletingLoadBalancer", "Deleting the load balancer"),
             _ => self.inform("EnsuringLoadBalancer", "Ensuring the load balancer"),
         }
+        true
     }
 
     fn close(&mut self, state: State) {

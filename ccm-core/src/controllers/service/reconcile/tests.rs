@@ -196,7 +196,7 @@ fn one_reconcile_from_each_state() {
         (served, settled(ready(OLD)), "", "Synced"),
         (served, unreadable(down()), "", "Synced"),
         (served, unreadable(visibility::hidden()), "!MachinesNotVisible", "Synced"),
-        (served, change(Ok(ready(OLD))), "EnsuringLoadBalancer apply EnsuredLoadBalancer", "Synced"),
+        (served, change(Ok(ready(OLD))), "EnsuringLoadBalancer !DriftDetected apply EnsuredLoadBalancer", "Synced"),
         (served, moving(NewAddress::Missing), "", "AddressMissing"),
         (served, settled(ready(NEW)), "status=Ready !AddressChanged", "Synced"),
         (served, settled(Outcome::Removed), "", "Synced"),
@@ -217,6 +217,25 @@ fn one_reconcile_from_each_state() {
             (actions, Some(state)),
             "row {row}"
         );
+    }
+}
+
+#[test]
+fn a_pause_holds_back_every_change_and_the_deletion_until_it_ends() {
+    for (mut subject, outcome) in
+        [(Subject::served(), ready(OLD)), (Subject::deleted(), Outcome::Removed)]
+    {
+        let response = change(Ok(outcome));
+        subject.handle.service.metadata.annotations.insert(PAUSED.name().into(), "true".into());
+        subject.run(&response);
+        subject.run(&response);
+        assert_eq!(
+            (subject.actions.join(" "), subject.addresses()),
+            ("status=Paused".into(), OLD.into())
+        );
+        subject.handle.service.metadata.annotations.remove(PAUSED.name());
+        subject.run(&response);
+        assert_eq!((subject.count("apply"), subject.count("!")), (1, 0), "{:?}", subject.actions);
     }
 }
 

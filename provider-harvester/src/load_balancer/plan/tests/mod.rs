@@ -36,7 +36,7 @@ struct Planner {
 
 impl Planner {
     fn new() -> Self {
-        let mark = Mark { cluster_id: ID.into(), is_required: false };
+        let mark = Mark { cluster_id: ID.into(), is_required: false, claim: Default::default() };
         Self { config: config(), mark, quiet_for: Duration::ZERO, is_namespace_busy: false }
     }
 
@@ -127,7 +127,12 @@ fn refused(message: &str) -> Arc<Balancer> {
 }
 
 fn holder(service: Arc<Service>, balancer: impl Into<Option<Arc<Balancer>>>) -> Holder {
-    Holder { service, balancers: Vec::from_iter(balancer.into()), secondaries: Vec::new() }
+    Holder {
+        service,
+        balancers: Vec::from_iter(balancer.into()),
+        secondaries: Vec::new(),
+        ..Holder::default()
+    }
 }
 
 fn alone(service: Arc<Service>, balancer: impl Into<Option<Arc<Balancer>>>) -> Observed {

@@ -1,5 +1,8 @@
 //! The rules for addresses, with the tests playing the API server and the service controller.
 
+mod pools;
+mod takeover;
+
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
@@ -9,6 +12,7 @@ use proptest::prelude::*;
 use sandbox::objects::merged;
 use serde_json::{Value, json};
 
+use super::annotations::KUBE_VIP_ADDRESSES;
 use super::*;
 use crate::config::Config;
 use crate::tests::{block_on, connect};
@@ -21,12 +25,18 @@ const OTHER_POOLS: &str = "pools: [{name: moved, addresses: [192.0.2.3-192.0.2.6
 struct Site {
     harness: Harness,
     services: BTreeMap<String, Service>,
+    nodes: Vec<Arc<ccm_core::Node>>,
     version: u32,
 }
 
 impl Site {
     async fn new(config: &str) -> Self {
-        Self { harness: connect(config).await, services: BTreeMap::new(), version: 0 }
+        Self {
+            harness: connect(config).await,
+            services: BTreeMap::new(),
+            nodes: Vec::new(),
+            version: 0,
+        }
     }
 
     async fn restart(&mut self, config: &str) {
@@ -35,7 +45,7 @@ impl Site {
     }
 
     fn publish(&self) {
-        self.harness.set_cluster(&[], &self.services.values().cloned().collect::<Vec<_>>());
+        self.harness.set_cluster(&self.nodes, &self.services.values().cloned().collect::<Vec<_>>());
     }
 
     fn add(&mut self, name: &str, patch: Value) {
@@ -96,7 +106,11 @@ fn asking(address: &str) -> Value {
 }
 
 fn annotated(addresses: &str) -> Value {
-    json!({"metadata": {"annotations": {KUBE_VIP_ADDRESSES.name(): addresses}}})
+    with(KUBE_VIP_ADDRESSES.name(), addresses)
+}
+
+fn with(annotation: &str, value: &str) -> Value {
+    json!({"metadata": {"annotations": {annotation: value}}})
 }
 
 fn dual_stack(policy: &str) -> Value {
@@ -277,12 +291,20 @@ fn a_plan_that_gives_a_first_or_another_address_says_why() {
         (&at, json!({"spec": {"ipFamilies": ["IPv6"]}}), Some(Missing)),
         (&named, json!({}), Some(Missing)),
     ] {
-        let base =
-            json!({"metadata": {"name": "a"}, "status": {"loadBalancer": {"ingress": ingress}}});
+        let base = json!({"metadata": {"name": "a", "annotations": {annotations::HANDLED_REQUEST.name(): "IPv4;"}}, "status": {"loadBalancer": {"ingress": ingress}}});
         let service = testing::service(merged(base, patch.clone()));
-        let choices = desired::choose(&service, &pools, &index::Index::default()).unwrap();
+        let (mut index, claim, kept) = Default::default();
+        let mut site = site::Site {
+            service: &service,
+            claim: &claim,
+            pools: &pools,
+            index: &mut index,
+            kept: &kept,
+            node_at: &|_| None,
+        };
+        let desired = desired::choose(&mut site).unwrap();
         assert_eq!(
-            plan::ensure(&service, &choices).unwrap().new_address(),
+            plan::ensure(&site, &desired, false).unwrap().new_address(),
             expected,
             "{ingress} {patch}"
         );

@@ -1,0 +1,59 @@
+//! Finds and counts what the cloud holds for no Service. Only the `cleanup` command deletes it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::round::Round;
+use super::status;
+use crate::metrics::names::ORPHANS;
+use crate::{Context, Orphan, Result, Service};
+
+/// A count lists the whole cloud, so a short `--drift-check-period` does not make it frequent.
+const SHORTEST_PERIOD: Duration = Duration::from_secs(10);
+
+/// Those that may have something in the cloud, whatever their class.
+pub(crate) fn owners(mut services: Vec<Arc<Service>>) -> Vec<Arc<Service>> {
+    services.retain(|service| service.is_load_balancer() || status::has_finalizer(service));
+    services
+}
+
+impl Round<'_> {
+    /// This cluster's orphans, those whose owner is unknown, and its kept addresses.
+    pub async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
+        let (id, mut orphans) = (self.cluster.id()?, self.load_balancers.orphans(services).await?);
+        orphans.retain(|orphan| {
+            orphan.cluster_id.as_ref().is_none_or(|mark| *mark == id)
+                && (orphan.is_kept() || orphan.user(services).is_none())
+        });
+        Ok(orphans)
+    }
+}
+
+/// It never returns. The first count waits too, so that a restart stays cheap.
+pub(super) async fn count_periodically(context: &Context) {
+    let period = context.flags().duration("drift-check-period");
+    loop {
+        sleep(if period.is_zero() { Duration::MAX } else { period.max(SHORTEST_PERIOD) }).await;
+        if let Err(error) = count(context).await {
+            tracing::debug!("counting orphans: {error}");
+        }
+    }
+}
+
+async fn count(context: &Context) -> Result<()> {
+    let (cloud, cluster) = (context.cloud(), context.cluster());
+    let round = Round::new(&cloud, cluster, context.flags(), Instant::now())?;
+    let orphans = round.orphans(&owners(cluster.services().all())).await?;
+    let kind = |orphan: &Orphan| match orphan.doubt {
+        _ if orphan.is_kept() => "kept",
+        None => "marked",
+        Some(_) => "unmarked",
+    };
+    for label in ["marked", "unmarked", "kept"] {
+        let count = orphans.iter().filter(|orphan| kind(orphan) == label).count();
+        context.metrics().set(&ORPHANS, &[label], count as f64);
+    }
+    Ok(())
+}

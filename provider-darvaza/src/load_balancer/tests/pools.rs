@@ -1,0 +1,81 @@
+//! Choosing a pool, sharing, and exchanging addresses.
+
+use super::*;
+
+const CHOICE: &str = "pools:
+  - {name: lan, addresses: [192.0.2.1]}
+  - {name: public, addresses: [203.0.113.1-203.0.113.9], autoAssign: false}
+  - {name: edge, addresses: [198.51.100.1], serviceSelectors: ['tier in (edge)']}
+  - {name: first, addresses: [198.51.100.2], serviceSelectors: [tier=edge], priority: 1}";
+
+#[tokio::test]
+async fn a_pool_is_chosen_by_name_selector_and_priority_and_can_opt_out() {
+    let mut site = Site::new(CHOICE).await;
+    for (name, address) in [("a", "198.51.100.2"), ("b", "198.51.100.1"), ("c", "192.0.2.1")] {
+        assert_eq!(
+            site.serve(name, json!({"metadata": {"labels": {"tier": "edge"}}})).await,
+            address
+        );
+    }
+    assert_says(&site.serve("plain", json!({})).await, r#"pool "lan" is full"#);
+    for (key, value, expected) in [
+        ("ccm.k8s.rs/pool", "public", "203.0.113.1"),
+        ("metallb.io/address-pool", "public", "203.0.113.2"),
+        ("metallb.universe.tf/address-pool", "public", "203.0.113.3"),
+        ("metallb.io/loadBalancerIPs", "203.0.113.8", "203.0.113.8"),
+        ("metallb.universe.tf/loadBalancerIPs", "203.0.113.9", "203.0.113.9"),
+        ("ccm.k8s.rs/pool", "edge", r#"no pool "edge" serves this Service"#),
+    ] {
+        let name = format!("s{}", site.version);
+        assert_says(&site.serve(&name, with(key, value)).await, expected);
+    }
+}
+
+#[tokio::test]
+async fn a_sharing_key_follows_metallbs_rules() {
+    let mut site = Site::new(POOLS).await;
+    let sharer = |key: &str, port: Value, spec: Value| {
+        let spec = merged(json!({"ports": [port], "loadBalancerIP": "192.0.2.2"}), spec);
+        merged(with("metallb.io/allow-shared-ip", key), json!({"spec": spec}))
+    };
+    let local = json!({"externalTrafficPolicy": "Local", "selector": {"app": "a"}});
+    for (name, patch, expected) in [
+        ("tcp", sharer("dns", json!({"port": 53}), json!({})), "192.0.2.2"),
+        ("udp", sharer("dns", json!({"port": 53, "protocol": "UDP"}), json!({})), "192.0.2.2"),
+        ("any", sharer("dns", json!({"port": 80}), json!({"loadBalancerIP": null})), "192.0.2.2"),
+        (
+            "elsewhere",
+            sharer("dns", json!({"port": 80}), json!({"loadBalancerIP": null})),
+            "192.0.2.1",
+        ),
+        (
+            "clash",
+            sharer("dns", json!({"port": 53}), json!({})),
+            "192.0.2.2 has port 53/TCP in use",
+        ),
+        ("stranger", sharer("web", json!({"port": 1}), json!({})), "192.0.2.2 is in use by"),
+        ("local", sharer("dns", json!({"port": 2}), local), "192.0.2.2 cannot be shared"),
+    ] {
+        let outcome = site.serve(name, patch).await;
+        assert!(
+            outcome == expected || (expected.contains(' ') && outcome.starts_with(expected)),
+            "{name}: {outcome}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn services_that_ask_for_each_others_addresses_all_get_them() {
+    let mut site = Site::new(POOLS).await;
+    let circle = [("a", "192.0.2.2"), ("b", "192.0.2.3"), ("c", "192.0.2.1")];
+    for (name, _) in circle {
+        site.serve(name, json!({})).await;
+    }
+    for (name, wanted) in circle {
+        assert_says(&site.ensure("a").await, if name == "a" { "192.0.2.1" } else { "in use by" });
+        site.edit(name, |service| service.spec.load_balancer_ip = wanted.into());
+    }
+    for (name, wanted) in [circle[0], circle[2], circle[1]] {
+        assert_eq!(site.ensure(name).await, wanted);
+    }
+}

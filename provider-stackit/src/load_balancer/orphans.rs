@@ -1,0 +1,45 @@
+//! Load balancers and credentials under our names that no Service has, and the named addresses. Pure.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use ccm_core::{Orphan, Service, excerpt};
+
+use super::annotations::STORED_LOGIN;
+use super::{names, public_ip};
+use crate::api::wire::{Credential, PublicIp, Summary};
+
+const DOUBT: &str = "it carries no cluster ID, so another cluster in this project may own it";
+
+pub(super) fn find(
+    services: &[Arc<Service>],
+    balancers: &[Summary],
+    credentials: &[Credential],
+    ips: &[PublicIp],
+) -> Vec<Orphan> {
+    let uids: HashSet<_> = services.iter().map(|it| it.metadata.uid.as_str()).collect();
+    // A credential has no labels, so it is whose its load balancer is.
+    let marks: HashMap<_, _> =
+        balancers.iter().map(|it| (&it.name, &it.labels.cluster_id)).collect();
+    let balancers = balancers.iter().map(|it| (&it.name, format!("load balancer {}", it.name)));
+    let credentials =
+        credentials.iter().map(|Credential { display_name, credentials_ref, .. }| {
+            (display_name, format!("credential {display_name} ({credentials_ref})"))
+        });
+    let strays = balancers.chain(credentials).filter_map(|(name, resource)| {
+        let uid = names::service_uid(name).filter(|uid| !uids.contains(uid))?;
+        let orphan = match marks.get(name).filter(|id| !id.is_empty()) {
+            Some(&cluster_id) => Orphan::marked(excerpt(&resource), cluster_id),
+            None => Orphan::uncertain(excerpt(&resource), DOUBT),
+        };
+        let mut service = Service::default();
+        (service.metadata.uid, service.metadata.name) =
+            (uid.into(), names::service_name(name).into());
+        // With this note, a deletion looks for credentials too.
+        service.metadata.annotations.insert(STORED_LOGIN.name().into(), "unknown".into());
+        Some(orphan.left_by(name, service))
+    });
+    let named =
+        ips.iter().filter_map(|ip| Some(Orphan::named_address(&ip.ip, public_ip::mark_on(ip)?)));
+    strays.chain(named).collect()
+}
