@@ -194,7 +194,9 @@ impl Harness {
     /// cluster's store. It needs `--cluster-cidr`.
     pub async fn plan_routes(&self, nodes: &[Arc<Node>]) -> Result<Vec<Step>> {
         self.setup.cluster.nodes().fill(nodes.iter().cloned());
-        route::preview(&self.cloud, &self.setup.cluster, &self.setup.flags, Instant::now()).await
+        route::preview(&self.cloud, &self.setup.cluster, &self.setup.flags, Instant::now())
+            .await
+            .map(|(steps, _)| steps)
     }
 
     /// As [`plan_routes`](Self::plan_routes), and carries the steps out, but for a Node's condition.

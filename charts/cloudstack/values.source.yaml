@@ -23,3 +23,5 @@
 - key: cloudstack.sslNoVerify
   help: Accept any certificate from the endpoint.
   schema: { type: boolean }
+- key: cloudstack.routeVpcId
+  help: The VPC whose static routes lead to the pods. Needs `routes.clusterCidr`.

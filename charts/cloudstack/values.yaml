@@ -17,6 +17,8 @@ cloudstack: {}
   # version:
   # Accept any certificate from the endpoint.
   # sslNoVerify:
+  # The VPC whose static routes lead to the pods. Needs `routes.clusterCidr`.
+  # routeVpcId:
 
 cloudConfig:
   # The whole cloud-config as text, usually given with `--set-file`. The chart keeps it in a Secret.
@@ -73,6 +75,10 @@ loadBalancers:
   maxMembers: 0
   # How often every load balancer is compared with its Service, as a Go duration. `0s` turns it off.
   driftCheckPeriod: "10m"
+
+routes:
+  # The pod network, or one of each family. With it, and a route table in the cloud-config, every Node gets a route. Also grants the rights for that.
+  clusterCidr: ""
 
 # Replicas, one per host. `auto` is two, or one when Helm finds a single matching Node as it installs or upgrades.
 replicaCount: "auto"

@@ -122,6 +122,10 @@ loadBalancers:
   # How often every load balancer is compared with its Service, as a Go duration. `0s` turns it off.
   driftCheckPeriod: "10m"
 
+routes:
+  # The pod network, or one of each family. With it, and a route table in the cloud-config, every Node gets a route. Also grants the rights for that.
+  clusterCidr: ""
+
 # Replicas, one per host. `auto` is two, or one when Helm finds a single matching Node as it installs or upgrades.
 replicaCount: "auto"
 

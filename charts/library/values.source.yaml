@@ -90,6 +90,11 @@
   default: 10m
   schema: { pattern: "^(0|([0-9]+(\\.[0-9]+)?(ns|us|ms|s|m|h))+)$" }
 
+- key: routes.clusterCidr
+  help: The pod network, or one of each family. With it, and a route table in the cloud-config, every Node gets a route. Also grants the rights for that.
+  default: ""
+  schema: { pattern: "^([0-9a-fA-F:.]+/[0-9]+(,[0-9a-fA-F:.]+/[0-9]+)?)?$" }
+
 - key: replicaCount
   help: Replicas, one per host. `auto` is two, or one when Helm finds a single matching Node as it installs or upgrades.
   default: auto

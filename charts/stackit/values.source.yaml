@@ -12,6 +12,12 @@
   help: The network of the load balancers and their targets.
   required: true
   schema: *uuid
+- key: stackit.routingTableId
+  help: The routing table that gets the pods' routes. Needs the next two, and `routes.clusterCidr`.
+- key: stackit.organizationId
+  help: The organisation of that table.
+- key: stackit.areaId
+  help: Its network area.
 - key: stackit.defaultNetwork
   help: The name or ID of the network whose addresses come first on a Node.
 - key: stackit.extraLabels

@@ -7,6 +7,12 @@ stackit: {}
   # region:
   # The network of the load balancers and their targets.
   # networkId:
+  # The routing table that gets the pods' routes. Needs the next two, and `routes.clusterCidr`.
+  # routingTableId:
+  # The organisation of that table.
+  # organizationId:
+  # Its network area.
+  # areaId:
   # The name or ID of the network whose addresses come first on a Node.
   # defaultNetwork:
   # Labels for every load balancer.
@@ -85,6 +91,10 @@ loadBalancers:
   maxMembers: 0
   # How often every load balancer is compared with its Service, as a Go duration. `0s` turns it off.
   driftCheckPeriod: "10m"
+
+routes:
+  # The pod network, or one of each family. With it, and a route table in the cloud-config, every Node gets a route. Also grants the rights for that.
+  clusterCidr: ""
 
 # Replicas, one per host. `auto` is two, or one when Helm finds a single matching Node as it installs or upgrades.
 replicaCount: "auto"

@@ -4,11 +4,19 @@ use ccm_core::config::ini::Schema;
 use ccm_core::{Error, Result, Secret};
 use reqwest::Url;
 
-use crate::api::{Endpoint, Version};
+use crate::api::{Endpoint, Version, is_uuid};
 
 /// `zone` is accepted and not used: in the Go controller it has no effect on any Node or Service.
-const TEXTS: &[&str] =
-    &["api-url", "api-key", "secret-key", "project-id", "zone", "region", "version"];
+const TEXTS: &[&str] = &[
+    "api-url",
+    "api-key",
+    "secret-key",
+    "project-id",
+    "zone",
+    "region",
+    "version",
+    "route-vpc-id",
+];
 const GLOBAL: Schema = Schema::new("Global", TEXTS).with_booleans(&["ssl-no-verify"]);
 
 pub struct Config {
@@ -19,6 +27,8 @@ pub struct Config {
     pub region: Option<String>,
     /// The server's, for a key that may not ask for it.
     pub version: Option<Version>,
+    /// The VPC whose static routes lead to the pods.
+    pub route_vpc: Option<String>,
 }
 
 impl Config {
@@ -52,7 +62,12 @@ impl Config {
         let version = value("version").map(str::parse).transpose();
         let version = version
             .map_err(|_| Error::invalid("version is not a CloudStack version such as 4.22.0"))?;
+        let route_vpc = value("route-vpc-id").map(str::to_owned);
+        if !route_vpc.as_deref().is_none_or(is_uuid) {
+            return Err(Error::invalid("route-vpc-id is not the UUID of a VPC"));
+        }
         Ok(Self {
+            route_vpc,
             version,
             endpoint: Endpoint { url, key: Secret::new(key), secret: Secret::new(secret) },
             ssl_no_verify: global.boolean("ssl-no-verify").unwrap_or(false),
@@ -82,7 +97,7 @@ mod tests {
             full.replace(" = ", "=\"").replace('\n', "\" ; note\n").replacen("]\"", "]", 1),
         ];
         for text in saved {
-            let Config { endpoint, ssl_no_verify, project, region, version } =
+            let Config { endpoint, ssl_no_verify, project, region, version, .. } =
                 Config::parse(&text).unwrap();
             assert_eq!(version, Some(Version(4, 20, 1)));
             assert_eq!(endpoint.url.as_str(), "https://cloud.example.com/client/api");

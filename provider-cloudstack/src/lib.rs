@@ -7,6 +7,7 @@ mod api;
 mod config;
 mod instances;
 mod load_balancer;
+mod routes;
 
 use std::sync::Arc;
 
@@ -56,7 +57,10 @@ impl Provider for CloudStack {
             Balancers::new(api.clone(), version, inventory.clone(), self.tasks.clone(), nodes);
         let machines = Machines { api: api.clone(), inventory, region: config.region };
         let forwarding = api.clone();
-        Ok(Cloud::new()
+        let routes = config.route_vpc.map(|vpc| routes::VpcRoutes::new(api.clone(), vpc, version));
+        Ok(routes
+            .into_iter()
+            .fold(Cloud::new(), Cloud::with_routes)
             .with_scope(scope)
             .with_instances(machines)
             .with_load_balancers(balancers)

@@ -28,7 +28,16 @@ pub(crate) struct Config {
     pub load_balancer_api: Result<Url>,
     /// The name or ID of the network whose addresses come first on a Node.
     pub default_network: Option<String>,
+    pub routing_table: Option<RoutingTable>,
     pub unknown_keys: Vec<String>,
+}
+
+/// Where the pods' routes go.
+#[derive(Debug, PartialEq)]
+pub(crate) struct RoutingTable {
+    pub organization_id: String,
+    pub area_id: String,
+    pub id: String,
 }
 
 type Text = Option<String>;
@@ -52,6 +61,7 @@ section!(File {
     load_balancer: LoadBalancer,
     instance: Instance,
     metadata: Metadata,
+    route: Route,
     // The keys of older layouts.
     instances: Instances,
     project_id: Text,
@@ -62,9 +72,17 @@ section!(File {
     _non_stackit_class_names: IgnoredAny,
 });
 // `global.iaasApi` only ever served the CSI driver.
-section!(Global { project_id: Text, region: Text, api_endpoints: Endpoints, _iaas_api: Text });
+section!(Global {
+    project_id: Text,
+    region: Text,
+    organization_id: Text,
+    area_id: Text,
+    api_endpoints: Endpoints,
+    _iaas_api: Text
+});
 section!(Endpoints { iaas_api: Text, load_balancer_api: Text });
 section!(LoadBalancer { network_id: Text, extra_labels: Labels, api: Text });
+section!(Route { routing_table_id: Text });
 section!(Instance { default_network: Text });
 section!(Metadata { request_timeout: Text, _search_order: Text });
 section!(Instances { api: Text });
@@ -82,6 +100,14 @@ impl Config {
         };
         let project_id = required("global.projectId", &[&global.project_id, &file.project_id]);
         let region = required("global.region", &[&global.region, &file.region]);
+        let routing_table = first(&[&file.route.routing_table_id]).map(|id| RoutingTable {
+            organization_id: required(
+                "with route.routingTableId, global.organizationId",
+                &[&global.organization_id],
+            ),
+            area_id: required("with route.routingTableId, global.areaId", &[&global.area_id]),
+            id,
+        });
         let network_id = first(&[&balancer.network_id, &file.network_id])
             .ok_or_else(|| Error::invalid("loadBalancer.networkId must be set"));
 
@@ -104,6 +130,7 @@ impl Config {
             ("global.apiEndpoints.", &endpoints.unknown),
             ("loadBalancer.", &balancer.unknown),
             ("instance.", &file.instance.unknown),
+            ("route.", &file.route.unknown),
             ("metadata.", &file.metadata.unknown),
             ("instances.", &file.instances.unknown),
             ("loadBalancerApi.", &file.load_balancer_api.unknown),
@@ -124,6 +151,7 @@ impl Config {
             )
             .map_err(in_file),
             default_network: first(&[&file.instance.default_network]),
+            routing_table,
             unknown_keys: sections.iter().flat_map(|(path, keys)| keys.with_prefix(path)).collect(),
         })
     }

@@ -1,5 +1,5 @@
-//! The cloud controller manager for STACKIT: servers become Nodes, and Services get network load
-//! balancers.
+//! The cloud controller manager for STACKIT: servers become Nodes, Services get network load
+//! balancers, and pod networks get routes.
 
 mod api;
 mod auth;
@@ -8,6 +8,7 @@ mod config;
 mod fixtures;
 mod instances;
 mod load_balancer;
+mod routes;
 
 use std::sync::Arc;
 
@@ -48,16 +49,31 @@ impl Provider for Stackit {
             tracing::warn!("the cloud-config's key {key} is unknown, and has no effect");
         }
         let remote_write = RemoteWrite::from_environment(setup, &config.project_id);
-        let Apis { iaas, nlb, authenticator } = Apis::connect(setup, &config)?;
+        let Apis { iaas, nlb, table, authenticator } = Apis::connect(setup, &config)?;
         let servers = Servers::new(iaas.clone(), config.clone());
-        let balancers =
-            Balancers::new(nlb.clone(), iaas, servers.clone(), config.clone(), remote_write);
+        let balancers = Balancers::new(
+            nlb.clone(),
+            iaas.clone(),
+            servers.clone(),
+            config.clone(),
+            remote_write,
+        );
         let settings = balancers.check_settings().map(|()| "they are valid".to_owned());
         if let Err(error) = &settings {
             tracing::error!("load balancers cannot be created or edited: {error}");
         }
         let quota = nlb.clone();
-        Ok(Cloud::new()
+        let mut cloud = Cloud::new();
+        if let Some(table) = table {
+            let (cluster, cluster_name) =
+                (setup.cluster().clone(), setup.cluster_name().to_owned());
+            cloud = cloud
+                .with_routes(routes::PodRoutes { table, cluster_name })
+                .with_check("pod traffic", move || {
+                    routes::check_interfaces(iaas.clone(), cluster.clone())
+                });
+        }
+        Ok(cloud
             .with_scope(format!("project {} in {}", config.project_id, config.region))
             .with_check("authentication", move || authenticator.clone().check())
             .with_check("load balancer settings", move || std::future::ready(settings.clone()))

@@ -24,6 +24,11 @@ pub async fn run(args: Args) -> Result<()> {
         sandbox::programs::find(program).await?;
     }
     let mut cargo = crate::cargo();
+    // Most tests wait for timers, so more of them than there are cores can run at once.
+    let cores = std::thread::available_parallelism()?.get();
+    if std::env::var_os("RUST_TEST_THREADS").is_none() {
+        cargo.env("RUST_TEST_THREADS", cores.max(5).to_string());
+    }
     for (variable, binary) in [
         (sandbox_harvester::CONTROLLER_VARIABLE, args.harvester_controller),
         (sandbox_harvester::WEBHOOK_VARIABLE, args.harvester_webhook),

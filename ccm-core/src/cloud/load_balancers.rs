@@ -45,6 +45,11 @@ pub trait LoadBalancers: Send + Sync + 'static {
         true
     }
 
+    /// True if it makes use of [`Request::is_routine`], which is never set otherwise.
+    fn lists_for_routine(&self) -> bool {
+        false
+    }
+
     /// False for a cloud that carries no traffic: it gets no members, and Node changes cost nothing.
     fn uses_members(&self) -> bool {
         true
@@ -75,6 +80,9 @@ pub struct Request<'a> {
     /// A shared listing begun at or after this is recent enough. It lies after the end of the
     /// Service's last [`apply`](LoadBalancers::apply).
     pub since: Instant,
+    /// Whether every served Service is being checked now, as after a restart, so that one listing of
+    /// all load balancers pays. Any plan but a settled one is then made again without this.
+    pub is_routine: bool,
     /// This cluster's ID, a UUID. Put it on what you create, and on what you adopt when you write
     /// to it anyway. Find a Service's resources by the Service, never by this mark.
     pub cluster_id: &'a str,
@@ -153,6 +161,7 @@ pub(crate) trait AnyLoadBalancers: Send + Sync {
     async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>>;
     async fn probe(&self) -> Option<Result<()>>;
     fn reads_may_lag(&self) -> bool;
+    fn lists_for_routine(&self) -> bool;
     fn uses_members(&self) -> bool;
     fn max_members(&self) -> Option<usize>;
     fn members(&self, service: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>>;
@@ -189,6 +198,10 @@ impl<T: LoadBalancers> AnyLoadBalancers for T {
 
     fn reads_may_lag(&self) -> bool {
         LoadBalancers::reads_may_lag(self)
+    }
+
+    fn lists_for_routine(&self) -> bool {
+        LoadBalancers::lists_for_routine(self)
     }
 
     fn uses_members(&self) -> bool {

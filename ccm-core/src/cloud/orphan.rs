@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::address::{ADDRESS_NAME, AddressMark};
-use crate::{Service, excerpt};
+use crate::{Route, Service, excerpt};
 
 /// A cloud resource whose Service is gone, or a named address.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -25,13 +25,23 @@ pub struct Orphan {
     /// The address and its mark, if it is a named one.
     #[serde(skip)]
     pub(crate) named: Option<Box<(String, AddressMark)>>,
+    #[serde(skip)]
+    pub(crate) route: Option<Box<Route>>,
 }
 
 impl Orphan {
     /// One that is this cluster's beyond doubt.
     pub fn certain(resource: impl Into<String>) -> Self {
         let (resource, owner) = (resource.into(), Box::default());
-        Self { resource, doubt: None, cluster_id: None, name: None, owner, named: None }
+        Self {
+            resource,
+            doubt: None,
+            cluster_id: None,
+            name: None,
+            owner,
+            named: None,
+            route: None,
+        }
     }
 
     /// One that carries a cluster ID. It is reported only if that is this cluster's.
@@ -64,6 +74,17 @@ impl Orphan {
     pub fn left_by(self, name: impl Into<String>, mut owner: Service) -> Self {
         owner.metadata.deletion_timestamp = Some(String::new());
         Self { name: Some(excerpt(&name.into())), owner: Box::new(owner), ..self }
+    }
+
+    pub(crate) fn route(route: Route, doubt: Option<&str>) -> Self {
+        let hop = route.next_hop.map_or_else(|| route.node.clone(), |hop| hop.to_string());
+        let orphan = Self::certain(excerpt(&format!("route for {} to {hop}", route.destination)));
+        Self {
+            doubt: doubt.map(str::to_owned),
+            name: Some(excerpt(&route.name)),
+            route: Some(Box::new(route)),
+            ..orphan
+        }
     }
 
     pub(crate) fn is_kept(&self) -> bool {

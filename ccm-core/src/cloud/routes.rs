@@ -1,5 +1,7 @@
 //! Routes from pod networks to the Nodes that hold them.
 
+use std::net::IpAddr;
+
 use async_trait::async_trait;
 
 use crate::{NodeAddress, Result};
@@ -15,6 +17,30 @@ pub trait Routes: Send + Sync + 'static {
 
     /// Removes a route, given as it was listed. One that is gone already is a success.
     async fn delete(&self, route: &Route) -> Result<()>;
+
+    /// True for a table that several clusters may share, whose routes lead to addresses. Every route
+    /// then has a [`cluster_id`](Route::cluster_id), and only this cluster's are ever deleted.
+    fn is_shared(&self) -> bool {
+        false
+    }
+
+    /// Gives a listed route of a shared table the `cluster_id` and `node` that it has here.
+    async fn mark(&self, _route: &Route) -> Result<()> {
+        Ok(())
+    }
+
+    /// The most routes that [`create_batch`](Self::create_batch) takes.
+    fn batch_size(&self) -> usize {
+        1
+    }
+
+    /// Adds several routes in one call. After a refusal each is tried by itself.
+    async fn create_batch(&self, routes: &[Route]) -> Result<()> {
+        for route in routes {
+            self.create(route).await?;
+        }
+        Ok(())
+    }
 }
 
 /// One entry of the route table.
@@ -30,6 +56,11 @@ pub struct Route {
     /// The Node's addresses. A cloud that routes by address lists them, and the route is replaced
     /// when they change.
     pub node_addresses: Option<Vec<NodeAddress>>,
+    /// The address that it leads to. Such a route is current if that is one of its Node's addresses,
+    /// and the Node need not be named.
+    pub next_hop: Option<IpAddr>,
+    /// In a [shared](Routes::is_shared) table, the cluster ID that it carries; empty if none.
+    pub cluster_id: String,
     /// Whether it drops its traffic.
     pub is_blackhole: bool,
 }

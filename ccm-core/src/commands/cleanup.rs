@@ -14,6 +14,7 @@ use super::survey::{Report, Survey, count};
 use super::terminal::{Table, Tone, say};
 use crate::cloud::address::Purpose;
 use crate::cloud::step;
+use crate::controllers::route;
 use crate::controllers::service::orphans::owners;
 use crate::controllers::service::round::Round;
 use crate::{Cloud, Error, Orphan, Outcome, Result, Selection, Service, ServiceHandle, Store};
@@ -75,13 +76,18 @@ pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud, names: &[String]) ->
             );
         }
     }
-    // The cloud has the last word on what went.
-    let (left, mut errors) = (list(survey, cloud).await?, 0);
+    // The cloud has the last word on what went, and its listing may lag.
+    let is_in = |left: &[Item], item: &Item| {
+        left.iter().any(|it| (&it.orphan.name, it.state) == (&item.orphan.name, item.state))
+    };
+    let (mut left, mut errors) = (list(survey, cloud).await?, 0);
+    if items.iter().any(|item| is_doomed(item) && is_in(&left, item)) {
+        sleep(LONGEST_POLL).await;
+        left = list(survey, cloud).await?;
+    }
     for item in items.iter_mut().filter(|item| is_doomed(item)) {
-        let is_it =
-            |other: &Item| (&other.orphan.name, other.state) == (&item.orphan.name, item.state);
         let why = failures.iter().find(|(name, _)| *name == item.orphan.name).map(|(_, why)| why);
-        let is_left = left.iter().any(is_it);
+        let is_left = is_in(&left, item);
         errors += usize::from(is_left);
         item.result = Some(match (is_left, why) {
             (false, None) => "deleted".to_owned(),
@@ -132,7 +138,10 @@ fn round<'a>(survey: &'a Survey<'_>, cloud: &'a Cloud) -> Result<Round<'a>> {
 async fn list(survey: &Survey<'_>, cloud: &Cloud) -> Result<Vec<Item>> {
     let cluster = survey.setup.cluster();
     let mut services = owners(cluster.services().all());
-    let mut orphans = round(survey, cloud)?.orphans(&services).await?;
+    let mut orphans = match cloud.load_balancers {
+        Some(_) => round(survey, cloud)?.orphans(&services).await?,
+        None => Vec::new(),
+    };
     if !survey.is_cluster_dead() && !orphans.is_empty() {
         let fresh = Store::<Service>::new(cluster.kube(), Selection::all());
         fresh.synced().await?;
@@ -141,6 +150,7 @@ async fn list(survey: &Survey<'_>, cloud: &Cloud) -> Result<Vec<Item>> {
         orphans = round(survey, cloud)?.orphans(&services).await?;
         orphans.retain(|orphan| earlier.contains(&orphan.resource));
     }
+    orphans.extend(route::orphans(cloud, cluster, survey.setup.flags()).await?);
     let mut items: Vec<_> = orphans.into_iter().map(|orphan| item(orphan, &services)).collect();
     // An address goes after the load balancers that are on it.
     items.sort_by_key(|item| (item.state, item.orphan.named.is_some()));
@@ -185,6 +195,10 @@ async fn remove(
     let mut handle = ServiceHandle { service: Service::clone(&orphan.owner), store: None };
     let (start, mut warning) = (Instant::now(), None);
     survey.setup.fence.open();
+    if let Some((route, routes)) = orphan.route.as_ref().zip(cloud.routes()) {
+        say(&format!("delete the {}", orphan.resource));
+        return routes.delete(route).await.map(|()| None);
+    }
     loop {
         let round = Round { purpose: purpose.clone(), ..round(survey, cloud)? };
         let plan = round.plan(&handle.service, None).await?;

@@ -100,7 +100,10 @@ pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud) -> Result<Preview> {
     if survey.runs(route::NAME, cloud) {
         let mut entry = Entry::new("routes");
         let steps = route::preview(cloud, cluster, flags, survey.since).await;
-        let result = steps.map(|steps| entry.details = steps);
+        let result = steps.and_then(|(steps, obstacle)| {
+            entry.details = steps;
+            obstacle.map_or(Ok(()), Err)
+        });
         preview.cloud.push(entry.ending_in(result));
     }
     (preview.nodes_examined, preview.services_examined) =
@@ -152,7 +155,10 @@ pub(super) async fn plan_services(
 ) -> Result<Vec<(Arc<Service>, Entry)>> {
     let cluster = survey.setup.cluster();
     tokio::try_join!(cluster.services().synced(), cluster.nodes().synced())?;
-    let round = Round::new(cloud, cluster, survey.setup.flags(), survey.since)?;
+    let round = Round {
+        is_routine: true,
+        ..Round::new(cloud, cluster, survey.setup.flags(), survey.since)?
+    };
     let with_goal =
         |service: Arc<Service>| Some((ownership::goal(&service, &cluster.classes)?, service));
     let services = cluster.services().all().into_iter().filter_map(with_goal).collect();

@@ -73,17 +73,20 @@ pub(crate) const CONTROLLERS: &[Flag] = &[
         "mark-existing",
         "false",
         "Put this cluster's ID on adopted cloud resources now, and not with their next write",
-    ),
+    )
+    .advanced(),
     Flag::duration(
         "address-change-delay",
         "30s",
         "How long a Service's address must be missing from the cloud before it gets another",
-    ),
+    )
+    .advanced(),
     Flag::duration(
         "mass-deletion-delay",
         "5m",
         "How long Nodes are kept when many machines vanish at once; 0 for no delay",
-    ),
+    )
+    .advanced(),
     Flag::boolean("refresh-node-labels", "false", "Keep type, zone and region labels current"),
     Flag::boolean(
         "taint-out-of-service",
@@ -179,8 +182,9 @@ pub(crate) const COMMANDS: &[Flag] = &[
         "",
         "For cleanup and hand-over: the ID of a cluster that no longer exists",
     ),
-    Flag::duration("verify-timeout", "10m", "How long verify waits for each change"),
-    Flag::list("verify-annotations", "", "key=value pairs for the Service that verify creates"),
+    Flag::duration("verify-timeout", "10m", "How long verify waits for each change").advanced(),
+    Flag::list("verify-annotations", "", "key=value pairs for the Service that verify creates")
+        .advanced(),
 ];
 
 pub(crate) const OUTPUT: &[Flag] = &[

@@ -126,7 +126,7 @@ fn the_short_help_is_short() {
     let sections = sections(&Profile::default(), &[]).unwrap();
     let (short, long) = (parser::help(&sections, false), parser::help(&sections, true));
     assert!(
-        short.lines().count() < 45
+        short.lines().count() < 60
             && short.contains("Leader election:")
             && !short.contains("--vmodule"),
         "{short}"

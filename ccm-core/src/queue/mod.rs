@@ -125,7 +125,7 @@ impl Queue {
         metrics.observe(&QUEUE_WORK, &[names.queue], start.elapsed());
         let result = match result.map(|requeue| requeue.0) {
             Ok(When::AsBefore) => return,
-            Ok(When::Never | When::After(_) | When::Recheck(_)) => "ok",
+            Ok(When::Never | When::After(_) | When::Round(_) | When::Recheck(_)) => "ok",
             Ok(When::Resume(_) | When::Poll(_)) => "waiting",
             Err(error) => {
                 metrics.increment(&QUEUE_RETRIES, &[names.queue]);

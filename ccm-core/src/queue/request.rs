@@ -41,6 +41,7 @@ pub(super) enum When {
     Never,
     AsBefore,
     After(Duration),
+    Round(Duration),
     Recheck(Backoff),
     Resume(Duration),
     Poll(Backoff),
@@ -55,6 +56,11 @@ impl Requeue {
     /// It succeeded, and is checked again after about this long, behind all other work.
     pub fn after(period: Duration) -> Self {
         Self(When::After(period))
+    }
+
+    /// As [`after`](Self::after), and at the same moment as every other key, so that they share listings.
+    pub(crate) fn next_round(period: Duration) -> Self {
+        Self(When::Round(period))
     }
 
     /// As [`after`](Self::after), and less often for as long as every reconcile ends this way.

@@ -69,6 +69,7 @@ pub(super) struct Schedule {
     timers: BTreeSet<(Instant, Key)>,
     active: HashMap<Key, (Priority, Instant)>,
     items_added: u64,
+    first_round: Option<Instant>,
 }
 
 impl Schedule {
@@ -81,6 +82,7 @@ impl Schedule {
             timers,
             active: HashMap::new(),
             items_added: 0,
+            first_round: None,
         }
     }
 
@@ -145,6 +147,20 @@ impl Schedule {
             Ok(When::AsBefore) => (None, (failures, polls)),
             Ok(When::Never) => (None, (0, 0)),
             Ok(When::After(period)) => (Some((jitter(period), Priority::Routine)), (0, 0)),
+            Ok(When::Round(period)) => {
+                let first = *self.first_round.get_or_insert(now);
+                let passed = (now - first)
+                    .as_nanos()
+                    .checked_rem(period.as_nanos())
+                    .and_then(|it| it.try_into().ok());
+                (
+                    Some((
+                        period.saturating_sub(Duration::from_nanos(passed.unwrap_or(0))),
+                        Priority::Routine,
+                    )),
+                    (0, 0),
+                )
+            }
             Ok(When::Recheck(backoff)) => {
                 (Some((backoff.doubled(polls), Priority::Routine)), (0, polls.saturating_add(1)))
             }

@@ -79,7 +79,7 @@ async fn a_service_is_served_explained_and_cleaned_up() -> Result<()> {
 
     // A bad annotation leaves the load balancer and the address as they are.
     const SELECTOR: &str = "ccm.k8s.rs/node-selector";
-    cluster.patch_service("web", &annotation(SELECTOR, json!("role in (a)"))).await?;
+    cluster.patch_service("web", &annotation(SELECTOR, json!("role in a"))).await?;
     let service = fixture.reason_becomes("web", "InvalidConfiguration").await?;
     assert_eq!(cluster.wait_event("web", SELECTOR).await?.reason, "SyncLoadBalancerFailed");
     assert!(fixture.world().has_members("web", &["w1=10.0.0.1"]) && ingress(&service).len() == 1);

@@ -7,7 +7,6 @@ Everything that a provider's chart installs. The chart says what is its own by d
   files         more files for /etc/ccm by name, each a `content`, or a `secretName` and `secretKey`
   args, env     more flags, as a list, and environment variables, as a map
   systemRules   more RBAC rules in kube-system
-  rules         more RBAC rules in the whole cluster
   alerts        more Prometheus rules
   kubeVipEnv, kubeVipEnvValueFrom, kubeVipAffinity
                 defaults for kube-vip, in a chart that has its values

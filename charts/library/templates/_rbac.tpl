@@ -29,7 +29,12 @@ rules:
   - { apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch] }
   {{- end }}
   {{- end }}
-  {{- range concat ($provider.rules | default list) .Values.rbac.extraRules }}
+  {{- if .Values.routes.clusterCidr }}
+  - { apiGroups: [""], resources: [nodes/status], verbs: [patch] }
+  # The cluster's ID, which marks its routes, is that of a Service.
+  - { apiGroups: [""], resources: [services], verbs: [list, watch] }
+  {{- end }}
+  {{- range .Values.rbac.extraRules }}
   - {{ toJson . }}
   {{- end }}
 ---

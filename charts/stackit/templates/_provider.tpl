@@ -27,8 +27,9 @@ env:
 {{- end }}
 
 {{- define "stackit.cloudConfig" -}}
-{{- $config := dict "global" (pick . "projectId" "region") "loadBalancer" (pick . "networkId" "extraLabels") -}}
+{{- $config := dict "global" (pick . "projectId" "region" "organizationId" "areaId") "loadBalancer" (pick . "networkId" "extraLabels") -}}
 {{- with pick . "defaultNetwork" }}{{ $_ := set $config "instance" . }}{{ end -}}
+{{- with pick . "routingTableId" }}{{ $_ := set $config "route" . }}{{ end -}}
 {{- toYaml $config -}}
 {{- end }}
 

@@ -1,5 +1,6 @@
 //! The entities as the server lists them, with only the fields that are used.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Debug, Display};
 use std::str::FromStr;
 
@@ -44,6 +45,10 @@ listed! {
     FirewallRule: "listFirewallRules", "firewallrule", scoped: true;
     AclList: "listNetworkACLLists", "networkacllist", scoped: true;
     AclItem: "listNetworkACLs", "networkacl", scoped: true;
+    StaticRoute: "listStaticRoutes", "staticroute", scoped: true;
+    Internal: "listLoadBalancers", "loadbalancer", scoped: true;
+    Policies: "listLBStickinessPolicies", "stickinesspolicies", scoped: false;
+    Certificate: "listSslCerts", "sslcert", scoped: false;
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -104,6 +109,13 @@ impl Network {
         self.services.iter().any(|offered| offered.name == service)
     }
 
+    /// A capability of the service `Lb`, as the provider words it; empty if it has none of this name.
+    pub fn lb_capability(&self, name: &str) -> &str {
+        let mut all =
+            self.services.iter().filter(|it| it.name == "Lb").flat_map(|it| &it.capabilities);
+        all.find(|capability| capability.name == name).map_or("", |capability| &capability.value)
+    }
+
     pub fn is_provided_by(&self, service: &str, provider: &str) -> bool {
         let offered = self.services.iter().filter(|offered| offered.name == service);
         offered.flat_map(|offered| &offered.providers).any(|it| it.name == provider)
@@ -115,6 +127,15 @@ pub struct NetworkService {
     pub name: String,
     #[serde(default, rename = "provider")]
     pub providers: Vec<ServiceProvider>,
+    #[serde(default, rename = "capability")]
+    pub capabilities: Vec<Capability>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Capability {
+    pub name: String,
+    pub value: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -264,6 +285,8 @@ pub struct PortForward {
 #[serde(default)]
 pub struct FirewallRule {
     pub id: String,
+    #[serde(rename = "ipaddressid")]
+    pub address: String,
     pub protocol: String,
     /// 0 if the rule has no ports.
     #[serde(rename = "startport", deserialize_with = "port")]
@@ -295,6 +318,68 @@ pub struct AclItem {
     pub traffic: String,
     pub reason: String,
     pub state: String,
+}
+
+/// A route of a VPC. One that leads to a private gateway has no next hop.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct StaticRoute {
+    pub id: String,
+    pub cidr: String,
+    pub nexthop: String,
+    pub state: String,
+    pub tags: Vec<Tag>,
+}
+
+/// One port of an internal load balancer.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Internal {
+    pub id: String,
+    pub name: String,
+    pub description: String,
+    pub algorithm: String,
+    #[serde(rename = "sourceipaddress")]
+    pub ip: String,
+    #[serde(rename = "loadbalancerrule")]
+    pub ports: Vec<InternalPort>,
+    #[serde(rename = "loadbalancerinstance")]
+    pub members: Vec<Member>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct InternalPort {
+    #[serde(rename = "sourceport", deserialize_with = "port")]
+    pub source: u16,
+    #[serde(rename = "instanceport", deserialize_with = "port")]
+    pub instance: u16,
+    pub state: String,
+}
+
+/// The stickiness policies of a rule.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Policies {
+    #[serde(rename = "lbruleid")]
+    pub id: String,
+    #[serde(rename = "stickinesspolicy")]
+    pub policies: Vec<Policy>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Policy {
+    pub id: String,
+    pub name: String,
+    #[serde(rename = "methodname")]
+    pub method: String,
+    pub params: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Certificate {
+    pub id: String,
 }
 
 /// The `state` of a rule or ACL item whose deletion has begun.

@@ -41,6 +41,50 @@ pub const ACQUIRING_SINCE: Annotation = Annotation::new(
     "Set by the controller while it acquires an address, so that the address is found after a crash",
 );
 
+pub const INTERNAL: Annotation = Annotation::new(
+    "service.beta.kubernetes.io/cloudstack-load-balancer-internal",
+    "boolean",
+    "`false`",
+    "Serve on an address of the Nodes' VPC tier, which must offer internal load balancers. Cannot be changed",
+)
+.restricting_access();
+
+pub const STICKINESS: Annotation = Annotation::new(
+    "service.beta.kubernetes.io/cloudstack-load-balancer-stickiness-method-name",
+    "`LbCookie` or `SourceBased`",
+    "none",
+    "Send each client to the same Node. `LbCookie` makes every port speak HTTP",
+);
+
+pub const STICKINESS_PARAMETERS: Annotation = Annotation::new(
+    "service.beta.kubernetes.io/cloudstack-load-balancer-stickiness-method-param",
+    "comma list of `key=value`",
+    "the router's",
+    "For `LbCookie`: `cookie-name`, `mode`, `domain`, `nocache`, `indirect`, `postonly`. For `SourceBased`: `tablesize`, `expire`",
+);
+
+pub const CERTIFICATE: Annotation = Annotation::new(
+    "service.beta.kubernetes.io/cloudstack-load-balancer-ssl-cert-id",
+    "UUID",
+    "none",
+    "End TLS at the load balancer with this certificate, and send plain HTTP to the Nodes",
+);
+
+pub const TLS_PORTS: Annotation = Annotation::new(
+    "service.beta.kubernetes.io/cloudstack-load-balancer-ssl-ports",
+    "comma list of port numbers or names",
+    "`443`",
+    "The ports on which TLS ends",
+);
+
+/// Services hold it, so its form never changes.
+pub const APPLIED: Annotation = Annotation::new(
+    "ccm.k8s.rs/cloudstack-applied",
+    "written by the controller",
+    "none",
+    "The stickiness and TLS ports that the controller has set, so that it never undoes a person's",
+);
+
 pub const ADDRESS: Annotation = Annotation::new(
     "service.beta.kubernetes.io/cloudstack-load-balancer-address",
     "IPv4 address",
@@ -63,8 +107,21 @@ pub const IGNORED: &[&str] = &[
     "service.beta.kubernetes.io/cloudstack-load-balancer-network-id",
 ];
 
-pub const ALL: &[Annotation] =
-    &[PROXY_PROTOCOL, HOSTNAME, SOURCE_CIDRS, ADDRESS, KEEP_IP, ACQUIRED, ACQUIRING_SINCE];
+pub const ALL: &[Annotation] = &[
+    PROXY_PROTOCOL,
+    HOSTNAME,
+    SOURCE_CIDRS,
+    INTERNAL,
+    STICKINESS,
+    STICKINESS_PARAMETERS,
+    CERTIFICATE,
+    TLS_PORTS,
+    ADDRESS,
+    KEEP_IP,
+    ACQUIRED,
+    ACQUIRING_SINCE,
+    APPLIED,
+];
 
 /// The address that the Service asks for by number, as it is written; empty if none.
 pub fn requested(service: &Service) -> &str {

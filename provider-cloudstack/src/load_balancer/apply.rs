@@ -10,7 +10,7 @@ use ccm_core::{
 };
 use k8s_openapi::jiff::Timestamp;
 
-use super::annotations::{ACQUIRED, ACQUIRING_SINCE};
+use super::annotations::{ACQUIRED, ACQUIRING_SINCE, APPLIED};
 use super::commands::Commands;
 use super::desired::Desired;
 use super::marks::Owner;
@@ -53,7 +53,7 @@ pub enum Ending {
     Recovered,
     /// An unusable address has been released, and another can be planned for.
     GivenUp,
-    /// The plan no longer holds, so only the running jobs were waited for.
+    /// Another plan has to follow.
     Abandoned,
 }
 
@@ -157,6 +157,10 @@ impl Tasks {
                 format!("Another Service is changing address {ip}"),
             ));
         }
+        if let Goal::Serve(desired) = &task.goal {
+            let note = desired.extras.note(Some(commands.service));
+            handle.annotate(&[(APPLIED.name(), note.as_deref())]).await?;
+        }
         if let Some(operation) = task.work.take_acquisition()
             && let Operation::Acquire(acquisition, network) = &operation
         {
@@ -215,14 +219,18 @@ impl Tasks {
         let no_note = (ACQUIRING_SINCE.name(), None);
         match (task.ending, &task.goal) {
             (Ending::Served { is_proxied }, Goal::Serve(desired)) if is_final => {
-                handle.annotate(&[no_note]).await?;
+                handle
+                    .annotate(&[no_note, (APPLIED.name(), desired.extras.note(None).as_deref())])
+                    .await?;
                 self.states.record_served(service, ip);
                 return Ok(Outcome::Ready(vec![desired.ingress(ip, is_proxied)]));
             }
             (Ending::Removed | Ending::Absent, _) if is_final => {
-                // Should the Service become a load balancer again, neither note would be true.
+                // Should the Service become a load balancer again, no note would be true.
                 if !service.metadata.is_terminating() {
-                    handle.annotate(&[no_note, (ACQUIRED.name(), None)]).await?;
+                    handle
+                        .annotate(&[no_note, (ACQUIRED.name(), None), (APPLIED.name(), None)])
+                        .await?;
                 }
                 return Ok(Outcome::Removed);
             }

@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use tokio::sync::Mutex;
 
 use super::desired::PublicPort;
+use super::extras::POLICY_NAME;
 use super::firewall;
 use super::marks::{self, Owner};
 use super::names::BaseName;
@@ -15,8 +16,9 @@ use super::observe::{Depth, Observer, TAGGING, acl_permission};
 use super::operation::{NewRule, Operation, RuleRef, RuleUpdate};
 use super::sources::{Sources, cidr_list};
 use super::state::SyncStates;
+use super::stickiness::Stickiness;
 use crate::api::{
-    self, AclItem, Address, Allocation, Api, FirewallRule, Network, Queued, Rule, Tag,
+    self, AclItem, Address, Allocation, Api, FirewallRule, Internal, Network, Queued, Rule, Tag,
 };
 use crate::instances::Inventory;
 
@@ -103,6 +105,20 @@ impl Commands<'_> {
             Operation::UpdateRule(rule, update) => update_rule(api, &id_of(rule), update).await,
             Operation::DeleteRule { id, .. } => {
                 api.submit("deleteLoadBalancerRule", &[("id", id)]).await
+            }
+            Operation::CreateInternal(rule, ip) => create_internal(api, rule, ip).await,
+            Operation::DeleteInternal { id, .. } => {
+                api.submit("deleteLoadBalancer", &[("id", id)]).await
+            }
+            Operation::Stick(rule, stickiness) => stick(api, &id_of(rule), stickiness).await,
+            Operation::Unstick(_, id) => {
+                api.submit("deleteLBStickinessPolicy", &[("id", id)]).await
+            }
+            Operation::Bind { rule, certificate, replaces } => {
+                let id = id_of(rule);
+                let mut parameters = vec![("lbruleid", id.as_str()), ("certid", certificate)];
+                parameters.extend(replaces.then_some(("forced", "true")));
+                api.submit("assignCertToLoadBalancer", &parameters).await
             }
             Operation::Assign(rule, vms) => {
                 let ids = vms.iter().map(|vm| vm.id.as_str()).collect();
@@ -199,6 +215,9 @@ impl Commands<'_> {
             Operation::DeleteRule { id, .. } if is_bad_parameter => {
                 api.get::<Rule>(id, &[]).await?.is_none()
             }
+            Operation::DeleteInternal { id, .. } if is_bad_parameter => {
+                api.get::<Internal>(id, &[]).await?.is_none()
+            }
             Operation::CloseFirewall { id, .. } if is_bad_parameter => {
                 api.get::<FirewallRule>(id, &[]).await?.is_none()
             }
@@ -288,6 +307,38 @@ async fn create_rule(api: &Api, rule: &NewRule, address: &str) -> Result<Queued>
     // Before 4.18 the parameter is refused, whatever its value.
     parameters.extend((!rule.sources.is_everyone()).then_some(("cidrlist", cidrs.as_str())));
     api.create("createLoadBalancerRule", &parameters).await
+}
+
+async fn create_internal(api: &Api, rule: &NewRule, ip: &str) -> Result<Queued> {
+    let (source, instance) = (rule.public_port.to_string(), rule.private_port.to_string());
+    let mut parameters = vec![
+        ("name", rule.name.as_str()),
+        ("description", &rule.description),
+        ("scheme", "Internal"),
+        ("algorithm", rule.algorithm),
+        ("sourceport", &source),
+        ("instanceport", &instance),
+        ("networkid", &rule.network),
+        ("sourceipaddressnetworkid", &rule.network),
+    ];
+    parameters.extend((!ip.is_empty()).then_some(("sourceipaddress", ip)));
+    api.create("createLoadBalancer", &parameters).await
+}
+
+async fn stick(
+    api: &Api,
+    rule: &str,
+    Stickiness { method, parameters: own }: &Stickiness,
+) -> Result<Queued> {
+    let names = Vec::from_iter(
+        (0..own.len())
+            .map(|index| (format!("param[{index}].name"), format!("param[{index}].value"))),
+    );
+    let mut parameters = vec![("lbruleid", rule), ("name", POLICY_NAME), ("methodname", method)];
+    for ((name, value), (key, text)) in names.iter().zip(own) {
+        parameters.extend([(name.as_str(), key.as_str()), (value.as_str(), text.as_str())]);
+    }
+    api.submit("createLBStickinessPolicy", &parameters).await
 }
 
 async fn update_rule(api: &Api, id: &str, update: &RuleUpdate) -> Result<Queued> {

@@ -4,10 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::net::Ipv4Addr;
 
+use ccm_core::config::parse_bool;
 use ccm_core::{Error, Ingress, IpMode, Notice, Problems, Protocol, Result, Service, ServicePort};
 use ipnet::IpNet;
 
-use super::annotations::{ADDRESS, HOSTNAME, PROXY_PROTOCOL, SOURCE_CIDRS, requested};
+use super::annotations::{ADDRESS, HOSTNAME, INTERNAL, PROXY_PROTOCOL, SOURCE_CIDRS, requested};
+use super::extras::Extras;
+use super::internal;
 use super::sources::Sources;
 use crate::api::Rule;
 
@@ -77,6 +80,8 @@ pub struct Desired {
     /// `spec.loadBalancerIP`.
     pub requested: Option<String>,
     hostname: Option<String>,
+    pub is_internal: bool,
+    pub extras: Extras,
     pub warnings: Vec<String>,
 }
 
@@ -109,8 +114,16 @@ impl Desired {
             ),
             requested: problems.keep(requested_address(service)).flatten(),
             hostname: problems.keep(HOSTNAME.parse(meta, hostname)).flatten().flatten(),
+            is_internal: problems
+                .keep(INTERNAL.parse(meta, |text| parse_bool(text.trim())))
+                .flatten()
+                == Some(true),
+            extras: Extras::of(service, &mut problems),
             warnings,
         };
+        if desired.is_internal {
+            internal::refuse(service, &desired, &mut problems);
+        }
         problems.finish().map(|()| desired)
     }
 

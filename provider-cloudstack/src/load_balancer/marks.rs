@@ -89,14 +89,14 @@ pub fn description(present: &str, service_key: &str, cluster: &str, is_borrowed:
     )
 }
 
-pub fn cluster_of(rule: &Rule) -> Option<&str> {
-    let (_, mark) = rule.description.split_once(SERVICE)?;
+pub fn cluster_of(description: &str) -> Option<&str> {
+    let (_, mark) = description.split_once(SERVICE)?;
     mark.split_once(IN_CLUSTER)?.1.split(' ').next()
 }
 
 /// The namespace and name of the Service that a rule was made for.
-pub fn service_of(rule: &Rule) -> Option<(&str, &str)> {
-    rule.description.split_once(SERVICE)?.1.split(' ').next()?.split_once('/')
+pub fn service_of(description: &str) -> Option<(&str, &str)> {
+    description.split_once(SERVICE)?.1.split(' ').next()?.split_once('/')
 }
 
 pub fn is_on_borrowed_address(rule: &Rule) -> bool {
@@ -139,7 +139,7 @@ mod tests {
         #[test]
         fn a_description_reads_back_and_is_written_once(present in r"(Kubernetes Service | in cluster |; |\PC){0,8}", is_borrowed: bool) {
             let rule = Rule { description: description(&present, "a/b", "c1", is_borrowed), ..Rule::default() };
-            prop_assert_eq!((cluster_of(&rule), is_on_borrowed_address(&rule)), (Some("c1"), is_borrowed));
+            prop_assert_eq!((cluster_of(&rule.description), is_on_borrowed_address(&rule)), (Some("c1"), is_borrowed));
             prop_assert_eq!(description(&rule.description, "a/b", "c1", is_borrowed), rule.description);
         }
     }

@@ -5,9 +5,13 @@ use std::sync::Arc;
 
 use ccm_core::{Error, Node, Result, first_few};
 
+use super::operation::{Operation, RuleRef, Sequence};
 use crate::api::{Member, Vm};
 use crate::instances::inventory::{Vms, vm_names};
 use crate::instances::provider_id::Reference;
+
+/// Keeps a request within a management server's default limits on a form and on a job's record.
+const VMS_PER_CALL: usize = 1000;
 
 #[derive(Debug, Default)]
 pub struct Members {
@@ -71,6 +75,16 @@ impl Members {
             ))
             .remedy("choose one network's Nodes with the annotation ccm.k8s.rs/node-selector")),
         }
+    }
+
+    /// New members come before old ones go, so that the rule is never without.
+    pub fn changes(&self, rule: &RuleRef, present: &[Member]) -> Sequence {
+        let (missing, surplus) = (self.missing(present), self.surplus(present));
+        let assign =
+            missing.chunks(VMS_PER_CALL).map(|vms| Operation::Assign(rule.clone(), vms.to_vec()));
+        let remove =
+            surplus.chunks(VMS_PER_CALL).map(|vms| Operation::Remove(rule.clone(), vms.to_vec()));
+        assign.chain(remove).collect()
     }
 
     /// The VMs to assign. The server hides members in state `Error` or `Unknown`, and would fail the

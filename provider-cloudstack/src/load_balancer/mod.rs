@@ -10,7 +10,9 @@ pub mod annotations;
 mod apply;
 mod commands;
 mod desired;
+mod extras;
 mod firewall;
+mod internal;
 mod marks;
 mod members;
 mod names;
@@ -24,6 +26,7 @@ mod plan;
 mod removal;
 mod sources;
 mod state;
+mod stickiness;
 mod work;
 
 use std::collections::HashSet;
@@ -38,7 +41,7 @@ use tokio::time::Instant;
 
 use self::access::Filters;
 use self::addresses::{Found, Search, Target};
-use self::annotations::ACQUIRING_SINCE;
+use self::annotations::{ACQUIRING_SINCE, APPLIED};
 pub use self::apply::Tasks;
 use self::apply::{Change, Ending, Goal, Task};
 use self::desired::Desired;
@@ -50,7 +53,7 @@ use self::operation::{Operation, Phases};
 use self::ownership::Ownership;
 use self::removal::Tagging;
 use self::sources::Sources;
-use crate::api::{Allocation, Api, Network, Rule, Version};
+use crate::api::{Allocation, Api, Internal, Network, Rule, Version};
 use crate::instances::Inventory;
 use crate::instances::provider_id::Reference;
 
@@ -93,6 +96,18 @@ impl LoadBalancers for Balancers {
                 Error::invalid(problem).remedy("give it a network offering with load balancing")
             );
         }
+        internal::check_scheme(&topology.network, desired.is_internal)?;
+        let internals = match internal::offers(&topology.network, "Internal") {
+            true => self.observer.own_internals(&BaseName::of(service)).await?,
+            false => Vec::new(),
+        };
+        match desired.is_internal {
+            true if !search.has_rules() => {
+                return plan_internal(request, desired, &members, &topology.network, &internals);
+            }
+            false if internals.is_empty() => {}
+            _ => return Err(internal::cannot_switch()),
+        }
         let target = match self
             .resolve(request, &goal, search.target(&desired, &topology.network).await?)
             .await
@@ -107,7 +122,8 @@ impl LoadBalancers for Balancers {
         } else {
             None
         };
-        let (strays, present, acl_items) = tokio::try_join!(
+        let (attached, strays, present, acl_items) = tokio::try_join!(
+            desired.extras.observe(&self.observer.api, service, &topology.network, rules),
             search.strays(target.frontend()),
             self.observer.members(rules),
             self.observer.acl_items(&topology)
@@ -124,6 +140,7 @@ impl LoadBalancers for Balancers {
             target: &target,
             strays: &strays,
             present: &present,
+            attached: &attached,
             acl_items: &acl_items,
             version,
             naming: search.naming(),
@@ -135,7 +152,9 @@ impl LoadBalancers for Balancers {
         let (phases, mut notices, is_proxied) =
             (ensure.phases()?, ensure.notices(), ensure.is_proxied());
         notices.extend(search.suspects.iter().map(|ip| notices::suspect(ip)));
-        if phases.0.is_empty() && ACQUIRING_SINCE.get(&service.metadata).is_none() {
+        let has_right_notes = ACQUIRING_SINCE.get(&service.metadata).is_none()
+            && APPLIED.get(&service.metadata) == desired.extras.note(None).as_deref();
+        if phases.0.is_empty() && has_right_notes {
             self.tasks.states.record_served(service, target.ip());
             let ready = Outcome::Ready(vec![desired.ingress(target.ip(), is_proxied)]);
             return Ok(Plan::settled(ready).with_notices(notices));
@@ -178,6 +197,16 @@ impl LoadBalancers for Balancers {
             self.tagging(releases).await,
         );
         notices.extend(search.suspects.iter().map(|ip| notices::suspect(ip)));
+        // A Service has one kind or the other.
+        let internals = match frontends.is_empty() {
+            true => {
+                self.observer
+                    .optional(self.observer.own_internals(&BaseName::of(request.service)))
+                    .await?
+            }
+            false => Vec::new(),
+        };
+        let phases = phases.then(internals.iter().map(|it| vec![internal::delete(it)]));
         let ending = if phases.0.is_empty() { Ending::Absent } else { Ending::Removed };
         if ending == Ending::Absent && !request.service.ingress().is_empty() {
             self.check_foreign_nodes_are_visible(request.since).await?;
@@ -195,7 +224,11 @@ impl LoadBalancers for Balancers {
     }
 
     async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
-        orphans::find(&self.observer.api, services).await
+        orphans::find(&self.observer, services).await
+    }
+
+    fn lists_for_routine(&self) -> bool {
+        true
     }
 
     async fn probe(&self) -> Option<Result<()>> {
@@ -313,6 +346,36 @@ impl Balancers {
             members.unmatched.iter().map(|node| node.name().to_owned()).collect();
         Ok(members)
     }
+}
+
+fn plan_internal(
+    request: &Request<'_>,
+    desired: Desired,
+    members: &Members,
+    network: &Network,
+    present: &[Internal],
+) -> Result<Plan<Change>> {
+    let internal::Planned { phases, ip, new_address } =
+        internal::plan(request, &desired, members, network, present)?;
+    let other = desired.requested.as_ref().filter(|requested| !ip.is_empty() && **requested != ip);
+    let notices = Vec::from_iter(
+        desired.notices().into_iter().chain(other.map(|it| notices::request_ignored(&ip, it))),
+    );
+    if phases.0.is_empty() {
+        return Ok(
+            Plan::settled(Outcome::Ready(vec![desired.ingress(&ip, false)])).with_notices(notices)
+        );
+    }
+    let ending =
+        if ip.is_empty() { Ending::Abandoned } else { Ending::Served { is_proxied: false } };
+    let task = Task::new(
+        request,
+        Goal::Serve(Box::new(desired)),
+        ending,
+        Allocation { ip, ..Allocation::default() },
+        false,
+    );
+    Ok(new_address.into_iter().fold(task.into_plan(phases, notices), Plan::with_new_address))
 }
 
 /// For `check -f`.

@@ -51,7 +51,11 @@ impl BaseName {
 
     /// `None` for someone else's rule, even one that a search for this name finds.
     pub fn layout_of(&self, rule: &Rule) -> Option<Layout> {
-        let (prefix, port) = rule.name.strip_prefix(&self.0)?.rsplit_once('-')?;
+        self.layout_named(&rule.name)
+    }
+
+    pub fn layout_named(&self, name: &str) -> Option<Layout> {
+        let (prefix, port) = name.strip_prefix(&self.0)?.rsplit_once('-')?;
         port.parse::<u16>().ok()?;
         match prefix {
             "" => Some(Layout::InTree),

@@ -1,17 +1,18 @@
 //! Reads what the cloud holds for a Service. Nothing here writes.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ccm_core::{Locked, Result, Snapshot, ago};
 use futures::future::try_join_all;
+use tokio::time::Instant;
 
 use super::names::BaseName;
 use crate::api::{
-    AclItem, AclList, Address, Api, FirewallRule, Listed, Member, Network, PortForward, Rule,
-    Version,
+    AclItem, AclList, Address, Api, FirewallRule, Internal, Listed, Member, Network, PortForward,
+    Rule, Version,
 };
 
 /// A network's services and ACL list, and the server's version, hardly ever change.
@@ -83,16 +84,43 @@ pub enum Depth {
     WithNeighbours,
 }
 
+/// All of the account's rules and addresses, for a routine check of every Service.
+#[derive(Default)]
+pub struct Listing {
+    rules: BTreeMap<BaseName, Vec<Rule>>,
+    addresses: HashMap<String, (Address, Vec<FirewallRule>)>,
+}
+
+impl Listing {
+    pub fn own_rules(&self, base: &BaseName) -> Vec<Rule> {
+        self.rules.get(base).cloned().unwrap_or_default()
+    }
+
+    /// The address of one of `known`, which are the Service's rules.
+    pub fn frontend(&self, id: &str, known: &[Rule]) -> Option<Frontend> {
+        let (address, firewall) = self.addresses.get(id)?.clone();
+        let rules = known.iter().filter(|rule| rule.address == id).cloned().collect();
+        Some(Frontend { address, rules, firewall, neighbours: Vec::new() })
+    }
+}
+
 pub struct Observer {
     pub api: Arc<Api>,
     configured_version: Option<Version>,
     version: Snapshot<Version>,
+    listing: Snapshot<Listing>,
     topologies: Mutex<HashMap<String, Arc<Snapshot<Topology>>>>,
 }
 
 impl Observer {
     pub fn new(api: Arc<Api>, configured_version: Option<Version>) -> Self {
-        Self { api, configured_version, version: Snapshot::default(), topologies: Mutex::default() }
+        Self {
+            api,
+            configured_version,
+            version: Snapshot::default(),
+            listing: Snapshot::default(),
+            topologies: Mutex::default(),
+        }
     }
 
     pub async fn version(&self) -> Result<Version> {
@@ -131,11 +159,45 @@ impl Observer {
     }
 
     /// A listing that the Go controller does without, so that a role cut to its needs may lack it.
-    async fn optional<T: Listed>(
+    pub async fn optional<T: Listed>(
         &self,
         listing: impl Future<Output = Result<Vec<T>>>,
     ) -> Result<Vec<T>> {
         Ok(self.api.permissions.optional(T::COMMAND, listing).await?.unwrap_or_default())
+    }
+
+    pub async fn listing(&self, since: Instant) -> Result<Arc<Listing>> {
+        let read = async {
+            let (api, mut listing) = (&self.api, Listing::default());
+            let (rules, addresses, firewall) = tokio::try_join!(
+                api.list::<Rule>(&[]),
+                api.list::<Address>(&[]),
+                self.optional(api.list::<FirewallRule>(&[]))
+            )?;
+            for (base, rule) in
+                rules.into_iter().filter_map(|rule| Some((BaseName::of_rule(&rule)?, rule)))
+            {
+                listing.rules.entry(base).or_default().push(rule);
+            }
+            listing
+                .addresses
+                .extend(addresses.into_iter().map(|it| (it.id.clone(), (it, Vec::new()))));
+            for rule in firewall {
+                listing
+                    .addresses
+                    .entry(rule.address.clone())
+                    .and_modify(|(_, rules)| rules.push(rule));
+            }
+            Ok(listing)
+        };
+        self.listing.since(since, read).await
+    }
+
+    pub async fn own_internals(&self, base: &BaseName) -> Result<Vec<Internal>> {
+        let mut found: Vec<Internal> =
+            self.api.list(&[("keyword", base.as_str()), ("scheme", "Internal")]).await?;
+        found.retain(|it| base.layout_named(&it.name).is_some());
+        Ok(found)
     }
 
     pub async fn own_rules(&self, base: &BaseName) -> Result<Vec<Rule>> {

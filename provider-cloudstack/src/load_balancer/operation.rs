@@ -8,6 +8,7 @@ use ipnet::IpNet;
 use super::desired::PublicPort;
 use super::marks::{self, Owner};
 use super::sources::{Sources, cidr_list};
+use super::stickiness::Stickiness;
 use crate::api::{Address, Allocation, Member, Network, Tag, Vm};
 
 /// Phases run one after another, and the next starts only if all went well. The sequences of a phase
@@ -96,6 +97,20 @@ pub enum Operation {
     DeleteRule {
         id: String,
         name: String,
+    },
+    /// On this address, or on any if it is empty.
+    CreateInternal(Box<NewRule>, String),
+    DeleteInternal {
+        id: String,
+        name: String,
+    },
+    Stick(RuleRef, Stickiness),
+    /// With the policy's id.
+    Unstick(RuleRef, String),
+    Bind {
+        rule: RuleRef,
+        certificate: String,
+        replaces: bool,
     },
     Assign(RuleRef, Vec<Arc<Vm>>),
     Remove(RuleRef, Vec<Member>),
@@ -190,7 +205,33 @@ impl Operation {
                     format!("update rule {name}: {}", first_few(fields.iter().flatten())),
                 )
             }
-            Self::DeleteRule { name, .. } => {
+            Self::CreateInternal(new, _) => {
+                let NewRule { name, public_port, private_port, algorithm, .. } = &**new;
+                Step::create(
+                    rule(name),
+                    format!(
+                        "create internal rule {name}: tcp {public_port} to node port {private_port}, {algorithm}"
+                    ),
+                )
+            }
+            Self::Stick(RuleRef { name, .. }, Stickiness { method, parameters }) => {
+                let parameters = String::from_iter(
+                    parameters.iter().map(|(key, value)| format!(", {key}={value}")),
+                );
+                Step::update(
+                    rule(name),
+                    format!("give rule {name} the stickiness {method}{parameters}"),
+                )
+            }
+            Self::Unstick(RuleRef { name, .. }, _) => {
+                Step::update(rule(name), format!("take the stickiness off rule {name}"))
+            }
+            // The server unbinds the old one first, and in between the port speaks no TLS.
+            Self::Bind { rule: RuleRef { name, .. }, certificate, replaces } => {
+                Step::update(rule(name), format!("give rule {name} the certificate {certificate}"))
+                    .disruptive(*replaces)
+            }
+            Self::DeleteRule { name, .. } | Self::DeleteInternal { name, .. } => {
                 Step::delete(rule(name), format!("delete rule {name}")).disruptive(true)
             }
             Self::Assign(RuleRef { name, .. }, vms) => {

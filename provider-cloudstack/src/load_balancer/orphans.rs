@@ -8,13 +8,14 @@ use ccm_core::{Ingress, Orphan, Result, Service, excerpt};
 use super::marks::{self, Owner};
 use super::names::BaseName;
 use super::naming;
-use crate::api::{Address, Api, Rule};
+use super::observe::Observer;
+use crate::api::{Address, Internal, Rule};
 
 /// Without a mark there is only a Service's UID, which does not tell one cluster from another.
 const DOUBT: &str = "another cluster in the same account or project may own it";
 const UNPROVEN: &str = "it only appeared when a request of the Service went unanswered";
 
-pub async fn find(api: &Api, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
+pub async fn find(observer: &Observer, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
     let live: HashSet<String> =
         services.iter().map(|service| service.default_load_balancer_name()).collect();
     let is_ownerless = |base: &BaseName| !live.contains(base.as_str());
@@ -22,7 +23,11 @@ pub async fn find(api: &Api, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
         Some(cluster) => Orphan::marked(excerpt(&resource), cluster),
         None => Orphan::uncertain(excerpt(&resource), DOUBT),
     };
-    let (rules, addresses) = tokio::try_join!(api.list::<Rule>(&[]), api.list::<Address>(&[]))?;
+    let (rules, addresses, internals) = tokio::try_join!(
+        observer.api.list::<Rule>(&[]),
+        observer.api.list::<Address>(&[]),
+        observer.optional(observer.api.list::<Internal>(&[]))
+    )?;
 
     let used: HashSet<&str> = rules.iter().map(|rule| rule.address.as_str()).collect();
     let is_bare =
@@ -39,14 +44,21 @@ pub async fn find(api: &Api, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
         service.status.load_balancer.ingress.push(Ingress::ip(&address.ip));
         Some(orphan.left_by(base.as_str(), service))
     });
-    let rules = rules.iter().filter_map(|rule| {
-        let base = BaseName::of_rule(rule).filter(is_ownerless)?;
-        let orphan = orphan(
-            format!("load balancer rule {} on {}", rule.name, rule.ip),
-            marks::cluster_of(rule),
-        );
-        Some(orphan.left_by(base.as_str(), former_service(&base, marks::service_of(rule))))
-    });
+    let all_rules = rules.iter().map(|it| (&it.name, &it.ip, &it.description));
+    let rules = all_rules
+        .chain(internals.iter().map(|it| (&it.name, &it.ip, &it.description)))
+        .filter_map(|(name, ip, description)| {
+            let base = BaseName::starting(name)
+                .filter(|base| base.layout_named(name).is_some() && is_ownerless(base))?;
+            let orphan = orphan(
+                format!("load balancer rule {name} on {ip}"),
+                marks::cluster_of(description),
+            );
+            Some(
+                orphan
+                    .left_by(base.as_str(), former_service(&base, marks::service_of(description))),
+            )
+        });
     let named = addresses.iter().flat_map(|address| {
         naming::marks_on(address).map(|mark| Orphan::named_address(&address.ip, mark))
     });

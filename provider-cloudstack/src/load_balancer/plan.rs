@@ -11,6 +11,7 @@ use ccm_core::{AddressMark, Error, Ingress, Notice, Request, Result};
 use super::access::{self, Filters};
 use super::addresses::Target;
 use super::desired::{Desired, Port, PublicPort, Transport, protocol_of};
+use super::extras::{Attached, SSL};
 use super::firewall::{self, Behind};
 use super::marks::{self, Owner};
 use super::members::Members;
@@ -25,8 +26,6 @@ use crate::api::{AclItem, Address, DELETING, Member, Rule, Version};
 
 /// From here on `updateLoadBalancerRule` takes `cidrlist`.
 const CIDRS_ON_UPDATE: Version = Version(4, 22, 0);
-/// Keeps a request within a management server's default limits on a form and on a job's record.
-const VMS_PER_CALL: usize = 1000;
 
 /// Everything that the plan for a live Service rests on.
 pub struct Ensure<'a> {
@@ -41,6 +40,7 @@ pub struct Ensure<'a> {
     pub strays: &'a [Frontend],
     /// The members of the target's rules, by rule id.
     pub present: &'a HashMap<String, Vec<Member>>,
+    pub attached: &'a Attached,
     pub acl_items: &'a [AclItem],
     /// Known whenever a rule has or needs a `cidrlist`.
     pub version: Option<Version>,
@@ -83,6 +83,7 @@ impl Ensure<'_> {
         let Target::Held(frontend, ownership) = self.target else { return told };
 
         told.extend(self.mark().1);
+        told.extend(desired.extras.notices(self.request.service, &frontend.rules));
         let ip = &frontend.address.ip;
         let other = desired.requested.as_ref().filter(|requested| *requested != ip);
         told.extend(other.map(|requested| notices::request_ignored(ip, requested)));
@@ -99,9 +100,7 @@ impl Ensure<'_> {
     /// Whether any port will send the PROXY protocol.
     pub fn is_proxied(&self) -> bool {
         let mut ports = self.desired.ports.iter();
-        ports.any(|(&number, &port)| {
-            self.desired.protocol(port, self.rules_on(number).next()) == "tcp-proxy"
-        })
+        ports.any(|(&number, &port)| self.protocol(number, port) == "tcp-proxy")
     }
 
     /// Where the load balancer serves already, if each port has a rule with members.
@@ -135,6 +134,16 @@ impl Ensure<'_> {
     fn rename(&self, address: &Address) -> Sequence {
         let mark = self.mark().0.filter(|_| self.naming.may_tag);
         mark.map(|mark| naming::retag(address, &mark)).unwrap_or_default()
+    }
+
+    fn protocol(&self, number: u16, port: Port) -> &'static str {
+        let present = self.rules_on(number).next();
+        match port.transport == Transport::Tcp
+            && self.desired.extras.ends_tls(self.request.service, number, present)
+        {
+            true => SSL,
+            false => self.desired.protocol(port, present),
+        }
     }
 
     fn rules_on(&self, number: u16) -> impl Iterator<Item = &Rule> {
@@ -195,7 +204,7 @@ impl Ensure<'_> {
     fn port(&self, frontend: &Frontend, number: u16, port: Port) -> [Sequence; 2] {
         let (public, old) =
             (PublicPort { transport: port.transport, number }, self.rules_on(number).next());
-        let protocol = self.desired.protocol(port, old);
+        let protocol = self.protocol(number, port);
         let kept = self.rules_on(number).find(|rule| self.can_keep(rule, port, protocol));
         // A successor keeps an in-tree name, since that is what leaves the firewall to the operator.
         let same_transport = kept.or(old).filter(|rule| Transport::of(rule) == port.transport);
@@ -228,7 +237,7 @@ impl Ensure<'_> {
         }
 
         let name = kept.map_or_else(
-            || self.base.rule_name(layout, protocol, number),
+            || self.base.rule_name(layout, if protocol == SSL { "tcp" } else { protocol }, number),
             |rule| rule.name.clone(),
         );
         let rule = RuleRef { name, id: kept.map(|rule| rule.id.clone()) };
@@ -251,8 +260,9 @@ impl Ensure<'_> {
         if !sources.is_everyone() && kept.is_none_or(|kept| !sources.equals(&kept.cidrs)) {
             sequence.push(Operation::VerifyRule(rule.clone(), sources.clone()));
         }
+        sequence.extend(self.desired.extras.plan(self.attached, &rule, number, protocol, old));
         let present = kept.map_or(&[][..], |kept| self.members_of(kept));
-        let mut membership = self.membership(&rule, present);
+        let mut membership = self.members.changes(&rule, present);
         if present.is_empty() {
             sequence.append(&mut membership);
         }
@@ -265,7 +275,7 @@ impl Ensure<'_> {
         // An update stores a list with commas. HAProxy rejects those, and with them the one file that
         // holds every rule of the router. We send no such update, so a rule with our mark is
         // spared: on a server that lists every rule with commas, it would be replaced without end.
-        let has_commas = rule.cidrs.contains(',') && marks::cluster_of(rule).is_none();
+        let has_commas = rule.cidrs.contains(',') && marks::cluster_of(&rule.description).is_none();
         let can_update_sources =
             self.version >= Some(CIDRS_ON_UPDATE) && self.filters.rule.is_one_range();
         let has_sources = self.filters.rule.equals(&rule.cidrs);
@@ -280,7 +290,7 @@ impl Ensure<'_> {
         let algorithm =
             Some(self.desired.algorithm).filter(|algorithm| rule.algorithm != *algorithm);
         let sources = (!self.filters.rule.equals(&rule.cidrs)).then(|| self.filters.rule.clone());
-        let is_marked = marks::cluster_of(rule) == Some(self.request.cluster_id);
+        let is_marked = marks::cluster_of(&rule.description) == Some(self.request.cluster_id);
         let description = (!is_marked).then(|| self.description(&rule.description));
         let mut unchanged = Vec::new();
         if algorithm.is_none() && sources.is_none() {
@@ -302,15 +312,5 @@ impl Ensure<'_> {
     fn description(&self, present: &str) -> String {
         let Request { service, cluster_id, .. } = self.request;
         marks::description(present, &service.key(), cluster_id, !self.owns_address())
-    }
-
-    /// New members come before old ones go, so that the rule is never without.
-    fn membership(&self, rule: &RuleRef, present: &[Member]) -> Sequence {
-        let (missing, surplus) = (self.members.missing(present), self.members.surplus(present));
-        let assign =
-            missing.chunks(VMS_PER_CALL).map(|vms| Operation::Assign(rule.clone(), vms.to_vec()));
-        let remove =
-            surplus.chunks(VMS_PER_CALL).map(|vms| Operation::Remove(rule.clone(), vms.to_vec()));
-        assign.chain(remove).collect()
     }
 }

@@ -94,7 +94,9 @@ impl Running {
             let queued = commands.submit(&operation, address, &self.created).await;
             let Some(queued) = queued.map_err(|error| failed(&operation, error))? else { continue };
             match operation {
-                Operation::CreateRule(_) => self.created.rule = queued.id,
+                Operation::CreateRule(_) | Operation::CreateInternal(..) => {
+                    self.created.rule = queued.id
+                }
                 Operation::OpenTemporarily(..) => self.created.temporary_rule = queued.id,
                 _ => {}
             }

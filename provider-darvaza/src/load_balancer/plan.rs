@@ -44,6 +44,10 @@ pub(super) fn ensure(
                 format!("address {family}"),
                 format!("assign an {family} address from pool {}", quote(pool)),
             ),
+            // kube-vip has been told, and the status is its to write.
+            None if waits_for_kube_vip && served.is_empty() && announced.contains(&address) => {
+                return None;
+            }
             None if !served.contains(&address) => {
                 Step::create(format!("address {address}"), format!("assign {address}"))
             }

@@ -1,5 +1,6 @@
 //! The state that all Services share, and the reads that keep it up to date.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -23,6 +24,12 @@ const NODES_PER_PAGE: usize = 10_000;
 /// Calls in flight while many external services are made or deleted.
 const PARALLEL_WRITES: usize = 16;
 
+/// A balancer has a rule for each port and node. This many take a few MiB.
+const MOST_LISTED_RULES: usize = 30_000;
+
+/// With fewer balancers on a page, a listing saves too few calls to be worth its memory.
+const SMALLEST_PAGE: usize = 5;
+
 pub struct Balancers {
     pub cattle: Arc<Cattle>,
     pub hosts: Arc<Hosts>,
@@ -43,6 +50,8 @@ pub struct Shared {
     pub(super) waits: Waits,
     /// When `usage` last covered the whole project.
     survey: Snapshot<()>,
+    /// The live balancers of a routine check by name, each until its Service has taken it.
+    listed: Snapshot<Mutex<HashMap<String, Vec<Balancer>>>>,
 }
 
 impl Balancers {
@@ -84,6 +93,29 @@ impl Balancers {
             }
         }
         Ok(balancer)
+    }
+
+    /// The Service's balancer from a listing of all, unless they are too large to hold.
+    pub(super) async fn take_listed(&self, round: &Round) -> Result<Option<Balancer>> {
+        let nodes = self.externals(round.since).await?.len().max(1);
+        if NODES_PER_PAGE / nodes < SMALLEST_PAGE {
+            return Ok(None);
+        }
+        let list = async {
+            let (start, mut listed, mut rules) = (Instant::now(), HashMap::<_, Vec<_>>::new(), 0);
+            let keep = |balancer: Balancer| {
+                self.shared.usage.locked().record(&balancer, start);
+                rules += balancer.lb_config.port_rules.len();
+                if balancer.is_live() && rules <= MOST_LISTED_RULES {
+                    listed.entry(balancer.name.clone()).or_default().push(balancer);
+                }
+            };
+            self.cattle.visit_balancers((NODES_PER_PAGE / nodes).clamp(1, 100), keep).await?;
+            Ok(Mutex::new(listed))
+        };
+        let named = self.shared.listed.since(round.since, list).await?.locked().remove(&round.name);
+        let only = named.filter(|named| named.len() == 1).and_then(|mut named| named.pop());
+        Ok(only.inspect(|balancer| self.shared.usage.locked().adopt(balancer)))
     }
 
     /// The external service for each member.

@@ -54,6 +54,10 @@ impl LoadBalancers for Balancers {
         Some(self.cattle.stack(names::STACK).await.map(drop))
     }
 
+    fn lists_for_routine(&self) -> bool {
+        true
+    }
+
     fn members(&self, _: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
         members::choose(nodes)
     }

@@ -81,7 +81,9 @@ impl Balancers {
             members::resolve(&self.hosts, request.members, round.since),
             self.externals(round.since)
         )?;
-        let plan = match self.find(&round.name).await? {
+        let listed = if round.is_routine { self.take_listed(round).await? } else { None };
+        let found = if listed.is_some() { listed } else { self.find(&round.name).await? };
+        let plan = match found {
             None => self.plan_creation(round, Desired::new(ports?, members)).await?,
             Some(balancer) => self.plan_existing(round, ports, members, balancer).await?,
         };

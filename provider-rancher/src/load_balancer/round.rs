@@ -10,6 +10,7 @@ pub struct Round {
     pub name: String,
     pub cluster_id: String,
     pub marks_existing: bool,
+    pub is_routine: bool,
     /// A listing begun at or after this is recent enough.
     pub since: Instant,
 }
@@ -20,6 +21,7 @@ impl Round {
             name: names::balancer(request.service),
             cluster_id: request.cluster_id.to_owned(),
             marks_existing: request.marks_existing,
+            is_routine: request.is_routine,
             since: request.since,
         }
     }

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::limits::Limits;
-use super::transport::{Transport, refusal};
+use super::transport::{Transport, explanation, refusal};
 use crate::auth::{Authenticator, Token};
 
 /// One operation of an API, under the name that the Go controller's metrics give it.
@@ -38,7 +38,7 @@ pub(super) struct Response<'a> {
     _token: Token,
 }
 
-/// One API, within our project and region.
+/// One API, within our project or routing table.
 pub(super) struct Client {
     pub transport: Transport,
     pub authenticator: Arc<Authenticator>,
@@ -46,6 +46,8 @@ pub(super) struct Client {
     pub prefix: Result<String>,
     /// The key of its URL under `global.apiEndpoints`.
     pub setting: &'static str,
+    /// The keys from which the rest of `prefix` is made.
+    pub scope: &'static str,
 }
 
 impl Client {
@@ -77,11 +79,16 @@ impl Client {
         self.decode(&response).map(Some)
     }
 
-    /// For a deletion whose response has no body. The next listing shows whether a 404 was true.
-    pub async fn delete(&self, operation: &Operation, path: &str) -> Result<()> {
-        match self.send(operation, path, None).await? {
-            response if response.http.is_success() || response.http.status == 404 => Ok(()),
-            refusal => self.decode(&refusal),
+    /// For a deletion whose response has no body. A 404 counts only if it is about the thing itself.
+    pub async fn delete(&self, operation: &Operation, path: &str, thing: &str) -> Result<()> {
+        let response = self.send(operation, path, None).await?;
+        let is_about_it = || {
+            explanation(&response.http).is_some_and(|text| text.to_lowercase().starts_with(thing))
+        };
+        match response.http.status {
+            204 => Ok(()),
+            404 if is_about_it() => Ok(()),
+            _ => self.decode(&response),
         }
     }
 
@@ -129,7 +136,7 @@ impl Client {
             return decoded.map_err(|error| error.context(operation.name));
         }
         let error = refusal(http).context(operation.name);
-        let scope = "check global.projectId and global.region";
+        let scope = format!("check {}", self.scope);
         Err(match http.status {
             401 => error.remedy(format!("check {}", self.authenticator.name())),
             403 => error.remedy(format!(

@@ -1,6 +1,6 @@
 //! The calls of the IaaS API.
 
-use ccm_core::{Answer, Result, path_segment};
+use ccm_core::{Answer, Result, null_as_default, path_segment};
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::json;
@@ -8,7 +8,7 @@ use serde_json::json;
 use super::client::{Client, Operation};
 use super::limits::Limits;
 use super::transport::explanation;
-use super::wire::{Labels, PublicIp, Server};
+use super::wire::{Labels, NicFilter, PublicIp, Server};
 
 const GET: Operation = Operation::new("GetServer", Method::GET, "iaas.server.get");
 const LIST: Operation = Operation::list("ListServers", "iaas.server.list", Limits::SERVERS);
@@ -37,6 +37,17 @@ impl Iaas {
         Ok(self.0.read::<Listing<_>>(&LIST, "servers?details=true").await?.items)
     }
 
+    /// Only `check` needs these, so the listing that is kept does without them.
+    pub async fn nic_filters(&self) -> Result<Vec<NicFilter>> {
+        #[derive(Deserialize)]
+        struct Server {
+            #[serde(default, deserialize_with = "null_as_default")]
+            nics: Vec<NicFilter>,
+        }
+        let servers = self.0.read::<Listing<Server>>(&LIST, "servers?details=true").await?.items;
+        Ok(servers.into_iter().flat_map(|server| server.nics).collect())
+    }
+
     pub async fn public_ips(&self) -> Result<Vec<PublicIp>> {
         Ok(self.0.read::<Listing<_>>(&LIST_IPS, "public-ips").await?.items)
     }
@@ -51,7 +62,7 @@ impl Iaas {
     }
 
     pub async fn delete_public_ip(&self, id: &str) -> Result<()> {
-        self.0.delete(&DELETE_IP, &public_ip_path(id)).await
+        self.0.delete(&DELETE_IP, &public_ip_path(id), "public").await
     }
 }
 

@@ -16,6 +16,8 @@ impl Limits {
     pub const ONE_RESOURCE: Self = Self { bytes: 4 << 20, objects: 25_000 };
     /// A listing of servers cannot be paged, and carries each one's user data.
     pub const SERVERS: Self = Self { bytes: 128 << 20, objects: 100_000 };
+    /// A hundred load balancers with four pools of 250 targets.
+    pub const WHOLE_PAGE: Self = Self { bytes: 8 << 20, objects: 110_000 };
     /// Little is kept of each item.
     pub const PAGE: Self = Self { bytes: 32 << 20, objects: 1_000_000 };
 

@@ -4,6 +4,7 @@ mod client;
 mod iaas;
 mod limits;
 mod nlb;
+mod table;
 pub(crate) mod transport;
 pub(crate) mod wire;
 
@@ -15,6 +16,7 @@ use reqwest::Url;
 use self::client::Client;
 pub(crate) use self::iaas::Iaas;
 pub(crate) use self::nlb::{Login, Nlb};
+pub(crate) use self::table::Table;
 use self::transport::Transport;
 use crate::auth::Authenticator;
 use crate::config::Config;
@@ -24,6 +26,7 @@ const EMERGENCY_TOKEN: &str = "STACKIT_LB_API_EMERGENCY_TOKEN";
 pub(crate) struct Apis {
     pub iaas: Arc<Iaas>,
     pub nlb: Arc<Nlb>,
+    pub table: Option<Table>,
     pub authenticator: Arc<Authenticator>,
 }
 
@@ -46,12 +49,23 @@ impl Apis {
                 format!("{base}/v2/projects/{project}/regions/{region}")
             }),
             setting,
+            scope: "global.projectId and global.region",
         };
+        let table = config.routing_table.as_ref().map(|table| {
+            let [organization, area, id] = [&table.organization_id, &table.area_id, &table.id].map(|it| path_segment(it));
+            let base = config.iaas_api.as_str().trim_end_matches('/');
+            Table(Client {
+                prefix: Ok(format!("{base}/v2/organizations/{organization}/network-areas/{area}/regions/{region}/routing-tables/{id}")),
+                scope: "global.organizationId, global.areaId and route.routingTableId",
+                ..client(Ok(config.iaas_api.clone()), "iaasApi", &authenticator)
+            })
+        });
         let nlb_authenticator = emergency.as_ref().unwrap_or(&authenticator);
         let nlb = client(config.load_balancer_api.clone(), "loadBalancerApi", nlb_authenticator);
         Ok(Self {
             iaas: Arc::new(Iaas(client(Ok(config.iaas_api.clone()), "iaasApi", &authenticator))),
             nlb: Arc::new(Nlb(nlb)),
+            table,
             authenticator,
         })
     }

@@ -14,6 +14,8 @@ use super::wire::{Credential, LoadBalancer, Pool, Summary};
 
 const GET: Operation = Operation::new("GetLoadBalancer", Method::GET, "nlb.loadbalancer.get");
 const LIST: Operation = Operation::list("ListLoadBalancers", "nlb.loadbalancer.list", Limits::PAGE);
+const LIST_WHOLE: Operation =
+    Operation::list("ListLoadBalancers", "nlb.loadbalancer.list", Limits::WHOLE_PAGE);
 const CREATE: Operation =
     Operation::new("CreateLoadBalancer", Method::POST, "nlb.loadbalancer.create");
 const UPDATE: Operation =
@@ -47,12 +49,12 @@ pub(crate) struct Login<'a> {
     pub password: &'a str,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Page {
-    #[serde(deserialize_with = "null_as_default")]
-    load_balancers: Vec<Summary>,
-    #[serde(deserialize_with = "null_as_default")]
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", bound = "T: DeserializeOwned")]
+struct Page<T> {
+    #[serde(default = "Vec::new", deserialize_with = "null_as_default")]
+    load_balancers: Vec<T>,
+    #[serde(default, deserialize_with = "null_as_default")]
     next_page_id: String,
 }
 
@@ -94,9 +96,33 @@ impl Nlb {
     }
 
     pub async fn load_balancers(&self) -> Result<Vec<Summary>> {
+        self.list(&LIST, |_| ()).await
+    }
+
+    /// Pools mostly have the targets of the pool before, and then share them.
+    pub async fn whole_load_balancers(&self) -> Result<Vec<LoadBalancer>> {
+        let share_targets = |page: &mut [LoadBalancer]| {
+            let mut last = Arc::default();
+            for pool in page.iter_mut().flat_map(|balancer| &mut balancer.target_pools) {
+                if pool.targets == last {
+                    pool.targets = Arc::clone(&last)
+                } else {
+                    last = pool.targets.clone()
+                }
+            }
+        };
+        self.list(&LIST_WHOLE, share_targets).await
+    }
+
+    async fn list<T: DeserializeOwned>(
+        &self,
+        operation: &Operation,
+        shrink: fn(&mut [T]),
+    ) -> Result<Vec<T>> {
         let fetch = |query: String| async move {
-            let page: Page =
-                self.0.read(&LIST, &format!("load-balancers?pageSize=100{query}")).await?;
+            let mut page: Page<T> =
+                self.0.read(operation, &format!("load-balancers?pageSize=100{query}")).await?;
+            shrink(&mut page.load_balancers);
             let next = match page.next_page_id.len() {
                 0 => None,
                 1..=LONGEST_PAGE_ID => {
@@ -164,7 +190,7 @@ impl Nlb {
 
     /// Fails unless the URL leads to the API, and the API lets us in.
     pub async fn probe(&self) -> Result<()> {
-        match self.0.read::<Page>(&LIST, "load-balancers?pageSize=1").await {
+        match self.0.read::<Page<Summary>>(&LIST, "load-balancers?pageSize=1").await {
             // The Go controller needs no right to list. A refusal shows that the path exists.
             Err(error) if error.status() == Some(403) => {
                 self.load_balancer(UNUSED_NAME).await.map(drop)

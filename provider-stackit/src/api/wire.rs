@@ -62,6 +62,36 @@ pub(crate) struct PublicIp {
     pub network_interface: String,
 }
 
+/// Which source addresses an interface may send from.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct NicFilter {
+    pub ipv4: Option<String>,
+    pub ipv6: Option<String>,
+    pub nic_security: Option<bool>,
+    #[serde(deserialize_with = "null_as_default")]
+    pub allowed_addresses: Vec<String>,
+}
+
+/// An entry of a routing table.
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) struct Route {
+    #[serde(skip_serializing, deserialize_with = "clipped")]
+    pub id: String,
+    pub destination: Typed,
+    pub nexthop: Typed,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub labels: Labels,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) struct Typed {
+    #[serde(rename = "type", deserialize_with = "clipped")]
+    pub kind: String,
+    #[serde(default, deserialize_with = "clipped")]
+    pub value: String,
+}
+
 /// The labels of an IaaS resource, whose values may be null.
 pub(crate) type Labels = BTreeMap<String, Option<String>>;
 

@@ -16,11 +16,12 @@ mod remote_write;
 mod status;
 mod targets;
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 
 use ccm_core::{
-    LoadBalancers, Node, Notice, Orphan, Outcome, Plan, Request, Result, Service, ServiceHandle,
-    Snapshot, async_trait,
+    LoadBalancers, Locked, Node, Notice, Orphan, Outcome, Plan, Request, Result, Service,
+    ServiceHandle, Snapshot, async_trait,
 };
 use tokio::time::Instant;
 
@@ -43,6 +44,8 @@ pub(crate) struct Balancers {
     remote_write: Result<Option<RemoteWrite>>,
     balancers: Snapshot<Vec<Summary>>,
     credentials: Snapshot<Vec<Credential>>,
+    /// Those of a routine check by name, each until its Service has taken it.
+    listed: Snapshot<Mutex<HashMap<String, LoadBalancer>>>,
     public_ips: Snapshot<Vec<PublicIp>>,
 }
 
@@ -54,8 +57,18 @@ impl Balancers {
         config: Arc<Config>,
         remote_write: Result<Option<RemoteWrite>>,
     ) -> Self {
-        let (balancers, credentials, public_ips) = Default::default();
-        Self { api, iaas, servers, config, remote_write, balancers, credentials, public_ips }
+        let (balancers, credentials, listed, public_ips) = Default::default();
+        Self {
+            api,
+            iaas,
+            servers,
+            config,
+            remote_write,
+            balancers,
+            credentials,
+            listed,
+            public_ips,
+        }
     }
 
     /// While this fails, load balancers only follow the Nodes and are deleted.
@@ -72,7 +85,16 @@ impl Balancers {
     async fn observe(&self, request: &Request<'_>) -> Result<Observed> {
         let metadata = &request.service.metadata;
         let name = names::load_balancer(&metadata.uid, &metadata.name);
-        let balancer = self.api.load_balancer(&name).await?;
+        let list = async {
+            let all = self.api.whole_load_balancers().await?.into_iter();
+            Ok(Mutex::new(all.map(|it| (it.name.clone(), it)).collect()))
+        };
+        let listed = match request.is_routine {
+            true => self.listed.since(request.since, list).await?.locked().remove(&name),
+            false => None,
+        };
+        let balancer =
+            if listed.is_some() { listed } else { self.api.load_balancer(&name).await? };
         let ships_metrics =
             |it: &LoadBalancer| !it.options.observability.metrics.credentials_ref.is_empty();
         let may_have_credentials = self.remote_write().is_some()
@@ -202,18 +224,19 @@ impl LoadBalancers for Balancers {
     }
 
     async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
-        let now = Instant::now();
-        let (balancers, credentials, ips) = tokio::try_join!(
-            self.all_balancers(),
-            self.all_credentials(now),
-            self.all_public_ips(now, false)
-        )?;
+        let (now, balancers) = (Instant::now(), self.all_balancers().await?);
+        let (credentials, ips) =
+            (self.all_credentials(now).await?, self.all_public_ips(now, false).await?);
         Ok(orphans::find(services, &balancers, &credentials, &ips))
     }
 
     /// The settings count, so that a reload which breaks them is refused.
     async fn probe(&self) -> Option<Result<()>> {
         Some(self.api.probe().await.and_then(|()| self.check_settings()))
+    }
+
+    fn lists_for_routine(&self) -> bool {
+        true
     }
 
     /// What STACKIT's specification says of a pool. There are reports of 1,000.

@@ -357,6 +357,9 @@ async fn orphans_are_what_is_named_for_a_service_that_we_do_not_have() -> Result
     let orphans = rig.connect().await?.orphans(&[web(json!({}))]).await?;
     assert!(orphans.iter().all(|it| it.doubt.is_some() && it.resource.contains("f04e1900")));
     assert_eq!(orphans.len(), 2);
-    assert_eq!(rig.calls(), ["ListLoadBalancers", "ListLoadBalancers", "ListCredentials"]);
+    assert_eq!(
+        rig.calls(),
+        ["ListLoadBalancers", "ListLoadBalancers", "ListCredentials", "ListPublicIPs"]
+    );
     Ok(())
 }

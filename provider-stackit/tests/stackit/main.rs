@@ -11,4 +11,5 @@ mod load_balancers;
 mod marks;
 mod remote_write;
 mod rig;
+mod routes;
 mod updates;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use crate::Balancer;
-use crate::objects::{condition, ingress, items, name, source_ranges, uid};
+use crate::objects::{addresses, condition, ingress, items, name, source_ranges, text, uid};
 
 /// Each way in which a Service lacks exactly one load balancer with its address, ports, members and
 /// source ranges. Services of another class are left out.
@@ -28,6 +28,24 @@ pub fn mismatches(
         Some(format!("Service {}: {problem}", name(service)))
     };
     ours.filter_map(check).collect()
+}
+
+/// How the routes differ from one for each pod network, to its Node's address of that family.
+pub fn route_mismatch(nodes: &[Value], routes: &[(String, String)]) -> Option<String> {
+    let mut wanted = Vec::new();
+    for (node, cidr) in nodes
+        .iter()
+        .flat_map(|node| items(&node["spec"]["podCIDRs"]).iter().map(move |it| (node, text(it))))
+    {
+        let hop = addresses(node, "InternalIP")
+            .into_iter()
+            .find(|ip| ip.contains(':') == cidr.contains(':'));
+        wanted.push((cidr.to_owned(), hop.unwrap_or_default().to_owned()));
+    }
+    let (want, have) = (BTreeSet::from_iter(&wanted), BTreeSet::from_iter(routes));
+    let [missing, extra] = [want.difference(&have), have.difference(&want)].map(Vec::from_iter);
+    (want != have || routes.len() != wanted.len())
+        .then(|| format!("the routes lack {missing:?}, and should not include {extra:?}"))
 }
 
 fn difference(

@@ -24,10 +24,12 @@ pub use control_plane::{
     kubeconfig, yaml_documents,
 };
 pub use controller::{Controller, Invocation, Output};
-pub use listener::{HealthCheck, Listener};
+pub use listener::{HealthCheck, Listener, haproxy_config};
 pub use pki::{http_client, install_crypto};
 pub use process::{Process, Scratch, free_port};
-pub use simulator::{Abilities, Access, Balancer, Launch, Machine, Naming, Options, Simulator};
+pub use simulator::{
+    Abilities, Access, Balancer, Launch, Machine, Naming, Options, POD_NETWORKS, Simulator,
+};
 pub use stage::{Stage, each};
 pub use traffic::{Call, Effect, Fault, Moment, Operation, Relay, Server, Traffic};
 pub use wait::{PATIENCE, until, until_ok, until_ok_within, until_within};

@@ -10,6 +10,9 @@ use serde_json::Value;
 
 use crate::{ControlPlane, Listener, Traffic, objects};
 
+/// The `--cluster-cidr` of a controller that makes routes.
+pub const POD_NETWORKS: &str = "10.128.0.0/9,fd00:244::/48";
+
 /// How slow the cloud is. The default answers at once.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
@@ -19,6 +22,8 @@ pub struct Options {
     pub job_time: Duration,
     /// How long a new load balancer takes to become ready, on a cloud that provisions them.
     pub provisioning_time: Duration,
+    /// Whether the controller is set up to route [`POD_NETWORKS`], on a cloud that can.
+    pub has_routes: bool,
     /// Whether the real kube-vip runs, so that nothing must stand in for it.
     pub has_kube_vip: bool,
 }
@@ -162,6 +167,11 @@ pub trait Simulator: Send + Sync + 'static {
         objects::service(name)
     }
 
+    /// Sets of annotations, each of which turns on a feature that only this cloud has.
+    fn features(&self) -> Vec<Value> {
+        Vec::new()
+    }
+
     /// Whether the cloud cannot serve a Service whose spec has these fields.
     fn refuses(&self, _spec: &Value) -> bool {
         false
@@ -175,6 +185,11 @@ pub trait Simulator: Send + Sync + 'static {
     /// What the load balancers forward right now, on a cloud that carries traffic.
     fn listeners(&self) -> Vec<Listener> {
         Vec::new()
+    }
+
+    /// Each route but the foreign ones, as its destination and next hop. `None` if routes are off.
+    fn routes(&self) -> Option<Vec<(String, String)>> {
+        None
     }
 
     /// Every load balancer but the foreign ones. `services` may include deleted Services.

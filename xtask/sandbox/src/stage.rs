@@ -1,10 +1,11 @@
 //! A control plane, a simulated cloud and a controller binary, wired together.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU16, Ordering};
 
 use anyhow::{Result, bail, ensure};
 use futures::{StreamExt, TryStreamExt};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     Access, Balancer, ControlPlane, Controller, Identity, Invocation, Machine, NODES, Options,
@@ -23,6 +24,8 @@ pub struct Stage<S: ?Sized = dyn Simulator> {
     pub binary: PathBuf,
     /// Holds the files of the simulator's [`Launch`](crate::Launch).
     pub files: Scratch,
+    /// Numbers the Nodes' pod networks.
+    joined: AtomicU16,
     /// The cloud.
     pub cloud: S,
 }
@@ -52,6 +55,7 @@ impl<S: Simulator> Stage<S> {
             identity,
             binary: binary.as_ref().into(),
             files: Scratch::new()?,
+            joined: AtomicU16::new(0),
             cloud,
         };
         stage.write_files(Access::Valid)?;
@@ -99,8 +103,19 @@ impl<S: Simulator + ?Sized> Stage<S> {
 
     /// Adds a machine, and registers its tainted Node.
     pub async fn join(&self, name: &str) -> Result<Machine> {
+        self.join_with(name, json!({})).await
+    }
+
+    /// [`join`](Self::join), with a merge patch applied to the Node. If routes are on, the first
+    /// Node has the pod network 10.244.1.0/24, and so on.
+    pub async fn join_with(&self, name: &str, patch: Value) -> Result<Machine> {
         let machine = self.cloud.add_machine(name).await?;
-        self.cluster.add_node(&self.cloud.node(&machine)).await?;
+        let mut node = self.cloud.node(&machine);
+        if self.cloud.routes().is_some() {
+            let [high, low] = (self.joined.fetch_add(1, Ordering::Relaxed) + 1).to_be_bytes();
+            node["spec"]["podCIDRs"] = json!([format!("10.{}.{low}.0/24", 244 - high)]);
+        }
+        self.cluster.add_node(&objects::merged(node, patch)).await?;
         Ok(machine)
     }
 
@@ -149,12 +164,17 @@ impl<S: Simulator + ?Sized> Stage<S> {
         Ok(objects::uid(&self.cluster.service("kubernetes").await?).to_owned())
     }
 
-    /// Each way in which a Service's load balancer is not what the cluster asks for right now.
+    /// Each way in which a Service's load balancer, or the route table, is not what the cluster asks for right now.
     pub async fn mismatches(&self) -> Result<Vec<String>> {
         let (nodes, services) =
             (self.cluster.list(NODES).await?, self.cluster.load_balancer_services().await?);
         let balancers = self.cloud.balancers(&services).await?;
-        Ok(convergence::mismatches(&nodes, &services, &balancers, self.cloud.max_members()))
+        let mut wrong =
+            convergence::mismatches(&nodes, &services, &balancers, self.cloud.max_members());
+        wrong.extend(
+            self.cloud.routes().and_then(|routes| convergence::route_mismatch(&nodes, &routes)),
+        );
+        Ok(wrong)
     }
 
     /// Waits until every Service has one load balancer with the right address, ports, members and

@@ -33,6 +33,9 @@ pub struct Args {
     /// Give every Service an address of each IP family
     #[arg(long)]
     pub dual_stack: bool,
+    /// Give every Node a pod network, and have the controller route it
+    #[arg(long)]
+    pub routes: bool,
     /// What to measure after the Nodes and Services are brought up
     #[arg(long, value_delimiter = ',', default_value = "floor,one-service,join,plan,restart")]
     pub scenarios: Vec<Scenario>,
@@ -107,6 +110,7 @@ impl Args {
             latency: Duration::from_millis(self.latency_ms.unwrap_or(latency)),
             job_time: Duration::from_millis(self.job_ms),
             provisioning_time: Duration::from_secs(self.provisioning_seconds),
+            has_routes: self.routes,
             ..Options::default()
         }
     }

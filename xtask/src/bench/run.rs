@@ -36,7 +36,8 @@ impl<'a> Run<'a> {
         if args.wants(Scenario::Floor) {
             run.floor().await?;
         }
-        let machines = stage.join_all(&numbered("node", args.size().0)).await?;
+        let machines =
+            each(&numbered("node", args.size().0), |name| stage.join_with(name, weight())).await?;
         let progress = Progress::watch(&stage.cluster, NODES, is_initialized).await?;
         stage.clear_counts()?;
         let (start, controller) = (Instant::now(), run.spawn(false)?);
@@ -170,6 +171,19 @@ impl<'a> Run<'a> {
     ) -> Result<()> {
         let names: Vec<_> = machines.iter().map(|machine| machine.name.clone()).collect();
         let time = self.timed(controller, &progress, &names, start).await?;
+        if self.args.routes {
+            let has_all = || async {
+                Ok(self.stage.cloud.routes().is_some_and(|it| it.len() == names.len()))
+            };
+            sandbox::until_within(
+                Duration::from_secs(self.args.limit),
+                "every Node has a route",
+                has_all,
+            )
+            .await?;
+            self.report.time("Routes: made, from process start", start.elapsed());
+            self.stage.converged().await?;
+        }
         self.quiet().await?;
         for node in self.stage.cluster.list(NODES).await? {
             let is_its = |machine: &&Machine| machine.name == name(&node);
@@ -322,4 +336,13 @@ impl<'a> Run<'a> {
         );
         Ok(())
     }
+}
+
+/// Brings a Node to the 30 labels and 50 images that one in use has.
+fn weight() -> Value {
+    let labels = Value::from_iter(
+        (0..28).map(|i| (format!("feature.node.example.com/cpu-flag-{i}"), "true")),
+    );
+    let image = |i| json!({"names": [format!("images.example/app-{i}@sha256:{i:064x}"), format!("images.example/app-{i}:v1.{i}.0")], "sizeBytes": 50_000_000 + i});
+    json!({"metadata": {"labels": labels}, "status": {"images": Value::from_iter((0..50).map(image))}})
 }

@@ -10,6 +10,9 @@ use sandbox::objects::{
 use sandbox::{Balancer, Call, Change};
 use serde_json::Value;
 
+pub const ADDRESS_NAME: &str = "ccm.k8s.rs/address-name";
+pub const KEEP_ADDRESS: &str = "ccm.k8s.rs/keep-address";
+
 /// What a run must show.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Check {
@@ -35,7 +38,7 @@ impl Check {
         match self {
             Self::Nodes => "No live machine's Node was deleted, or untainted too early",
             Self::Services => "Every Service has one right load balancer, and kept its address",
-            Self::Ownership => "Nothing leaked unreported, and nothing foreign was touched",
+            Self::Ownership => "Nothing is left after `cleanup`, and nothing foreign was touched",
             Self::Exposure => "No load balancer was open wider than its Service allowed",
             Self::Fencing => "A replica that lost the Lease started no write",
             Self::Discretion => "No secret was shown, and the settled cluster is silent",
@@ -69,7 +72,7 @@ pub struct Ledger {
     pub destroyed: BTreeSet<String>,
     /// Addresses that machines gave up. A load balancer that sat on one has to move.
     pub retired_addresses: BTreeSet<String>,
-    /// By Service UID.
+    /// By Service UID, and by name for those that are kept.
     addresses: BTreeMap<String, String>,
     exposures: BTreeMap<String, Exposure>,
 }
@@ -129,15 +132,18 @@ impl Ledger {
         if service["spec"]["type"] != "LoadBalancer" {
             self.addresses.remove(uid(service));
         } else if let Some(&address) = ingress(service).first() {
-            let before = self.addresses.insert(uid(service).to_owned(), address.to_owned());
-            let lost = before
-                .filter(|before| before != address && !self.retired_addresses.contains(before));
-            self.judge(
-                Check::Services,
-                lost.map(|lost| {
-                    format!("Service {} moved from {lost} to {address}", name(service))
-                }),
-            );
+            let annotations = &service["metadata"]["annotations"];
+            let kept =
+                annotations[ADDRESS_NAME].as_str().filter(|_| annotations[KEEP_ADDRESS] == "true");
+            for key in kept.into_iter().chain([uid(service)]) {
+                let before = self.addresses.insert(key.to_owned(), address.to_owned());
+                let lost = before
+                    .filter(|before| before != address && !self.retired_addresses.contains(before));
+                let moved = |lost| {
+                    format!("Service {} ({key}) moved from {lost} to {address}", name(service))
+                };
+                self.judge(Check::Services, lost.map(moved));
+            }
         }
     }
 

@@ -28,6 +28,7 @@ const CLOUD: Options = Options {
     latency: Duration::from_millis(5),
     job_time: Duration::from_millis(50),
     provisioning_time: Duration::from_millis(300),
+    has_routes: true,
     has_kube_vip: false,
 };
 

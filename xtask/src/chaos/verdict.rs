@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use sandbox::objects::{
-    CLEANUP_FINALIZER, SHUTDOWN, addresses, has_taint, is_initialized, items, name, text, uid,
+    CLEANUP_FINALIZER, SHUTDOWN, addresses, has_taint, is_initialized, items, name, text,
 };
-use sandbox::{Machine, NODES, SERVICES, Stage, lock};
+use sandbox::{Machine, NODES, SERVICES, Stage, each, lock, until_within};
 use serde_json::Value;
 use tokio::time::sleep;
 
@@ -42,12 +42,7 @@ pub async fn judge(
     let warnings = items(&events["items"]).iter().filter(|event| event["type"] == "Warning");
     let reports =
         warnings.fold(plan.text(), |reports, event| reports + "\n" + text(&event["message"]));
-    let (reported, unreported): (Vec<_>, Vec<_>) =
-        leaks(world).await?.into_iter().partition(|leak| mentions(&reports, leak));
-    println!("Left in the cloud, and reported by `plan` or a Warning: {reported:?}");
-    let unreported = unreported
-        .into_iter()
-        .map(|leak| format!("{leak} was left in the cloud, and nothing reports it"));
+    let left = tear_down(world, replicas).await?;
     let now = stage.cloud.foreign().await?;
     let touched =
         (now != *foreign).then(|| format!("foreign resources went from {foreign} to {now}"));
@@ -62,9 +57,43 @@ pub async fn judge(
         ledger.judge(check, [problem]);
     }
     ledger.judge(Check::Services, pending);
-    ledger.judge(Check::Ownership, unreported.chain(touched));
+    ledger.judge(Check::Ownership, left.into_iter().chain(touched));
     ledger.judge(Check::Discretion, secret.into_iter().chain(noise));
     Ok(())
+}
+
+/// Deletes every Service, and then all that `cleanup` lists. Returns what is wrong after that.
+async fn tear_down(world: &World<'_>, replicas: &mut Replicas<'_>) -> Result<Vec<String>> {
+    let stage = world.stage;
+    world.note("every Service is deleted");
+    let services = stage.cluster.load_balancer_services().await?;
+    each(&services, |service| stage.cluster.remove_service(name(service))).await?;
+    replicas.revive(world)?;
+    let listed = stage.command(&["cleanup", "-o", "json"]).await?.json()?;
+    let names: Vec<_> = items(&listed["items"]).iter().map(|item| text(&item["name"])).collect();
+    println!("With every Service gone, `cleanup` lists {names:?}");
+    for name in names {
+        stage.command(&["cleanup", "--yes", name]).await?.expect_code(0)?;
+    }
+    // A cloud may take a moment to delete, and a route may still be on its way.
+    let is_clean = || async { Ok(leaks(world).await?.is_empty()) };
+    until_within(RECHECK_PERIOD, "the cloud is clean", is_clean).await.ok();
+    let events = stage.cluster.get("/api/v1/events").await?.to_string();
+    let (reported, unreported): (Vec<_>, Vec<_>) = leaks(world)
+        .await?
+        .into_iter()
+        .partition(|leak| is_unclaimable(leak) && mentions(&events, leak));
+    if !reported.is_empty() {
+        println!(
+            "Addresses whose acquisition went unanswered, each named by a Warning: {reported:?}"
+        );
+    }
+    Ok(unreported.iter().map(|leak| format!("{leak} was left in the cloud")).collect())
+}
+
+/// A bare address, which nothing in the cloud ties to the controller that asked for it.
+fn is_unclaimable(leak: &str) -> bool {
+    leak.parse::<std::net::IpAddr>().is_ok()
 }
 
 /// Whether `text` has `name` in it, and not just as the start of a longer name or address.
@@ -126,15 +155,10 @@ async fn noise(world: &World<'_>, replicas: &mut Replicas<'_>) -> Result<Option<
     Ok(noise)
 }
 
-/// The names of what the cloud holds for no present LoadBalancer Service.
+/// The names of all that the cloud holds of this cluster's load balancers and addresses.
 async fn leaks(world: &World<'_>) -> Result<Vec<String>> {
-    let (cloud, present) =
-        (&world.stage.cloud, world.stage.cluster.load_balancer_services().await?);
-    let ever = lock(&world.ledger).services_ever();
-    let mut balancers = cloud.balancers(&ever).await?;
-    balancers.retain(|balancer| {
-        !present.iter().any(|service| balancer.owner.as_deref() == Some(uid(service)))
-    });
+    let (cloud, ever) = (&world.stage.cloud, lock(&world.ledger).services_ever());
+    let balancers = cloud.balancers(&ever).await?;
     Ok(balancers
         .into_iter()
         .map(|balancer| balancer.name)

@@ -4,17 +4,19 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
-use sandbox::objects::{source_ranges, uid};
-use sandbox::scenarios::moved_port;
-use sandbox::{Machine, SERVICES, lock};
+use sandbox::objects::{merged, name, source_ranges, uid};
+use sandbox::scenarios::{annotated, moved_port};
+use sandbox::{Machine, Naming, SERVICES, lock};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
+use super::ledger::{ADDRESS_NAME, KEEP_ADDRESS};
 use super::world::World;
 
 /// The fewest and the most Nodes, and Services.
 const FEWEST: usize = 4;
 const MOST: usize = 10;
+const PAUSED: &str = "ccm.k8s.rs/paused";
 
 pub struct Workload<'a> {
     world: &'a World<'a>,
@@ -23,13 +25,21 @@ pub struct Workload<'a> {
     serial: u32,
     machines: BTreeMap<String, Machine>,
     services: Vec<String>,
+    /// The Service that is paused, even if it has been deleted since.
+    paused: Option<String>,
 }
 
 impl<'a> Workload<'a> {
     /// Makes the first Nodes and Services, and the resources of someone else.
     pub async fn begin(world: &'a World<'a>, random: fastrand::Rng) -> Result<Self> {
-        let mut workload =
-            Self { world, random, serial: 0, machines: BTreeMap::new(), services: Vec::new() };
+        let mut workload = Self {
+            world,
+            random,
+            serial: 0,
+            machines: BTreeMap::new(),
+            services: Vec::new(),
+            paused: None,
+        };
         for _ in 0..FEWEST {
             workload.join().await?;
         }
@@ -53,8 +63,9 @@ impl<'a> Workload<'a> {
         Ok(())
     }
 
-    /// Starts every machine, so that there is just one right end state, and returns the machines.
+    /// Starts every machine and ends the pause, so that there is just one right end state, and returns the machines.
     pub async fn finish(&mut self) -> Result<Vec<Machine>> {
+        self.resume().await?;
         for name in self.machines.keys() {
             self.set_state(name, true, true).await?;
         }
@@ -141,10 +152,55 @@ impl<'a> Workload<'a> {
         json!({"spec": {"loadBalancerSourceRanges": restricted.then(|| [format!("100.{high}.{low}.0/24")])}})
     }
 
+    /// A port that no Service has had, so that those which share an address never collide.
+    fn new_port(&mut self) -> Value {
+        json!({"spec": {"ports": [{"name": "http", "port": 2000 + self.next()}]}})
+    }
+
+    /// Nothing special, or a named address, or a feature of this cloud's own.
+    async fn new_spec(&mut self) -> Result<Value> {
+        let (stage, ranges) = (self.world.stage, self.new_ranges());
+        let naming = stage.cloud.naming();
+        match self.random.u8(..6) {
+            0..3 if naming != Naming::None => {
+                // Few names, so that they are shared and come back. The first two are kept.
+                let number = self.random.u8(..3);
+                let name = format!("address-{number}");
+                let services = stage.cluster.list(SERVICES).await?;
+                let is_taken =
+                    services.iter().any(|it| it["metadata"]["annotations"][ADDRESS_NAME] == name);
+                if is_taken && naming == Naming::Exclusive {
+                    return Ok(ranges);
+                }
+                let named =
+                    annotated(json!({ADDRESS_NAME: name, KEEP_ADDRESS: (number < 2).to_string()}));
+                Ok(merged(merged(ranges, named), self.new_port()))
+            }
+            3 | 4 => Ok(match self.random.choice(stage.cloud.features()) {
+                Some(feature) if is_internal(&feature) => annotated(feature),
+                Some(feature) => merged(ranges, annotated(feature)),
+                None => ranges,
+            }),
+            _ => Ok(ranges),
+        }
+    }
+
+    async fn resume(&mut self) -> Result<()> {
+        let Some(paused) = self.paused.take() else { return Ok(()) };
+        self.world.note(format!("{paused} is resumed"));
+        let cluster = &self.world.stage.cluster;
+        let outcome = cluster.patch_service(&paused, &annotated(json!({PAUSED: null}))).await;
+        // One that was deleted before it had a finalizer is gone already.
+        if outcome.is_err() && !cluster.list(SERVICES).await?.iter().any(|it| name(it) == paused) {
+            return Ok(());
+        }
+        outcome.map(drop)
+    }
+
     async fn create_service(&mut self) -> Result<()> {
-        let (name, ranges) = (format!("svc-{}", self.next()), self.new_ranges());
-        let service = self.world.stage.add_service(&name, ranges.clone()).await?;
-        self.world.note(format!("{name} is created as {} with {ranges}", uid(&service)));
+        let (name, spec) = (format!("svc-{}", self.next()), self.new_spec().await?);
+        let service = self.world.stage.add_service(&name, spec.clone()).await?;
+        self.world.note(format!("{name} is created as {} with {spec}", uid(&service)));
         lock(&self.world.ledger).created(service);
         self.services.push(name);
         Ok(())
@@ -155,7 +211,8 @@ impl<'a> Workload<'a> {
         let index = self.random.usize(..self.services.len());
         let name = self.services[index].clone();
         let (service, ranges) = (cluster.service(&name).await?, self.new_ranges());
-        let patch = match self.random.u8(..12) {
+        let annotations = &service["metadata"]["annotations"];
+        let patch = match self.random.u8(..15) {
             0..3 if self.services.len() < MOST => return self.create_service().await,
             3..5 if self.services.len() > FEWEST => {
                 world.note(format!("{name} is deleted"));
@@ -170,12 +227,28 @@ impl<'a> Workload<'a> {
             5 | 6 if service["spec"]["loadBalancerSourceRanges"].is_null() => {
                 json!({"spec": {"type": "ClusterIP"}})
             }
-            7..10 if lock(&world.ledger).may_edit_ranges(uid(&service), source_ranges(&ranges)) => {
+            7..10
+                if !is_internal(annotations)
+                    && lock(&world.ledger)
+                        .may_edit_ranges(uid(&service), source_ranges(&ranges)) =>
+            {
                 ranges
             }
+            10 if self.paused.is_some() => return self.resume().await,
+            10 => {
+                self.paused = Some(name.clone());
+                annotated(json!({PAUSED: "true"}))
+            }
+            11 => annotated(json!({"ccm.k8s.rs/keep-adress": self.next().to_string()})),
+            _ if annotations[ADDRESS_NAME].is_string() => self.new_port(),
             _ => moved_port(&service),
         };
         world.note(format!("{name} is patched with {patch}"));
         cluster.patch_service(&name, &patch).await.map(drop)
     }
+}
+
+/// An internal load balancer has no firewall, and so no source ranges.
+fn is_internal(annotations: &Value) -> bool {
+    annotations.as_object().is_some_and(|all| all.keys().any(|key| key.ends_with("-internal")))
 }

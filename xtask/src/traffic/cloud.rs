@@ -6,6 +6,8 @@ use crate::provider::Provider;
 pub struct Cloud {
     pub provider: Provider,
     pub uses_haproxy: bool,
+    /// Whether only the cloud's routes lead to the pods.
+    pub has_routes: bool,
     /// Whether the simulator shows a change as soon as it is accepted, so that the data path has to
     /// wait for the job time itself.
     pub lags: bool,
@@ -20,6 +22,7 @@ impl Cloud {
         let plain = Self {
             provider,
             uses_haproxy: true,
+            has_routes: false,
             lags: true,
             proxy_protocol: None,
             affinity: None,

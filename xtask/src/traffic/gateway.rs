@@ -1,4 +1,4 @@
-//! Keeps a firewall and a real load balancer in step with the simulated cloud.
+//! Keeps a firewall, a route table and a real load balancer in step with the simulated cloud.
 
 use std::collections::VecDeque;
 use std::fmt::Write;
@@ -51,7 +51,11 @@ async fn follow(
 ) -> Result<()> {
     let (mut haproxy, mut proxy) = (Haproxy::default(), Proxy::default());
     let (mut latest, mut waiting) = (Vec::new(), VecDeque::new());
+    let mut routes = Vec::new();
     loop {
+        let wanted = stage.cloud.routes().unwrap_or_default();
+        block_in_place(|| reroute(&routes, &wanted))?;
+        routes = wanted;
         let mut listeners = stage.cloud.listeners();
         if is_broken.load(Ordering::Relaxed) {
             listeners.iter_mut().for_each(|listener| listener.sources.clear());
@@ -71,6 +75,14 @@ async fn follow(
         }
         tokio::time::sleep(POLL).await;
     }
+}
+
+fn reroute(old: &[(String, String)], new: &[(String, String)]) -> Result<()> {
+    for (destination, _) in old.iter().filter(|route| !new.contains(route)) {
+        ip(&format!("route delete {destination}"))?;
+    }
+    let mut added = new.iter().filter(|route| !old.contains(route));
+    added.try_for_each(|(destination, hop)| ip(&format!("route replace {destination} via {hop}")))
 }
 
 /// Drops the first packet of a stranger's connection, as a real firewall does. One `nft` call is

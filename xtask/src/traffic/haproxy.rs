@@ -1,30 +1,18 @@
-//! The real HAProxy, with the settings of CloudStack's virtual router and of Rancher's balancers.
+//! The real HAProxy.
 
-use std::fmt::Write;
 use std::fs;
 use std::process::Command;
 
 use anyhow::Result;
-use sandbox::Listener;
+use sandbox::{Listener, haproxy_config};
 
 use crate::isolation::output;
 
 const CONFIG: &str = "/run/haproxy.cfg";
 const PID_FILE: &str = "/run/haproxy.pid";
 
-/// The socket lets it start with no listener.
-const DEFAULTS: &str = "\
-global
-  maxconn 4096
-  stats socket /run/haproxy.sock
-defaults
-  mode tcp
-  retries 3
-  option redispatch
-  timeout connect 5s
-  timeout client 50s
-  timeout server 50s
-";
+/// What a listener that ends TLS presents.
+pub const CERTIFICATE: &str = "/run/haproxy.pem";
 
 #[derive(Default)]
 pub struct Haproxy {
@@ -35,7 +23,7 @@ pub struct Haproxy {
 impl Haproxy {
     /// Reloads as the real ones do, by starting a new process, which forgets every health check.
     pub fn apply(&mut self, listeners: &[Listener]) -> Result<()> {
-        let config = config(listeners)?;
+        let config = haproxy_config(listeners, CERTIFICATE);
         if config == self.config {
             return Ok(());
         }
@@ -54,19 +42,4 @@ impl Drop for Haproxy {
             output(Command::new("sh").args(["-c", r#"kill "$0""#, pid])).ok();
         }
     }
-}
-
-fn config(listeners: &[Listener]) -> Result<String> {
-    let mut text = DEFAULTS.to_owned();
-    for listener in listeners.iter().filter(|listener| !listener.is_udp) {
-        let address = listener.address;
-        let balance = if listener.is_sticky { "source" } else { "roundrobin" };
-        writeln!(text, "listen {address}\n  bind {address}\n  balance {balance}")?;
-        let check = if listener.check.is_some() { " check" } else { "" };
-        let header = if listener.sends_proxy_header { " send-proxy" } else { "" };
-        for target in &listener.targets {
-            writeln!(text, "  server {target} {target}{check}{header}")?;
-        }
-    }
-    Ok(text)
 }

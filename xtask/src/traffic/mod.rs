@@ -9,6 +9,7 @@ mod changes;
 mod client;
 mod cloud;
 mod conformance;
+mod features;
 mod gateway;
 mod haproxy;
 mod kube_vip;
@@ -58,6 +59,9 @@ pub struct Args {
     /// In place of the scenarios, test the `verify` command on a real kubelet
     #[arg(long, conflicts_with_all = ["only", "defaults"])]
     verify: bool,
+    /// In place of the scenarios, send packets by the cloud's routes and through its other kinds of load balancer
+    #[arg(long, conflicts_with_all = ["only", "defaults", "verify", "peer"])]
+    features: bool,
     /// The kube-vip that announces the addresses of Harvester and darvaza
     #[arg(long, value_name = "BINARY", required_if_eq_any = [("provider", "harvester"), ("provider", "darvaza")])]
     kube_vip: Option<PathBuf>,
@@ -81,6 +85,12 @@ pub async fn run(args: Args) -> Result<()> {
     };
     if let Some(kube_vip) = &args.kube_vip {
         return announced::run(cloud, timing, binary, kube_vip, args.bgp).await;
+    }
+    if args.features {
+        return features::run(
+            World::start(Cloud { has_routes: true, ..cloud }, timing, ours).await?,
+        )
+        .await;
     }
     if args.verify {
         let world = World::start(cloud, timing, peer.unwrap_or(ours)).await?;

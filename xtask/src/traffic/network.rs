@@ -64,7 +64,6 @@ impl Network {
             format!("-n {name} link set eth0 up"),
             format!("-n {name} address add {address}/16 dev eth0"),
             format!("-n {name} route add default via {}", self.gateway),
-            format!("route replace {} via {address}", node.pod_range()),
         ] {
             ip(&words)?;
         }

@@ -51,11 +51,13 @@ pub async fn serve(address: IpAddr) -> Result<()> {
 
 async fn respond(mut stream: TcpStream) -> Result<()> {
     let mut request = Vec::new();
-    while !request.ends_with(REQUEST) {
+    let is_http = |request: &[u8]| request.starts_with(b"GET ") && request.ends_with(b"\r\n\r\n");
+    while !request.ends_with(REQUEST) && !is_http(&request) {
         ensure!(stream.read_buf(&mut request).await? > 0, "the client has gone");
     }
     let client = proxied_client(&request).unwrap_or(stream.peer_addr()?.ip());
-    Ok(stream.write_all(format!("{} {client}", stream.local_addr()?.ip()).as_bytes()).await?)
+    let head = if is_http(&request) { "HTTP/1.0 200 OK\r\n\r\n" } else { "" };
+    Ok(stream.write_all(format!("{head}{} {client}", stream.local_addr()?.ip()).as_bytes()).await?)
 }
 
 fn proxied_client(request: &[u8]) -> Option<IpAddr> {

@@ -14,7 +14,7 @@ use tokio::time::sleep;
 use super::client::Client;
 use super::cloud::Cloud;
 use super::gateway::Gateway;
-use super::network::{Network, Node};
+use super::network::{Network, Node, ip};
 use super::pod::Pod;
 
 pub const SERVICE: &str = "web";
@@ -89,7 +89,12 @@ pub struct World {
 
 impl World {
     pub async fn start(cloud: Cloud, timing: Timing, contender: Contender) -> Result<Self> {
-        let options = Options { job_time: timing.job, has_kube_vip: true, ..Options::default() };
+        let options = Options {
+            job_time: timing.job,
+            has_kube_vip: true,
+            has_routes: cloud.has_routes,
+            ..Options::default()
+        };
         let stage: Arc<Stage> = cloud.provider.stage(&contender.binary, options).await?.into();
         stage.cluster.identity(&(stage.cloud.rbac() + ENDPOINT_RIGHTS)).await?;
         // The cloud's first machine is no Node. Rancher puts its balancers there.
@@ -153,7 +158,11 @@ impl World {
         let machine = self.stage.join(&name).await?;
         let has_address = |node: &Value| !addresses(node, "InternalIP").is_empty();
         self.cluster().wait_node(&name, "has an address", has_address).await?;
-        self.nodes.push(self.network.connect(machine, self.nodes_made).await?);
+        let node = self.network.connect(machine, self.nodes_made).await?;
+        if !self.cloud.has_routes {
+            ip(&format!("route replace {} via {}", node.pod_range(), node.machine.address))?;
+        }
+        self.nodes.push(node);
         Ok(())
     }
 

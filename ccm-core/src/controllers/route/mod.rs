@@ -3,6 +3,7 @@
 //! The route table is one object, so it has one queue key. A pass follows each change of the Nodes
 //! that bears on a route, and one that fails in any part is retried.
 
+mod apply;
 mod plan;
 
 use std::future::ready;
@@ -10,26 +11,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures::{StreamExt, stream};
+use ipnet::IpNet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 use tokio::time::Instant;
 
+use self::apply::apply;
 use self::plan::{NETWORK_UNAVAILABLE, NodePlan, Plan, Reachability, cluster_cidrs};
 use crate::cloud::visibility;
 use crate::config::parse_bool;
 use crate::metrics::names::ROUTE_SYNCS;
 use crate::queue::Limits;
 use crate::{
-    Change, Cloud, Cluster, Context, Controller, Error, Flags, Node, Notice, Patch, Permission,
-    ReconcileRequest, Reconciler, Requeue, Result, Route, Routes, Runner, Step,
+    Change, Cloud, Cluster, Context, Controller, Error, Flags, Node, Notice, Orphan, Patch,
+    Permission, ReconcileRequest, Reconciler, Requeue, Result, Routes, Runner, Step,
 };
 
 pub(crate) const NAME: &str = "node-route-controller";
 const KEY: &str = "routes";
 const WATCH_GATE: &str = "CloudControllerManagerWatchBasedRoutesReconciliation";
-const CALLS_AT_ONCE: usize = 32;
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 /// Nodes that join together share passes, and so listings.
 const PAUSE_BETWEEN_TRIGGERS: Duration = Duration::from_millis(250);
@@ -56,8 +57,7 @@ async fn make_plan(
 ) -> Result<Plan> {
     let routes = cloud.routes().ok_or_else(|| Error::invalid("the cloud has no routes"))?;
     let ours = cluster_cidrs(flags.text("cluster-cidr"))?;
-    let listed = routes.list().await.map_err(|error| error.context("listing the routes"))?;
-    let plan = plan::plan(&ours, &cluster.nodes().all(), listed);
+    let plan = compare(routes, cluster, &ours).await?;
     if !plan.stale.is_empty() {
         cloud.before_loss(cluster, since).await?;
     } else if plan.nodes.iter().any(|node| !node.missing.is_empty()) {
@@ -66,14 +66,48 @@ async fn make_plan(
     Ok(plan)
 }
 
-/// What a pass would do now.
+/// The Nodes are read after the routes, so that no route of a new Node looks stale.
+async fn compare(routes: &dyn Routes, cluster: &Cluster, ours: &[IpNet]) -> Result<Plan> {
+    let cluster_id = match routes.is_shared() {
+        true => Some(cluster.services().synced().await.and_then(|()| cluster.id())?),
+        false => None,
+    };
+    let listed = routes.list().await.map_err(|error| error.context("listing the routes"))?;
+    cluster.nodes().synced().await?;
+    Ok(plan::plan(ours, &cluster.nodes().all(), listed, cluster_id.as_deref()))
+}
+
+/// For `cleanup`: the routes that serve no Node. Without `--cluster-cidr`, only marked ones are found.
+pub(crate) async fn orphans(
+    cloud: &Cloud,
+    cluster: &Cluster,
+    flags: &Flags,
+) -> Result<Vec<Orphan>> {
+    let Some(routes) = cloud.routes() else { return Ok(Vec::new()) };
+    let ours = Some(flags.text("cluster-cidr"))
+        .filter(|it| !it.is_empty())
+        .map(cluster_cidrs)
+        .transpose()?;
+    let Plan { stale, suspect, .. } = compare(routes, cluster, &ours.unwrap_or_default()).await?;
+    let stale = stale.into_iter().map(|route| Orphan::route(route, None));
+    Ok(stale
+        .chain(
+            suspect.into_iter().map(|route| Orphan::route(route, Some("it carries no cluster ID"))),
+        )
+        .collect())
+}
+
+/// What a pass would do now, and the first thing that would stop it.
 pub(crate) async fn preview(
     cloud: &Cloud,
     cluster: &Cluster,
     flags: &Flags,
     since: Instant,
-) -> Result<Vec<Step>> {
-    Ok(make_plan(cloud, cluster, flags, since).await?.steps())
+) -> Result<(Vec<Step>, Option<Error>)> {
+    let plan = make_plan(cloud, cluster, flags, since).await?;
+    let obstacle =
+        |it: &NodePlan| Some(it.obstacle.clone()?.context(format_args!("Node {}", it.node.name())));
+    Ok((plan.steps(), plan.nodes.iter().find_map(obstacle)))
 }
 
 /// One pass with no API server to tell of it, for the test harness. Returns its steps.
@@ -138,6 +172,7 @@ fn bears_on_routes(change: &Change<Node>) -> bool {
         || old.spec.pod_cidrs != new.spec.pod_cidrs
         || old.status.addresses != new.status.addresses
         || old.is_unmanaged() != new.is_unmanaged()
+        || old.is_uninitialized() != new.is_uninitialized()
 }
 
 struct Worker(Context);
@@ -163,6 +198,13 @@ impl Reconciler for Worker {
                     Notice::warning("FailedToCreateRoute", error.to_string()),
                 );
             }
+            // The condition taints the Node, and one bad listing must not do that to all of them.
+            if created.is_err()
+                && request.failures == 0
+                && Reachability::ROUTED.is_shown_by(&plan.node)
+            {
+                return created;
+            }
             let reachability = if created.is_ok() { plan.goal } else { Reachability::UNROUTED };
             created.and(write_condition(context, &plan.node, reachability).await)
         };
@@ -172,56 +214,6 @@ impl Reconciler for Worker {
             period => Requeue::after(period),
         })
     }
-}
-
-/// Does all that it can, and then returns the first failure. `report` hears how each Node's routes fared.
-async fn apply<F: Future<Output = Result<()>>>(
-    cloud: &Cloud,
-    plan: Plan,
-    report: impl Fn(NodePlan, Result<()>) -> F,
-) -> Result<()> {
-    let Some(routes) = cloud.routes() else { return Ok(()) };
-    let deletions =
-        stream::iter(plan.stale).map(|route| delete(routes, route)).buffer_unordered(CALLS_AT_ONCE);
-    let stuck: Vec<_> = deletions.filter_map(ready).collect().await;
-    let nodes = stream::iter(plan.nodes).map(|plan| async {
-        let created = create(routes, &plan.missing, &stuck).await;
-        report(plan, created).await
-    });
-    let results: Vec<_> = nodes.buffer_unordered(CALLS_AT_ONCE).collect().await;
-    stuck.into_iter().map(|(_, error)| Err(error)).chain(results).collect()
-}
-
-/// Returns the route if it is still there, and why.
-async fn delete(routes: &dyn Routes, route: Route) -> Option<(Route, Error)> {
-    let Err(error) = routes.delete(&route).await else {
-        tracing::info!(object = route.node, "deleted the route for {}", route.destination);
-        return None;
-    };
-    let error = error.context(format!("deleting the route for {}", route.destination));
-    Some((route, error))
-}
-
-/// Creates one Node's missing routes, but for those whose destination a stuck route still holds.
-async fn create(routes: &dyn Routes, missing: &[Route], stuck: &[(Route, Error)]) -> Result<()> {
-    let mut result = Ok(());
-    for route in missing {
-        let destination = &route.destination;
-        let created = match stuck
-            .iter()
-            .find(|(old, _)| plan::is_same_network(&old.destination, destination))
-        {
-            Some((_, error)) => Err(error.clone()),
-            None => routes.create(route).await,
-        };
-        match created {
-            Ok(()) => tracing::info!(object = route.node, "created the route for {destination}"),
-            Err(error) => {
-                result = Err(error.context(format!("creating the route for {destination}")))
-            }
-        }
-    }
-    result
 }
 
 async fn write_condition(context: &Context, node: &Node, reachability: Reachability) -> Result<()> {

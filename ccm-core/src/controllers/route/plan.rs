@@ -1,12 +1,13 @@
 //! Compares the route table with the Nodes. It does no I/O.
 
 use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
 
 use crate::text::Clipped;
-use crate::{Error, Node, Result, Route, Step};
+use crate::{AddressKind, Error, Node, Result, Route, Step};
 
 pub(super) const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
 
@@ -44,6 +45,10 @@ impl Reachability {
 pub(super) struct Plan {
     /// Deleted first, since a missing route may need the same destination.
     pub stale: Vec<Route>,
+    /// Right, but with no cluster's mark, without which they could never be deleted.
+    pub unmarked: Vec<Route>,
+    /// Wrong, but with no cluster's mark, so they are only reported.
+    pub suspect: Vec<Route>,
     /// The Nodes that lack a route or show the wrong condition.
     pub nodes: Vec<NodePlan>,
 }
@@ -52,6 +57,8 @@ pub(super) struct Plan {
 pub(super) struct NodePlan {
     pub node: Arc<Node>,
     pub missing: Vec<Route>,
+    /// Why it cannot have one of its routes.
+    pub obstacle: Option<Error>,
     /// What it should show once those exist.
     pub goal: Reachability,
 }
@@ -68,7 +75,14 @@ impl Plan {
                 .disruptive(is_replaced)
         };
         let mut steps: Vec<_> = self.stale.iter().map(delete).collect();
-        for NodePlan { node, missing, goal } in &self.nodes {
+        let mark = |it: &Route| {
+            Step::update(
+                resource(it),
+                format!("mark the route for {} with this cluster's ID", it.destination),
+            )
+        };
+        steps.extend(self.unmarked.iter().map(mark));
+        for NodePlan { node, missing, goal, .. } in &self.nodes {
             let node_name = format!("Node {}", node.name());
             steps.extend(missing.iter().map(|route| {
                 Step::create(resource(route), format!("route {} to {node_name}", route.destination))
@@ -110,206 +124,117 @@ pub(super) fn is_same_network(one: &str, other: &str) -> bool {
     network(one).is_some_and(|one| Some(one) == network(other))
 }
 
-pub(super) fn plan(ours: &[IpNet], nodes: &[Arc<Node>], listed: Vec<Route>) -> Plan {
+/// `cluster_id` is given for a shared table.
+pub(super) fn plan(
+    ours: &[IpNet],
+    nodes: &[Arc<Node>],
+    listed: Vec<Route>,
+    cluster_id: Option<&str>,
+) -> Plan {
     let by_name: HashMap<&str, &Node> = nodes.iter().map(|node| (node.name(), &**node)).collect();
+    let by_network: HashMap<IpNet, &Node> =
+        nodes.iter().flat_map(|node| networks(node).map(move |it| (it, &**node))).collect();
     let (mut plan, mut served, mut targets) = (Plan::default(), HashSet::new(), HashSet::new());
+    let mut foreign = HashMap::new();
     for route in listed {
-        let node = by_name.get(route.node.as_str()).copied();
-        targets.extend(node.map(Node::name));
         let Some(destination) = network(&route.destination) else { continue };
+        let by_hop = route.next_hop.and(by_network.get(&destination));
+        let node = by_hop.or(by_name.get(route.node.as_str())).copied();
+        targets.extend(node.map(Node::name));
+        let is_inside = ours.iter().any(|cidr| cidr.contains(&destination));
+        // Go also deletes a wider route that starts or ends inside the cluster's network.
+        let is_ours = cluster_id.map_or(is_inside, |id| route.cluster_id == id);
+        let unmarked = cluster_id.filter(|_| route.cluster_id.is_empty());
         match node {
-            Some(node) if node.is_unmanaged() || serves(&route, node) => {
-                served.insert((node.name(), destination));
+            Some(node) if node.is_unmanaged() => {}
+            // A create that was repeated can leave a shared table with two.
+            Some(node)
+                if serves(&route, node)
+                    && (served.insert((node.name(), destination))
+                        || cluster_id.is_none()
+                        || !is_ours) =>
+            {
+                let marked = |id: &str| Route {
+                    cluster_id: id.to_owned(),
+                    node: node.name().to_owned(),
+                    ..route
+                };
+                plan.unmarked.extend(unmarked.map(marked));
             }
-            // Go also deletes a wider route that starts or ends inside the cluster's network.
-            _ if ours.iter().any(|cidr| cidr.contains(&destination)) => plan.stale.push(route),
+            _ if is_ours => plan.stale.push(route),
+            _ if cluster_id.is_some() => {
+                foreign.insert(destination, route.name.clone());
+                plan.suspect.extend((unmarked.is_some() && is_inside).then_some(route));
+            }
             _ => {}
         }
     }
-    for node in nodes.iter().filter(|node| !node.is_unmanaged()) {
+    // A Node gets its addresses as it is initialised.
+    let is_due = |node: &&Arc<Node>| {
+        !node.is_unmanaged() && (cluster_id.is_none() || !node.is_uninitialized())
+    };
+    for node in nodes.iter().filter(is_due) {
         let goal = match node.spec.pod_cidrs[..] {
             [] if targets.contains(node.name()) => Reachability::UNROUTED,
             [] => continue,
             _ => Reachability::ROUTED,
         };
-        let is_missing = |cidr: &&String| {
-            network(cidr).is_some_and(|cidr| !served.contains(&(node.name(), cidr)))
-        };
-        let missing: Vec<_> = node
-            .spec
-            .pod_cidrs
-            .iter()
-            .filter(is_missing)
-            .map(|cidr| route_to(node, cidr))
-            .collect();
-        if !missing.is_empty() || !goal.is_shown_by(node) {
-            plan.nodes.push(NodePlan { node: node.clone(), missing, goal });
+        let mut lacks = NodePlan { node: node.clone(), missing: Vec::new(), obstacle: None, goal };
+        for cidr in networks(node).filter(|cidr| !served.contains(&(node.name(), *cidr))) {
+            let route = route_to(node, cidr, cluster_id.unwrap_or_default());
+            let obstacle = match foreign.get(&cidr) {
+                Some(other) => Error::invalid(format!(
+                    "route {} for {cidr} is not this cluster's",
+                    Clipped(other, 80)
+                ))
+                .remedy(
+                    "delete it, or give the clusters that share the table different pod networks",
+                ),
+                None if cluster_id.is_some() && route.next_hop.is_none() => Error::invalid(
+                    format!("the Node has no InternalIP of the family of {cidr} to route it to"),
+                ),
+                None => {
+                    lacks.missing.push(route);
+                    continue;
+                }
+            };
+            (lacks.obstacle, lacks.goal) = (Some(obstacle), Reachability::UNROUTED);
+        }
+        if !lacks.missing.is_empty() || lacks.obstacle.is_some() || !goal.is_shown_by(node) {
+            plan.nodes.push(lacks);
         }
     }
     plan
+}
+
+fn networks(node: &Node) -> impl Iterator<Item = IpNet> {
+    node.spec.pod_cidrs.iter().filter_map(|cidr| network(cidr))
 }
 
 fn serves(route: &Route, node: &Node) -> bool {
     let is_current = |listed: &Vec<_>| {
         HashSet::<_>::from_iter(listed) == HashSet::from_iter(&node.status.addresses)
     };
+    let is_its =
+        |hop: IpAddr| node.status.addresses.iter().any(|address| address.ip() == Some(hop));
     !route.is_blackhole
         && node.spec.pod_cidrs.iter().any(|cidr| is_same_network(cidr, &route.destination))
         && route.node_addresses.as_ref().is_none_or(is_current)
+        && route.next_hop.is_none_or(is_its)
 }
 
-fn route_to(node: &Node, cidr: &str) -> Route {
+fn route_to(node: &Node, cidr: IpNet, cluster_id: &str) -> Route {
+    let internal =
+        node.status.addresses.iter().filter(|address| address.kind == AddressKind::InternalIp);
     Route {
         node_addresses: Some(node.status.addresses.clone()),
-        ..Route::new(&node.metadata.uid, cidr, node.name())
+        next_hop: internal
+            .filter_map(|address| address.ip())
+            .find(|ip| ip.is_ipv4() == cidr.addr().is_ipv4()),
+        cluster_id: cluster_id.to_owned(),
+        ..Route::new(&node.metadata.uid, cidr.to_string(), node.name())
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-    use serde_json::json;
-
-    use super::*;
-    use crate::NodeAddress;
-
-    impl Plan {
-        fn descriptions(&self) -> Vec<String> {
-            self.steps().into_iter().map(|step| step.description).collect()
-        }
-    }
-
-    /// A Node that already shows the condition of a routed one.
-    fn node(name: &str, cidrs: &[&str]) -> Node {
-        let status = json!({
-            "addresses": [NodeAddress::internal("10.0.0.1"), NodeAddress::hostname(name)],
-            "conditions": [{"type": NETWORK_UNAVAILABLE, "status": "False", "reason": "RouteCreated"}],
-        });
-        let node =
-            json!({"metadata": {"name": name}, "spec": {"podCIDRs": cidrs}, "status": status});
-        Arc::unwrap_or_clone(crate::testing::node(node))
-    }
-
-    fn route(destination: &str, node: &str) -> Route {
-        Route::new("id", destination, node)
-    }
-
-    fn make(nodes: &[Node], routes: &[Route]) -> Plan {
-        let nodes: Vec<_> = nodes.iter().cloned().map(Arc::new).collect();
-        plan(&cluster_cidrs("10.244.0.0/14, fd00::/48").unwrap(), &nodes, routes.to_vec())
-    }
-
-    #[test]
-    fn the_cluster_cidr_is_one_network_or_one_of_each_family() {
-        for bad in [
-            "",
-            "10.244.0.0",
-            "10.0.0.0/8,11.0.0.0/8",
-            "10.0.0.0/8,",
-            "10.0.0.0/8,fd00::/8,fe00::/8",
-        ] {
-            assert!(
-                cluster_cidrs(bad).unwrap_err().to_string().contains("--cluster-cidr"),
-                "{bad}"
-            );
-        }
-    }
-
-    #[test]
-    fn only_routes_inside_the_cluster_cidr_are_ours() {
-        let destinations = [
-            "10.247.255.0/24",
-            "10.248.0.0/24",
-            "10.243.255.0/24",
-            "0.0.0.0/0",
-            "10.240.0.0/13",
-            "pl-1",
-        ];
-        let routes =
-            destinations.map(|destination| Route { is_blackhole: true, ..route(destination, "") });
-        assert_eq!(make(&[], &routes).descriptions(), ["delete the route for 10.247.255.0/24"]);
-    }
-
-    #[test]
-    fn each_pod_cidr_gets_one_route_and_wrong_ones_go_first() {
-        let nodes = [
-            node("a", &["10.244.1.0/24", "fd00:0:0:1::/64"]),
-            node("b", &["10.244.2.0/24"]),
-            node("c", &[]),
-        ];
-        let routes = [
-            route("FD00:0:0:1:0::/64", "a"),
-            route("10.244.9.0/24", "a"),
-            route("10.244.2.0/24", "vanished"),
-        ];
-        assert_eq!(
-            make(&nodes, &routes).descriptions(),
-            [
-                "delete the route for 10.244.9.0/24",
-                "delete the route for 10.244.2.0/24",
-                "route 10.244.1.0/24 to Node a",
-                "route 10.244.2.0/24 to Node b",
-            ]
-        );
-    }
-
-    #[test]
-    fn a_route_by_address_is_replaced_when_the_addresses_change_but_not_their_order() {
-        let steps = |ip| {
-            let node_addresses = Some(vec![NodeAddress::hostname("a"), NodeAddress::internal(ip)]);
-            make(
-                &[node("a", &["10.244.1.0/24"])],
-                &[Route { node_addresses, ..route("10.244.1.0/24", "a") }],
-            )
-            .descriptions()
-        };
-        assert!(steps("10.0.0.1").is_empty());
-        assert_eq!(
-            steps("10.0.0.2"),
-            ["delete the route for 10.244.1.0/24", "route 10.244.1.0/24 to Node a"]
-        );
-    }
-
-    #[test]
-    fn the_condition_is_rewritten_for_a_foreign_reason_or_a_route_to_no_pod_network() {
-        let mut calico = node("a", &["10.244.1.0/24"]);
-        calico.status.conditions[0].reason = "CalicoIsUp".into();
-        assert_eq!(
-            make(&[calico], &[route("10.244.1.0/24", "a")]).descriptions(),
-            ["set NetworkUnavailable=False on Node a"]
-        );
-        assert_eq!(
-            make(&[node("b", &[])], &[route("10.244.2.0/24", "b")]).nodes[0].goal,
-            Reachability::UNROUTED
-        );
-    }
-
-    #[test]
-    fn an_unmanaged_node_and_its_routes_are_left_alone() {
-        let mut edge = node("edge", &["10.244.1.0/24"]);
-        edge.metadata.labels.insert(Node::UNMANAGED.into(), "true".into());
-        assert!(make(&[edge], &[route("10.244.7.0/24", "edge")]).descriptions().is_empty());
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(20), failure_persistence: None, ..ProptestConfig::default() })]
-
-        #[test]
-        fn one_pass_converges_and_spares_foreign_routes(
-            cidrs in proptest::collection::vec("10\\.24[38]\\.[0-2]\\.0/24|10\\.244\\.[0-2]\\.0/24", 0..4),
-            table in proptest::collection::vec(("10\\.24[348]\\.[0-2]\\.0/24", "[0-4]?", any::<(bool, bool)>()), 0..8),
-        ) {
-            let nodes: Vec<_> = cidrs.iter().enumerate().map(|(name, cidr)| node(&name.to_string(), &[cidr])).collect();
-            let listed = |(cidr, node, (is_blackhole, is_outdated)): (String, String, (bool, bool))| {
-                Route { is_blackhole, node_addresses: is_outdated.then(Vec::new), ..route(&cidr, &node) }
-            };
-            let mut routes: Vec<_> = table.into_iter().map(listed).collect();
-            let plan = make(&nodes, &routes);
-            prop_assert!(plan.stale.iter().all(|route| route.destination.starts_with("10.244.")));
-            routes.retain(|route| !plan.stale.contains(route));
-            routes.extend(plan.nodes.into_iter().flat_map(|node| node.missing));
-            prop_assert_eq!(make(&nodes, &routes).descriptions(), Vec::<String>::new());
-        }
-    }
-}
+mod tests;

@@ -63,6 +63,7 @@ mod tests {
             json!({"healthCheckNodePort": 30000}),
             json!({"sessionAffinityConfig": {"clientIP": {"timeoutSeconds": 1}}}),
             json!({"ipFamilies": ["IPv4", "IPv6"]}),
+            json!({"selector": {"app": "new"}}),
         ] {
             assert!(is_change(json!({"spec": spec})), "{spec}");
         }
@@ -71,7 +72,7 @@ mod tests {
                 && is_change(json!({"metadata": {"annotations": {"any": ""}}}))
         );
         assert!(!is_change(
-            json!({"metadata": {"resourceVersion": "2"}, "spec": {"selector": {"app": "new"}}})
+            json!({"metadata": {"resourceVersion": "2"}, "spec": {"clusterIP": "10.96.0.9"}})
         ));
     }
 }

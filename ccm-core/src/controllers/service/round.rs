@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::lint::Lint;
+use super::status;
 use crate::cloud::address::Purpose;
 use crate::cloud::load_balancers::{AnyChange, AnyLoadBalancers};
 use crate::cloud::plan::Work;
@@ -14,6 +15,7 @@ use crate::{
     Service, ServiceHandle, StepAction,
 };
 
+#[derive(Clone)]
 pub(crate) struct Round<'a> {
     pub cloud: &'a Cloud,
     pub load_balancers: &'a dyn AnyLoadBalancers,
@@ -21,6 +23,8 @@ pub(crate) struct Round<'a> {
     pub flags: &'a Flags,
     pub since: Instant,
     pub purpose: Purpose,
+    /// Whether nothing has happened that should call for a write.
+    pub is_routine: bool,
 }
 
 impl<'a> Round<'a> {
@@ -34,7 +38,15 @@ impl<'a> Round<'a> {
         let load_balancers = cloud.load_balancers.as_deref();
         let load_balancers =
             load_balancers.ok_or_else(|| Error::invalid("the cloud has no load balancers"))?;
-        Ok(Self { cloud, load_balancers, cluster, flags, since, purpose: Purpose::Service })
+        Ok(Self {
+            cloud,
+            load_balancers,
+            cluster,
+            flags,
+            since,
+            purpose: Purpose::Service,
+            is_routine: false,
+        })
     }
 
     /// Plans a load balancer with these members or, with `None`, its deletion.
@@ -55,12 +67,24 @@ impl<'a> Round<'a> {
             service,
             members: members.unwrap_or_default(),
             since: self.since,
+            is_routine: false,
             cluster_id,
             follows_endpoints: self.follows_endpoints(service),
             address: &profile.keep_address().map(claim).unwrap_or_default(),
             marks_existing: self.flags.boolean("mark-existing"),
         };
+        let mut routine = None;
+        if self.is_routine
+            && self.load_balancers.lists_for_routine()
+            && members.is_some()
+            && status::is_served(service)
+        {
+            let plan =
+                self.load_balancers.plan_ensure(&Request { is_routine: true, ..request }).await;
+            routine = plan.ok().filter(|plan| plan.outcome().is_some() && plan.refusal().is_none());
+        }
         let mut plan = match members {
+            _ if let Some(plan) = routine => plan,
             Some(_) => self.load_balancers.plan_ensure(&request).await?,
             None => self.load_balancers.plan_delete(&request).await?,
         };

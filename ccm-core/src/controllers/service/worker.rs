@@ -11,7 +11,9 @@ use super::members::cache::{self as member_cache, MemberCache};
 use super::ownership::{self, Goal};
 use super::reconcile::reconcile;
 use super::round::Round;
-use super::state::{Action, Difference, Facts, MemberUpdate, Memory, Next, Observation, Settings};
+use super::state::{
+    Action, Difference, Facts, MemberUpdate, Memory, Next, Observation, Settings, State,
+};
 use super::{members, status};
 use crate::cloud::load_balancers::AnyChange;
 use crate::cloud::step;
@@ -199,7 +201,8 @@ impl Worker {
             if goal == Goal::Ensure && nodes.is_none() {
                 return Err(Error::transient("the members have not been chosen yet"));
             }
-            round.plan(service, nodes).await
+            let is_routine = matches!(record.memory.state, State::Unknown | State::Synced);
+            Round { is_routine, ..round.clone() }.plan(service, nodes).await
         };
         let mut plan = self.context.breakers.load_balancers.call(planning).await?;
         if nodes.is_some_and(<[_]>::is_empty) && round.load_balancers.uses_members() {

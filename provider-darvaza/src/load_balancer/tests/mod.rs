@@ -256,7 +256,9 @@ async fn what_kube_vip_and_other_controllers_wrote_is_respected() {
         json!({"status": {"loadBalancer": {"ingress": ingress}}}),
     );
     site.add("old", merged(dual_stack("RequireDualStack"), written));
-    assert_eq!(site.attempt("old").await.unwrap(), site.services["old"]);
+    let (mut after, before) = (site.attempt("old").await.unwrap(), &site.services["old"]);
+    after.metadata.annotations.remove(annotations::HANDLED_REQUEST.name());
+    assert_eq!(after, *before);
     let status = json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.2"}]}});
     site.add("metallb", json!({"spec": {"loadBalancerClass": "other"}, "status": status}));
     assert_eq!(site.serve("new", json!({})).await, "192.0.2.3");

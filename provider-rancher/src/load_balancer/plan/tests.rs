@@ -25,7 +25,13 @@ fn assign<'a>(
 
 pub(super) fn round() -> Round {
     let since = tokio::time::Instant::now();
-    Round { name: "lb".to_owned(), cluster_id: "blue".to_owned(), marks_existing: false, since }
+    Round {
+        is_routine: false,
+        name: "lb".to_owned(),
+        cluster_id: "blue".to_owned(),
+        marks_existing: false,
+        since,
+    }
 }
 
 pub(super) fn member(node: &str, last_octet: u8) -> Member {

@@ -39,7 +39,10 @@ impl Cloud {
         if let Some(network) = call.get("networkid") {
             return Some(network.into());
         }
-        let id = call.get("id").or(call.get("ipaddressid"))?;
+        if call.command().ends_with("StaticRoute") {
+            return self.vpc().map(str::to_owned);
+        }
+        let id = call.get("id").or(call.get("ipaddressid")).or(call.get("lbruleid"))?;
         if let Some(rule) = self.rules.get(id) {
             return Some(rule.network.clone());
         }
@@ -85,6 +88,7 @@ impl Cloud {
             if let (Err(_), Some(id)) = (&result, &job.created) {
                 self.rules.remove(id);
                 self.firewall.remove(id);
+                self.routes.remove(id);
                 self.acl_items.remove(id);
                 self.free_address(id);
             }

@@ -8,6 +8,7 @@ mod commands;
 mod fault;
 mod jobs;
 mod model;
+mod records;
 mod role;
 mod router;
 mod server;
@@ -27,12 +28,11 @@ use axum::{Json, Router, routing};
 use sandbox::{Operation, Options, Server, Traffic, lock};
 
 use crate::fault::Fault;
-pub use crate::model::{
-    AclItem, Address, AddressState, Cloud, FirewallRule, Network, Rule, Settings, Vm,
-};
 pub use crate::role::Role;
 use crate::spec::Spec;
 pub use crate::variety::Variety;
+pub use model::{Cloud, Settings};
+pub use records::*;
 
 /// Jetty's default limit on a form.
 const LARGEST_FORM: usize = 200_000;

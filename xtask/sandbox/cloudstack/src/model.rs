@@ -8,6 +8,7 @@ use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use crate::Role;
 use crate::fault::Response;
+use crate::records::*;
 use crate::throttle::Throttle;
 
 /// Public addresses come from 198.18.0.0/15, which is reserved for benchmarks.
@@ -40,6 +41,8 @@ pub struct Settings {
     pub serial_jobs: bool,
     /// Whether the router takes UDP rules. The stock virtual router does not.
     pub udp: bool,
+    /// Whether the controller is launched to route the pod networks.
+    pub routes_pods: bool,
     /// How far the server's clock is behind this machine's.
     pub clock_behind: SignedDuration,
 }
@@ -58,137 +61,10 @@ impl Default for Settings {
             job_time: Duration::ZERO,
             serial_jobs: false,
             udp: false,
+            routes_pods: false,
             clock_behind: SignedDuration::ZERO,
         }
     }
-}
-
-/// A virtual machine.
-#[derive(Clone, Debug)]
-pub struct Vm {
-    /// Its host name, which need not be unique.
-    pub name: String,
-    /// `Running`, `Stopped`, `Destroyed` and so on.
-    pub state: String,
-    /// The zone's name.
-    pub zone: String,
-    /// The service offering's name.
-    pub offering: String,
-    /// The network id and address of each NIC.
-    pub nics: Vec<(String, String)>,
-    /// Its static NAT address.
-    pub public_ip: Option<String>,
-}
-
-/// An isolated network, or a tier of a VPC.
-#[derive(Clone, Debug)]
-pub struct Network {
-    /// The VPC of a tier.
-    pub vpc: Option<String>,
-    /// The id of a tier's ACL list.
-    pub acl: Option<String>,
-    /// Service names, such as `Lb` and `Firewall`.
-    pub services: Vec<String>,
-    /// What provides them, such as `VirtualRouter` or `Netris`.
-    pub provider: String,
-}
-
-/// Where a public address is in its life.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum AddressState {
-    /// In the pool.
-    #[default]
-    Free,
-    /// The account has it, and a job has yet to give it to a network.
-    Allocating,
-    /// Ready for rules.
-    Allocated,
-    /// Set aside for the account, in no network.
-    Reserved,
-    /// On its way back to the pool.
-    Releasing,
-}
-
-/// A public address, free or allocated.
-#[derive(Clone, Debug, Default)]
-pub struct Address {
-    /// The address itself.
-    pub ip: String,
-    /// See [`AddressState`].
-    pub state: AddressState,
-    /// When the account acquired it; `None` while it is free.
-    pub allocated: Option<Timestamp>,
-    /// Its guest network. An address of a VPC has none until its first rule.
-    pub network: Option<String>,
-    /// Its VPC.
-    pub vpc: Option<String>,
-    /// Whether the network's outbound traffic uses it.
-    pub source_nat: bool,
-    /// Whether it is mapped whole to one VM.
-    pub static_nat: bool,
-    /// Public ports with a port-forwarding rule.
-    pub forwarded_ports: Vec<u16>,
-    /// Resource tags.
-    pub tags: BTreeMap<String, String>,
-}
-
-/// A load balancer rule.
-#[derive(Clone, Debug, Default)]
-pub struct Rule {
-    /// Not unique.
-    pub name: String,
-    /// Searched by `keyword`, like the name.
-    pub description: Option<String>,
-    /// The id of its public address.
-    pub address: String,
-    /// The id of its guest network.
-    pub network: String,
-    /// `roundrobin`, `leastconn` or `source`.
-    pub algorithm: String,
-    /// As it was sent, if it was.
-    pub protocol: Option<String>,
-    /// The port that clients use.
-    pub public_port: u16,
-    /// The port on the members.
-    pub private_port: u16,
-    /// The stored list, split at blanks as HAProxy does; everyone if empty.
-    pub cidrs: Vec<String>,
-    /// VM ids.
-    pub members: BTreeSet<String>,
-}
-
-/// A firewall rule.
-#[derive(Clone, Debug)]
-pub struct FirewallRule {
-    /// The id of its public address.
-    pub address: String,
-    /// `tcp`, `udp` or `icmp`.
-    pub protocol: String,
-    /// The first and last port, if it has ports.
-    pub ports: Option<(u16, u16)>,
-    /// Who is admitted.
-    pub cidrs: Vec<String>,
-}
-
-/// An item of a network ACL list.
-#[derive(Clone, Debug)]
-pub struct AclItem {
-    /// The id of its list.
-    pub list: String,
-    /// Its place in the list.
-    pub number: u32,
-    /// `tcp`, `udp`, `icmp`, `all` or a number.
-    pub protocol: String,
-    /// The first and last port, if it has ports.
-    pub ports: Option<(u16, u16)>,
-    /// `Allow` or `Deny`.
-    pub action: String,
-    /// `Ingress` or `Egress`.
-    pub traffic: String,
-    /// Whom it concerns.
-    pub cidrs: Vec<String>,
-    /// Free text.
-    pub reason: Option<String>,
 }
 
 type Effect = Box<dyn FnOnce(&mut Cloud) -> Response + Send>;
@@ -232,6 +108,10 @@ pub struct Cloud {
     pub addresses: BTreeMap<String, Address>,
     /// Load balancer rules.
     pub rules: BTreeMap<String, Rule>,
+    /// The static routes of all VPCs.
+    pub routes: BTreeMap<String, StaticRoute>,
+    /// The ids of the uploaded certificates.
+    pub certificates: BTreeSet<String>,
     /// Firewall rules.
     pub firewall: BTreeMap<String, FirewallRule>,
     /// The names of ACL lists.
@@ -266,6 +146,8 @@ impl Default for Cloud {
             networks: BTreeMap::new(),
             addresses: BTreeMap::new(),
             rules: BTreeMap::new(),
+            routes: BTreeMap::new(),
+            certificates: BTreeSet::new(),
             firewall: BTreeMap::new(),
             acl_lists: BTreeMap::new(),
             acl_items: BTreeMap::new(),
@@ -291,6 +173,7 @@ impl Default for Cloud {
             acl: None,
             services: names(&["Dns", "Firewall", "Lb", "SourceNat"]),
             provider: "VirtualRouter".into(),
+            schemes: "Public",
         });
         cloud
     }
@@ -314,6 +197,7 @@ impl Cloud {
             acl: Some(acl),
             services,
             provider: "VpcVirtualRouter".into(),
+            schemes: "Public",
         });
     }
 
@@ -323,6 +207,18 @@ impl Cloud {
         if let Some(address) = self.reserve_address().and_then(|id| self.addresses.get_mut(&id)) {
             address.source_nat = true;
         }
+    }
+
+    /// Uploads a certificate and gives its id.
+    pub fn add_certificate(&mut self) -> String {
+        let id = self.new_id();
+        self.certificates.insert(id.clone());
+        id
+    }
+
+    /// The VPC of the network that new VMs join.
+    pub fn vpc(&self) -> Option<&str> {
+        self.networks.get(&self.network)?.vpc.as_deref()
     }
 
     /// Starts a VM and gives its id.

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use sandbox::objects::EVERYONE;
 use sandbox::{HealthCheck, Listener};
 
-use crate::{Cloud, FirewallRule, Rule};
+use crate::{Cloud, FirewallRule, Policy, Rule};
 
 impl Rule {
     fn has_protocol(&self, name: &str) -> bool {
@@ -50,21 +50,63 @@ impl Cloud {
         both.map(|cidr| cidr.to_string()).collect()
     }
 
+    pub(crate) fn ip_of<'a>(&'a self, rule: &'a Rule) -> Option<&'a String> {
+        rule.internal_ip.as_ref().or_else(|| Some(&self.addresses.get(&rule.address)?.ip))
+    }
+
+    /// The routes that the router has been given, as their destination and next hop.
+    pub(crate) fn active_routes(&self) -> impl Iterator<Item = (String, String)> {
+        let active = self.routes.iter().filter(|(id, _)| !self.is_being_created(id));
+        active.map(|(_, route)| (route.cidr.clone(), route.next_hop.clone()))
+    }
+
     /// A rule reaches HAProxy with its first member.
     pub(crate) fn listeners(&self) -> Vec<Listener> {
         let socket = |ip: &str, port| Some(SocketAddr::new(ip.parse().ok()?, port));
         let listener = |rule: &Rule| {
             let target = |id| socket(&self.vms.get(id)?.nics.first()?.1, rule.private_port);
             Some(Listener {
-                address: socket(&self.addresses.get(&rule.address)?.ip, rule.public_port)?,
+                address: socket(self.ip_of(rule)?, rule.public_port)?,
                 is_udp: rule.has_protocol("udp"),
                 sources: self.admitted(rule),
                 targets: rule.members.iter().filter_map(target).collect(),
                 is_sticky: rule.algorithm == "source",
                 sends_proxy_header: rule.has_protocol("tcp-proxy"),
                 check: Some(HealthCheck::CONNECT),
+                directives: rule.policy.iter().flat_map(directives).collect(),
+                ends_tls: rule.certificate.is_some(),
             })
         };
         self.rules.values().filter(|rule| !rule.members.is_empty()).filter_map(listener).collect()
+    }
+}
+
+/// The lines that the router writes for a policy, with every value as it was given.
+fn directives(Policy { method, parameters, .. }: &Policy) -> Vec<String> {
+    let value =
+        |key: &str, default: &str| parameters.get(key).map_or(default, String::as_str).to_owned();
+    let flags = String::from_iter(
+        ["indirect", "nocache", "postonly"]
+            .iter()
+            .filter(|it| parameters.contains_key(**it))
+            .map(|it| format!(" {it}")),
+    );
+    let domain =
+        parameters.get("domain").map(|domain| format!(" domain {domain}")).unwrap_or_default();
+    match method.as_str() {
+        "LbCookie" => vec![format!(
+            "cookie {} {}{flags}{domain}",
+            value("cookie-name", "LB_1"),
+            value("mode", "insert")
+        )],
+        "SourceBased" => vec![
+            format!(
+                "stick-table type ip size {} expire {}",
+                value("tablesize", "200k"),
+                value("expire", "30m")
+            ),
+            "stick on src".to_owned(),
+        ],
+        _ => vec![format!("appsession {} len 52 timeout 3h", value("cookie-name", "appcookie"))],
     }
 }

@@ -8,14 +8,16 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use sandbox::objects::EVERYONE;
 use sandbox::{
-    Access, Balancer, ControlPlane, Launch, Listener, Machine, Naming, Options, Simulator, Traffic,
-    lock, objects,
+    Access, Balancer, ControlPlane, Launch, Listener, Machine, Naming, Options, POD_NETWORKS,
+    Simulator, Traffic, lock, objects,
 };
 use serde_json::{Value, json};
 
 use crate::model::key_pair;
-use crate::{Cloud, CloudStack, FirewallRule, Rule};
+use crate::{Cloud, CloudStack, FirewallRule, Rule, StaticRoute};
 
+/// Another cluster's pod network, which lies inside ours.
+const FOREIGN_PODS: &str = "10.255.255.0/24";
 const WRONG_SECRET: &str = "sandbox-wrong-secret";
 
 /// The length of `a` and the 31 digits of a Service's UID that start a rule's name.
@@ -37,13 +39,7 @@ impl Cloud {
         })
     }
 
-    fn balancer(
-        &self,
-        name: &str,
-        address: &str,
-        rules: &[&Rule],
-        owner: Option<&str>,
-    ) -> Balancer {
+    fn balancer(&self, name: &str, rules: &[&Rule], owner: Option<&str>) -> Balancer {
         let members = rules.iter().flat_map(|rule| &rule.members).filter_map(|id| self.vms.get(id));
         let mut members: BTreeSet<String> = members.map(|vm| vm.name.clone()).collect();
         if rules.windows(2).any(|pair| pair[0].members != pair[1].members) {
@@ -52,7 +48,7 @@ impl Cloud {
         Balancer {
             name: name.into(),
             owner: owner.map(str::to_owned),
-            address: self.addresses.get(address).map(|address| address.ip.clone()),
+            address: rules.first().and_then(|rule| self.ip_of(rule)).cloned(),
             ports: Some(rules.iter().map(|rule| rule.public_port).collect()),
             members: Some(members),
             sources: Some(rules.iter().flat_map(|rule| self.admitted(rule)).collect()),
@@ -63,7 +59,17 @@ impl Cloud {
 #[async_trait]
 impl Simulator for CloudStack {
     async fn start(options: Options, _: &ControlPlane) -> Result<Self> {
-        Self::serve(options).await
+        let cloud = Self::serve(options).await?;
+        let mut state = cloud.state();
+        state.settings.serial_jobs = true;
+        // A real tier may well offer only one scheme. With both, one run can have every feature.
+        if options.has_routes {
+            state.use_vpc("default_allow");
+            state.networks.values_mut().for_each(|network| network.schemes = "Public,Internal");
+            state.settings.routes_pods = true;
+        }
+        drop(state);
+        Ok(cloud)
     }
 
     fn name(&self) -> &'static str {
@@ -102,10 +108,20 @@ impl Simulator for CloudStack {
             "--cloud-provider=external-cloudstack",
         ];
         let config = format!("--cloud-config={}", dir.join("cloud-config").display());
+        let state = self.state();
+        let vpc = state
+            .vpc()
+            .filter(|_| state.settings.routes_pods)
+            .map(|id| format!("route-vpc-id = {id}\n"));
+        let pods = vpc.as_ref().map(|_| format!("--cluster-cidr={POD_NETWORKS}"));
+        drop(state);
         Launch {
-            args: args.into_iter().map(str::to_owned).chain([config]).collect(),
+            args: args.into_iter().map(str::to_owned).chain(pods).chain([config]).collect(),
             env: Vec::new(),
-            files: vec![("cloud-config".into(), self.config() + &overridden)],
+            files: vec![(
+                "cloud-config".into(),
+                self.config() + &vpc.unwrap_or_default() + &overridden,
+            )],
         }
     }
 
@@ -152,6 +168,36 @@ impl Simulator for CloudStack {
         self.state().listeners()
     }
 
+    fn routes(&self) -> Option<Vec<(String, String)>> {
+        let cloud = self.state();
+        cloud
+            .settings
+            .routes_pods
+            .then(|| cloud.active_routes().filter(|(cidr, _)| cidr != FOREIGN_PODS).collect())
+    }
+
+    fn features(&self) -> Vec<Value> {
+        let mut cloud = self.state();
+        let certificate =
+            cloud.certificates.first().cloned().unwrap_or_else(|| cloud.add_certificate());
+        let with = |annotations: &[(&str, &str)]| {
+            let key = |name| format!("service.beta.kubernetes.io/cloudstack-load-balancer-{name}");
+            Value::from_iter(annotations.iter().map(|&(name, value)| (key(name), value)))
+        };
+        let mut features = vec![
+            with(&[
+                ("stickiness-method-name", "LbCookie"),
+                ("stickiness-method-param", "cookie-name=route,nocache"),
+            ]),
+            with(&[("stickiness-method-name", "SourceBased")]),
+            with(&[("ssl-cert-id", &certificate), ("ssl-ports", "http")]),
+        ];
+        features.extend(
+            cloud.has_scheme(&cloud.network, "Internal").then(|| with(&[("internal", "true")])),
+        );
+        features
+    }
+
     async fn balancers(&self, services: &[Value]) -> Result<Vec<Balancer>> {
         let base_name = |uid: &str| {
             format!("a{}", uid.replace('-', "")).chars().take(BASE_NAME_LENGTH).collect()
@@ -162,13 +208,14 @@ impl Simulator for CloudStack {
         let mut groups: BTreeMap<(&str, &str), Vec<&Rule>> = BTreeMap::new();
         for rule in cloud.rules.values().filter(|rule| !foreign.contains(&rule.address)) {
             let name = rule.name.get(..BASE_NAME_LENGTH).unwrap_or(&rule.name);
-            groups.entry((name, &rule.address)).or_default().push(rule);
+            groups
+                .entry((name, rule.internal_ip.as_ref().unwrap_or(&rule.address)))
+                .or_default()
+                .push(rule);
         }
         Ok(groups
             .iter()
-            .map(|(&(name, address), rules)| {
-                cloud.balancer(name, address, rules, owners.get(name).copied())
-            })
+            .map(|(&(name, _), rules)| cloud.balancer(name, rules, owners.get(name).copied()))
             .collect())
     }
 
@@ -208,6 +255,14 @@ impl Simulator for CloudStack {
         let (rule_id, opening_id) = (cloud.new_id(), cloud.new_id());
         cloud.rules.insert(rule_id, rule);
         cloud.firewall.insert(opening_id, opening);
+        if let Some(vpc) = cloud.vpc().map(str::to_owned) {
+            let (id, tags) =
+                (cloud.new_id(), [("ccm.k8s.rs/cluster-id".into(), "another".into())].into());
+            cloud.routes.insert(
+                id,
+                StaticRoute { vpc, cidr: FOREIGN_PODS.into(), next_hop: "10.1.9.9".into(), tags },
+            );
+        }
         lock(&self.foreign_addresses).extend([address, spare]);
         Ok(())
     }
@@ -221,7 +276,12 @@ impl Simulator for CloudStack {
                 cloud.firewall.iter().filter(|(_, opening)| opening.address == *id).collect();
             json!(format!("{:?} {rules:?} {openings:?}", cloud.addresses.get(id)))
         };
-        Ok(foreign.iter().map(describe).collect())
+        let routes = cloud.routes.values().filter(|route| route.cidr == FOREIGN_PODS);
+        Ok(foreign
+            .iter()
+            .map(describe)
+            .chain(routes.map(|route| json!(format!("{route:?}"))))
+            .collect())
     }
 
     async fn rotate_credentials(&self) -> Result<()> {

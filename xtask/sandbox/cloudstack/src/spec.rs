@@ -11,8 +11,9 @@ use serde_json::Value;
 const ENVELOPE: [&str; 6] =
     ["command", "apikey", "response", "signature", "signatureversion", "expires"];
 
-/// The description is an excerpt, which leaves this command out.
-const UNDESCRIBED: &str = "listPortForwardingRules";
+/// The description is an excerpt, which leaves out the commands with these words.
+const UNDESCRIBED: [&str; 5] =
+    ["PortForwarding", "StaticRoute", "Stickiness", "Cert", "listLoadBalancers"];
 
 /// Added in 4.22.
 const NEWER_PARAMETER: (&str, &str) = ("updateLoadBalancerRule", "cidrlist");
@@ -33,7 +34,8 @@ impl Spec {
         parameters: &[(String, String)],
         response: &Value,
     ) -> Result<()> {
-        if command == UNDESCRIBED {
+        let is_internal = ["createLoadBalancer", "deleteLoadBalancer"].contains(&command);
+        if is_internal || UNDESCRIBED.iter().any(|word| command.contains(word)) {
             return Ok(());
         }
         let api = items(&self.0["api"])

@@ -92,6 +92,8 @@ fn listeners(project: &Project, balancer: &Service) -> Vec<Listener> {
             sources: [objects::EVERYONE.to_owned()].into(),
             targets: rules.filter_map(target).collect(),
             is_sticky: false,
+            directives: Vec::new(),
+            ends_tls: false,
             sends_proxy_header: false,
             check: None,
         })

@@ -20,6 +20,7 @@ mod options;
 mod pause;
 mod preflight;
 mod reload;
+mod routes;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
@@ -33,6 +34,7 @@ pub use options::options;
 pub use pause::pause_and_drift;
 pub use preflight::{preflight, typos};
 pub use reload::credential_reload;
+pub use routes::routes;
 
 use crate::objects::{self, name};
 use crate::{Controller, NODES, Stage, each};

@@ -20,6 +20,8 @@ pub(crate) fn listeners(balancer: &Balancer) -> Vec<Listener> {
             sources: spec.sources(),
             targets: pool.targets.iter().map(|it| (it.ip, pool.target_port).into()).collect(),
             is_sticky: pool.session_persistence.use_source_ip_address,
+            directives: Vec::new(),
+            ends_tls: false,
             sends_proxy_header: listener.protocol == "PROTOCOL_TCP_PROXY",
             check: pool.active_health_check.as_ref().map(health_check).or(unspecified),
         })

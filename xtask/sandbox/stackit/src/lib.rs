@@ -15,6 +15,7 @@ mod routes;
 mod servers;
 mod simulator;
 mod spec;
+mod table;
 mod template;
 mod tokens;
 
@@ -46,6 +47,7 @@ struct Project {
     /// By ID.
     servers: BTreeMap<String, Server>,
     balancers: balancers::Balancers,
+    table: table::Table,
     /// Counts the IaaS answers, to vary the order of interfaces.
     turn: usize,
     /// Numbers the servers and their addresses.
@@ -65,6 +67,7 @@ pub struct Stackit {
     project: Arc<Mutex<Project>>,
     traffic: Traffic,
     server: sandbox::Server,
+    has_routes: bool,
 }
 
 impl Stackit {
@@ -72,7 +75,7 @@ impl Stackit {
     pub async fn serve() -> Result<Self> {
         let (project, traffic) = (Arc::<Mutex<Project>>::default(), Traffic::default());
         let server = traffic.serve(routes::router(project.clone()), routes::classify).await?;
-        Ok(Self { project, traffic, server })
+        Ok(Self { project, traffic, server, has_routes: false })
     }
 
     fn project(&self) -> MutexGuard<'_, Project> {
@@ -94,8 +97,15 @@ impl Stackit {
     /// A cloud-config for this project.
     pub fn cloud_config(&self) -> String {
         let url = self.url();
+        let [organization, area, table] = table::TABLE_PATH;
+        let routes = match self.has_routes {
+            true => format!(
+                "route:\n  routingTableId: {table}\nglobal:\n  organizationId: {organization}\n  areaId: {area}"
+            ),
+            false => "global:".to_owned(),
+        };
         format!(
-            "global:\n  projectId: {PROJECT}\n  region: {REGION}\n  apiEndpoints:\n    \
+            "{routes}\n  projectId: {PROJECT}\n  region: {REGION}\n  apiEndpoints:\n    \
              iaasApi: {url}\n    loadBalancerApi: {url}\nloadBalancer:\n  networkId: {NETWORK}\n"
         )
     }
@@ -132,7 +142,7 @@ impl Stackit {
     /// Adds a running server with one interface.
     pub fn add_server(&self, name: &str) -> Server {
         let mut project = self.project();
-        let nics = vec![Nic::new(&project.next_address())];
+        let nics = vec![self.new_nic(&project.next_address())];
         let server = Server {
             id: format!("5e40e400-0000-4000-8000-{:012x}", project.serial),
             name: name.to_owned(),
@@ -144,6 +154,11 @@ impl Stackit {
         };
         project.servers.insert(server.id.clone(), server.clone());
         server
+    }
+
+    fn new_nic(&self, ipv4: &str) -> Nic {
+        let pods = sandbox::POD_NETWORKS.split(',').filter(|_| self.has_routes);
+        Nic { allowed_addresses: pods.map(str::to_owned).collect(), ..Nic::new(ipv4) }
     }
 
     /// Changes the first server of this name, and returns it.
@@ -183,6 +198,11 @@ impl Stackit {
     /// Puts a load balancer in `STATUS_ERROR` with these types of error, or with none out of it.
     pub fn report_errors(&self, name: &str, types: &[&'static str]) {
         self.project().balancers.report_errors(name, types);
+    }
+
+    /// The routes of the routing table, as the API shows them.
+    pub fn table(&self) -> Vec<Value> {
+        self.project().table.routes.values().cloned().collect()
     }
 
     /// The observability credentials, by reference.

@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use crate::balancers::Balancers;
 use crate::refusal::{Refusal, iaas_error};
 use crate::spec::is_uuid;
+use crate::table::TABLE_PATH;
 use crate::template::captures;
 use crate::{PROJECT, Project, Quirk, REGION, openapi};
 
@@ -25,13 +26,17 @@ pub(crate) const WORKLOAD_TOKEN_PATH: &str = "/oauth/v2/token";
 
 /// Method, path below the region, name, effect and permission of each operation.
 #[rustfmt::skip]
-const OPERATIONS: [(&str, &str, &str, Effect, &str); 18] = [
+const OPERATIONS: [(&str, &str, &str, Effect, &str); 22] = [
     ("GET", "servers", "ListServers", Effect::List, "iaas.server.list"),
     ("GET", "servers/*", "GetServer", Effect::Read, "iaas.server.get"),
     ("GET", "public-ips", "ListPublicIPs", Effect::List, "iaas.public-ip.list"),
     ("POST", "public-ips", "CreatePublicIP", Effect::Write, "iaas.public-ip.create"),
     ("PATCH", "public-ips/*", "UpdatePublicIP", Effect::Write, "iaas.public-ip.update"),
     ("DELETE", "public-ips/*", "DeletePublicIP", Effect::Write, "iaas.public-ip.delete"),
+    ("GET", "routes", "ListRoutesOfRoutingTable", Effect::List, "iaas.network-area.rt.route.list"),
+    ("POST", "routes", "AddRoutesToRoutingTable", Effect::Write, "iaas.network-area.rt.route.create"),
+    ("PATCH", "routes/*", "UpdateRouteOfRoutingTable", Effect::Write, "iaas.network-area.rt.route.update"),
+    ("DELETE", "routes/*", "DeleteRouteFromRoutingTable", Effect::Write, "iaas.network-area.rt.route.delete"),
     ("GET", "quota", "GetQuota", Effect::Read, "nlb.quota.get"),
     ("GET", "load-balancers", "ListLoadBalancers", Effect::List, "nlb.loadbalancer.list"),
     ("POST", "load-balancers", "CreateLoadBalancer", Effect::Write, "nlb.loadbalancer.create"),
@@ -50,14 +55,18 @@ struct Route<'a> {
     name: &'static str,
     effect: Effect,
     permission: &'static str,
-    /// Project, region, then one for each `*`.
+    /// Those of the project or of the routing table, then one for each `*`.
     ids: Vec<&'a str>,
 }
 
 fn route(request: &Parts) -> Option<Route<'_>> {
     let mut candidates = OPERATIONS.into_iter().filter(|(method, ..)| request.method == *method);
     candidates.find_map(|(_, tail, name, effect, permission)| {
-        let ids = captures(&format!("/v2/projects/*/regions/*/{tail}"), request.uri.path())?;
+        let scope = match tail.starts_with("routes") {
+            true => "organizations/*/network-areas/*/regions/*/routing-tables/*",
+            false => "projects/*/regions/*",
+        };
+        let ids = captures(&format!("/v2/{scope}/{tail}"), request.uri.path())?;
         Some(Route { name, effect, permission, ids })
     })
 }
@@ -117,7 +126,9 @@ fn answer(project: &mut Project, route: &Route, request: &Parts, body: &[u8]) ->
     let authorization = request.headers.get(header::AUTHORIZATION).and_then(|it| it.to_str().ok());
     let token = authorization.and_then(|it| it.strip_prefix("Bearer "));
     let authenticated = token.is_some_and(|token| project.tokens.accepts(token));
-    let in_scope = route.ids[..2] == [PROJECT, REGION];
+    let [organization, area, table] = TABLE_PATH;
+    let is_in_table = route.ids.starts_with(&[organization, area, REGION, table]);
+    let in_scope = is_in_table || route.ids[..2] == [PROJECT, REGION];
     let permitted = !project.balancers.settings.denied.contains(route.permission);
     let Query(query) = Query::try_from_uri(&request.uri).unwrap_or_default();
 
@@ -125,6 +136,9 @@ fn answer(project: &mut Project, route: &Route, request: &Parts, body: &[u8]) ->
         (true, false) => iaas_error(StatusCode::UNAUTHORIZED, "unauthenticated token"),
         (true, true) if !in_scope => iaas_error(StatusCode::NOT_FOUND, "project not found"),
         (true, true) if !permitted => iaas_error(StatusCode::FORBIDDEN, "forbidden"),
+        (true, true) if is_in_table => {
+            project.table.answer(route.name, route.ids.get(4).unwrap_or(&""), body)
+        }
         (true, true) if route.permission.starts_with("iaas.public-ip") => {
             project.balancers.answer_public_ips(route.name, route.ids.get(2).unwrap_or(&""), body)
         }

@@ -36,6 +36,8 @@ pub struct Nic {
     pub ipv6: Option<String>,
     /// The public address that is mapped to it.
     pub public_ip: Option<String>,
+    /// The CIDRs that it may send from, beside its own addresses.
+    pub allowed_addresses: Vec<String>,
 }
 
 impl Nic {
@@ -82,6 +84,7 @@ fn show_nic((index, nic): (usize, &Nic)) -> Value {
         "nicId": format!("01c00000-0000-4000-8000-{index:012x}"),
         "mac": format!("fa:16:3e:00:00:{index:02x}"),
         "nicSecurity": true,
+        "allowedAddresses": nic.allowed_addresses,
         "networkId": nic.network_id,
         "networkName": nic.network_name,
     });

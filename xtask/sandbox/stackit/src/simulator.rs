@@ -6,17 +6,20 @@ use std::path::Path;
 use anyhow::Result;
 use async_trait::async_trait;
 use sandbox::{
-    Access, Balancer, ControlPlane, Launch, Listener, Machine, Naming, Options, Simulator, Traffic,
-    objects,
+    Access, Balancer, ControlPlane, Launch, Listener, Machine, Naming, Options, POD_NETWORKS,
+    Simulator, Traffic, objects,
 };
 use serde_json::{Value, json};
 
 use crate::{
-    NETWORK, Nic, PROJECT, RsaKey, STATIC_TOKEN, Server, Stackit, balancers, data_path, tokens,
+    NETWORK, PROJECT, RsaKey, STATIC_TOKEN, Server, Stackit, balancers, data_path, tokens,
 };
 
 /// Another cluster's load balancer, for a Service that has the same name as one of ours.
 const FOREIGN: &str = "k8s-svc-f04e1900-0000-4000-8000-000000000001-web";
+
+/// Its pod network, which lies inside ours.
+const FOREIGN_PODS: &str = "10.255.255.0/24";
 
 /// The flags of the Go controller's Deployment. Added are the node controllers, which it leaves
 /// off, and open probes; its three workers are left out, so that a benchmark gets the default.
@@ -35,7 +38,8 @@ const FLAGS: [&str; 8] = [
 #[async_trait]
 impl Simulator for Stackit {
     async fn start(options: Options, _cluster: &ControlPlane) -> Result<Self> {
-        let cloud = Self::serve().await?;
+        let mut cloud = Self::serve().await?;
+        cloud.has_routes = options.has_routes;
         cloud.traffic.set_latency(options.latency);
         cloud.configure(|settings| settings.provisioning = options.provisioning_time);
         Ok(cloud)
@@ -70,6 +74,12 @@ impl Simulator for Stackit {
         let path = |name| dir.join(name).display().to_string();
         let mut args = FLAGS.map(str::to_owned).to_vec();
         args.push(format!("--cloud-config={}", path("cloud.yaml")));
+        if self.has_routes {
+            args.extend([
+                "--controllers=node-route-controller".to_owned(),
+                format!("--cluster-cidr={POD_NETWORKS}"),
+            ]);
+        }
         let mut env = self.token_endpoints().to_vec();
         env.push(("STACKIT_SERVICE_ACCOUNT_KEY_PATH".to_owned(), path("sa_key.json")));
         let files = [("cloud.yaml", config), ("sa_key.json", self.key_file(&key).to_string())];
@@ -95,7 +105,7 @@ impl Simulator for Stackit {
     }
 
     async fn readdress_machine(&self, name: &str) -> Result<Machine> {
-        let nic = Nic::new(&self.project().next_address());
+        let nic = self.new_nic(&self.project().next_address());
         self.edit_server(name, |server| server.nics = vec![nic]).map(machine)
     }
 
@@ -105,6 +115,17 @@ impl Simulator for Stackit {
 
     fn listeners(&self) -> Vec<Listener> {
         self.project().balancers.by_name.values().flat_map(data_path::listeners).collect()
+    }
+
+    fn routes(&self) -> Option<Vec<(String, String)>> {
+        let ours =
+            self.table().into_iter().filter(|route| route["destination"]["value"] != FOREIGN_PODS);
+        let ends = |route: Value| {
+            ["destination", "nexthop"]
+                .map(|key| objects::text(&route[key]["value"]).to_owned())
+                .into()
+        };
+        self.has_routes.then(|| ours.map(ends).collect())
     }
 
     async fn balancers(&self, services: &[Value]) -> Result<Vec<Balancer>> {
@@ -126,6 +147,12 @@ impl Simulator for Stackit {
     }
 
     async fn add_foreign(&self) -> Result<()> {
+        let route = json!({
+            "destination": {"type": "cidrv4", "value": FOREIGN_PODS},
+            "nexthop": {"type": "ipv4", "value": "10.9.0.5"},
+            "labels": {"kubernetes.io_cluster": "kubernetes", "ccm.k8s.rs_cluster-id": "another"},
+        });
+        self.project().table.add(route).map_err(|(_, why)| anyhow::anyhow!(why))?;
         let credential = self.create_credential(FOREIGN, "neighbour", "theirs")?;
         let metrics = json!({"credentialsRef": credential, "pushUrl": "https://metrics.example"});
         self.create_load_balancer(json!({
@@ -142,9 +169,12 @@ impl Simulator for Stackit {
     }
 
     async fn foreign(&self) -> Result<Value> {
+        let route =
+            self.table().into_iter().find(|route| route["destination"]["value"] == FOREIGN_PODS);
         let cloud = &self.project().balancers;
         let credentials = cloud.credentials.values().filter(|it| it.display_name == FOREIGN);
         Ok(json!({
+            "route": route,
             "loadBalancer": cloud.by_name.get(FOREIGN).map(|balancer| &balancer.spec),
             "passwords": credentials.map(|it| &it.password).collect::<Vec<_>>(),
         }))

@@ -22,7 +22,7 @@ pub(super) const LONGEST_DELAY: Duration = Duration::from_secs(5);
 
 const NODE_SELECTOR: Annotation = Annotation::new(
     "ccm.k8s.rs/node-selector",
-    "comma list of `key=value`, `key!=value`, `key` and `!key`",
+    "label selector",
     "every Node",
     "Only Nodes whose labels match every entry are members",
 );

@@ -438,7 +438,7 @@ impl Reconcile<'_> {
     fn drift_check(&self) -> Requeue {
         match self.facts.settings.drift_check_period {
             Duration::ZERO => Requeue::NEVER,
-            period => Requeue::after(period),
+            period => Requeue::next_round(period),
         }
     }
 

@@ -144,6 +144,9 @@ fn held<'a>(cloud: &'a mut Cloud, id: &str) -> Result<&'a mut Address, Fault> {
 }
 
 pub fn create_tags(cloud: &mut Cloud, call: &Call) -> Response {
+    if call.get("resourcetype") == Some("StaticRoute") {
+        return super::routes::create_tags(cloud, call);
+    }
     let (id, tags) = (tagged_address(call)?, call.tags());
     cloud.start_job(call, None, move |cloud| {
         let address = held(cloud, &id)?;

@@ -68,7 +68,16 @@ pub fn render_vm(cloud: &Cloud, id: &str, vm: &Vm, details: &str) -> Value {
 pub fn networks(cloud: &mut Cloud, call: &Call) -> Response {
     let found = cloud.networks.iter().filter(|(id, _)| call.selects("id", id));
     call.scoped_page(cloud, "network", found, |(id, network)| {
-        let services: Vec<_> = network.services.iter().map(|name| json!({"name": name, "provider": [{"name": network.provider}]})).collect();
+        let mut capabilities = vec![("LbSchemes", network.schemes.to_owned())];
+        if network.schemes.contains("Public") {
+            capabilities.push(("SupportedStickinessMethods", super::extras::methods()));
+            capabilities.extend(cloud.is_at_least(22).then(|| ("SslTermination", "true".to_owned())));
+        }
+        let service = |name: &String| {
+            let own = capabilities.iter().filter(|_| name == "Lb").map(|(name, value)| json!({"name": name, "value": value}));
+            json!({"name": name, "provider": [{"name": network.provider}], "capability": Value::from_iter(own)})
+        };
+        let services = Value::from_iter(network.services.iter().map(service));
         let acl_name = network.acl.as_ref().and_then(|id| cloud.acl_lists.get(id));
         json!({
             "id": id, "name": "nodes", "type": "Isolated", "vpcid": network.vpc, "service": services,

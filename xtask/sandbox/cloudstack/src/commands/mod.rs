@@ -1,8 +1,11 @@
 //! The commands that the server knows.
 
 mod addresses;
+mod extras;
+mod internal;
 mod inventory;
 mod openings;
+mod routes;
 mod rules;
 
 use crate::call::Call;
@@ -38,6 +41,17 @@ pub(crate) fn handler(cloud: &Cloud, command: &str) -> Option<Handler> {
         "listNetworkACLs" => openings::acl_items,
         "createNetworkACL" => openings::create_acl_item,
         "deleteNetworkACL" => openings::delete_acl_item,
+        "listLoadBalancers" => internal::list,
+        "createLoadBalancer" => internal::create,
+        "deleteLoadBalancer" => rules::delete,
+        "listLBStickinessPolicies" => extras::policies,
+        "createLBStickinessPolicy" => extras::create_policy,
+        "deleteLBStickinessPolicy" => extras::delete_policy,
+        "listSslCerts" => extras::certificates,
+        "assignCertToLoadBalancer" => extras::bind,
+        "listStaticRoutes" => routes::list,
+        "createStaticRoute" => routes::create,
+        "deleteStaticRoute" => routes::delete,
         "queryAsyncJobResult" => jobs::query,
         _ => return None,
     })

@@ -28,7 +28,7 @@ fn stored_cidrs(call: &Call, separator: &str) -> Result<Vec<String>, Fault> {
     Ok(text.split_whitespace().map(str::to_owned).collect())
 }
 
-fn existing<'a>(cloud: &'a mut Cloud, id: &str) -> Result<&'a mut Rule, Fault> {
+pub fn existing<'a>(cloud: &'a mut Cloud, id: &str) -> Result<&'a mut Rule, Fault> {
     cloud
         .rules
         .get_mut(id)
@@ -43,7 +43,8 @@ fn job_result(cloud: &mut Cloud, id: &str) -> Response {
 pub fn list(cloud: &mut Cloud, call: &Call) -> Response {
     let keyword = call.get("keyword").unwrap_or_default();
     let found = cloud.rules.iter().filter(|(id, rule)| {
-        call.selects("id", id)
+        rule.internal_ip.is_none()
+            && call.selects("id", id)
             && call.selects("publicipid", &rule.address)
             && (rule.name.contains(keyword)
                 || rule.description.as_ref().is_some_and(|text| text.contains(keyword)))
@@ -91,7 +92,7 @@ pub fn create(cloud: &mut Cloud, call: &Call) -> Response {
         "The address belongs to another VPC",
     )?;
     Fault::when(
-        !cloud.has_service(Some(&rule.network), "Lb"),
+        !cloud.has_service(Some(&rule.network), "Lb") || !cloud.has_scheme(&rule.network, "Public"),
         "LB service is not supported in the network",
     )?;
     Fault::when(

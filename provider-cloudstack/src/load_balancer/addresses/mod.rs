@@ -4,26 +4,25 @@
 //! Only an address in state `Allocated` takes rules. One that a job is moving is waited for, and one
 //! that no job will ever move is given up.
 
+mod recovery;
+
 use std::net::Ipv4Addr;
-use std::time::Duration;
+use std::sync::Arc;
 
 use ccm_core::{AddressClaim, Error, NewAddress, Request, Result, Service};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
-use tokio::time::Instant;
 
-use super::annotations::{self, ACQUIRED, ACQUIRING_SINCE};
+use super::annotations::{self, ACQUIRING_SINCE};
 use super::desired::Desired;
 use super::marks::{self, OWNER_TAG, Owner};
 use super::names::BaseName;
 use super::naming::{self, Naming};
-use super::observe::{Depth, Frontend, Observer, TAGGING};
+use super::observe::{Depth, Frontend, Listing, Observer, TAGGING};
 use super::operation::Acquisition;
-use super::ownership::{Evidence, Fit, Ownership};
+use super::ownership::{Evidence, Ownership};
 use super::state::{SyncState, SyncStates};
 use crate::api::{Address, AddressState, Network, Rule};
 
-/// How long an unanswered request, and the tags that were sent after it, get to take effect.
-const SETTLING_TIME: Duration = Duration::from_secs(5);
 /// A listing shows only the caller's own jobs, so for this long after a request one is assumed.
 const UNLISTED_JOB_TIME: SignedDuration = SignedDuration::from_mins(2);
 
@@ -74,6 +73,8 @@ pub struct Search<'a> {
     base: BaseName,
     state: SyncState,
     rules: Vec<Rule>,
+    /// In a routine check, it stands in for the reads of the rules and their address.
+    listing: Option<Arc<Listing>>,
     /// Whether the last request is known to have left the Service nothing.
     is_request_settled: bool,
     /// Addresses that a lost request may have acquired, and that are not going to be used.
@@ -84,10 +85,16 @@ impl<'a> Search<'a> {
     pub async fn start(
         observer: &'a Observer,
         states: &'a SyncStates,
-        &Request { service, cluster_id: cluster, address: claim, .. }: &Request<'a>,
+        &Request { service, cluster_id: cluster, address: claim, is_routine, since, .. }: &Request<
+            'a,
+        >,
     ) -> Result<Self> {
         let (base, state) = (BaseName::of(service), states.of(service, |state| state.clone()));
-        let rules = observer.own_rules(&base).await?;
+        let listing = if is_routine { Some(observer.listing(since).await?) } else { None };
+        let rules = match &listing {
+            Some(listing) => listing.own_rules(&base),
+            None => observer.own_rules(&base).await?,
+        };
         Ok(Self {
             observer,
             states,
@@ -99,8 +106,13 @@ impl<'a> Search<'a> {
             is_request_settled: state.absent_at.is_some(),
             state,
             rules,
+            listing,
             suspects: Vec::new(),
         })
+    }
+
+    pub fn has_rules(&self) -> bool {
+        !self.rules.is_empty()
     }
 
     pub fn naming(&self) -> Naming<'_> {
@@ -113,6 +125,11 @@ impl<'a> Search<'a> {
         if let Some(rule) =
             on(self.former_ip()).or(on(desired.requested.as_deref())).or(self.rules.first())
         {
+            if let Some(frontend) =
+                self.listing.as_ref().and_then(|it| it.frontend(&rule.address, &self.rules))
+            {
+                return self.serve_on(frontend).await;
+            }
             let address = self.observer.api.require(&rule.address).await?;
             return self.held(address, desired).await;
         }
@@ -276,7 +293,6 @@ impl<'a> Search<'a> {
     }
 
     async fn held(&mut self, address: Address, desired: &Desired) -> Result<Found<Target>> {
-        self.find_named(Some(&address)).await?;
         if !self.has_own_tag(&address) && self.rules.iter().all(|rule| rule.address != address.id) {
             self.claim
                 .check_may_take(&address.ip, naming::mark_on(&address, self.claim).as_ref())?;
@@ -290,6 +306,11 @@ impl<'a> Search<'a> {
             Depth::WithNeighbours
         };
         let frontend = self.observer.frontend(&self.base, address, &self.rules, depth).await?;
+        self.serve_on(frontend).await
+    }
+
+    async fn serve_on(&mut self, frontend: Frontend) -> Result<Found<Target>> {
+        self.find_named(Some(&frontend.address)).await?;
         let ownership = self.ownership(&frontend);
         if frontend.address.is_usable() && !frontend.address.has_job() {
             return Ok(Found::Ready(Target::Held(Box::new(frontend), ownership)));
@@ -318,42 +339,6 @@ impl<'a> Search<'a> {
             .asked_at()
             .is_some_and(|at| Timestamp::now().duration_since(at).abs() < UNLISTED_JOB_TIME);
         address.has_job() || (address.state == AddressState::Allocating && is_recent && !has_failed)
-    }
-
-    /// Looks for what an unanswered request acquired. `None` if it is safe to ask again.
-    async fn recover(&mut self, network: &Network) -> Result<Option<Found<Target>>> {
-        if let Some(waiting) = self.let_request_settle() {
-            return Ok(Some(waiting));
-        }
-        let mut lost = self.lost().await?;
-        lost.retain(|(_, address)| !address.is_outside(network));
-        if let Some((_, address)) = lost.iter().find(|(_, address)| self.is_busy(address)) {
-            return Ok(Some(busy(address)));
-        }
-        match lost.iter().find(|(_, address)| address.is_usable()) {
-            Some((Fit::Likely, address)) => Ok(Some(Found::Recovered(Box::new(address.clone())))),
-            Some((Fit::Possible, Address { ip, .. })) => Err(Error::transient(format!(
-                "address {ip} may have been acquired by a request that went unanswered, so no other is acquired"
-            ))
-            .remedy(format_args!(
-                "release it, or name it in spec.loadBalancerIP, or if it is another's remove the annotation {}",
-                ACQUIRING_SINCE.name()
-            ))),
-            None => {
-                self.suspects = lost.into_iter().map(|(_, address)| address.ip).collect();
-                Ok(None)
-            }
-        }
-    }
-
-    fn let_request_settle<T>(&self) -> Option<Found<T>> {
-        self.unanswered_at()?;
-        let since = self
-            .states
-            .of(self.service, |state| *state.unanswered_since.get_or_insert_with(Instant::now));
-        (since.elapsed() < SETTLING_TIME).then(|| {
-            Found::Waiting("An earlier request for an address may still take effect".into())
-        })
     }
 
     fn ownership(&self, Frontend { address, rules, .. }: &Frontend) -> Ownership {
@@ -418,35 +403,6 @@ impl<'a> Search<'a> {
     async fn former(&self) -> Result<Option<Address>> {
         let Some(ip) = self.former_ip() else { return Ok(None) };
         Ok(self.by_ip(ip).await?.filter(|address| !self.is_anothers(address)))
-    }
-
-    /// Unused addresses that appeared when the Service last asked for one, the likeliest first.
-    async fn lost(&self) -> Result<Vec<(Fit, Address)>> {
-        let Some(asked_at) = self.unanswered_at() else { return Ok(Vec::new()) };
-        let mut found = Vec::new();
-        for address in self.observer.list::<Address>(&[], true).await? {
-            let is_claimed = self.has_own_tag(&address);
-            let fit = if is_claimed { Some(Fit::Likely) } else { Fit::of(&address, asked_at) };
-            let Some(fit) = fit.filter(|_| !self.is_anothers(&address)) else { continue };
-            let frontend =
-                self.observer.frontend(&self.base, address, &[], Depth::WithNeighbours).await?;
-            if is_claimed || frontend.is_idle() {
-                found.push((fit, frontend.address));
-            }
-        }
-        found.sort_by_key(|(fit, address)| {
-            let distance = address.allocated_at().map(|at| at.duration_since(asked_at).abs());
-            (*fit, !self.has_own_tag(address), Owner::of(address).is_some(), distance)
-        });
-        Ok(found)
-    }
-
-    /// A request for one particular address leaves no doubt about what it acquired.
-    async fn note_suspects(&mut self) -> Result<()> {
-        if ACQUIRED.get(&self.service.metadata).is_none() {
-            self.suspects = self.lost().await?.into_iter().map(|(_, address)| address.ip).collect();
-        }
-        Ok(())
     }
 
     async fn by_ip(&self, ip: &str) -> Result<Option<Address>> {

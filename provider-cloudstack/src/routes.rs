@@ -1,0 +1,124 @@
+//! Pod routes, as the static routes of a VPC.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ccm_core::{Error, Result, Route, Routes, async_trait};
+use tokio::sync::OnceCell;
+use tokio::time::{Instant, sleep};
+
+use crate::api::{self, Api, Progress, Queued, StaticRoute, Version};
+
+/// From here on a route can lead to an address.
+const NEXT_HOPS: Version = Version(4, 21, 0);
+/// Clouds hold it, so it never changes.
+const CLUSTER_TAG: &str = "ccm.k8s.rs/cluster-id";
+/// The jobs of one VPC queue up.
+const JOB_DEADLINE: Duration = Duration::from_secs(600);
+const POLL_SOONEST: Duration = Duration::from_millis(250);
+const POLL_LATEST: Duration = Duration::from_secs(15);
+
+pub struct VpcRoutes {
+    api: Arc<Api>,
+    vpc: String,
+    version: OnceCell<Version>,
+}
+
+impl VpcRoutes {
+    pub fn new(api: Arc<Api>, vpc: String, configured_version: Option<Version>) -> Self {
+        Self { api, vpc, version: OnceCell::new_with(configured_version) }
+    }
+
+    async fn check_version(&self) -> Result<()> {
+        let read = async || self.api.version().await.and_then(check);
+        self.version.get_or_try_init(read).await.copied().and_then(check).map(drop)
+    }
+
+    async fn tag(&self, id: &str, cluster_id: &str) -> Result<Queued> {
+        let tag = [("tags[0].key", CLUSTER_TAG), ("tags[0].value", cluster_id)];
+        self.api
+            .submit(
+                "createTags",
+                &[&[("resourcetype", "StaticRoute"), ("resourceids", id)], &tag[..]].concat(),
+            )
+            .await
+    }
+
+    /// The route controller has one pass at a time, and the next must see this job's result.
+    async fn finish(&self, Queued { job, .. }: Queued) -> Result<()> {
+        let start = Instant::now();
+        while start.elapsed() < JOB_DEADLINE {
+            sleep(start.elapsed().clamp(POLL_SOONEST, POLL_LATEST)).await;
+            if let Progress::Finished(result) = self.api.progress(&job).await? {
+                return result;
+            }
+        }
+        Err(Error::transient(format!("job {job} has not finished after {JOB_DEADLINE:?}")))
+    }
+}
+
+fn check(version: Version) -> Result<Version> {
+    match version >= NEXT_HOPS {
+        true => Ok(version),
+        false => Err(Error::invalid(format!("CloudStack {version} cannot route to a Node"))
+            .remedy(format_args!(
+                "upgrade to {NEXT_HOPS}, or remove route-vpc-id from the cloud-config"
+            ))),
+    }
+}
+
+#[async_trait]
+impl Routes for VpcRoutes {
+    async fn list(&self) -> Result<Vec<Route>> {
+        self.check_version().await?;
+        let read = |StaticRoute { id, cidr, nexthop, state, tags }| {
+            let mut route = Route::new(id, cidr, "");
+            route.next_hop = nexthop.parse().ok();
+            route.is_blackhole =
+                route.next_hop.is_none() || [api::DELETING, "Revoke"].contains(&state.as_str());
+            route.cluster_id = tags
+                .into_iter()
+                .find(|tag| tag.key == CLUSTER_TAG)
+                .map(|tag| tag.value)
+                .unwrap_or_default();
+            route
+        };
+        Ok(self.api.list(&[("vpcid", &self.vpc)]).await?.into_iter().map(read).collect())
+    }
+
+    async fn create(&self, route: &Route) -> Result<()> {
+        let Some(hop) = route.next_hop.filter(|hop| hop.is_ipv4()).map(|hop| hop.to_string())
+        else {
+            return Err(Error::invalid("a VPC's static routes are for IPv4 only"));
+        };
+        let parameters =
+            [("vpcid", self.vpc.as_str()), ("cidr", &route.destination), ("nexthop", &hop)];
+        let created = self.api.create("createStaticRoute", &parameters).await?;
+        // The record is there already. Tagging it at once leaves a crash the least time.
+        let tagged = self.tag(&created.id, &route.cluster_id).await?;
+        self.finish(created).await?;
+        self.finish(tagged).await
+    }
+
+    async fn delete(&self, route: &Route) -> Result<()> {
+        match self.api.submit("deleteStaticRoute", &[("id", &route.name)]).await {
+            Ok(queued) => self.finish(queued).await,
+            // "Already gone" has the same code as many other refusals, so it is looked up.
+            Err(error)
+                if error.status() == Some(431)
+                    && self.api.get::<StaticRoute>(&route.name, &[]).await?.is_none() =>
+            {
+                Ok(())
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn is_shared(&self) -> bool {
+        true
+    }
+
+    async fn mark(&self, route: &Route) -> Result<()> {
+        self.finish(self.tag(&route.name, &route.cluster_id).await?).await
+    }
+}
