@@ -109,9 +109,9 @@ async fn takes_over_without_a_write_and_follows_the_nodes_even_when_invalid() ->
     let is_ready = |it: &Value| objects::condition(it, "LoadBalancerReady")["status"] == "True";
     cluster.wait_service("web", "it is ready", is_ready).await?;
     let calls: Vec<_> = stage.cloud.traffic().clear().into_iter().map(|it| it.operation).collect();
-    assert_eq!(calls, ["GetAccessToken", "GetLoadBalancer"]);
+    assert_eq!(calls, ["GetAccessToken", "ListLoadBalancers"]);
     cluster.wait_event("web", "ccm.k8s.rs/use-session-affinity").await?;
-    controller.metric_reaches("stackit_api_http_requests_total", "GetLoadBalancer", 1).await?;
+    controller.metric_reaches("stackit_api_http_requests_total", "ListLoadBalancers", 1).await?;
 
     let timeout = "lb.stackit.cloud/tcp-idle-timeout";
     cluster.patch_service("web", &json!({"metadata": {"annotations": {timeout: "2h"}}})).await?;

@@ -10,7 +10,11 @@ use tokio::time::sleep;
 
 use super::ledger::Check;
 use super::replicas::{RENEW_DEADLINE, Replica, Replicas};
-use super::world::World;
+use super::spell::Spell;
+use super::world::{Side, World};
+
+/// The numbers of the system calls `epoll_wait` and `epoll_pwait`.
+const EPOLL_WAITS: &[&str] = if cfg!(target_arch = "x86_64") { &["232", "281"] } else { &["22"] };
 
 #[derive(Clone, Copy, Debug)]
 enum Disruption {
@@ -20,12 +24,7 @@ enum Disruption {
     RestartApiServer,
     ExpireWatches,
     ExpireCredentials,
-}
-
-#[derive(Clone, Copy, Debug)]
-enum Side {
-    Cloud,
-    Cluster,
+    Lasting(Spell),
 }
 
 pub struct Disruptor<'a> {
@@ -90,6 +89,10 @@ impl<'a> Disruptor<'a> {
                 sleep(Duration::from_secs(1)).await;
                 stage.write_files(Access::Valid)?;
             }
+            Disruption::Lasting(spell) => {
+                count(spell.title());
+                spell.cast(world, leader, &mut self.random).await?;
+            }
         }
         Ok(())
     }
@@ -99,11 +102,13 @@ impl<'a> Disruptor<'a> {
         loop {
             match self.deck.pop() {
                 Some(ExpireCredentials) if !self.world.stage.cloud.abilities().credentials => {}
+                Some(Lasting(spell)) if !spell.applies_to(&self.world.stage.cloud) => {}
                 Some(card) => return card,
                 None if self.pauses_only => return Pause,
                 None => {
                     self.deck =
                         vec![Pause, Terminate, RestartApiServer, ExpireWatches, ExpireCredentials];
+                    self.deck.extend(Spell::ALL.map(Lasting));
                     for side in [Side::Cloud, Side::Cloud, Side::Cluster] {
                         self.deck.extend([Kill(Moment::Before, side), Kill(Moment::After, side)]);
                     }
@@ -154,12 +159,13 @@ impl<'a> Disruptor<'a> {
             drop(controller.signal("STOP"))
         })
         .await;
+        stop_while_waiting(&old.controller).await?;
         let over = || async {
             Ok(new.controller.exit_status().is_some() || new.controller.is_leader().await?)
         };
         until("the standby takes over", over).await?;
 
-        new.controller.signal("STOP").ok();
+        stop_while_waiting(&new.controller).await?;
         // Its last requests are still on their way to the simulator.
         sleep(RENEW_DEADLINE / 8).await;
         let woken = Instant::now();
@@ -177,4 +183,19 @@ impl<'a> Disruptor<'a> {
         new.controller.signal("CONT").ok();
         Ok(())
     }
+}
+
+/// Freezes a process while it waits for its sockets. One that is frozen between its look at the
+/// clock and the sending of a request must send it on waking, which no design can prevent.
+async fn stop_while_waiting(controller: &Controller) -> Result<()> {
+    until("the process is frozen while it waits", || async {
+        if controller.signal("STOP").is_err() {
+            return Ok(true);
+        }
+        sleep(Duration::from_millis(20)).await;
+        let call = std::fs::read_to_string(format!("/proc/{}/syscall", controller.pid()))?;
+        let is_waiting = EPOLL_WAITS.contains(&call.split(' ').next().unwrap_or_default());
+        Ok(is_waiting || controller.signal("CONT").is_err())
+    })
+    .await
 }

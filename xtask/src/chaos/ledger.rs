@@ -159,11 +159,19 @@ impl Ledger {
     /// Announces an edit of the source ranges. It is refused until the last edit has reached the
     /// cloud, so that "the old or the new spec" are always just two.
     pub fn may_edit_ranges(&mut self, uid: &str, ranges: BTreeSet<String>) -> bool {
-        let Some(exposure) = self.exposures.get_mut(uid).filter(|exposure| exposure.applied) else {
-            return false;
-        };
-        (exposure.old, exposure.applied) = (std::mem::replace(&mut exposure.new, ranges), false);
-        true
+        let is_applied = self.exposures.get(uid).is_some_and(|exposure| exposure.applied);
+        if is_applied {
+            self.edits_ranges(uid, ranges);
+        }
+        is_applied
+    }
+
+    /// Announces an edit of source ranges that are known to have reached the cloud.
+    pub fn edits_ranges(&mut self, uid: &str, ranges: BTreeSet<String>) {
+        if let Some(exposure) = self.exposures.get_mut(uid) {
+            (exposure.old, exposure.applied) =
+                (std::mem::replace(&mut exposure.new, ranges), false);
+        }
     }
 
     /// Every Service that was created, as it was then.

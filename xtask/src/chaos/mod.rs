@@ -1,19 +1,22 @@
 //! `cargo xtask chaos`: two real replicas under random work and random faults, then six checks.
 
+mod aim;
 mod disruption;
+mod exhaustive;
 mod gateway;
 mod ledger;
 mod replicas;
+mod scenario;
+mod spell;
 mod verdict;
 mod workload;
 mod world;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use sandbox::{NODES, Options, SERVICES, lock};
+use sandbox::{Options, lock};
 
 use crate::cargo::{Profile, build};
 use crate::provider::Provider;
@@ -54,6 +57,8 @@ pub struct Args {
     /// Run this controller instead of building one
     #[arg(long, value_name = "PATH")]
     binary: Option<PathBuf>,
+    #[command(flatten)]
+    cases: exhaustive::Args,
 }
 
 fn minutes(text: &str) -> Result<Duration> {
@@ -65,11 +70,13 @@ pub async fn run(args: Args) -> Result<()> {
         .binary
         .clone()
         .map_or_else(|| build(&args.provider.binary_name(), Profile::Debug), Ok)?;
+    if args.cases.exhaustive {
+        return exhaustive::run(args.provider, &binary, &args.cases).await;
+    }
     let seed = args.seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
     println!("Chaos on {} with seed {seed}", args.provider.name());
     let stage = args.provider.stage(&binary, CLOUD).await?;
-    let world =
-        World { stage: &stage, ledger: Arc::default(), api_server: tokio::sync::Mutex::default() };
+    let world = World::new(&stage);
     let mut replicas = Replicas::start(&stage).await?;
     let outcome = exercise(&world, &mut replicas, &args, seed).await;
 
@@ -105,15 +112,7 @@ async fn exercise(
     seed: u64,
 ) -> Result<()> {
     let (stage, mut random) = (world.stage, fastrand::Rng::with_seed(seed));
-    let (nodes, services) = (world.ledger.clone(), world.ledger.clone());
-    let _nodes = stage
-        .cluster
-        .watch(NODES, move |change, node| lock(&nodes).saw_node(change, &node))
-        .await?;
-    let _services = stage
-        .cluster
-        .watch(SERVICES, move |_, service| lock(&services).saw_service(&service))
-        .await?;
+    let _watches = world.watch().await?;
     let mut workload = Workload::begin(world, random.fork()).await?;
 
     let foreign = stage.cloud.foreign().await?;

@@ -42,7 +42,11 @@ pub async fn judge(
     let warnings = items(&events["items"]).iter().filter(|event| event["type"] == "Warning");
     let reports =
         warnings.fold(plan.text(), |reports, event| reports + "\n" + text(&event["message"]));
-    let left = tear_down(world, replicas).await?;
+    let left = tear_down(world).await?;
+    println!(
+        "Addresses whose acquisition went unanswered, each named by a Warning: {:?}",
+        left.unclaimable
+    );
     let now = stage.cloud.foreign().await?;
     let touched =
         (now != *foreign).then(|| format!("foreign resources went from {foreign} to {now}"));
@@ -57,21 +61,28 @@ pub async fn judge(
         ledger.judge(check, [problem]);
     }
     ledger.judge(Check::Services, pending);
-    ledger.judge(Check::Ownership, left.into_iter().chain(touched));
+    ledger.judge(Check::Ownership, left.leaked.into_iter().chain(touched));
     ledger.judge(Check::Discretion, secret.into_iter().chain(noise));
     Ok(())
 }
 
-/// Deletes every Service, and then all that `cleanup` lists. Returns what is wrong after that.
-async fn tear_down(world: &World<'_>, replicas: &mut Replicas<'_>) -> Result<Vec<String>> {
+/// What the cloud still holds in the end.
+pub struct Left {
+    /// Bare addresses that a Warning names.
+    pub unclaimable: Vec<String>,
+    /// A sentence for everything else.
+    pub leaked: Vec<String>,
+}
+
+/// Deletes every Service, and then all that `cleanup` lists.
+pub async fn tear_down(world: &World<'_>) -> Result<Left> {
     let stage = world.stage;
     world.note("every Service is deleted");
     let services = stage.cluster.load_balancer_services().await?;
     each(&services, |service| stage.cluster.remove_service(name(service))).await?;
-    replicas.revive(world)?;
     let listed = stage.command(&["cleanup", "-o", "json"]).await?.json()?;
     let names: Vec<_> = items(&listed["items"]).iter().map(|item| text(&item["name"])).collect();
-    println!("With every Service gone, `cleanup` lists {names:?}");
+    world.note(format!("`cleanup` lists {names:?}"));
     for name in names {
         stage.command(&["cleanup", "--yes", name]).await?.expect_code(0)?;
     }
@@ -79,16 +90,12 @@ async fn tear_down(world: &World<'_>, replicas: &mut Replicas<'_>) -> Result<Vec
     let is_clean = || async { Ok(leaks(world).await?.is_empty()) };
     until_within(RECHECK_PERIOD, "the cloud is clean", is_clean).await.ok();
     let events = stage.cluster.get("/api/v1/events").await?.to_string();
-    let (reported, unreported): (Vec<_>, Vec<_>) = leaks(world)
+    let (unclaimable, leaked): (Vec<_>, Vec<_>) = leaks(world)
         .await?
         .into_iter()
         .partition(|leak| is_unclaimable(leak) && mentions(&events, leak));
-    if !reported.is_empty() {
-        println!(
-            "Addresses whose acquisition went unanswered, each named by a Warning: {reported:?}"
-        );
-    }
-    Ok(unreported.iter().map(|leak| format!("{leak} was left in the cloud")).collect())
+    let leaked = leaked.iter().map(|leak| format!("{leak} was left in the cloud")).collect();
+    Ok(Left { unclaimable, leaked })
 }
 
 /// A bare address, which nothing in the cloud ties to the controller that asked for it.
@@ -102,7 +109,7 @@ fn mentions(text: &str, name: &str) -> bool {
 }
 
 /// Each way in which the cluster is not in its end state.
-async fn unsettled(stage: &Stage, machines: &[Machine]) -> Result<Vec<(Check, String)>> {
+pub async fn unsettled(stage: &Stage, machines: &[Machine]) -> Result<Vec<(Check, String)>> {
     let mut problems: Vec<_> =
         stage.mismatches().await?.into_iter().map(|problem| (Check::Services, problem)).collect();
     for service in stage.cluster.list(SERVICES).await? {

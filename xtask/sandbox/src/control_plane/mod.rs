@@ -180,8 +180,6 @@ fn prepare_api_server(dir: &Scratch, pki: &Pki, admin_token: &str) -> Result<Vec
         "--authorization-mode=Node,RBAC",
         // With no controller manager, nothing would ever lift the `not-ready` taint.
         "--disable-admission-plugins=TaintNodesByCondition",
-        // An older etcd cannot tell the cache that it is current, so a watch like kube-vip's would hang.
-        "--watch-cache-sizes=endpointslices.discovery.k8s.io#0",
         "--audit-log-maxsize=10000",
     ]
     .map(str::to_owned)

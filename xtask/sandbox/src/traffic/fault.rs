@@ -29,6 +29,10 @@ pub enum Fault {
     CutOff,
     /// A well-formed listing with nothing in it.
     EmptyListing,
+    /// The listing without its last entry, and a count that agrees.
+    PartialListing,
+    /// What the same read gave before its response last changed, as from a replica that lags.
+    Stale,
     /// A 200 whose body never ends. The cloud never sees the call.
     Endless,
     /// A 200 with this JSON. The cloud never sees the call.
@@ -49,6 +53,8 @@ impl Fault {
             Self::LostAnswer => "lost response",
             Self::CutOff => "cut-off response",
             Self::EmptyListing => "empty listing",
+            Self::PartialListing => "partial listing",
+            Self::Stale => "stale read",
             Self::Endless => "endless response",
             Self::Forged(_) => "forged response",
             Self::Delay(_) => "slow response",
@@ -76,16 +82,26 @@ impl Fault {
         }
     }
 
-    pub(super) fn applies_to(self, effect: Effect) -> bool {
+    /// Whether it can befall a call with this effect.
+    pub fn applies_to(self, effect: Effect) -> bool {
         match self {
-            Self::EmptyListing => effect == Effect::List,
+            Self::EmptyListing | Self::PartialListing => effect == Effect::List,
+            Self::Stale => matches!(effect, Effect::Read | Effect::List),
             Self::CutOff => effect != Effect::Watch,
             _ => true,
         }
     }
 
     pub(super) fn reaches_cloud(self) -> bool {
-        matches!(self, Self::LostAnswer | Self::CutOff | Self::EmptyListing | Self::Delay(_))
+        matches!(
+            self,
+            Self::LostAnswer
+                | Self::CutOff
+                | Self::EmptyListing
+                | Self::PartialListing
+                | Self::Stale
+                | Self::Delay(_)
+        )
     }
 
     /// What the caller gets in place of the cloud's `response`.
@@ -114,9 +130,10 @@ impl Fault {
                 Some(([(header::CONTENT_TYPE, "application/json")], json).into_response())
             }
             Self::Hang | Self::Disconnect | Self::LostAnswer => None,
-            Self::Delay(_) => response,
+            Self::Delay(_) | Self::Stale => response,
             Self::CutOff => rewrite(response?, |body| body[..body.len() / 2].to_vec()).await,
-            Self::EmptyListing => rewrite(response?, without_items).await,
+            Self::EmptyListing => rewrite(response?, |body| without(body, usize::MAX)).await,
+            Self::PartialListing => rewrite(response?, |body| without(body, 1)).await,
         }
     }
 }
@@ -128,18 +145,23 @@ async fn rewrite(response: Response, change: impl FnOnce(&[u8]) -> Vec<u8>) -> O
     Some(Response::from_parts(parts, change(&body).into()))
 }
 
-fn without_items(body: &[u8]) -> Vec<u8> {
-    fn empty(value: &mut Value) {
+/// The listing without so many of its last entries.
+fn without(body: &[u8], entries: usize) -> Vec<u8> {
+    fn shorten(value: &mut Value, entries: usize) {
         match value {
-            Value::Array(items) => items.clear(),
+            Value::Array(items) => items.truncate(items.len().saturating_sub(entries)),
             Value::Object(fields) => {
-                fields.remove("count");
-                fields.values_mut().for_each(empty);
+                let count = fields.remove("count").and_then(|count| count.as_u64());
+                let left = count
+                    .map(|count| count.saturating_sub(entries as u64))
+                    .filter(|left| *left > 0);
+                fields.extend(left.map(|left| ("count".to_owned(), left.into())));
+                fields.values_mut().for_each(|field| shorten(field, entries));
             }
             _ => {}
         }
     }
     let Ok(mut listing) = serde_json::from_slice(body) else { return body.to_vec() };
-    empty(&mut listing);
+    shorten(&mut listing, entries);
     listing.to_string().into_bytes()
 }

@@ -15,6 +15,7 @@
 //! ```
 
 mod fault;
+mod memory;
 mod relay;
 mod server;
 
@@ -128,6 +129,7 @@ struct State {
     latency: Duration,
     choosers: Vec<Chooser>,
     write_hook: Option<WriteHook>,
+    memory: Option<Arc<memory::Memory>>,
 }
 
 /// The calls to one cloud, over any number of servers. Clones share everything.
@@ -161,6 +163,11 @@ impl Traffic {
     /// Delays every call.
     pub fn set_latency(&self, latency: Duration) {
         lock(&self.0).latency = latency;
+    }
+
+    /// Keeps the responses to reads from now on, without which [`Fault::Stale`] changes nothing.
+    pub fn remember(&self) {
+        lock(&self.0).memory.get_or_insert_default();
     }
 
     /// Gives `fault` to the next `times` calls of `operation`, where `*` is any.
@@ -315,6 +322,10 @@ impl Front {
         if fault.is_none_or(Fault::reaches_cloud) {
             response = self.routes.oneshot(request).await.ok();
             fault = hooked(Moment::After).or(fault);
+            let memory = lock(&self.traffic.0).memory.clone();
+            if let Some(memory) = memory.filter(|_| Fault::Stale.applies_to(call.effect)) {
+                response = memory.pass(&call, response?, fault == Some(Fault::Stale)).await;
+            }
         }
         if let Some(fault) = fault {
             response = fault.spoil(response).await;

@@ -26,7 +26,7 @@ async fn the_member_options_bring_the_right_that_they_need() {
         (json!({"watchEndpoints": true}), None, true),
         (json!({"maxMembers": 25}), Some("--max-members=25"), false),
     ] {
-        let release = Release::of("cloudstack", &json!({"loadBalancers": values})).await;
+        let release = Release::of("darvaza", &json!({"loadBalancers": values})).await;
         assert!(flag.is_none_or(|flag| release.has_arg(flag)), "{values}");
         assert_eq!(release.grants("watch", "endpointslices"), needs_endpoints, "{values}");
     }
@@ -90,11 +90,12 @@ async fn monitoring_is_optional_and_reads_only_documented_metrics() {
     let queries: Vec<_> = panels.chain(alerts).map(|query| text(&query["expr"])).collect();
     assert!(queries.len() > alerts.len() && !alerts.is_empty());
 
-    let documented = std::fs::read_to_string(crate::root().join("docs/options.md")).unwrap();
+    let read = |page| std::fs::read_to_string(crate::root().join(page)).unwrap();
+    let documented = read("docs/options.md") + &read("docs/darvaza/options.md");
     for query in queries {
         let (before, _) =
             query.split_once(r#"{job="ccm-darvaza-metrics",namespace="kube-system""#).expect(query);
         let metric = before.rsplit('(').next().unwrap().trim_end_matches("_bucket");
-        assert!(documented.contains(&format!("`{metric}`")), "{metric} is not in docs/options.md");
+        assert!(documented.contains(&format!("`{metric}`")), "{metric} is not documented");
     }
 }

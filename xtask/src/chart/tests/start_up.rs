@@ -65,7 +65,7 @@ fn elects_among_replicas_on_separate_hosts(release: &Release) {
 
 fn updates_without_a_surge_pod(release: &Release) {
     let update = &release.object("Deployment")["spec"]["strategy"]["rollingUpdate"];
-    assert_eq!(*update, json!({"maxSurge": 0, "maxUnavailable": "100%"}));
+    assert_eq!(*update, json!({"maxSurge": 0, "maxUnavailable": 1}));
 }
 
 fn needs_nothing_that_waits_for_the_taint(release: &Release) {

@@ -1,0 +1,54 @@
+//! Earlier responses, from which stale reads are served.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use axum::response::Response;
+use bytes::Bytes;
+use http::response::Parts;
+
+use super::Call;
+use crate::lock;
+
+/// A response that changed longer ago than this has reached every replica.
+const LONGEST_LAG: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Memory(Mutex<HashMap<String, Versions>>);
+
+struct Versions {
+    newest: (Parts, Bytes),
+    /// The one before, and when it was last seen to be true.
+    older: Option<((Parts, Bytes), Instant)>,
+    seen: Instant,
+}
+
+impl Memory {
+    /// Keeps `response`, and returns it or, if `is_stale`, the one that it replaced.
+    pub async fn pass(&self, call: &Call, response: Response, is_stale: bool) -> Option<Response> {
+        let (parts, body) = response.into_parts();
+        let now = (parts, axum::body::to_bytes(body, usize::MAX).await.ok()?);
+        let mut all = lock(&self.0);
+        let versions = all.entry(question(call)).or_insert_with(|| Versions {
+            newest: now.clone(),
+            older: None,
+            seen: call.at,
+        });
+        if versions.newest.1 != now.1 {
+            versions.older = Some((std::mem::replace(&mut versions.newest, now), versions.seen));
+        }
+        versions.seen = call.at;
+        let older =
+            versions.older.as_ref().filter(|(_, seen)| is_stale && seen.elapsed() < LONGEST_LAG);
+        let (parts, body) = older.map_or(&versions.newest, |(older, _)| older).clone();
+        Some(Response::from_parts(parts, body.into()))
+    }
+}
+
+/// The request without the parameters that differ each time.
+fn question(call: &Call) -> String {
+    let request = format!("{}&{}", call.uri, String::from_utf8_lossy(&call.body));
+    let is_lasting = |part: &&str| !part.starts_with("signature=") && !part.starts_with("expires=");
+    Vec::from_iter(request.split(['?', '&']).filter(is_lasting)).join("&")
+}
