@@ -1,7 +1,7 @@
 //! Pod routes as a VPC's static routes.
 
 use anyhow::Result;
-use sandbox::{Options, Stage, scenarios};
+use sandbox::{Fault, Options, Simulator, Stage, scenarios, until};
 use sandbox_cloudstack::CloudStack;
 
 #[tokio::test]
@@ -14,4 +14,18 @@ async fn routes_follow_the_nodes_spare_another_clusters_and_need_a_new_server() 
     let refusal = stage.command(&["plan"]).await?.expect_code(1)?.stdout;
     assert!(refusal.contains("upgrade to 4.21.0"), "{refusal}");
     Ok(())
+}
+
+#[tokio::test]
+async fn a_route_that_never_got_its_tag_still_goes_with_its_node() -> Result<()> {
+    let options = Options { has_routes: true, ..Options::default() };
+    let stage =
+        Stage::<CloudStack>::start_with(env!("CARGO_BIN_EXE_ccm-cloudstack"), options).await?;
+    stage.cloud.traffic().fail("createTags", usize::MAX, Fault::Status(503));
+    let _controller = stage.run(&["--leader-elect=false"])?;
+    stage.join("leaves").await?;
+    stage.cluster.wait_event("leaves", "createTags").await?;
+    assert_eq!(stage.cloud.routes().map(|routes| routes.len()), Some(1));
+    stage.cluster.delete_node("leaves").await?;
+    until("the route is gone", || async { Ok(stage.cloud.routes() == Some(Vec::new())) }).await
 }

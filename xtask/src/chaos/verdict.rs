@@ -1,5 +1,6 @@
 //! The checks that are made once the faults have stopped and the controller has had time to recover.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -81,7 +82,9 @@ pub async fn tear_down(world: &World<'_>) -> Result<Left> {
     let services = stage.cluster.load_balancer_services().await?;
     each(&services, |service| stage.cluster.remove_service(name(service))).await?;
     let listed = stage.command(&["cleanup", "-o", "json"]).await?.json()?;
-    let names: Vec<_> = items(&listed["items"]).iter().map(|item| text(&item["name"])).collect();
+    // What has no cluster ID is the foreign load balancer, which an operator would leave.
+    let ours = items(&listed["items"]).iter().filter(|item| item["state"] != "unmarked");
+    let names: BTreeSet<_> = ours.map(|item| text(&item["name"])).collect();
     world.note(format!("`cleanup` lists {names:?}"));
     for name in names {
         stage.command(&["cleanup", "--yes", name]).await?.expect_code(0)?;

@@ -4,6 +4,7 @@
 //! that bears on a route, and one that fails in any part is retried.
 
 mod apply;
+mod attempts;
 mod plan;
 
 use std::future::ready;
@@ -18,6 +19,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use self::apply::apply;
+use self::attempts::Attempts;
 use self::plan::{NETWORK_UNAVAILABLE, NodePlan, Plan, Reachability, cluster_cidrs};
 use crate::cloud::visibility;
 use crate::config::parse_bool;
@@ -54,10 +56,11 @@ async fn make_plan(
     cluster: &Cluster,
     flags: &Flags,
     since: Instant,
+    attempts: &Attempts,
 ) -> Result<Plan> {
     let routes = cloud.routes().ok_or_else(|| Error::invalid("the cloud has no routes"))?;
     let ours = cluster_cidrs(flags.text("cluster-cidr"))?;
-    let plan = compare(routes, cluster, &ours).await?;
+    let plan = compare(routes, cluster, &ours, attempts).await?;
     if !plan.stale.is_empty() {
         cloud.before_loss(cluster, since).await?;
     } else if plan.nodes.iter().any(|node| !node.missing.is_empty()) {
@@ -67,14 +70,24 @@ async fn make_plan(
 }
 
 /// The Nodes are read after the routes, so that no route of a new Node looks stale.
-async fn compare(routes: &dyn Routes, cluster: &Cluster, ours: &[IpNet]) -> Result<Plan> {
+async fn compare(
+    routes: &dyn Routes,
+    cluster: &Cluster,
+    ours: &[IpNet],
+    attempts: &Attempts,
+) -> Result<Plan> {
     let cluster_id = match routes.is_shared() {
         true => Some(cluster.services().synced().await.and_then(|()| cluster.id())?),
         false => None,
     };
-    let listed = routes.list().await.map_err(|error| error.context("listing the routes"))?;
+    let mut listed = routes.list().await.map_err(|error| error.context("listing the routes"))?;
     cluster.nodes().synced().await?;
-    Ok(plan::plan(ours, &cluster.nodes().all(), listed, cluster_id.as_deref()))
+    let mut claimed =
+        cluster_id.as_ref().map(|id| attempts.claim(&mut listed, id)).unwrap_or_default();
+    let mut plan = plan::plan(ours, &cluster.nodes().all(), listed, cluster_id.as_deref());
+    claimed.retain(|route| plan.stale.iter().all(|stale| stale.name != route.name));
+    plan.unmarked.extend(claimed);
+    Ok(plan)
 }
 
 /// For `cleanup`: the routes that serve no Node. Without `--cluster-cidr`, only marked ones are found.
@@ -88,7 +101,8 @@ pub(crate) async fn orphans(
         .filter(|it| !it.is_empty())
         .map(cluster_cidrs)
         .transpose()?;
-    let Plan { stale, suspect, .. } = compare(routes, cluster, &ours.unwrap_or_default()).await?;
+    let Plan { stale, suspect, .. } =
+        compare(routes, cluster, &ours.unwrap_or_default(), &Attempts::default()).await?;
     let stale = stale.into_iter().map(|route| Orphan::route(route, None));
     Ok(stale
         .chain(
@@ -104,7 +118,7 @@ pub(crate) async fn preview(
     flags: &Flags,
     since: Instant,
 ) -> Result<(Vec<Step>, Option<Error>)> {
-    let plan = make_plan(cloud, cluster, flags, since).await?;
+    let plan = make_plan(cloud, cluster, flags, since, &Attempts::default()).await?;
     let obstacle =
         |it: &NodePlan| Some(it.obstacle.clone()?.context(format_args!("Node {}", it.node.name())));
     Ok((plan.steps(), plan.nodes.iter().find_map(obstacle)))
@@ -116,7 +130,7 @@ pub(crate) async fn apply_once(
     cluster: &Cluster,
     flags: &Flags,
 ) -> Result<Vec<Step>> {
-    let plan = make_plan(cloud, cluster, flags, Instant::now()).await?;
+    let plan = make_plan(cloud, cluster, flags, Instant::now(), &Attempts::default()).await?;
     let steps = plan.steps();
     apply(cloud, plan, |_, created| ready(created)).await.map(|()| steps)
 }
@@ -134,7 +148,9 @@ async fn run(context: Context) -> Result<()> {
         return Ok(());
     }
     let runner = Runner::named(&context, "Routes", Limits::new(1, LONGEST_BACKOFF));
-    runner.run(Arc::new(Worker(context.clone())), trigger(&context, &runner)).await;
+    runner
+        .run(Arc::new(Worker(context.clone(), Attempts::default())), trigger(&context, &runner))
+        .await;
     Ok(())
 }
 
@@ -175,17 +191,18 @@ fn bears_on_routes(change: &Change<Node>) -> bool {
         || old.is_uninitialized() != new.is_uninitialized()
 }
 
-struct Worker(Context);
+struct Worker(Context, Attempts);
 
 #[async_trait]
 impl Reconciler for Worker {
     async fn reconcile(&self, request: &ReconcileRequest) -> Result<Requeue> {
-        let (Self(context), cloud) = (self, self.0.cloud());
+        let (Self(context, attempts), cloud) = (self, self.0.cloud());
         if cloud.routes().is_none() {
             return Ok(Requeue::NEVER);
         }
         context.metrics.increment(&ROUTE_SYNCS, &[]);
-        let plan = make_plan(&cloud, &context.cluster, &context.flags, request.since).await;
+        let plan =
+            make_plan(&cloud, &context.cluster, &context.flags, request.since, attempts).await;
         if let Some(error) = plan.as_ref().err().filter(|error| **error == visibility::hidden())
             && let Some(node) = context.cluster.nodes().all().first()
         {
@@ -193,6 +210,7 @@ impl Reconciler for Worker {
         }
         let report = |plan: NodePlan, created: Result<()>| async move {
             if let Err(error) = &created {
+                attempts.failed(&plan.missing);
                 context.publish(
                     &*plan.node,
                     Notice::warning("FailedToCreateRoute", error.to_string()),
