@@ -75,7 +75,7 @@ async fn read_pool(kube: &Kube, pool: &Value, import: &mut Import) -> Result<()>
     }
     let selectors = Vec::from_iter(items(&allocation["serviceSelectors"]).iter().map(selector));
     fields.extend((!selectors.is_empty()).then(|| ("serviceSelectors", json!(selectors))));
-    fields.extend((spec["autoAssign"] == false).then(|| ("autoAssign", json!(false))));
+    fields.extend((spec["autoAssign"] == false).then_some(("autoAssign", json!(false))));
     fields.extend(
         allocation["priority"].as_u64().filter(|it| *it > 0).map(|it| ("priority", json!(it))),
     );

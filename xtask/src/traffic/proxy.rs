@@ -4,6 +4,7 @@
 //! every one is tried.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -29,7 +30,9 @@ fn spawn(work: impl Future<Output = Result<()>> + Send + 'static) -> Task {
 
 /// By address, and whether it is UDP.
 #[derive(Default)]
-pub struct Proxy(HashMap<(SocketAddr, bool), (Arc<Mutex<Pool>>, Task)>);
+pub struct Proxy(HashMap<(SocketAddr, bool), Port>);
+
+type Port = (Arc<Mutex<Pool>>, Task);
 
 impl Proxy {
     pub fn apply(&mut self, listeners: &[Listener]) -> Result<()> {
@@ -150,11 +153,11 @@ async fn serve_udp(socket: Arc<UdpSocket>, pool: Arc<Mutex<Pool>>) -> Result<()>
         let (length, client) = socket.recv_from(&mut packet).await?;
         let usable = lock(&pool).usable();
         flows.retain(|_, (target, ..)| usable.contains(target));
-        if !flows.contains_key(&client) {
+        if let Entry::Vacant(flow) = flows.entry(client) {
             let Some(target) = lock(&pool).pick(client.ip()) else { continue };
             let upstream = Arc::new(UdpSocket::bind("0.0.0.0:0").await?);
             let replies = spawn(pass_back(upstream.clone(), socket.clone(), client));
-            flows.insert(client, (target, upstream, replies));
+            flow.insert((target, upstream, replies));
         }
         let (target, upstream, _) = &flows[&client];
         upstream.send_to(&packet[..length], target).await.ok();

@@ -88,6 +88,17 @@ impl<'a> Round<'a> {
             Some(_) => self.load_balancers.plan_ensure(&request).await?,
             None => self.load_balancers.plan_delete(&request).await?,
         };
+        // One empty listing must not give a name a second address.
+        if request.address.name().is_some()
+            && plan.new_address() == Some(NewAddress::Missing)
+            && self.load_balancers.reads_may_lag()
+        {
+            self.cloud.before_loss(self.cluster, self.since).await?;
+            plan = self
+                .load_balancers
+                .plan_ensure(&Request { since: Instant::now(), ..request })
+                .await?;
+        }
         plan.summary.notices.extend(lint.warnings);
         plan.summary.notices.extend(members.iter().flat_map(|it| self.member_notices(service, it)));
         let moves = plan.new_address().filter(|_| !service.ingress().is_empty());

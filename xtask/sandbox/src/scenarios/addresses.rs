@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{annotated, populate, ready, reason_becomes, tear_down};
 use crate::objects::{self, items, merged};
-use crate::{Naming, Stage, until};
+use crate::{Effect, Fault, Naming, Stage, until};
 
 const NAME: &str = "ccm.k8s.rs/address-name";
 const KEEP: &str = "ccm.k8s.rs/keep-address";
@@ -37,8 +37,15 @@ pub async fn named_addresses(stage: &Stage) -> Result<()> {
     hand_over_and_back(stage).await?;
     let controller = stage.run(&["--leader-elect=false"])?;
     other_namespace(stage, &address).await?;
+    // The first listing of each kind misses the kept address.
+    let mut seen = std::collections::HashSet::new();
+    stage.cloud.traffic().inject(move |call| {
+        (call.effect == Effect::List && seen.insert(call.operation.clone()))
+            .then_some(Fault::EmptyListing)
+    });
     stage.add_service("heir", annotated(json!({NAME: "web"}))).await?;
     ensure!(cluster.served("heir").await? == address, "the kept address did not come back");
+    stage.cloud.traffic().heal();
     let refusal = stage.command(&["cleanup", "--yes", "default/web"]).await?.expect_code(1)?.text();
     ensure!(refusal.contains("is in use"), "{refusal}");
     cluster.remove_service("heir").await?;

@@ -329,7 +329,7 @@ enum Event {
     Edit,
     Restart,
     Delete,
-    Reconcile(Response),
+    Reconcile(Box<Response>),
 }
 
 fn events() -> impl Strategy<Value = Vec<Event>> {
@@ -348,9 +348,9 @@ fn events() -> impl Strategy<Value = Vec<Event>> {
     let event = prop_oneof![
         6 => prop::sample::select(vec![0, 1, 5, 40]).prop_map(Event::Wait),
         1 => prop::sample::select(vec![Event::Edit, Event::Edit, Event::Restart, Event::Delete]),
-        4 => prop::sample::select(responses).prop_map(Event::Reconcile),
-        4 => Just(Event::Reconcile(moving(NewAddress::Missing))),
-        1 => Just(Event::Reconcile(settled(Outcome::Removed))),
+        4 => prop::sample::select(responses).prop_map(|it| Event::Reconcile(it.into())),
+        4 => Just(Event::Reconcile(moving(NewAddress::Missing).into())),
+        1 => Just(Event::Reconcile(settled(Outcome::Removed).into())),
     ];
     prop::collection::vec(event, 0..60)
 }
@@ -366,7 +366,7 @@ impl Subject {
             Event::Reconcile(response) => {
                 self.actions.clear();
                 let next = self.run(&response);
-                return Some((response, next));
+                return Some((*response, next));
             }
         }
         None
