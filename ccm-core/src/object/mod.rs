@@ -90,7 +90,7 @@ pub struct Meta {
     pub labels: BTreeMap<String, String>,
     #[serde(deserialize_with = "null_as_default")]
     pub annotations: BTreeMap<String, String>,
-    #[serde(deserialize_with = "null_as_default")]
+    #[serde(deserialize_with = "exact_list")]
     pub finalizers: Vec<String>,
 }
 
@@ -125,6 +125,15 @@ pub fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>
     input: D,
 ) -> Result<T, D::Error> {
     Ok(Option::deserialize(input)?.unwrap_or_default())
+}
+
+/// As [`null_as_default`], without the spare room that a growing list keeps and a cache would hold on to.
+fn exact_list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    input: D,
+) -> Result<Vec<T>, D::Error> {
+    let mut list: Vec<T> = null_as_default(input)?;
+    list.shrink_to_fit();
+    Ok(list)
 }
 
 #[cfg(test)]

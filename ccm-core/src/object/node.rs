@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Meta, Object, Resource, null_as_default};
+use super::{Meta, Object, Resource, exact_list};
 use crate::config::parse_bool;
 use crate::{Error, Result};
 
@@ -26,9 +26,9 @@ pub struct NodeSpec {
     /// Empty until the Node is initialised.
     #[serde(rename = "providerID")]
     pub provider_id: String,
-    #[serde(rename = "podCIDRs", deserialize_with = "null_as_default")]
+    #[serde(rename = "podCIDRs", deserialize_with = "exact_list")]
     pub pod_cidrs: Vec<String>,
-    #[serde(deserialize_with = "null_as_default")]
+    #[serde(deserialize_with = "exact_list")]
     pub taints: Vec<Taint>,
     /// Whether it is cordoned.
     pub unschedulable: bool,
@@ -38,9 +38,9 @@ pub struct NodeSpec {
 #[serde(default)]
 #[non_exhaustive]
 pub struct NodeStatus {
-    #[serde(deserialize_with = "null_as_default")]
+    #[serde(deserialize_with = "exact_list")]
     pub addresses: Vec<NodeAddress>,
-    #[serde(deserialize_with = "null_as_default")]
+    #[serde(deserialize_with = "exact_list")]
     pub conditions: Vec<NodeCondition>,
 }
 

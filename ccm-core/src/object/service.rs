@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Meta, Object, Resource, null_as_default};
+use super::{Meta, Object, Resource, exact_list, null_as_default};
 use crate::config::Annotation;
 use crate::text::Clipped;
 use crate::{Error, Result};
@@ -37,22 +37,23 @@ pub struct Service {
 pub struct ServiceSpec {
     #[serde(rename = "type")]
     pub kind: String,
-    #[serde(deserialize_with = "null_as_default")]
+    #[serde(deserialize_with = "exact_list")]
     pub ports: Vec<ServicePort>,
     pub load_balancer_class: Option<String>,
     #[serde(rename = "loadBalancerIP")]
     pub load_balancer_ip: String,
-    #[serde(deserialize_with = "null_as_default")]
+    #[serde(deserialize_with = "exact_list")]
     pub load_balancer_source_ranges: Vec<String>,
-    #[serde(rename = "externalIPs", deserialize_with = "null_as_default")]
+    #[serde(rename = "externalIPs", deserialize_with = "exact_list")]
     pub external_ips: Vec<String>,
     pub external_traffic_policy: String,
     pub health_check_node_port: u16,
     pub session_affinity: String,
     pub session_affinity_config: Option<serde_json::Value>,
-    #[serde(deserialize_with = "null_as_default")]
-    pub selector: BTreeMap<String, String>,
-    #[serde(deserialize_with = "null_as_default")]
+    /// Sorted by key. A map would take ten times the memory.
+    #[serde(deserialize_with = "pairs")]
+    pub selector: Vec<(String, String)>,
+    #[serde(deserialize_with = "exact_list")]
     pub ip_families: Vec<String>,
     pub ip_family_policy: String,
 }
@@ -95,7 +96,7 @@ impl Display for Protocol {
 #[non_exhaustive]
 pub struct ServiceStatus {
     pub load_balancer: LoadBalancerStatus,
-    #[serde(deserialize_with = "null_as_default")]
+    #[serde(deserialize_with = "exact_list")]
     pub conditions: Vec<Condition>,
 }
 
@@ -103,7 +104,7 @@ pub struct ServiceStatus {
 #[serde(default)]
 #[non_exhaustive]
 pub struct LoadBalancerStatus {
-    #[serde(deserialize_with = "null_as_default")]
+    #[serde(deserialize_with = "exact_list")]
     pub ingress: Vec<Ingress>,
 }
 
@@ -131,7 +132,7 @@ pub struct Ingress {
     pub hostname: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ip_mode: Option<IpMode>,
-    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "null_as_default")]
+    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "exact_list")]
     pub ports: Vec<IngressPort>,
 }
 
@@ -253,6 +254,12 @@ pub fn parse_source_ranges<'a>(entries: impl Iterator<Item = &'a str>) -> Result
         }
     }
     Ok(ranges)
+}
+
+fn pairs<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<(String, String)>, D::Error> {
+    let mut pairs = Vec::from_iter(null_as_default::<_, BTreeMap<_, _>>(input)?);
+    pairs.shrink_to_fit();
+    Ok(pairs)
 }
 
 #[cfg(test)]

@@ -186,7 +186,10 @@ impl Index {
         }
         let Some(new) = new else { return };
         for address in BTreeSet::from_iter(new.holds().map(|(address, _)| address)) {
-            self.holders.entry(address).or_default().push(uid.to_owned());
+            self.holders
+                .entry(address)
+                .or_insert_with(|| Vec::with_capacity(1))
+                .push(uid.to_owned());
         }
         self.sharers.extend(sharer(&new));
         self.entries.insert(uid.to_owned(), new);

@@ -1,6 +1,6 @@
 //! Whether a cloud's load balancers are what the cluster asks for.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
@@ -19,11 +19,12 @@ pub fn mismatches(
     limit: usize,
 ) -> Vec<String> {
     let ours = services.iter().filter(|service| service["spec"]["loadBalancerClass"].is_null());
+    let mut by_owner: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    balancers.iter().for_each(|it| by_owner.entry(it.owner.as_deref()).or_default().push(it));
     let check = |service: &Value| {
-        let is_its = |balancer: &&Balancer| balancer.owner.as_deref() == Some(uid(service));
-        let problem = match balancers.iter().filter(is_its).collect::<Vec<_>>()[..] {
+        let problem = match by_owner.get(&Some(uid(service))).map_or(&[][..], Vec::as_slice) {
             [balancer] => difference(nodes, service, balancer, limit)?,
-            ref found => format!("it has {} load balancers: {found:?}", found.len()),
+            found => format!("it has {} load balancers: {found:?}", found.len()),
         };
         Some(format!("Service {}: {problem}", name(service)))
     };

@@ -189,7 +189,7 @@ impl<'a> Disruptor<'a> {
 /// clock and the sending of a request must send it on waking, which no design can prevent.
 async fn stop_while_waiting(controller: &Controller) -> Result<()> {
     until("the process is frozen while it waits", || async {
-        if controller.signal("STOP").is_err() {
+        if controller.exit_status().is_some() || controller.signal("STOP").is_err() {
             return Ok(true);
         }
         sleep(Duration::from_millis(20)).await;

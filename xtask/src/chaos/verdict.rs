@@ -29,6 +29,9 @@ pub async fn judge(
     let (stage, start) = (world.stage, Instant::now());
     while start.elapsed() < RECOVERY && !unsettled(stage, machines).await?.is_empty() {
         replicas.revive(world)?;
+        if start.elapsed() > RECHECK_PERIOD {
+            delete_unmarked_routes(stage).await?;
+        }
         sleep(Duration::from_millis(500)).await;
     }
     println!("The cluster was given {:.0?} to settle.", start.elapsed());
@@ -64,6 +67,18 @@ pub async fn judge(
     ledger.judge(Check::Services, pending);
     ledger.judge(Check::Ownership, left.leaked.into_iter().chain(touched));
     ledger.judge(Check::Discretion, secret.into_iter().chain(noise));
+    Ok(())
+}
+
+/// A crash between the creation of a route and its tag leaves one that only an operator may delete.
+async fn delete_unmarked_routes(stage: &Stage) -> Result<()> {
+    let listed = stage.command(&["cleanup", "-o", "json"]).await?.json()?;
+    for item in items(&listed["items"]) {
+        if item["state"] == "unmarked" && text(&item["resource"]).starts_with("route") {
+            println!("`cleanup` lists as unmarked, and is told to delete: {}", item["resource"]);
+            stage.command(&["cleanup", "--yes", text(&item["name"])]).await?.expect_code(0)?;
+        }
+    }
     Ok(())
 }
 

@@ -59,6 +59,13 @@ impl Worker {
         self.records.locked().contains_key(key)
     }
 
+    /// The cache's copy if it is the same to us, which halves the memory that a Service takes.
+    fn shared(&self, key: &str, service: &Service) -> Arc<Service> {
+        let cached = self.context.cluster().services().get(key);
+        let same = cached.filter(|it| Fingerprint::of(it) == Fingerprint::of(service));
+        same.unwrap_or_else(|| Arc::new(service.clone()))
+    }
+
     /// `None` when there is nothing left to remember of the key.
     async fn reconcile_key(
         &self,
@@ -138,7 +145,7 @@ impl Worker {
                 Next::End(result) => {
                     record.memory.seen = Some(Fingerprint::of(&handle.service));
                     if status::has_finalizer(&handle.service) {
-                        record.owner = Some(Arc::new(handle.service.clone()));
+                        record.owner = Some(self.shared(&request.key, &handle.service));
                     }
                     break result;
                 }

@@ -9,6 +9,7 @@ use super::{Found, Search, Target, busy};
 use crate::api::{Address, Network};
 use crate::load_balancer::annotations::{ACQUIRED, ACQUIRING_SINCE};
 use crate::load_balancer::marks::Owner;
+use crate::load_balancer::naming;
 use crate::load_balancer::observe::Depth;
 use crate::load_balancer::ownership::Fit;
 
@@ -59,7 +60,11 @@ impl Search<'_> {
         for address in self.observer.list::<Address>(&[], true).await? {
             let is_claimed = self.has_own_tag(&address);
             let fit = if is_claimed { Some(Fit::Likely) } else { Fit::of(&address, asked_at) };
-            let Some(fit) = fit.filter(|_| !self.is_anothers(&address)) else { continue };
+            // A kept address is idle too, and may have lost every tag but its name.
+            let is_named = naming::marks_on(&address).any(|mark| !self.claim.is_for(&mark));
+            let Some(fit) = fit.filter(|_| !is_named && !self.is_anothers(&address)) else {
+                continue;
+            };
             let frontend =
                 self.observer.frontend(&self.base, address, &[], Depth::WithNeighbours).await?;
             if is_claimed || frontend.is_idle() {
