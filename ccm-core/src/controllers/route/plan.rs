@@ -132,14 +132,19 @@ pub(super) fn plan(
     cluster_id: Option<&str>,
 ) -> Plan {
     let by_name: HashMap<&str, &Node> = nodes.iter().map(|node| (node.name(), &**node)).collect();
-    let by_network: HashMap<IpNet, &Node> =
-        nodes.iter().flat_map(|node| networks(node).map(move |it| (it, &**node))).collect();
+    let mut by_network: HashMap<IpNet, Vec<&Node>> = HashMap::new();
+    for node in nodes {
+        networks(node).for_each(|network| by_network.entry(network).or_default().push(node));
+    }
     let (mut plan, mut served, mut targets) = (Plan::default(), HashSet::new(), HashSet::new());
     let mut foreign = HashMap::new();
     for route in listed {
         let Some(destination) = network(&route.destination) else { continue };
-        let by_hop = route.next_hop.and(by_network.get(&destination));
-        let node = by_hop.or(by_name.get(route.node.as_str())).copied();
+        let named = by_name.get(route.node.as_str()).copied();
+        // Two Nodes can have one network, as when the old object of a renamed machine stays.
+        let holders = route.next_hop.and(by_network.get(&destination)).into_iter().flatten();
+        let mut candidates = named.into_iter().chain(holders.copied());
+        let node = candidates.clone().find(|node| serves(&route, node)).or(candidates.next());
         targets.extend(node.map(Node::name));
         let is_inside = ours.iter().any(|cidr| cidr.contains(&destination));
         // Go also deletes a wider route that starts or ends inside the cluster's network.

@@ -30,7 +30,7 @@ pub async fn routes(stage: &Stage) -> Result<()> {
 
     stage.clear_counts()?;
     let controller = stage.run(&["--leader-elect=false"])?;
-    controller.metric_reaches("ccm_reconcile_total", "Routes", 1).await?;
+    controller.metric_reaches("ccm_reconcile_total", "route", 1).await?;
     controller.stop().await?;
     let counts = stage.cloud.traffic().counts();
     let listings: usize = counts
