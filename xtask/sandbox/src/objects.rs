@@ -10,6 +10,12 @@ pub const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized"
 pub const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
 /// The finalizer of a Service that has a load balancer.
 pub const CLEANUP_FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
+/// The annotation that names a Service's address.
+pub const ADDRESS_NAME: &str = "ccm.k8s.rs/address-name";
+/// The annotation that keeps it.
+pub const KEEP_ADDRESS: &str = "ccm.k8s.rs/keep-address";
+/// The annotation that pauses a Service.
+pub const PAUSED: &str = "ccm.k8s.rs/paused";
 /// The source range that admits everyone.
 pub const EVERYONE: &str = "0.0.0.0/0";
 

@@ -5,13 +5,11 @@ use std::time::Instant;
 
 use ipnet::IpNet;
 use sandbox::objects::{
-    EVERYONE, addresses, ingress, is_initialized, name, source_ranges, text, uid,
+    ADDRESS_NAME, EVERYONE, KEEP_ADDRESS, addresses, ingress, is_initialized, name, source_ranges,
+    text, uid,
 };
 use sandbox::{Balancer, Call, Change};
 use serde_json::Value;
-
-pub const ADDRESS_NAME: &str = "ccm.k8s.rs/address-name";
-pub const KEEP_ADDRESS: &str = "ccm.k8s.rs/keep-address";
 
 /// What a run must show.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

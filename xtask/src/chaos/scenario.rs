@@ -1,12 +1,11 @@
 //! The single changes that the exhaustive run records, and then replays with a fault at each call.
 
 use anyhow::{Context, Result};
-use sandbox::objects::{merged, source_ranges, uid};
+use sandbox::objects::{ADDRESS_NAME, KEEP_ADDRESS, merged, source_ranges, uid};
 use sandbox::scenarios::{annotated, moved_port};
 use sandbox::{Machine, Naming, SERVICES, Simulator, lock};
 use serde_json::{Value, json};
 
-use super::ledger::{ADDRESS_NAME, KEEP_ADDRESS};
 use super::world::World;
 
 /// A Node's route, where the cloud has routes, comes and goes with it.

@@ -4,19 +4,17 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
-use sandbox::objects::{merged, name, source_ranges, uid};
+use sandbox::objects::{ADDRESS_NAME, KEEP_ADDRESS, PAUSED, merged, name, source_ranges, uid};
 use sandbox::scenarios::{annotated, moved_port};
 use sandbox::{Machine, Naming, SERVICES, lock};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::ledger::{ADDRESS_NAME, KEEP_ADDRESS};
 use super::world::World;
 
 /// The fewest and the most Nodes, and Services.
 const FEWEST: usize = 4;
 const MOST: usize = 10;
-const PAUSED: &str = "ccm.k8s.rs/paused";
 
 pub struct Workload<'a> {
     world: &'a World<'a>,

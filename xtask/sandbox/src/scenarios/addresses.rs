@@ -4,11 +4,9 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::{annotated, populate, ready, reason_becomes, tear_down};
-use crate::objects::{self, items, merged};
+use crate::objects::{self, ADDRESS_NAME, KEEP_ADDRESS, items, merged};
 use crate::{Effect, Fault, Naming, Stage, until};
 
-const NAME: &str = "ccm.k8s.rs/address-name";
-const KEEP: &str = "ccm.k8s.rs/keep-address";
 const OTHER_CLUSTER: &str = "07e40000-0000-4000-8000-000000000001";
 
 /// Each thing that can be done with a name or, on a cloud that has none, the refusal.
@@ -16,7 +14,7 @@ pub async fn named_addresses(stage: &Stage) -> Result<()> {
     let (cluster, controller) = (&stage.cluster, stage.run(&["--leader-elect=false"])?);
     populate(stage, &["worker"], &["web"]).await?;
     if stage.cloud.naming() == Naming::None {
-        stage.add_service("named", annotated(json!({NAME: "shop"}))).await?;
+        stage.add_service("named", annotated(json!({ADDRESS_NAME: "shop"}))).await?;
         let refusal = reason_becomes(stage, "named", "InvalidConfiguration").await?;
         ensure!(
             refusal.contains("can neither name nor keep") && stage.balancers().await?.len() == 1,
@@ -25,7 +23,7 @@ pub async fn named_addresses(stage: &Stage) -> Result<()> {
         return tear_down(stage, controller).await;
     }
     let address = cluster.served("web").await?;
-    cluster.patch_service("web", &annotated(json!({KEEP: "true"}))).await?;
+    cluster.patch_service("web", &annotated(json!({KEEP_ADDRESS: "true"}))).await?;
     listed_as(stage, &[], "default/web", "in-use").await?;
     stage.planned_nothing().await?;
     ensure!(cluster.served("web").await? == address, "keeping the address changed it");
@@ -43,7 +41,7 @@ pub async fn named_addresses(stage: &Stage) -> Result<()> {
         (call.effect == Effect::List && seen.insert(call.operation.clone()))
             .then_some(Fault::EmptyListing)
     });
-    stage.add_service("heir", annotated(json!({NAME: "web"}))).await?;
+    stage.add_service("heir", annotated(json!({ADDRESS_NAME: "web"}))).await?;
     ensure!(cluster.served("heir").await? == address, "the kept address did not come back");
     stage.cloud.traffic().heal();
     let refusal = stage.command(&["cleanup", "--yes", "default/web"]).await?.expect_code(1)?.text();
@@ -100,7 +98,7 @@ async fn hand_over_and_back(stage: &Stage) -> Result<()> {
 /// Neither the name nor the number gets a Service the address of another namespace.
 async fn other_namespace(stage: &Stage, address: &str) -> Result<()> {
     let elsewhere = |patch| merged(json!({"metadata": {"namespace": "kube-public"}}), patch);
-    stage.add_service("by-name", elsewhere(annotated(json!({NAME: "web"})))).await?;
+    stage.add_service("by-name", elsewhere(annotated(json!({ADDRESS_NAME: "web"})))).await?;
     let opt_in = annotated(json!({"ccm.k8s.rs/use-load-balancer-ip": "true"}));
     let by_number = merged(opt_in, json!({"spec": {"loadBalancerIP": address}}));
     stage.add_service("by-number", elsewhere(by_number)).await?;
@@ -118,7 +116,10 @@ async fn other_namespace(stage: &Stage, address: &str) -> Result<()> {
 
 async fn sharing(stage: &Stage) -> Result<()> {
     let on_port = |port: u16| {
-        merged(annotated(json!({NAME: "shop"})), json!({"spec": {"ports": [{"port": port}]}}))
+        merged(
+            annotated(json!({ADDRESS_NAME: "shop"})),
+            json!({"spec": {"ports": [{"port": port}]}}),
+        )
     };
     stage.add_service("shop-a", on_port(80)).await?;
     stage.add_service("shop-b", on_port(443)).await?;

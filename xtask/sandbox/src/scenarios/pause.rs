@@ -6,9 +6,9 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::{annotated, populate, ready, reason_becomes, tear_down};
+use crate::objects::PAUSED;
 use crate::{SERVICES, Stage};
 
-const PAUSED: &str = "ccm.k8s.rs/paused";
 /// Two drift checks.
 const A_WHILE: Duration = Duration::from_secs(2);
 
