@@ -13,6 +13,7 @@ use tokio::time::sleep;
 
 use super::ledger::Check;
 use super::replicas::{RECHECK_PERIOD, Replicas};
+use super::workload::TYPO;
 use super::world::World;
 
 /// Longer than the controller's longest backoff.
@@ -46,6 +47,7 @@ pub async fn judge(
     let warnings = items(&events["items"]).iter().filter(|event| event["type"] == "Warning");
     let reports =
         warnings.fold(plan.text(), |reports, event| reports + "\n" + text(&event["message"]));
+    let missed = preflight(stage).await?;
     let left = tear_down(world).await?;
     println!(
         "Addresses whose acquisition went unanswered, each named by a Warning: {:?}",
@@ -64,10 +66,27 @@ pub async fn judge(
     for (check, problem) in unsettled {
         ledger.judge(check, [problem]);
     }
-    ledger.judge(Check::Services, pending);
+    ledger.judge(Check::Services, pending.into_iter().chain(missed));
     ledger.judge(Check::Ownership, left.leaked.into_iter().chain(touched));
     ledger.judge(Check::Discretion, secret.into_iter().chain(noise));
     Ok(())
+}
+
+/// What `check -f` gets wrong about the Services as the run has left them.
+async fn preflight(stage: &Stage) -> Result<Option<String>> {
+    let mut services = stage.cluster.load_balancer_services().await?;
+    // The entries of a listing do not say what they are.
+    for service in &mut services {
+        (service["apiVersion"], service["kind"]) = ("v1".into(), "Service".into());
+    }
+    let manifests = String::from_iter(services.iter().map(|it| format!("---\n{it}\n")));
+    let file = stage.files.write("services.yaml", manifests)?;
+    let report = stage.command(&["check", "-f", &file.display().to_string()]).await?.text();
+    let typos =
+        services.iter().filter(|it| it["metadata"]["annotations"][TYPO].is_string()).count();
+    let named = report.matches(&format!("{TYPO} is unknown")).count();
+    println!("`check -f` names {named} of {typos} typos.");
+    Ok((named != typos).then(|| format!("`check -f` names {named} of {typos} typos:\n{report}")))
 }
 
 /// A crash between the creation of a route and its tag leaves one that only an operator may delete.

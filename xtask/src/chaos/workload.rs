@@ -15,6 +15,7 @@ use super::world::World;
 /// The fewest and the most Nodes, and Services.
 const FEWEST: usize = 4;
 const MOST: usize = 10;
+pub const TYPO: &str = "ccm.k8s.rs/keep-adress";
 
 pub struct Workload<'a> {
     world: &'a World<'a>,
@@ -237,7 +238,7 @@ impl<'a> Workload<'a> {
                 self.paused = Some(name.clone());
                 annotated(json!({PAUSED: "true"}))
             }
-            11 => annotated(json!({"ccm.k8s.rs/keep-adress": self.next().to_string()})),
+            11 => annotated(json!({TYPO: self.next().to_string()})),
             _ if annotations[ADDRESS_NAME].is_string() => self.new_port(),
             _ => moved_port(&service),
         };
