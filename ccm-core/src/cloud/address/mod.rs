@@ -199,6 +199,13 @@ impl AddressClaim {
         self.name.as_deref()
     }
 
+    /// The claim of a Service that names an address but was never given it, and so has no say in
+    /// whether it is kept.
+    #[must_use]
+    pub fn without_keep(&self) -> Self {
+        Self { keep: None, ..self.clone() }
+    }
+
     /// Whether this is the mark of the address that the Service asks for.
     pub fn is_for(&self, mark: &AddressMark) -> bool {
         self.is_within_reach(mark) && self.name() == Some(&mark.name)
