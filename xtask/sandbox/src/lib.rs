@@ -7,11 +7,13 @@ mod control_plane;
 mod controller;
 mod convergence;
 mod listener;
+mod network;
 pub mod objects;
 mod pki;
 mod port;
 mod process;
 pub mod programs;
+mod run;
 pub mod scenarios;
 mod simulator;
 mod stage;
@@ -26,9 +28,11 @@ pub use control_plane::{
 };
 pub use controller::{Controller, Invocation, Output};
 pub use listener::{HealthCheck, Listener, haproxy_config};
+pub use network::Network;
 pub use pki::{http_client, install_crypto};
 pub use port::{Port, free_port};
 pub use process::{Process, Scratch};
+pub use run::{EPOCH, Run, now, uuid};
 pub use simulator::{
     Abilities, Access, Balancer, Launch, Machine, Naming, Options, POD_NETWORKS, Simulator,
 };

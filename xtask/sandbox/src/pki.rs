@@ -1,6 +1,6 @@
 //! A throwaway certificate authority, and a server certificate for loopback.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
@@ -25,6 +25,16 @@ impl Pki {
         let names = ["127.0.0.1".to_owned(), "localhost".to_owned()];
         let certificate = CertificateParams::new(names)?.signed_by(&key, &authority)?;
         Ok(Self { ca: authority.pem(), certificate: certificate.pem(), key: key.serialize_pem() })
+    }
+
+    /// A certificate for a server in memory, whose clients read one and never see a handshake.
+    pub fn unused_authority() -> Result<String> {
+        static AUTHORITY: OnceLock<String> = OnceLock::new();
+        if let Some(authority) = AUTHORITY.get() {
+            return Ok(authority.clone());
+        }
+        let authority = Self::new()?.ca;
+        Ok(AUTHORITY.get_or_init(|| authority).clone())
     }
 
     pub fn acceptor(&self) -> Result<TlsAcceptor> {

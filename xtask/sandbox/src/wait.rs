@@ -1,8 +1,9 @@
 //! Waiting for a condition, which is the only way in which tests wait.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use tokio::time::Instant;
 
 /// Generous, since a deadline only decides how soon a broken test fails.
 pub const PATIENCE: Duration = Duration::from_secs(90);

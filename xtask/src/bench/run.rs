@@ -242,7 +242,7 @@ impl<'a> Run<'a> {
             let (half, calls) = (provisioning / 2, self.stage.cloud.traffic().calls());
             let late = calls
                 .iter()
-                .filter(|call| (start + half..start + provisioning).contains(&call.at))
+                .filter(|call| (start + half..start + provisioning).contains(&call.at.into_std()))
                 .count();
             let rate = late as f64 / names.len() as f64 / half.as_secs_f64() * 10.0;
             self.report.figure("Second half of provisioning: calls per Service per 10 s", rate, 2);

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use sandbox::{Access, Controller, Fault, Moment, Simulator, Traffic, lock, until, until_within};
 use tokio::sync::Mutex;
+use tokio::time::Instant;
 use tokio::time::sleep;
 
 use super::ledger::Check;

@@ -1,7 +1,6 @@
 //! What was done and seen during a run, and the checks that must hold at every moment. No I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Instant;
 
 use ipnet::IpNet;
 use sandbox::objects::{
@@ -10,6 +9,7 @@ use sandbox::objects::{
 };
 use sandbox::{Balancer, Call, Change};
 use serde_json::Value;
+use tokio::time::Instant;
 
 /// What a run must show.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,11 +1,12 @@
 //! The faults that last for some seconds, during which the work goes on. Each returns when it is over.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use sandbox::objects::name;
 use sandbox::{Access, Fault, SERVICES, Simulator, Stage, Traffic, until_within};
 use serde_json::json;
+use tokio::time::Instant;
 use tokio::time::sleep;
 
 use super::replicas::{Replica, Replicas};

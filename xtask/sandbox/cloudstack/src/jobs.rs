@@ -1,8 +1,7 @@
 //! Asynchronous jobs. A job takes effect once its time has passed, whether or not anyone polls it.
 
-use std::time::Instant;
-
 use serde_json::json;
+use tokio::time::Instant;
 
 use crate::call::Call;
 use crate::fault::{Fault, Response};

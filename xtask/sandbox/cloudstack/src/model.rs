@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::Ipv4Addr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use tokio::time::Instant;
 
 use crate::Role;
 use crate::fault::Response;
@@ -301,7 +302,7 @@ impl Cloud {
     }
 
     pub(crate) fn now(&self) -> Timestamp {
-        Timestamp::now() - self.settings.clock_behind
+        sandbox::now() - self.settings.clock_behind
     }
 
     pub(crate) fn highest_acl_numbers(&self) -> BTreeMap<String, u32> {

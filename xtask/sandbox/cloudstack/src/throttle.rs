@@ -1,6 +1,8 @@
 //! The limit on an account's calls.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use crate::fault::Fault;
 

@@ -150,7 +150,7 @@ impl Harvester {
     }
 
     fn issue_token(&self) {
-        lock(&self.front.tokens).issued.push(format!("harvester-{}", uuid::Uuid::new_v4()));
+        lock(&self.front.tokens).issued.push(format!("harvester-{}", sandbox::uuid()));
     }
 
     /// Creates and starts a VM, and returns the provider ID that its Node should get.

@@ -242,7 +242,7 @@ impl Rancher {
     }
 
     fn issue_key(&self, role: Role) {
-        let random = || uuid::Uuid::new_v4().simple().to_string();
+        let random = || sandbox::uuid().simple().to_string();
         let key = Key { access: random()[..20].to_uppercase(), secret: random() };
         self.cattle().access.keys.insert(key.access.clone(), (key.secret.clone(), role));
         lock(&self.issued).keys.push((key, role));

@@ -3,7 +3,6 @@
 
 use anyhow::{Context, Result};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::ControlPlane;
@@ -63,11 +62,8 @@ impl ControlPlane {
     /// Posts a status that differs only in its time. Times have whole seconds, so a second
     /// heartbeat within one second changes nothing.
     pub async fn heartbeat(&self, name: &str) -> Result<()> {
-        self.post_condition(
-            name,
-            json!({"type": "Ready", "lastHeartbeatTime": Time(Timestamp::now())}),
-        )
-        .await
+        self.post_condition(name, json!({"type": "Ready", "lastHeartbeatTime": Time(crate::now())}))
+            .await
     }
 
     async fn post_condition(&self, name: &str, condition: Value) -> Result<()> {

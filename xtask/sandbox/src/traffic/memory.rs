@@ -2,17 +2,18 @@
 
 use std::collections::HashMap;
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use axum::response::Response;
 use bytes::Bytes;
 use http::response::Parts;
+use tokio::time::Instant;
 
 use super::Call;
 use crate::lock;
 
-/// A response that changed longer ago than this has reached every replica.
-const LONGEST_LAG: Duration = Duration::from_secs(2);
+/// By default, a response that changed longer ago than this has reached every replica.
+pub const LONGEST_LAG: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Memory(Mutex<HashMap<String, Versions>>);
@@ -25,8 +26,8 @@ struct Versions {
 }
 
 impl Memory {
-    /// Keeps `response`, and returns it or, if `is_stale`, the one that it replaced.
-    pub async fn pass(&self, call: &Call, response: Response, is_stale: bool) -> Option<Response> {
+    /// Keeps `response`, and returns it or the one before, if that was true less than `lag` ago.
+    pub async fn pass(&self, call: &Call, response: Response, lag: Duration) -> Option<Response> {
         let (parts, body) = response.into_parts();
         let now = (parts, axum::body::to_bytes(body, usize::MAX).await.ok()?);
         let mut all = lock(&self.0);
@@ -39,8 +40,7 @@ impl Memory {
             versions.older = Some((std::mem::replace(&mut versions.newest, now), versions.seen));
         }
         versions.seen = call.at;
-        let older =
-            versions.older.as_ref().filter(|(_, seen)| is_stale && seen.elapsed() < LONGEST_LAG);
+        let older = versions.older.as_ref().filter(|(_, seen)| seen.elapsed() < lag);
         let (parts, body) = older.map_or(&versions.newest, |(older, _)| older).clone();
         Some(Response::from_parts(parts, body.into()))
     }

@@ -21,13 +21,14 @@ mod server;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use axum::Router;
 use axum::body::Body;
 use axum::response::Response;
 use http::request::Parts;
+use tokio::time::Instant;
 use tower::ServiceExt;
 
 pub use fault::Fault;
@@ -35,7 +36,6 @@ pub use relay::Relay;
 pub use server::Server;
 
 use crate::lock;
-use crate::pki::Pki;
 
 /// What a call does to the cloud.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -130,6 +130,7 @@ struct State {
     choosers: Vec<Chooser>,
     write_hook: Option<WriteHook>,
     memory: Option<Arc<memory::Memory>>,
+    longest_lag: Option<Duration>,
 }
 
 /// The calls to one cloud, over any number of servers. Clones share everything.
@@ -137,13 +138,14 @@ struct State {
 pub struct Traffic(Arc<Mutex<State>>);
 
 impl Traffic {
-    /// Serves `routes` over HTTP on a free loopback port. `classify` sees each request and its body.
+    /// Serves `routes` over HTTP on a free loopback port, or in memory during a [`Run`](crate::Run).
+    /// `classify` sees each request and its body.
     pub async fn serve(
         &self,
         routes: Router,
         classify: impl Fn(&Parts, &[u8]) -> Operation + Send + Sync + 'static,
     ) -> Result<Server> {
-        Server::start(Front { traffic: self.clone(), routes, classify: Arc::new(classify) }, None)
+        Server::start(Front { traffic: self.clone(), routes, classify: Arc::new(classify) }, false)
             .await
     }
 
@@ -153,11 +155,8 @@ impl Traffic {
         routes: Router,
         classify: impl Fn(&Parts, &[u8]) -> Operation + Send + Sync + 'static,
     ) -> Result<Server> {
-        Server::start(
-            Front { traffic: self.clone(), routes, classify: Arc::new(classify) },
-            Some(Pki::new()?),
-        )
-        .await
+        Server::start(Front { traffic: self.clone(), routes, classify: Arc::new(classify) }, true)
+            .await
     }
 
     /// Delays every call.
@@ -168,6 +167,12 @@ impl Traffic {
     /// Keeps the responses to reads from now on, without which [`Fault::Stale`] changes nothing.
     pub fn remember(&self) {
         lock(&self.0).memory.get_or_insert_default();
+    }
+
+    /// Sets how old a [`Fault::Stale`] response can be, and starts to [`remember`](Self::remember).
+    pub fn set_longest_lag(&self, lag: Duration) {
+        lock(&self.0).longest_lag = Some(lag);
+        self.remember();
     }
 
     /// Gives `fault` to the next `times` calls of `operation`, where `*` is any.
@@ -322,9 +327,13 @@ impl Front {
         if fault.is_none_or(Fault::reaches_cloud) {
             response = self.routes.oneshot(request).await.ok();
             fault = hooked(Moment::After).or(fault);
-            let memory = lock(&self.traffic.0).memory.clone();
+            let (memory, longest_lag) = {
+                let state = lock(&self.traffic.0);
+                (state.memory.clone(), state.longest_lag.unwrap_or(memory::LONGEST_LAG))
+            };
             if let Some(memory) = memory.filter(|_| Fault::Stale.applies_to(call.effect)) {
-                response = memory.pass(&call, response?, fault == Some(Fault::Stale)).await;
+                let lag = if fault == Some(Fault::Stale) { longest_lag } else { Duration::ZERO };
+                response = memory.pass(&call, response?, lag).await;
             }
         }
         if let Some(fault) = fault {

@@ -1,6 +1,7 @@
 //! The loopback listener behind [`Traffic`](super::Traffic). It is our own loop and not
 //! `axum::serve`, because a fault must be able to drop a connection with no response.
 
+use std::any::Any;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::Result;
@@ -21,16 +22,23 @@ use crate::pki::Pki;
 pub struct Server {
     address: SocketAddr,
     ca_pem: Option<String>,
-    _task: AbortOnDropHandle<()>,
+    /// The task that accepts connections or, during a run, the place on its network.
+    _listener: Box<dyn Any + Send + Sync>,
 }
 
 impl Server {
-    pub(super) async fn start(front: Front, pki: Option<Pki>) -> Result<Self> {
+    pub(super) async fn start(front: Front, has_tls: bool) -> Result<Self> {
+        if let Some(network) = crate::run::network() {
+            let ca_pem = has_tls.then(Pki::unused_authority).transpose()?;
+            let binding = network.bind(move |request| front.clone().respond(request));
+            return Ok(Self { address: binding.address, ca_pem, _listener: Box::new(binding) });
+        }
+        let pki = has_tls.then(Pki::new).transpose()?;
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let address = listener.local_addr()?;
         let tls = pki.as_ref().map(Pki::acceptor).transpose()?;
         let task = AbortOnDropHandle::new(tokio::spawn(accept(listener, tls, front)));
-        Ok(Self { address, ca_pem: pki.map(|pki| pki.ca), _task: task })
+        Ok(Self { address, ca_pem: pki.map(|pki| pki.ca), _listener: Box::new(task) })
     }
 
     /// Such as `http://127.0.0.1:41234`, with no slash at the end.

@@ -2,9 +2,9 @@
 //! finishes those that are due.
 
 use std::collections::HashSet;
-use std::time::Instant;
 
 use serde_json::Value;
+use tokio::time::Instant;
 
 use super::model::{Kind, Process, Project, Service};
 use super::validation::public_port;

@@ -1,9 +1,10 @@
 //! What one Cattle project (an "environment" in the UI) holds.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde_json::{Map, Value};
+use tokio::time::Instant;
 
 /// The id of the simulated project.
 pub const PROJECT_ID: &str = "1a5";
@@ -36,7 +37,7 @@ impl Host {
     /// An active host with one address.
     pub fn new(hostname: &str, address: &str) -> Self {
         let mut host = Self {
-            uuid: uuid::Uuid::new_v4().to_string(),
+            uuid: sandbox::uuid().to_string(),
             hostname: hostname.to_owned(),
             name: None,
             state: "active".to_owned(),

@@ -30,7 +30,7 @@ impl Refusal {
 
     pub fn body(&self) -> Value {
         json!({
-            "id": uuid::Uuid::new_v4().to_string(), "type": "error", "status": self.status, "code": self.code,
+            "id": sandbox::uuid().to_string(), "type": "error", "status": self.status, "code": self.code,
             "fieldName": self.field, "message": null, "detail": null,
         })
     }
