@@ -50,7 +50,7 @@ async fn connections_that_a_failover_swallowed_are_replaced_within_45_seconds() 
         .build()?;
     let url = format!("https://{}/livez/ping", relay.address());
     // The API server keeps no connection of an anonymous caller.
-    let login = cluster.request(Method::GET, "/").build()?.headers().clone();
+    let login = cluster.request(Method::GET, "/").body(())?.headers().clone();
     let cloud_call =
         || http.read("ping", http.request(Method::GET, &url).headers(login.clone())).send();
     store.synced().await?;

@@ -1,8 +1,10 @@
 //! A real Kubernetes control plane on loopback, and what the cloud simulators share.
 //!
 //! A [`Stage`] joins a [`ControlPlane`], a [`Simulator`] and a controller binary. Every simulator
-//! serves its routes behind a [`Traffic`], which counts calls and injects faults.
+//! serves its routes behind a [`Traffic`], which counts calls and injects faults. During a [`Run`]
+//! all of it is in memory, with an [`ApiServer`] in place of the real one.
 
+mod api_server;
 mod control_plane;
 mod controller;
 mod convergence;
@@ -22,6 +24,7 @@ mod wait;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use api_server::{ApiServer, Commit};
 pub use control_plane::{
     Change, ControlPlane, Event, Identity, Mirror, NODES, Refusal, Request, SERVICES, Watch,
     kubeconfig, yaml_documents,

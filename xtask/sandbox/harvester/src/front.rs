@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use axum::body::{Body, Bytes};
+use axum::body::Bytes;
 use axum::extract::{Path, Request, State};
 use axum::http::request::Parts;
-use axum::http::{self, Method, StatusCode, header};
+use axum::http::{Method, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router, routing};
@@ -180,8 +180,6 @@ async fn pass_on(State(front): State<Arc<Front>>, request: Parts, body: Bytes) -
             outgoing = outgoing.header(name, value);
         }
     }
-    match outgoing.body(body).send().await {
-        Ok(response) => http::Response::from(response).map(Body::new),
-        Err(_) => StatusCode::BAD_GATEWAY.into_response(),
-    }
+    let response = async { front.cluster.send(outgoing.body(body)?).await };
+    response.await.unwrap_or_else(|_| StatusCode::BAD_GATEWAY.into_response())
 }

@@ -23,6 +23,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, bail};
+use axum::body::Bytes;
 use sandbox::objects::{merged, uid};
 use sandbox::{ControlPlane, Server, Traffic, lock, until};
 use serde_json::{Value, json};
@@ -237,7 +238,7 @@ async fn define(cluster: &ControlPlane) -> Result<()> {
     until("Harvester's role is in force", || async {
         let listing =
             cluster.request(axum::http::Method::GET, VMS).header("Impersonate-User", front::USER);
-        Ok(listing.send().await?.status().is_success())
+        Ok(cluster.send(listing.body(Bytes::new())?).await?.status().is_success())
     })
     .await
 }

@@ -1,7 +1,6 @@
 //! The loop that drives a simulated controller: watch a collection, decide, patch.
 
 use std::collections::{BTreeSet, HashMap};
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +10,7 @@ use sandbox::{Change, ControlPlane, Watch};
 use serde_json::Value;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::task::JoinSet;
+use tokio::time::MissedTickBehavior;
 
 const WORKERS: usize = 4;
 const RETRY_PERIOD: Duration = Duration::from_millis(500);
@@ -49,12 +49,13 @@ impl Operator {
             workers.spawn(worker.run(changes));
             inbox
         });
-        let hasher = RandomState::new();
         let watch = cluster.watch(collection, move |change, object| {
             if change == Change::Applied {
                 // One object always goes to one worker, so it is never handled twice at once.
                 let path = path(text(&object["metadata"]["namespace"]), name(&object));
-                inboxes[hasher.hash_one(&path) as usize % WORKERS].send((path, object)).ok();
+                inboxes[crc32fast::hash(path.as_bytes()) as usize % WORKERS]
+                    .send((path, object))
+                    .ok();
             }
         });
         Ok(Self { _watch: watch.await?, _workers: workers })
@@ -72,10 +73,13 @@ struct Worker {
 impl Worker {
     async fn run(mut self, mut changes: UnboundedReceiver<(String, Value)>) {
         let mut ticks = tokio::time::interval(RETRY_PERIOD);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
+                biased;
+                _ = ticks.tick(), if !self.due.is_empty() => self.retry().await,
                 Some((path, object)) = changes.recv() => self.handle(path, &object).await,
-                _ = ticks.tick() => self.retry().await,
+                else => return,
             }
         }
     }

@@ -68,8 +68,7 @@ fn checksum(service: &Value) -> String {
 #[async_trait]
 impl Simulator for Harvester {
     async fn start(options: Options, cluster: &ControlPlane) -> Result<Self> {
-        let host =
-            if options.has_own_control_plane { &ControlPlane::start().await? } else { cluster };
+        let host = if options.has_own_control_plane { &cluster.another().await? } else { cluster };
         let pools = vec![Pool::global("global", FIRST_BALANCER, 4096)];
         let mut harvester =
             Self::install(host, cluster, pools, Programs::from_env()?.as_ref()).await?;
@@ -235,5 +234,38 @@ impl Simulator for Harvester {
 
     fn secrets(&self) -> Vec<String> {
         lock(&self.front.tokens).issued.clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use sandbox::{Run, objects};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn books_and_announces_an_address_on_control_planes_in_memory() -> Result<()> {
+        let _run = Run::begin();
+        let guest = ControlPlane::in_memory()?;
+        let options = Options { has_own_control_plane: true, ..Options::default() };
+        let harvester = Harvester::start(options, &guest).await?;
+        guest.identity(&harvester.rbac()).await?;
+        harvester.add_machine("w1").await?;
+        harvester.set_running("w1", false).await?;
+        assert!(guest.get(VMS).await.is_err(), "the host is another cluster");
+
+        harvester.add_balancer("web", CLUSTER, "web", json!({})).await?;
+        let address = harvester.balancers(&[]).await?.remove(0).address;
+        assert_eq!(address, Some(FIRST_BALANCER.to_string()));
+        let asks = json!({"metadata": {"annotations": {"kube-vip.io/loadbalancerIPs": address}}});
+        guest.add_service(&objects::merged(objects::service("web"), asks)).await?;
+        assert_eq!(Some(guest.served("web").await?), address);
+
+        harvester.cluster.delete(&format!("{BALANCERS}/web")).await?;
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        assert!(harvester.bookings().is_empty());
+        Ok(())
     }
 }

@@ -64,8 +64,8 @@ impl Request {
 impl ControlPlane {
     /// Service accounts' requests since the last [`clear_requests`](Self::clear_requests).
     pub fn requests(&self) -> Result<Vec<Request>> {
-        let start = *lock(&self.0.audit_start);
-        let mut log = File::open(self.dir().join(LOG))?;
+        let start = *lock(&self.real()?.audit_start);
+        let mut log = File::open(self.real()?.dir.path().join(LOG))?;
         log.seek(SeekFrom::Start(start.offset))?;
         let mut lines = Vec::new();
         log.read_to_end(&mut lines)?;
@@ -99,8 +99,8 @@ impl ControlPlane {
 
     /// Forgets the requests so far.
     pub fn clear_requests(&self) -> Result<()> {
-        let offset = std::fs::metadata(self.dir().join(LOG))?.len();
-        *lock(&self.0.audit_start) = Start { offset, time: Timestamp::now() };
+        let offset = std::fs::metadata(self.real()?.dir.path().join(LOG))?.len();
+        *lock(&self.real()?.audit_start) = Start { offset, time: Timestamp::now() };
         Ok(())
     }
 }

@@ -3,8 +3,9 @@
 use std::fmt;
 
 use anyhow::{Context, Result};
+use bytes::Bytes;
 use http::Method;
-use http::header::CONTENT_TYPE;
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use serde_json::Value;
 
 use super::ControlPlane;
@@ -40,12 +41,10 @@ fn unless_missing(outcome: Result<Value>) -> Result<Option<Value>> {
 }
 
 impl ControlPlane {
-    /// An administrator's request, for what the other methods do not cover.
-    pub fn request(&self, method: Method, path: &str) -> reqwest::RequestBuilder {
-        self.0
-            .http
-            .request(method, format!("{}{path}", self.url()))
-            .bearer_auth(&self.0.admin_token)
+    /// An administrator's request to [`send`](Self::send), for what the other methods do not cover.
+    pub fn request(&self, method: Method, path: &str) -> http::request::Builder {
+        let login = format!("Bearer {}", self.admin_token());
+        http::Request::builder().method(method).uri(path).header(AUTHORIZATION, login)
     }
 
     async fn call(
@@ -54,16 +53,23 @@ impl ControlPlane {
         path: &str,
         body: Option<(&str, &Value)>,
     ) -> Result<Value> {
-        let mut request = self.request(method.clone(), path).timeout(PATIENCE);
-        if let Some((kind, body)) = body {
-            request = request.header(CONTENT_TYPE, kind).body(body.to_string());
-        }
-        let response = request.send().await?;
-        let status = response.status();
+        let request = self.request(method.clone(), path);
+        let request = match body {
+            Some((kind, body)) => {
+                request.header(CONTENT_TYPE, kind).body(serde_json::to_vec(body)?.into())?
+            }
+            None => request.body(Bytes::new())?,
+        };
+        let exchange = async {
+            let (parts, body) = self.send(request).await?.into_parts();
+            anyhow::Ok((parts.status, axum::body::to_bytes(body, usize::MAX).await?))
+        };
+        let (status, body) = tokio::time::timeout(PATIENCE, exchange).await??;
         if status.is_success() {
-            return Ok(response.json().await?);
+            return Ok(serde_json::from_slice(&body)?);
         }
-        let refusal = Refusal { status: status.as_u16(), message: response.text().await? };
+        let message = String::from_utf8_lossy(&body).into_owned();
+        let refusal = Refusal { status: status.as_u16(), message };
         Err(anyhow::Error::new(refusal).context(format!("{method} {path}")))
     }
 
@@ -79,7 +85,8 @@ impl ControlPlane {
 
     /// The objects of the collection at `path`.
     pub async fn list(&self, path: &str) -> Result<Vec<Value>> {
-        Ok(serde_json::from_value(self.get(path).await?["items"].take())?)
+        let mut listing = self.get(path).await?;
+        listing["items"].as_array_mut().map(std::mem::take).context("the response is no listing")
     }
 
     /// Adds an object to the collection at `path`.

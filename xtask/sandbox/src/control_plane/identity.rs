@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
-use super::ControlPlane;
+use super::{Backend, ControlPlane};
 use crate::objects::{items, name, text};
 use crate::until;
 
@@ -22,7 +22,7 @@ pub struct Identity {
     pub name: String,
     /// A bearer token, good for a day.
     pub token: String,
-    /// A kubeconfig with that token and namespace.
+    /// A kubeconfig with that token and namespace. A model writes none, so the path is empty.
     pub kubeconfig: PathBuf,
 }
 
@@ -74,7 +74,12 @@ impl ControlPlane {
         let issued = self.create(&path, &json!({"spec": {"expirationSeconds": 86_400}})).await?;
         let token = text(&issued["status"]["token"]).to_owned();
         let config = kubeconfig(self.url(), self.ca_pem(), &token, namespace);
-        let kubeconfig = self.0.dir.write(&format!("{namespace}.{name}.kubeconfig"), config)?;
+        let kubeconfig = match &self.0 {
+            Backend::Real(real) => {
+                real.dir.write(&format!("{namespace}.{name}.kubeconfig"), config)?
+            }
+            Backend::Model(_) => PathBuf::new(),
+        };
         Ok(Identity { namespace: namespace.to_owned(), name: name.to_owned(), token, kubeconfig })
     }
 

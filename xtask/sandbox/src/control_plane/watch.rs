@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use bytes::Bytes;
+use futures::TryStreamExt;
 use serde_json::Value;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -66,11 +68,13 @@ impl ControlPlane {
             on_change: Box::new(on_change),
         };
         let mut version = follower.list().await?;
+        // Virtual outages are long, and virtual seconds are free.
+        let pause = Duration::from_millis(if self.model().is_some() { 1000 } else { 100 });
         let task = tokio::spawn(async move {
             loop {
                 follower.follow(&version).await.ok();
                 version = loop {
-                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    tokio::time::sleep(pause).await;
                     if let Ok(version) = follower.list().await {
                         break version;
                     }
@@ -119,11 +123,14 @@ impl Follower {
     }
 
     async fn follow(&mut self, version: &str) -> Result<()> {
-        let request = self.cluster.request(http::Method::GET, &self.path);
-        let request = request.query(&[("watch", "1"), ("resourceVersion", version)]);
-        let mut response = request.send().await?.error_for_status()?;
+        let separator = if self.path.contains('?') { '&' } else { '?' };
+        let path = format!("{}{separator}watch=1&resourceVersion={version}", self.path);
+        let request = self.cluster.request(http::Method::GET, &path).body(Bytes::new())?;
+        let response = self.cluster.send(request).await?;
+        ensure!(response.status().is_success(), "the watch is refused");
+        let mut chunks = response.into_body().into_data_stream();
         let mut pending = Vec::new();
-        while let Some(chunk) = response.chunk().await? {
+        while let Some(chunk) = chunks.try_next().await? {
             pending.extend_from_slice(&chunk);
             let Some(end) = pending.iter().rposition(|byte| *byte == b'\n') else { continue };
             let rest = pending.split_off(end + 1);

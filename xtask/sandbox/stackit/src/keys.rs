@@ -3,6 +3,8 @@
 //! Searching for primes takes seconds in a debug build, so the keys are computed from primes that
 //! anyone can guess. They protect nothing.
 
+use std::sync::LazyLock;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use num_bigint::BigUint;
@@ -15,45 +17,49 @@ const RSA_ENCRYPTION: &[u8] = b"\x30\x0d\x06\x09\x2a\x86\x48\x86\xf7\x0d\x01\x01
 /// A 2048-bit RSA key.
 #[derive(Clone, Debug)]
 pub struct RsaKey {
-    p: BigUint,
-    q: BigUint,
+    modulus: Vec<u8>,
+    pkcs1: Vec<u8>,
 }
 
 impl RsaKey {
     /// The key that the simulator's service account signs with.
     pub fn registered() -> Self {
-        Self { p: prime(15, 1627), q: prime(13, 1125) }
+        static KEY: LazyLock<RsaKey> =
+            LazyLock::new(|| RsaKey::of(&prime(15, 1627), &prime(13, 1125)));
+        KEY.clone()
     }
 
     /// A valid key that the simulator does not know.
     pub fn unregistered() -> Self {
-        Self { p: prime(14, 309), q: prime(12, 1037) }
+        static KEY: LazyLock<RsaKey> =
+            LazyLock::new(|| RsaKey::of(&prime(14, 309), &prime(12, 1037)));
+        KEY.clone()
+    }
+
+    fn of(p: &BigUint, q: &BigUint) -> Self {
+        let (n, e) = (p * q, BigUint::from(EXPONENT));
+        let d = e.modinv(&((p - 1u8) * (q - 1u8))).expect("the exponent divides neither factor");
+        let q_inverse = q.modinv(p).expect("distinct primes are coprime");
+        let (dp, dq) = (&d % (p - 1u8), &d % (q - 1u8));
+        let numbers = [&BigUint::ZERO, &n, &e, &d, p, q, &dp, &dq, &q_inverse];
+        Self { modulus: n.to_bytes_be(), pkcs1: der(0x30, &numbers.map(integer).concat()) }
     }
 
     /// The private key as PEM-encoded PKCS#1.
     pub fn pkcs1_pem(&self) -> String {
-        pem("RSA PRIVATE KEY", &self.pkcs1())
+        pem("RSA PRIVATE KEY", &self.pkcs1)
     }
 
     /// The private key as PEM-encoded PKCS#8.
     pub fn pkcs8_pem(&self) -> String {
-        let parts = [&integer(&BigUint::ZERO), RSA_ENCRYPTION, &der(0x04, &self.pkcs1())];
+        let parts = [&integer(&BigUint::ZERO), RSA_ENCRYPTION, &der(0x04, &self.pkcs1)];
         pem("PRIVATE KEY", &der(0x30, &parts.concat()))
     }
 
     pub(crate) fn verifies_rs512(&self, message: &[u8], signature: &[u8]) -> bool {
-        let n = (&self.p * &self.q).to_bytes_be();
+        let n = self.modulus.clone();
         let public = RsaPublicKeyComponents { n, e: BigUint::from(EXPONENT).to_bytes_be() };
         public.verify(&RSA_PKCS1_2048_8192_SHA512, message, signature).is_ok()
-    }
-
-    fn pkcs1(&self) -> Vec<u8> {
-        let (p, q, e) = (&self.p, &self.q, BigUint::from(EXPONENT));
-        let d = e.modinv(&((p - 1u8) * (q - 1u8))).expect("the exponent divides neither factor");
-        let q_inverse = q.modinv(p).expect("distinct primes are coprime");
-        let (dp, dq) = (&d % (p - 1u8), &d % (q - 1u8));
-        let numbers = [&BigUint::ZERO, &(p * q), &e, &d, p, q, &dp, &dq, &q_inverse];
-        der(0x30, &numbers.map(integer).concat())
     }
 }
 
