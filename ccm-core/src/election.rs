@@ -5,12 +5,12 @@
 
 use std::time::Duration;
 
-use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use crate::client::Fence;
+use crate::config::file::read_text;
 use crate::{Error, ErrorKind, Flags, Kube, Meta, Problems, Resource, Result};
 
 pub(crate) const LEASES: Resource = Resource::new("coordination.k8s.io", "v1", "Lease", "leases");
@@ -87,10 +87,10 @@ pub(crate) struct Elector {
 
 impl Elector {
     pub fn new(kube: &Kube, settings: Settings, fence: &Fence) -> Self {
-        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+        let host = read_text("/proc/sys/kernel/hostname".as_ref()).unwrap_or_default();
         Self {
             kube: kube.unrestricted((settings.renew_deadline / 2).max(Duration::from_secs(1))),
-            identity: format!("{}_{}", host.trim(), uuid::Uuid::new_v4()),
+            identity: format!("{}_{}", host.trim(), crate::random_uuid()),
             fence: fence.clone(),
             observed: None,
             renewed_at: Instant::now(),
@@ -250,5 +250,5 @@ fn overlay(lease: &mut Value, fields: Value) {
 }
 
 fn micro_time() -> String {
-    format!("{:.6}", Timestamp::now())
+    format!("{:.6}", crate::now())
 }

@@ -42,6 +42,8 @@
 //! The binary chooses the Kubernetes version: it depends on `k8s-openapi` with a feature such as
 //! `earliest`.
 
+#![cfg_attr(not(test), warn(clippy::disallowed_methods, clippy::iter_over_hash_type))]
+
 mod app;
 mod backoff;
 mod client;
@@ -55,6 +57,7 @@ mod error;
 mod flags;
 mod hash;
 mod health;
+mod host;
 mod metrics;
 mod object;
 mod panics;
@@ -62,6 +65,7 @@ mod queue;
 mod secret;
 mod serving;
 mod sync;
+#[cfg(any(test, feature = "testing"))]
 pub mod testing;
 #[cfg(test)]
 mod tests;
@@ -86,6 +90,7 @@ pub use cluster::{Change, Cluster, Index, Selection, Store};
 pub use controllers::{Context, Controller, Reconciler, Runner};
 pub use error::{Error, ErrorKind, Problems, Result};
 pub use flags::{Flag, Flags};
+pub use host::{now, random_uuid};
 pub use metrics::{Metric, Metrics};
 pub use object::{
     AddressKind, Condition, Ingress, IngressPort, IpMode, LoadBalancerStatus, Meta, Node,
@@ -93,6 +98,7 @@ pub use object::{
     Service, ServicePort, ServiceSpec, ServiceStatus, Taint, is_label_value, label_value,
     null_as_default, parse_source_ranges,
 };
+pub use panics::spawn_vital;
 pub use queue::{ReconcileRequest, Requeue};
 pub use secret::Secret;
 pub use sync::Locked;

@@ -6,8 +6,9 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use futures::FutureExt;
-use tokio_util::task::AbortOnDropHandle;
+use tokio::task::JoinSet;
 
+use crate::host::in_this_process;
 use crate::{Error, Result};
 
 pub(crate) const PANICKED: &str = "reading it caused a panic, which is a bug worth reporting";
@@ -22,15 +23,15 @@ pub(crate) async fn contain_async<T>(read: impl Future<Output = Result<T>>) -> R
     AssertUnwindSafe(read).catch_unwind().await.unwrap_or_else(|_| Err(Error::transient(PANICKED)))
 }
 
-/// Starts a task that nobody waits for, and that the process must not outlive.
-pub(crate) fn spawn_vital(
-    task: impl Future<Output = ()> + Send + 'static,
-) -> AbortOnDropHandle<()> {
-    AbortOnDropHandle::new(tokio::spawn(async {
+/// Starts a task that runs until the result is dropped. If it panics, the process ends.
+#[must_use]
+pub fn spawn_vital(task: impl Future<Output = ()> + Send + 'static) -> JoinSet<()> {
+    let task = in_this_process(task);
+    JoinSet::from_iter([async {
         if AssertUnwindSafe(task).catch_unwind().await.is_err() {
             std::process::exit(1);
         }
-    }))
+    }])
 }
 
 #[cfg(test)]
@@ -48,7 +49,7 @@ mod tests {
     async fn a_panic_in_a_vital_task_ends_the_process() {
         const IS_CHILD: &str = "CCM_TEST_PANICKING_CHILD";
         if std::env::var_os(IS_CHILD).is_some() {
-            return spawn_vital(async { panic!("bug") }).await.unwrap_or_default();
+            return drop(spawn_vital(async { panic!("bug") }).join_all().await);
         }
         let mut child = std::process::Command::new(std::env::current_exe().unwrap());
         child.arg("a_panic_in_a_vital_task_ends_the_process").env(IS_CHILD, "1");

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use serde::{Deserialize, Deserializer};
 
+use crate::host::if_simulated;
 use crate::sync::Locked;
 
 const REDACTED: &str = "[redacted]";
@@ -13,6 +14,11 @@ const SHORTEST: usize = 4;
 
 /// For the whole process, since a cloud may quote a secret in the response to any client.
 static LIVE: Mutex<Vec<Weak<str>>> = Mutex::new(Vec::new());
+
+fn with_live<T>(visit: impl FnOnce(&mut Vec<Weak<str>>) -> T) -> T {
+    if_simulated!(process => visit(&mut process.secrets.locked()));
+    visit(&mut LIVE.locked())
+}
 
 /// A key, password or token. While it or a clone exists, [`excerpt`](crate::excerpt) and the errors
 /// made from responses replace it with `[redacted]`.
@@ -23,9 +29,11 @@ impl Secret {
     /// Wrap each form that is sent, such as the Base64 of a Basic login as well as its password.
     /// Percent-encoding and JSON's escapes are covered.
     pub fn new(text: impl AsRef<str>) -> Self {
-        let (text, mut live) = (Arc::from(text.as_ref()), LIVE.locked());
-        live.retain(|secret| secret.strong_count() > 0);
-        live.push(Arc::downgrade(&text));
+        let text = Arc::from(text.as_ref());
+        with_live(|live| {
+            live.retain(|secret| secret.strong_count() > 0);
+            live.push(Arc::downgrade(&text));
+        });
         Self(text)
     }
 
@@ -48,7 +56,8 @@ impl<'de> Deserialize<'de> for Secret {
 }
 
 pub(crate) fn redact(text: &str) -> String {
-    let mut secrets: Vec<Arc<str>> = LIVE.locked().iter().filter_map(Weak::upgrade).collect();
+    let mut secrets: Vec<Arc<str>> =
+        with_live(|live| live.iter().filter_map(Weak::upgrade).collect());
     secrets.retain(|secret| secret.len() >= SHORTEST);
     // One secret may hold another, and would be left half readable.
     secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));

@@ -1,4 +1,10 @@
-//! Runs a provider with no Kubernetes, for its own tests.
+//! Runs a provider with no Kubernetes, for its own tests. It needs the feature `testing`.
+//!
+//! A [`Harness`] calls a provider step by step. A [`Host`] runs the whole program in memory.
+
+mod host;
+mod log;
+mod process;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,6 +12,9 @@ use std::time::Duration;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
+pub use self::host::Host;
+pub use self::process::{Exit, Process};
+pub(crate) use self::process::{current_process, run_as};
 use crate::client::{Fence, KubeOptions};
 use crate::cloud::load_balancers::AnyChange;
 use crate::controllers::route;

@@ -3,6 +3,8 @@
 //! It takes over the flags, cloud-config, Nodes and load balancers of
 //! `apache/cloudstack-kubernetes-provider`, and of the provider that Kubernetes once had built in.
 
+#![cfg_attr(not(test), warn(clippy::disallowed_methods, clippy::iter_over_hash_type))]
+
 mod api;
 mod config;
 mod instances;

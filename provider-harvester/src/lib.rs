@@ -3,6 +3,8 @@
 //! Harvester's API is itself Kubernetes, so this provider polls nothing: it watches one namespace's
 //! VMs and load balancers, and wakes the Node or Service that a change concerns.
 
+#![cfg_attr(not(test), warn(clippy::disallowed_methods, clippy::iter_over_hash_type))]
+
 mod api;
 mod config;
 #[cfg(test)]

@@ -118,6 +118,7 @@ impl NetworkMapping {
             last_failure = failure;
             sleep(SPACING).await;
             tokio::select! {
+                biased;
                 _ = vmis.recv() => {}
                 _ = maps.recv() => {}
                 () = sleep(RETRY), if last_failure.is_some() => {}

@@ -2,6 +2,8 @@
 //!
 //! Rancher 1.6 is end-of-life, and Rancher 2 has another API that this crate does not speak.
 
+#![cfg_attr(not(test), warn(clippy::disallowed_methods, clippy::iter_over_hash_type))]
+
 mod api;
 mod config;
 mod instances;

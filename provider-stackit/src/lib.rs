@@ -1,6 +1,8 @@
 //! The cloud controller manager for STACKIT: servers become Nodes, Services get network load
 //! balancers, and pod networks get routes.
 
+#![cfg_attr(not(test), warn(clippy::disallowed_methods, clippy::iter_over_hash_type))]
+
 mod api;
 mod auth;
 mod config;

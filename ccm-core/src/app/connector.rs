@@ -37,11 +37,7 @@ impl Connector {
         });
         let cluster_failure = kube.as_ref().err().cloned();
         let kube = kube.unwrap_or_else(|why| Kube::unavailable(why, options));
-        let is_text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
-            name.into_string().ok().zip(value.into_string().ok())
-        };
-        let environment = std::env::vars_os().filter_map(is_text).collect();
-        let setup = Setup::new(flags, environment, kube);
+        let setup = Setup::new(flags, crate::host::environment(), kube);
         if profile.shares_node_labels {
             setup.cluster.nodes().compact_with(|node| node.metadata.share_labels());
         }

@@ -5,6 +5,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt;
 use tracing_subscriber::prelude::*;
 
+use crate::host::if_simulated;
 use crate::text::LogLines;
 use crate::{Error, Flags, Result};
 
@@ -20,9 +21,7 @@ pub(super) fn start(flags: &Flags, is_report: bool) -> Result<()> {
         _ if is_report => LevelFilter::OFF,
         _ => LevelFilter::INFO,
     };
-    let filter = Targets::new()
-        .with_default(level)
-        .with_targets(SILENCED.map(|target| (target, LevelFilter::OFF)));
+    if_simulated!(process => process.start_log(level));
     let lines = fmt::layer().with_target(false).with_writer(|| LogLines(std::io::stderr()));
     let lines = match flags.text("logging-format") {
         "text" => lines.boxed(),
@@ -34,6 +33,10 @@ pub(super) fn start(flags: &Flags, is_report: bool) -> Result<()> {
         }
     };
     // A program that embeds us may have a subscriber of its own.
-    let _ = tracing_subscriber::registry().with(lines).with(filter).try_init();
+    let _ = tracing_subscriber::registry().with(lines).with(targets(level)).try_init();
     Ok(())
+}
+
+pub(crate) fn targets(level: LevelFilter) -> Targets {
+    Targets::new().with_default(level).with_targets(SILENCED.map(|it| (it, LevelFilter::OFF)))
 }

@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::pending;
-use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -17,8 +15,10 @@ use crate::controllers::breaker::Breakers;
 use crate::controllers::log_limiter::LogLimiter;
 use crate::election::{self, Elector, LEASES};
 use crate::health::{Health, Probe};
+use crate::host::in_this_process;
 use crate::metrics::names::{BUILD_INFO, LEADER, RUNNING_CONTROLLERS};
 use crate::panics::spawn_vital;
+use crate::sync::Watched;
 use crate::{Cloud, Context, Controller, Error, Meta, Notice, Result, Setup, serving};
 
 /// With the time to flush and release, this fits a pod's default grace period of 30 s.
@@ -33,6 +33,7 @@ pub(crate) async fn run(invocation: Invocation, signals: Signals) -> Result<()> 
     let connector = Connector::new(provider, flags, false).await;
     // A mistake in the configuration is reported before any port is taken.
     let first_attempt = tokio::select! {
+        biased;
         result = connector.connect() => result,
         () = signals.stop.cancelled() => return Ok(()),
     };
@@ -66,14 +67,15 @@ pub(crate) async fn run(invocation: Invocation, signals: Signals) -> Result<()> 
     else {
         return Ok(());
     };
-    let cloud = watch::Sender::new(Arc::new(cloud?));
+    let cloud = Arc::new(Watched::new(Arc::new(cloud?)));
     connected.cancel();
 
     let (events, sending) = Events::new(setup.cluster.kube(), MANAGER);
     let _sender = spawn_vital(sending);
     let (log, breakers) = Default::default();
-    let leader = Leader { setup, cloud: cloud.subscribe(), health, events, log, breakers, signals };
+    let leader = Leader { setup, cloud: cloud.clone(), health, events, log, breakers, signals };
     tokio::select! {
+        biased;
         result = leader.campaign(election, controllers) => result,
         () = connector.reload_forever(&cloud, |notice| leader.publish_on_lease(notice)) => Ok(()),
     }
@@ -96,7 +98,7 @@ fn add_readiness_checks(health: &Health, setup: &Setup, connected: &Cancellation
 
 struct Leader<'a> {
     setup: &'a Setup,
-    cloud: watch::Receiver<Arc<Cloud>>,
+    cloud: Arc<Watched<Arc<Cloud>>>,
     health: Health,
     events: Events,
     log: Arc<LogLimiter>,
@@ -129,8 +131,9 @@ impl Leader<'_> {
                 Notice::normal("LeaderElection", format!("{} became leader", elector.identity()));
             self.events.publish_on(LEASES, &elector.lease(), notice);
             result = tokio::select! {
-                result = self.lead(controllers) => result,
+                biased;
                 lost = elector.hold() => return Err(lost),
+                result = self.lead(controllers) => result,
             };
         }
         // Even a candidate that was stopped may have won without hearing of it.
@@ -158,7 +161,7 @@ impl Leader<'_> {
     async fn lead(&self, controllers: Vec<Controller>) -> Result<()> {
         let mut running = JoinSet::new();
         for controller in controllers {
-            running.spawn(self.start(controller)?);
+            running.spawn(in_this_process(self.start(controller)?));
         }
         let finish = async {
             while let Some(ended) = running.join_next().await {
@@ -218,15 +221,15 @@ impl Leader<'_> {
 
     /// Runs each cloud's background tasks until a reload replaces it. Returns only if one panics.
     async fn run_cloud_tasks(&self) -> Result<()> {
-        let mut cloud = self.cloud.clone();
         loop {
+            let mut replaced = std::pin::pin!(self.cloud.changed());
             let mut tasks: JoinSet<()> =
-                cloud.borrow_and_update().take_tasks().into_iter().collect();
+                self.cloud.get().take_tasks().into_iter().map(in_this_process).collect();
             loop {
                 tokio::select! {
+                    biased;
                     Some(ended) = tasks.join_next() => ended.map_err(|panic| Error::from_cause(&panic))?,
-                    Ok(()) = cloud.changed() => break,
-                    else => pending().await,
+                    () = &mut replaced => break,
                 }
             }
             self.setup.cluster.wake_all();

@@ -2,7 +2,7 @@
 
 pub(crate) mod connector;
 pub(crate) mod invocation;
-mod logging;
+pub(crate) mod logging;
 pub(crate) mod manager;
 mod reference;
 mod reload;
@@ -84,13 +84,19 @@ impl App {
     /// As [`run`](Self::run), with these arguments after the program's name. It makes its own Tokio runtime.
     pub fn run_with(self, arguments: impl IntoIterator<Item = impl Into<String>>) -> ExitCode {
         let arguments: Vec<String> = arguments.into_iter().map(Into::into).collect();
-        self.execute(&arguments).unwrap_or_else(|error| {
+        let result = runtime::build().and_then(|runtime| {
+            let result = runtime.block_on(self.execute(&arguments));
+            // A DNS look-up that hangs on its thread must not delay the exit.
+            runtime.shutdown_background();
+            result
+        });
+        result.unwrap_or_else(|error| {
             let _ = writeln!(std::io::stderr(), "error: {error}");
             ExitCode::FAILURE
         })
     }
 
-    fn execute(self, arguments: &[String]) -> Result<ExitCode> {
+    pub(crate) async fn execute(self, arguments: &[String]) -> Result<ExitCode> {
         let profile = self.provider.profile();
         let sections = crate::flags::sections(&profile, &self.sections)?;
         if let Some(page) = page_for(arguments, &profile) {
@@ -119,26 +125,25 @@ impl App {
         Command::check_flags(command.as_ref(), &flags)?;
         let wants_help = profile.help_on_error.is_some_and(|flag| flags.boolean(flag));
         let full_help = wants_help.then(|| self.help(&profile, &sections, true));
-        let result = self.start(profile, flags, command);
+        let result = self.start(profile, flags, command).await;
         if let (Err(_), Some(help)) = (&result, full_help) {
             let _ = writeln!(std::io::stderr(), "{help}");
         }
         result
     }
 
-    fn start(self, profile: Profile, flags: Flags, command: Option<Command>) -> Result<ExitCode> {
+    async fn start(
+        self,
+        profile: Profile,
+        flags: Flags,
+        command: Option<Command>,
+    ) -> Result<ExitCode> {
         logging::start(&flags, command.is_some())?;
         let invocation = self.invoke(profile, flags)?;
-        let runtime = runtime::build()?;
-        let result = match command {
-            Some(command) => runtime.block_on(commands::run(command, invocation)),
-            None => runtime
-                .block_on(async { manager::run(invocation, Signals::listen()?).await })
-                .map(|()| ExitCode::SUCCESS),
-        };
-        // A DNS look-up that hangs on its thread must not delay the exit.
-        runtime.shutdown_background();
-        result
+        match command {
+            Some(command) => commands::run(command, invocation).await,
+            None => manager::run(invocation, Signals::listen()?).await.map(|()| ExitCode::SUCCESS),
+        }
     }
 
     pub(crate) fn invoke(self, profile: Profile, flags: Flags) -> Result<Invocation> {

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::connector::{Connector, RETRY, may_pass};
 use crate::cloud::visibility::{self, Sight};
 use crate::metrics::names::CONFIG_RELOADS;
+use crate::sync::Watched;
 use crate::{Cloud, Error, Notice, Result};
 
 /// Files are polled because the kubelet swaps a symlink, which a file watch does not follow.
@@ -27,7 +27,7 @@ struct Refusal {
 
 impl Connector {
     /// Publishes a new cloud after each good change of the files, and `warn`s once of each bad one.
-    pub async fn reload_forever(&self, current: &watch::Sender<Arc<Cloud>>, warn: impl Fn(Notice)) {
+    pub async fn reload_forever(&self, current: &Watched<Arc<Cloud>>, warn: impl Fn(Notice)) {
         let (files, mut failures, mut retry_at) = (&self.setup.files, 0, None);
         self.setup.metrics.declare(&CONFIG_RELOADS, &["applied", "failed", "refused"]);
         let count = |result| self.setup.metrics.increment(&CONFIG_RELOADS, &[result]);
@@ -43,10 +43,10 @@ impl Connector {
             }
             files.acknowledge();
             (failures, retry_at) = (if change.is_some() { 1 } else { failures + 1 }, None);
-            let old = current.borrow().clone();
+            let old = current.get();
             match self.replacement_for(&old).await {
                 Ok(cloud) => {
-                    current.send_replace(Arc::new(cloud));
+                    current.set(Arc::new(cloud));
                     tracing::info!("reloaded the configuration");
                     count("applied");
                 }

@@ -3,6 +3,7 @@
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
+use crate::host::if_simulated;
 use crate::{Error, Result};
 
 #[derive(Clone, Default)]
@@ -12,7 +13,9 @@ pub(crate) struct Signals {
 }
 
 impl Signals {
+    #[expect(clippy::disallowed_methods, reason = "a simulated process never gets this far")]
     pub fn listen() -> Result<Self> {
+        if_simulated!(process => Ok(process.listen_for_signals()));
         let listen = |kind| {
             signal(kind).map_err(|cause| Error::from_cause(&cause).context("listening for signals"))
         };
@@ -23,6 +26,7 @@ impl Signals {
         tokio::spawn(async move {
             for token in in_order {
                 tokio::select! {
+                    biased;
                     _ = terminate.recv() => token.cancel(),
                     _ = interrupt.recv() => token.cancel(),
                 }

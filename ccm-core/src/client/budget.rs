@@ -8,7 +8,7 @@ use futures::StreamExt;
 use http::Response;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, StreamBody};
-use hyper::body::{Bytes, Frame, Incoming};
+use hyper::body::{Bytes, Frame};
 
 use crate::{Error, Result};
 
@@ -112,16 +112,17 @@ pub(crate) fn is_too_large(error: &Error) -> bool {
     std::error::Error::source(error).is_some_and(|source| source.is::<TooLarge>())
 }
 
-pub(super) type Bounded = UnsyncBoxBody<Bytes, Error>;
+/// The body of a response.
+pub(crate) type Chunks = UnsyncBoxBody<Bytes, Error>;
 
 /// The limits for a Kubernetes API server. They sit in the transport, since the watcher reads its
 /// lists and events without passing through our code. A watch is endless by design, so there each
 /// line counts as a response.
 pub(super) fn bound(
-    response: Response<Incoming>,
+    response: Response<Chunks>,
     budget: ByteBudget,
     is_watch: bool,
-) -> Response<Bounded> {
+) -> Response<Chunks> {
     let (head, body) = response.into_parts();
     let mut wanted = if head.status.is_success() { usize::MAX } else { MAX_ERROR_BYTES };
     let mut reservation = budget.reserve(MAX_RESPONSE_BYTES);
@@ -131,7 +132,7 @@ pub(super) fn bound(
         ready(is_wanted)
     });
     let frames = chunks.map(move |chunk| {
-        let chunk = chunk.map_err(Error::from_source)?;
+        let chunk = chunk?;
         let line_end = is_watch.then(|| chunk.iter().rposition(|&byte| byte == b'\n')).flatten();
         if line_end.is_some() {
             reservation = budget.reserve(MAX_RESPONSE_BYTES);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderValue};
-use k8s_openapi::jiff::Timestamp;
+use http_body_util::BodyExt;
 use k8s_openapi::jiff::fmt::rfc2822::DateTimeParser;
 use reqwest::{IntoUrl, Method, RequestBuilder};
 use serde::de::DeserializeOwned;
@@ -13,7 +13,8 @@ use tokio::time::{Instant, timeout};
 use super::budget::{ByteBudget, MAX_ERROR_BYTES, MAX_RESPONSE_BYTES, Reservation};
 use super::keepalive::{LONGEST_IDLE, PING_AFTER, PING_DEADLINE};
 use super::rate_limiter::{LONGEST_PAUSE, RateLimiter};
-use super::{Fence, Proxies, tls};
+use super::{Chunks, Fence, Proxies, tls};
+use crate::host::if_simulated;
 use crate::metrics::names::{CLOUD_REQUEST_DURATION, CLOUD_REQUESTS};
 use crate::panics::contain_async;
 use crate::{Error, ErrorKind, Metrics, Result};
@@ -40,6 +41,8 @@ impl HttpBuilder {
             .connect_timeout(CONNECT_DEADLINE)
             // A redirect would carry credentials to a place that nobody configured.
             .redirect(reqwest::redirect::Policy::none());
+        // Loading the system's certificates would be most of the cost of a simulated start.
+        if_simulated!(_ => Self { client: client.tls_certs_only([]), metrics, fence });
         Self { client, metrics, fence }
     }
 
@@ -195,22 +198,25 @@ impl Call<'_> {
 }
 
 async fn exchange(request: RequestBuilder, mut reservation: Reservation) -> Result<Answer> {
-    let failed = |cause: reqwest::Error| tls::explain(Error::from_source(cause.without_url()));
-    let mut response = request.send().await.map_err(failed)?;
+    let (head, mut chunks) = fetch(request).await?.into_parts();
     let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(failed)? {
+    while let Some(frame) = chunks.frame().await {
+        let chunk = frame?.into_data().unwrap_or_default();
         reservation.grow(&chunk)?;
         body.extend_from_slice(&chunk);
-        if !response.status().is_success() && body.len() >= MAX_ERROR_BYTES {
+        if !head.status.is_success() && body.len() >= MAX_ERROR_BYTES {
             body.truncate(MAX_ERROR_BYTES);
             break;
         }
     }
-    Ok(Answer {
-        status: response.status().as_u16(),
-        headers: std::mem::take(response.headers_mut()),
-        body,
-    })
+    Ok(Answer { status: head.status.as_u16(), headers: head.headers, body })
+}
+
+async fn fetch(request: RequestBuilder) -> Result<http::Response<Chunks>> {
+    if_simulated!(process => process.fetch(request).await);
+    let failed = |cause: reqwest::Error| tls::explain(Error::from_source(cause.without_url()));
+    let response = http::Response::from(request.send().await.map_err(failed)?);
+    Ok(response.map(|body| body.map_err(failed).boxed_unsync()))
 }
 
 pub(super) fn no_response(deadline: Duration) -> Error {
@@ -222,7 +228,7 @@ pub(super) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let text = headers.get(http::header::RETRY_AFTER)?.to_str().ok()?.trim();
     let until_date = || {
         let date = DateTimeParser::new().parse_timestamp(text).ok()?;
-        Duration::try_from(date.duration_since(Timestamp::now())).ok()
+        Duration::try_from(date.duration_since(crate::now())).ok()
     };
     let pause = text.parse().ok().map(Duration::from_secs).or_else(until_date)?;
     Some(pause.min(LONGEST_PAUSE))

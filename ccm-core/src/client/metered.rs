@@ -7,7 +7,7 @@ use http::{Request, Response};
 use kube::client::Body;
 use tokio::time::Instant;
 
-use super::budget::{Bounded, ByteBudget, bound};
+use super::budget::{ByteBudget, Chunks, bound};
 use super::pool::is_watch;
 use super::transport::Transport;
 use crate::metrics::names::{CLOUD_REQUEST_DURATION, CLOUD_REQUESTS, KUBERNETES_REQUESTS};
@@ -23,7 +23,7 @@ pub(super) struct Metered {
 }
 
 impl Metered {
-    pub async fn send(self, request: Request<Body>) -> Result<Response<Bounded>> {
+    pub async fn send(self, request: Request<Body>) -> Result<Response<Chunks>> {
         let Self { transport, metrics, budget, host } = self;
         let (method, uri, start) =
             (request.method().clone(), request.uri().clone(), Instant::now());

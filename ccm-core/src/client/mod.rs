@@ -15,20 +15,21 @@ mod proxy;
 mod rate_limiter;
 mod service_account;
 mod snapshot;
-mod socket;
 #[cfg(test)]
 mod tests;
 mod tls;
 mod token;
 mod transport;
 
-pub(crate) use self::budget::is_too_large;
+pub(crate) use self::budget::{Chunks, is_too_large};
 pub(crate) use self::fence::Fence;
 pub use self::http::{Answer, Call, Http, HttpBuilder};
 pub(crate) use self::kube::KubeOptions;
 pub use self::kube::{Kube, Patch};
 pub(crate) use self::kube_error::error_from_kube;
 pub use self::paging::paginate;
+#[cfg(any(test, feature = "testing"))]
+pub(crate) use self::pool::Connections;
 pub(crate) use self::proxy::Proxies;
 pub use self::snapshot::{Snapshot, ago};
 pub(crate) use self::tls::{crypto, install_crypto};

@@ -1,74 +1,71 @@
 //! Connections to one Kubernetes API server, directly or through a proxy.
 //!
-//! kube's own client speaks only HTTP/1.1, on which a dead watch looks like a quiet one.
+//! kube's own client speaks only HTTP/1.1, on which a dead watch looks like a quiet one. reqwest
+//! cannot present a kubeconfig's `tls-server-name` while it connects to another host.
 
 use std::time::Duration;
 
 use http::{Request, Response, Uri};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_rustls::builderstates::WantsProtocols1;
-use hyper_rustls::{
-    FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder, MaybeHttpsStream,
-};
+use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder, MaybeHttpsStream};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use hyper_util::client::proxy::matcher::Matcher;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use kube::client::Body;
+use kube::client::{Body, ConfigExt};
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
+use tokio::net::TcpStream;
 use tower::util::BoxCloneSyncService;
-use tower::{BoxError, ServiceExt};
+use tower::{BoxError, ServiceExt, service_fn};
 
+use super::Chunks;
 use super::keepalive::{LONGEST_IDLE, PING_AFTER, PING_DEADLINE};
-use super::socket::Socket;
+use super::transport::load_credentials;
+use crate::host::if_simulated;
 use crate::{Error, Result};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(30);
 
 /// Opens a stream to a server. It is TLS only if the proxy's is.
-type Dialer = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<Socket>>, BoxError>;
+type Dialer = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
 
-#[derive(Clone)]
-pub(super) struct Pool {
-    /// HTTP/2 where the server has it, for its pings.
-    watches: Client<HttpsConnector<Dialer>, Body>,
-    /// HTTP/1.1, so that a request that passes its deadline takes its connection with it, and the
-    /// next renewal of the Lease gets another.
-    requests: Client<HttpsConnector<Dialer>, Body>,
-}
+pub(crate) type Connections = BoxCloneSyncService<Request<Body>, Response<Chunks>, BoxError>;
 
-impl Pool {
-    pub fn new(config: &kube::Config, tls: &ClientConfig) -> Result<Self> {
-        let name = config.tls_server_name.clone().map(ServerName::try_from).transpose();
-        let name = name.map_err(|cause| {
-            Error::invalid("tls-server-name is not a host name or an address").with_source(cause)
-        })?;
-        let secure = || match name.clone() {
-            Some(name) => https(tls).with_server_name_resolver(FixedServerNameResolver::new(name)),
-            None => https(tls),
-        };
-        let dialer = |is_batched| dialer(config.proxy_url.as_ref(), tls, is_batched);
-        let mut builder = Client::builder(TokioExecutor::new());
-        builder
-            .timer(TokioTimer::new())
-            .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(LONGEST_IDLE)
-            // hyper takes a connection with one watch for idle, once the pool has let go of it.
-            .http2_keep_alive_while_idle(true)
-            .http2_keep_alive_interval(PING_AFTER)
-            .http2_keep_alive_timeout(PING_DEADLINE);
-        Ok(Self {
-            watches: builder.build(secure().enable_all_versions().wrap_connector(dialer(true)?)),
-            requests: builder.build(secure().enable_http1().wrap_connector(dialer(false)?)),
-        })
-    }
-
-    pub async fn send(self, request: Request<Body>) -> Result<Response<Incoming>, BoxError> {
-        let client = if is_watch(request.uri()) { self.watches } else { self.requests };
-        Ok(client.request(request).await?)
-    }
+pub(super) fn open(config: &kube::Config) -> Result<Connections> {
+    if_simulated!(process => Ok(process.connections()));
+    let tls = &load_credentials(|| config.rustls_client_config())?;
+    let name = config.tls_server_name.clone().map(ServerName::try_from).transpose();
+    let name = name.map_err(|cause| {
+        Error::invalid("tls-server-name is not a host name or an address").with_source(cause)
+    })?;
+    let secure = || match name.clone() {
+        Some(name) => https(tls).with_server_name_resolver(FixedServerNameResolver::new(name)),
+        None => https(tls),
+    };
+    let dialer = dialer(config.proxy_url.as_ref(), tls)?;
+    let mut builder = Client::builder(TokioExecutor::new());
+    builder
+        .timer(TokioTimer::new())
+        .pool_timer(TokioTimer::new())
+        .pool_idle_timeout(LONGEST_IDLE)
+        // hyper takes a connection with one watch for idle, once the pool has let go of it.
+        .http2_keep_alive_while_idle(true)
+        .http2_keep_alive_interval(PING_AFTER)
+        .http2_keep_alive_timeout(PING_DEADLINE);
+    // Watches use HTTP/2 where the server has it, for its pings.
+    let watches = builder.build(secure().enable_all_versions().wrap_connector(dialer.clone()));
+    // Other requests use HTTP/1.1, so that one that passes its deadline takes its connection with
+    // it, and the next renewal of the Lease gets another.
+    let requests = builder.build(secure().enable_http1().wrap_connector(dialer));
+    let send = service_fn(move |request: Request<Body>| {
+        if is_watch(request.uri()) { &watches } else { &requests }.request(request)
+    });
+    let boxed = |body: Incoming| body.map_err(Error::from_source).boxed_unsync();
+    Ok(Connections::new(send.map_response(move |it| it.map(boxed)).map_err(BoxError::from)))
 }
 
 pub(super) fn is_watch(uri: &Uri) -> bool {
@@ -79,13 +76,12 @@ fn https(tls: &ClientConfig) -> HttpsConnectorBuilder<WantsProtocols1> {
     HttpsConnectorBuilder::new().with_tls_config(tls.clone()).https_or_http()
 }
 
-fn dialer(proxy: Option<&Uri>, tls: &ClientConfig, is_batched: bool) -> Result<Dialer> {
+fn dialer(proxy: Option<&Uri>, tls: &ClientConfig) -> Result<Dialer> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_keepalive(Some(PING_AFTER));
     tcp.set_connect_timeout(Some(CONNECT_DEADLINE));
-    let tcp = tcp.map_response(move |io| TokioIo::new(Socket::new(io.into_inner(), is_batched)));
     let Some(proxy) = proxy else {
         return Ok(Dialer::new(tcp.map_response(MaybeHttpsStream::Http).map_err(BoxError::from)));
     };

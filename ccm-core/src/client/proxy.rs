@@ -30,7 +30,8 @@ impl Proxies {
     }
 
     pub fn of_process() -> Self {
-        Self::new(|name| std::env::var(name).ok())
+        let environment = crate::host::environment();
+        Self::new(|name| environment.get(name).cloned())
     }
 
     /// As in kubectl, `ALL_PROXY` plays no part, and loopback is always reached directly.

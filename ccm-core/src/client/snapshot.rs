@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
 use crate::Result;
+use crate::sync::Watched;
 
 /// Listings start at least this far apart, so that a stream of new Nodes shares them.
 const SPACING: Duration = Duration::from_millis(500);
@@ -26,23 +26,25 @@ struct State<T> {
     in_flight: Vec<Instant>,
     last_start: Option<Instant>,
     last_duration: Duration,
-    invalid_before: Option<Instant>,
+    /// The start of the last listing that was invalidated. No two listings start at one instant, so
+    /// this counts them even on a clock that stands still.
+    invalid_through: Option<Instant>,
 }
 
 /// A shared listing. Each caller says how recent it must be; callers that one listing can satisfy
 /// share it, and share its error too. A listing that hangs holds up only those that it was made for.
 #[doc(alias("singleflight", "cache"))]
-pub struct Snapshot<T>(watch::Sender<State<T>>);
+pub struct Snapshot<T>(Watched<State<T>>);
 
 impl<T> Default for Snapshot<T> {
     fn default() -> Self {
         let (last_duration, in_flight) = (Duration::ZERO, Vec::new());
-        Self(watch::Sender::new(State {
+        Self(Watched::new(State {
             finished: None,
             in_flight,
             last_start: None,
             last_duration,
-            invalid_before: None,
+            invalid_through: None,
         }))
     }
 }
@@ -61,25 +63,22 @@ impl<T> Snapshot<T> {
         fetch: impl Future<Output = Result<T>>,
     ) -> Result<Arc<T>> {
         let asked_at = Instant::now();
-        let since =
-            self.0.borrow().invalid_before.map_or(since, |floor| floor.max(since)).min(asked_at);
-        let mut changes = self.0.subscribe();
+        let floor = self.0.locked().invalid_through.map(|start| start + Duration::from_nanos(1));
+        let since = since.min(asked_at);
+        let since = floor.map_or(since, |floor| floor.max(since));
         let start = loop {
-            let mut step = Step::Wait(None);
-            self.0.send_if_modified(|state| {
-                step = state.step(since, asked_at);
-                false
-            });
+            let changed = self.0.changed();
+            let step = self.0.locked().step(since, asked_at);
             match step {
                 Step::Use(listing) => return listing,
                 Step::Fetch(start) => break start,
-                Step::Wait(Some(until)) => drop(timeout_at(until, changes.changed()).await),
-                Step::Wait(None) => drop(changes.changed().await),
+                Step::Wait(Some(until)) => drop(timeout_at(until, changed).await),
+                Step::Wait(None) => changed.await,
             }
         };
         let _flight = InFlight { snapshot: self, start };
         let listing = fetch.await.map(Arc::new);
-        self.0.send_modify(|state| {
+        self.0.update(|state| {
             if state.finished.as_ref().is_none_or(|(began, _)| *began <= start) {
                 state.finished = Some((start, listing.clone()));
                 state.last_duration =
@@ -91,12 +90,12 @@ impl<T> Snapshot<T> {
 
     /// The newest listing, however old, unless it failed.
     pub fn latest(&self) -> Option<Arc<T>> {
-        self.0.borrow().finished.as_ref()?.1.as_ref().ok().cloned()
+        self.0.locked().finished.as_ref()?.1.as_ref().ok().cloned()
     }
 
     /// Makes later callers ignore every listing begun before now, finished or not.
     pub fn invalidate(&self) {
-        self.0.send_modify(|state| state.invalid_before = Some(Instant::now()));
+        self.0.update(|state| state.invalid_through = state.last_start);
     }
 }
 
@@ -136,7 +135,7 @@ struct InFlight<'a, T> {
 
 impl<T> Drop for InFlight<'_, T> {
     fn drop(&mut self) {
-        self.snapshot.0.send_modify(|state| state.in_flight.retain(|&began| began != self.start));
+        self.snapshot.0.update(|state| state.in_flight.retain(|&began| began != self.start));
     }
 }
 
@@ -178,6 +177,15 @@ mod tests {
         assert_eq!(start.elapsed(), SPACING + QUICK);
         cloud.snapshot.invalidate();
         assert_eq!(cloud.list(start, QUICK).await, 3);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_listing_is_invalidated_even_in_the_instant_that_it_began() {
+        let (cloud, start) = (Counted::default(), Instant::now());
+        assert_eq!(cloud.list(start, Duration::ZERO).await, 1);
+        assert_eq!(start.elapsed(), Duration::ZERO);
+        cloud.snapshot.invalidate();
+        assert_eq!(cloud.list(start, QUICK).await, 2);
     }
 
     #[tokio::test(start_paused = true)]

@@ -7,19 +7,19 @@ use std::sync::{Arc, Mutex};
 
 use http::header::{AUTHORIZATION, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
-use hyper::body::Incoming;
 use kube::client::{Body, ConfigExt};
-use tower::util::BoxCloneSyncService;
-use tower::{BoxError, ServiceBuilder, ServiceExt};
+use tower::{ServiceBuilder, ServiceExt};
 
+use super::Chunks;
 use super::kube_error::error_from_kube;
-use super::pool::Pool;
+use super::pool::{self, Connections};
 use super::token::Token;
+use crate::host::unblock;
 use crate::panics::{contain, contain_async};
 use crate::{Error, ErrorKind, Locked, Result, Secret};
 
 /// The connections, and whatever an exec plugin gave for them.
-type Session = Arc<BoxCloneSyncService<Request<Body>, Response<Incoming>, BoxError>>;
+type Session = Arc<Connections>;
 
 pub(super) struct Transport {
     config: kube::Config,
@@ -39,7 +39,7 @@ impl Transport {
         Ok(Self { session: Some(open(&config)?).into(), config, token })
     }
 
-    pub async fn send(self: Arc<Self>, mut request: Request<Body>) -> Result<Response<Incoming>> {
+    pub async fn send(self: Arc<Self>, mut request: Request<Body>) -> Result<Response<Chunks>> {
         request
             .headers_mut()
             .extend(self.token.iter().map(|token| (AUTHORIZATION, token.header())));
@@ -61,28 +61,31 @@ impl Transport {
             return Ok(session.clone());
         }
         let this = self.clone();
-        let opened = tokio::task::spawn_blocking(move || open(&this.config)).await;
-        let opened = opened.map_err(Error::from_source)?;
+        let opened = unblock(move || open(&this.config)).await?;
         Ok(current.insert(opened.map_err(|error| error.with_kind(ErrorKind::Denied))?).clone())
     }
 }
 
 fn open(config: &kube::Config) -> Result<Session> {
-    let invalid = |cause| error_from_kube(cause).with_kind(ErrorKind::Invalid);
-    let (credentials, tls) = contain(|| {
-        Ok((config.auth_layer().map_err(invalid)?, config.rustls_client_config().map_err(invalid)?))
-    })
-    .map_err(|error| error.context("loading its credentials"))?;
-    let (pool, in_use) = (Pool::new(config, &tls)?, Arc::new(Mutex::new(None)));
+    let credentials = load_credentials(|| config.auth_layer())?;
+    let (pool, in_use) = (pool::open(config)?, Arc::new(Mutex::new(None)));
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(credentials)
         .layer(config.extra_headers_layer().map_err(invalid)?)
         .service_fn(move |request: Request<Body>| {
             keep_secret(request.headers(), &mut in_use.locked());
-            pool.clone().send(request)
+            pool.clone().oneshot(request)
         });
-    Ok(Arc::new(BoxCloneSyncService::new(service)))
+    Ok(Arc::new(Connections::new(service)))
+}
+
+pub(super) fn load_credentials<T>(load: impl FnOnce() -> kube::Result<T>) -> Result<T> {
+    contain(|| load().map_err(invalid)).map_err(|error| error.context("loading its credentials"))
+}
+
+fn invalid(cause: kube::Error) -> Error {
+    error_from_kube(cause).with_kind(ErrorKind::Invalid)
 }
 
 /// Whatever gave the credential, a server that quotes it is redacted.

@@ -58,7 +58,7 @@ impl Orphan {
     /// planning the deletion of a Service that names it.
     pub fn named_address(address: &str, mark: AddressMark) -> Self {
         let (address, mut owner) = (excerpt(address), Service::default());
-        owner.metadata.uid = uuid::Uuid::new_v4().to_string();
+        owner.metadata.uid = crate::random_uuid().to_string();
         (owner.metadata.namespace, owner.metadata.name) =
             (mark.namespace.clone(), mark.service.clone());
         owner.metadata.annotations.insert(ADDRESS_NAME.name().to_owned(), mark.name.clone());

@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http::HeaderValue;
-use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use crate::client::{Fence, KubeOptions, Proxies, kubeconfig};
 use crate::cluster::ClassFilter;
 use crate::config::file::read_text;
 use crate::hash::hash;
+use crate::host::unblock;
 use crate::panics::contain;
 use crate::sync::Locked;
 use crate::{Cluster, Error, Flags, HttpBuilder, Kube, Metrics, Result};
@@ -113,11 +113,11 @@ impl Setup {
                 ..KubeOptions::new(&self.metrics, &self.fence)
             };
             // This may be a reload, during which the Lease must still be renewed.
-            let connecting = spawn_blocking(move || Kube::new(config, options));
+            let connecting = unblock(move || Kube::new(config, options));
             let connected = timeout(PLUGIN_DEADLINE, connecting).await.map_err(|_| {
                 Error::transient(format!("its exec plugin did not end within {PLUGIN_DEADLINE:?}"))
             })?;
-            connected.map_err(Error::from_source)?
+            connected?
         };
         client.await.map_err(|error| error.context(format!("--cloud-config {path}")))
     }

@@ -3,7 +3,7 @@
 //! A write's response and the watch's echo of it arrive in either order, so an object only ever moves
 //! to a later resource version. A relist is the exception, since etcd may have been restored.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 
 use tokio::sync::mpsc;
@@ -31,7 +31,7 @@ pub(super) struct Cache<K> {
     pub is_heartbeat: fn(&K, &K) -> bool,
     is_synced: bool,
     /// The keys that the listing in progress has not shown yet.
-    unlisted: HashSet<String>,
+    unlisted: BTreeSet<String>,
     /// The latest resource version that came from the server's own stream.
     watched_version: u64,
     subscribers: Vec<mpsc::UnboundedSender<Change<K>>>,
@@ -40,7 +40,7 @@ pub(super) struct Cache<K> {
 
 impl<K> Default for Cache<K> {
     fn default() -> Self {
-        let (objects, unlisted) = (BTreeMap::new(), HashSet::new());
+        let (objects, unlisted) = (BTreeMap::new(), BTreeSet::new());
         let (subscribers, indexes) = (Vec::new(), Vec::new());
         Self {
             objects,

@@ -74,7 +74,7 @@ impl Events {
             name: object.name.clone(),
             uid: object.uid.clone(),
             notice,
-            at: Timestamp::now(),
+            at: crate::now(),
             queued_at: Instant::now(),
         };
         if self.queue.try_send(Message::Event(Box::new(event))).is_err() {

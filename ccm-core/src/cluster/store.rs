@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use kube::runtime::watcher::Event;
 use serde_json::Value;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
 
 use super::cache::{Cache, Change};
 use super::index::Index;
@@ -15,7 +15,7 @@ use super::selection::Selection;
 use super::watch::{Watch, Wire};
 use crate::backoff::Backoff;
 use crate::panics::spawn_vital;
-use crate::sync::Locked;
+use crate::sync::{Locked, Watched};
 use crate::{Error, ErrorKind, Kube, Object, Patch, Result};
 
 const RETRY: Backoff =
@@ -30,6 +30,8 @@ const STREAK_GAP: Duration = Duration::from_secs(30);
 #[derive(Clone, Default)]
 struct SyncState {
     is_synced: bool,
+    /// Whether it counts as synced only because it is optional, and has never been listed.
+    is_forbidden: bool,
     failure: Option<Error>,
 }
 
@@ -38,8 +40,8 @@ struct Shared<K> {
     selection: Selection,
     cache: Mutex<Cache<K>>,
     compact: OnceLock<fn(&mut K)>,
-    state: watch::Sender<SyncState>,
-    task: OnceLock<Option<AbortOnDropHandle<()>>>,
+    state: Watched<SyncState>,
+    task: OnceLock<Option<JoinSet<()>>>,
 }
 
 /// The objects of one kind, kept current by a watch. The watch starts when someone first waits for
@@ -59,7 +61,7 @@ impl<K> Clone for Store<K> {
 impl<K: Object> Store<K> {
     /// A store that has made no request yet.
     pub fn new(kube: &Kube, selection: Selection) -> Self {
-        let (cache, state, task) = (Mutex::default(), watch::Sender::default(), OnceLock::new());
+        let (cache, state, task) = (Mutex::default(), Watched::default(), OnceLock::new());
         Self {
             shared: Arc::new(Shared {
                 watcher: kube.clone(),
@@ -87,7 +89,13 @@ impl<K: Object> Store<K> {
 
     /// Why the watch is failing, in which case the store may be out of date.
     pub fn failure(&self) -> Option<Error> {
-        self.shared.state.borrow().failure.clone()
+        self.shared.state.locked().failure.clone()
+    }
+
+    /// Whether an [optional](Selection::optional) store is empty only because every listing so far
+    /// was refused. It then says nothing of what exists.
+    pub fn is_forbidden(&self) -> bool {
+        self.shared.state.locked().is_forbidden
     }
 
     /// The object with this [key](crate::Meta::key).
@@ -172,7 +180,7 @@ impl<K: Object> Store<K> {
 
     /// Whether it has been asked for and is not synced yet.
     pub(crate) fn is_loading(&self) -> bool {
-        self.shared.task.get().is_some() && !self.shared.state.borrow().is_synced
+        self.shared.task.get().is_some() && !self.shared.state.locked().is_synced
     }
 
     /// Makes these the store's contents in place of a watch, where there is no API server.
@@ -182,7 +190,7 @@ impl<K: Object> Store<K> {
         cache.begin_listing();
         objects.into_iter().for_each(|object| cache.listed(object));
         cache.end_listing();
-        self.shared.state.send_replace(SyncState { is_synced: true, failure: None });
+        self.shared.state.set(SyncState { is_synced: true, ..SyncState::default() });
     }
 
     fn record(&self, object: K) -> Arc<K> {
@@ -198,10 +206,10 @@ impl<K: Object> Store<K> {
         });
     }
 
-    async fn wait_for(&self, condition: impl FnMut(&SyncState) -> bool) -> SyncState {
+    async fn wait_for(&self, condition: impl Fn(&SyncState) -> bool) -> SyncState {
         self.start();
-        let mut state = self.shared.state.subscribe();
-        state.wait_for(condition).await.map(|state| state.clone()).unwrap_or_default()
+        self.shared.state.wait_for(condition).await;
+        self.shared.state.locked().clone()
     }
 }
 
@@ -230,14 +238,14 @@ async fn follow<K: Object>(store: Weak<Shared<K>>, mut watch: Watch<K>) {
             }
             Err(_) => {
                 failures = 0;
-                shared.state.send_if_modified(|state| state.failure.take().is_some());
+                shared.state.locked().failure = None;
                 continue;
             }
             Ok(Err(error)) => error,
         };
         let is_new_streak = retried_at.elapsed() > STREAK_GAP && !watch.is_listing();
         failures = if is_new_streak { 1 } else { failures + 1 };
-        let is_asked_to_wait = error.retry_after().is_some() && !shared.state.borrow().is_synced;
+        let is_asked_to_wait = error.retry_after().is_some() && !shared.state.locked().is_synced;
         if !is_asked_to_wait || failures > PAUSES_GRANTED {
             shared.fail(&error);
         }
@@ -266,10 +274,9 @@ impl<K: Object> Shared<K> {
             Event::Apply(wire) => cache.watched(self.compacted(wire.object)),
             Event::Delete(wire) => cache.deleted(&wire.object),
         }
-        self.state.send_if_modified(|state| {
-            !is_listing
-                && !std::mem::replace(&mut state.is_synced, true) | state.failure.take().is_some()
-        });
+        if !is_listing {
+            self.state.set(SyncState { is_synced: true, ..SyncState::default() });
+        }
     }
 
     fn fail(&self, error: &Error) {
@@ -277,20 +284,25 @@ impl<K: Object> Shared<K> {
         if error.status() == Some(410) {
             return;
         }
-        let is_excused = self.selection.is_optional && error.status() == Some(403);
-        if self.state.borrow().failure.as_ref() != Some(error) {
+        // A refusal never empties a store: what has been listed stays, as after any other failure.
+        let SyncState { is_synced, is_forbidden, .. } = *self.state.locked();
+        let is_excused = self.selection.is_optional
+            && error.status() == Some(403)
+            && (is_forbidden || !is_synced);
+        if self.state.locked().failure.as_ref() != Some(error) {
             tracing::warn!(
                 "{error}; {}",
                 if is_excused { "carrying on without them" } else { "trying again" }
             );
         }
-        if is_excused {
+        if is_excused && !is_synced {
             let mut cache = self.cache.locked();
             cache.begin_listing();
             cache.end_listing();
         }
-        self.state.send_modify(|state| {
+        self.state.update(|state| {
             state.is_synced |= is_excused;
+            state.is_forbidden |= is_excused;
             state.failure = Some(error.clone());
         });
     }

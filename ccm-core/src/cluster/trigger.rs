@@ -36,6 +36,7 @@ impl Triggers {
         }
         loop {
             handle(tokio::select! {
+                biased;
                 Some(change) = changes.recv() => Trigger::Changed(change),
                 Some(key) = keys.recv() => key.map_or(Trigger::All, Trigger::Key),
             });

@@ -2,10 +2,15 @@
 
 use std::io::{ErrorKind, IsTerminal, Write, stderr, stdout};
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::host::if_simulated;
 
 /// Writes to standard output. A reader that has seen enough, such as `head`, is no failure.
 pub(crate) fn print(text: &str) -> ExitCode {
+    if_simulated!(process => process.print(text));
     match stdout().write_all(text.as_bytes()).and_then(|()| stdout().flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => ExitCode::FAILURE,
         _ => ExitCode::SUCCESS,
@@ -14,7 +19,14 @@ pub(crate) fn print(text: &str) -> ExitCode {
 
 /// Writes progress to standard error, since standard output is for the result alone.
 pub(super) fn say(line: &str) {
-    let _ = writeln!(stderr(), "{}", line.replace(|c: char| c.is_control() && c != '\n', " "));
+    let line = line.replace(|c: char| c.is_control() && c != '\n', " ");
+    if_simulated!(process => process.say(&line));
+    let _ = writeln!(stderr(), "{line}");
+}
+
+fn is_terminal(stream: &impl IsTerminal) -> bool {
+    if_simulated!(_ => false);
+    stream.is_terminal()
 }
 
 /// The ANSI code of a row's first cell, or of all of a bad one.
@@ -43,7 +55,7 @@ impl<const N: usize> Table<N> {
         if self.0.len() == 1 {
             return String::new();
         }
-        let has_colour = stdout().is_terminal()
+        let has_colour = is_terminal(&stdout())
             && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
         let width = |column: usize| {
             self.0.iter().map(|(_, cells)| cells[column].chars().count()).max().unwrap_or(0)
@@ -83,7 +95,7 @@ impl Progress {
 
     pub fn advance(&mut self) {
         self.done += 1;
-        if self.drawn_at.elapsed() > Duration::from_millis(200) && stderr().is_terminal() {
+        if self.drawn_at.elapsed() > Duration::from_millis(200) && is_terminal(&stderr()) {
             let _ = write!(stderr(), "\r{}: {} of {}", self.what, self.done, self.total);
             (self.drawn_at, self.is_drawn) = (Instant::now(), true);
         }

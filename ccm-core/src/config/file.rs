@@ -4,12 +4,14 @@ use std::fmt::Display;
 use std::io::Read;
 use std::path::Path;
 
+use crate::host::if_simulated;
 use crate::{Error, Result};
 
 /// Four times what a Secret can hold.
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
 pub(crate) fn read_text(path: &Path) -> Result<String> {
+    if_simulated!(process => read_limited(process.open(path), path.display(), MAX_FILE_BYTES));
     read_limited(std::fs::File::open(path), path.display(), MAX_FILE_BYTES)
 }
 

@@ -6,10 +6,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use crate::backoff::Backoff;
+use crate::sync::Watched;
 use crate::{Cloud, Error, ErrorKind, Result};
 
 const FAILURES_BEFORE_PROBE: u32 = 3;
@@ -35,10 +36,9 @@ impl Breakers {
     }
 
     /// Makes the probes. It never returns.
-    pub async fn run(&self, cloud: &watch::Receiver<Arc<Cloud>>) {
-        let cloud = || cloud.borrow().clone();
-        let instances = || async { cloud().probe_instances().await };
-        let load_balancers = || async { cloud().probe_load_balancers().await };
+    pub async fn run(&self, cloud: &Watched<Arc<Cloud>>) {
+        let instances = || async { cloud.get().probe_instances().await };
+        let load_balancers = || async { cloud.get().probe_load_balancers().await };
         tokio::join!(
             self.instances.run("machines", instances, &self.recovered),
             self.load_balancers.run("load balancers", load_balancers, &self.recovered),
@@ -47,7 +47,7 @@ impl Breakers {
 }
 
 #[derive(Default)]
-pub(crate) struct Breaker(watch::Sender<State>);
+pub(crate) struct Breaker(Watched<State>);
 
 enum State {
     Closed { failures: u32 },
@@ -62,37 +62,33 @@ impl Default for State {
 
 impl Breaker {
     pub fn is_open(&self) -> bool {
-        matches!(*self.0.borrow(), State::Open { .. })
+        matches!(*self.0.locked(), State::Open { .. })
     }
 
     /// Makes a call or, during an outage, fails at once with the probe's error.
     pub async fn call<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
         self.admit()?;
         let result = call.await;
-        self.0.send_if_modified(|state| {
-            match (&result, &mut *state) {
-                (Ok(_), _) => *state = State::default(),
-                (Err(error), State::Closed { failures }) if is_outage(error) => *failures += 1,
-                (Err(_), _) => {}
-            }
-            result.is_err()
-        });
+        match &result {
+            Ok(_) => *self.0.locked() = State::default(),
+            Err(error) if is_outage(error) => self.0.update(|state| {
+                if let State::Closed { failures } = state {
+                    *failures += 1;
+                }
+            }),
+            Err(_) => {}
+        }
         result
     }
 
     fn admit(&self) -> Result<()> {
-        let mut admitted = Ok(());
-        self.0.send_if_modified(|state| {
-            match state {
-                State::Open { error, trial_at } if Instant::now() < *trial_at => {
-                    admitted = Err(error.clone());
-                }
-                State::Open { trial_at, .. } => *trial_at = Instant::now() + TRIAL_INTERVAL,
-                State::Closed { .. } => {}
+        if let State::Open { error, trial_at } = &mut *self.0.locked() {
+            if Instant::now() < *trial_at {
+                return Err(error.clone());
             }
-            false
-        });
-        admitted
+            *trial_at = Instant::now() + TRIAL_INTERVAL;
+        }
+        Ok(())
     }
 
     async fn run<F>(&self, api: &str, probe: impl Fn() -> F, recovered: &Notify)
@@ -101,20 +97,21 @@ impl Breaker {
     {
         let is_failing =
             |state: &State| matches!(state, State::Closed { failures: FAILURES_BEFORE_PROBE.. });
-        while self.0.subscribe().wait_for(is_failing).await.is_ok() {
+        loop {
+            self.0.wait_for(is_failing).await;
             let mut probes = 0;
             while let Some(error) = probe().await.err().filter(is_outage) {
                 if probes == 0 {
                     tracing::warn!("work on {api} waits, since the cloud is down: {error}");
                     let trial_at = Instant::now() + TRIAL_INTERVAL;
-                    self.0.send_replace(State::Open { error, trial_at });
+                    self.0.set(State::Open { error, trial_at });
                 } else if !self.is_open() {
                     break;
                 }
                 probes += 1;
                 sleep(PROBES.after(probes)).await;
             }
-            self.0.send_replace(State::default());
+            self.0.set(State::default());
             if probes == 0 {
                 sleep(REST).await;
             } else {

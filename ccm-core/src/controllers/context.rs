@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::breaker::Breakers;
 use super::log_limiter::LogLimiter;
 use crate::cluster::events::Events;
 use crate::health::{Health, Probe};
+use crate::sync::Watched;
 use crate::{Cloud, Cluster, Flags, Metrics, Notice, Object};
 
 /// A controller's view of the process. It exists only while this replica leads.
@@ -19,7 +19,7 @@ pub struct Context {
     pub(crate) short_name: &'static str,
     pub(crate) flags: Arc<Flags>,
     pub(crate) cluster: Cluster,
-    pub(crate) cloud: watch::Receiver<Arc<Cloud>>,
+    pub(crate) cloud: Arc<Watched<Arc<Cloud>>>,
     pub(crate) metrics: Metrics,
     pub(crate) health: Health,
     pub(crate) events: Events,
@@ -41,7 +41,7 @@ impl Context {
 
     /// The cloud as it is now. Ask again for each piece of work, since a reload replaces it.
     pub fn cloud(&self) -> Arc<Cloud> {
-        self.cloud.borrow().clone()
+        self.cloud.get()
     }
 
     /// The process's metrics.
@@ -81,8 +81,6 @@ impl Context {
         if !has(&self.cloud()) {
             tracing::info!("{} is idle, since the cloud offers no {what}", self.name);
         }
-        let mut cloud = self.cloud.clone();
-        self.until_stopped(async { cloud.wait_for(|cloud| has(cloud)).await.is_ok() }).await
-            == Some(true)
+        self.until_stopped(self.cloud.wait_for(|cloud| has(cloud))).await.is_some()
     }
 }

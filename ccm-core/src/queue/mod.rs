@@ -84,10 +84,12 @@ impl Queue {
         let mut workers = JoinSet::new();
         while !stop.is_cancelled() {
             while let Some(request) = self.take() {
-                workers.spawn(self.clone().process(request.clone(), work(request)));
+                let worker = self.clone().process(request.clone(), work(request));
+                workers.spawn(crate::host::in_this_process(worker));
             }
             let next_timer = self.0.schedule.locked().next_timer();
             tokio::select! {
+                biased;
                 Some(ended) = workers.join_next() => resume_panic(ended),
                 () = self.0.added.notified() => {}
                 () = sleep_until(next_timer.unwrap_or_else(Instant::now)), if next_timer.is_some() => {}

@@ -3,7 +3,7 @@
 //! A key is queued at most once and is with at most one worker. Requests that arrive meanwhile merge
 //! into one item, which keeps the highest priority and the latest time.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -64,10 +64,10 @@ impl Limits {
 
 pub(super) struct Schedule {
     pub limits: Limits,
-    entries: HashMap<Key, Entry>,
+    entries: BTreeMap<Key, Entry>,
     queued: BTreeSet<(Priority, u64, Key)>,
     timers: BTreeSet<(Instant, Key)>,
-    active: HashMap<Key, (Priority, Instant)>,
+    active: BTreeMap<Key, (Priority, Instant)>,
     items_added: u64,
     first_round: Option<Instant>,
 }
@@ -77,10 +77,10 @@ impl Schedule {
         let (queued, timers) = (BTreeSet::new(), BTreeSet::new());
         Self {
             limits,
-            entries: HashMap::new(),
+            entries: BTreeMap::new(),
             queued,
             timers,
-            active: HashMap::new(),
+            active: BTreeMap::new(),
             items_added: 0,
             first_round: None,
         }

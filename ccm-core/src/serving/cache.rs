@@ -1,6 +1,6 @@
 //! Remembers the API server's decisions for a while. Callers choose the keys, so the size is bounded.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ const CAPACITY: usize = 1024;
 /// Questions are kept as digests: they may hold a token, and may be long.
 type Key = Box<[u8]>;
 
-pub(super) struct Cache<V>(Mutex<HashMap<Key, (V, Instant)>>);
+pub(super) struct Cache<V>(Mutex<BTreeMap<Key, (V, Instant)>>);
 
 impl<V: Clone> Cache<V> {
     pub(super) fn new() -> Self {

@@ -55,6 +55,7 @@ where
                 if connections.len() >= MAX_CONNECTIONS {
                     connections.pop_front();
                 }
+                #[expect(clippy::disallowed_methods, reason = "a simulation serves nothing")]
                 connections.push_back(AbortOnDropHandle::new(tokio::spawn(serve(stream))));
             }
             Err(error) => {

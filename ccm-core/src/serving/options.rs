@@ -60,6 +60,7 @@ pub(super) struct Secure {
 impl Options {
     /// Reads no file, so the subcommands can run on a machine that has none of them.
     pub(crate) fn from_flags(flags: &Flags) -> Result<Self> {
+        crate::host::if_simulated!(_ => Ok(Self { secure: None, metrics_address: None }));
         let mut problems = Problems::default();
         let secure =
             Secure::from_flags(flags, &mut problems).filter(|secure| secure.address.port() != 0);

@@ -8,7 +8,6 @@ use std::time::Duration;
 use ccm_core::{
     AddressMark, Locked, Notice, Outcome, Plan, Request, Result, Service, ServiceHandle,
 };
-use k8s_openapi::jiff::Timestamp;
 
 use super::annotations::{ACQUIRED, ACQUIRING_SINCE, APPLIED};
 use super::commands::Commands;
@@ -254,7 +253,7 @@ async fn acquire(
     acquisition: &Acquisition,
     network: &Network,
 ) -> Result<(Queued, Address)> {
-    let (Commands { states, service, .. }, now) = (commands, format!("{:.0}", Timestamp::now()));
+    let (Commands { states, service, .. }, now) = (commands, format!("{:.0}", ccm_core::now()));
     let note = (ACQUIRING_SINCE.name(), Some(now.as_str()));
     let mut intent = match acquisition {
         Acquisition::Any | Acquisition::Former(_) => vec![note],

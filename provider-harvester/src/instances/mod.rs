@@ -39,6 +39,7 @@ pub struct Shared {
     /// New Nodes that have no VM yet, and since when.
     unmatched: Mutex<HashMap<String, Instant>>,
     hostnames: Hostnames,
+    network_warning: Once,
     live_names: Snapshot<HashMap<String, String>>,
 }
 
@@ -119,6 +120,7 @@ impl Machines {
             links: Mutex::default(),
             unmatched: Mutex::default(),
             hostnames: Hostnames::default(),
+            network_warning: Once::new(),
             live_names: Snapshot::default(),
         }))
     }
@@ -128,6 +130,7 @@ impl Machines {
         let (mut vms, mut vmis) = (self.host.vms.changes(), self.host.vmis.changes());
         loop {
             tokio::select! {
+                biased;
                 Some(change) = vms.recv() => self.vm_changed(change),
                 Some(change) = vmis.recv() => self.vmi_changed(change),
             }
@@ -277,8 +280,7 @@ impl Machines {
         let (mut instance, vmi) = self.describe(vm);
         let Some(vmi) = vmi else { return Ok(instance) };
         if vmi.nics.len() > 1 && self.config.management_network.is_none() {
-            static WARNED: Once = Once::new();
-            WARNED.call_once(|| {
+            self.network_warning.call_once(|| {
                 let hint = "--management-network chooses another";
                 tracing::warn!(vm = vm.meta.name, "the first of several networks is used; {hint}");
             });

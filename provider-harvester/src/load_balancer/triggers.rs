@@ -17,6 +17,7 @@ pub async fn follow(observer: Arc<Observer>) {
         (observer.cluster.services().changes(), observer.mapping.changes());
     loop {
         tokio::select! {
+            biased;
             Some(change) = balancers.recv() => if !change.is_initial {
                 balancer_changed(&observer, change);
             },

@@ -113,7 +113,7 @@ impl Client {
                 let call = match *method {
                     Method::GET => http.read(name, request),
                     Method::POST => {
-                        let id = uuid::Uuid::new_v4().to_string();
+                        let id = ccm_core::random_uuid().to_string();
                         http.write(name, request.header("x-request-id", id)).without_throttling()
                     }
                     _ => http.write(name, request),

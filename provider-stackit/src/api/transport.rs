@@ -1,6 +1,6 @@
 //! Sends a request and counts it under the Go controller's metric names.
 
-use std::time::Instant;
+use tokio::time::Instant;
 
 use ccm_core::{Answer, Call, Error, Http, Metric, Metrics, Result, Setup, excerpt};
 use reqwest::header::USER_AGENT;

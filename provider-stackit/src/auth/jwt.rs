@@ -1,7 +1,5 @@
 //! Signs the assertion of the service-account key flow, and reads the claims of a token.
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use ccm_core::{Error, Result};
@@ -29,7 +27,7 @@ impl Signer {
             "iss": self.issuer,
             "sub": self.subject,
             "aud": self.audience,
-            "jti": uuid::Uuid::new_v4().to_string(),
+            "jti": ccm_core::random_uuid().to_string(),
             "iat": now,
             "exp": now + 3600,
         });
@@ -59,5 +57,5 @@ pub(super) fn claims(token: &str) -> Option<Value> {
 }
 
 pub(super) fn unix_time() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+    ccm_core::now().as_second().try_into().unwrap_or_default()
 }

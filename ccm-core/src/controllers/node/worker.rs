@@ -152,7 +152,7 @@ impl Worker {
             .as_ref()
             .and_then(|time| time.parse::<Timestamp>().ok());
         if let Some(age) =
-            created.and_then(|created| Timestamp::now().duration_since(created).try_into().ok())
+            created.and_then(|created| crate::now().duration_since(created).try_into().ok())
         {
             self.context.metrics().observe(&TAINT_REMOVAL_DELAY, &[], age);
             self.context.metrics().observe(&INITIAL_NODE_SYNC_DELAY, &[], age);

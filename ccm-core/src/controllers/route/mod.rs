@@ -14,7 +14,6 @@ use std::time::Duration;
 use async_trait::async_trait;
 use ipnet::IpNet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 use tokio::time::Instant;
 
@@ -167,8 +166,9 @@ fn period(flags: &Flags) -> Duration {
 }
 
 async fn trigger(context: &Context, runner: &Runner) {
-    let (mut changes, mut cloud) = (context.cluster.nodes().changes(), context.cloud.clone());
+    let mut changes = context.cluster.nodes().changes();
     loop {
+        let reloaded = context.cloud.changed();
         // The pass reads the cache, which holds every change that has been sent by now.
         while changes.try_recv().is_ok() {}
         runner.enqueue(KEY);
@@ -176,8 +176,9 @@ async fn trigger(context: &Context, runner: &Runner) {
         let relevant =
             async { while changes.recv().await.is_some_and(|change| !bears_on_routes(&change)) {} };
         tokio::select! {
+            biased;
             () = relevant => {}
-            Ok(()) = cloud.changed() => {}
+            () = reloaded => {}
         }
     }
 }
@@ -250,7 +251,7 @@ async fn write_condition(context: &Context, node: &Node, reachability: Reachabil
     if reachability.is_shown_by(node) {
         return Ok(());
     }
-    let (Reachability { status, reason, message }, now) = (reachability, Time(Timestamp::now()));
+    let (Reachability { status, reason, message }, now) = (reachability, Time(crate::now()));
     let patch = json!({"status": {"conditions": [{
         "type": NETWORK_UNAVAILABLE,
         "status": status,

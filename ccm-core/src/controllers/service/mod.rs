@@ -16,7 +16,7 @@ mod state;
 pub(crate) mod status;
 mod worker;
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::future::{OptionFuture, join, join3};
@@ -171,7 +171,7 @@ async fn follow_nodes(worker: &Worker) {
 async fn follow_endpoints(worker: &Worker) {
     let mut changes = worker.context.cluster().endpoints.slices.changes_once_started();
     while let Some(change) = changes.recv().await {
-        let mut keys: HashSet<String> = moved_services(&change).collect();
+        let mut keys: BTreeSet<String> = moved_services(&change).collect();
         let deadline = Instant::now() + members::QUIET;
         while Instant::now() < deadline
             && let Ok(Some(change)) = timeout_at(deadline, changes.recv()).await

@@ -3,7 +3,6 @@
 //! All go to `services/status` as strategic patches, so the spec is never written and others'
 //! finalizers and conditions survive. Each is also made on the handle's copy.
 
-use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::config::Annotation;
@@ -162,7 +161,7 @@ async fn write(
 ) -> Result<()> {
     let mut service = handle.service.clone();
     if let Some(mut condition) = readiness.map(|readiness| readiness.to_condition(&service)) {
-        condition.last_transition_time.get_or_insert_with(|| format!("{:.0}", Timestamp::now()));
+        condition.last_transition_time.get_or_insert_with(|| format!("{:.0}", crate::now()));
         patch["status"]["conditions"] = json!([condition]);
         service.status.conditions.retain(|other| other.kind != CONDITION);
         service.status.conditions.push(condition);

@@ -3,7 +3,7 @@
 //! Each Service ranks the Nodes of each zone in an order of its own, and takes from the zones in
 //! turn. So Services spread over the Nodes, and a Node that joins or goes changes at most one member.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::Node;
@@ -16,7 +16,7 @@ pub(super) fn choose(uid: &str, nodes: Vec<Arc<Node>>, limit: usize) -> Vec<Arc<
         return nodes;
     }
     let seed = score(0, uid);
-    let mut groups: HashMap<(bool, &str), Vec<(u64, usize)>> = HashMap::new();
+    let mut groups: BTreeMap<(bool, &str), Vec<(u64, usize)>> = BTreeMap::new();
     for (index, node) in nodes.iter().enumerate() {
         let group = (!node.is_ready(), node.metadata.label(ZONE).unwrap_or_default());
         groups.entry(group).or_default().push((score(seed, node.name()), index));
