@@ -84,7 +84,7 @@ pub(crate) const CONTROLLERS: &[Flag] = &[
     Flag::duration(
         "mass-deletion-delay",
         "5m",
-        "How long Nodes are kept when many machines vanish at once; 0 for no delay",
+        "How long Nodes are kept when many or all machines vanish at once; 0 for no delay",
     )
     .advanced(),
     Flag::boolean("refresh-node-labels", "false", "Keep type, zone and region labels current"),

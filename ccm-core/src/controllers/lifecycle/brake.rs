@@ -1,7 +1,7 @@
-//! Holds back the deletion of Nodes when many machines look gone at once, which is more often a
-//! partial listing than a disaster.
+//! Holds back the deletion of Nodes when many machines look gone at once, or when no machine is
+//! left to show that the cloud sees ours. Either is more often a partial listing than a disaster.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use crate::cloud::visibility::{Failures, has_machine};
 use crate::{Freshness, Instances, Node, Presence, Result};
 
-/// This many Nodes may always go at once, however small the cluster.
+/// This many Nodes may go at once, however small the cluster, if another machine is in sight.
 const FEW: usize = 3;
 
 pub(super) struct Brake {
@@ -23,9 +23,9 @@ pub(super) struct Brake {
 struct State {
     counted_at: Option<Instant>,
     /// By UID, the Nodes that looked gone then.
-    missing: HashSet<String>,
+    missing: BTreeSet<String>,
     /// By UID, since when each held Node has looked gone. It stays held when others return or go.
-    held: HashMap<String, Instant>,
+    held: BTreeMap<String, Instant>,
 }
 
 impl Brake {
@@ -50,7 +50,8 @@ impl Brake {
         {
             let start = Instant::now();
             let (ours, missing) = count(instances, nodes, since).await?;
-            let is_mass = missing.len() > FEW && missing.len() * 3 > ours;
+            let is_mass =
+                missing.len() == ours || (missing.len() > FEW && missing.len() * 3 > ours);
             let held_since = |uid: String| {
                 let since = state.held.get(&uid).copied().or(is_mass.then_some(start))?;
                 Some((uid, since))
@@ -58,7 +59,10 @@ impl Brake {
             let held = missing.iter().cloned().filter_map(held_since).collect();
             *state = State { counted_at: Some(start), missing, held };
         }
-        Ok(state.held.get(&node.metadata.uid).is_some_and(|since| since.elapsed() < self.delay))
+        // A Node whose own look-up failed during the count has not been shown to be one of few.
+        let uid = &node.metadata.uid;
+        Ok(!state.missing.contains(uid)
+            || state.held.get(uid).is_some_and(|since| since.elapsed() < self.delay))
     }
 
     /// Says that a Node's machine was seen, so that a later absence is timed anew.
@@ -75,8 +79,8 @@ async fn count(
     instances: &dyn Instances,
     nodes: Vec<Arc<Node>>,
     since: Instant,
-) -> Result<(usize, HashSet<String>)> {
-    let (mut found, mut missing, mut failures) = (0, HashSet::new(), Failures::default());
+) -> Result<(usize, BTreeSet<String>)> {
+    let (mut found, mut missing, mut failures) = (0, BTreeSet::new(), Failures::default());
     for node in nodes.iter().filter(|node| has_machine(node)) {
         match instances.lookup(node, Freshness::Since(since)).await {
             Ok(Presence::Found(_)) => found += 1,

@@ -2,12 +2,11 @@
 //!
 //! Upstream deletes a Node on one "absent" response. We ask for more: the Node is not Ready, has our
 //! provider ID, the cloud still shows some other Node of ours, not too many look gone at once, and
-//! a direct read of that ID says gone.
+//! a direct read of that ID says gone. One of many, or the only Node of ours, must stay gone for a while.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::brake::Brake;
@@ -68,8 +67,8 @@ impl Decider {
             }
             if self.brake.holds(instances, node, all_nodes(), since).await? {
                 return Ok(Decision::Hold(format!(
-                    "The machines of many Nodes look gone at once, so the Node is kept until its own \
-                     has stayed gone for {:?} (--mass-deletion-delay)",
+                    "Many or all of this cluster's machines look gone at once, so the Node is kept until \
+                     its own has stayed gone for {:?} (--mass-deletion-delay)",
                     self.brake.delay
                 )));
             }
@@ -106,7 +105,7 @@ impl Decider {
             && self.taints_out_of_service
             && !has(&taints, OUT_OF_SERVICE, "NoExecute")
         {
-            let time_added = Some(format!("{:.0}", Timestamp::now()));
+            let time_added = Some(format!("{:.0}", crate::now()));
             taints.push(Taint {
                 key: OUT_OF_SERVICE.into(),
                 value: OUR_MARK.into(),

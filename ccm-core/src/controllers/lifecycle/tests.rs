@@ -99,8 +99,9 @@ async fn a_node_with_no_provider_id_is_tainted_but_never_deleted() {
 async fn deletion_is_held_only_when_no_other_node_of_ours_is_in_sight() {
     let node = subject("n", "gone", "False", json!([]));
     for (others, expected) in [
-        (&[][..], "Delete"),
-        (&["foreign", ""], "Delete"),
+        (&[][..], "Brake"),
+        (&["foreign", ""], "Brake"),
+        (&["misspelt"], "Brake"),
         (&["unlisted", "stopped"], "Delete"),
         (&["unlisted", "foreign"], "Hold"),
         (&["failure"], "error"),
