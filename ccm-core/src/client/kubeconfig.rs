@@ -207,3 +207,10 @@ pub(crate) async fn find(
 fn invalid(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
     Error::from_source(cause).with_kind(ErrorKind::Invalid)
 }
+
+/// Whether a command with this `--kubeconfig` finds only files that are missing or empty.
+pub(crate) fn is_absent(path: &str) -> bool {
+    let files = if path.is_empty() { kubectl_files() } else { vec![path.into()] };
+    let is_blank = |file: &PathBuf| read_text(file).is_ok_and(|text| text.trim().is_empty());
+    files.iter().all(|file| is_blank(file) || file.try_exists().is_ok_and(|exists| !exists))
+}

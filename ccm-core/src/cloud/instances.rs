@@ -1,6 +1,7 @@
 //! Machines: one look-up in place of Go's `Instances`, `InstancesV2` and `Zones`.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use async_trait::async_trait;
 use tokio::time::Instant;
@@ -97,5 +98,10 @@ impl Instance {
     /// A running machine of which nothing else is known; set the other fields afterwards.
     pub fn new(provider_id: impl Into<String>, name: impl Into<String>) -> Self {
         Self { provider_id: provider_id.into(), name: name.into(), ..Self::default() }
+    }
+
+    /// Whether this is one of its addresses, of any kind.
+    pub fn has_address(&self, ip: IpAddr) -> bool {
+        self.addresses.iter().any(|address| address.ip() == Some(ip))
     }
 }

@@ -7,7 +7,9 @@ use async_trait::async_trait;
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::{AddressClaim, Error, Node, Orphan, Outcome, Patch, Plan, Result, Service, Store};
+use crate::{
+    AddressClaim, Error, Instance, Node, Orphan, Outcome, Patch, Plan, Result, Service, Store,
+};
 
 /// The cloud's load balancers. Calls for one Service never overlap.
 #[async_trait]
@@ -31,6 +33,17 @@ pub trait LoadBalancers: Send + Sync + 'static {
     /// `cleanup` command deletes one.
     async fn orphans(&self, _services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
         Ok(Vec::new())
+    }
+
+    /// The name of a machine that exists and that a load balancer with this cluster ID sends traffic
+    /// to. `machines` is a fresh listing. While there is one, `cleanup --cluster-id` does not take
+    /// the cluster for dead. By default any machine counts.
+    async fn live_member(
+        &self,
+        _cluster_id: &str,
+        machines: &[Instance],
+    ) -> Result<Option<String>> {
+        Ok(machines.first().map(|machine| machine.name.clone()))
     }
 
     /// One cheap read that fails whenever the load balancers' API is down, and never because of one
@@ -160,6 +173,7 @@ pub(crate) trait AnyLoadBalancers: Send + Sync {
     async fn plan_delete(&self, request: &Request<'_>) -> Result<Plan<AnyChange>>;
     async fn apply(&self, service: &mut ServiceHandle, change: AnyChange) -> Result<Outcome>;
     async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>>;
+    async fn live_member(&self, cluster_id: &str, machines: &[Instance]) -> Result<Option<String>>;
     async fn probe(&self) -> Option<Result<()>>;
     fn reads_may_lag(&self) -> bool;
     fn lists_for_routine(&self) -> bool;
@@ -191,6 +205,10 @@ impl<T: LoadBalancers> AnyLoadBalancers for T {
 
     async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
         LoadBalancers::orphans(self, services).await
+    }
+
+    async fn live_member(&self, cluster_id: &str, machines: &[Instance]) -> Result<Option<String>> {
+        LoadBalancers::live_member(self, cluster_id, machines).await
     }
 
     async fn probe(&self) -> Option<Result<()>> {

@@ -104,6 +104,7 @@ pub struct Plan<C> {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Summary {
     pub steps: Vec<Step>,
+    pub later_steps: Vec<Step>,
     pub notices: Vec<Notice>,
     pub refusal: Option<Error>,
     pub serving_at: Vec<Ingress>,
@@ -130,6 +131,14 @@ impl<C> Plan<C> {
     pub fn change(change: C, steps: impl IntoIterator<Item = impl ToString>) -> Self {
         let step = |description: String| Step::update("load balancer", description);
         Self::new(change, steps.into_iter().map(|description| step(description.to_string())))
+    }
+
+    /// Names the steps of a deletion that later plans will have. `cleanup` shows them beforehand,
+    /// and runs no step that it has not shown.
+    #[must_use]
+    pub fn followed_by(mut self, steps: impl IntoIterator<Item = Step>) -> Self {
+        self.summary.later_steps.extend(steps);
+        self
     }
 
     /// Adds things to tell the Service's owner.

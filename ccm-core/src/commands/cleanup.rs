@@ -2,25 +2,32 @@
 //!
 //! Either plans the deletion of the Service that a resource was left by, so every rule that guards
 //! a Service's deletion guards these too. They keep no state, and can be cut off and run again.
+//!
+//! `cleanup` first plans every deletion, and `--yes` runs no step that is not in that preview.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
-use super::survey::{Report, Survey, count};
+use super::liveness::{self, Life};
+use super::survey::{Report, Survey, count, each};
 use super::terminal::{Table, Tone, say};
 use crate::cloud::address::Purpose;
+use crate::cloud::plan::Summary;
 use crate::cloud::step;
 use crate::controllers::route;
 use crate::controllers::service::orphans::owners;
 use crate::controllers::service::round::Round;
+use crate::text::one_line;
 use crate::{Cloud, Error, Orphan, Outcome, Result, Selection, Service, ServiceHandle, Store};
 
 /// The slowest cloud's own tools allow a deletion this long.
 const DEADLINE: Duration = Duration::from_secs(15 * 60);
+/// How long a preview waits for a cloud that cannot say yet what there is to do.
+const PREVIEW_DEADLINE: Duration = Duration::from_secs(30);
 const LONGEST_POLL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -30,6 +37,8 @@ enum State {
     /// It may be another cluster's, so it goes only when it is named by itself.
     Unmarked,
     Kept,
+    /// The cluster of `--cluster-id` may still run, so it goes only when it is named by itself.
+    Live,
     InUse,
 }
 
@@ -40,6 +49,9 @@ struct Item {
     state: State,
     /// The Service that it was for, as far as the cloud tells.
     service: String,
+    /// What shows that the cluster of `--cluster-id` may still use it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    life: Option<String>,
     /// What this run did about it.
     #[serde(skip_serializing_if = "Option::is_none")]
     result: Option<String>,
@@ -53,6 +65,16 @@ pub(super) struct Inventory {
     pending: usize,
     errors: usize,
     items: Vec<Item>,
+    /// The writes that `--yes` would make or, with it, has begun.
+    steps: Vec<String>,
+}
+
+/// How a removal ended.
+enum Removal {
+    /// With the last of its Warnings, which say what it left and why.
+    Done(Option<String>),
+    /// It now takes this step, which the preview did not show.
+    Unforeseen(String),
 }
 
 /// With names, only those are listed and deleted.
@@ -62,42 +84,86 @@ pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud, names: &[String]) ->
         items = pick(items, names)?;
     }
     let is_doomed = |item: &Item| !names.is_empty() || item.state == State::Orphan;
-    if !survey.setup.flags().boolean("yes") {
-        let pending = items.iter().filter(|item| is_doomed(item)).count();
-        return Ok(Inventory { cluster_id, pending, errors: 0, items });
+    let is_confirmed = survey.setup.flags().boolean("yes");
+    let mut held = items.iter().filter(|it| it.state == State::Live && !it.orphan.is_kept());
+    if let Some(item) = held.next().filter(|_| is_confirmed && names.is_empty()) {
+        return Err(
+            may_be_alive(item).remedy("delete its machines first, or name one resource at a time")
+        );
     }
     let purpose = if names.is_empty() { Purpose::Orphan } else { Purpose::Release };
-    let (mut done, mut failures) = (HashSet::new(), Vec::new());
-    for Item { orphan, .. } in items.iter().filter(|item| is_doomed(item)) {
-        if orphan.name.is_some() && done.insert(&orphan.name) {
-            let why = remove(survey, cloud, orphan, purpose.clone()).await;
-            failures.extend(
-                why.unwrap_or_else(|it| Some(it.to_string())).map(|it| (orphan.name.clone(), it)),
-            );
+    let mut seen = HashSet::new();
+    let doomed = items.iter().filter(|item| is_doomed(item)).map(|item| &item.orphan);
+    let doomed: Vec<_> = doomed.filter(|it| it.name.is_some() && seen.insert(&it.name)).collect();
+    let previews =
+        each("orphans", doomed.clone(), async |it| preview(survey, cloud, it, &purpose).await)
+            .await;
+    let mut shown = Vec::new();
+    previews.iter().flatten().flatten().for_each(|step| note(&mut shown, step));
+
+    let (mut steps, mut results) = (Vec::new(), HashMap::new());
+    for (orphan, preview) in doomed.into_iter().zip(previews) {
+        let result = match preview {
+            Ok(_) if !is_confirmed => continue,
+            Ok(_) => remove(survey, cloud, orphan, &purpose, &shown, &mut steps).await,
+            Err(error) => Err(error),
+        };
+        results.insert(orphan.name.clone(), result);
+    }
+    if !is_confirmed {
+        for item in items.iter_mut().filter(|item| is_doomed(item)) {
+            let error = results.get(&item.orphan.name).and_then(|it| it.as_ref().err());
+            item.result = error.map(|error| format!("cannot be deleted: {error}"));
         }
+        let errors = items.iter().filter(|item| item.result.is_some()).count();
+        let pending = items.iter().filter(|item| is_doomed(item)).count() - errors;
+        return Ok(Inventory { cluster_id, pending, errors, items, steps: shown });
     }
     // The cloud has the last word on what went, and its listing may lag.
-    let is_in = |left: &[Item], item: &Item| {
-        left.iter().any(|it| (&it.orphan.name, it.state) == (&item.orphan.name, item.state))
+    let is_in = |left: &[Orphan], item: &Item| {
+        let case = |it: &Orphan| (it.name.clone(), it.is_kept(), it.doubt.is_some());
+        left.iter().any(|it| case(it) == case(&item.orphan))
     };
-    let (mut left, mut errors) = (list(survey, cloud).await?, 0);
+    let (mut left, mut pending, mut errors) = (find(survey, cloud).await?.0, 0, 0);
     if items.iter().any(|item| is_doomed(item) && is_in(&left, item)) {
         sleep(LONGEST_POLL).await;
-        left = list(survey, cloud).await?;
+        left = find(survey, cloud).await?.0;
     }
     for item in items.iter_mut().filter(|item| is_doomed(item)) {
-        let why = failures.iter().find(|(name, _)| *name == item.orphan.name).map(|(_, why)| why);
+        let why = match results.get(&item.orphan.name) {
+            Some(Ok(Removal::Unforeseen(step))) => {
+                pending += 1;
+                item.result = Some(format!("waits, since the preview did not show: {step}"));
+                continue;
+            }
+            Some(Ok(Removal::Done(warning))) => warning.clone(),
+            Some(Err(error)) => Some(error.to_string()),
+            None => None,
+        };
         let is_left = is_in(&left, item);
         errors += usize::from(is_left);
         item.result = Some(match (is_left, why) {
             (false, None) => "deleted".to_owned(),
             (false, Some(note)) => format!("deleted, but {note}"),
             (true, why) => {
-                format!("not deleted: {}", why.map_or("delete it by hand", String::as_str))
+                format!("not deleted: {}", why.as_deref().unwrap_or("delete it by hand"))
             }
         });
     }
-    Ok(Inventory { cluster_id, pending: 0, errors, items })
+    Ok(Inventory { cluster_id, pending, errors, items, steps })
+}
+
+fn note(steps: &mut Vec<String>, step: &String) {
+    if !steps.contains(step) {
+        steps.push(step.clone());
+    }
+}
+
+fn may_be_alive(item: &Item) -> Error {
+    Error::invalid(format!(
+        "the cluster may be alive: {}",
+        item.life.as_deref().unwrap_or_default()
+    ))
 }
 
 /// Gives a kept address that no Service uses to the cluster with the ID `to`.
@@ -112,14 +178,26 @@ pub(super) async fn hand_over(
         return Err(Error::invalid(format!("{to} is this cluster's own ID")));
     }
     let mut items = pick(list(survey, cloud).await?, &[name])?;
+    let (purpose, mut steps) = (Purpose::HandOver(to.clone()), Vec::new());
     for item in &mut items {
-        if item.state != State::Kept {
+        if item.state == State::Live && item.orphan.is_kept() {
+            let remedy =
+                "hand it over from that cluster's own context, or delete its machines first";
+            return Err(may_be_alive(item).remedy(remedy));
+        } else if item.state != State::Kept {
             return Err(Error::invalid(format!("{} is not a kept address", item.orphan.resource)));
         }
-        remove(survey, cloud, &item.orphan, Purpose::HandOver(to.clone())).await?;
+        let shown = preview(survey, cloud, &item.orphan, &purpose).await?;
+        let removal = remove(survey, cloud, &item.orphan, &purpose, &shown, &mut steps).await?;
+        if let Removal::Unforeseen(step) = removal {
+            return Err(Error::transient(format!(
+                "the cloud changed meanwhile, and would need: {step}"
+            ))
+            .remedy("run the command again"));
+        }
         item.result = Some(format!("handed to cluster {to}"));
     }
-    Ok(Inventory { cluster_id, pending: 0, errors: 0, items })
+    Ok(Inventory { cluster_id, pending: 0, errors: 0, items, steps })
 }
 
 pub(super) fn parse_cluster_id(text: &str) -> Result<String> {
@@ -135,7 +213,7 @@ fn round<'a>(survey: &'a Survey<'_>, cloud: &'a Cloud) -> Result<Round<'a>> {
 
 /// A Service exists before anything is made for it. So what the cloud showed before a direct read
 /// of the Services, and what belongs to none of them, is certainly an orphan.
-async fn list(survey: &Survey<'_>, cloud: &Cloud) -> Result<Vec<Item>> {
+async fn find(survey: &Survey<'_>, cloud: &Cloud) -> Result<(Vec<Orphan>, Vec<Arc<Service>>)> {
     let cluster = survey.setup.cluster();
     let mut services = owners(cluster.services().all());
     let mut orphans = match cloud.load_balancers {
@@ -151,7 +229,32 @@ async fn list(survey: &Survey<'_>, cloud: &Cloud) -> Result<Vec<Item>> {
         orphans.retain(|orphan| earlier.contains(&orphan.resource));
     }
     orphans.extend(route::orphans(cloud, cluster, survey.setup.flags()).await?);
+    Ok((orphans, services))
+}
+
+async fn list(survey: &Survey<'_>, cloud: &Cloud) -> Result<Vec<Item>> {
+    let (orphans, services) = find(survey, cloud).await?;
+    let (context, mut life) = (&survey.context_services, None);
+    if survey.is_cluster_dead() && !orphans.is_empty() {
+        if cloud.load_balancers.is_some() {
+            life = liveness::of_services(&round(survey, cloud)?, &orphans, context).await?;
+        }
+        if life.is_none() {
+            life = liveness::of_machines(cloud, &survey.cluster_id().await?, &orphans).await?;
+        }
+    }
     let mut items: Vec<_> = orphans.into_iter().map(|orphan| item(orphan, &services)).collect();
+    for item in items.iter_mut().filter(|item| item.state != State::Unmarked) {
+        item.life = match (item.orphan.user(context), &life) {
+            (Some(user), _) => Some(format!("the context has Service {}", user.key())),
+            // The context is that cluster, and none of its Services uses this address.
+            (None, Some(Life::Service(_))) if item.state == State::Kept => None,
+            (None, life) => life.as_ref().map(Life::to_string),
+        };
+        if item.life.is_some() {
+            item.state = State::Live;
+        }
+    }
     // An address goes after the load balancers that are on it.
     items.sort_by_key(|item| (item.state, item.orphan.named.is_some()));
     Ok(items)
@@ -164,7 +267,7 @@ fn item(orphan: Orphan, services: &[Arc<Service>]) -> Item {
         None if orphan.doubt.is_some() => (State::Unmarked, &*orphan.owner),
         None => (State::Orphan, &*orphan.owner),
     };
-    Item { state, service: crate::excerpt(&service.key()), result: None, orphan }
+    Item { state, service: crate::excerpt(&service.key()), life: None, result: None, orphan }
 }
 
 fn pick(mut items: Vec<Item>, names: &[String]) -> Result<Vec<Item>> {
@@ -178,6 +281,7 @@ fn pick(mut items: Vec<Item>, names: &[String]) -> Result<Vec<Item>> {
             Some(State::Unmarked) if names.len() > 1 => {
                 "may be another cluster's; name it by itself"
             }
+            Some(State::Live) if names.len() > 1 => "may still be in use; name it by itself",
             Some(_) => continue,
         };
         return Err(Error::invalid(format!("{name:.200} {problem}")));
@@ -185,23 +289,66 @@ fn pick(mut items: Vec<Item>, names: &[String]) -> Result<Vec<Item>> {
     Ok(items)
 }
 
-/// Returns the Warnings of the deletion, which say what it left and why.
+/// The steps of a removal, with no write.
+async fn preview(
+    survey: &Survey<'_>,
+    cloud: &Cloud,
+    orphan: &Orphan,
+    purpose: &Purpose,
+) -> Result<Vec<String>> {
+    if orphan.route.is_some() {
+        return Ok(vec![format!("delete the {}", orphan.resource)]);
+    }
+    let start = Instant::now();
+    loop {
+        let round = Round { purpose: purpose.clone(), ..round(survey, cloud)? };
+        let plan = round.plan(&orphan.owner, None).await?;
+        let Summary { steps, later_steps, .. } = &plan.summary;
+        match plan.outcome() {
+            Some(Outcome::Pending { why, .. }) if later_steps.is_empty() => {
+                if start.elapsed() > PREVIEW_DEADLINE {
+                    return Err(Error::transient(why.clone()));
+                }
+                sleep(LONGEST_POLL).await;
+            }
+            _ => {
+                return Ok(steps
+                    .iter()
+                    .chain(later_steps)
+                    .map(|it| it.description.clone())
+                    .collect());
+            }
+        }
+    }
+}
+
+/// Runs only steps that are among those `shown`, and notes them in `begun`.
 async fn remove(
     survey: &Survey<'_>,
     cloud: &Cloud,
     orphan: &Orphan,
-    purpose: Purpose,
-) -> Result<Option<String>> {
+    purpose: &Purpose,
+    shown: &[String],
+    begun: &mut Vec<String>,
+) -> Result<Removal> {
     let mut handle = ServiceHandle { service: Service::clone(&orphan.owner), store: None };
     let (start, mut warning) = (Instant::now(), None);
     survey.setup.fence.open();
     if let Some((route, routes)) = orphan.route.as_ref().zip(cloud.routes()) {
-        say(&format!("delete the {}", orphan.resource));
-        return routes.delete(route).await.map(|()| None);
+        for step in preview(survey, cloud, orphan, purpose).await? {
+            say(&step);
+            note(begun, &step);
+        }
+        return routes.delete(route).await.map(|()| Removal::Done(None));
     }
     loop {
         let round = Round { purpose: purpose.clone(), ..round(survey, cloud)? };
         let plan = round.plan(&handle.service, None).await?;
+        let steps = || plan.steps().iter().map(|step| &step.description);
+        if let Some(step) = steps().find(|step| !shown.contains(step)) {
+            return Ok(Removal::Unforeseen(step.clone()));
+        }
+        steps().for_each(|step| note(begun, step));
         let warned = plan.notices().iter().find(|notice| notice.is_warning);
         warning = warned.map(|notice| notice.message.clone()).or(warning);
         if !plan.steps().is_empty() {
@@ -216,7 +363,7 @@ async fn remove(
             Outcome::Pending { check_in, .. } | Outcome::Busy { check_in, .. } => {
                 sleep(check_in.max(start.elapsed() / 10).min(LONGEST_POLL)).await;
             }
-            _ => return Ok(warning),
+            _ => return Ok(Removal::Done(warning)),
         }
     }
 }
@@ -224,14 +371,15 @@ async fn remove(
 impl Report for Inventory {
     fn to_text(&self) -> String {
         let mut table = Table::new(["STATE", "NAME", "SERVICE", "RESOURCE"]);
-        for Item { orphan, state, service, result } in &self.items {
+        for Item { orphan, state, service, life, result } in &self.items {
             let (tone, word) = match state {
                 State::Orphan => (Tone::Notable, "orphan"),
                 State::Unmarked => (Tone::Plain, "unmarked"),
                 State::Kept => (Tone::Good, "kept"),
+                State::Live => (Tone::Plain, "live"),
                 State::InUse => (Tone::Good, "in use"),
             };
-            let note = result.as_ref().or(orphan.doubt.as_ref());
+            let note = result.as_ref().or(life.as_ref()).or(orphan.doubt.as_ref());
             let resource = format!(
                 "{}{}",
                 orphan.resource,
@@ -240,13 +388,24 @@ impl Report for Inventory {
             let service = if service.is_empty() { "-" } else { service };
             table.row(tone, [word, orphan.name.as_deref().unwrap_or("-"), service, &resource]);
         }
+        let has_run = self.items.iter().any(|item| item.result.is_some());
         let summary = match (self.errors, self.pending) {
-            (0, 0) if self.items.iter().any(|item| item.result.is_some()) => "Done.".to_owned(),
+            (0, 0) if has_run => "Done.".to_owned(),
+            (0, 0) if self.items.iter().any(|item| item.state == State::Live) => {
+                "The cluster may be alive, so a resource goes only when you name it by itself."
+                    .to_owned()
+            }
             (0, 0) => "No orphans.".to_owned(),
+            (0, _) if has_run => {
+                "More steps have come up. Run cleanup again to see them.".to_owned()
+            }
             (0, pending) => format!("With --yes, {} would be deleted.", count(pending, "resource")),
             (errors, _) => format!("{} could not be deleted.", count(errors, "resource")),
         };
-        format!("{}Cluster ID: {}\n{summary}\n", table.render(), self.cluster_id)
+        let heading = if self.steps.is_empty() { "" } else { "Steps:\n" };
+        let steps =
+            String::from_iter(self.steps.iter().map(|it| format!("  {}\n", one_line(it.clone()))));
+        format!("{}{heading}{steps}Cluster ID: {}\n{summary}\n", table.render(), self.cluster_id)
     }
 
     fn exit_code(&self) -> u8 {

@@ -4,6 +4,7 @@ mod check;
 mod cleanup;
 mod finding;
 mod instances;
+mod liveness;
 mod manifests;
 mod origin;
 mod permissions;
@@ -137,13 +138,17 @@ pub(crate) async fn execute(
         return Ok(render(&flags, None, &manifests::run(&flags, &profile)?));
     }
     let mut connector = Connector::new(provider, flags, true).await;
-    let cluster = origin::choose_cluster(&mut connector).await?;
+    let (cluster, context_services) = origin::choose_cluster(&mut connector).await?;
     if let Command::Provider(name) = command {
         terminal::say(&format!("Cluster: {cluster}"));
         return Ok((connector.provider.run_command(name, &connector.setup).await?, 0));
     }
-    let survey =
-        Survey { setup: &connector.setup, controllers: &controllers, since: Instant::now() };
+    let survey = Survey {
+        setup: &connector.setup,
+        controllers: &controllers,
+        context_services,
+        since: Instant::now(),
+    };
     let (cloud, flags) = (connector.connect().await, survey.setup.flags());
     let origin = Origin::new(cluster, &cloud);
     let origin = Some(&origin);

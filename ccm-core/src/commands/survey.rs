@@ -7,7 +7,7 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use super::terminal::Progress;
-use crate::{Cloud, Controller, Freshness, Instances, Node, Presence, Result, Setup};
+use crate::{Cloud, Controller, Freshness, Instances, Node, Presence, Result, Service, Setup};
 
 const AT_ONCE: usize = 32;
 
@@ -21,6 +21,8 @@ pub(super) trait Report: Serialize {
 pub(super) struct Survey<'a> {
     pub setup: &'a Setup,
     pub controllers: &'a [Controller],
+    /// With `--cluster-id`, the Services of the context, in whose place `setup` has an empty cluster.
+    pub context_services: Vec<Arc<Service>>,
     /// One listing made after this serves the whole command.
     pub since: Instant,
 }

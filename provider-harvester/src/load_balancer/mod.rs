@@ -19,8 +19,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use ccm_core::{
-    Cluster, Error, LoadBalancers, Notice, Orphan, Outcome, Plan, Request, Result, Service,
-    ServiceHandle,
+    Cluster, Error, Instance, LoadBalancers, Notice, Orphan, Outcome, Plan, Request, Result,
+    Service, ServiceHandle,
 };
 use tokio::sync::Mutex;
 
@@ -89,6 +89,12 @@ impl LoadBalancers for Balancers {
             }
         };
         apply::apply(&self.observer.host, service, decision).await
+    }
+
+    async fn live_member(&self, cluster_id: &str, _: &[Instance]) -> Result<Option<String>> {
+        let host = &self.observer.host;
+        tokio::try_join!(host.synced(&host.balancers), host.synced(&host.vms))?;
+        Ok(ownership::live_member(&host.balancers.all(), &host.vms.all(), cluster_id))
     }
 
     async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {

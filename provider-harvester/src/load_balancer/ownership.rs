@@ -3,13 +3,14 @@
 //! Only its name ties it to a Service, through a checksum that covers the Service's UID. Its labels
 //! say where to look, but two clusters in one namespace can write the very same ones.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use ccm_core::{AddressMark, Orphan, Service};
 
 use super::annotations::{self, label};
 use super::name::balancer_name;
-use crate::api::Balancer;
+use crate::api::{Balancer, Vm};
 use crate::config::Config;
 
 /// The name of a Service's load balancer, if it is made under this cluster name.
@@ -72,6 +73,27 @@ pub fn owned_by(
     });
     candidates.dedup_by(|a, b| a.meta.name == b.meta.name);
     candidates
+}
+
+/// A VM that may be a Node of the cluster with this ID. A load balancer lists no members, so only a
+/// label that names another guest cluster rules a VM out, and the default name rules out none.
+pub fn live_member(
+    balancers: &[Arc<Balancer>],
+    vms: &[Arc<Vm>],
+    cluster_id: &str,
+) -> Option<String> {
+    let is_its = |it: &&Arc<Balancer>| {
+        mark_of(it) == Some(cluster_id)
+            || name_mark(it).is_some_and(|mark| mark.cluster_id == cluster_id)
+    };
+    let labels = balancers.iter().filter(is_its).map(|it| it.meta.label(label::CLUSTER));
+    let names: BTreeSet<_> = labels.map(Option::unwrap_or_default).collect();
+    let may_belong = |vm: &&Arc<Vm>| {
+        names.iter().any(|name| {
+            vm.cluster.is_empty() || vm.cluster == *name || matches!(*name, "" | "kubernetes")
+        })
+    };
+    vms.iter().find(may_belong).map(|vm| vm.meta.name.clone())
 }
 
 /// What to report of a load balancer that no Service uses. `is_spare` is for one that belongs to a

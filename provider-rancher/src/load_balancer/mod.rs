@@ -23,7 +23,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use ccm_core::{
-    LoadBalancers, Node, Notice, Orphan, Outcome, Plan, Request, Result, Service, ServiceHandle,
+    Instance, LoadBalancers, Node, Notice, Orphan, Outcome, Plan, Request, Result, Service,
+    ServiceHandle,
 };
 
 pub use self::balancers::{Balancers, Shared};
@@ -44,6 +45,10 @@ impl LoadBalancers for Balancers {
 
     async fn apply(&self, service: &mut ServiceHandle, change: Change) -> Result<Outcome> {
         self.carry_out(service.service(), change).await
+    }
+
+    async fn live_member(&self, cluster_id: &str, machines: &[Instance]) -> Result<Option<String>> {
+        self.find_live_member(cluster_id, machines).await
     }
 
     async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {

@@ -46,7 +46,8 @@ impl Balancers {
         let round = Round::new(request);
         self.shared.waits.end(&round.name);
         let balancer = self.find(&round.name).await?;
-        if balancer.is_none() {
+        // An orphan's Service has no name. `cleanup` has just seen it, and its hosts may all be gone.
+        if balancer.is_none() && !request.service.metadata.name.is_empty() {
             // The controller's own test of sight needs Nodes, and a cluster may have none left.
             let listing = self.hosts.since(round.since.min(ago(CHECK_IN_LISTING_AGE))).await?;
             self.hosts.require_any(&listing)?;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use ccm_core::{Locked, Orphan, Result, Service, excerpt};
+use ccm_core::{Instance, Locked, Orphan, Result, Service, excerpt};
 use tokio::time::Instant;
 
 use super::balancers::Balancers;
@@ -39,6 +39,27 @@ impl Balancers {
             classify(resource, it.metadata.cluster_id()).left_by(&it.id, stand_in(it))
         });
         Ok(abandoned.chain(unused).collect())
+    }
+
+    /// A host at the address of an external service that this cluster made or that its balancers use.
+    pub(super) async fn find_live_member(
+        &self,
+        cluster_id: &str,
+        machines: &[Instance],
+    ) -> Result<Option<String>> {
+        let now = Instant::now();
+        let externals = self.externals(now).await?;
+        self.survey(now, &externals).await?;
+        let usage = self.shared.usage.locked();
+        let is_its = |it: &&External| {
+            it.is_live()
+                && (it.metadata.cluster_id() == Some(cluster_id)
+                    || usage.is_used_by(&it.id, cluster_id))
+        };
+        let addresses = externals.iter().filter(is_its).flat_map(|it| &it.external_ip_addresses);
+        let mut addresses = addresses.filter_map(|address| address.parse().ok());
+        let machine = addresses.find_map(|ip| machines.iter().find(|it| it.has_address(ip)));
+        Ok(machine.map(|machine| machine.name.clone()))
     }
 }
 

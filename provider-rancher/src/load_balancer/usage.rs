@@ -4,7 +4,7 @@
 //! leaves. This record lets all but the last of them skip that. It only ever holds a deletion back:
 //! what it calls unused is checked against Cattle before it goes.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use crate::api::wire::{Balancer, Resource};
 #[derive(Default)]
 pub struct Usage {
     hasher: RandomState,
-    consumers: HashMap<String, Consumer>,
+    consumers: BTreeMap<String, Consumer>,
     /// Every id that the balancer of one of our Services has been seen to use.
     adopted: HashSet<u64>,
 }
@@ -84,6 +84,14 @@ impl Usage {
         self.consumers
             .values()
             .any(|consumer| consumer.used.binary_search(&id).is_ok() && consumer.name != except)
+    }
+
+    /// Whether a balancer with this cluster ID uses this external service.
+    pub fn is_used_by(&self, id: &str, cluster_id: &str) -> bool {
+        let id = self.hasher.hash_one(id);
+        let mut own =
+            self.consumers.values().filter(|it| it.cluster_id.as_deref() == Some(cluster_id));
+        own.any(|consumer| consumer.used.binary_search(&id).is_ok())
     }
 
     pub fn balancers(&self) -> impl Iterator<Item = Known<'_>> {

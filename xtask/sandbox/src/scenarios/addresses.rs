@@ -7,7 +7,7 @@ use super::{annotated, populate, ready, reason_becomes, tear_down};
 use crate::objects::{self, ADDRESS_NAME, KEEP_ADDRESS, items, merged};
 use crate::{Effect, Fault, Naming, Stage, until};
 
-const OTHER_CLUSTER: &str = "07e40000-0000-4000-8000-000000000001";
+pub(super) const OTHER_CLUSTER: &str = "07e40000-0000-4000-8000-000000000001";
 
 /// Each thing that can be done with a name or, on a cloud that has none, the refusal.
 pub async fn named_addresses(stage: &Stage) -> Result<()> {

@@ -58,6 +58,32 @@ pub async fn life_cycle_under_chart(stage: &mut Stage) -> Result<()> {
     Ok(())
 }
 
+/// With no other machine to show that the cloud sees ours, a Node waits for `--mass-deletion-delay`.
+pub async fn only_node(stage: &Stage) -> Result<()> {
+    let flags = ["--leader-elect=false", "--node-monitor-period=1s"];
+    let (cluster, controller) = (&stage.cluster, stage.run(&flags)?);
+    populate(stage, &["only"], &[]).await?;
+    // A machine of no Node proves nothing, but Rancher would refuse to judge with no host at all.
+    stage.cloud.add_machine("bystander").await?;
+    stage.cloud.remove_machine("only").await?;
+    cluster.set_ready("only", false).await?;
+    let removes = stage.cloud.abilities().removals;
+    if removes {
+        let event = cluster.wait_event("only", "DeletingNode").await?;
+        ensure!(event.reason == "DeletingNodeHeld", "the only Node got {}", event.reason);
+    }
+    controller.stop().await?;
+    ensure!(cluster.node("only").await?.is_some(), "the only Node was deleted at once");
+    if removes {
+        let controller = stage.run(&[&flags[..], &["--mass-deletion-delay=1s"]].concat())?;
+        cluster.node_gone("only").await?;
+        controller.stop().await?;
+    } else {
+        cluster.delete_node("only").await?;
+    }
+    stage.cloud.remove_machine("bystander").await
+}
+
 async fn live_through(stage: &Stage, flags: &[&str]) -> Result<()> {
     let cluster = &stage.cluster;
     let first = stage.join("life-1").await?;

@@ -58,10 +58,11 @@ pub async fn routes(stage: &Stage) -> Result<()> {
     stage.command(&["cleanup", "--yes"]).await?.expect_code(0)?;
     stage.converged().await?;
     let dead = format!("--cluster-id={}", stage.cluster_id().await?);
-    stage
-        .command(&["cleanup", "--yes", &dead, "--kubeconfig=/nonexistent"])
-        .await?
-        .expect_code(0)?;
+    let clean_up = ["cleanup", "--yes", &dead, super::cleanup::NO_CONTEXT];
+    stage.command(&clean_up).await?.expect_code(1)?;
+    stage.converged().await?;
+    super::remove_nodes(stage).await?;
+    stage.command(&clean_up).await?.expect_code(0)?;
     ensure!(
         stage.cloud.routes() == Some(Vec::new()),
         "routes are left: {:?}",

@@ -1,0 +1,81 @@
+//! Looks for signs that the cluster named by `--cluster-id` still runs.
+//!
+//! One sign puts all of its resources in doubt. An address that is being acquired, or a load
+//! balancer with no member for the moment, shows no life of its own.
+
+use std::collections::HashSet;
+use std::fmt::{self, Display};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use crate::controllers::service::round::Round;
+use crate::{Cloud, Instance, Orphan, Result, Route, Service, excerpt};
+
+const SECOND_LOOK: Duration = Duration::from_secs(1);
+
+pub(super) enum Life {
+    /// The context has the Service of this resource, so it is the same cluster under a newer ID.
+    Service(String),
+    /// A load balancer or a route may lead to this machine, which exists.
+    Machine(String),
+}
+
+impl Display for Life {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Service(resource) => write!(f, "the context has the Service of {resource}"),
+            Self::Machine(name) => write!(f, "machine {} still exists", excerpt(name)),
+        }
+    }
+}
+
+/// `orphans` are what the cluster would have left if it had no Services.
+pub(super) async fn of_services(
+    round: &Round<'_>,
+    orphans: &[Orphan],
+    services: &[Arc<Service>],
+) -> Result<Option<Life>> {
+    if services.is_empty() {
+        return Ok(None);
+    }
+    let unclaimed: HashSet<_> =
+        round.orphans(services).await?.into_iter().map(|orphan| orphan.resource).collect();
+    // Any cluster can have a Service that names an address, so a name shows nothing.
+    let mut marked = orphans.iter().filter(|it| it.cluster_id.is_some() && it.named.is_none());
+    let claimed = marked.find(|orphan| !unclaimed.contains(&orphan.resource));
+    Ok(claimed.map(|orphan| Life::Service(orphan.resource.clone())))
+}
+
+/// One empty listing is no proof of death, so it looks twice.
+pub(super) async fn of_machines(
+    cloud: &Cloud,
+    cluster_id: &str,
+    orphans: &[Orphan],
+) -> Result<Option<Life>> {
+    for pause in [Duration::ZERO, SECOND_LOOK] {
+        sleep(pause).await;
+        let machines = match cloud.instances() {
+            Some(instances) => instances.list().await?,
+            None => Vec::new(),
+        };
+        let mut routes = orphans.iter().filter(|it| it.doubt.is_none()).flat_map(|it| &it.route);
+        let next_hop = routes.find_map(|route| machines.iter().find(|it| leads_to(route, it)));
+        let machine = match (next_hop, &cloud.load_balancers) {
+            (None, Some(load_balancers)) => {
+                load_balancers.live_member(cluster_id, &machines).await?
+            }
+            _ => next_hop.map(|machine| machine.name.clone()),
+        };
+        if let Some(name) = machine {
+            return Ok(Some(Life::Machine(name)));
+        }
+    }
+    Ok(None)
+}
+
+fn leads_to(route: &Route, machine: &Instance) -> bool {
+    (!route.node.is_empty() && route.node.eq_ignore_ascii_case(&machine.name))
+        || route.next_hop.is_some_and(|hop| machine.has_address(hop))
+}
