@@ -35,7 +35,7 @@ pub use network::Network;
 pub use pki::{http_client, install_crypto};
 pub use port::{Port, free_port};
 pub use process::{Process, Scratch};
-pub use run::{EPOCH, Run, now, uuid};
+pub use run::{EPOCH, Run, env_var, now, uuid};
 pub use simulator::{
     Abilities, Access, Balancer, Launch, Machine, Naming, Options, POD_NETWORKS, Simulator,
 };

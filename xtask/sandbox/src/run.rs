@@ -1,6 +1,7 @@
 //! One run of a simulation: a thread on which servers are in memory and the wall clock is virtual.
 
 use std::cell::RefCell;
+use std::ffi::OsString;
 use std::marker::PhantomData;
 
 use k8s_openapi::jiff::Timestamp;
@@ -46,6 +47,11 @@ impl Drop for Run {
 /// The network of this thread's run, if it has one.
 pub(crate) fn network() -> Option<Network> {
     CURRENT.with_borrow(|run| run.as_ref().map(|(_, network)| network.clone()))
+}
+
+/// An environment variable. A [`Run`] sees none, so that its seed alone decides what happens.
+pub fn env_var(name: &str) -> Option<OsString> {
+    network().is_none().then(|| std::env::var_os(name)).flatten()
 }
 
 /// The time of day, which is virtual during a [`Run`].

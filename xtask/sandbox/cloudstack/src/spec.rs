@@ -22,7 +22,7 @@ pub(crate) struct Spec(Value);
 
 impl Spec {
     pub fn from_environment() -> Result<Option<Self>> {
-        let Some(dir) = std::env::var_os("CCM_SPECS_DIR") else { return Ok(None) };
+        let Some(dir) = sandbox::env_var("CCM_SPECS_DIR") else { return Ok(None) };
         let path = Path::new(&dir).join("cloudstack/listApis.json");
         let bytes = std::fs::read(&path).with_context(|| format!("reading {}", path.display()))?;
         Ok(Some(Self(serde_json::from_slice(&bytes)?)))

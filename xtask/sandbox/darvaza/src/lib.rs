@@ -107,7 +107,8 @@ impl Simulator for Darvaza {
         let (mut site, path) = (lock(&self.site), dir.join(CONFIG_FILE));
         let args =
             vec!["--cloud-provider=darvaza".into(), format!("--cloud-config={}", path.display())];
-        site.copies.insert(path);
+        // A controller in memory has no disk, and is given each new file by whoever runs it.
+        site.copies.extend(self.cluster.model().is_none().then_some(path));
         Launch { args, env: Vec::new(), files: vec![(CONFIG_FILE.into(), site.config())] }
     }
 

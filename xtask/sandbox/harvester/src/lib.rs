@@ -226,7 +226,7 @@ impl Harvester {
 }
 
 async fn define(cluster: &ControlPlane) -> Result<()> {
-    let specs = std::env::var_os("CCM_SPECS_DIR").map(PathBuf::from);
+    let specs = sandbox::env_var("CCM_SPECS_DIR").map(PathBuf::from);
     let namespaces = [OTHER_NAMESPACE, NAMESPACE];
     for object in manifests::host_access(front::USER, &namespaces) {
         cluster.apply(&object).await?;

@@ -30,7 +30,7 @@ pub struct Programs {
 
 impl Programs {
     pub fn from_env() -> Result<Option<Self>> {
-        match [CONTROLLER_VARIABLE, WEBHOOK_VARIABLE].map(std::env::var_os) {
+        match [CONTROLLER_VARIABLE, WEBHOOK_VARIABLE].map(sandbox::env_var) {
             [Some(controller), Some(webhook)] => {
                 Ok(Some(Self { controller: controller.into(), webhook: webhook.into() }))
             }

@@ -29,7 +29,7 @@ pub(crate) fn documents() -> Option<&'static Documents> {
         };
         Some(Documents::new(["load-balancer.json", "iaas.json"].map(load)))
     });
-    DOCUMENTS.as_ref()
+    sandbox::env_var("CCM_SPECS_DIR").and_then(|_| DOCUMENTS.as_ref())
 }
 
 impl Documents {
