@@ -10,7 +10,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use ccm_core::{Error, ErrorKind, Http, Result, Secret, paginate};
-use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use k8s_openapi::jiff::SignedDuration;
 use reqwest::header::CONTENT_TYPE;
 use reqwest::{Method, Url};
 use serde::Deserialize;
@@ -28,6 +28,10 @@ const SIGNATURE_LIFETIME: SignedDuration = SignedDuration::from_mins(10);
 const VM_LISTING_DEADLINE: Duration = Duration::from_secs(60);
 /// A throttled call was not executed, so it is safe to repeat after the shared pause.
 const ATTEMPTS_WHILE_THROTTLED: usize = 4;
+
+/// From 4.17, only addresses in state `Allocated` are listed without this filter, even by id or tag.
+/// With it and no other filter, the whole free pool is listed too.
+pub const IN_ANY_STATE: (&str, &str) = ("allocatedonly", "false");
 
 type Parameters<'a> = [(&'a str, &'a str)];
 
@@ -124,7 +128,9 @@ impl Api {
 
     /// One entity; `None` only if the server says plainly that it has none with this id.
     pub async fn get<T: Listed>(&self, id: &str, details: &Parameters<'_>) -> Result<Option<T>> {
-        match self.list::<T>(&[details, &[("id", id)]].concat()).await {
+        let mut filters = [details, &[("id", id)]].concat();
+        filters.extend((T::COMMAND == Address::COMMAND).then_some(IN_ANY_STATE));
+        match self.list::<T>(&filters).await {
             Ok(items) if items.is_empty() => Ok(None),
             Ok(items) => match items.into_iter().find(|item| item.id() == id) {
                 None => Err(Error::transient(format!(
@@ -198,15 +204,18 @@ impl Api {
         read: impl FnOnce(&RawValue) -> Result<T>,
     ) -> Result<T> {
         let mut attempts = 1;
-        let response = loop {
-            match self.prepare(&method, command, parameters).send().await {
+        // An error may quote the query, and a signature is redacted only while its `Secret` exists.
+        let (response, _signature) = loop {
+            let (call, signature) = self.prepare(&method, command, parameters);
+            // Every read of a plan nests this future, and unboxed they would fill a thread's stack.
+            match Box::pin(call.send()).await {
                 Err(error)
                     if error.kind() == ErrorKind::Throttled
                         && attempts < ATTEMPTS_WHILE_THROTTLED =>
                 {
                     attempts += 1
                 }
-                response => break response?,
+                response => break (response?, signature),
             }
         };
         response::unwrap(command, response.status, &response.body)
@@ -214,15 +223,16 @@ impl Api {
             .map_err(|error| error.context(command))
     }
 
+    /// The signed call, and its signature.
     fn prepare(
         &self,
         method: &Method,
         command: &'static str,
         parameters: &Parameters<'_>,
-    ) -> ccm_core::Call<'_> {
+    ) -> (ccm_core::Call<'_>, Secret) {
         let Endpoint { url, key, secret } = &self.endpoint;
         let expires =
-            (Timestamp::now() + SIGNATURE_LIFETIME).strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
+            (ccm_core::now() + SIGNATURE_LIFETIME).strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
         let envelope = [
             ("command", command),
             ("apiKey", key.expose()),
@@ -230,21 +240,21 @@ impl Api {
             ("signatureversion", "3"),
             ("expires", &expires),
         ];
-        let query = signing::signed_query([parameters, &envelope].concat(), secret);
+        let (query, signature) = signing::signed_query([parameters, &envelope].concat(), secret);
         let mut url = url.clone();
         if method == Method::POST {
             let request = self
                 .http
                 .request(Method::POST, url)
                 .header(CONTENT_TYPE, "application/x-www-form-urlencoded");
-            return self.http.write(command, request.body(query));
+            return (self.http.write(command, request.body(query)), signature);
         }
         url.set_query(Some(&query));
         let call = self.http.read(command, self.http.request(Method::GET, url));
         if [Vm::COMMAND, Member::COMMAND].contains(&command) {
-            call.with_deadline(VM_LISTING_DEADLINE)
+            (call.with_deadline(VM_LISTING_DEADLINE), signature)
         } else {
-            call
+            (call, signature)
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Remembers the extras that the key is refused, so that they are neither planned nor tried again
-//! at every reconcile.
+//! Remembers the extras that the key is refused, so that each is logged once, and a refused write
+//! is not planned again at every reconcile.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use ccm_core::{Error, Locked, Result};
 use tokio::time::Instant;
 
-use super::response::is_forbidden;
+use super::response::is_outside_role;
 
 /// After this, a role may have been widened.
 const RETRY_AFTER: Duration = Duration::from_secs(3600);
@@ -30,17 +30,17 @@ impl Permissions {
         }
     }
 
-    /// The result of a call that the provider can do without; `None` if the key may not make it.
+    /// The result of a read that the provider can do without; `None` if the key's role lacks it.
+    ///
+    /// The read is tried every time. A refusal may have been brief, and what the read shows can be
+    /// the reason not to delete something.
     pub async fn optional<T>(
         &self,
         extra: &str,
         call: impl Future<Output = Result<T>>,
     ) -> Result<Option<T>> {
-        if !self.allow(extra) {
-            return Ok(None);
-        }
         match call.await {
-            Err(error) if is_forbidden(&error) => {
+            Err(error) if is_outside_role(&error) => {
                 self.record_refusal(extra, &error);
                 Ok(None)
             }

@@ -54,7 +54,12 @@ impl Refusal {
 
 /// Whether the key is good, but may not make this call.
 pub fn is_forbidden(error: &Error) -> bool {
-    error.status() == Some(531) || error.to_string().ends_with(ROLE_REMEDY)
+    error.status() == Some(531) || is_outside_role(error)
+}
+
+/// Whether the key's role lacks the command, whatever it acts on.
+pub fn is_outside_role(error: &Error) -> bool {
+    error.to_string().ends_with(ROLE_REMEDY)
 }
 
 /// Whether the server turned a call down before it did anything. After any other failure, a write

@@ -5,8 +5,8 @@ use ccm_core::Secret;
 use hmac::{Hmac, KeyInit, Mac};
 use sha1::Sha1;
 
-/// The parameters and their signature, as a query string or a form body.
-pub fn signed_query(mut parameters: Vec<(&str, &str)>, secret: &Secret) -> String {
+/// The parameters and their signature, as a query string or a form body, and the signature alone.
+pub fn signed_query(mut parameters: Vec<(&str, &str)>, secret: &Secret) -> (String, Secret) {
     parameters.sort_unstable();
     let pairs: Vec<_> =
         parameters.iter().map(|(name, value)| format!("{name}={}", encode(value))).collect();
@@ -14,9 +14,10 @@ pub fn signed_query(mut parameters: Vec<(&str, &str)>, secret: &Secret) -> Strin
     let mut mac = Hmac::<Sha1>::new_from_slice(secret.expose().as_bytes())
         .expect("HMAC takes a key of any length");
     mac.update(text.to_ascii_lowercase().as_bytes());
-    let signature = encode(&BASE64_STANDARD.encode(mac.finalize().into_bytes()));
+    let signature = Secret::new(BASE64_STANDARD.encode(mac.finalize().into_bytes()));
     // Names are signed bare, but the brackets of `tags[0].key` are not valid in a URL.
-    format!("{}&signature={signature}", text.replace('[', "%5B").replace(']', "%5D"))
+    let text = text.replace('[', "%5B").replace(']', "%5D");
+    (format!("{text}&signature={}", encode(signature.expose())), signature)
 }
 
 /// Java's `URLEncoder` with `%20` for a space. Unlike in RFC 3986, `*` stays and `~` does not.
@@ -77,7 +78,7 @@ mod tests {
                 ("apiKey", "Test-Key_01"),
                 ("response", "json"),
             ]);
-            let query = signed_query(parameters, &Secret::new("test-Secret_02"));
+            let (query, _) = signed_query(parameters, &Secret::new("test-Secret_02"));
             let on_the_wire = signature.replace('+', "%2B").replace('=', "%3D");
             assert!(query.ends_with(&format!("&signature={on_the_wire}")), "{query}");
         }
@@ -85,7 +86,7 @@ mod tests {
 
     #[test]
     fn a_value_cannot_add_a_parameter() {
-        let query = signed_query(
+        let (query, _) = signed_query(
             vec![("name", "a&command=x"), ("tags[0].key", "k")],
             &Secret::new("test-Secret_03"),
         );

@@ -116,9 +116,10 @@ impl Network {
         all.find(|capability| capability.name == name).map_or("", |capability| &capability.value)
     }
 
-    pub fn is_provided_by(&self, service: &str, provider: &str) -> bool {
+    /// The names of what provides a service, such as `VirtualRouter`.
+    pub fn providers(&self, service: &str) -> Vec<&str> {
         let offered = self.services.iter().filter(|offered| offered.name == service);
-        offered.flat_map(|offered| &offered.providers).any(|it| it.name == provider)
+        offered.flat_map(|offered| &offered.providers).map(|it| it.name.as_str()).collect()
     }
 }
 

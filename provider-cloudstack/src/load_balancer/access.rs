@@ -15,6 +15,8 @@ use crate::api::{AclItem, DELETING, Version};
 
 /// From here on `createLoadBalancerRule` takes `cidrlist`.
 const CIDRS_ON_CREATE: Version = Version(4, 18, 0);
+/// The providers of the service `Lb` that apply a rule's `cidrlist`. NSX only stores it.
+const APPLY_CIDRS: [&str; 3] = ["VirtualRouter", "VpcVirtualRouter", "Netris"];
 /// The server cuts a rule's `cidrlist` here without an error, which can turn `/25` into `/2`.
 const LONGEST_CIDR_LIST: usize = 255;
 
@@ -45,18 +47,11 @@ impl Filters {
                 .intersection(cidrs)
                 .ok_or_else(|| Error::invalid(problem).remedy("use only one of them"))
         };
-        let (firewall, rule) = match (
-            topology.has_firewall,
-            version.filter(|&it| it < CIDRS_ON_CREATE),
-        ) {
+        let (firewall, rule) = match (topology.has_firewall, why_rules_admit_all(topology, version))
+        {
             (true, None) => (ranges.clone(), cidrs.clone()),
             (true, Some(_)) => (both()?, Sources::everyone()),
-            (false, Some(old)) if !both()?.is_everyone() => {
-                return Err(Error::invalid(format!(
-                    "the network has no firewall, and CloudStack {old} cannot restrict a load balancer rule's sources"
-                ))
-                .remedy(format_args!("upgrade to {CIDRS_ON_CREATE}, or remove the restriction")));
-            }
+            (false, Some(refusal)) if !both()?.is_everyone() => return Err(refusal),
             (false, _) => (Sources::everyone(), both()?),
         };
         let length = rule.to_string().len();
@@ -68,6 +63,30 @@ impl Filters {
         }
         Ok(Self { firewall, rule })
     }
+}
+
+/// Why a rule's `cidrlist` would keep nobody out, as the refusal for a network with no firewall.
+fn why_rules_admit_all(topology: &Topology, version: Option<Version>) -> Option<Error> {
+    let refusal = |culprit: String, remedy: String| {
+        Error::invalid(format!(
+            "the network has no firewall, and {culprit} cannot restrict a load balancer rule's sources"
+        ))
+        .remedy(format_args!("{remedy}, or remove the restriction"))
+    };
+    if let Some(old) = version.filter(|&it| it < CIDRS_ON_CREATE) {
+        return Some(refusal(format!("CloudStack {old}"), format!("upgrade to {CIDRS_ON_CREATE}")));
+    }
+    let providers = topology.network.providers("Lb");
+    // `InternalLbVm` serves only internal load balancers, so it says nothing about a public rule.
+    let mut public = providers.iter().filter(|&&name| name != "InternalLbVm").peekable();
+    let provider = match public.peek() {
+        Some(_) => public.find(|name| !APPLY_CIDRS.contains(name))?,
+        None => "(unnamed)",
+    };
+    Some(refusal(
+        format!("its load balancer provider {provider:.40}"),
+        "use a network with the Firewall service".to_owned(),
+    ))
 }
 
 pub fn allows(item: &AclItem, port: PublicPort) -> bool {

@@ -99,6 +99,11 @@ impl Commands<'_> {
                 self.associate(network, acquisition.ip()).await
             }
             Operation::Tag(address, tags) => send_tags(api, "createTags", address, tags).await,
+            // The tag that was to replace these has been refused, so they have to stay.
+            Operation::Untag(..) if !api.permissions.allow(TAGGING) => {
+                self.has_skipped.store(true, Ordering::Relaxed);
+                return Ok(None);
+            }
             Operation::Untag(address, tags) => send_tags(api, "deleteTags", address, tags).await,
             Operation::Release { address, .. } => return self.release(address).await,
             Operation::CreateRule(rule) => create_rule(api, rule, address).await,
@@ -231,7 +236,9 @@ impl Commands<'_> {
             }
             Operation::Untag(address, tags) => {
                 let address = api.get::<Address>(&address.id, &[]).await?;
-                address.is_none_or(|address| !tags.iter().any(|tag| address.tags.contains(tag)))
+                address
+                    .filter(|it| it.allocated.is_some())
+                    .is_none_or(|address| !tags.iter().any(|tag| address.tags.contains(tag)))
             }
             // An ACL does not filter load balancer traffic, so the port works without its item.
             Operation::AddAclItem { list, .. }

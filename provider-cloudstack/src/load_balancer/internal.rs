@@ -2,6 +2,7 @@
 //!
 //! The address comes with the first object and goes with the last, so nothing is acquired or released.
 
+use ccm_core::config::parse_bool;
 use ccm_core::{Error, NewAddress, Problems, Request, Result, Service};
 
 use super::annotations::{INTERNAL, PROXY_PROTOCOL};
@@ -37,6 +38,14 @@ pub fn check_scheme(network: &Network, is_internal: bool) -> Result<()> {
         ))
         .remedy(remedy)),
     }
+}
+
+/// Whether a deletion has to see the internal load balancers, which not every role may list. A
+/// change of type clears the status, so only a Service that keeps its type shows that it had none.
+pub fn may_have_been_served(service: &Service) -> bool {
+    let is_internal =
+        INTERNAL.get(&service.metadata).is_some_and(|text| parse_bool(text.trim()) != Ok(false));
+    is_internal && !(service.is_load_balancer() && service.ingress().is_empty())
 }
 
 pub fn cannot_switch() -> Error {

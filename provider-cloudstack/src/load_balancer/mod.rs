@@ -34,8 +34,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ccm_core::{
-    Error, LoadBalancers, Locked, Node, Notice, Orphan, Outcome, Plan, Request, Result, Service,
-    ServiceHandle, Store, ago, async_trait,
+    Error, Instance, LoadBalancers, Locked, Node, Notice, Orphan, Outcome, Plan, Request, Result,
+    Service, ServiceHandle, Store, ago, async_trait,
 };
 use tokio::time::Instant;
 
@@ -198,12 +198,11 @@ impl LoadBalancers for Balancers {
         );
         notices.extend(search.suspects.iter().map(|ip| notices::suspect(ip)));
         // A Service has one kind or the other.
+        let base = BaseName::of(request.service);
+        let listing = self.observer.own_internals(&base);
         let internals = match frontends.is_empty() {
-            true => {
-                self.observer
-                    .optional(self.observer.own_internals(&BaseName::of(request.service)))
-                    .await?
-            }
+            true if internal::may_have_been_served(request.service) => listing.await?,
+            true => self.observer.optional(listing).await?,
             false => Vec::new(),
         };
         let phases = phases.then(internals.iter().map(|it| vec![internal::delete(it)]));
@@ -221,6 +220,10 @@ impl LoadBalancers for Balancers {
 
     async fn apply(&self, handle: &mut ServiceHandle, change: Change) -> Result<Outcome> {
         self.tasks.apply(&self.observer, &self.inventory, handle, change).await
+    }
+
+    async fn live_member(&self, cluster_id: &str, _: &[Instance]) -> Result<Option<String>> {
+        orphans::live_member(&self.observer, cluster_id).await
     }
 
     async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {

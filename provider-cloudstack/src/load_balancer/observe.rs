@@ -154,7 +154,7 @@ impl Observer {
         };
         let acl =
             acl.filter(|_| !matches!(acl_name.as_deref(), Some("default_allow" | "default_deny")));
-        let can_update_algorithm = !network.is_provided_by("Lb", "Netris");
+        let can_update_algorithm = !network.providers("Lb").contains(&"Netris");
         Ok(Topology { network: Arc::new(network), has_firewall, can_update_algorithm, acl })
     }
 
@@ -191,6 +191,16 @@ impl Observer {
             Ok(listing)
         };
         self.listing.since(since, read).await
+    }
+
+    /// The account's addresses, with those that a job has yet to give to a network. Those are listed
+    /// first, so that an address whose job ends meanwhile is in one of the two listings.
+    pub async fn addresses(&self, expects_some: bool) -> Result<Vec<Address>> {
+        let mut allocating: Vec<Address> = self.api.list(&[("state", "Allocating")]).await?;
+        let mut addresses: Vec<Address> = self.list(&[], expects_some).await?;
+        allocating.retain(|early| addresses.iter().all(|late| late.id != early.id));
+        addresses.extend(allocating);
+        Ok(addresses)
     }
 
     pub async fn own_internals(&self, base: &BaseName) -> Result<Vec<Internal>> {

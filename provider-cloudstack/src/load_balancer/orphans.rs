@@ -25,7 +25,7 @@ pub async fn find(observer: &Observer, services: &[Arc<Service>]) -> Result<Vec<
     };
     let (rules, addresses, internals) = tokio::try_join!(
         observer.api.list::<Rule>(&[]),
-        observer.api.list::<Address>(&[]),
+        observer.addresses(false),
         observer.optional(observer.api.list::<Internal>(&[]))
     )?;
 
@@ -63,6 +63,19 @@ pub async fn find(observer: &Observer, services: &[Arc<Service>]) -> Result<Vec<
         naming::marks_on(address).map(|mark| Orphan::named_address(&address.ip, mark))
     });
     Ok(rules.chain(bare).chain(named).collect())
+}
+
+/// A VM behind a rule of this cluster's. CloudStack takes a VM out of every rule when it expunges it.
+pub async fn live_member(observer: &Observer, cluster_id: &str) -> Result<Option<String>> {
+    let is_its = |description: &str| marks::cluster_of(description) == Some(cluster_id);
+    let (mut rules, internals) = tokio::try_join!(
+        observer.api.list::<Rule>(&[]),
+        observer.optional(observer.api.list::<Internal>(&[]))
+    )?;
+    rules.retain(|rule| is_its(&rule.description));
+    let internals = internals.into_iter().filter(|it| is_its(&it.description));
+    let members = observer.members(&rules).await?.into_values().flatten();
+    Ok(members.chain(internals.flat_map(|it| it.members)).map(|member| member.name).min())
 }
 
 fn former_service(base: &BaseName, key: Option<(&str, &str)>) -> Service {

@@ -44,12 +44,19 @@ pub fn plan(
             };
             acl_items.iter().find(is_for_rule).map(notices::acl_item_kept)
         }));
-        let (mark, refusal) = naming.mark_for(address, *ownership);
-        let staying = mark.filter(|mark| request.address.outlives(mark));
         let has_own_tag = Owner::of(address).is_some_and(|owner| owner.base == base.as_str());
-        if let Some(mark) = staying.as_ref().filter(|_| {
-            !frontend.rules.is_empty() || has_own_tag || naming::marks_on(address).next().is_some()
-        }) {
+        let is_on_it = !frontend.rules.is_empty() || has_own_tag;
+        let present = naming::mark_on(address, request.address);
+        // A Service that only asked for a named address, and was refused, has no say in its mark.
+        let (mark, refusal) = match present.clone().filter(|_| !is_on_it) {
+            Some(present) => (Some(request.address.mark_if_unused(present)), None),
+            None => naming.mark_for(address, *ownership),
+        };
+        let staying = mark.filter(|mark| request.address.outlives(mark));
+        if let Some(mark) = staying
+            .as_ref()
+            .filter(|&mark| is_on_it || present.as_ref().is_some_and(|present| present != mark))
+        {
             told.extend(refusal);
             first.extend(tagging.is_allowed.then(|| naming::retag(address, mark)));
         }

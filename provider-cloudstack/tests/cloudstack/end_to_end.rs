@@ -17,7 +17,7 @@ async fn stage_with(variety: Variety, options: Options) -> Result<Stage<CloudSta
     Ok(stage)
 }
 
-async fn stage_of(variety: Variety) -> Result<Stage<CloudStack>> {
+pub async fn stage_of(variety: Variety) -> Result<Stage<CloudStack>> {
     stage_with(variety, Options::default()).await
 }
 
@@ -125,6 +125,12 @@ fn the_help_names_the_binary() -> Result<()> {
 async fn day_two() -> Result<()> {
     let stage = stage().await?;
     scenarios::day_two(&stage).await
+}
+
+#[tokio::test]
+async fn proof_before_a_loss() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::proof_before_a_loss(&stage).await
 }
 
 #[tokio::test]

@@ -199,13 +199,6 @@ impl AddressClaim {
         self.name.as_deref()
     }
 
-    /// The claim of a Service that names an address but was never given it, and so has no say in
-    /// whether it is kept.
-    #[must_use]
-    pub fn without_keep(&self) -> Self {
-        Self { keep: None, ..self.clone() }
-    }
-
     /// Whether this is the mark of the address that the Service asks for.
     pub fn is_for(&self, mark: &AddressMark) -> bool {
         self.is_within_reach(mark) && self.name() == Some(&mark.name)
@@ -298,17 +291,21 @@ impl AddressClaim {
     ) -> (Option<AddressMark>, Option<Notice>) {
         let meta = &self.service.metadata;
         if self.purpose != Purpose::Service {
-            return (present.map(|mark| self.operators_mark(mark.clone())), None);
+            return (present.map(|mark| self.mark_if_unused(mark.clone())), None);
         }
         let is_elsewhere = |other: &Arc<Service>| {
             let (theirs, ours) = (other.ingress(), self.service.ingress());
             let is_ours = |it: &Ingress| ours.iter().any(|own| own.to_string() == it.to_string());
             !theirs.is_empty() && !ours.is_empty() && !theirs.iter().any(is_ours)
         };
-        // A mark of another cluster is taken over only by name, as after a restore under a new ID.
+        // A mark of another cluster is taken over only by name, as after a restore under a new ID,
+        // and never by a Service that is leaving.
+        let is_leaving = meta.is_terminating() || !self.service.is_load_balancer();
         let is_foreign = |mark: &&AddressMark| {
             !self.is_within_reach(mark)
-                && (mark.namespace != meta.namespace || self.name() != Some(&mark.name))
+                && (is_leaving
+                    || mark.namespace != meta.namespace
+                    || self.name() != Some(&mark.name))
         };
         let foreign = present.filter(is_foreign);
         let is_refused = (self.is_new_name(present) || foreign.is_some())
@@ -335,7 +332,6 @@ impl AddressClaim {
         };
         let sharers = self.sharers(name);
         let keeper = sharers.iter().find(|other| wishes(other, &KEEP_ADDRESS).1 == Some(true));
-        let is_leaving = meta.is_terminating() || !self.service.is_load_balancer();
         let first = present.map_or(&meta.name, |mark| &mark.service);
         let (service, keep) = match (present.map(|mark| mark.keep), self.keep, keeper) {
             (kept, ..) if is_borrowed || kept == Some(Keep::Always) => (first, Keep::Always),
@@ -360,10 +356,14 @@ impl AddressClaim {
         mark.is_kept() || !self.is_within_reach(mark) || !self.sharers(&mark.name).is_empty()
     }
 
-    fn operators_mark(&self, mark: AddressMark) -> AddressMark {
+    /// What a deletion makes of the mark on an address that the Service does not use. Only the
+    /// operator changes it, and only if it is the mark of the address that the operator named.
+    pub fn mark_if_unused(&self, mark: AddressMark) -> AddressMark {
         match &self.purpose {
             Purpose::Release if self.is_for(&mark) => AddressMark { keep: Keep::No, ..mark },
-            Purpose::HandOver(id) => AddressMark { cluster_id: id.clone(), ..mark },
+            Purpose::HandOver(id) if self.is_for(&mark) => {
+                AddressMark { cluster_id: id.clone(), ..mark }
+            }
             _ => mark,
         }
     }

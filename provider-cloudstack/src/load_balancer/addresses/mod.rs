@@ -21,7 +21,7 @@ use super::observe::{Depth, Frontend, Listing, Observer, TAGGING};
 use super::operation::Acquisition;
 use super::ownership::{Evidence, Ownership};
 use super::state::{SyncState, SyncStates};
-use crate::api::{Address, AddressState, Network, Rule};
+use crate::api::{Address, AddressState, IN_ANY_STATE, Network, Rule};
 
 /// A listing shows only the caller's own jobs, so for this long after a request one is assumed.
 const UNLISTED_JOB_TIME: SignedDuration = SignedDuration::from_mins(2);
@@ -229,7 +229,8 @@ impl<'a> Search<'a> {
                     !self.suspects.contains(&it.ip)
                         && (self.is_certain(it) || !self.has_own_tag(it))
                 };
-                addresses.extend(self.by_ip(ip).await?.filter(is_new));
+                let found = self.by_ip(ip).await?.filter(is_new);
+                addresses.extend(found.filter(|address| self.check_may_use(address).is_ok()));
             }
         }
         addresses.extend(named.filter(|named| addresses.iter().all(|known| known.id != named.id)));
@@ -277,7 +278,7 @@ impl<'a> Search<'a> {
         let present = at_hand.and_then(|address| naming::mark_on(address, self.claim));
         if self.named.is_none() && self.claim.is_new_name(present.as_ref()) {
             let has_name = |it: &Address| naming::marks_on(it).any(|mark| self.claim.is_for(&mark));
-            self.named = self.observer.list(&[], true).await?.into_iter().find(has_name);
+            self.named = self.observer.addresses(true).await?.into_iter().find(has_name);
         }
         Ok(self.named.clone())
     }
@@ -292,11 +293,16 @@ impl<'a> Search<'a> {
         }
     }
 
-    async fn held(&mut self, address: Address, desired: &Desired) -> Result<Found<Target>> {
-        if !self.has_own_tag(&address) && self.rules.iter().all(|rule| rule.address != address.id) {
-            self.claim
-                .check_may_take(&address.ip, naming::mark_on(&address, self.claim).as_ref())?;
+    /// Fails if another cluster or namespace has named the address, and the Service is not on it yet.
+    fn check_may_use(&self, address: &Address) -> Result<()> {
+        if self.has_own_tag(address) || self.rules.iter().any(|rule| rule.address == address.id) {
+            return Ok(());
         }
+        self.claim.check_may_take(&address.ip, naming::mark_on(address, self.claim).as_ref())
+    }
+
+    async fn held(&mut self, address: Address, desired: &Desired) -> Result<Found<Target>> {
+        self.check_may_use(&address)?;
         let is_served = |port: &u16| {
             self.rules.iter().any(|rule| rule.address == address.id && rule.public_port == *port)
         };
@@ -337,7 +343,7 @@ impl<'a> Search<'a> {
             self.state.acquired.as_ref().is_some_and(|it| it.has_failed_job && it.is(address));
         let is_recent = self
             .asked_at()
-            .is_some_and(|at| Timestamp::now().duration_since(at).abs() < UNLISTED_JOB_TIME);
+            .is_some_and(|at| ccm_core::now().duration_since(at).abs() < UNLISTED_JOB_TIME);
         address.has_job() || (address.state == AddressState::Allocating && is_recent && !has_failed)
     }
 
@@ -379,16 +385,13 @@ impl<'a> Search<'a> {
 
     /// Those with the Service's tag, or else the one that this process knows to be its own.
     async fn marked(&mut self) -> Result<Vec<Address>> {
-        let filter = [("tags[0].key", OWNER_TAG), ("tags[0].value", self.base.as_str())];
+        let filter =
+            [("tags[0].key", OWNER_TAG), ("tags[0].value", self.base.as_str()), IN_ANY_STATE];
         let mut addresses: Vec<Address> =
             self.observer.list(&filter, self.asked_at().is_some()).await?;
         addresses.retain(|address| self.has_own_tag(address));
         if let Some(acquired) = self.state.acquired.as_ref().filter(|_| addresses.is_empty())
-            && let Some(address) = self
-                .observer
-                .api
-                .get::<Address>(&acquired.id, &[("allocatedonly", "false")])
-                .await?
+            && let Some(address) = self.observer.api.get::<Address>(&acquired.id, &[]).await?
         {
             if acquired.is(&address) && !marks::is_anothers(&address, &self.base) {
                 addresses.push(address);
@@ -407,7 +410,7 @@ impl<'a> Search<'a> {
 
     async fn by_ip(&self, ip: &str) -> Result<Option<Address>> {
         let mut found: Vec<Address> =
-            self.observer.api.list(&[("ipaddress", ip), ("allocatedonly", "false")]).await?;
+            self.observer.api.list(&[("ipaddress", ip), IN_ANY_STATE]).await?;
         found.retain(|address| address.ip == ip);
         match found.len() {
             0 | 1 => Ok(found.pop()),

@@ -57,7 +57,7 @@ impl Search<'_> {
     async fn lost(&self) -> Result<Vec<(Fit, Address)>> {
         let Some(asked_at) = self.unanswered_at() else { return Ok(Vec::new()) };
         let mut found = Vec::new();
-        for address in self.observer.list::<Address>(&[], true).await? {
+        for address in self.observer.addresses(true).await? {
             let is_claimed = self.has_own_tag(&address);
             let fit = if is_claimed { Some(Fit::Likely) } else { Fit::of(&address, asked_at) };
             // A kept address is idle too, and may have lost every tag but its name.

@@ -41,7 +41,9 @@ impl Cloud {
         let parse = |cidrs: &[String]| {
             cidrs.iter().filter_map(|cidr| cidr.parse().ok()).collect::<Vec<IpNet>>()
         };
-        let inner = parse(if rule.cidrs.is_empty() { &everyone } else { &rule.cidrs });
+        // NSX stores a rule's list, and never applies it.
+        let is_nsx = self.networks.get(&rule.network).is_some_and(|it| it.provider == "Nsx");
+        let inner = parse(if rule.cidrs.is_empty() || is_nsx { &everyone } else { &rule.cidrs });
         let overlap =
             |a: IpNet, b: IpNet| if a.contains(&b) { Some(b) } else { b.contains(&a).then_some(a) };
         let both = parse(&outer)

@@ -14,9 +14,11 @@
 mod addresses;
 mod cleanup;
 mod commands;
+mod internal;
 mod life_cycle;
 mod limits;
 mod options;
+mod ownership;
 mod pause;
 mod preflight;
 mod reload;
@@ -26,11 +28,13 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 pub use addresses::named_addresses;
-pub use cleanup::cleanup;
+pub use cleanup::{cleanup, cleanup_preview, proof_of_death};
 pub use commands::{check, instances, plan};
-pub use life_cycle::{condition, life_cycle, life_cycle_under_chart, silent_restart};
+pub use internal::{Addresses, internal};
+pub use life_cycle::{condition, life_cycle, life_cycle_under_chart, only_node, silent_restart};
 pub use limits::{endless_answers, endless_paging, huge_config};
 pub use options::options;
+pub use ownership::kept_address_of_another_cluster;
 pub use pause::pause_and_drift;
 pub use preflight::{preflight, typos};
 pub use reload::credential_reload;
@@ -46,6 +50,13 @@ pub async fn day_two(stage: &Stage) -> Result<()> {
     pause_and_drift(stage).await?;
     named_addresses(stage).await?;
     cleanup(stage).await
+}
+
+/// No Node and no cloud resource goes without proof. The cluster has another ID afterwards.
+pub async fn proof_before_a_loss(stage: &Stage) -> Result<()> {
+    only_node(stage).await?;
+    cleanup_preview(stage).await?;
+    proof_of_death(stage).await
 }
 
 /// A patch that sets or, with null, removes annotations.

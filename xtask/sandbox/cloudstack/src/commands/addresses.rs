@@ -34,8 +34,12 @@ pub fn allocated<'a>(cloud: &'a mut Cloud, id: &str) -> Result<&'a mut Address, 
 pub fn list(cloud: &mut Cloud, call: &Call) -> Response {
     let (tags, in_scope, with_free) =
         (call.tags(), call.in_scope(cloud), call.get("allocatedonly") == Some("false"));
+    // From 4.17 "allocated" means that one state, even in a look-up by id or tag.
+    let default_state = (cloud.is_at_least(17) && !with_free).then_some("Allocated");
+    let state = call.get("state").or(default_state);
     let found = cloud.addresses.iter().filter(|(id, address)| {
         (if address.allocated.is_some() { in_scope } else { with_free })
+            && state.is_none_or(|state| state == format!("{:?}", address.state))
             && call.selects("id", id)
             && call.selects("ipaddress", &address.ip)
             && call.selects("associatednetworkid", address.network.as_deref().unwrap_or_default())
