@@ -22,6 +22,7 @@ use tokio::time::Instant;
 
 use self::load_balancers::AnyLoadBalancers;
 use self::visibility::Visibility;
+use crate::controllers::registry::Registry;
 use crate::sync::Locked;
 use crate::{Cluster, Error, Instances, LoadBalancers, Profile, Result, Routes, Setup};
 
@@ -158,7 +159,9 @@ impl Cloud {
 
     /// Has a provider connect, and gives the cloud that provider's profile.
     pub(crate) async fn of(provider: &dyn Provider, setup: &Setup) -> Result<Self> {
-        Ok(Self { profile: provider.profile(), ..provider.connect(setup).await? })
+        let mut cloud = Self { profile: provider.profile(), ..provider.connect(setup).await? };
+        cloud.visibility.is_optional = !Registry::runs_for_nodes(setup.flags().list("controllers"));
+        Ok(cloud)
     }
 
     /// Which cloud it is, and where in it we work.

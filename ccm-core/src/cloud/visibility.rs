@@ -39,6 +39,8 @@ pub(crate) enum Sight {
 /// It belongs to one [`Cloud`](crate::Cloud), so nothing that was seen outlives a reload.
 #[derive(Default)]
 pub(crate) struct Visibility {
+    /// Whether the node controllers are turned off, so that we need no right to machines.
+    pub is_optional: bool,
     /// When the last search that found no machine began.
     hidden_at: Mutex<Option<Instant>>,
     last_glance: Mutex<Option<(Instant, Sight)>>,
@@ -87,8 +89,7 @@ impl Visibility {
         };
         match search.await {
             Ok(Sight::Hidden) => Err(hidden()),
-            // A controller that runs only for Services needs no right to machines.
-            Err(error) if error.status() != Some(403) => {
+            Err(error) if !(self.is_optional && error.status() == Some(403)) => {
                 Err(error.context("checking that the cloud shows our machines"))
             }
             _ => Ok(()),

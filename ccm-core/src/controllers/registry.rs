@@ -37,27 +37,28 @@ impl Registry {
     /// As upstream: the first entry that names a controller decides, and one that is not named runs
     /// only if `*` is there.
     pub fn select(mut self, entries: &[String]) -> Result<Vec<Controller>> {
-        let entries: Vec<(&str, bool)> = entries
-            .iter()
-            .map(|entry| {
-                entry.strip_prefix('-').map_or((entry.as_str(), true), |name| (name, false))
-            })
-            .collect();
-        let is_known = |&(name, is_on): &(&str, bool)| {
-            (name == "*" && is_on) || self.0.iter().any(|known| known.answers_to(name))
-        };
-        if let Some((unknown, _)) = entries.iter().find(|entry| !is_known(entry)) {
+        let is_known = |name: &str| self.0.iter().any(|known| known.answers_to(name));
+        let mut names =
+            entries.iter().filter(|it| *it != "*").map(|it| it.strip_prefix('-').unwrap_or(it));
+        if let Some(unknown) = names.find(|name| !is_known(name)) {
             return Err(Error::invalid(format!(
                 "--controllers: \"{unknown}\" is no controller; choose from {}",
                 self.describe()
             )));
         }
-        self.0.retain(|controller| {
-            let named = entries.iter().find(|(name, _)| controller.answers_to(name));
-            named.map_or(entries.contains(&("*", true)), |(_, is_on)| *is_on)
-        });
+        self.0.retain(|controller| is_selected(controller, entries));
         Ok(self.0)
     }
+
+    /// Whether these entries of `--controllers` turn on a controller that looks machines up.
+    pub fn runs_for_nodes(entries: &[String]) -> bool {
+        [node::controller(), lifecycle::controller()].iter().any(|it| is_selected(it, entries))
+    }
+}
+
+fn is_selected(controller: &Controller, entries: &[String]) -> bool {
+    let named = entries.iter().find(|it| controller.answers_to(it.strip_prefix('-').unwrap_or(it)));
+    named.map_or_else(|| entries.iter().any(|it| it == "*"), |it| !it.starts_with('-'))
 }
 
 #[cfg(test)]

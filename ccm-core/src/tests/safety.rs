@@ -130,6 +130,23 @@ async fn nothing_is_created_moved_or_released_while_the_cloud_shows_none_of_our_
 }
 
 #[tokio::test]
+async fn a_403_for_machines_is_excused_only_without_the_node_controllers() -> Result<()> {
+    let fixture = Fixture::start().await?;
+    let (cluster, replica) = (&fixture.cluster, fixture.run(&[])?);
+    fixture.join("w1", "10.0.0.1").await?;
+    fixture.serve("web", json!({})).await?;
+    fixture.world().fail("lookup w1", crate::Error::from_status(403, "no"));
+    fixture.world().balancers.clear();
+    cluster.delete(&format!("{SERVICES}/web")).await?;
+    cluster.wait_event("web", "checking that the cloud shows our machines").await?;
+    assert!(has_finalizer(&cluster.service("web").await?));
+    replica.stop().await?;
+
+    let _replica = fixture.run(&["--controllers=service"])?;
+    cluster.wait_gone(&format!("{SERVICES}/web")).await
+}
+
+#[tokio::test]
 async fn credentials_that_work_are_not_replaced_by_ones_that_do_not() -> Result<()> {
     let fixture = Fixture::start().await?;
     let _replica = fixture.run(&[])?;
