@@ -82,10 +82,8 @@ pub fn live_member(
     vms: &[Arc<Vm>],
     cluster_id: &str,
 ) -> Option<String> {
-    let is_its = |it: &&Arc<Balancer>| {
-        mark_of(it) == Some(cluster_id)
-            || name_mark(it).is_some_and(|mark| mark.cluster_id == cluster_id)
-    };
+    // An address that was only handed to the cluster still has its former cluster's ID and name.
+    let is_its = |it: &&Arc<Balancer>| mark_of(it) == Some(cluster_id);
     let labels = balancers.iter().filter(is_its).map(|it| it.meta.label(label::CLUSTER));
     let names: BTreeSet<_> = labels.map(Option::unwrap_or_default).collect();
     let may_belong = |vm: &&Arc<Vm>| {
