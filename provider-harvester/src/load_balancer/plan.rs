@@ -13,7 +13,7 @@ use ccm_core::{
 use super::annotations::{INTERFACE, IPAM, NETWORK, PRIMARY, VIP};
 use super::booking::{Clock, explain_refusal, is_recorded};
 use super::desired::{Corrected, Desired, Edit, Mark, check_network, network_of};
-use super::ownership::{address_of, mark_of, name_mark};
+use super::ownership::{address_of, made_under, mark_of, name_mark};
 use super::sharing;
 use super::write::Write;
 use crate::api::Balancer;
@@ -259,8 +259,13 @@ fn release(
         own.balancers.iter().enumerate().filter(|(_, it)| !it.meta.is_terminating())
     {
         sharing::check_unshared(&own.secondaries)?;
-        let name =
-            own.name_for(Some(balancer), claim).0.filter(|_| index == 0 && balancer.ipam != "dhcp");
+        let was_given = made_under(balancer, &own.service, context.config).is_some()
+            || VIP.get(&own.service.metadata) == Some(&balancer.allocated_ip);
+        let name = match was_given {
+            true => own.name_for(Some(balancer), claim).0,
+            false => name_mark(balancer).map(|mark| claim.mark_if_unused(mark)),
+        };
+        let name = name.filter(|_| index == 0 && balancer.ipam != "dhcp");
         let staying = name.filter(|name| own.has_neighbours || claim.outlives(name));
         let marked =
             || context.mark.put_on(balancer, staying.as_ref()).map(|it| update(balancer, it));

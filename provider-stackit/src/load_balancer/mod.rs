@@ -20,11 +20,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use ccm_core::{
-    LoadBalancers, Locked, Node, Notice, Orphan, Outcome, Plan, Request, Result, Service,
+    Instance, LoadBalancers, Locked, Node, Notice, Orphan, Outcome, Plan, Request, Result, Service,
     ServiceHandle, Snapshot, async_trait,
 };
 use tokio::time::Instant;
 
+use self::annotations::NAMED_ADDRESS;
 use self::change::Change;
 use self::desired::Desired;
 use self::labels::Mark;
@@ -100,10 +101,11 @@ impl Balancers {
         let may_have_credentials = self.remote_write().is_some()
             || balancer.as_ref().is_some_and(ships_metrics)
             || annotations::STORED_LOGIN.get(metadata).is_some();
-        let mut credentials = Vec::new();
+        let mut credentials = Ok(Vec::new());
         if may_have_credentials && balancer.as_ref().is_none_or(|it| !it.is_terminating()) {
             let all = self.all_credentials(request.since).await?;
-            credentials.extend(all.iter().filter(|it| it.display_name == name).cloned());
+            let is_own = |it: &&Credential| it.display_name == name;
+            credentials = all.map(|all| all.iter().filter(is_own).cloned().collect());
         }
         Ok(Observed { name, balancer, credentials })
     }
@@ -127,14 +129,15 @@ impl Balancers {
         self.balancers.since(Instant::now(), self.api.load_balancers()).await
     }
 
-    /// With remote write off, a service account needs no right to credentials.
-    async fn all_credentials(&self, since: Instant) -> Result<Arc<Vec<Credential>>> {
+    /// With remote write off, a service account needs no right to credentials. That refusal is the
+    /// inner error.
+    async fn all_credentials(&self, since: Instant) -> Result<Result<Arc<Vec<Credential>>>> {
         match self.credentials.since(since, self.api.credentials()).await {
             Err(error) if error.status() == Some(403) && self.remote_write().is_none() => {
                 tracing::debug!("leaving credentials as they are: {error}");
-                Ok(Arc::default())
+                Ok(Err(error))
             }
-            listing => listing,
+            listing => listing.map(Ok),
         }
     }
 
@@ -209,9 +212,15 @@ impl LoadBalancers for Balancers {
         if let Some(wait) = self.doubt_absence(&observed).await? {
             return Ok(wait);
         }
+        // The load balancer goes in any case, but the finalizer waits until its address can be read.
+        let is_left = observed.balancer.is_none() && NAMED_ADDRESS.get(&service.metadata).is_some();
         let all = match is_involved(service, request.address)
             || observed.balancer.as_ref().is_some_and(is_static)
         {
+            true if is_left => {
+                let listing = self.all_public_ips(request.since, true).await;
+                listing.map_err(|error| plan::may_leak(error, "a public IP", &NAMED_ADDRESS))?
+            }
             true => self.all_public_ips(request.since, false).await?,
             false => Arc::default(),
         };
@@ -223,10 +232,16 @@ impl LoadBalancers for Balancers {
         apply::apply(&self.api, &self.iaas, self.remote_write(), service, change).await
     }
 
+    async fn live_member(&self, cluster_id: &str, machines: &[Instance]) -> Result<Option<String>> {
+        Ok(orphans::live_member(&self.api.whole_load_balancers().await?, cluster_id, machines))
+    }
+
     async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
         let (now, balancers) = (Instant::now(), self.all_balancers().await?);
-        let (credentials, ips) =
-            (self.all_credentials(now).await?, self.all_public_ips(now, false).await?);
+        let (credentials, ips) = (
+            self.all_credentials(now).await?.unwrap_or_default(),
+            self.all_public_ips(now, false).await?,
+        );
         Ok(orphans::find(services, &balancers, &credentials, &ips))
     }
 

@@ -1,13 +1,13 @@
 //! Load balancers and credentials under our names that no Service has, and the named addresses. Pure.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use ccm_core::{Orphan, Service, excerpt};
+use ccm_core::{Instance, Orphan, Service, excerpt};
 
 use super::annotations::STORED_LOGIN;
-use super::{names, public_ip};
-use crate::api::wire::{Credential, PublicIp, Summary};
+use super::{labels, names, public_ip};
+use crate::api::wire::{Credential, LoadBalancer, PublicIp, Summary};
 
 const DOUBT: &str = "it carries no cluster ID, so another cluster in this project may own it";
 
@@ -42,4 +42,20 @@ pub(super) fn find(
     let named =
         ips.iter().filter_map(|ip| Some(Orphan::named_address(&ip.ip, public_ip::mark_on(ip)?)));
     strays.chain(named).collect()
+}
+
+/// A server that has the address or the name of a target of this cluster's.
+pub(super) fn live_member(
+    balancers: &[LoadBalancer],
+    cluster_id: &str,
+    machines: &[Instance],
+) -> Option<String> {
+    let is_its =
+        |it: &&LoadBalancer| it.labels.get(labels::CLUSTER_ID).is_some_and(|id| id == cluster_id);
+    let pools = balancers.iter().filter(is_its).flat_map(|it| &it.target_pools);
+    let targets: BTreeSet<_> = pools.flat_map(|pool| pool.targets.iter()).collect();
+    let is_target = |machine: &&Instance| {
+        targets.iter().any(|it| machine.has_address(it.ip) || machine.name == it.display_name)
+    };
+    machines.iter().find(is_target).map(|machine| machine.name.clone())
 }

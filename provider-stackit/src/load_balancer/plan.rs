@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ccm_core::config::Annotation;
 use ccm_core::{Error, Ingress, NewAddress, Notice, Outcome, Plan, Result, Service};
 
 use super::annotations::{EXTERNAL_ADDRESS, NAMED_ADDRESS, STORED_LOGIN};
@@ -19,7 +20,8 @@ pub(super) struct Observed {
     /// The name of its load balancer and credentials.
     pub name: String,
     pub balancer: Option<LoadBalancer>,
-    pub credentials: Vec<Credential>,
+    /// The error is a 403, which holds up no load balancer while remote write is off.
+    pub credentials: Result<Vec<Credential>>,
 }
 
 pub(super) fn ensure(
@@ -61,6 +63,7 @@ pub(super) fn ensure(
     notices.extend(naming.notices);
     set_targets(&mut body, &targets);
     let recorded = STORED_LOGIN.get(&service.metadata);
+    let (are_listed, credentials) = (credentials.is_ok(), credentials.unwrap_or_default());
     let Observability { metrics, logs } = &mut body.options.observability;
     let mut login = remote_write::plan(remote_write, metrics, &credentials, recorded);
     login.discard.retain(|reference| *reference != logs.credentials_ref);
@@ -75,7 +78,8 @@ pub(super) fn ensure(
         store_login: login.store,
         record_login: remote_write.is_some_and(|it| recorded != Some(&it.digest)),
         discard_credentials: login.discard,
-        forget_login: note_credentials || (remote_write.is_none() && recorded.is_some()),
+        forget_login: note_credentials
+            || (remote_write.is_none() && recorded.is_some() && are_listed),
         ..Change::default()
     };
     let Some(present) = present else {
@@ -103,8 +107,21 @@ pub(super) fn delete(
     Observed { name, balancer, credentials }: Observed,
 ) -> Result<Plan<Change>> {
     let (service, metadata) = (ips.service, &ips.service.metadata);
+    let credentials = match credentials {
+        Err(error) if balancer.is_none() && STORED_LOGIN.get(metadata).is_some() => {
+            return Err(may_leak(error, "a credential", &STORED_LOGIN));
+        }
+        listing => listing.unwrap_or_default(),
+    };
     let naming = balancer.as_ref().map_or_else(|| ips.for_removal(), |it| ips.for_present(it));
     let mut change = Change { name, ..Change::default() };
+    let mut later = Change::default();
+    if let Some(present) = &balancer {
+        later.discard_credentials =
+            credentials.iter().map(|it| it.credentials_ref.clone()).collect();
+        later.ip_writes.extend(ips.freed_by(present));
+    }
+    let later = later.into_plan()?.steps().to_vec();
     let outcome = match balancer {
         Some(present) if !present.is_terminating() && ips.must_outlive(&present) => {
             let mut body = unchanged(&present);
@@ -132,7 +149,14 @@ pub(super) fn delete(
         }
     };
     (change.note_address, change.ip_writes) = (note(service, naming.address), naming.writes);
-    Ok(Change { outcome: Some(Ok(outcome)), ..change }.into_plan()?.with_notices(naming.notices))
+    let plan = Change { outcome: Some(Ok(outcome)), ..change }.into_plan()?;
+    Ok(plan.followed_by(later).with_notices(naming.notices))
+}
+
+/// For a deletion that cannot look for `thing`, which the Service's `note` says that it has.
+pub(super) fn may_leak(error: Error, thing: &str, note: &Annotation) -> Error {
+    let name = note.name();
+    error.context(format_args!("looking for {thing} that the annotation {name} records"))
 }
 
 /// The named address, unless the Service has a note of it already.
@@ -308,7 +332,7 @@ mod tests {
             }
             let balancer = serde_json::from_value(response).ok();
             let desired = Desired { balancer: wanted, objection: None, notices: Vec::new() };
-            let observed = Observed { name: String::new(), balancer, credentials: Vec::new() };
+            let observed = Observed { name: String::new(), balancer, credentials: Ok(Vec::new()) };
             let ips = PublicIps { service: &Service::default(), claim: &Default::default(), all: &[] };
             let _ = ensure(ips, Ok(desired), Vec::new(), Mark::default(), None, observed);
         }

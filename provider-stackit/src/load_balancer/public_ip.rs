@@ -5,7 +5,7 @@
 
 use ccm_core::{AddressClaim, AddressMark, Error, Notice, Result, Service, Step, excerpt};
 
-use super::annotations::{EXTERNAL_ADDRESS, INTERNAL, NAMED_ADDRESS};
+use super::annotations::{EXTERNAL_ADDRESS, NAMED_ADDRESS};
 use crate::api::wire::{Labels, LoadBalancer, PublicIp};
 
 #[derive(Debug)]
@@ -158,6 +158,14 @@ impl PublicIps<'_> {
             && mark.is_some_and(|mark| self.claim.outlives(&mark))
     }
 
+    /// The deletion that [`for_removal`](Self::for_removal) will ask for once `present` is gone.
+    pub fn freed_by(&self, present: &LoadBalancer) -> Option<IpWrite> {
+        let ip = self.find(&present.external_address)?;
+        let is_taken = self.named().any(|named| named.id != ip.id);
+        let mark = self.claim.mark(mark_on(ip).as_ref(), self.is_requested(&ip.ip), is_taken).0?;
+        (!self.claim.outlives(&mark)).then(|| IpWrite::Delete(ip.clone()))
+    }
+
     /// For a Service whose load balancer is gone.
     pub fn for_removal(&self) -> Naming {
         let (mut naming, noted) = (Naming::default(), self.noted());
@@ -167,10 +175,11 @@ impl PublicIps<'_> {
         {
             let old = mark_on(ip);
             let is_taken = self.named().any(|named| named.id != ip.id);
-            let Some(mark) = self.claim.mark(old.as_ref(), self.is_requested(&ip.ip), is_taken).0
-            else {
-                continue;
+            let mark = match noted.is_some_and(|noted| noted.id == ip.id) {
+                true => self.claim.mark(old.as_ref(), self.is_requested(&ip.ip), is_taken).0,
+                false => old.clone().map(|mark| self.claim.mark_if_unused(mark)),
             };
+            let Some(mark) = mark else { continue };
             if self.claim.outlives(&mark) {
                 naming.writes.extend(
                     (old.as_ref() != Some(&mark)).then(|| IpWrite::Label(ip.clone(), mark)),
@@ -191,7 +200,7 @@ impl PublicIps<'_> {
     pub fn check_is_public(&self, body: &LoadBalancer) -> Result<()> {
         match self.claim.name().is_some() && body.options.private_network_only {
             true => Err(Error::invalid("STACKIT cannot name or keep a private address")
-                .remedy(format_args!("remove that annotation, or {}", INTERNAL.name()))),
+                .remedy("remove that annotation, or the one that makes the Service internal")),
             false => Ok(()),
         }
     }

@@ -42,6 +42,12 @@ async fn day_two() -> Result<()> {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn proof_before_a_loss() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::proof_before_a_loss(&stage).await
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn answers_the_operators_commands() -> Result<()> {
     let stage = stage().await?;
     scenarios::check(&stage).await?;
