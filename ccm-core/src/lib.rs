@@ -87,6 +87,7 @@ pub use cloud::setup::Setup;
 pub use cloud::step::{Step, StepAction};
 pub use cloud::{Cloud, Provider};
 pub use cluster::{Change, Cluster, Index, Selection, Store};
+pub use config::exposure::Exposure;
 pub use controllers::{Context, Controller, Reconciler, Runner};
 pub use error::{Error, ErrorKind, Problems, Result};
 pub use flags::{Flag, Flags};

@@ -41,6 +41,7 @@ impl Provider for CloudStack {
             .with_annotations(annotations::ALL)
             .with_annotation_prefix(annotations::PREFIX)
             .with_ignored_annotations(annotations::IGNORED)
+            .with_internal(annotations::INTERNAL)
             .with_named_addresses(annotations::KEEP_ALIASES)
             .with_service_check(load_balancer::check)
             .without_ipv6()

@@ -13,6 +13,8 @@
 //! ```
 #![allow(clippy::needless_doctest_main, reason = "the example is a whole program")]
 
+#![cfg_attr(not(test), warn(clippy::disallowed_methods, clippy::iter_over_hash_type))]
+
 mod config;
 mod import;
 mod instances;
@@ -57,6 +59,8 @@ impl Provider for Darvaza {
             .with_annotation_prefix("metallb.io/")
             .with_annotation_prefix("metallb.universe.tf/")
             .with_ignored_annotations(annotations::IGNORED)
+            .with_address_pools()
+            .with_source_ranges_by_proxy()
             .with_named_addresses(&[])
             .with_service_check(load_balancer::check)
             .with_metrics(usage::METRICS)
@@ -79,6 +83,7 @@ impl Provider for Darvaza {
         }
         let checked = pools.clone();
         Ok(cloud
+            .with_task(kept::keep_declared(pools.clone()))
             .with_optional_check("pools", move || usage::check(checked.clone()))
             .with_load_balancers(pools))
     }

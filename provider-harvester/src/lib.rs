@@ -42,6 +42,8 @@ impl Provider for Harvester {
             .with_annotations(load_balancer::annotations::ANNOTATIONS)
             .with_annotations(&[instances::HIDDEN_IPS])
             .with_annotation_prefix(load_balancer::annotations::PREFIX)
+            .with_address_pools()
+            .with_source_ranges_by_proxy()
             .with_named_addresses(&[])
             .with_service_check(load_balancer::check)
             .without_ipv6()

@@ -37,6 +37,7 @@ impl Provider for Stackit {
             .with_annotation_prefix("yawol.stackit.cloud/")
             .with_ignored_annotations(&annotations::UNSUPPORTED)
             .with_ignored_annotations(&[annotations::YAWOL_CLASS])
+            .with_internal(annotations::INTERNAL)
             .with_named_addresses(&[])
             .with_service_check(load_balancer::check)
             .without_ipv6()

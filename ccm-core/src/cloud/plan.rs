@@ -51,7 +51,8 @@ impl Outcome {
 }
 
 /// Something to tell the Service's owner that fails nothing. It becomes an event when it first
-/// appears; a restart or a drift check that changes nothing does not repeat it.
+/// appears; a restart or a drift check that changes nothing does not repeat it. Only the core's
+/// Warnings that a load balancer is more open than its Service asks come again after a restart.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]

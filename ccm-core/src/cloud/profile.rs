@@ -2,6 +2,7 @@
 
 use super::address::KEEP_ADDRESS;
 use crate::config::Annotation;
+use crate::config::exposure::Addresses;
 use crate::{Flag, Metric, Notice, Result, Service};
 
 type ServiceCheck = fn(&Service) -> Result<Vec<Notice>>;
@@ -21,6 +22,8 @@ pub struct Profile {
     pub(crate) ignored_annotations: Vec<&'static str>,
     pub(crate) service_check: Option<ServiceCheck>,
     pub(crate) lacks_ipv6: bool,
+    pub(crate) addresses: Addresses,
+    pub(crate) proxy_filters_sources: bool,
     pub(crate) shares_node_labels: bool,
     /// The other names of `keep-address`, if the cloud has named addresses.
     keep_aliases: Option<&'static [&'static str]>,
@@ -114,6 +117,27 @@ impl Profile {
     #[must_use]
     pub fn without_ipv6(self) -> Self {
         Self { lacks_ipv6: true, ..self }
+    }
+
+    /// Says that it has internal load balancers, and obeys [`Exposure`](crate::Exposure) beside its
+    /// `own` annotation for them. Otherwise a new Service that asks to be internal is refused.
+    #[must_use]
+    pub fn with_internal(self, own: Annotation) -> Self {
+        Self { addresses: Addresses::PublicOrPrivate(own), ..self }
+    }
+
+    /// Says that its addresses come from the operator's own pools. Another provider's key for
+    /// "internal" then earns a Warning, and the Service is served.
+    #[must_use]
+    pub fn with_address_pools(self) -> Self {
+        Self { addresses: Addresses::FromPools, ..self }
+    }
+
+    /// Says that it leaves source ranges to the service proxy, which reads only the Service's
+    /// field. A new Service that has them only in the annotation is refused.
+    #[must_use]
+    pub fn with_source_ranges_by_proxy(self) -> Self {
+        Self { proxy_filters_sources: true, ..self }
     }
 
     /// Stores each label once for all Nodes, which saves some 25 MiB at 5,000 of them. Read a Node's

@@ -9,7 +9,7 @@ use super::finding::{Finding, Findings};
 use super::survey::count;
 use crate::cluster::ClassFilter;
 use crate::config::file::read_limited;
-use crate::config::yaml;
+use crate::config::{exposure, yaml};
 use crate::controllers::service::lint::Lint;
 use crate::controllers::service::members;
 use crate::{Error, Flags, Profile, Result, Service, excerpt};
@@ -150,6 +150,7 @@ fn problems(service: &Service, flags: &Flags, profile: &Profile) -> Vec<String> 
     let results = [
         Lint::of(service, profile).map(|lint| lint.warnings),
         members::validate(service, flags).map(|()| Vec::new()),
+        exposure::check_unnamed(service, profile.addresses).map(|()| Vec::new()),
         match profile.service_check {
             Some(check) => check(service),
             None => service.source_ranges().map(|_| Vec::new()),

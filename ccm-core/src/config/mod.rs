@@ -1,6 +1,7 @@
 //! Readers for what people write: cloud-configs, annotations and Go-style values.
 
 mod annotation;
+pub(crate) mod exposure;
 pub(crate) mod file;
 pub mod ini;
 mod values;

@@ -93,6 +93,7 @@ pub struct Nic {
 #[serde(default)]
 pub struct Network {
     pub id: String,
+    pub cidr: String,
     #[serde(rename = "vpcid")]
     pub vpc: Option<String>,
     #[serde(rename = "aclid")]

@@ -5,7 +5,9 @@ use std::fmt::{self, Display};
 use std::net::Ipv4Addr;
 
 use ccm_core::config::parse_bool;
-use ccm_core::{Error, Ingress, IpMode, Notice, Problems, Protocol, Result, Service, ServicePort};
+use ccm_core::{
+    Error, Exposure, Ingress, IpMode, Notice, Problems, Protocol, Result, Service, ServicePort,
+};
 use ipnet::IpNet;
 
 use super::annotations::{ADDRESS, HOSTNAME, INTERNAL, PROXY_PROTOCOL, SOURCE_CIDRS, requested};
@@ -81,6 +83,7 @@ pub struct Desired {
     pub requested: Option<String>,
     hostname: Option<String>,
     pub is_internal: bool,
+    exposure: Exposure,
     pub extras: Extras,
     pub warnings: Vec<String>,
 }
@@ -118,6 +121,7 @@ impl Desired {
                 .keep(INTERNAL.parse(meta, |text| parse_bool(text.trim())))
                 .flatten()
                 == Some(true),
+            exposure: Exposure::default(),
             extras: Extras::of(service, &mut problems),
             warnings,
         };
@@ -127,8 +131,20 @@ impl Desired {
         problems.finish().map(|()| desired)
     }
 
+    /// Adds what other keys for "internal" ask, which depends on whether public rules exist.
+    pub fn exposed(mut self, service: &Service, is_public: bool) -> Result<Self> {
+        let mut problems = Problems::default();
+        self.exposure = Exposure::of(service, &INTERNAL, is_public);
+        if self.exposure.is_internal {
+            self.is_internal = true;
+            internal::refuse(service, &self, &mut problems);
+        }
+        problems.finish().map(|()| self)
+    }
+
     pub fn notices(&self) -> Vec<Notice> {
-        self.warnings.iter().map(|text| Notice::warning("AmbiguousAnnotation", text)).collect()
+        let unclear = self.warnings.iter().map(|text| Notice::warning("AmbiguousAnnotation", text));
+        unclear.chain(self.exposure.warning.clone()).collect()
     }
 
     /// The `protocol` for a port, given the rule that serves it now.

@@ -3,7 +3,10 @@
 //! The address comes with the first object and goes with the last, so nothing is acquired or released.
 
 use ccm_core::config::parse_bool;
+use std::net::IpAddr;
+
 use ccm_core::{Error, NewAddress, Problems, Request, Result, Service};
+use ipnet::IpNet;
 
 use super::annotations::{INTERNAL, PROXY_PROTOCOL};
 use super::desired::{Desired, Transport};
@@ -26,7 +29,8 @@ pub fn check_scheme(network: &Network, is_internal: bool) -> Result<()> {
     let (scheme, remedy) = match is_internal {
         true => (
             "Internal",
-            format!("use a VPC tier that does, or remove the annotation {}", INTERNAL.name()),
+            "use a VPC tier that does, or remove the annotation that makes the Service internal"
+                .to_owned(),
         ),
         false => ("Public", format!("set the annotation {} to \"true\"", INTERNAL.name())),
     };
@@ -90,9 +94,14 @@ pub fn plan(
         )
         .remedy("ask for it with spec.loadBalancerIP"));
     }
+    // A status that was copied from elsewhere may hold an address that this tier cannot give.
+    let is_on_tier = |ip: &&str| match (network.cidr.parse::<IpNet>(), ip.parse::<IpAddr>()) {
+        (Ok(tier), Ok(ip)) => tier.contains(&ip),
+        _ => true,
+    };
     let (base, former) = (
         BaseName::of(request.service),
-        request.service.ingress().first().and_then(|it| it.ip.as_deref()),
+        request.service.ingress().first().and_then(|it| it.ip.as_deref()).filter(is_on_tier),
     );
     let held = present.iter().map(|it| it.ip.as_str()).min_by_key(|ip| Some(*ip) != former);
     let ip = held.or(former).or(desired.requested.as_deref()).unwrap_or_default();

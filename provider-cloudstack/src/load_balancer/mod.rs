@@ -88,6 +88,7 @@ impl LoadBalancers for Balancers {
         let (desired, goal) = (desired?, goal?);
 
         let (members, mut search) = tokio::try_join!(self.members(request), self.search(request))?;
+        let desired = desired.exposed(service, search.has_rules())?;
         let topology = self.observer.topology(members.network()?).await?;
         if !topology.network.offers("Lb") {
             let problem =
@@ -103,7 +104,8 @@ impl LoadBalancers for Balancers {
         };
         match desired.is_internal {
             true if !search.has_rules() => {
-                return plan_internal(request, desired, &members, &topology.network, &internals);
+                let network = &topology.network;
+                return plan_internal(request, goal, &desired, &members, network, &internals);
             }
             false if internals.is_empty() => {}
             _ => return Err(internal::cannot_switch()),
@@ -353,13 +355,14 @@ impl Balancers {
 
 fn plan_internal(
     request: &Request<'_>,
-    desired: Desired,
+    goal: Goal,
+    desired: &Desired,
     members: &Members,
     network: &Network,
     present: &[Internal],
 ) -> Result<Plan<Change>> {
     let internal::Planned { phases, ip, new_address } =
-        internal::plan(request, &desired, members, network, present)?;
+        internal::plan(request, desired, members, network, present)?;
     let other = desired.requested.as_ref().filter(|requested| !ip.is_empty() && **requested != ip);
     let notices = Vec::from_iter(
         desired.notices().into_iter().chain(other.map(|it| notices::request_ignored(&ip, it))),
@@ -371,19 +374,13 @@ fn plan_internal(
     }
     let ending =
         if ip.is_empty() { Ending::Abandoned } else { Ending::Served { is_proxied: false } };
-    let task = Task::new(
-        request,
-        Goal::Serve(Box::new(desired)),
-        ending,
-        Allocation { ip, ..Allocation::default() },
-        false,
-    );
+    let task = Task::new(request, goal, ending, Allocation { ip, ..Allocation::default() }, false);
     Ok(new_address.into_iter().fold(task.into_plan(phases, notices), Plan::with_new_address))
 }
 
 /// For `check -f`.
 pub fn check(service: &Service) -> Result<Vec<Notice>> {
-    Desired::of(service).map(|desired| desired.notices())
+    Ok(Desired::of(service)?.exposed(service, false)?.notices())
 }
 
 /// Its steps were shown when the task began.

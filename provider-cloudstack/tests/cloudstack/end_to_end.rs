@@ -235,3 +235,12 @@ async fn input_without_end_is_refused_within_a_memory_cap() -> Result<()> {
     }
     scenarios::endless_answers(&stage).await
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_asks_to_be_internal_gets_no_public_address() -> Result<()> {
+    // The simulated tier of a cluster with routes offers both schemes.
+    let options = Options { has_routes: true, ..Options::default() };
+    let binary = env!("CARGO_BIN_EXE_ccm-cloudstack");
+    let stage = Stage::<CloudStack>::start_with(binary, options).await?;
+    scenarios::internal(&stage, scenarios::Addresses::PublicOrPrivate).await
+}

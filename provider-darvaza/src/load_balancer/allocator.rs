@@ -54,6 +54,7 @@ impl Allocator {
         let store = self.store(cluster);
         tokio::try_join!(cluster.services().synced(), cluster.nodes().synced(), store.synced())?;
         cluster.id()?;
+        kept::check_readable(store, cluster)?;
         let (allocations, _follower) = self.state.get_or_init(|| {
             let allocations = Arc::new(Mutex::new(Allocations {
                 index: Index::default(),
@@ -64,7 +65,7 @@ impl Allocator {
                 kept_changes: store.changes(),
                 cluster: cluster.clone(),
             }));
-            (allocations.clone(), JoinSet::from_iter([follow(allocations)]))
+            (allocations.clone(), ccm_core::spawn_vital(follow(allocations)))
         });
         let mut allocations = allocations.locked();
         while let Ok(change) = allocations.service_changes.try_recv() {

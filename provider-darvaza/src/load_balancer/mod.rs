@@ -94,7 +94,7 @@ impl LoadBalancers for Pools {
         let claim = match change {
             Change::Assign(claim) => claim,
             Change::Release(update) => {
-                update.apply(store).await?;
+                update.apply(store, &self.cluster).await?;
                 return apply::release(handle).await;
             }
         };
@@ -110,7 +110,7 @@ impl LoadBalancers for Pools {
                 .ok_or_else(|| Error::conflict("the Service has changed"))
         };
         let (desired, update) = self.allocator.with(&self.cluster, take).await?;
-        update.apply(store).await?;
+        update.apply(store, &self.cluster).await?;
         apply::assign(handle, &desired).await?;
         Ok(plan::outcome(handle.service(), &desired.addresses(), self.waits_for_kube_vip))
     }

@@ -98,6 +98,9 @@ pub(super) fn keeping(site: &Site<'_>, addresses: &[IpAddr]) -> (Update, Option<
         .or(named.filter(|_| addresses.is_empty()));
     let (mark, notice) =
         site.claim.mark(present.map(|it| &it.mark), false, named.is_some() && named != present);
+    if present.is_some_and(|record| !site.claim.is_within_reach(&record.mark)) {
+        return (Update::default(), notice);
+    }
     // A Service with one family leaves the record's other address as it is.
     let is_other = |it: &&IpAddr| addresses.iter().all(|own| family_of(own) != family_of(it));
     let mut all: Vec<_> = present
@@ -133,11 +136,16 @@ fn update_step(update: &Update) -> Option<Step> {
 
 /// A deleted Service takes its record with it; one that changed its type has to give it back.
 pub(super) fn delete(site: &Site<'_>) -> Result<Plan<Change>> {
-    let (meta, update) = (&site.service.metadata, keeping(site, &site.index.given(site.service)).0);
+    let (meta, given) = (&site.service.metadata, site.index.given(site.service));
+    let (mut update, _) = keeping(site, &given);
     if update.put.as_ref().is_some_and(|record| !site.claim.is_within_reach(&record.mark)) {
         return Err(Error::invalid("no cluster can write into another's ConfigMap").remedy(
             "ask for the address there with spec.loadBalancerIP, and release it here with cleanup",
         ));
+    }
+    // A Service that never got the address has no say in whether it is kept.
+    if given.is_empty() && !site.claim.is_forced() {
+        update = Update::default();
     }
     let addresses = KUBE_VIP_ADDRESSES.get(meta).filter(|_| !meta.is_terminating());
     let steps = Vec::from_iter(

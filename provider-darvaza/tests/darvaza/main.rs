@@ -1,5 +1,6 @@
 //! `ccm-darvaza` against a real API server.
 
+mod kept;
 mod nodes;
 mod operations;
 mod services;
@@ -25,9 +26,20 @@ async fn life_cycle_under_the_least_rights_and_under_the_chart() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_restriction_that_nothing_enforces_is_refused() -> Result<()> {
+    scenarios::internal(&stage().await?, scenarios::Addresses::FromPools).await
+}
+
+#[tokio::test]
 async fn day_two() -> Result<()> {
     let stage = stage().await?;
     scenarios::day_two(&stage).await
+}
+
+#[tokio::test]
+async fn proof_before_a_loss() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::proof_before_a_loss(&stage).await
 }
 
 #[tokio::test]

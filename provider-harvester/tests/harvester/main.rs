@@ -2,6 +2,7 @@
 
 mod addresses;
 mod bookings;
+mod fail_closed;
 mod identity;
 mod nodes;
 mod sharing;
@@ -76,6 +77,12 @@ async fn nodes_and_services_live_and_die() -> Result<()> {
 async fn day_two() -> Result<()> {
     let stage = Stage::<Harvester>::start(BINARY).await?;
     scenarios::day_two(&stage).await
+}
+
+#[tokio::test]
+async fn proof_before_a_loss() -> Result<()> {
+    let stage = Stage::<Harvester>::start(BINARY).await?;
+    scenarios::proof_before_a_loss(&stage).await
 }
 
 #[tokio::test]

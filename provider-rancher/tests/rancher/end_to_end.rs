@@ -21,9 +21,21 @@ async fn nodes_and_services_live_and_die_under_either_rbac() -> Result<()> {
 }
 
 #[tokio::test]
+async fn what_asks_to_be_internal_gets_no_public_address() -> Result<()> {
+    let stage = Stage::<Rancher>::start(BINARY).await?;
+    scenarios::internal(&stage, scenarios::Addresses::Public).await
+}
+
+#[tokio::test]
 async fn day_two() -> Result<()> {
     let stage = Stage::<Rancher>::start(BINARY).await?;
     scenarios::day_two(&stage).await
+}
+
+#[tokio::test]
+async fn proof_before_a_loss() -> Result<()> {
+    let stage = Stage::<Rancher>::start(BINARY).await?;
+    scenarios::proof_before_a_loss(&stage).await
 }
 
 #[tokio::test]

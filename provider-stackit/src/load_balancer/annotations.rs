@@ -7,7 +7,7 @@ use ccm_core::{Error, Meta, Result};
 
 const BOOLEAN: &str = "boolean";
 
-pub(super) const INTERNAL: Annotation = Annotation::new(
+pub(crate) const INTERNAL: Annotation = Annotation::new(
     "lb.stackit.cloud/internal-lb",
     BOOLEAN,
     "`false`",

@@ -4,7 +4,8 @@ use std::net::Ipv4Addr;
 
 use ccm_core::config::{Annotation, parse_bool};
 use ccm_core::{
-    Error, Meta, Notice, Problems, Protocol, Result, Service, ServicePort, parse_source_ranges,
+    Error, Exposure, Meta, Notice, Problems, Protocol, Result, Service, ServicePort,
+    parse_source_ranges,
 };
 use serde_json::Value;
 
@@ -43,7 +44,10 @@ impl Desired {
         let internal = same_value(&annotation::INTERNAL, reader.meta(), parse_bool, |error| {
             unclear_exposure = Some(error);
         });
-        let internal = reader.keep(internal).unwrap_or(false);
+        let is_public = present.is_some_and(|it| !it.options.private_network_only);
+        let exposure = Exposure::of(service, &annotation::INTERNAL, is_public);
+        let internal = reader.keep(internal).unwrap_or(false) || exposure.is_internal;
+        reader.notices.extend(exposure.warning);
         let plan_id = reader.read(Reader::plan).to_owned();
         let address = reader.read(|reader| reader.static_address(internal));
         let (listeners, target_pools) = reader.ports();

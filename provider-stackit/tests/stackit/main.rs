@@ -4,6 +4,7 @@ mod absence;
 mod authentication;
 mod bad_input;
 mod end_to_end;
+mod fail_closed;
 mod faults;
 mod fuzz;
 mod instances;

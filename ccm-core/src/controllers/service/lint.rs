@@ -6,6 +6,7 @@ use strsim::damerau_levenshtein as distance;
 use super::ownership::PAUSED;
 use super::{members, status};
 use crate::cloud::address::{self, ADDRESS_NAME, KEEP_ADDRESS};
+use crate::config::exposure::{self, INTERNAL, NOT_INTERNAL};
 use crate::config::{Annotation, parse_bool};
 use crate::object::SOURCE_RANGES;
 use crate::text::Clipped;
@@ -16,10 +17,16 @@ const OWN_PREFIX: &str = "ccm.k8s.rs/";
 const MOST_REPORTED: usize = 10;
 /// How many edits apart two keys may be for one to be a typo of the other.
 const TYPO: usize = 2;
+const RANGES_NOT_ENFORCED: &str = "SourceRangesNotEnforced";
+
+/// Whether a notice says that clients get in whom the Service means to keep out.
+pub(super) fn is_about_exposure(notice: &Notice) -> bool {
+    [NOT_INTERNAL, RANGES_NOT_ENFORCED].contains(&notice.reason)
+}
 
 /// The annotations that every provider reads.
 pub(crate) fn common_annotations() -> Vec<Annotation> {
-    let ours = [ADDRESS_NAME, KEEP_ADDRESS, PAUSED, status::SERVED_CLASS];
+    let ours = [INTERNAL, ADDRESS_NAME, KEEP_ADDRESS, PAUSED, status::SERVED_CLASS];
     [&[SOURCE_RANGES][..], &members::ANNOTATIONS, &ours].concat()
 }
 
@@ -41,6 +48,13 @@ impl Lint {
         if let Err(error) = PAUSED.parse(&service.metadata, |text| parse_bool(text.trim())) {
             lint.warn("AmbiguousAnnotation", &error.remedy("it counts as true"));
         }
+        match exposure::check(service, profile.addresses, profile.title) {
+            Ok(ignored) => ignored.iter().for_each(|it| lint.warn(NOT_INTERNAL, it)),
+            Err(error) => lint.object(NOT_INTERNAL, error),
+        }
+        if profile.proxy_filters_sources {
+            lint.refuse_annotated_ranges(service);
+        }
         let spec = &service.spec;
         if profile.lacks_ipv6
             && spec.ip_family_policy != "PreferDualStack"
@@ -60,6 +74,27 @@ impl Lint {
         self.warnings.push(Notice::warning(reason, problem.to_string()));
     }
 
+    fn object(&mut self, reason: &'static str, problem: Error) {
+        self.warn(reason, &problem);
+        self.objection.get_or_insert(problem);
+    }
+
+    fn refuse_annotated_ranges(&mut self, service: &Service) {
+        let restricts = |ranges: Vec<ipnet::IpNet>| {
+            !ranges.is_empty() && ranges.iter().all(|range| range.prefix_len() > 0)
+        };
+        if service.spec.load_balancer_source_ranges.is_empty()
+            && service.source_ranges().map_or(true, restricts)
+        {
+            let problem = format!(
+                "annotation {} keeps nobody out, since the service proxy does not read it",
+                SOURCE_RANGES.name()
+            );
+            let remedy = "put the ranges into spec.loadBalancerSourceRanges";
+            self.object(RANGES_NOT_ENFORCED, Error::invalid(problem).remedy(remedy));
+        }
+    }
+
     fn refuse_named_addresses(&mut self, service: &Service, profile: &Profile) {
         if !address::named_by(service).is_empty() {
             let error =
@@ -69,8 +104,7 @@ impl Lint {
                         ADDRESS_NAME.name(),
                         KEEP_ADDRESS.name()
                     ));
-            self.warn("AnnotationIgnored", &error);
-            self.objection = Some(error);
+            self.object("AnnotationIgnored", error);
         }
     }
 
@@ -89,9 +123,11 @@ impl Lint {
         };
         let keys = service.metadata.annotations.keys().filter(|key| !is_known(key));
         for key in keys.filter(|key| is_ours(key) || known().any(|(name, _)| is_typo(key, name))) {
-            let restriction = known().find(|(name, annotation)| {
-                annotation.restricts_access && (is_typo(key, name) || is_alike(key, name))
-            });
+            let restriction = known()
+                .filter(|(name, annotation)| {
+                    annotation.restricts_access && (is_typo(key, name) || is_alike(key, name))
+                })
+                .min_by_key(|(name, _)| distance(key, name));
             if self.warnings.len() >= MOST_REPORTED
                 && (restriction.is_none() || self.objection.is_some())
             {
@@ -158,7 +194,7 @@ mod tests {
             assert!(message.contains(key) && message.ends_with(nearest), "{key}: {message}");
             assert_eq!(found, objects, "{key}");
         }
-        let others = "service.beta.kubernetes.io/aws-load-balancer-internal";
+        let others = "service.beta.kubernetes.io/aws-load-balancer-proxy-protocol";
         for key in ["lb.example/plan", "lb.example/old", "ccm.k8s.rs/paused", others] {
             assert_eq!(lint(key), (String::new(), false));
         }

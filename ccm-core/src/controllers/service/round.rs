@@ -9,7 +9,7 @@ use super::lint::Lint;
 use super::status;
 use crate::cloud::address::Purpose;
 use crate::cloud::load_balancers::{AnyChange, AnyLoadBalancers};
-use crate::cloud::plan::Work;
+use crate::cloud::plan::{Summary, Work};
 use crate::{
     AddressClaim, Cloud, Cluster, Error, Flags, NewAddress, Node, Outcome, Plan, Request, Result,
     Service, ServiceHandle, StepAction,
@@ -57,8 +57,8 @@ impl<'a> Round<'a> {
     ) -> Result<Plan<AnyChange>> {
         let (profile, cluster_id) = (&self.cloud.profile, &self.cluster.id()?);
         let lint = members.map(|_| Lint::of(service, profile)).transpose()?.unwrap_or_default();
-        if let Some(objection) = lint.objection.filter(|_| service.ingress().is_empty()) {
-            return Err(objection);
+        if let Some(objection) = lint.objection.as_ref().filter(|_| service.ingress().is_empty()) {
+            return Err(objection.clone());
         }
         let peers = Some((self.cluster.named_addresses.clone(), self.cluster.classes.clone()));
         let claim =
@@ -98,6 +98,10 @@ impl<'a> Round<'a> {
                 .load_balancers
                 .plan_ensure(&Request { since: Instant::now(), ..request })
                 .await?;
+        }
+        // A status may have been copied, so only the plan shows that the Service is served.
+        if let Some(objection) = lint.objection.filter(|_| creates_load_balancer(&plan.summary)) {
+            return Err(objection);
         }
         plan.summary.notices.extend(lint.warnings);
         plan.summary.notices.extend(members.iter().flat_map(|it| self.member_notices(service, it)));
@@ -143,4 +147,10 @@ impl<'a> Round<'a> {
         };
         plan.summary.refusal.map_or(Ok(outcome), Err)
     }
+}
+
+/// Whether a plan gives an address, or creates something for a Service that is not being served.
+fn creates_load_balancer(plan: &Summary) -> bool {
+    let creates = plan.steps.iter().any(|step| step.action == StepAction::Create);
+    plan.new_address.is_some() || (creates && plan.serving_at.is_empty())
 }

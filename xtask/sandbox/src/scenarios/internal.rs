@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::{annotated, populate, ready, tear_down};
-use crate::objects::{self, merged};
+use crate::objects::{self, KEEP_ADDRESS, merged};
 use crate::{Invocation, SERVICES, Scratch, Stage};
 
 const INTERNAL: &str = "ccm.k8s.rs/internal";
@@ -53,6 +53,7 @@ pub async fn internal(stage: &Stage, addresses: Addresses) -> Result<()> {
     let mut cases = KEYS.map(|(key, value)| (json!({key: value}), verdict(key))).to_vec();
     cases.push((json!({INTERNAL: "yes please"}), Verdict::Refused));
     cases.push((json!({AWS: "true", INTERNAL: "false"}), Verdict::Ordinary));
+    cases.push((json!({INTERNAL: "true", KEEP_ADDRESS: "true"}), Verdict::Refused));
     if addresses == Addresses::FromPools {
         // The service proxy filters for such a cloud, and it reads only the Service's field.
         cases.push((json!({RANGES: "10.0.0.0/8"}), Verdict::Refused));
@@ -73,7 +74,10 @@ pub async fn internal(stage: &Stage, addresses: Addresses) -> Result<()> {
     let copied = json!({"status": {"loadBalancer": {"ingress": [{"ip": "203.0.113.77"}]}}});
     stage.cluster.patch(&format!("{SERVICES}/copy/status"), &copied).await?;
     let controller = stage.run(&FLAGS)?;
-    expect(stage, "copy", addresses, verdict(INTERNAL)).await?;
+    // With no cloud, there is nothing to hold a status against.
+    if stage.cloud.abilities().credentials {
+        expect(stage, "copy", addresses, verdict(INTERNAL)).await?;
+    }
     let warning = stage.cluster.wait_event("web", AWS).await?;
     ensure!(warning.kind == "Warning", "{warning:?}");
 

@@ -6,6 +6,7 @@ mod tests;
 use std::time::Duration;
 
 use super::fingerprint::Fingerprint;
+use super::lint::is_about_exposure;
 use super::ownership::{self, Goal, PAUSED};
 use super::state::{
     Action, Decision, Difference, Facts, MemberUpdate, Memory, Next, Observation, Operation, State,
@@ -180,7 +181,9 @@ impl Reconcile<'_> {
             }
         }
         let told = std::mem::replace(&mut self.memory.notices, plan.notices);
-        let news = self.memory.notices.iter().filter(|it| !is_old_news && !told.contains(it));
+        // The earlier process may have been a release that did not notice the exposure.
+        let is_news = |it: &&Notice| (!is_old_news || is_about_exposure(it)) && !told.contains(it);
+        let news = self.memory.notices.iter().filter(is_news);
         self.actions.extend(news.cloned().map(Action::Publish));
         Next::Apply
     }

@@ -80,7 +80,8 @@ pub fn networks(cloud: &mut Cloud, call: &Call) -> Response {
         let services = Value::from_iter(network.services.iter().map(service));
         let acl_name = network.acl.as_ref().and_then(|id| cloud.acl_lists.get(id));
         json!({
-            "id": id, "name": "nodes", "type": "Isolated", "vpcid": network.vpc, "service": services,
+            "id": id, "name": "nodes", "type": "Isolated", "cidr": "10.1.0.0/16",
+            "vpcid": network.vpc, "service": services,
             "aclid": network.acl, "aclname": acl_name.filter(|_| cloud.is_at_least(18)),
         })
     })

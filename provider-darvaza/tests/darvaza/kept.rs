@@ -1,0 +1,104 @@
+//! A kept address stays kept, whatever becomes of the ConfigMap and whoever else asks for it.
+
+use anyhow::Result;
+use sandbox::objects::{ADDRESS_NAME, KEEP_ADDRESS, condition, ingress, merged, text};
+use sandbox::scenarios::annotated;
+use sandbox::{Simulator, Stage, until};
+use sandbox_darvaza::Darvaza;
+use serde_json::{Value, json};
+
+use crate::stage;
+
+const RECORDS: &str = "/api/v1/namespaces/kube-system/configmaps/ccm-darvaza-addresses";
+const FLAGS: &[&str] = &["--leader-elect=false"];
+
+/// Leaves a kept address named `default/web` that no Service uses.
+async fn keep_address(stage: &Stage<Darvaza>) -> Result<String> {
+    let controller = stage.run(FLAGS)?;
+    stage.add_service("web", annotated(json!({KEEP_ADDRESS: "true"}))).await?;
+    let address = stage.cluster.served("web").await?;
+    stage.cluster.remove_service("web").await?;
+    controller.stop().await.map(|()| address)
+}
+
+async fn forbid_config_maps(stage: &Stage<Darvaza>) -> Result<()> {
+    stage.cluster.identity(&stage.cloud.rbac().replace("[configmaps]", "[limitranges]")).await?;
+    until("the role has changed", || async {
+        Ok(stage.command(&["check"]).await?.stdout.contains("no address can be kept"))
+    })
+    .await
+}
+
+/// Creates a Service in another namespace, and returns it once it is served or refused.
+async fn stranger(stage: &Stage<Darvaza>) -> Result<Value> {
+    stage.add_service("stranger", json!({"metadata": {"namespace": "kube-public"}})).await?;
+    let is_decided = |it: &Value| {
+        !ingress(it).is_empty() || condition(it, "LoadBalancerReady")["reason"] == "AccessDenied"
+    };
+    stage.cluster.wait_service("kube-public/stranger", "is served or refused", is_decided).await
+}
+
+#[tokio::test]
+async fn records_that_cannot_be_listed_are_not_taken_for_none() -> Result<()> {
+    let stage = stage().await?;
+    let address = keep_address(&stage).await?;
+    forbid_config_maps(&stage).await?;
+    let _controller = stage.run(FLAGS)?;
+    let refused = stranger(&stage).await?;
+    assert!(ingress(&refused).is_empty(), "{address} is kept: {}", refused["status"]);
+    assert!(text(&condition(&refused, "LoadBalancerReady")["message"]).contains("ConfigMap"));
+    stage.command(&["cleanup"]).await?.expect_code(1)?;
+
+    stage.cluster.identity(&stage.cloud.rbac()).await?;
+    assert_ne!(stage.cluster.served("kube-public/stranger").await?, address);
+    Ok(())
+}
+
+#[tokio::test]
+async fn records_that_an_earlier_release_wrote_are_guarded_too() -> Result<()> {
+    let stage = stage().await?;
+    let data = json!({"default.web": r#"{"addresses":["198.18.0.1"],"service":"web"}"#});
+    let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "data": data,
+        "metadata": {"namespace": "kube-system", "name": "ccm-darvaza-addresses"}});
+    stage.cluster.apply(&map).await?;
+    let _controller = stage.run(FLAGS)?;
+    let says_so =
+        |it: &Value| it["metadata"]["annotations"]["ccm.k8s.rs/kept-addresses"].is_string();
+    stage.cluster.wait_service("kubernetes", "tells of the records", says_so).await.map(drop)
+}
+
+#[tokio::test]
+async fn a_role_that_never_could_keep_an_address_serves_services() -> Result<()> {
+    let stage = stage().await?;
+    forbid_config_maps(&stage).await?;
+    let _controller = stage.run(FLAGS)?;
+    stage.add_service("web", annotated(json!({KEEP_ADDRESS: "true"}))).await?;
+    stage.cluster.wait_event("web", "403").await?;
+    assert_eq!(ingress(&stranger(&stage).await?).len(), 1);
+    stage.cluster.remove_service("kube-public/stranger").await
+}
+
+#[tokio::test]
+async fn a_damaged_record_still_keeps_its_address() -> Result<()> {
+    let stage = stage().await?;
+    let address = keep_address(&stage).await?;
+    let damaged = json!({"data": {"default.web": format!("{{addresses: [{address}]")}});
+    stage.cluster.patch(RECORDS, &damaged).await?;
+    let _controller = stage.run(FLAGS)?;
+    assert_ne!(ingress(&stranger(&stage).await?), [&address]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn deleting_a_refused_service_leaves_the_record() -> Result<()> {
+    let stage = stage().await?;
+    let address = keep_address(&stage).await?;
+    let _controller = stage.run(FLAGS)?;
+    let names_it = annotated(json!({ADDRESS_NAME: "web", KEEP_ADDRESS: "false"}));
+    let asks_for_another = json!({"spec": {"loadBalancerIP": "198.18.9.9"}});
+    stage.add_service("refused", merged(names_it, asks_for_another)).await?;
+    stage.cluster.wait_event("refused", "ask for only one").await?;
+    stage.cluster.remove_service("refused").await?;
+    assert!(stage.holds(&address).await?, "{address} is no longer kept");
+    Ok(())
+}
