@@ -55,14 +55,20 @@ async fn start_acquiring(stage: &Stage<CloudStack>) -> Result<String> {
     Ok(acquired(stage).remove(0))
 }
 
-/// Lets the held job run once the controller has looked for the address many times, which takes
-/// longer than it gives an unanswered request to take effect.
+/// Waits until the controller has either found the address or asked again, and then lets the job run.
 async fn expect_one_acquisition(stage: &Stage<CloudStack>, ip: &str) -> Result<()> {
     let traffic = stage.cloud.traffic();
     let asked = || traffic.count("associateIpAddress");
-    let looked = || traffic.count("listPublicIpAddresses");
-    let enough = looked() + 20;
-    until("the controller has looked", || async { Ok(asked() > 1 || looked() > enough) }).await?;
+    until("the controller has looked for the address", || async {
+        let service = stage.cluster.service("web").await?;
+        let message = &objects::condition(&service, "LoadBalancerReady")["message"];
+        // After a lost response, the condition may go on showing that failure.
+        let mut since_loss = traffic.calls().into_iter().skip_while(|call| call.fault.is_none());
+        Ok(asked() > 1
+            || objects::text(message).contains("in state Allocating")
+            || since_loss.any(|call| call.uri.contains("state=Allocating")))
+    })
+    .await?;
     assert_eq!(asked(), 1);
     stage.cloud.state().held_jobs.clear();
     assert_eq!(stage.cluster.served("web").await?, ip);
