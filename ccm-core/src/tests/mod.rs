@@ -5,6 +5,7 @@ mod cloud;
 mod damping;
 mod fuzz;
 mod harness;
+mod host;
 mod members;
 mod network;
 mod nodes;

@@ -1,6 +1,6 @@
 //! The one listing of VMs that serves every Node and every load balancer.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ccm_core::{Error, Node, Result, Snapshot};
@@ -33,17 +33,14 @@ impl Inventory {
 }
 
 pub struct Vms {
-    by_id: HashMap<String, Arc<Vm>>,
+    by_id: BTreeMap<String, Arc<Vm>>,
     /// By name in lower case, without the destroyed, whose names can be used again.
-    by_name: HashMap<String, Vec<Arc<Vm>>>,
+    by_name: BTreeMap<String, Vec<Arc<Vm>>>,
 }
 
 impl Vms {
     pub fn new(listed: Vec<Vm>) -> Self {
-        let mut vms = Self {
-            by_id: HashMap::with_capacity(listed.len()),
-            by_name: HashMap::with_capacity(listed.len()),
-        };
+        let mut vms = Self { by_id: BTreeMap::new(), by_name: BTreeMap::new() };
         for vm in listed.into_iter().map(Arc::new) {
             if !vm.is_destroyed() {
                 vms.by_name

@@ -3,7 +3,7 @@
 //! Reading them costs calls and rights that the Go controller does without. So they are read only
 //! for a Service that asks for them, or that has a note of having had them.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use ccm_core::{Error, Notice, Problems, Protocol, Result, Service};
 
@@ -29,8 +29,8 @@ pub struct Extras {
 /// What the rules have, by rule id.
 #[derive(Default)]
 pub struct Attached {
-    policies: HashMap<String, Vec<Policy>>,
-    certificates: HashMap<String, String>,
+    policies: BTreeMap<String, Vec<Policy>>,
+    certificates: BTreeMap<String, String>,
 }
 
 fn tls_entry(port: u16) -> String {

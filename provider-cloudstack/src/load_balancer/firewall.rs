@@ -4,7 +4,7 @@
 //! string of the first. The two halves of a range are other strings. So a temporary rule of halves
 //! admits the clients of both lists while the old rule goes and the new one comes.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 
 use ccm_core::{Protocol, Service};
 use ipnet::IpNet;
@@ -76,7 +76,7 @@ fn replace(
     sources: &Sources,
     behind: Behind,
 ) -> (Sequence, Sequence) {
-    let mut taken: HashSet<String> = sources.ranges().iter().map(IpNet::to_string).collect();
+    let mut taken: BTreeSet<String> = sources.ranges().iter().map(IpNet::to_string).collect();
     let may_stay = |rule: &&FirewallRule| {
         let is_harmless = |theirs| behind == Behind::Same || sources.covers(&theirs);
         rule.state != DELETING
@@ -117,8 +117,8 @@ fn replace(
 
 /// Whether it holds both halves of a range that the Service does not list that way.
 fn is_temporary(rule: &FirewallRule, listed: &[IpNet]) -> bool {
-    let ranges: HashSet<IpNet> = entries(&rule.cidrs).filter_map(|it| it.parse().ok()).collect();
-    let mut wholes = HashSet::new();
+    let ranges: BTreeSet<IpNet> = entries(&rule.cidrs).filter_map(|it| it.parse().ok()).collect();
+    let mut wholes = BTreeSet::new();
     ranges.iter().filter(|range| !listed.contains(range)).any(|it| !wholes.insert(it.supernet()))
 }
 

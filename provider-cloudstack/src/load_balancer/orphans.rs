@@ -66,6 +66,7 @@ pub async fn find(observer: &Observer, services: &[Arc<Service>]) -> Result<Vec<
 }
 
 /// A VM behind a rule of this cluster's. CloudStack takes a VM out of every rule when it expunges it.
+#[allow(clippy::disallowed_methods, reason = "the least name is the same in any order")]
 pub async fn live_member(observer: &Observer, cluster_id: &str) -> Result<Option<String>> {
     let is_its = |description: &str| marks::cluster_of(description) == Some(cluster_id);
     let (mut rules, internals) = tokio::try_join!(

@@ -1,7 +1,7 @@
 //! What this process knows of each Service's address between two reconciles. Losing it is no worse
 //! than a crash.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -61,7 +61,7 @@ pub struct SyncState {
 
 /// By Service UID.
 #[derive(Default)]
-pub struct SyncStates(Mutex<HashMap<String, SyncState>>);
+pub struct SyncStates(Mutex<BTreeMap<String, SyncState>>);
 
 impl SyncStates {
     pub fn of<T>(&self, service: &Service, visit: impl FnOnce(&mut SyncState) -> T) -> T {

@@ -4,7 +4,7 @@
 mod addresses;
 mod hostnames;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, Once};
@@ -35,9 +35,9 @@ pub struct Shared {
     services_by_ip: Index<Service>,
     /// What look-ups have found, by the VM's UID. An entry outlives its VM, so that the VM's end
     /// can be confirmed by name.
-    links: Mutex<HashMap<String, Link>>,
+    links: Mutex<BTreeMap<String, Link>>,
     /// New Nodes that have no VM yet, and since when.
-    unmatched: Mutex<HashMap<String, Instant>>,
+    unmatched: Mutex<BTreeMap<String, Instant>>,
     hostnames: Hostnames,
     network_warning: Once,
     live_names: Snapshot<HashMap<String, String>>,

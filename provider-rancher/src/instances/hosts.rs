@@ -1,6 +1,6 @@
 //! The project's hosts: one shared listing, which serves Nodes and balancers alike.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -30,10 +30,10 @@ impl Host {
 }
 
 pub struct Listing {
-    by_uuid: HashMap<String, Arc<Host>>,
+    by_uuid: BTreeMap<String, Arc<Host>>,
     by_name: Hostnames<Arc<Host>>,
     /// What direct reads said of hosts that this listing lacks.
-    reread: Mutex<HashMap<String, Option<Arc<Host>>>>,
+    reread: Mutex<BTreeMap<String, Option<Arc<Host>>>>,
 }
 
 impl Listing {

@@ -2,7 +2,7 @@
 //!
 //! Cattle is the authority. The metadata leaves out some hosts that exist, so absence here means nothing.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,7 +37,7 @@ pub struct Metadata {
     own_host: Snapshot<Host>,
 }
 
-type HostsByUuid = HashMap<String, Host>;
+type HostsByUuid = BTreeMap<String, Host>;
 
 /// Only what bears on a Node, so that equality says whether a change matters.
 #[derive(Default, PartialEq, Eq, Deserialize)]

@@ -2,7 +2,7 @@
 
 mod provider_id;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -19,8 +19,8 @@ use crate::config::Config;
 /// The project's servers at one moment.
 #[derive(Default)]
 pub(crate) struct Listing {
-    by_id: HashMap<String, Server>,
-    ids_by_name: HashMap<String, Vec<String>>,
+    by_id: BTreeMap<String, Server>,
+    ids_by_name: BTreeMap<String, Vec<String>>,
     /// The servers' addresses on the network of the load balancers.
     pub on_target_network: HashSet<IpAddr>,
 }

@@ -44,6 +44,7 @@ impl Display for Delta {
 
 impl Edits {
     /// `balancer` is `None` for one that is yet to be created, which gets its ports at once.
+    #[allow(clippy::disallowed_methods, reason = "the sets are only counted")]
     pub fn new(desired: &Desired, targets: &[Target], balancer: Option<&Balancer>) -> Self {
         let wanted = Wanted::new(desired, targets);
         let links: HashSet<&str> =
