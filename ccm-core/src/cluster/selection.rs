@@ -25,7 +25,8 @@ impl Selection {
         Self { name: Some(name.into()), ..self }
     }
 
-    /// Takes a 403 to mean that there are none, with one log line.
+    /// Lets the store start empty after a 403, with one log line. Before you act on the absence of
+    /// an object, ask [`Store::is_forbidden`](crate::Store::is_forbidden).
     #[must_use]
     pub fn optional(self) -> Self {
         Self { is_optional: true, ..self }
