@@ -1,0 +1,73 @@
+//! Many seeds, on as many threads as there are cores, and what they come to.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::Result;
+use sandbox::lock;
+use sha2::{Digest, Sha256};
+
+use crate::known::is_known;
+use crate::oracle::Kind;
+use crate::provider::Provider;
+use crate::run::{Outcome, run};
+use crate::script::Script;
+
+/// The sum of some runs. It does not depend on the order in which they ended.
+#[derive(Default)]
+pub struct Tally {
+    pub faults: BTreeMap<String, usize>,
+    pub virtual_time: Duration,
+    /// The seeds that failed, by kind and by whether that failure is known.
+    pub failures: BTreeMap<(Kind, bool), Vec<u64>>,
+    digests: BTreeMap<u64, [u8; 32]>,
+}
+
+impl Tally {
+    pub fn add(&mut self, script: &Script, outcome: &Outcome) {
+        let seed = script.setup.seed;
+        for (kind, count) in &outcome.faults {
+            *self.faults.entry(kind.clone()).or_default() += count;
+        }
+        self.virtual_time += outcome.virtual_time;
+        for violation in &outcome.violations {
+            let key = (violation.kind, is_known(&script.setup, violation.kind));
+            let seeds = self.failures.entry(key).or_default();
+            if let Err(index) = seeds.binary_search(&seed) {
+                seeds.insert(index, seed);
+            }
+        }
+        self.digests.insert(seed, outcome.trace.digest());
+    }
+
+    pub fn fault_count(&self) -> usize {
+        self.faults.values().sum()
+    }
+
+    /// Of every trace, in hex.
+    pub fn digest(&self) -> String {
+        let all = self.digests.values().fold(Sha256::new(), Sha256::chain_update).finalize();
+        all[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+}
+
+pub fn run_seeds(provider: Provider, seeds: Range<u64>, threads: usize) -> Result<Tally> {
+    let (seeds, tally) = (Mutex::new(seeds), Mutex::new(Tally::default()));
+    let work = || {
+        while let Some(seed) = { lock(&seeds).next() } {
+            let script = Script::new(provider, seed);
+            let outcome = run(&script, &script.all())?;
+            lock(&tally).add(&script, &outcome);
+        }
+        anyhow::Ok(())
+    };
+    std::thread::scope(|scope| {
+        let workers = Vec::from_iter((0..threads).map(|_| scope.spawn(work)));
+        workers
+            .into_iter()
+            .try_for_each(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })?;
+    Ok(std::mem::take(&mut lock(&tally)))
+}

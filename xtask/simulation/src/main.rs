@@ -1,0 +1,164 @@
+//! `cargo xtask simulate`: the real controllers on a virtual clock, under seeded work and faults.
+//!
+//! A seed gives a [`script`]. The [`world`] plays it, the [`oracle`] judges what the controllers
+//! do, and a failure is [shrunk](shrink) to the events that it needs.
+
+mod batch;
+mod keys;
+mod known;
+mod oracle;
+mod provider;
+mod run;
+mod script;
+mod shrink;
+#[cfg(test)]
+mod tests;
+mod trace;
+mod world;
+
+use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+use crate::batch::{Tally, run_seeds};
+use crate::oracle::Kind;
+use crate::provider::Provider;
+use crate::run::run;
+use crate::script::Script;
+
+/// Runs the real controllers on a virtual clock, under work and faults that a seed decides
+#[derive(Debug, Parser)]
+#[command(bin_name = "cargo xtask simulate")]
+struct Args {
+    provider: Provider,
+    /// Run this seed [default: a random one]
+    #[arg(long, conflicts_with = "seeds")]
+    seed: Option<u64>,
+    /// Run the seeds from A up to, but not including, B
+    #[arg(long, value_name = "A..B", value_parser = range)]
+    seeds: Option<Range<u64>>,
+    /// Play only the seed's events with these numbers, and print the timeline
+    #[arg(long, value_delimiter = ',', num_args = 0.., requires = "seed")]
+    events: Option<Vec<usize>>,
+    /// Print the whole trace, with every request and log line
+    #[arg(long, conflicts_with = "seeds")]
+    trace: bool,
+    /// Count the kinds of failure that are known, and do not fail for them
+    #[arg(long)]
+    pass_known: bool,
+    /// List the seeds that fail, and shrink none
+    #[arg(long)]
+    no_shrink: bool,
+    /// How many seeds run at once [default: the number of cores]
+    #[arg(long)]
+    jobs: Option<NonZeroUsize>,
+    /// Have `cargo xtask` use an optimised build
+    #[arg(long)]
+    release: bool,
+}
+
+fn range(text: &str) -> Result<Range<u64>> {
+    let (start, end) = text.split_once("..").context("write two numbers, such as 0..100")?;
+    let range = start.parse()?..end.parse()?;
+    ensure!(!range.is_empty(), "the second number must be the larger");
+    Ok(range)
+}
+
+fn main() -> ExitCode {
+    match simulate(&Args::parse()) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// True if it passed. Standard output depends on the arguments alone, so times go to standard error.
+fn simulate(args: &Args) -> Result<bool> {
+    let start = Instant::now();
+    let tally = match &args.seeds {
+        Some(seeds) => {
+            let jobs = args.jobs.map_or_else(std::thread::available_parallelism, Ok)?;
+            run_seeds(args.provider, seeds.clone(), jobs.get())?
+        }
+        None => run_one(args)?,
+    };
+    let speed = speed(&tally, start.elapsed());
+
+    let mut has_passed = true;
+    for (&(kind, is_known), seeds) in &tally.failures {
+        let (first, note) =
+            (&seeds[..seeds.len().min(20)], if is_known { ", which is known" } else { "" });
+        println!("Seeds that fail with {kind}{note}: {}, from {first:?}", seeds.len());
+        if !(is_known && args.pass_known) {
+            has_passed = false;
+            if args.events.is_none() && !args.no_shrink {
+                explain(&Script::new(args.provider, seeds[0]), kind)?;
+            }
+        }
+    }
+    tally.faults.iter().for_each(|(kind, count)| println!("{count:9}  {kind}"));
+    eprintln!("{speed}");
+    println!("{} faults\ntrace {}", tally.fault_count(), tally.digest());
+    Ok(has_passed)
+}
+
+fn run_one(args: &Args) -> Result<Tally> {
+    let script = Script::new(args.provider, args.seed.unwrap_or_else(|| fastrand::u64(..1 << 32)));
+    let (seed, count) = (script.setup.seed, script.events.len());
+    let kept = args.events.clone().unwrap_or_else(|| script.all());
+    ensure!(kept.iter().all(|number| *number < count), "seed {seed} has only {count} events");
+    println!("Seed {seed} on {}, with {} of its {count} events", args.provider, kept.len());
+    let (outcome, mut tally) = (run(&script, &kept)?, Tally::default());
+    if args.trace {
+        println!("{}", outcome.trace.in_full());
+    } else if args.events.is_some() {
+        println!("{}", outcome.trace.timeline());
+    }
+    tally.add(&script, &outcome);
+    Ok(tally)
+}
+
+/// Shrinks a failure, and prints its timeline and the command that replays it.
+fn explain(script: &Script, kind: Kind) -> Result<()> {
+    let kept = shrink::shrink(script.all(), |kept| Ok(run(script, kept)?.has(kind)))?;
+    println!("\n{}", run(script, &kept)?.trace.timeline());
+    println!("Replay {kind} with:\n  {}\n", replay_command(script, &kept));
+    Ok(())
+}
+
+fn replay_command(script: &Script, kept: &[usize]) -> String {
+    let events = Vec::from_iter(kept.iter().map(ToString::to_string)).join(",");
+    let (provider, seed) = (script.setup.provider, script.setup.seed);
+    format!("cargo xtask simulate {provider} --seed {seed} --events {events}")
+}
+
+fn speed(tally: &Tally, wall_time: Duration) -> String {
+    let hourly =
+        |time: Duration| tally.fault_count() as f64 * 3600.0 / time.as_secs_f64().max(0.01);
+    let hours = tally.virtual_time.as_secs_f64() / 3600.0;
+    let by_wall = format!(
+        "{hours:.1} simulated hours took {wall_time:.1?}: {:.0} faults an hour",
+        hourly(wall_time)
+    );
+    match cpu_time() {
+        Some(cpu) => format!(
+            "{by_wall}. They took {cpu:.1?} of CPU time: {:.0} faults an hour on each core",
+            hourly(cpu)
+        ),
+        None => by_wall,
+    }
+}
+
+/// Only Linux has this file, which counts user and system time in hundredths of a second.
+fn cpu_time() -> Option<Duration> {
+    let stat = std::fs::read_to_string("/proc/self/stat").ok()?;
+    let times = stat.rsplit(')').next()?.split_whitespace().skip(11).take(2);
+    Some(Duration::from_millis(times.map(|it| it.parse::<u64>().ok()).sum::<Option<u64>>()? * 10))
+}

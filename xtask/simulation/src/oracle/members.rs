@@ -1,0 +1,69 @@
+//! Which Nodes a load balancer must forward to, and which it may.
+
+use std::collections::BTreeSet;
+
+use sandbox::objects::{addresses, name};
+use serde_json::Value;
+
+use super::View;
+use super::violation::Kind;
+use super::want::Want;
+use crate::keys::{self, has_label};
+
+/// Sets of the Nodes' addresses.
+#[derive(Debug)]
+pub struct Members<'a> {
+    /// The eligible Nodes that can serve and that no rule leaves out.
+    pub required: BTreeSet<&'a str>,
+    /// The design lets each cloud decide whether a Node that cannot serve stays a member, since
+    /// some have health checks. So those are allowed too.
+    pub allowed: BTreeSet<&'a str>,
+    max: Option<usize>,
+}
+
+impl<'a> Members<'a> {
+    /// `endpoints` names the Nodes that have a ready pod of the Service.
+    pub fn of(want: &Want, view: &'a View, cluster: usize, endpoints: &BTreeSet<&str>) -> Self {
+        let has_pod = |node: &Value| want.is_local && endpoints.contains(name(node));
+        let can_serve = |node: &Value| view.machines.get(name(node)).is_some_and(|it| it.is_ready);
+        let all = || view.clusters[cluster].nodes.iter().map(|node| &**node);
+        let mut nodes = Vec::from_iter(all().filter(|node| {
+            !has_label(node, keys::EXCLUDED)
+                && !has_label(node, keys::UNMANAGED)
+                && (!want.selects_edge || has_label(node, keys::EDGE_POOL))
+        }));
+        // No rule may leave only Nodes that cannot serve.
+        let mut narrow = |is_preferred: &dyn Fn(&Value) -> bool| {
+            if nodes.iter().any(|node| is_preferred(node) && can_serve(node)) {
+                nodes.retain(|node| is_preferred(node));
+            }
+        };
+        if want.drains {
+            narrow(&|node| node["spec"]["unschedulable"] != true || has_pod(node));
+        }
+        if want.follows {
+            narrow(&has_pod);
+        }
+        let of_machine = |node: &Value| Some(view.machines.get(name(node))?.cloud.address.as_str());
+        let required = nodes.iter().filter(|node| can_serve(node)).filter_map(|it| of_machine(it));
+        // A Node that leaves may stay while it has a pod, so that no request is lost.
+        let allowed = nodes.iter().copied().chain(all().filter(|node| has_pod(node)));
+        let allowed =
+            allowed.flat_map(|it| addresses(it, "InternalIP").into_iter().chain(of_machine(it)));
+        Self { required: required.collect(), allowed: allowed.collect(), max: want.max_members }
+    }
+
+    /// What is wrong with a port that forwards to these addresses.
+    pub fn judge(&self, actual: &BTreeSet<&str>) -> Option<Kind> {
+        let is_right_size = match self.max {
+            Some(max) if actual.len() >= max => actual.len() == max,
+            Some(_) => actual.is_superset(&self.required),
+            // With a limit that cannot be read, nothing says how many there should be.
+            None => true,
+        };
+        if !is_right_size || !actual.is_subset(&self.allowed) {
+            return Some(Kind::WrongMembers);
+        }
+        actual.is_disjoint(&self.required).then_some(Kind::NoLiveMember)
+    }
+}

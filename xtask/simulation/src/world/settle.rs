@@ -1,0 +1,161 @@
+//! The checks that are made once the faults have stopped, and those at the end of a run.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::Result;
+use sandbox::objects::{items, text};
+use tokio::time::Instant;
+
+use super::{USUAL_JOB_TIME, World, fail_at, view};
+use crate::keys::key_of;
+use crate::oracle::Kind;
+use crate::script::{CLUSTERS, Edit, Feature};
+use crate::trace::Topic;
+
+/// With no write for this long, the controllers have finished.
+const SILENCE: Duration = Duration::from_secs(20);
+/// A Node's addresses are read every 5 minutes, and the longest backoff or delay is as long again.
+const RECOVERY: Duration = Duration::from_secs(11 * 60);
+const DRIFT_CHECK_PERIOD: Duration = Duration::from_secs(10 * 60);
+/// When an operator has a look at a cluster that is not right yet.
+const REMEDIES_AFTER: [u64; 3] = [60, 180, 330];
+
+impl World<'_> {
+    /// Stops every fault, and waits until the cloud is right and the controllers are silent.
+    pub(super) async fn settle(&mut self) -> Result<()> {
+        let (start, job_time) = (Instant::now(), self.job_time);
+        self.injector.heal();
+        self.recover(start + RECOVERY).await?;
+        self.set_job_time(job_time.min(USUAL_JOB_TIME));
+        let drift =
+            if self.setup.has(Feature::Drift) { DRIFT_CHECK_PERIOD } else { Duration::ZERO };
+        let idle_from = start.max(self.busy_until);
+        let mut remedies =
+            REMEDIES_AFTER.map(|it| idle_from + Duration::from_secs(it)).into_iter().peekable();
+        loop {
+            self.pass((start.elapsed() / 10).clamp(SILENCE / 4, SILENCE)).await?;
+            let is_overdue = Instant::now() > idle_from + RECOVERY + drift;
+            let is_silent = self.commands.is_empty()
+                && start.max(self.written_at).max(self.busy_until).elapsed() >= SILENCE;
+            if is_silent || is_overdue {
+                let held = self.held().await?;
+                let mut differences = self.oracle.differences(&self.view(), &held);
+                if differences.is_empty() && is_silent {
+                    break;
+                }
+                if differences.is_empty() {
+                    differences.push(Kind::WriteLoop.because("all is right, but the writes go on"));
+                }
+                fail_at(if is_overdue { differences } else { Vec::new() })?;
+            }
+            if remedies.next_if(|at| *at <= Instant::now()).is_some() {
+                for cluster in 0..self.clusters.len() {
+                    self.follow_remedies(cluster).await?;
+                }
+            }
+        }
+        self.trace.note(Topic::Script, "all is right".into());
+        self.oracle.settled(&view(&self.clusters, &*self.cloud, &self.machines));
+        self.set_job_time(job_time);
+        // The trace has all of these calls.
+        self.cloud.traffic().clear();
+        self.clusters.iter().for_each(|cluster| drop(cluster.traffic.clear()));
+        fail_at(std::mem::take(&mut self.oracle.violations))
+    }
+
+    /// The address of all that the cloud holds for the clusters, or its name if it has none.
+    async fn held(&self) -> Result<BTreeSet<String>> {
+        let balancers = self.cloud.balancers(&[]).await?.into_iter();
+        let leftovers = self.cloud.leftovers().await?.into_iter();
+        let leftovers = leftovers.map(|it| it.rsplit(' ').next().unwrap_or_default().to_owned());
+        let mut held =
+            BTreeSet::from_iter(balancers.map(|it| it.address.unwrap_or(it.name)).chain(leftovers));
+        // On darvaza a Service has an address of each family, and the simulator names only the first.
+        for service in
+            self.clusters[0].services().iter().filter(|_| !self.setup.provider.has_cloud())
+        {
+            let announced = crate::keys::annotation(service, crate::keys::KUBE_VIP_ADDRESSES);
+            held.extend(announced.into_iter().flat_map(|it| it.split(',')).map(str::to_owned));
+        }
+        Ok(held)
+    }
+
+    /// Deletes every Service, releases what was kept, and looks for what is left.
+    pub(super) async fn finish(&mut self) -> Result<()> {
+        self.set_job_time(Duration::ZERO);
+        for cluster in 0..self.clusters.len() {
+            self.check_plan(cluster).await?;
+        }
+        self.trace.note(Topic::Script, "every Service is resumed and deleted".into());
+        for cluster in 0..self.clusters.len() {
+            for key in self.clusters[cluster].services().iter().map(|service| key_of(service)) {
+                self.edit_service(cluster, &key, &Edit::Paused(false)).await?;
+                self.delete_service(cluster, &key).await?;
+            }
+        }
+        self.settle().await?;
+        for cluster in 0..self.clusters.len() {
+            self.release_all(cluster).await?;
+        }
+        self.pass(Duration::from_secs(5)).await?;
+
+        let mut found = Vec::new();
+        for left in self.held().await?.into_iter().filter(|left| !self.was_reported(left)) {
+            found
+                .push(Kind::Leaked.because(format!("{left} is left in the cloud after `cleanup`")));
+        }
+        let (before, now) = (&self.foreign, self.cloud.foreign().await?);
+        if now != *before {
+            found.push(Kind::ForeignTouched.because(format!("{before} became {now}")));
+        }
+        let secrets = self.cloud.secrets();
+        let has_secret = |line: &str| secrets.iter().any(|secret| line.contains(secret));
+        let shown = self.trace.find(&[Topic::Change, Topic::Warning, Topic::Log], has_secret);
+        found.extend(shown.map(|line| Kind::SecretShown.because(line)));
+        fail_at(found)
+    }
+
+    async fn check_plan(&mut self, cluster: usize) -> Result<()> {
+        if !self.oracle.is_all_served(&self.view(), cluster) {
+            return Ok(());
+        }
+        let exit = self.command(cluster, &["plan"]).await?;
+        let what =
+            format!("`plan` ends with {} in {}: {}", exit.code, CLUSTERS[cluster], exit.stdout);
+        fail_at(Vec::from_iter((exit.code != 0).then(|| Kind::WrongCommand.because(what))))
+    }
+
+    async fn release_all(&mut self, cluster: usize) -> Result<()> {
+        let (inventory, mut names) = (self.inventory(cluster).await?, BTreeSet::new());
+        if inventory.is_null() {
+            return fail_at(vec![Kind::WrongCommand.because("`cleanup` lists nothing")]);
+        }
+        // What has no cluster ID may be someone else's, so an operator leaves it.
+        for item in items(&inventory["items"]).iter().filter(|item| item["state"] != "unmarked") {
+            let (key, state) = ((cluster, text(&item["name"]).to_owned()), text(&item["state"]));
+            let is_kept = state == "kept" && self.oracle.addresses.may_be_kept(&key);
+            if !is_kept && !self.oracle.expects_orphans {
+                let what = format!("`cleanup` lists as {state}: {}", text(&item["resource"]));
+                return fail_at(vec![Kind::Leaked.because(what)]);
+            }
+            names.insert(key);
+        }
+        for key in names {
+            self.oracle.addresses.give_up(&key);
+            self.command(cluster, &["cleanup", "--yes", &key.1]).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether it is a bare address that the controller could not claim, and has warned of.
+    fn was_reported(&self, left: &str) -> bool {
+        let names_it =
+            |line: &str| line.split(left).skip(1).any(|rest| !rest.starts_with(char::is_numeric));
+        self.oracle.may_leak_with_a_warning()
+            && left.parse::<IpAddr>().is_ok()
+            && self.cloud.listeners().iter().all(|it| it.address.ip().to_string() != left)
+            && self.trace.find(&[Topic::Warning], names_it).is_some()
+    }
+}
