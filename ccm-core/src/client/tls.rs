@@ -1,37 +1,69 @@
 //! The cryptography behind every TLS connection, and what to do when a handshake fails.
 
+use kube::client::RustlsTlsError;
 use rustls::crypto::{CryptoProvider, ring};
+use rustls::{AlertDescription, CertificateError, InvalidMessage};
 
 use crate::Error;
 
 const KEYS: &str = "use RSA of 2048 bits or more, P-256, P-384 or Ed25519; P-521 is not supported";
 
-/// By words of rustls' errors, which reach us inside several libraries' own, with the type lost.
-const REMEDIES: [(&str, &str); 8] = [
-    (
-        "CaUsedAsEndEntity",
-        "the server's certificate is marked as a CA; issue it again with basicConstraints=CA:FALSE",
-    ),
-    ("UnknownIssuer", "trust the CA that signed the server's certificate"),
-    ("not valid for name", "connect by a name that the certificate lists as a subjectAltName"),
-    ("UnsupportedCertVersion", "issue the certificate again as X.509 version 3"),
-    ("UnsupportedSignatureAlgorithm", KEYS),
-    ("failed to parse private key", KEYS),
-    (
-        "HandshakeFailure",
-        "the server must offer TLS 1.2 or 1.3, with ECDHE and AES-GCM or ChaCha20, and a key of \
-         RSA, P-256, P-384 or Ed25519; P-521 is not supported",
-    ),
-    ("InvalidContentType", "this port does not speak TLS; check the URL's port and scheme"),
-];
-
 /// Adds the remedy to an error that comes from TLS.
 pub(super) fn explain(error: Error) -> Error {
-    let text = error.to_string();
-    match REMEDIES.iter().find(|(words, _)| text.contains(words)) {
-        Some((_, remedy)) => error.remedy(remedy),
+    match remedy_within(&error) {
+        Some(remedy) => error.remedy(remedy),
         None => error,
     }
+}
+
+fn remedy_within(error: &(dyn std::error::Error + 'static)) -> Option<&'static str> {
+    if let Some(error) = error.downcast_ref() {
+        return remedy(error);
+    }
+    if let Some(RustlsTlsError::InvalidPrivateKey(rustls::Error::General(_))) = error.downcast_ref()
+    {
+        return Some(KEYS);
+    }
+    // The source of an I/O error is not the error that it wraps, but the source of that one.
+    match error.downcast_ref::<std::io::Error>() {
+        Some(wrapper) => remedy_within(wrapper.get_ref()?),
+        None => remedy_within(error.source()?),
+    }
+}
+
+fn remedy(error: &rustls::Error) -> Option<&'static str> {
+    match error {
+        rustls::Error::InvalidCertificate(fault) => certificate_remedy(fault),
+        rustls::Error::AlertReceived(AlertDescription::HandshakeFailure) => Some(
+            "the server must offer TLS 1.2 or 1.3, with ECDHE and AES-GCM or ChaCha20, and a key of \
+             RSA, P-256, P-384 or Ed25519; P-521 is not supported",
+        ),
+        rustls::Error::InvalidMessage(InvalidMessage::InvalidContentType) => {
+            Some("this port does not speak TLS; check the URL's port and scheme")
+        }
+        _ => None,
+    }
+}
+
+fn certificate_remedy(fault: &CertificateError) -> Option<&'static str> {
+    Some(match fault {
+        CertificateError::UnknownIssuer => "trust the CA that signed the server's certificate",
+        CertificateError::NotValidForNameContext { .. } => {
+            "connect by a name that the certificate lists as a subjectAltName"
+        }
+        CertificateError::UnsupportedSignatureAlgorithmContext { .. }
+        | CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext { .. } => KEYS,
+        CertificateError::Other(other) => match other.0.downcast_ref()? {
+            webpki::Error::CaUsedAsEndEntity => {
+                "the server's certificate is marked as a CA; issue it again with basicConstraints=CA:FALSE"
+            }
+            webpki::Error::UnsupportedCertVersion => {
+                "issue the certificate again as X.509 version 3"
+            }
+            _ => return None,
+        },
+        _ => return None,
+    })
 }
 
 #[expect(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use http::Method;
-use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
+use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, KeyPair};
 use rustls::pki_types::PrivateKeyDer;
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
@@ -117,10 +117,11 @@ async fn handshake_failures(address: SocketAddr, authority: &str) -> [String; 2]
     [failure(sent(&kube, "user-agent").await), failure(get(&stub.http().await, url).await)]
 }
 
-#[tokio::test]
-async fn a_certificate_that_is_its_own_authority_is_explained() {
+/// A server that only shakes hands, and its self-signed certificate as PEM.
+async fn self_signed_server(is_ca: IsCa) -> (SocketAddr, String) {
     let mut params = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
-    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.distinguished_name.push(DnType::CommonName, "stranger");
+    params.is_ca = is_ca;
     let key = KeyPair::generate().unwrap();
     let certificate = params.self_signed(&key).unwrap();
     let builder = rustls::ServerConfig::builder_with_provider(crate::client::crypto().into());
@@ -134,7 +135,13 @@ async fn a_certificate_that_is_its_own_authority_is_explained() {
         );
     let acceptor = TlsAcceptor::from(Arc::new(config.unwrap()));
     let accept = move |stream| futures::TryFutureExt::map_ok(acceptor.accept(stream), drop);
-    for error in handshake_failures(listen(accept).await, &certificate.pem()).await {
+    (listen(accept).await, certificate.pem())
+}
+
+#[tokio::test]
+async fn a_certificate_that_is_its_own_authority_is_explained() {
+    let (address, pem) = self_signed_server(IsCa::Ca(BasicConstraints::Unconstrained)).await;
+    for error in handshake_failures(address, &pem).await {
         assert!(error.contains("CA:FALSE"), "{error}");
     }
 }
@@ -151,6 +158,34 @@ async fn a_server_whose_key_we_cannot_verify_is_explained() {
     for error in handshake_failures(listen(refuse).await, &authority).await {
         assert!(error.contains("P-521") && error.contains("P-256"), "{error}");
     }
+}
+
+#[tokio::test]
+async fn an_unknown_authority_and_a_port_without_tls_are_explained() {
+    let authority = rcgen::generate_simple_self_signed(["a".to_owned()]).unwrap().cert.pem();
+    let (address, _) = self_signed_server(IsCa::NoCa).await;
+    for error in handshake_failures(address, &authority).await {
+        assert!(error.contains("trust the CA"), "{error}");
+    }
+    let plain = async |mut stream: TcpStream| {
+        let _hello = stream.read(&mut [0; 4096]).await?;
+        stream.write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n").await
+    };
+    for error in handshake_failures(listen(plain).await, &authority).await {
+        assert!(error.contains("does not speak TLS"), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_client_key_that_we_cannot_use_is_explained() {
+    let stub = Stub::start(Router::new()).await;
+    let certificate = rcgen::generate_simple_self_signed(["a".to_owned()]).unwrap().cert;
+    stub.files.write("client.crt", certificate.pem()).unwrap();
+    let key = "-----BEGIN PRIVATE KEY-----\nMAA=\n-----END PRIVATE KEY-----\n";
+    stub.files.write("client.key", key).unwrap();
+    let kube = stub.kube("client-certificate: client.crt, client-key: client.key").await;
+    let error = failure(kube.map(drop));
+    assert!(error.contains("RSA of 2048 bits"), "{error}");
 }
 
 #[tokio::test]
