@@ -12,7 +12,6 @@
 //! }
 //! ```
 #![allow(clippy::needless_doctest_main, reason = "the example is a whole program")]
-
 #![cfg_attr(not(test), warn(clippy::disallowed_methods, clippy::iter_over_hash_type))]
 
 mod config;

@@ -7,7 +7,6 @@ mod apply;
 mod attempts;
 mod plan;
 
-use std::future::ready;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -124,6 +123,7 @@ pub(crate) async fn preview(
 }
 
 /// One pass with no API server to tell of it, for the test harness. Returns its steps.
+#[cfg(any(test, feature = "testing"))]
 pub(crate) async fn apply_once(
     cloud: &Cloud,
     cluster: &Cluster,
@@ -131,7 +131,7 @@ pub(crate) async fn apply_once(
 ) -> Result<Vec<Step>> {
     let plan = make_plan(cloud, cluster, flags, Instant::now(), &Attempts::default()).await?;
     let steps = plan.steps();
-    apply(cloud, plan, |_, created| ready(created)).await.map(|()| steps)
+    apply(cloud, plan, |_, created| std::future::ready(created)).await.map(|()| steps)
 }
 
 async fn run(context: Context) -> Result<()> {
