@@ -1,7 +1,6 @@
 //! Many seeds, on as many threads as there are cores, and what they come to.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -9,9 +8,8 @@ use anyhow::Result;
 use sandbox::lock;
 use sha2::{Digest, Sha256};
 
-use crate::known::is_known;
+use crate::known;
 use crate::oracle::Kind;
-use crate::provider::Provider;
 use crate::run::{Outcome, run};
 use crate::script::Script;
 
@@ -33,7 +31,7 @@ impl Tally {
         }
         self.virtual_time += outcome.virtual_time;
         for violation in &outcome.violations {
-            let key = (violation.kind, is_known(&script.setup, violation.kind));
+            let key = (violation.kind, known::find(&script.setup, violation.kind).is_some());
             let seeds = self.failures.entry(key).or_default();
             if let Err(index) = seeds.binary_search(&seed) {
                 seeds.insert(index, seed);
@@ -53,12 +51,15 @@ impl Tally {
     }
 }
 
-pub fn run_seeds(provider: Provider, seeds: Range<u64>, threads: usize) -> Result<Tally> {
-    let (seeds, tally) = (Mutex::new(seeds), Mutex::new(Tally::default()));
+pub fn run_all(scripts: impl Iterator<Item = Script> + Send, threads: usize) -> Result<Tally> {
+    let (scripts, tally) = (Mutex::new(scripts), Mutex::new(Tally::default()));
     let work = || {
-        while let Some(seed) = { lock(&seeds).next() } {
-            let script = Script::new(provider, seed);
+        while let Some(script) = { lock(&scripts).next() } {
             let outcome = run(&script, &script.all())?;
+            // A long run shows its failures as they come.
+            for violation in &outcome.violations {
+                eprintln!("Seed {}: {:.250}", script.setup.seed, violation.to_string());
+            }
             lock(&tally).add(&script, &outcome);
         }
         anyhow::Ok(())

@@ -16,6 +16,7 @@ mod tests;
 mod trace;
 mod world;
 
+use std::io::Write;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::process::ExitCode;
@@ -24,11 +25,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
-use crate::batch::{Tally, run_seeds};
+use crate::batch::{Tally, run_all};
+use crate::known::Known;
 use crate::oracle::Kind;
 use crate::provider::Provider;
 use crate::run::run;
-use crate::script::Script;
+use crate::script::{Action, Feature, Script};
 
 /// Runs the real controllers on a virtual clock, under work and faults that a seed decides
 #[derive(Debug, Parser)]
@@ -41,9 +43,15 @@ struct Args {
     /// Run the seeds from A up to, but not including, B
     #[arg(long, value_name = "A..B", value_parser = range)]
     seeds: Option<Range<u64>>,
+    /// Of those seeds, run only the ones that have all of these features
+    #[arg(long, value_name = "FEATURES", value_delimiter = ',', requires = "seeds")]
+    with: Vec<Feature>,
     /// Play only the seed's events with these numbers, and print the timeline
     #[arg(long, value_delimiter = ',', num_args = 0.., requires = "seed")]
     events: Option<Vec<usize>>,
+    /// Print each seed's events, and run nothing
+    #[arg(long)]
+    list: bool,
     /// Print the whole trace, with every request and log line
     #[arg(long, conflicts_with = "seeds")]
     trace: bool,
@@ -81,25 +89,38 @@ fn main() -> ExitCode {
 
 /// True if it passed. Standard output depends on the arguments alone, so times go to standard error.
 fn simulate(args: &Args) -> Result<bool> {
+    let seed = args.seed.unwrap_or_else(|| fastrand::u64(..1 << 32));
+    let seeds = args.seeds.clone().unwrap_or(seed..seed.saturating_add(1));
+    let scripts = seeds.map(|seed| Script::new(args.provider, seed));
+    let mut scripts = scripts.filter(|it| args.with.iter().all(|feature| it.setup.has(*feature)));
+    if args.list {
+        scripts
+            .try_for_each(|script| std::io::stdout().write_all(script.to_string().as_bytes()))?;
+        return Ok(true);
+    }
     let start = Instant::now();
-    let tally = match &args.seeds {
-        Some(seeds) => {
-            let jobs = args.jobs.map_or_else(std::thread::available_parallelism, Ok)?;
-            run_seeds(args.provider, seeds.clone(), jobs.get())?
-        }
-        None => run_one(args)?,
+    let jobs = args.jobs.map_or_else(std::thread::available_parallelism, Ok)?;
+    let tally = match args.seeds {
+        Some(_) => run_all(scripts, jobs.get())?,
+        None => run_one(args, &Script::new(args.provider, seed))?,
     };
     let speed = speed(&tally, start.elapsed());
 
     let mut has_passed = true;
     for (&(kind, is_known), seeds) in &tally.failures {
-        let (first, note) =
-            (&seeds[..seeds.len().min(20)], if is_known { ", which is known" } else { "" });
-        println!("Seeds that fail with {kind}{note}: {}, from {first:?}", seeds.len());
+        let script = Script::new(args.provider, seeds[0]);
+        println!(
+            "Seeds that fail with {kind}: {}, from {:?}",
+            seeds.len(),
+            &seeds[..seeds.len().min(20)]
+        );
+        if let Some(&Known(provider, _, _, seed, events)) = known::find(&script.setup, kind) {
+            println!("  This kind is known: {}", replay_command(provider, seed, events));
+        }
         if !(is_known && args.pass_known) {
             has_passed = false;
             if args.events.is_none() && !args.no_shrink {
-                explain(&Script::new(args.provider, seeds[0]), kind)?;
+                explain(&script, kind)?;
             }
         }
     }
@@ -109,33 +130,38 @@ fn simulate(args: &Args) -> Result<bool> {
     Ok(has_passed)
 }
 
-fn run_one(args: &Args) -> Result<Tally> {
-    let script = Script::new(args.provider, args.seed.unwrap_or_else(|| fastrand::u64(..1 << 32)));
+fn run_one(args: &Args, script: &Script) -> Result<Tally> {
     let (seed, count) = (script.setup.seed, script.events.len());
     let kept = args.events.clone().unwrap_or_else(|| script.all());
     ensure!(kept.iter().all(|number| *number < count), "seed {seed} has only {count} events");
     println!("Seed {seed} on {}, with {} of its {count} events", args.provider, kept.len());
-    let (outcome, mut tally) = (run(&script, &kept)?, Tally::default());
+    let (outcome, mut tally) = (run(script, &kept)?, Tally::default());
     if args.trace {
         println!("{}", outcome.trace.in_full());
     } else if args.events.is_some() {
         println!("{}", outcome.trace.timeline());
     }
-    tally.add(&script, &outcome);
+    tally.add(script, &outcome);
     Ok(tally)
 }
 
 /// Shrinks a failure, and prints its timeline and the command that replays it.
 fn explain(script: &Script, kind: Kind) -> Result<()> {
-    let kept = shrink::shrink(script.all(), |kept| Ok(run(script, kept)?.has(kind)))?;
+    let fails = |kept: &[usize]| Ok(run(script, kept)?.has(kind));
+    // Many failures need no fault, and a run without any is the cheapest to repeat.
+    let mut calm = script.all();
+    calm.retain(|number| !matches!(script.events[*number].action, Action::Disrupt(_)));
+    let kept = shrink::shrink(if fails(&calm)? { calm } else { script.all() }, fails)?;
     println!("\n{}", run(script, &kept)?.trace.timeline());
-    println!("Replay {kind} with:\n  {}\n", replay_command(script, &kept));
+    println!(
+        "Replay {kind} with:\n  {}\n",
+        replay_command(script.setup.provider, script.setup.seed, &kept)
+    );
     Ok(())
 }
 
-fn replay_command(script: &Script, kept: &[usize]) -> String {
+fn replay_command(provider: Provider, seed: u64, kept: &[usize]) -> String {
     let events = Vec::from_iter(kept.iter().map(ToString::to_string)).join(",");
-    let (provider, seed) = (script.setup.provider, script.setup.seed);
     format!("cargo xtask simulate {provider} --seed {seed} --events {events}")
 }
 

@@ -191,7 +191,7 @@ impl Oracle<'_> {
 fn judge(listener: &Listener, members: &Members) -> Option<Problem> {
     let targets = Vec::from_iter(listener.targets.iter().map(|target| target.ip().to_string()));
     let kind = members.judge(&targets.iter().map(String::as_str).collect())?;
-    Some((kind, format!("forwards {} to {targets:?}, against {members:?}", listener.address)))
+    Some((kind, format!("forwards {} to {targets:?}, in place of {members}", listener.address)))
 }
 
 /// One IPv4 route for each Node. No simulated machine has an IPv6 address to route to.

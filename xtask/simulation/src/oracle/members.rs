@@ -11,7 +11,6 @@ use super::want::Want;
 use crate::keys::{self, has_label};
 
 /// Sets of the Nodes' addresses.
-#[derive(Debug)]
 pub struct Members<'a> {
     /// The eligible Nodes that can serve and that no rule leaves out.
     pub required: BTreeSet<&'a str>,
@@ -65,5 +64,16 @@ impl<'a> Members<'a> {
             return Some(Kind::WrongMembers);
         }
         actual.is_disjoint(&self.required).then_some(Kind::NoLiveMember)
+    }
+}
+
+impl std::fmt::Display for Members<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:?}", self.required)?;
+        if let Some(max) = self.max.filter(|max| *max < usize::MAX) {
+            write!(f, ", of which at most {max}")?;
+        }
+        let optional = Vec::from_iter(self.allowed.difference(&self.required));
+        if optional.is_empty() { Ok(()) } else { write!(f, ", and perhaps {optional:?}") }
     }
 }

@@ -239,13 +239,17 @@ impl<'a> Oracle<'a> {
         self.addresses.is_misled = false;
     }
 
-    /// Whether every Service of the cluster is served in full, so that `plan` has nothing to show.
+    /// Whether every Service and Node of the cluster is served in full, so that `plan` has nothing to show.
     pub fn is_all_served(&self, view: &View, cluster: usize) -> bool {
-        view.clusters[cluster].services.iter().all(|service| {
-            let want = Want::of(service, self.setup);
-            let is_starved = self.is_starved(&view.members(cluster, service, &want));
-            want.is_servable() && is_ready(service) && !is_starved
-        })
+        // No simulated machine has an IPv6 address, so such a pod network is rightly an error.
+        let is_routable = |node: &Arc<Value>| items(&node["spec"]["podCIDRs"]).len() < 2;
+        let ClusterView { nodes, services, .. } = &view.clusters[cluster];
+        nodes.iter().all(is_routable)
+            && services.iter().all(|service| {
+                let want = Want::of(service, self.setup);
+                let is_starved = self.is_starved(&view.members(cluster, service, &want));
+                want.is_servable() && is_ready(service) && !is_starved
+            })
     }
 
     /// CloudStack acquires in one call and tags in another, so a lost response can leave an address

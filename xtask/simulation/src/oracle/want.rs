@@ -84,7 +84,10 @@ impl Want {
             }
             Provider::Stackit => has("SCTP"),
             Provider::Rancher => has("UDP") || has("SCTP") || is_restricted_or_named,
-            Provider::Harvester | Provider::Darvaza => false,
+            // Their service proxy enforces the ranges, and does not read the annotation.
+            Provider::Harvester | Provider::Darvaza => {
+                annotation(service, keys::SOURCE_RANGES).is_some()
+            }
         }
     }
 

@@ -21,6 +21,8 @@ const ADDRESS_NAMES: [&str; 3] = ["web", "web", "api"];
 /// The first holds the next two.
 const RANGES: [&str; 4] = ["100.64.0.0/16", "100.64.1.0/24", "100.64.2.0/24", "100.66.0.0/24"];
 const FIRST_PORT: u16 = 2000;
+/// This bit of the variety picks a cloud that has all of its extras.
+const NEWEST: u8 = 2;
 const MOST_NODES: usize = 6;
 
 pub fn script(provider: Provider, seed: u64) -> Script {
@@ -30,7 +32,7 @@ pub fn script(provider: Provider, seed: u64) -> Script {
     let setup = Setup {
         provider,
         seed,
-        variety: random.u8(..),
+        variety: random.u8(..) | if features.contains(&Feature::CloudExtras) { NEWEST } else { 0 },
         latency: Duration::from_millis([2, 20, 150][random.usize(..3)]),
         elects_leader: random.bool() || features.contains(&Feature::TwoReplicas),
         drains: random.bool() && features.contains(&Feature::Cordons),
@@ -111,6 +113,9 @@ impl Writer<'_> {
             }
         }
         let features = Vec::from_iter(self.setup.features.iter().copied());
+        if self.chance(60) {
+            self.install_namespace();
+        }
         for _ in 0..self.random.u8(8..32) {
             self.cluster = usize::from(self.plans.len() > 1 && self.chance(35));
             let action = match self.random.choice(&features) {
@@ -120,6 +125,27 @@ impl Writer<'_> {
                 _ => self.create_or_delete(),
             };
             self.push(action);
+        }
+    }
+
+    /// As `kubectl apply` of a folder does, after `kubectl delete` of what the namespace had.
+    fn install_namespace(&mut self) {
+        let namespace = self.pick(&["shop/", "blog/"]);
+        let mut services =
+            Vec::from_iter(SERVICES.into_iter().filter(|it| it.starts_with(namespace)));
+        for service in &services {
+            if self.plan().services.contains(service) {
+                let action = Action::Delete(self.remove(service));
+                self.push(action);
+            }
+        }
+        self.random.shuffle(&mut services);
+        for (index, service) in services.into_iter().enumerate() {
+            self.plan().services.push(service);
+            let after =
+                Duration::from_millis(self.random.u64(..if index == 0 { 30_000 } else { 300 }));
+            let action = self.create(service);
+            self.events.push(Event { after, cluster: self.cluster, action });
         }
     }
 
@@ -190,6 +216,10 @@ impl Writer<'_> {
             return Action::Delete(self.remove(service));
         }
         let service = self.add_service();
+        self.create(service)
+    }
+
+    fn create(&mut self, service: Key) -> Action {
         let former = self.plan().manifests.get(service).cloned().filter(|_| self.chance(60));
         let edits = former.unwrap_or_else(|| self.manifest());
         self.plan().manifests.insert(service, edits.clone());

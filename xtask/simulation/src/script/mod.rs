@@ -97,3 +97,13 @@ impl Script {
         (0..self.events.len()).collect()
     }
 }
+
+impl std::fmt::Display for Script {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        writeln!(f, "{:?}", self.setup)?;
+        for (number, Event { after, cluster, action }) in self.events.iter().enumerate() {
+            writeln!(f, "#{number} +{:.3} {}: {action}", after.as_secs_f64(), CLUSTERS[*cluster])?;
+        }
+        Ok(())
+    }
+}

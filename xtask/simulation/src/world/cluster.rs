@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use sandbox::{ApiServer, ControlPlane, Server, Traffic, kubeconfig};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::injector::Injector;
@@ -14,7 +14,7 @@ use crate::keys::key_of;
 use crate::oracle::is_workload;
 use crate::script::{Feature, Key, Setup, Side};
 
-/// The charts grant this, and the Go controllers' roles do not.
+/// The charts grant this, and the Go controllers' roles do not. The subject is yet to be added.
 const WATCH_ENDPOINTS: &str = "
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -26,7 +26,6 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: watch-endpoints}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: watch-endpoints}
-subjects: [{apiGroup: rbac.authorization.k8s.io, kind: Group, name: 'system:serviceaccounts'}]
 ";
 
 pub struct Cluster {
@@ -51,8 +50,13 @@ impl Cluster {
         rbac: &str,
         injector: &Injector,
     ) -> Result<Self> {
-        let more = if setup.has(Feature::Endpoints) { WATCH_ENDPOINTS } else { "" };
-        let identity = plane.identity(&format!("{rbac}{more}")).await?;
+        let mut identity = plane.identity(rbac).await?;
+        if setup.has(Feature::Endpoints) {
+            let (name, namespace) = (&identity.name, &identity.namespace);
+            let subject = json!({"kind": "ServiceAccount", "name": name, "namespace": namespace});
+            identity =
+                plane.identity(&format!("{rbac}{WATCH_ENDPOINTS}subjects: [{subject}]")).await?;
+        }
         let traffic = Traffic::default();
         injector.guard(&traffic, Side::ApiServer);
         let gateway = plane.serve_behind(&traffic).await?;

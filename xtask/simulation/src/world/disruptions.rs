@@ -22,6 +22,8 @@ const AMBUSH: Duration = Duration::from_secs(120);
 const ASSUMED_LAG: Duration = Duration::from_secs(3);
 /// After a fault of its connection, a watch may need its deadline and a backoff to catch up.
 const CATCHING_UP: Duration = Duration::from_secs(90);
+/// STACKIT issues no token to a machine whose clock is ahead, so a skew has to end.
+const SKEW_LASTS: Duration = Duration::from_secs(90);
 const RIVAL_PERIOD: Duration = Duration::from_millis(400);
 
 /// What is due some time after a disruption began.
@@ -29,6 +31,7 @@ pub enum Recovery {
     Thaw { cluster: usize, replica: usize },
     PublishFiles,
     OwnCredentials { cluster: usize },
+    TrueClock { cluster: usize, replica: usize },
     WipeStatus { cluster: usize, service: Key },
 }
 
@@ -90,6 +93,8 @@ impl World<'_> {
             Disruption::SkewedClock(seconds) => {
                 replicas[leader].skew = seconds;
                 replicas[leader].kill(None);
+                self.agenda
+                    .push((now + SKEW_LASTS, Recovery::TrueClock { cluster, replica: leader }));
             }
             Disruption::RestartApiServer(length) => {
                 self.oracle.saw_blinding(length + CATCHING_UP);
@@ -188,6 +193,11 @@ impl World<'_> {
                         .note(Topic::Change, format!("{}/{replica} thaws", CLUSTERS[cluster]));
                     self.oracle.fencing[cluster].saw_thaw(replica);
                     self.clusters[cluster].replicas[replica].signal(Process::thaw);
+                }
+                Recovery::TrueClock { cluster, replica } => {
+                    let replica = &mut self.clusters[cluster].replicas[replica];
+                    replica.skew = 0;
+                    replica.kill(None);
                 }
                 Recovery::PublishFiles => self.publish_files(),
                 Recovery::OwnCredentials { cluster } => self.switch_credentials(cluster, false),

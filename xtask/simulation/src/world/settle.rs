@@ -96,13 +96,16 @@ impl World<'_> {
             }
         }
         self.settle().await?;
+        let mut doubtful = String::new();
         for cluster in 0..self.clusters.len() {
-            self.release_all(cluster).await?;
+            doubtful += &self.release_all(cluster).await?;
         }
         self.pass(Duration::from_secs(5)).await?;
 
         let mut found = Vec::new();
-        for left in self.held().await?.into_iter().filter(|left| !self.was_reported(left)) {
+        for left in
+            self.held().await?.into_iter().filter(|left| !self.was_reported(left, &doubtful))
+        {
             found
                 .push(Kind::Leaked.because(format!("{left} is left in the cloud after `cleanup`")));
         }
@@ -127,18 +130,20 @@ impl World<'_> {
         fail_at(Vec::from_iter((exit.code != 0).then(|| Kind::WrongCommand.because(what))))
     }
 
-    async fn release_all(&mut self, cluster: usize) -> Result<()> {
+    /// Returns what `cleanup` lists with no cluster ID, which an operator leaves as perhaps another's.
+    async fn release_all(&mut self, cluster: usize) -> Result<String> {
         let (inventory, mut names) = (self.inventory(cluster).await?, BTreeSet::new());
         if inventory.is_null() {
-            return fail_at(vec![Kind::WrongCommand.because("`cleanup` lists nothing")]);
+            fail_at(vec![Kind::WrongCommand.because("`cleanup` fails")])?;
         }
-        // What has no cluster ID may be someone else's, so an operator leaves it.
-        for item in items(&inventory["items"]).iter().filter(|item| item["state"] != "unmarked") {
+        let (unmarked, ours): (Vec<_>, Vec<_>) =
+            items(&inventory["items"]).iter().partition(|item| item["state"] == "unmarked");
+        for item in ours {
             let (key, state) = ((cluster, text(&item["name"]).to_owned()), text(&item["state"]));
             let is_kept = state == "kept" && self.oracle.addresses.may_be_kept(&key);
             if !is_kept && !self.oracle.expects_orphans {
                 let what = format!("`cleanup` lists as {state}: {}", text(&item["resource"]));
-                return fail_at(vec![Kind::Leaked.because(what)]);
+                fail_at(vec![Kind::Leaked.because(what)])?;
             }
             names.insert(key);
         }
@@ -146,16 +151,17 @@ impl World<'_> {
             self.oracle.addresses.give_up(&key);
             self.command(cluster, &["cleanup", "--yes", &key.1]).await?;
         }
-        Ok(())
+        Ok(unmarked.iter().map(|item| format!("{}\n", item["resource"])).collect())
     }
 
-    /// Whether it is a bare address that the controller could not claim, and has warned of.
-    fn was_reported(&self, left: &str) -> bool {
+    /// Whether it is a bare address that the controller could not claim, and that a Warning or
+    /// the `doubtful` part of `cleanup`'s list names.
+    fn was_reported(&self, left: &str, doubtful: &str) -> bool {
         let names_it =
             |line: &str| line.split(left).skip(1).any(|rest| !rest.starts_with(char::is_numeric));
         self.oracle.may_leak_with_a_warning()
             && left.parse::<IpAddr>().is_ok()
             && self.cloud.listeners().iter().all(|it| it.address.ip().to_string() != left)
-            && self.trace.find(&[Topic::Warning], names_it).is_some()
+            && (names_it(doubtful) || self.trace.find(&[Topic::Warning], names_it).is_some())
     }
 }
