@@ -16,6 +16,7 @@ mod monitoring;
 mod provider;
 mod release;
 mod sim;
+mod simulate;
 mod table;
 mod takeover;
 mod test;
@@ -39,6 +40,7 @@ enum Task {
     Test(test::Args),
     Sim(sim::Args),
     Bench(bench::Args),
+    Simulate(simulate::Args),
     Chaos(chaos::Args),
     Takeover(takeover::Args),
     Upgrade(upgrade::Args),
@@ -65,6 +67,7 @@ async fn main() -> ExitCode {
         Task::Test(args) => test::run(args).await,
         Task::Sim(args) => sim::run(args).await,
         Task::Bench(args) => bench::run(args).await,
+        Task::Simulate(args) => simulate::run(&args),
         Task::Chaos(args) => chaos::run(args).await,
         Task::Takeover(args) => takeover::run(args).await,
         Task::Upgrade(args) => upgrade::run(args).await,
