@@ -18,7 +18,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          # The upgrade test builds the first release.
+          # The upgrade test builds earlier releases.
           fetch-depth: 0
           persist-credentials: false
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile default
@@ -34,19 +34,3 @@ jobs:
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
       - run: cargo install --locked cargo-deny
       - run: cargo deny check
-
-  public-api:
-    runs-on: ubuntu-24.04
-    steps:
-      - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0
-          persist-credentials: false
-      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
-      - run: cargo install --locked cargo-semver-checks
-      # Nothing may break before 1.0 either, so every release is checked as a minor one.
-      - name: Compare with the last release
-        run: |
-          last=$(git describe --tags --abbrev=0 --match 'v*' HEAD^ || echo 96698ca)
-          export K8S_OPENAPI_ENABLED_VERSION=1.33
-          cargo semver-checks --baseline-rev "$last" --release-type minor

@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
+/// Pauses that double, up to a limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Backoff {
+pub struct Backoff {
+    /// The first pause.
     pub first: Duration,
+    /// The limit.
     pub longest: Duration,
 }
 
@@ -14,6 +17,7 @@ impl Backoff {
         jitter(self.doubled(failures.saturating_sub(1)))
     }
 
+    /// The first pause doubled this many times, with no jitter.
     pub fn doubled(self, times: u32) -> Duration {
         self.first.saturating_mul(2u32.saturating_pow(times)).min(self.longest)
     }

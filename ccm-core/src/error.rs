@@ -1,7 +1,6 @@
 //! The one error type. Its kind picks the retry, the event and the metric label.
 
 use std::fmt::{self, Display, Write};
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -56,7 +55,7 @@ pub struct Error {
 
 /// Left out of comparisons and of `Debug`: the message has its text, with the secrets redacted.
 #[derive(Clone, Default)]
-struct Source(Option<Arc<AssertUnwindSafe<Box<dyn std::error::Error + Send + Sync>>>>);
+struct Source(Option<Arc<dyn std::error::Error + Send + Sync>>);
 
 impl PartialEq for Source {
     fn eq(&self, _: &Self) -> bool {
@@ -80,7 +79,7 @@ impl Display for Error {
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(&*self.source.0.as_deref()?.0)
+        Some(self.source.0.as_deref()?)
     }
 }
 
@@ -157,7 +156,7 @@ impl Error {
     }
 
     pub(crate) fn with_boxed_source(self, cause: Box<dyn std::error::Error + Send + Sync>) -> Self {
-        Self { source: Source(Some(Arc::new(AssertUnwindSafe(cause)))), ..self }
+        Self { source: Source(Some(cause.into())), ..self }
     }
 
     /// Puts what was being done in front: `<context>: <message>`.
@@ -195,9 +194,19 @@ impl Error {
         self.kind
     }
 
+    /// Whether it was given this [reason](Self::with_reason). Code decides by that, never by the text.
+    pub fn has_reason(&self, reason: &str) -> bool {
+        self.reason == Some(reason)
+    }
+
     /// The HTTP status behind it, if there was one.
     pub fn status(&self) -> Option<u16> {
         self.status
+    }
+
+    /// Whether the status is 403, so that work whose permission is optional can go on without it.
+    pub fn is_forbidden(&self) -> bool {
+        self.status == Some(403)
     }
 
     /// The least wait before the next attempt, if one was asked for.

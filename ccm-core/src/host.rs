@@ -6,9 +6,8 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::jiff::Timestamp;
+use tokio::task::JoinError;
 use uuid::Uuid;
-
-use crate::{Error, Result};
 
 /// Returns this result if the caller is part of a simulated process. The shipped build has none.
 macro_rules! if_simulated {
@@ -54,7 +53,7 @@ pub(crate) fn in_this_process<F: Future>(task: F) -> impl Future<Output = F::Out
 #[expect(clippy::disallowed_methods, reason = "this is the one use of another thread")]
 pub(crate) async fn unblock<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T> {
+) -> Result<T, JoinError> {
     if_simulated!(_ => Ok(work()));
-    tokio::task::spawn_blocking(work).await.map_err(Error::from_source)
+    tokio::task::spawn_blocking(work).await
 }

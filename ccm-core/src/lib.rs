@@ -54,6 +54,7 @@ pub mod config;
 mod controllers;
 mod election;
 mod error;
+mod executor;
 mod flags;
 mod hash;
 mod health;
@@ -61,6 +62,7 @@ mod host;
 mod metrics;
 mod object;
 mod panics;
+mod plan;
 mod queue;
 mod secret;
 mod serving;
@@ -73,36 +75,39 @@ mod text;
 
 pub use app::App;
 pub use async_trait::async_trait;
-pub use client::{
-    Answer, Call, Http, HttpBuilder, Kube, Patch, Snapshot, ago, paginate, path_segment,
-};
-pub use cloud::address::{AddressClaim, AddressMark, Keep};
+pub use backoff::Backoff;
+pub use client::{Answer, Call, Http, HttpBuilder, Kube, Patch, Snapshot, ago, paginate};
+pub use cloud::address::assignment::{Assignment, Fate};
+pub use cloud::address::claim::AddressClaim;
+pub use cloud::address::mark::{AddressMark, Keep};
+pub use cloud::address::observed::{Address, Link, Neighbour};
 pub use cloud::instances::{Freshness, Instance, Instances, Presence};
-pub use cloud::load_balancers::{LoadBalancers, Request, ServiceHandle};
+pub use cloud::load_balancers::{LoadBalancers, Traits};
 pub use cloud::orphan::Orphan;
-pub use cloud::plan::{NewAddress, Notice, Outcome, Plan};
 pub use cloud::profile::{Permission, Profile};
+pub use cloud::request::{Desired, Goal, Read, Request};
 pub use cloud::routes::{Route, Routes};
 pub use cloud::setup::Setup;
-pub use cloud::step::{Step, StepAction};
 pub use cloud::{Cloud, Provider};
 pub use cluster::{Change, Cluster, Index, Selection, Store};
 pub use config::exposure::Exposure;
 pub use controllers::{Context, Controller, Reconciler, Runner};
 pub use error::{Error, ErrorKind, Problems, Result};
+pub use executor::{Run, ServiceHandle, await_job};
 pub use flags::{Flag, Flags};
 pub use host::{now, random_uuid};
 pub use metrics::{Metric, Metrics};
 pub use object::{
-    AddressKind, Condition, Ingress, IngressPort, IpMode, LoadBalancerStatus, Meta, Node,
+    AddressKind, Condition, Ingress, IngressPort, IpMode, Labels, LoadBalancerStatus, Meta, Node,
     NodeAddress, NodeCondition, NodeSpec, NodeStatus, Object, Protocol, Resource, Selector,
     Service, ServicePort, ServiceSpec, ServiceStatus, Taint, is_label_value, label_value,
     null_as_default, parse_source_ranges,
 };
 pub use panics::spawn_vital;
+pub use plan::{Effect, Notice, Outcome, Plan, Step, StepAction, Write};
 pub use queue::{ReconcileRequest, Requeue};
 pub use secret::Secret;
 pub use sync::Locked;
-pub use text::{excerpt, first_few};
+pub use text::{excerpt, first_few, path_segment};
 // Their types are in the API, so a provider must use these very versions.
 pub use {ipnet, reqwest, serde, serde_json, tokio};

@@ -7,6 +7,7 @@ mod log;
 mod process;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use serde_json::Value;
@@ -15,14 +16,17 @@ use tokio::time::{Instant, sleep};
 pub use self::host::Host;
 pub use self::process::{Exit, Process};
 pub(crate) use self::process::{current_process, run_as};
+use crate::app::connector::connect;
 use crate::client::{Fence, KubeOptions};
-use crate::cloud::load_balancers::AnyChange;
 use crate::controllers::route;
-use crate::controllers::service::round::Round;
-use crate::controllers::service::status;
+use crate::controllers::service::attempt::{Attempt, History};
+use crate::controllers::service::names::Names;
+use crate::controllers::service::planner::Planner;
+use crate::executor::Executor;
+use crate::executor::locks::Held;
 use crate::{
-    Cloud, Error, Freshness, Instance, Kube, Locked, Metrics, Node, Notice, Orphan, Outcome, Plan,
-    Presence, Provider, Result, Service, ServiceHandle, Setup, Step,
+    Cloud, Desired, Error, Freshness, Goal, Instance, Kube, Locked, Metrics, Node, Notice, Orphan,
+    Outcome, Presence, Provider, Read, Result, Service, ServiceHandle, Setup, Step,
 };
 
 /// A Node from its JSON.
@@ -43,18 +47,23 @@ pub fn service(json: Value) -> Service {
     serde_json::from_value(json).expect("the JSON of a Service")
 }
 
-/// What one or more rounds of planning and applying did.
+/// What one or more plans did.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Report {
-    /// The steps of every round.
-    pub steps: Vec<String>,
-    /// The same steps, with every field.
-    pub details: Vec<Step>,
-    /// The notices of every round, without repeats.
+    /// The steps of every plan.
+    pub steps: Vec<Step>,
+    /// The notices of every plan, without repeats.
     pub notices: Vec<Notice>,
-    /// How the last round ended.
+    /// How the last plan ended. A refusal is an error, once no further plan has to follow.
     pub outcome: Result<Outcome>,
+}
+
+impl Report {
+    /// The steps as `plan` prints them.
+    pub fn descriptions(&self) -> Vec<&str> {
+        self.steps.iter().map(|step| step.description.as_str()).collect()
+    }
 }
 
 /// A connected provider, called as the controllers call it. Its cluster has no API server: the
@@ -62,6 +71,8 @@ pub struct Report {
 pub struct Harness {
     cloud: Cloud,
     setup: Setup,
+    names: Names,
+    executor: Executor,
 }
 
 impl Harness {
@@ -103,12 +114,12 @@ impl Harness {
         )?;
         let options = KubeOptions::new(&Metrics::default(), &Fence::opened())
             .with_profile(&provider.profile());
-        // With this status, an optional store counts as empty.
-        let kube =
-            Kube::unavailable(Error::from_status(403, "this test has no API server"), options);
+        let kube = Kube::absent("this test has no API server", options);
         let environment = env.iter().map(|&(name, value)| (name.to_owned(), value.to_owned()));
         let setup = Setup { roots, ..Setup::new(flags, environment.collect(), kube) };
-        let harness = Self { cloud: Cloud::of(provider, &setup).await?, setup };
+        let (cloud, names) =
+            (connect(provider, &setup).await?, Names::new(setup.cluster(), &provider.profile()));
+        let harness = Self { cloud, setup, names, executor: Executor::default() };
         harness.set_cluster(&[], &[]);
         harness.set_cluster_id(Self::CLUSTER_ID);
         Ok(harness)
@@ -143,7 +154,7 @@ impl Harness {
 
     /// Starts the provider's background tasks, which run until the result is dropped.
     pub fn start_tasks(&self) -> impl Drop + use<> {
-        self.cloud.take_tasks().into_iter().collect::<tokio::task::JoinSet<()>>()
+        self.cloud.take_tasks(true).into_iter().collect::<tokio::task::JoinSet<()>>()
     }
 
     /// A look-up that accepts no listing begun before now.
@@ -169,34 +180,51 @@ impl Harness {
 
     /// As [`plan`](Self::plan), with every field of each step.
     pub async fn plan_steps(&self, service: &Service, nodes: &[Arc<Node>]) -> Result<Vec<Step>> {
-        let plan = make_plan(&self.round()?, service, Some(nodes)).await?;
-        plan.summary.refusal.map_or(Ok(plan.summary.steps), Err)
+        let planner = self.planner()?;
+        let desired = desired(&planner, Arc::new(service.clone()), nodes);
+        let (plan, _) = planner.plan(Goal::Serve(&desired), Instant::now(), Read::Normal).await?;
+        plan.refusal().map_or(Ok(plan.steps().cloned().collect()), Err)
     }
 
-    /// One round of planning and applying. The Service gets the provider's edits and its new status.
+    /// Makes one plan and executes it. The Service gets the provider's edits and its new status.
     pub async fn ensure_once(&self, service: &mut Service, nodes: &[Arc<Node>]) -> Report {
-        self.run(service, Some(nodes), 1).await
+        self.run(service, Some(nodes), 1, usize::MAX).await
     }
 
-    /// Up to 500 rounds, at most 20 ms apart, until the outcome is no longer pending.
+    /// Up to 500 plans, at most 20 ms apart, until the outcome is no longer pending.
     pub async fn ensure(&self, service: &mut Service, nodes: &[Arc<Node>]) -> Report {
-        self.run(service, Some(nodes), 500).await
+        self.run(service, Some(nodes), 500, usize::MAX).await
+    }
+
+    /// As [`ensure_once`](Self::ensure_once), but it stops after this many writes, as after an edit.
+    pub async fn ensure_partly(
+        &self,
+        service: &mut Service,
+        nodes: &[Arc<Node>],
+        writes: usize,
+    ) -> Report {
+        self.run(service, Some(nodes), 1, writes).await
     }
 
     /// As [`ensure_once`](Self::ensure_once), for a deletion.
     pub async fn delete_once(&self, service: &mut Service) -> Report {
-        self.run(service, None, 1).await
+        self.run(service, None, 1, usize::MAX).await
     }
 
     /// As [`ensure`](Self::ensure), for a deletion.
     pub async fn delete(&self, service: &mut Service) -> Report {
-        self.run(service, None, 500).await
+        self.run(service, None, 500, usize::MAX).await
+    }
+
+    /// As [`ensure_partly`](Self::ensure_partly), for a deletion.
+    pub async fn delete_partly(&self, service: &mut Service, writes: usize) -> Report {
+        self.run(service, None, 1, writes).await
     }
 
     /// The orphans of a cluster that has these Services.
     pub async fn orphans(&self, services: &[Service]) -> Result<Vec<Orphan>> {
         let services: Vec<_> = services.iter().cloned().map(Arc::new).collect();
-        self.round()?.orphans(&services).await
+        self.planner()?.orphans(&services).await
     }
 
     /// The steps that would bring the routes in line with these Nodes, which replace those in the
@@ -214,62 +242,80 @@ impl Harness {
         route::apply_once(&self.cloud, &self.setup.cluster, &self.setup.flags).await
     }
 
+    /// With no Nodes given, the goal is a deletion.
     async fn run(
         &self,
         service: &mut Service,
         nodes: Option<&[Arc<Node>]>,
-        rounds: usize,
+        plans: usize,
+        writes: usize,
     ) -> Report {
-        let mut report = Report {
-            steps: Vec::new(),
-            details: Vec::new(),
-            notices: Vec::new(),
-            outcome: Ok(Outcome::Removed),
-        };
-        for _ in 0..rounds {
-            report.outcome = self.run_round(service, nodes, &mut report).await;
+        let mut report =
+            Report { steps: Vec::new(), notices: Vec::new(), outcome: Ok(Outcome::Removed) };
+        let (mut history, started) = (History::default(), Arc::new(AtomicUsize::new(0)));
+        for _ in 0..plans {
+            let (handle, started) =
+                (ServiceHandle::new(Arc::new(service.clone()), None), started.clone());
+            let is_outdated = Arc::new(move || started.fetch_add(1, Ordering::Relaxed) >= writes);
+            let executor =
+                Executor { service: Some(handle.clone()), is_outdated, ..self.executor.clone() };
+            report.outcome =
+                self.attempt(service, nodes, &executor, &mut history, &mut report).await;
+            service.metadata = handle.service().await.metadata.clone();
             match &report.outcome {
-                Ok(Outcome::Pending { check_in, .. }) if rounds > 1 => {
-                    sleep(Duration::from_millis(20).min(*check_in)).await
+                Ok(Outcome::Ready(ingress)) => {
+                    service.status.load_balancer.ingress.clone_from(ingress)
                 }
-                _ => break,
+                Ok(Outcome::Removed) => service.status.load_balancer.ingress.clear(),
+                Ok(Outcome::Pending { check_in, .. }) if plans > 1 => {
+                    sleep(Duration::from_millis(20).min(*check_in)).await;
+                    continue;
+                }
+                _ => {}
             }
+            break;
         }
         report
     }
 
-    async fn run_round(
+    async fn attempt(
         &self,
         service: &mut Service,
         nodes: Option<&[Arc<Node>]>,
+        executor: &Executor,
+        history: &mut History,
         report: &mut Report,
     ) -> Result<Outcome> {
-        let round = self.round()?;
-        let plan = make_plan(&round, service, nodes).await?;
-        report.steps.extend(plan.steps().iter().map(|step| step.description.clone()));
-        report.details.extend_from_slice(plan.steps());
-        let news: Vec<_> =
-            plan.notices().iter().filter(|it| !report.notices.contains(it)).cloned().collect();
+        let (planner, copy, mut held) =
+            (self.planner()?, Arc::new(service.clone()), Held::default());
+        let desired = nodes.map(|nodes| desired(&planner, copy.clone(), nodes));
+        let goal = desired.as_ref().map_or(Goal::Delete(&copy), Goal::Serve);
+        let mut attempt =
+            Attempt::new(&planner, executor, history, &mut held, goal, Instant::now());
+        let guarded = attempt.plan(Read::Normal).await?;
+        if let Some(problem) = guarded.problem {
+            return Err(Error::transient(problem.message).with_reason(problem.reason));
+        }
+        let (plan, refusal) = (&guarded.plan, guarded.plan.refusal());
+        report.steps.extend(plan.steps().cloned());
+        let news = Vec::from_iter(
+            plan.notices().iter().filter(|it| !report.notices.contains(it)).cloned(),
+        );
         report.notices.extend(news);
-        let serving_at = &plan.summary.serving_at;
-        if !serving_at.is_empty() && status::loses_address(service, serving_at) {
-            service.status.load_balancer.ingress.clone_from(serving_at);
+        if let Some(ingress) = plan.early_ingress(service.ingress()) {
+            service.status.load_balancer.ingress = ingress;
         }
-        let mut handle = ServiceHandle { service: service.clone(), store: None };
-        let outcome = round.apply(&mut handle, plan).await;
-        *service = handle.service;
-        match &outcome {
-            Ok(Outcome::Ready(ingress)) => service.status.load_balancer.ingress.clone_from(ingress),
-            Ok(Outcome::Removed) => service.status.load_balancer.ingress.clear(),
-            // Tests that were written before `Busy` wait for `Pending`.
-            Ok(Outcome::Busy { check_in, why }) => return Ok(Outcome::pending(*check_in, why)),
-            _ => {}
+        let outcome = attempt.execute(guarded.plan).await?;
+        if outcome == Outcome::Removed {
+            planner.load_balancers.forget(&copy);
         }
-        outcome
+        refusal.filter(|_| !outcome.is_pending()).map_or(Ok(outcome), Err)
     }
 
-    fn round(&self) -> Result<Round<'_>> {
-        Round::new(&self.cloud, &self.setup.cluster, &self.setup.flags, Instant::now())
+    fn planner(&self) -> Result<Planner<'_>> {
+        let planner =
+            Planner::new(&self.cloud, &self.setup.cluster, &self.setup.flags, &self.names)?;
+        Ok(Planner { read_lag: Duration::ZERO, address_change_delay: Duration::ZERO, ..planner })
     }
 
     fn instances(&self) -> Result<&dyn crate::Instances> {
@@ -277,16 +323,10 @@ impl Harness {
     }
 }
 
-/// With no Nodes given, the plan of a deletion.
-async fn make_plan(
-    round: &Round<'_>,
-    service: &Service,
-    nodes: Option<&[Arc<Node>]>,
-) -> Result<Plan<AnyChange>> {
-    let choose = |nodes: &[Arc<Node>]| {
-        let mut nodes = nodes.to_vec();
-        nodes.sort_by(|a, b| a.name().cmp(b.name()));
-        round.members(service, None, || nodes)
-    };
-    round.plan(service, nodes.map(choose).transpose()?.as_deref()).await
+fn desired(planner: &Planner<'_>, service: Arc<Service>, nodes: &[Arc<Node>]) -> Desired {
+    let (policy, mut nodes) = (planner.policy(&service), nodes.to_vec());
+    nodes.sort_by(|a, b| a.name().cmp(b.name()));
+    let members =
+        policy.choose(&service, || planner.eligible(&service, &policy, nodes), None, false);
+    planner.desired(service, members)
 }

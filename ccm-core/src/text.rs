@@ -64,6 +64,13 @@ impl Display for Clipped<'_> {
     }
 }
 
+/// Escapes text so that it stays one segment of a URL's path.
+pub fn path_segment(text: &str) -> String {
+    const RESERVED: &percent_encoding::AsciiSet =
+        &percent_encoding::NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+    percent_encoding::utf8_percent_encode(text, RESERVED).to_string()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

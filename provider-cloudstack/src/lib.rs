@@ -11,7 +11,6 @@ mod instances;
 mod load_balancer;
 mod routes;
 
-use std::panic::{AssertUnwindSafe, RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
 use ccm_core::{Cloud, Error, Profile, Provider, Result, Setup, async_trait};
@@ -19,23 +18,19 @@ use ccm_core::{Cloud, Error, Profile, Provider, Result, Setup, async_trait};
 use crate::api::{Api, PortForward};
 use crate::config::Config;
 use crate::instances::{Inventory, Machines};
-use crate::load_balancer::{Balancers, Tasks, annotations};
+use crate::load_balancer::{Balancers, Memory, annotations};
 
 /// The provider, to be given to [`ccm_core::App`].
 #[derive(Default)]
 pub struct CloudStack {
-    /// Kept here, so that jobs under way outlive a reload of the credentials.
-    tasks: AssertUnwindSafe<Arc<Tasks>>,
+    /// Kept here, so that what we know of addresses outlives a reload of the credentials.
+    memory: Arc<Memory>,
 }
-
-// Callers may rely on these auto traits, which a private field could take away.
-const _: fn(CloudStack) -> Box<dyn UnwindSafe + RefUnwindSafe> = |provider| Box::new(provider);
 
 #[async_trait]
 impl Provider for CloudStack {
     fn profile(&self) -> Profile {
         Profile::new("external-cloudstack", "CloudStack")
-            .with_shared_node_labels()
             .with_binary_name("ccm-cloudstack")
             .with_alias("cloudstack")
             .with_annotations(annotations::ALL)
@@ -62,7 +57,7 @@ impl Provider for CloudStack {
         let inventory = Arc::new(Inventory::new(api.clone()));
         let (version, nodes) = (config.version, setup.cluster().nodes().clone());
         let balancers =
-            Balancers::new(api.clone(), version, inventory.clone(), self.tasks.clone(), nodes);
+            Balancers::new(api.clone(), version, inventory.clone(), self.memory.clone(), nodes);
         let machines = Machines { api: api.clone(), inventory, region: config.region };
         let forwarding = api.clone();
         let routes = config.route_vpc.map(|vpc| routes::VpcRoutes::new(api.clone(), vpc, version));

@@ -1,22 +1,16 @@
 //! Pod routes, as the static routes of a VPC.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use ccm_core::{Error, Result, Route, Routes, async_trait};
+use ccm_core::{Error, Result, Route, Routes, async_trait, await_job};
 use tokio::sync::OnceCell;
-use tokio::time::{Instant, sleep};
 
-use crate::api::{self, Api, Progress, Queued, StaticRoute, Version};
+use crate::api::{self, Api, Queued, StaticRoute, Version};
 
 /// From here on a route can lead to an address.
 const NEXT_HOPS: Version = Version(4, 21, 0);
 /// Clouds hold it, so it never changes.
 const CLUSTER_TAG: &str = "ccm.k8s.rs/cluster-id";
-/// The jobs of one VPC queue up.
-const JOB_DEADLINE: Duration = Duration::from_secs(600);
-const POLL_SOONEST: Duration = Duration::from_millis(250);
-const POLL_LATEST: Duration = Duration::from_secs(15);
 
 pub struct VpcRoutes {
     api: Arc<Api>,
@@ -44,16 +38,8 @@ impl VpcRoutes {
             .await
     }
 
-    /// The route controller has one pass at a time, and the next must see this job's result.
     async fn finish(&self, Queued { job, .. }: Queued) -> Result<()> {
-        let start = Instant::now();
-        while start.elapsed() < JOB_DEADLINE {
-            sleep(start.elapsed().clamp(POLL_SOONEST, POLL_LATEST)).await;
-            if let Progress::Finished(result) = self.api.progress(&job).await? {
-                return result;
-            }
-        }
-        Err(Error::transient(format!("job {job} has not finished after {JOB_DEADLINE:?}")))
+        await_job(|| self.api.poll(&job)).await?
     }
 }
 

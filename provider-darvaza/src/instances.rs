@@ -50,6 +50,11 @@ impl Instances for Inventory {
         true
     }
 
+    /// The machines come from a file and the Nodes, so no listing can come back empty by mistake.
+    async fn lists_any(&self) -> Result<bool> {
+        Ok(true)
+    }
+
     fn is_watched(&self) -> bool {
         true
     }

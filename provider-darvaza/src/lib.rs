@@ -21,7 +21,6 @@ mod load_balancer;
 mod pool;
 mod quote;
 
-use std::panic::{AssertUnwindSafe, RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
 use ccm_core::{Cloud, Flag, Profile, Provider, Result, Setup, async_trait};
@@ -36,17 +35,13 @@ const WAIT_FOR_KUBE_VIP: &str = "wait-for-kube-vip";
 #[derive(Default)]
 pub struct Darvaza {
     /// Outlives a reload, so that an address just handed out stays taken.
-    allocator: AssertUnwindSafe<Arc<Allocator>>,
+    allocator: Arc<Allocator>,
 }
-
-// Callers may rely on these auto traits, which a private field could take away.
-const _: fn(Darvaza) -> Box<dyn UnwindSafe + RefUnwindSafe> = |provider| Box::new(provider);
 
 #[async_trait]
 impl Provider for Darvaza {
     fn profile(&self) -> Profile {
         Profile::new("darvaza", "darvaza")
-            .with_shared_node_labels()
             .with_version(env!("CARGO_PKG_VERSION"))
             .with_flags(&[Flag::boolean(
                 WAIT_FOR_KUBE_VIP,
@@ -78,11 +73,11 @@ impl Provider for Darvaza {
         let pools = Pools { pools: pools.into(), cluster, allocator, waits_for_kube_vip };
         let cloud = cloud.with_task(usage::report(pools.clone(), setup.metrics().clone()));
         if pools.pools.is_empty() {
-            return Ok(cloud.with_task(retirement::let_services_go(pools.cluster.kube().clone())));
+            return Ok(cloud.with_service_task(retirement::let_services_go(pools.cluster)));
         }
         let checked = pools.clone();
         Ok(cloud
-            .with_task(kept::keep_declared(pools.clone()))
+            .with_service_task(pools.clone().guard_records())
             .with_optional_check("pools", move || usage::check(checked.clone()))
             .with_load_balancers(pools))
     }

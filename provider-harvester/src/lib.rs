@@ -34,7 +34,6 @@ pub struct Harvester;
 impl Provider for Harvester {
     fn profile(&self) -> Profile {
         Profile::new("harvester", "Harvester")
-            .with_shared_node_labels()
             .with_flags(config::FLAGS)
             .with_help_on_error("show-full-help-on-error")
             .with_default("cloud-provider", "harvester")
@@ -61,7 +60,7 @@ impl Provider for Harvester {
         Ok(Cloud::new()
             .with_scope(format!("namespace {}", host.namespace()))
             .with_task(machines.clone().follow_vms())
-            .with_task(balancers.clone().run())
+            .with_service_task(balancers.clone().run())
             .with_task(mapping.maintain(config, host))
             .with_check("load balancers", move || diagnosed.clone().diagnose())
             .with_instances(machines)

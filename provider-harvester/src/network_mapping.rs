@@ -90,10 +90,11 @@ impl NetworkMapping {
         Self(Store::new(guest, Selection::namespace(NAMESPACE).named(NAME).optional()))
     }
 
-    /// The guest interface of `network`; `None` if there is no mapping at all.
-    pub async fn interface(&self, network: &str) -> Result<Option<String>> {
+    /// The guest interface of `network`; `None` if there is no mapping at all. The inner error is
+    /// the mapping's refusal of the network.
+    pub async fn interface(&self, network: &str) -> Result<Option<Result<String>>> {
         self.0.synced().await?;
-        self.current().map(|map| map.interface(network)).transpose()
+        Ok(self.current().map(|map| map.interface(network)))
     }
 
     pub fn changes(&self) -> UnboundedReceiver<Change<ConfigMap>> {
@@ -131,7 +132,8 @@ impl NetworkMapping {
     }
 
     async fn publish(&self, value: Option<String>) -> Result<()> {
-        let is_forbidden = self.0.failure().is_some_and(|error| error.status() == Some(403));
+        let is_forbidden =
+            self.0.is_forbidden() || self.0.failure().is_some_and(|error| error.is_forbidden());
         let Some(value) = value.filter(|_| !is_forbidden) else { return Ok(()) };
         match self.current() {
             Some(map) if map.value() == value => Ok(()),

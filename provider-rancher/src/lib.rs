@@ -9,7 +9,6 @@ mod config;
 mod instances;
 mod load_balancer;
 
-use std::panic::{AssertUnwindSafe, RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -26,18 +25,14 @@ use crate::load_balancer::Balancers;
 /// The provider, to be given to [`ccm_core::App`].
 #[derive(Default)]
 pub struct Rancher {
-    shared: AssertUnwindSafe<Arc<load_balancer::Shared>>,
+    shared: Arc<load_balancer::Shared>,
 }
-
-// Callers may rely on these auto traits, which a private field could take away.
-const _: fn(Rancher) -> Box<dyn UnwindSafe + RefUnwindSafe> = |provider| Box::new(provider);
 
 #[async_trait]
 impl Provider for Rancher {
     fn profile(&self) -> Profile {
         // The Go controller predates that look-up, so its role does not allow it.
         Profile::new("rancher", "Rancher 1.x")
-            .with_shared_node_labels()
             .with_default("authentication-skip-lookup", "true")
             .with_service_check(load_balancer::check)
             .without_ipv6()
@@ -62,7 +57,6 @@ impl Provider for Rancher {
                 cattle: cattle.clone(),
                 hosts: hosts.clone(),
                 shared: self.shared.clone(),
-                cluster: setup.cluster().clone(),
                 timeout: config.balancer_timeout,
             })
             .with_check("environment", with(&hosts, has_hosts))

@@ -29,7 +29,6 @@ pub struct Stackit;
 impl Provider for Stackit {
     fn profile(&self) -> Profile {
         Profile::new("stackit", "STACKIT")
-            .with_shared_node_labels()
             // The Go controller always listens there, and monitoring relies on it.
             .with_default("metrics-address", ":9090")
             .with_annotations(annotations::ALL)

@@ -9,6 +9,8 @@ mod docs;
 mod e2e;
 mod examples;
 mod image;
+#[cfg(test)]
+mod imports;
 mod isolation;
 mod live;
 mod metallb;

@@ -1,4 +1,4 @@
-//! `cargo xtask upgrade`: from what the first release stored and installed to this checkout.
+//! `cargo xtask upgrade`: from what each format version stored and installed to this checkout.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,22 +15,35 @@ use crate::isolation::output;
 use crate::provider::Provider;
 use crate::{chart, takeover};
 
-/// The commit of format version 1.
-const FIRST_RELEASE: &str = "96698ca";
+/// The commits of the format versions, which are those of the releases 0.1.0 and 0.2.0.
+const RELEASES: [&str; 2] = ["96698ca", "400083e"];
 
-/// Builds the first release from git, and upgrades its charts and takes over from its controllers
+/// Builds earlier releases from git, and upgrades their charts and takes over from their controllers
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A folder that has its binaries already
-    #[arg(long, value_name = "FOLDER")]
+    /// Only from this commit, and not from every format version
+    #[arg(long, value_name = "COMMIT", value_parser = RELEASES)]
+    from: Option<String>,
+    /// A folder that has the binaries of that commit already
+    #[arg(long, value_name = "FOLDER", requires = "from")]
     binaries: Option<PathBuf>,
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let (home, providers) = (crate::target_dir().join(FIRST_RELEASE), Provider::value_variants());
-    check_out(&home).context("this needs the repository's whole history")?;
+    for commit in args.from.as_deref().map_or(RELEASES.to_vec(), |commit| vec![commit]) {
+        println!("From {commit}:");
+        upgrade_from(commit, args.binaries.clone())
+            .await
+            .with_context(|| format!("from {commit}"))?;
+    }
+    Ok(())
+}
+
+async fn upgrade_from(commit: &str, binaries: Option<PathBuf>) -> Result<()> {
+    let (home, providers) = (crate::target_dir().join(commit), Provider::value_variants());
+    check_out(commit, &home).context("this needs the repository's whole history")?;
     upgrade_charts(&home.join("charts")).await?;
-    let binaries = args.binaries.map_or_else(|| build_in(&home), Ok)?;
+    let binaries = binaries.map_or_else(|| build_in(&home), Ok)?;
     let mut pairs = Vec::new();
     for &provider in providers {
         pairs.push((provider, provider.binary(None)?, binaries.join(provider.binary_name())));
@@ -41,13 +54,11 @@ pub async fn run(args: Args) -> Result<()> {
     try_join_all(pairs.into_iter().map(take_over)).await.map(drop)
 }
 
-fn check_out(home: &Path) -> Result<()> {
+fn check_out(commit: &str, home: &Path) -> Result<()> {
     let archive = home.with_extension("tar");
     fs::create_dir_all(home)?;
     let mut git = Command::new("git");
-    output(
-        git.current_dir(crate::root()).args(["archive", FIRST_RELEASE, "--output"]).arg(&archive),
-    )?;
+    output(git.current_dir(crate::root()).args(["archive", commit, "--output"]).arg(&archive))?;
     Ok(tar::Archive::new(fs::File::open(archive)?).unpack(home)?)
 }
 
@@ -57,7 +68,7 @@ fn build_in(home: &Path) -> Result<PathBuf> {
     cargo.args(
         Provider::value_variants().iter().map(|it| format!("--package=provider-{}", it.name())),
     );
-    ensure!(cargo.status()?.success(), "{FIRST_RELEASE} did not build");
+    ensure!(cargo.status()?.success(), "it did not build");
     Ok(home.join("target/debug"))
 }
 

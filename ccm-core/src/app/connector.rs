@@ -6,6 +6,7 @@ use tokio::time::sleep;
 
 use crate::backoff::Backoff;
 use crate::client::{Fence, KubeOptions, kubeconfig};
+use crate::controllers::registry::Registry;
 use crate::panics::contain_async;
 use crate::{
     Cloud, Cluster, Error, ErrorKind, Flags, Kube, Locked, Metrics, Provider, Result, Setup,
@@ -38,17 +39,13 @@ impl Connector {
         let cluster_failure = kube.as_ref().err().cloned();
         let kube = kube.unwrap_or_else(|why| Kube::unavailable(why, options));
         let setup = Setup::new(flags, crate::host::environment(), kube);
-        if profile.shares_node_labels {
-            setup.cluster.nodes().compact_with(|node| node.metadata.share_labels());
-        }
         Self { provider, setup, cluster_failure, context }
     }
 
     /// Puts an empty cluster with this ID in place of the real one, which is never read again.
     pub fn take_for_dead(&mut self, id: String) {
-        // With this status, an optional store counts as empty.
-        let why = Error::from_status(403, "with --cluster-id, no cluster is read");
-        let kube = Kube::unavailable(why, self.setup.cluster.kube().options().clone());
+        let options = self.setup.cluster.kube().options().clone();
+        let kube = Kube::absent("with --cluster-id, no cluster is read", options);
         let cluster = Cluster::new(kube, self.setup.cluster.classes.clone());
         cluster.nodes().fill([]);
         cluster.services().fill([]);
@@ -57,7 +54,7 @@ impl Connector {
     }
 
     pub async fn connect(&self) -> Result<Cloud> {
-        contain_async(Cloud::of(&*self.provider, &self.setup)).await
+        contain_async(connect(&*self.provider, &self.setup)).await
     }
 
     /// Tries until the cloud answers, beginning with the result of a first attempt.
@@ -70,6 +67,14 @@ impl Connector {
         }
         result
     }
+}
+
+/// Has a provider connect, and gives the cloud that provider's profile.
+pub(crate) async fn connect(provider: &dyn Provider, setup: &Setup) -> Result<Cloud> {
+    let mut cloud = provider.connect(setup).await?;
+    cloud.profile = provider.profile();
+    cloud.visibility.is_optional = !Registry::runs_for_nodes(setup.flags().list("controllers"));
+    Ok(cloud)
 }
 
 pub(super) fn may_pass(error: &Error) -> bool {

@@ -13,6 +13,7 @@ use super::signals::Signals;
 use crate::cluster::events::Events;
 use crate::controllers::breaker::Breakers;
 use crate::controllers::log_limiter::LogLimiter;
+use crate::controllers::service;
 use crate::election::{self, Elector, LEASES};
 use crate::health::{Health, Probe};
 use crate::host::in_this_process;
@@ -160,6 +161,7 @@ impl Leader<'_> {
     /// Runs the controllers until one fails or, after a signal, all have finished their work in hand.
     async fn lead(&self, controllers: Vec<Controller>) -> Result<()> {
         let mut running = JoinSet::new();
+        let runs_for_services = controllers.iter().any(|it| it.name == service::NAME);
         for controller in controllers {
             running.spawn(in_this_process(self.start(controller)?));
         }
@@ -179,7 +181,7 @@ impl Leader<'_> {
         };
         tokio::select! {
             biased;
-            result = self.run_cloud_tasks() => result,
+            result = self.run_cloud_tasks(runs_for_services) => result,
             result = finish => result,
             () = give_up => Ok(()),
             () = self.breakers.run(&self.cloud) => Ok(()),
@@ -220,11 +222,16 @@ impl Leader<'_> {
     }
 
     /// Runs each cloud's background tasks until a reload replaces it. Returns only if one panics.
-    async fn run_cloud_tasks(&self) -> Result<()> {
+    async fn run_cloud_tasks(&self, runs_for_services: bool) -> Result<()> {
         loop {
             let mut replaced = std::pin::pin!(self.cloud.changed());
-            let mut tasks: JoinSet<()> =
-                self.cloud.get().take_tasks().into_iter().map(in_this_process).collect();
+            let mut tasks: JoinSet<()> = self
+                .cloud
+                .get()
+                .take_tasks(runs_for_services)
+                .into_iter()
+                .map(in_this_process)
+                .collect();
             loop {
                 tokio::select! {
                     biased;

@@ -8,6 +8,8 @@ mod reference;
 mod reload;
 pub(crate) mod runtime;
 pub(crate) mod signals;
+#[cfg(test)]
+mod tests;
 
 use std::io::Write;
 use std::process::ExitCode;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::connector::{Connector, RETRY, may_pass};
-use crate::cloud::visibility::{self, Sight};
+use crate::cloud::visibility::{HIDDEN_REASON, hidden};
 use crate::metrics::names::CONFIG_RELOADS;
 use crate::sync::Watched;
 use crate::{Cloud, Error, Notice, Result};
@@ -94,14 +94,9 @@ impl Connector {
     async fn find_machines(&self, cloud: &Cloud) -> Result<()> {
         let Some(instances) = cloud.instances() else { return Ok(()) };
         let nodes = self.setup.cluster.nodes().all();
-        let is_visible = match cloud.visibility.search(instances, nodes, "", Instant::now()).await?
-        {
-            Sight::Visible(_) => true,
-            Sight::Hidden => false,
-            // A standby has listed no Nodes.
-            Sight::NoNodes => !instances.list().await?.is_empty(),
-        };
-        if is_visible { Ok(()) } else { Err(visibility::hidden()) }
+        let found = cloud.visibility.search(instances, nodes, Instant::now()).await?;
+        // A standby has listed no Nodes.
+        if found.is_some() || instances.lists_any().await? { Ok(()) } else { Err(hidden()) }
     }
 }
 
@@ -117,7 +112,7 @@ async fn is_no_worse(
 ) -> Result<()> {
     let Err(error) = new.await else { return Ok(()) };
     match old.await {
-        Err(old) if !may_pass(&old) || old == visibility::hidden() => Ok(()),
+        Err(old) if !may_pass(&old) || old.has_reason(HIDDEN_REASON) => Ok(()),
         _ => Err(error),
     }
 }

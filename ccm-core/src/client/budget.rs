@@ -1,5 +1,7 @@
 //! What responses may cost: limits for each, and one for all that a client is reading at once.
+//! It also measures responses for the limit of a listing.
 
+use std::cell::Cell;
 use std::future::ready;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -23,6 +25,22 @@ const SMALL_RESPONSE_BYTES: usize = 256 << 10;
 const MAX_JSON_VALUES: usize = 2_000_000;
 /// How many values an object or an array counts as.
 const CONTAINER_VALUES: usize = 8;
+
+/// The size of some responses, which bounds the memory that they take once parsed.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Cost {
+    pub bytes: usize,
+    pub values: usize,
+}
+
+tokio::task_local! {
+    static MEASURED: Cell<Cost>;
+}
+
+/// Runs `work`, and returns `cost` plus that of every response that `work` has read.
+pub(super) async fn measure<T>(cost: Cost, work: impl Future<Output = T>) -> (T, Cost) {
+    MEASURED.scope(Cell::new(cost), async { (work.await, MEASURED.with(Cell::get)) }).await
+}
 
 /// How many bytes of unfinished responses a client holds. Clones share the count.
 #[derive(Clone, Default)]
@@ -66,6 +84,11 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.budget.0.fetch_sub(self.length, Ordering::Relaxed);
+        let add = |Cost { bytes, values }| Cost {
+            bytes: bytes + self.length,
+            values: values + self.json.values,
+        };
+        _ = MEASURED.try_with(|cost| cost.update(add));
     }
 }
 

@@ -22,6 +22,9 @@ use super::transport::Transport;
 use crate::{Error, Metrics, Profile, Result};
 
 const JSON: &str = "application/json";
+/// An API server gives a write 34 s, of which a hanging webhook may take 30. A client that gave up
+/// sooner would cancel the write each time.
+pub(crate) const WRITE_DEADLINE: Duration = Duration::from_secs(40);
 
 /// A partial update.
 #[derive(Clone, Debug)]
@@ -38,7 +41,10 @@ pub(crate) struct KubeOptions {
     pub metrics: Metrics,
     pub fence: Fence,
     pub is_cloud: bool,
+    /// Whether no API server is meant to exist, as in a test or for a cluster that is gone.
+    pub is_absent: bool,
     pub deadline: Duration,
+    pub write_deadline: Duration,
     pub rate: Option<Rate>,
     /// Its first word is also the field manager of what we write.
     pub user_agent: HeaderValue,
@@ -46,12 +52,13 @@ pub(crate) struct KubeOptions {
 
 impl KubeOptions {
     pub fn new(metrics: &Metrics, fence: &Fence) -> Self {
-        let deadline = Duration::from_secs(30);
         Self {
             metrics: metrics.clone(),
             fence: fence.clone(),
             is_cloud: false,
-            deadline,
+            is_absent: false,
+            deadline: Duration::from_secs(30),
+            write_deadline: WRITE_DEADLINE,
             rate: None,
             user_agent: HeaderValue::from_static("ccm"),
         }
@@ -61,6 +68,17 @@ impl KubeOptions {
     pub fn with_profile(self, profile: &Profile) -> Self {
         let named = format!("{}/{}", profile.binary_name(), profile.version).try_into();
         Self { user_agent: named.unwrap_or(self.user_agent), ..self }
+    }
+
+    /// The same outside the fence and the rate, with one deadline for reads and writes.
+    pub fn unrestricted(&self, deadline: Duration) -> Self {
+        Self {
+            fence: Fence::opened(),
+            deadline,
+            write_deadline: deadline,
+            rate: None,
+            ..self.clone()
+        }
     }
 
     /// Applies `--kube-api-qps` and `--kube-api-burst`, where a rate of 0 or less means none.
@@ -101,12 +119,7 @@ impl Kube {
     const IN_FLIGHT: usize = 24;
 
     pub(crate) fn new(config: kube::Config, options: KubeOptions) -> Result<Self> {
-        let client = connect(&config, &options)?;
-        let (slots, rate) = (
-            Arc::new(RateLimiter::new(Self::IN_FLIGHT, None)),
-            RateLimiter::new(Self::IN_FLIGHT, options.rate),
-        );
-        Ok(Self(Arc::new(Inner { client, config, options, slots, rate, tokens: None })))
+        Ok(Self::with_client(connect(&config, &options)?, config, options))
     }
 
     /// A client of nothing, whose every request fails with `why`.
@@ -115,69 +128,54 @@ impl Kube {
             std::future::ready(Err::<http::Response<Body>, _>(why.clone()))
         };
         let client = kube::Client::new(tower::service_fn(refuse), "default");
-        let (config, slots) =
-            (kube::Config::new(http::Uri::default()), Arc::new(RateLimiter::new(1, None)));
-        Self(Arc::new(Inner {
-            client,
-            config,
-            options,
-            slots,
-            rate: RateLimiter::new(1, None),
-            tokens: None,
-        }))
+        Self::with_client(client, kube::Config::new(http::Uri::default()), options)
+    }
+
+    /// As [`unavailable`](Self::unavailable), where that is no failure: an optional store starts empty.
+    pub(crate) fn absent(why: &str, options: KubeOptions) -> Self {
+        Self::unavailable(Error::denied(why), KubeOptions { is_absent: true, ..options })
+    }
+
+    fn with_client(client: kube::Client, config: kube::Config, options: KubeOptions) -> Self {
+        let slots = Arc::new(RateLimiter::new(Self::IN_FLIGHT, None));
+        let rate = RateLimiter::new(Self::IN_FLIGHT, options.rate);
+        Self(Arc::new(Inner { client, config, options, slots, rate, tokens: None }))
     }
 
     /// The same identity outside the fence, the rate and the cap: for the Lease and for reviews.
     pub(crate) fn unrestricted(&self, deadline: Duration) -> Self {
-        let options =
-            KubeOptions { fence: Fence::opened(), deadline, rate: None, ..self.0.options.clone() };
-        self.derive(
-            self.0.client.clone(),
-            options,
-            Arc::new(RateLimiter::new(Self::IN_FLIGHT, None)),
-            None,
-        )
+        let options = self.0.options.unrestricted(deadline);
+        Self::with_client(self.0.client.clone(), self.0.config.clone(), options)
     }
 
     /// The same identity with a rate of its own, as each of Go's named clients has.
     pub(crate) fn sibling(&self) -> Self {
-        self.derive(self.0.client.clone(), self.0.options.clone(), self.0.slots.clone(), None)
+        self.derive(self.0.client.clone(), self.0.slots.clone(), None)
     }
 
     /// A client that drops these credentials for those of `tokens`.
     pub(super) fn with_tokens(&self, tokens: impl TokenSource + 'static) -> Result<Self> {
         let mut anonymous = self.0.config.clone();
         anonymous.auth_info = kube::config::AuthInfo::default();
-        let (client, options) = (connect(&anonymous, &self.0.options)?, self.0.options.clone());
-        Ok(self.derive(client, options, self.0.slots.clone(), Some(Box::new(tokens))))
+        let client = connect(&anonymous, &self.0.options)?;
+        Ok(self.derive(client, self.0.slots.clone(), Some(Box::new(tokens))))
     }
 
     /// A token must be obtainable while every slot is taken by calls that wait for it.
     pub(super) fn unrestricted_cap(&self) -> Self {
-        self.derive(
-            self.0.client.clone(),
-            self.0.options.clone(),
-            Arc::new(RateLimiter::new(1, None)),
-            None,
-        )
+        let slots = Arc::new(RateLimiter::new(1, None));
+        self.derive(self.0.client.clone(), slots, None)
     }
 
     fn derive(
         &self,
         client: kube::Client,
-        options: KubeOptions,
         slots: Arc<RateLimiter>,
         tokens: Option<Box<dyn TokenSource>>,
     ) -> Self {
+        let (config, options) = (self.0.config.clone(), self.0.options.clone());
         let rate = RateLimiter::new(Self::IN_FLIGHT, options.rate);
-        Self(Arc::new(Inner {
-            client,
-            config: self.0.config.clone(),
-            options,
-            slots,
-            rate,
-            tokens,
-        }))
+        Self(Arc::new(Inner { client, config, options, slots, rate, tokens }))
     }
 
     /// For the watcher: a list or a watch, whose body it reads itself. A refusal is an error, with
@@ -296,9 +294,10 @@ impl Kube {
         let request = request.body(body.into()).map_err(Error::from_source)?;
         drop(rate.acquire().await);
         let _permit = slots.acquire().await;
-        let call = options.fence.guard(method != Method::GET, exchange(client, request));
-        let response =
-            timeout(options.deadline, call).await.map_err(|_| no_response(options.deadline))??;
+        let is_write = method != Method::GET;
+        let deadline = if is_write { options.write_deadline } else { options.deadline };
+        let call = options.fence.guard(is_write, exchange(client, request));
+        let response = timeout(deadline, call).await.map_err(|_| no_response(deadline))??;
         match (response.status, tokens) {
             (429, _) => {
                 return Err(refusal(&response)
@@ -353,4 +352,24 @@ fn refusal(response: &Answer) -> Error {
     let message = response.json::<Status>().map(|status| status.message).unwrap_or_default();
     let error = status_error(response.status, &message);
     if says_not_found(response) { error.for_missing_object() } else { error }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_write_outlasts_a_webhook_that_hangs_and_a_read_does_not_wait_as_long() {
+        let respond_late = async |_: http::Request<Body>| {
+            tokio::time::sleep(Duration::from_secs(34)).await;
+            Ok::<_, Error>(http::Response::new(Body::from(b"{}".to_vec())))
+        };
+        let kube = Kube::with_client(
+            kube::Client::new(tower::service_fn(respond_late), "default"),
+            kube::Config::new(http::Uri::default()),
+            KubeOptions::new(&Metrics::default(), &Fence::opened()),
+        );
+        assert_eq!(kube.patch("/", &Patch::Merge(json!({}))).await, Ok(json!({})));
+        assert_eq!(kube.get::<Value>("/").await, Err(no_response(Duration::from_secs(30))));
+    }
 }

@@ -3,7 +3,8 @@
 use kube::client::AuthError;
 
 use super::tls;
-use crate::{Error, ErrorKind, excerpt};
+use crate::panics::contain;
+use crate::{Error, ErrorKind, Result, excerpt};
 
 pub(super) fn status_error(code: u16, message: &str) -> Error {
     let is_readable = !message.is_empty() && !message.trim_start().starts_with('<');
@@ -34,6 +35,14 @@ pub(crate) fn error_from_kube(error: kube::Error) -> Error {
         },
         other => tls::explain(Error::from_source(other)),
     }
+}
+
+pub(super) fn load_credentials<T>(load: impl FnOnce() -> kube::Result<T>) -> Result<T> {
+    contain(|| load().map_err(invalid)).map_err(|error| error.context("loading its credentials"))
+}
+
+pub(super) fn invalid(cause: kube::Error) -> Error {
+    error_from_kube(cause).with_kind(ErrorKind::Invalid)
 }
 
 /// kube's own text quotes what the plugin printed, which may be a token.

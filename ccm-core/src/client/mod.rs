@@ -24,8 +24,8 @@ mod transport;
 pub(crate) use self::budget::{Chunks, is_too_large};
 pub(crate) use self::fence::Fence;
 pub use self::http::{Answer, Call, Http, HttpBuilder};
-pub(crate) use self::kube::KubeOptions;
 pub use self::kube::{Kube, Patch};
+pub(crate) use self::kube::{KubeOptions, WRITE_DEADLINE};
 pub(crate) use self::kube_error::error_from_kube;
 pub use self::paging::paginate;
 #[cfg(any(test, feature = "testing"))]
@@ -33,10 +33,3 @@ pub(crate) use self::pool::Connections;
 pub(crate) use self::proxy::Proxies;
 pub use self::snapshot::{Snapshot, ago};
 pub(crate) use self::tls::{crypto, install_crypto};
-
-/// Escapes text so that it stays one segment of a URL's path.
-pub fn path_segment(text: &str) -> String {
-    const RESERVED: &percent_encoding::AsciiSet =
-        &percent_encoding::NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-    percent_encoding::utf8_percent_encode(text, RESERVED).to_string()
-}

@@ -24,7 +24,7 @@ use tower::{BoxError, ServiceExt, service_fn};
 
 use super::Chunks;
 use super::keepalive::{LONGEST_IDLE, PING_AFTER, PING_DEADLINE};
-use super::transport::load_credentials;
+use super::kube_error::load_credentials;
 use crate::host::if_simulated;
 use crate::{Error, Result};
 

@@ -12,6 +12,8 @@ use crate::sync::Watched;
 const SPACING: Duration = Duration::from_millis(500);
 /// A caller that needs a newer listing waits at least this long for the one in flight.
 const LEAST_WAIT: Duration = Duration::from_secs(2);
+/// While listings hang, more of them would only add to the cloud's load.
+const MOST_IN_FLIGHT: usize = 3;
 
 /// The instant so long ago, for a listing that may be that old.
 pub fn ago(age: Duration) -> Instant {
@@ -32,7 +34,8 @@ struct State<T> {
 }
 
 /// A shared listing. Each caller says how recent it must be; callers that one listing can satisfy
-/// share it, and share its error too. A listing that hangs holds up only those that it was made for.
+/// share it, and share its error too. A listing that hangs holds up only those that it was made for,
+/// until three hang at once.
 #[doc(alias("singleflight", "cache"))]
 pub struct Snapshot<T>(Watched<State<T>>);
 
@@ -108,7 +111,7 @@ impl<T> State<T> {
         {
             return Step::Use(listing.clone());
         }
-        if self.in_flight.iter().any(|&began| began >= since) {
+        if self.in_flight.len() >= MOST_IN_FLIGHT || self.in_flight.iter().any(|&it| it >= since) {
             return Step::Wait(None);
         }
         let is_newest_in_flight =
@@ -198,6 +201,21 @@ mod tests {
         let (_, served) = join(cloud.list(start, Duration::from_secs(900)), later).await;
         assert_eq!(served, (2, LEAST_WAIT + QUICK));
         assert_eq!(cloud.snapshot.latest().as_deref(), Some(&2));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn at_most_three_listings_hang_at_once() {
+        let (cloud, hang) = (&Counted::default(), Duration::from_secs(100));
+        let callers = join_all((0..20).map(|number| async move {
+            sleep(LEAST_WAIT * number).await;
+            cloud.list(Instant::now(), hang).await
+        }));
+        let calls_meanwhile = async {
+            sleep(hang - QUICK).await;
+            cloud.calls.load(Ordering::Relaxed)
+        };
+        let (served, calls) = join(callers, calls_meanwhile).await;
+        assert_eq!((calls, &served[..3], &served[3..]), (3, &[1, 2, 3][..], &[4; 17][..]));
     }
 
     #[tokio::test(start_paused = true)]

@@ -11,11 +11,11 @@ use kube::client::{Body, ConfigExt};
 use tower::{ServiceBuilder, ServiceExt};
 
 use super::Chunks;
-use super::kube_error::error_from_kube;
+use super::kube_error::{error_from_kube, invalid, load_credentials};
 use super::pool::{self, Connections};
 use super::token::Token;
 use crate::host::unblock;
-use crate::panics::{contain, contain_async};
+use crate::panics::contain_async;
 use crate::{Error, ErrorKind, Locked, Result, Secret};
 
 /// The connections, and whatever an exec plugin gave for them.
@@ -61,7 +61,7 @@ impl Transport {
             return Ok(session.clone());
         }
         let this = self.clone();
-        let opened = unblock(move || open(&this.config)).await?;
+        let opened = unblock(move || open(&this.config)).await.map_err(Error::from_source)?;
         Ok(current.insert(opened.map_err(|error| error.with_kind(ErrorKind::Denied))?).clone())
     }
 }
@@ -78,14 +78,6 @@ fn open(config: &kube::Config) -> Result<Session> {
             pool.clone().oneshot(request)
         });
     Ok(Arc::new(Connections::new(service)))
-}
-
-pub(super) fn load_credentials<T>(load: impl FnOnce() -> kube::Result<T>) -> Result<T> {
-    contain(|| load().map_err(invalid)).map_err(|error| error.context("loading its credentials"))
-}
-
-fn invalid(cause: kube::Error) -> Error {
-    error_from_kube(cause).with_kind(ErrorKind::Invalid)
 }
 
 /// Whatever gave the credential, a server that quotes it is redacted.

@@ -19,6 +19,12 @@ pub trait Instances: Send + Sync + 'static {
     /// Every machine that the credentials can see, for the `instances` and `check` commands.
     async fn list(&self) -> Result<Vec<Instance>>;
 
+    /// Whether the cloud, asked now, lists any machine. While it lists none, a missing load balancer
+    /// proves nothing. Override it if [`list`](Self::list) is [watched](Self::is_watched).
+    async fn lists_any(&self) -> Result<bool> {
+        Ok(!self.list().await?.is_empty())
+    }
+
     /// Whether a machine's labels follow it after initialisation even without `--refresh-node-labels`.
     fn keeps_labels_current(&self) -> bool {
         false

@@ -1,38 +1,82 @@
-//! Load balancers: observe and plan, then apply. The controller applies what `plan` prints.
+//! What a provider does for load balancers: it observes, plans, executes one write, and lists its
+//! inventory. The core does the rest.
 
-use std::any::Any;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use serde_json::json;
-use tokio::time::Instant;
 
-use crate::{
-    AddressClaim, Error, Instance, Node, Orphan, Outcome, Patch, Plan, Result, Service, Store,
-};
+use super::address::assignment::{Assignment, assign};
+use super::address::observed::Address;
+use super::instances::Instance;
+use super::orphan::Orphan;
+use super::request::Request;
+use crate::error::Result;
+use crate::executor::{Action, Run};
+use crate::object::{Node, Service};
+use crate::plan::Plan;
 
-/// The cloud's load balancers. Calls for one Service never overlap.
+/// What sets a cloud's load balancers apart. The defaults are safe on every cloud.
+#[derive(Clone, Copy, Debug)]
+pub struct Traits {
+    /// False if a read always shows every earlier write. The core then does not wait before it
+    /// looks a second time.
+    pub reads_may_lag: bool,
+    /// False for a cloud that carries no traffic: it gets no members, and Node changes cost nothing.
+    pub uses_members: bool,
+    /// The most members that one load balancer can have, which is the default of `--max-members`.
+    pub max_members: Option<usize>,
+}
+
+impl Default for Traits {
+    fn default() -> Self {
+        Self { reads_may_lag: true, uses_members: true, max_members: None }
+    }
+}
+
+/// The cloud's load balancers. Plans for one Service never overlap.
 #[async_trait]
 pub trait LoadBalancers: Send + Sync + 'static {
-    /// What [`apply`](Self::apply) needs in order to carry out a plan.
-    type Change: Send + 'static;
+    /// What the cloud holds for one goal.
+    type Observed: Send;
+    /// What [`execute`](Self::execute) needs in order to make one write.
+    type Operation: Send + Sync + 'static;
 
-    /// Compares the Service with the cloud. It writes nothing.
-    async fn plan_ensure(&self, request: &Request<'_>) -> Result<Plan<Self::Change>>;
+    /// Reads what the cloud holds for the goal. It writes nothing, and a setting that it refuses
+    /// is no reason to fail.
+    async fn observe(&self, request: &Request<'_>) -> Result<Self::Observed>;
 
-    /// Finds what is left of the Service in the cloud. It writes nothing, and must not depend on
-    /// the Service's annotations being valid. With nothing left it settles on [`Outcome::Removed`].
-    async fn plan_delete(&self, request: &Request<'_>) -> Result<Plan<Self::Change>>;
+    /// The addresses that concern the goal. Report the address of a load balancer that exists even
+    /// if the cloud has no named addresses, since the core's guards go by it.
+    fn addresses(&self, request: &Request<'_>, observed: &Self::Observed) -> Vec<Address>;
 
-    /// Carries out a plan, or its first part and then answers [`Outcome::Pending`]. It may be cut
-    /// off at any point; the next plan starts from what it finds.
-    async fn apply(&self, service: &mut ServiceHandle, change: Self::Change) -> Result<Outcome>;
+    /// Compares the goal with the observation. An error holds back every write, so put what is
+    /// wrong with a served Service into [`Plan::refusing`].
+    fn plan(
+        &self,
+        request: &Request<'_>,
+        observed: Self::Observed,
+        assignment: &Assignment,
+    ) -> Result<Plan<Self::Operation>>;
 
-    /// Resources under our names or marks that belong to none of `services`, the cluster's
-    /// LoadBalancer Services and those still being cleaned up, and every named address. Only the
-    /// `cleanup` command deletes one.
-    async fn orphans(&self, _services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
-        Ok(Vec::new())
+    /// Makes one write, and awaits its job if it starts one. The process may end at any point, and
+    /// the next plan then starts from what it finds.
+    async fn execute(&self, operation: Self::Operation, run: &mut Run) -> Result<()>;
+
+    /// Every named address, and the resources under our names or marks that belong to none of
+    /// `services`. Only the `cleanup` command deletes one.
+    async fn inventory(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>>;
+
+    /// What sets this cloud's load balancers apart.
+    fn traits(&self) -> Traits {
+        Traits::default()
+    }
+
+    /// Chooses the members from the Nodes that the Service's node selector admits. Options such
+    /// as `--max-members` may narrow the choice. A change of the members, or of a member's provider
+    /// ID or addresses, causes a new plan.
+    fn members(&self, _service: &Service, mut nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
+        nodes.retain(|node| node.may_be_member());
+        nodes
     }
 
     /// The name of a machine that exists and that a load balancer with this cluster ID sends traffic
@@ -52,186 +96,55 @@ pub trait LoadBalancers: Send + Sync + 'static {
         None
     }
 
-    /// False if a read always shows every earlier write, so that one look proves that a load
-    /// balancer is gone. Otherwise it takes two, some time apart, and so does a change that comes
-    /// right after a write.
-    fn reads_may_lag(&self) -> bool {
-        true
-    }
-
-    /// True if it makes use of [`Request::is_routine`], which is never set otherwise.
-    fn lists_for_routine(&self) -> bool {
-        false
-    }
-
-    /// False for a cloud that carries no traffic: it gets no members, and Node changes cost nothing.
-    fn uses_members(&self) -> bool {
-        true
-    }
-
-    /// The most members that one load balancer can have, which is the default of `--max-members`.
-    fn max_members(&self) -> Option<usize> {
-        None
-    }
-
-    /// Chooses the members from the Nodes that the Service's node selector admits. Options such
-    /// as `--max-members` may narrow the choice. A change of the members, or of a member's provider
-    /// ID or addresses, causes a new plan.
-    fn members(&self, _service: &Service, mut nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
-        nodes.retain(|node| node.may_be_member());
-        nodes
-    }
+    /// Drops whatever the provider has cached of a Service whose load balancer is gone.
+    fn forget(&self, _service: &Service) {}
 }
 
-/// What to plan for.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Request<'a> {
-    /// The newest known state of the Service.
-    pub service: &'a Service,
-    /// The Nodes to send traffic to, sorted by name. Empty for a deletion.
-    pub members: &'a [Arc<Node>],
-    /// A shared listing begun at or after this is recent enough. It lies after the end of the
-    /// Service's last [`apply`](LoadBalancers::apply).
-    pub since: Instant,
-    /// Whether every served Service is being checked now, as after a restart, so that one listing of
-    /// all load balancers pays. Any plan but a settled one is then made again without this.
-    pub is_routine: bool,
-    /// This cluster's ID, a UUID. Put it on what you create, and on what you adopt when you write
-    /// to it anyway. Find a Service's resources by the Service, never by this mark.
-    pub cluster_id: &'a str,
-    /// Whether a missing mark is by itself a reason to write: `--mark-existing`.
-    pub marks_existing: bool,
-    /// Whether every member has a ready endpoint of the Service, as long as any Node has one.
-    pub follows_endpoints: bool,
-    /// What it asks of its address, on a cloud [that names them](crate::Profile::with_named_addresses).
-    pub address: &'a AddressClaim,
-}
-
-/// The Service being worked on, and the way to write on it without queueing it again.
-pub struct ServiceHandle {
-    /// As it was read, plus our own edits. Others' edits are left out, so that they are noticed.
-    pub(crate) service: Service,
-    /// `None` when the Service no longer exists, so that edits stay local.
-    pub(crate) store: Option<Store<Service>>,
-}
-
-impl ServiceHandle {
-    /// The Service that was planned for, with the edits made through this handle.
-    pub fn service(&self) -> &Service {
-        &self.service
-    }
-
-    /// Sets or, for `None`, removes annotations. Nothing is written if all of them hold already.
-    pub async fn annotate(&mut self, annotations: &[(&str, Option<&str>)]) -> Result<()> {
-        self.edit(annotations, &[]).await
-    }
-
-    /// As [`annotate`](Self::annotate), for annotations and labels in one write. It goes through
-    /// `services/status`, which every controller's role may patch.
-    pub async fn edit(
-        &mut self,
-        annotations: &[(&str, Option<&str>)],
-        labels: &[(&str, Option<&str>)],
-    ) -> Result<()> {
-        let mut edited = self.service.metadata.clone();
-        for (map, edits) in [(&mut edited.annotations, annotations), (&mut edited.labels, labels)] {
-            for &(key, value) in edits {
-                match value {
-                    Some(value) => map.insert(key.to_owned(), value.to_owned()),
-                    None => map.remove(key),
-                };
-            }
-        }
-        if edited != self.service.metadata {
-            let object = |edits: &[(&str, Option<&str>)]| {
-                serde_json::Value::from_iter(edits.iter().copied())
-            };
-            let patch =
-                json!({"metadata": {"annotations": object(annotations), "labels": object(labels)}});
-            self.write(Patch::Merge(patch))
-                .await
-                .map_err(|error| error.context("annotating the Service"))?;
-            self.service.metadata = edited;
-        }
-        Ok(())
-    }
-
-    /// Returns the Service as the API server now has it, if it is there.
-    pub(crate) async fn write(&self, patch: Patch) -> Result<Option<Arc<Service>>> {
-        let Some(store) = &self.store else { return Ok(None) };
-        store.patch_status(&self.service, patch).await.map(Some)
-    }
-}
-
-pub(crate) type AnyChange = Box<dyn Any + Send>;
-
-/// [`LoadBalancers`] with its change type hidden, so that the controllers are compiled once.
+/// [`LoadBalancers`] with its own types hidden, so that the controllers are compiled once.
 #[async_trait]
 pub(crate) trait AnyLoadBalancers: Send + Sync {
-    async fn plan_ensure(&self, request: &Request<'_>) -> Result<Plan<AnyChange>>;
-    async fn plan_delete(&self, request: &Request<'_>) -> Result<Plan<AnyChange>>;
-    async fn apply(&self, service: &mut ServiceHandle, change: AnyChange) -> Result<Outcome>;
-    async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>>;
+    async fn plan(&self, request: &Request<'_>) -> Result<(Plan<Action>, Assignment)>;
+    async fn inventory(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>>;
+    fn traits(&self) -> Traits;
+    fn members(&self, service: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>>;
     async fn live_member(&self, cluster_id: &str, machines: &[Instance]) -> Result<Option<String>>;
     async fn probe(&self) -> Option<Result<()>>;
-    fn reads_may_lag(&self) -> bool;
-    fn lists_for_routine(&self) -> bool;
-    fn uses_members(&self) -> bool;
-    fn max_members(&self) -> Option<usize>;
-    fn members(&self, service: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>>;
+    fn forget(&self, service: &Service);
 }
 
 #[async_trait]
-impl<T: LoadBalancers> AnyLoadBalancers for T {
-    async fn plan_ensure(&self, request: &Request<'_>) -> Result<Plan<AnyChange>> {
-        Ok(LoadBalancers::plan_ensure(self, request)
-            .await?
-            .map(|change| Box::new(change) as AnyChange))
+impl<T: LoadBalancers> AnyLoadBalancers for Arc<T> {
+    async fn plan(&self, request: &Request<'_>) -> Result<(Plan<Action>, Assignment)> {
+        let observed = self.observe(request).await?;
+        let assignment = assign(request.address, &self.addresses(request, &observed));
+        let bind = |operation| -> Action {
+            let provider = self.clone();
+            Box::new(move |run| Box::pin(async move { provider.execute(operation, run).await }))
+        };
+        Ok((T::plan(self, request, observed, &assignment)?.map(bind), assignment))
     }
 
-    async fn plan_delete(&self, request: &Request<'_>) -> Result<Plan<AnyChange>> {
-        Ok(LoadBalancers::plan_delete(self, request)
-            .await?
-            .map(|change| Box::new(change) as AnyChange))
+    async fn inventory(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
+        T::inventory(self, services).await
     }
 
-    async fn apply(&self, service: &mut ServiceHandle, change: AnyChange) -> Result<Outcome> {
-        let change = change
-            .downcast()
-            .map_err(|_| Error::transient("the plan was made by another provider"))?;
-        LoadBalancers::apply(self, service, *change).await
-    }
-
-    async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
-        LoadBalancers::orphans(self, services).await
-    }
-
-    async fn live_member(&self, cluster_id: &str, machines: &[Instance]) -> Result<Option<String>> {
-        LoadBalancers::live_member(self, cluster_id, machines).await
-    }
-
-    async fn probe(&self) -> Option<Result<()>> {
-        LoadBalancers::probe(self).await
-    }
-
-    fn reads_may_lag(&self) -> bool {
-        LoadBalancers::reads_may_lag(self)
-    }
-
-    fn lists_for_routine(&self) -> bool {
-        LoadBalancers::lists_for_routine(self)
-    }
-
-    fn uses_members(&self) -> bool {
-        LoadBalancers::uses_members(self)
-    }
-
-    fn max_members(&self) -> Option<usize> {
-        LoadBalancers::max_members(self)
+    fn traits(&self) -> Traits {
+        T::traits(self)
     }
 
     fn members(&self, service: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
-        LoadBalancers::members(self, service, nodes)
+        T::members(self, service, nodes)
+    }
+
+    async fn live_member(&self, cluster_id: &str, machines: &[Instance]) -> Result<Option<String>> {
+        T::live_member(self, cluster_id, machines).await
+    }
+
+    async fn probe(&self) -> Option<Result<()>> {
+        T::probe(self).await
+    }
+
+    fn forget(&self, service: &Service) {
+        T::forget(self, service);
     }
 }

@@ -1,14 +1,14 @@
 //! What a provider implements, and what it is given to do so.
 
 pub(crate) mod address;
+pub(crate) mod census;
 pub(crate) mod instances;
 pub(crate) mod load_balancers;
 pub(crate) mod orphan;
-pub(crate) mod plan;
 pub(crate) mod profile;
+pub(crate) mod request;
 pub(crate) mod routes;
 pub(crate) mod setup;
-pub(crate) mod step;
 pub(crate) mod visibility;
 
 use std::any::Any;
@@ -22,9 +22,8 @@ use tokio::time::Instant;
 
 use self::load_balancers::AnyLoadBalancers;
 use self::visibility::Visibility;
-use crate::controllers::registry::Registry;
 use crate::sync::Locked;
-use crate::{Cluster, Error, Instances, LoadBalancers, Profile, Result, Routes, Setup};
+use crate::{Cluster, Error, Instances, LoadBalancers, Profile, Result, Routes, Service, Setup};
 
 /// How long a cloud's reads may fail to show a write.
 pub(crate) const READ_LAG: Duration = Duration::from_secs(3);
@@ -57,17 +56,21 @@ pub(crate) struct Diagnostic {
     pub run: Box<dyn Fn() -> BoxFuture<'static, Result<String>> + Send + Sync>,
 }
 
+/// Background work that has not been started yet.
+type Tasks = Mutex<Vec<BoxFuture<'static, ()>>>;
+
 /// A connected cloud. A controller whose capability is absent stays idle and starts no watch.
 #[derive(Default)]
 pub struct Cloud {
     pub(crate) instances: Option<Arc<dyn Instances>>,
-    pub(crate) load_balancers: Option<Arc<dyn AnyLoadBalancers>>,
+    pub(crate) load_balancers: Option<Box<dyn AnyLoadBalancers>>,
     pub(crate) routes: Option<Arc<dyn Routes>>,
     pub(crate) profile: Profile,
     pub(crate) scope: String,
     pub(crate) diagnostics: Vec<Diagnostic>,
     pub(crate) visibility: Visibility,
-    tasks: Mutex<Vec<BoxFuture<'static, ()>>>,
+    tasks: Tasks,
+    service_tasks: Tasks,
     extensions: Vec<Box<dyn Any + Send + Sync>>,
 }
 
@@ -87,7 +90,7 @@ impl Cloud {
     /// Enables the service controller.
     #[must_use]
     pub fn with_load_balancers(mut self, load_balancers: impl LoadBalancers) -> Self {
-        self.load_balancers = Some(Arc::new(load_balancers));
+        self.load_balancers = Some(Box::new(Arc::new(load_balancers)));
         self
     }
 
@@ -111,6 +114,15 @@ impl Cloud {
     #[must_use]
     pub fn with_task(self, task: impl Future<Output = ()> + Send + 'static) -> Self {
         self.tasks.locked().push(task.boxed());
+        self
+    }
+
+    /// As [`with_task`](Self::with_task), for work that writes to load balancers or Services. It
+    /// runs only if the service controller is enabled. Ask [`Cluster::may_let_go`] before it deletes
+    /// anything of a Service.
+    #[must_use]
+    pub fn with_service_task(self, task: impl Future<Output = ()> + Send + 'static) -> Self {
+        self.service_tasks.locked().push(task.boxed());
         self
     }
 
@@ -157,26 +169,20 @@ impl Cloud {
         self.instances.as_deref()
     }
 
-    /// Has a provider connect, and gives the cloud that provider's profile.
-    pub(crate) async fn of(provider: &dyn Provider, setup: &Setup) -> Result<Self> {
-        let mut cloud = Self { profile: provider.profile(), ..provider.connect(setup).await? };
-        cloud.visibility.is_optional = !Registry::runs_for_nodes(setup.flags().list("controllers"));
-        Ok(cloud)
-    }
-
     /// Which cloud it is, and where in it we work.
     pub(crate) fn describe(&self) -> String {
         [self.profile.title, &self.scope].join(", ").trim_end_matches([',', ' ']).to_owned()
     }
 
-    pub(crate) fn routes(&self) -> Option<&dyn Routes> {
-        self.routes.as_deref()
-    }
-
     /// Fails while the cloud hides our machines: see [`Visibility::before_loss`].
-    pub(crate) async fn before_loss(&self, cluster: &Cluster, since: Instant) -> Result<()> {
+    pub(crate) async fn before_loss(
+        &self,
+        cluster: &Cluster,
+        service: Option<&Service>,
+        since: Instant,
+    ) -> Result<()> {
         let Some(instances) = self.instances() else { return Ok(()) };
-        self.visibility.before_loss(instances, cluster.nodes(), since).await
+        self.visibility.before_loss(instances, cluster.nodes(), service, since).await
     }
 
     /// As [`before_loss`](Self::before_loss), for a write that loses nothing.
@@ -198,8 +204,10 @@ impl Cloud {
         }
     }
 
-    pub(crate) fn take_tasks(&self) -> Vec<BoxFuture<'static, ()>> {
-        std::mem::take(&mut self.tasks.locked())
+    pub(crate) fn take_tasks(&self, runs_for_services: bool) -> Vec<BoxFuture<'static, ()>> {
+        let mut tasks = std::mem::take(&mut *self.tasks.locked());
+        tasks.extend(self.service_tasks.locked().drain(..).filter(|_| runs_for_services));
+        tasks
     }
 
     fn with_diagnostic(

@@ -1,6 +1,6 @@
 //! The fixed facts about a provider, and the permissions that `check` tests.
 
-use super::address::KEEP_ADDRESS;
+use super::address::name::KEEP_ADDRESS;
 use crate::config::Annotation;
 use crate::config::exposure::Addresses;
 use crate::{Flag, Metric, Notice, Result, Service};
@@ -24,7 +24,6 @@ pub struct Profile {
     pub(crate) lacks_ipv6: bool,
     pub(crate) addresses: Addresses,
     pub(crate) proxy_filters_sources: bool,
-    pub(crate) shares_node_labels: bool,
     /// The other names of `keep-address`, if the cloud has named addresses.
     keep_aliases: Option<&'static [&'static str]>,
     /// The name and the help of each.
@@ -140,14 +139,7 @@ impl Profile {
         Self { proxy_filters_sources: true, ..self }
     }
 
-    /// Stores each label once for all Nodes, which saves some 25 MiB at 5,000 of them. Read a Node's
-    /// labels with [`Meta::label`](crate::Meta::label) then, since its `labels` are empty.
-    #[must_use]
-    pub fn with_shared_node_labels(self) -> Self {
-        Self { shares_node_labels: true, ..self }
-    }
-
-    /// Says that it obeys [`Request::address`](crate::Request::address). Otherwise a Service that
+    /// Says that it stores the mark that an [`Assignment`](crate::Assignment) gives. Otherwise a Service that
     /// asks for a named address is refused. `keep_aliases` are other names for `keep-address`.
     #[must_use]
     pub fn with_named_addresses(self, keep_aliases: &'static [&'static str]) -> Self {

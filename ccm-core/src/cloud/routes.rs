@@ -4,9 +4,10 @@ use std::net::IpAddr;
 
 use async_trait::async_trait;
 
-use crate::{NodeAddress, Result};
+use crate::Result;
 
-/// The cloud's route table.
+/// The cloud's route table. A write may take as long as it needs, as with
+/// [`await_job`](crate::await_job). Writes for one destination never overlap.
 #[async_trait]
 pub trait Routes: Send + Sync + 'static {
     /// Every route in the table. Those outside `--cluster-cidr` are never touched.
@@ -53,9 +54,6 @@ pub struct Route {
     pub destination: String,
     /// The name of the Node that it leads to; empty if the next hop is unknown.
     pub node: String,
-    /// The Node's addresses. A cloud that routes by address lists them, and the route is replaced
-    /// when they change.
-    pub node_addresses: Option<Vec<NodeAddress>>,
     /// The address that it leads to. Such a route is current if that is one of its Node's addresses,
     /// and the Node need not be named.
     pub next_hop: Option<IpAddr>,

@@ -117,7 +117,7 @@ impl Setup {
             let connected = timeout(PLUGIN_DEADLINE, connecting).await.map_err(|_| {
                 Error::transient(format!("its exec plugin did not end within {PLUGIN_DEADLINE:?}"))
             })?;
-            connected?
+            connected.map_err(Error::from_source)?
         };
         client.await.map_err(|error| error.context(format!("--cloud-config {path}")))
     }

@@ -9,14 +9,14 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
+use super::census::{Census, has_machine};
 use super::instances::{Freshness, Instances, Presence};
-use crate::{Error, ErrorKind, Node, Result, Store};
+use crate::{Error, Node, Result, Service, Store};
 
 /// The reason of the Warning, and of a Service's condition.
 pub(crate) const HIDDEN_REASON: &str = "MachinesNotVisible";
-/// Writes that begin within this time share one look, and none waits longer for it.
-const GLANCE: Duration = Duration::from_secs(2);
-const MOST_FAILURES: usize = 5;
+/// Writes that begin within this time share one check, and none waits longer for it.
+const CHECK_PERIOD: Duration = Duration::from_secs(2);
 
 pub(crate) fn hidden() -> Error {
     Error::transient(
@@ -26,15 +26,9 @@ pub(crate) fn hidden() -> Error {
     .with_reason(HIDDEN_REASON)
 }
 
-#[derive(Clone, Debug)]
-pub(crate) enum Sight {
-    /// The cloud shows the machine of this Node.
-    Visible(Arc<Node>),
-    /// There are Nodes of ours, and it shows none of their machines.
-    Hidden,
-    /// No Node has one of our provider IDs.
-    NoNodes,
-}
+/// A Node whose machine the cloud shows, or `None` if no Node is ours. If there are such Nodes and
+/// it shows none of their machines, the error is [`hidden`].
+type Found = Result<Option<Arc<Node>>>;
 
 /// It belongs to one [`Cloud`](crate::Cloud), so nothing that was seen outlives a reload.
 #[derive(Default)]
@@ -43,108 +37,106 @@ pub(crate) struct Visibility {
     pub is_optional: bool,
     /// When the last search that found no machine began.
     hidden_at: Mutex<Option<Instant>>,
-    last_glance: Mutex<Option<(Instant, Sight)>>,
+    /// When the last check before a write ended, and the last result that was no other failure.
+    checked: Mutex<Option<(Instant, Found)>>,
 }
 
 impl Visibility {
-    /// Looks in a listing begun at or after `since`. The Node named `except` is left out.
+    /// Looks for the Nodes' machines in a listing begun at or after `since`.
     pub async fn search(
         &self,
         instances: &dyn Instances,
         mut nodes: Vec<Arc<Node>>,
-        except: &str,
         since: Instant,
-    ) -> Result<Sight> {
-        nodes.retain(|node| has_machine(node) && node.name() != except);
-        nodes.sort_by_key(|node| !node.is_ready());
-        let mut hidden_at = self.hidden_at.lock().await;
+    ) -> Found {
+        nodes.retain(|node| has_machine(node));
+        let (mut hidden_at, start) = (self.hidden_at.lock().await, Instant::now());
         if !nodes.is_empty() && hidden_at.is_some_and(|at| at >= since) {
-            return Ok(Sight::Hidden);
+            return Err(hidden());
         }
-        let (start, mut sight, mut failures) =
-            (Instant::now(), Sight::NoNodes, Failures::default());
-        for node in nodes {
-            match instances.lookup(&node, Freshness::Since(since)).await {
-                Ok(Presence::Found(_)) => return Ok(Sight::Visible(node)),
-                Ok(Presence::Unlisted | Presence::Gone) => sight = Sight::Hidden,
-                Ok(Presence::NotOurs) => {}
-                Err(error) => failures.note(error)?,
-            }
-        }
-        failures.0.pop().map_or(Ok(()), Err)?;
-        *hidden_at = matches!(sight, Sight::Hidden).then_some(start);
-        Ok(sight)
+        let found = find(instances, nodes, since).await;
+        *hidden_at = found.as_ref().is_err_and(|it| it.has_reason(HIDDEN_REASON)).then_some(start);
+        found
     }
 
-    /// Before acting on something's absence, which takes a listing as new as `since`.
+    /// Before acting on something's absence, which takes a listing as new as `since`. `service` is
+    /// given if what is absent is that Service's, and we have not just deleted it ourselves.
     pub async fn before_loss(
         &self,
         instances: &dyn Instances,
         nodes: &Store<Node>,
+        service: Option<&Service>,
         since: Instant,
     ) -> Result<()> {
-        let search = async {
+        let is_visible = async {
             nodes.synced().await?;
-            self.search(instances, nodes.all(), "", since).await
+            let mut found = self.search(instances, nodes.all(), since).await?;
+            let has_address = service.is_some_and(|it| !it.ingress().is_empty());
+            if found.is_none() && has_address {
+                found =
+                    find(instances, nodes.all().into_iter().map(by_name).collect(), since).await?;
+            }
+            // A watch goes on showing its machines while the cloud's listings are empty.
+            let must_list = if found.is_some() {
+                service.is_some() && instances.is_watched()
+            } else {
+                has_address
+            };
+            Ok::<_, Error>(!must_list || instances.lists_any().await?)
         };
-        match search.await {
-            Ok(Sight::Hidden) => Err(hidden()),
-            Err(error) if !(self.is_optional && error.status() == Some(403)) => {
+        match is_visible.await {
+            Ok(true) => Ok(()),
+            Err(error) if self.is_optional && error.is_forbidden() => Ok(()),
+            Err(error) if !error.has_reason(HIDDEN_REASON) => {
                 Err(error.context("checking that the cloud shows our machines"))
             }
-            _ => Ok(()),
+            _ => Err(hidden()),
         }
     }
 
     /// Before any other write. It costs one small read, and a failure of that holds nothing up.
     pub async fn before_write(&self, instances: &dyn Instances, nodes: &Store<Node>) -> Result<()> {
-        let (asked_at, mut last) = (Instant::now(), self.last_glance.lock().await);
-        if last.as_ref().is_none_or(|(at, _)| *at + GLANCE < asked_at) {
-            let known = last.take().map(|(_, sight)| sight);
-            let sight = timeout(GLANCE, self.glance(instances, nodes, known.as_ref())).await;
-            let sight = sight.ok().and_then(Result::ok).or(known).unwrap_or(Sight::NoNodes);
-            *last = Some((Instant::now(), sight));
+        let (asked_at, mut checked) = (Instant::now(), self.checked.lock().await);
+        let last = checked.as_ref().map_or(Ok(None), |(_, found)| found.clone());
+        if checked.as_ref().is_some_and(|(at, _)| *at + CHECK_PERIOD >= asked_at) {
+            return last.map(drop);
         }
-        if matches!(*last, Some((_, Sight::Hidden))) { Err(hidden()) } else { Ok(()) }
-    }
-
-    async fn glance(
-        &self,
-        instances: &dyn Instances,
-        nodes: &Store<Node>,
-        known: Option<&Sight>,
-    ) -> Result<Sight> {
-        nodes.synced().await?;
-        let (now, nodes) = (Instant::now(), nodes.all());
-        let likely = match known {
-            Some(Sight::Visible(node)) => Some(node),
-            _ => nodes.iter().find(|node| has_machine(node) && node.is_ready()),
+        let check = async {
+            nodes.synced().await?;
+            let (now, nodes) = (Instant::now(), nodes.all());
+            let ready = || nodes.iter().find(|node| has_machine(node) && node.is_ready()).cloned();
+            // One machine is cheaper to read than a listing, unless a watch has them all.
+            if let Some(node) = last.clone().ok().flatten().or_else(ready)
+                && !instances.is_watched()
+                && let Ok(Presence::Found(_)) = instances.lookup(&node, Freshness::Direct).await
+            {
+                return Ok(Some(node));
+            }
+            self.search(instances, nodes, now).await
         };
-        // One machine is cheaper to read than a listing, unless a watch has them all.
-        if let Some(node) = likely.filter(|_| !instances.is_watched())
-            && let Ok(Presence::Found(_)) = instances.lookup(node, Freshness::Direct).await
-        {
-            return Ok(Sight::Visible(node.clone()));
-        }
-        self.search(instances, nodes, "", now).await
+        let is_telling =
+            |it: &Found| it.as_ref().err().is_none_or(|it| it.has_reason(HIDDEN_REASON));
+        let found = timeout(CHECK_PERIOD, check).await.ok().filter(is_telling).unwrap_or(last);
+        checked.insert((Instant::now(), found)).1.clone().map(drop)
     }
 }
 
-/// The look-ups that failed in a pass over the Nodes. One bad Node never ends the pass.
-#[derive(Default)]
-pub(crate) struct Failures(Vec<Error>);
-
-impl Failures {
-    /// Fails once there are so many that the cloud must be at fault.
-    pub fn note(&mut self, error: Error) -> Result<()> {
-        // A provider ID that cannot be used says nothing about the cloud.
-        if error.kind() != ErrorKind::Invalid || error.status().is_some() {
-            self.0.push(error);
-        }
-        self.0.get(MOST_FAILURES).cloned().map_or(Ok(()), Err)
+async fn find(instances: &dyn Instances, mut nodes: Vec<Arc<Node>>, since: Instant) -> Found {
+    nodes.sort_by_key(|node| !node.is_ready());
+    let Census { mut found, missing, mut failures } =
+        Census::take(instances, nodes, since, 1).await?;
+    match (found.pop(), failures.pop()) {
+        (None, Some(error)) => Err(error),
+        (None, None) if !missing.is_empty() => Err(hidden()),
+        (node, _) => Ok(node),
     }
 }
 
-pub(crate) fn has_machine(node: &Node) -> bool {
-    node.provider_id().is_some() && !node.is_unmanaged()
+/// A Node with another provider's ID, such as RKE2's, may still run on a machine of its name.
+fn by_name(mut node: Arc<Node>) -> Arc<Node> {
+    Arc::make_mut(&mut node).spec.provider_id.clear();
+    node
 }
+
+#[cfg(test)]
+mod tests;

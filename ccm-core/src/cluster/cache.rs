@@ -76,7 +76,10 @@ impl<K: Object> Cache<K> {
         receiver
     }
 
-    pub fn index(&mut self, terms_of: fn(&K) -> Vec<String>) -> Index<K> {
+    pub fn index(
+        &mut self,
+        terms_of: impl Fn(&K) -> Vec<String> + Send + Sync + 'static,
+    ) -> Index<K> {
         let index = Index::new(terms_of);
         self.objects.iter().for_each(|(key, object)| index.0.replace(key, None, Some(object)));
         self.indexes.retain(|index| index.strong_count() > 0);
@@ -258,7 +261,6 @@ mod tests {
         for (version, value) in [(3, "x"), (4, "y")] {
             let mut labelled = Arc::unwrap_or_clone(node("a", "1", version));
             labelled.metadata.labels.insert("rack".into(), value.into());
-            labelled.metadata.share_labels();
             cache.watched(Arc::new(labelled));
         }
         assert_eq!(drain(&mut changes), ["a@1", "a@3", "a@4"]);

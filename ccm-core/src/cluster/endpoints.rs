@@ -24,7 +24,7 @@ impl Endpoints {
     }
 
     pub fn is_forbidden(&self) -> bool {
-        self.slices.failure().is_some_and(|error| error.status() == Some(403))
+        self.slices.is_forbidden() || self.slices.failure().is_some_and(|it| it.is_forbidden())
     }
 
     /// The Nodes with a ready endpoint or, as a service proxy does when there is none, those with

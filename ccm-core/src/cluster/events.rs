@@ -103,14 +103,20 @@ struct Correlator {
 async fn send_all(mut queue: mpsc::Receiver<Message>) {
     let mut correlators: HashMap<u64, Correlator> = HashMap::new();
     let (mut pruned_at, mut was_refused) = (Instant::now(), false);
+    let mut last_at = Timestamp::UNIX_EPOCH;
     while let Some(message) = queue.recv().await {
-        let event = match message {
+        let mut event = match message {
             Message::Event(event) => event,
             Message::Flush(done) => {
                 let _ = done.send(());
                 continue;
             }
         };
+        // The time is part of an event's name, so of two with one time the second would be lost.
+        if event.at <= last_at && last_at.duration_since(event.at).as_secs() == 0 {
+            event.at = last_at + Duration::from_nanos(1);
+        }
+        last_at = event.at;
         give_way(&event).await;
         if pruned_at.elapsed() > Duration::from_secs(60) {
             correlators.retain(|_, correlator| correlator.sent_at.elapsed() < REPEAT_INTERVAL * 3);

@@ -8,15 +8,17 @@ use crate::sync::Locked;
 /// An index of a [`Store`](crate::Store), which changes in the same instant as the store.
 pub struct Index<K>(pub(super) Arc<Entries<K>>);
 
+type Terms<K> = dyn Fn(&K) -> Vec<String> + Send + Sync;
+
 pub(super) struct Entries<K> {
-    terms_of: fn(&K) -> Vec<String>,
+    terms_of: Box<Terms<K>>,
     /// By a term and the object's key.
     objects: Mutex<BTreeMap<(String, String), Arc<K>>>,
 }
 
 impl<K> Index<K> {
-    pub(super) fn new(terms_of: fn(&K) -> Vec<String>) -> Self {
-        Self(Arc::new(Entries { terms_of, objects: Mutex::default() }))
+    pub(super) fn new(terms_of: impl Fn(&K) -> Vec<String> + Send + Sync + 'static) -> Self {
+        Self(Arc::new(Entries { terms_of: Box::new(terms_of), objects: Mutex::default() }))
     }
 
     /// The objects that have this term, sorted by key.

@@ -32,8 +32,6 @@ pub struct Cluster {
     nodes: Store<Node>,
     services: Store<Service>,
     pub(crate) endpoints: Endpoints,
-    /// The Services by the `namespace/name` of the address that they name.
-    pub(crate) named_addresses: Arc<Index<Service>>,
     pub(crate) classes: ClassFilter,
     /// The last ID seen, for the moment in which the API server makes its Service again.
     pub(crate) id: Arc<Mutex<Option<String>>>,
@@ -48,18 +46,7 @@ impl Cluster {
         nodes.ignore_heartbeats(Node::is_heartbeat_of);
         let (id, node_triggers, service_triggers) = Default::default();
         let endpoints = Endpoints::new(&kube);
-        let named_addresses = Arc::new(services.index(crate::cloud::address::named_by));
-        Self {
-            kube,
-            nodes,
-            services,
-            endpoints,
-            named_addresses,
-            classes,
-            id,
-            node_triggers,
-            service_triggers,
-        }
+        Self { kube, nodes, services, endpoints, classes, id, node_triggers, service_triggers }
     }
 
     /// The same caches, written to under another identity.

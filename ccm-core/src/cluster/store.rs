@@ -39,7 +39,6 @@ struct Shared<K> {
     watcher: Kube,
     selection: Selection,
     cache: Mutex<Cache<K>>,
-    compact: OnceLock<fn(&mut K)>,
     state: Watched<SyncState>,
     task: OnceLock<Option<JoinSet<()>>>,
 }
@@ -62,17 +61,8 @@ impl<K: Object> Store<K> {
     /// A store that has made no request yet.
     pub fn new(kube: &Kube, selection: Selection) -> Self {
         let (cache, state, task) = (Mutex::default(), Watched::default(), OnceLock::new());
-        Self {
-            shared: Arc::new(Shared {
-                watcher: kube.clone(),
-                selection,
-                cache,
-                compact: OnceLock::new(),
-                state,
-                task,
-            }),
-            writer: kube.clone(),
-        }
+        let shared = Shared { watcher: kube.clone(), selection, cache, state, task };
+        Self { shared: Arc::new(shared), writer: kube.clone() }
     }
 
     /// Waits for the first complete listing, or for an attempt at it to fail. Read nothing from the
@@ -122,7 +112,7 @@ impl<K: Object> Store<K> {
     }
 
     /// An index by the terms that `terms_of` gives for each object. It does not start the watch.
-    pub fn index(&self, terms_of: fn(&K) -> Vec<String>) -> Index<K> {
+    pub fn index(&self, terms_of: impl Fn(&K) -> Vec<String> + Send + Sync + 'static) -> Index<K> {
         self.shared.cache.locked().index(terms_of)
     }
 
@@ -168,11 +158,6 @@ impl<K: Object> Store<K> {
         Self { shared: self.shared.clone(), writer: writer.clone() }
     }
 
-    /// Has every object made smaller before it is stored.
-    pub(crate) fn compact_with(&self, compact: fn(&mut K)) {
-        self.shared.compact.get_or_init(|| compact);
-    }
-
     /// Keeps from the subscribers each new version for which `is_heartbeat(new, old)` holds.
     pub(crate) fn ignore_heartbeats(&self, is_heartbeat: fn(&K, &K) -> bool) {
         self.shared.cache.locked().is_heartbeat = is_heartbeat;
@@ -194,7 +179,7 @@ impl<K: Object> Store<K> {
     }
 
     fn record(&self, object: K) -> Arc<K> {
-        let object = self.shared.compacted(Arc::new(object));
+        let object = Arc::new(object);
         self.shared.cache.locked().returned(object.clone());
         object
     }
@@ -257,21 +242,14 @@ async fn follow<K: Object>(store: Weak<Shared<K>>, mut watch: Watch<K>) {
 }
 
 impl<K: Object> Shared<K> {
-    fn compacted(&self, mut object: Arc<K>) -> Arc<K> {
-        if let Some((compact, object)) = self.compact.get().zip(Arc::get_mut(&mut object)) {
-            compact(object);
-        }
-        object
-    }
-
     fn apply(&self, event: Event<Wire<K>>) {
         let mut cache = self.cache.locked();
         let is_listing = matches!(event, Event::Init | Event::InitApply(_));
         match event {
             Event::Init => cache.begin_listing(),
-            Event::InitApply(wire) => cache.listed(self.compacted(wire.object)),
+            Event::InitApply(wire) => cache.listed(wire.object),
             Event::InitDone => cache.end_listing(),
-            Event::Apply(wire) => cache.watched(self.compacted(wire.object)),
+            Event::Apply(wire) => cache.watched(wire.object),
             Event::Delete(wire) => cache.deleted(&wire.object),
         }
         if !is_listing {
@@ -287,7 +265,7 @@ impl<K: Object> Shared<K> {
         // A refusal never empties a store: what has been listed stays, as after any other failure.
         let SyncState { is_synced, is_forbidden, .. } = *self.state.locked();
         let is_excused = self.selection.is_optional
-            && error.status() == Some(403)
+            && (error.is_forbidden() || self.watcher.options().is_absent)
             && (is_forbidden || !is_synced);
         if self.state.locked().failure.as_ref() != Some(error) {
             tracing::warn!(

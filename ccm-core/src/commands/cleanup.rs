@@ -1,7 +1,7 @@
 //! `cleanup` and `hand-over`: what the cloud holds for no Service.
 //!
-//! Either plans the deletion of the Service that a resource was left by, so every rule that guards
-//! a Service's deletion guards these too. They keep no state, and can be cut off and run again.
+//! Both go through the controller's own planner, guards and executor. They keep no state, and can
+//! be cut off and run again.
 //!
 //! `cleanup` first plans every deletion, and `--yes` runs no step that is not in that preview.
 
@@ -15,14 +15,18 @@ use tokio::time::{Instant, sleep};
 use super::liveness::{self, Life};
 use super::survey::{Report, Survey, count, each};
 use super::terminal::{Table, Tone, say};
-use crate::cloud::address::Purpose;
-use crate::cloud::plan::Summary;
-use crate::cloud::step;
+use crate::cloud::address::claim::Order;
 use crate::controllers::route;
+use crate::controllers::service::attempt::{Attempt, History};
 use crate::controllers::service::orphans::owners;
-use crate::controllers::service::round::Round;
+use crate::controllers::service::planner::Planner;
+use crate::executor::locks::Held;
+use crate::executor::{Action, Executor};
+use crate::plan::step;
 use crate::text::one_line;
-use crate::{Cloud, Error, Orphan, Outcome, Result, Selection, Service, ServiceHandle, Store};
+use crate::{
+    AddressMark, Cloud, Error, Goal, Orphan, Outcome, Plan, Read, Result, Selection, Service, Store,
+};
 
 /// The slowest cloud's own tools allow a deletion this long.
 const DEADLINE: Duration = Duration::from_secs(15 * 60);
@@ -91,13 +95,12 @@ pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud, names: &[String]) ->
             may_be_alive(item).remedy("delete its machines first, or name one resource at a time")
         );
     }
-    let purpose = if names.is_empty() { Purpose::Orphan } else { Purpose::Release };
+    let order = if names.is_empty() { Order::Delete } else { Order::Release };
     let mut seen = HashSet::new();
     let doomed = items.iter().filter(|item| is_doomed(item)).map(|item| &item.orphan);
     let doomed: Vec<_> = doomed.filter(|it| it.name.is_some() && seen.insert(&it.name)).collect();
     let previews =
-        each("orphans", doomed.clone(), async |it| preview(survey, cloud, it, &purpose).await)
-            .await;
+        each("orphans", doomed.clone(), async |it| preview(survey, cloud, it, &order).await).await;
     let mut shown = Vec::new();
     previews.iter().flatten().flatten().for_each(|step| note(&mut shown, step));
 
@@ -105,7 +108,7 @@ pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud, names: &[String]) ->
     for (orphan, preview) in doomed.into_iter().zip(previews) {
         let result = match preview {
             Ok(_) if !is_confirmed => continue,
-            Ok(_) => remove(survey, cloud, orphan, &purpose, &shown, &mut steps).await,
+            Ok(_) => remove(survey, cloud, orphan, &order, &shown, &mut steps).await,
             Err(error) => Err(error),
         };
         results.insert(orphan.name.clone(), result);
@@ -178,7 +181,7 @@ pub(super) async fn hand_over(
         return Err(Error::invalid(format!("{to} is this cluster's own ID")));
     }
     let mut items = pick(list(survey, cloud).await?, &[name])?;
-    let (purpose, mut steps) = (Purpose::HandOver(to.clone()), Vec::new());
+    let mut steps = Vec::new();
     for item in &mut items {
         if item.state == State::Live && item.orphan.is_kept() {
             let remedy =
@@ -187,8 +190,10 @@ pub(super) async fn hand_over(
         } else if item.state != State::Kept {
             return Err(Error::invalid(format!("{} is not a kept address", item.orphan.resource)));
         }
-        let shown = preview(survey, cloud, &item.orphan, &purpose).await?;
-        let removal = remove(survey, cloud, &item.orphan, &purpose, &shown, &mut steps).await?;
+        let Some((_, mark)) = item.orphan.named.clone() else { continue };
+        let order = Order::HandOver(AddressMark { cluster_id: to.clone(), ..mark });
+        let shown = preview(survey, cloud, &item.orphan, &order).await?;
+        let removal = remove(survey, cloud, &item.orphan, &order, &shown, &mut steps).await?;
         if let Removal::Unforeseen(step) = removal {
             return Err(Error::transient(format!(
                 "the cloud changed meanwhile, and would need: {step}"
@@ -207,17 +212,13 @@ pub(super) fn parse_cluster_id(text: &str) -> Result<String> {
     })
 }
 
-fn round<'a>(survey: &'a Survey<'_>, cloud: &'a Cloud) -> Result<Round<'a>> {
-    Round::new(cloud, survey.setup.cluster(), survey.setup.flags(), Instant::now())
-}
-
 /// A Service exists before anything is made for it. So what the cloud showed before a direct read
 /// of the Services, and what belongs to none of them, is certainly an orphan.
 async fn find(survey: &Survey<'_>, cloud: &Cloud) -> Result<(Vec<Orphan>, Vec<Arc<Service>>)> {
     let cluster = survey.setup.cluster();
     let mut services = owners(cluster.services().all());
     let mut orphans = match cloud.load_balancers {
-        Some(_) => round(survey, cloud)?.orphans(&services).await?,
+        Some(_) => survey.planner(cloud)?.orphans(&services).await?,
         None => Vec::new(),
     };
     if !survey.is_cluster_dead() && !orphans.is_empty() {
@@ -225,7 +226,7 @@ async fn find(survey: &Survey<'_>, cloud: &Cloud) -> Result<(Vec<Orphan>, Vec<Ar
         fresh.synced().await?;
         services = owners(fresh.all());
         let earlier: HashSet<_> = orphans.into_iter().map(|orphan| orphan.resource).collect();
-        orphans = round(survey, cloud)?.orphans(&services).await?;
+        orphans = survey.planner(cloud)?.orphans(&services).await?;
         orphans.retain(|orphan| earlier.contains(&orphan.resource));
     }
     orphans.extend(route::orphans(cloud, cluster, survey.setup.flags()).await?);
@@ -237,15 +238,16 @@ async fn list(survey: &Survey<'_>, cloud: &Cloud) -> Result<Vec<Item>> {
     let (context, mut life) = (&survey.context_services, None);
     if survey.is_cluster_dead() && !orphans.is_empty() {
         if cloud.load_balancers.is_some() {
-            life = liveness::of_services(&round(survey, cloud)?, &orphans, context).await?;
+            life = liveness::of_services(&survey.planner(cloud)?, &orphans, context).await?;
         }
         if life.is_none() {
             life = liveness::of_machines(cloud, &survey.cluster_id().await?, &orphans).await?;
         }
     }
-    let mut items: Vec<_> = orphans.into_iter().map(|orphan| item(orphan, &services)).collect();
+    let mut items: Vec<_> =
+        orphans.into_iter().map(|orphan| item(survey, orphan, &services)).collect();
     for item in items.iter_mut().filter(|item| item.state != State::Unmarked) {
-        item.life = match (item.orphan.user(context), &life) {
+        item.life = match (survey.names.user(&item.orphan, context), &life) {
             (Some(user), _) => Some(format!("the context has Service {}", user.key())),
             // The context is that cluster, and none of its Services uses this address.
             (None, Some(Life::Service(_))) if item.state == State::Kept => None,
@@ -260,14 +262,16 @@ async fn list(survey: &Survey<'_>, cloud: &Cloud) -> Result<Vec<Item>> {
     Ok(items)
 }
 
-fn item(orphan: Orphan, services: &[Arc<Service>]) -> Item {
-    let (state, service) = match orphan.user(services) {
-        Some(user) => (State::InUse, user),
-        None if orphan.is_kept() => (State::Kept, &*orphan.owner),
-        None if orphan.doubt.is_some() => (State::Unmarked, &*orphan.owner),
-        None => (State::Orphan, &*orphan.owner),
+fn item(survey: &Survey<'_>, orphan: Orphan, services: &[Arc<Service>]) -> Item {
+    let user = survey.names.user(&orphan, services).map(Service::key);
+    let state = match user {
+        Some(_) => State::InUse,
+        None if orphan.is_kept() => State::Kept,
+        None if orphan.doubt.is_some() => State::Unmarked,
+        None => State::Orphan,
     };
-    Item { state, service: crate::excerpt(&service.key()), life: None, result: None, orphan }
+    let service = crate::excerpt(user.as_ref().unwrap_or(&orphan.service));
+    Item { state, service, life: None, result: None, orphan }
 }
 
 fn pick(mut items: Vec<Item>, names: &[String]) -> Result<Vec<Item>> {
@@ -289,35 +293,34 @@ fn pick(mut items: Vec<Item>, names: &[String]) -> Result<Vec<Item>> {
     Ok(items)
 }
 
+fn route_deletion(cloud: &Cloud, orphan: &Orphan) -> Option<Plan<Action>> {
+    Some(route::deletion(cloud.routes.as_ref()?, *orphan.route.clone()?))
+}
+
 /// The steps of a removal, with no write.
 async fn preview(
     survey: &Survey<'_>,
     cloud: &Cloud,
     orphan: &Orphan,
-    purpose: &Purpose,
+    order: &Order,
 ) -> Result<Vec<String>> {
-    if orphan.route.is_some() {
-        return Ok(vec![format!("delete the {}", orphan.resource)]);
+    if let Some(plan) = route_deletion(cloud, orphan) {
+        return Ok(plan.steps().map(|step| step.description.clone()).collect());
     }
-    let start = Instant::now();
+    let (planner, start) =
+        (Planner { order: order.clone(), ..survey.planner(cloud)? }, Instant::now());
     loop {
-        let round = Round { purpose: purpose.clone(), ..round(survey, cloud)? };
-        let plan = round.plan(&orphan.owner, None).await?;
-        let Summary { steps, later_steps, .. } = &plan.summary;
-        match plan.outcome() {
-            Some(Outcome::Pending { why, .. }) if later_steps.is_empty() => {
-                if start.elapsed() > PREVIEW_DEADLINE {
-                    return Err(Error::transient(why.clone()));
-                }
-                sleep(LONGEST_POLL).await;
+        let (plan, _) = planner.plan(Goal::Discard(orphan), Instant::now(), Read::Normal).await?;
+        let steps =
+            Vec::from_iter(plan.steps().chain(&plan.later_steps).map(|it| it.description.clone()));
+        match plan.outcome {
+            Outcome::Pending { why, .. }
+                if steps.is_empty() && start.elapsed() > PREVIEW_DEADLINE =>
+            {
+                return Err(Error::transient(why));
             }
-            _ => {
-                return Ok(steps
-                    .iter()
-                    .chain(later_steps)
-                    .map(|it| it.description.clone())
-                    .collect());
-            }
+            Outcome::Pending { .. } if steps.is_empty() => sleep(LONGEST_POLL).await,
+            _ => return plan.refusals.into_iter().next().map_or(Ok(steps), Err),
         }
     }
 }
@@ -327,43 +330,43 @@ async fn remove(
     survey: &Survey<'_>,
     cloud: &Cloud,
     orphan: &Orphan,
-    purpose: &Purpose,
+    order: &Order,
     shown: &[String],
     begun: &mut Vec<String>,
 ) -> Result<Removal> {
-    let mut handle = ServiceHandle { service: Service::clone(&orphan.owner), store: None };
     let (start, mut warning) = (Instant::now(), None);
     survey.setup.fence.open();
-    if let Some((route, routes)) = orphan.route.as_ref().zip(cloud.routes()) {
-        for step in preview(survey, cloud, orphan, purpose).await? {
-            say(&step);
-            note(begun, &step);
-        }
-        return routes.delete(route).await.map(|()| Removal::Done(None));
+    if let Some(plan) = route_deletion(cloud, orphan) {
+        say(&step::describe(plan.steps()));
+        plan.steps().for_each(|step| note(begun, &step.description));
+        return Executor::default().execute(plan).await.map(|_| Removal::Done(None));
     }
+    let (planner, executor) =
+        (Planner { order: order.clone(), ..survey.planner(cloud)? }, Executor::default());
+    let (mut history, mut held) = (History::default(), Held::default());
     loop {
-        let round = Round { purpose: purpose.clone(), ..round(survey, cloud)? };
-        let plan = round.plan(&handle.service, None).await?;
-        let steps = || plan.steps().iter().map(|step| &step.description);
-        if let Some(step) = steps().find(|step| !shown.contains(step)) {
-            return Ok(Removal::Unforeseen(step.clone()));
+        let goal = Goal::Discard(orphan);
+        let mut attempt =
+            Attempt::new(&planner, &executor, &mut history, &mut held, goal, Instant::now());
+        let plan = attempt.plan(Read::Normal).await?.plan;
+        if let Some(step) = plan.steps().find(|step| !shown.contains(&step.description)) {
+            return Ok(Removal::Unforeseen(step.description.clone()));
         }
-        steps().for_each(|step| note(begun, step));
-        let warned = plan.notices().iter().find(|notice| notice.is_warning);
+        plan.steps().for_each(|step| note(begun, &step.description));
+        let (warned, refusal) =
+            (plan.notices().iter().find(|notice| notice.is_warning), plan.refusal());
         warning = warned.map(|notice| notice.message.clone()).or(warning);
-        if !plan.steps().is_empty() {
+        if plan.has_steps() {
             say(&step::describe(plan.steps()));
         }
-        match round.apply(&mut handle, plan).await? {
-            Outcome::Pending { why, .. } | Outcome::Busy { why, .. }
-                if start.elapsed() > DEADLINE =>
-            {
+        match attempt.execute(plan).await? {
+            Outcome::Pending { why, .. } if start.elapsed() > DEADLINE => {
                 return Err(Error::transient(why).context(format_args!("after {DEADLINE:?}")));
             }
-            Outcome::Pending { check_in, .. } | Outcome::Busy { check_in, .. } => {
+            Outcome::Pending { check_in, .. } => {
                 sleep(check_in.max(start.elapsed() / 10).min(LONGEST_POLL)).await;
             }
-            _ => return Ok(Removal::Done(warning)),
+            _ => return refusal.map_or(Ok(Removal::Done(warning)), Err),
         }
     }
 }

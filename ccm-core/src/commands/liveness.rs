@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use crate::controllers::service::round::Round;
+use crate::controllers::service::planner::Planner;
 use crate::{Cloud, Instance, Orphan, Result, Route, Service, excerpt};
 
 const SECOND_LOOK: Duration = Duration::from_secs(1);
@@ -33,7 +33,7 @@ impl Display for Life {
 
 /// `orphans` are what the cluster would have left if it had no Services.
 pub(super) async fn of_services(
-    round: &Round<'_>,
+    planner: &Planner<'_>,
     orphans: &[Orphan],
     services: &[Arc<Service>],
 ) -> Result<Option<Life>> {
@@ -41,7 +41,7 @@ pub(super) async fn of_services(
         return Ok(None);
     }
     let unclaimed: HashSet<_> =
-        round.orphans(services).await?.into_iter().map(|orphan| orphan.resource).collect();
+        planner.orphans(services).await?.into_iter().map(|orphan| orphan.resource).collect();
     // Any cluster can have a Service that names an address, so a name shows nothing.
     let mut marked = orphans.iter().filter(|it| it.cluster_id.is_some() && it.named.is_none());
     let claimed = marked.find(|orphan| !unclaimed.contains(&orphan.resource));

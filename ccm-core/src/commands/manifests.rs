@@ -7,12 +7,13 @@ use serde_json::{Value, json};
 
 use super::finding::{Finding, Findings};
 use super::survey::count;
+use crate::cloud::address::name::Naming;
 use crate::cluster::ClassFilter;
 use crate::config::file::read_limited;
 use crate::config::{exposure, yaml};
 use crate::controllers::service::lint::Lint;
-use crate::controllers::service::members;
-use crate::{Error, Flags, Profile, Result, Service, excerpt};
+use crate::controllers::service::members::Policy;
+use crate::{Error, Flags, Profile, Result, Service, Traits, excerpt};
 
 const CHECK: &str = "manifests";
 /// Room for a chart's whole output, with its custom resource definitions.
@@ -147,20 +148,15 @@ fn drop_nulls(value: &mut Value) {
 }
 
 fn problems(service: &Service, flags: &Flags, profile: &Profile) -> Vec<String> {
-    let results = [
-        Lint::of(service, profile).map(|lint| lint.warnings),
-        members::validate(service, flags).map(|()| Vec::new()),
-        exposure::check_unnamed(service, profile.addresses).map(|()| Vec::new()),
-        match profile.service_check {
-            Some(check) => check(service),
-            None => service.source_ranges().map(|_| Vec::new()),
-        },
-    ];
-    let words = |result: Result<Vec<crate::Notice>>| match result {
-        Ok(notices) => {
-            notices.into_iter().filter(|it| it.is_warning).map(|it| it.message).collect()
-        }
-        Err(error) => vec![error.to_string()],
-    };
-    results.into_iter().flat_map(words).collect()
+    let (lint, policy) =
+        (Lint::of(service, profile), Policy::of(service, flags, Traits::default()));
+    let is_named = profile.keep_address().is_some_and(|keep| Naming::key(service, &keep).is_some());
+    let (mut notices, mut errors) = (lint.warnings, [lint.refusals, policy.refusals].concat());
+    errors.extend(exposure::check_unnamed(service, profile.addresses, is_named).err());
+    match profile.service_check.map_or(Ok(Vec::new()), |check| check(service)) {
+        Ok(own) => notices.extend(own),
+        Err(error) => errors.extend(Some(error).filter(|error| !errors.contains(error))),
+    }
+    let warnings = notices.into_iter().filter(|it| it.is_warning).map(|it| it.message);
+    warnings.chain(errors.iter().map(Error::to_string)).collect()
 }

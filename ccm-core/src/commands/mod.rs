@@ -24,6 +24,7 @@ use self::survey::{Report, Survey};
 use crate::app::connector::Connector;
 use crate::app::invocation::Invocation;
 use crate::app::signals::Signals;
+use crate::controllers::service::names::Names;
 use crate::{Error, Flags, Profile, Result};
 
 pub(crate) enum Command {
@@ -147,6 +148,7 @@ pub(crate) async fn execute(
         setup: &connector.setup,
         controllers: &controllers,
         context_services,
+        names: Names::new(connector.setup.cluster(), &connector.provider.profile()),
         since: Instant::now(),
     };
     let (cloud, flags) = (connector.connect().await, survey.setup.flags());

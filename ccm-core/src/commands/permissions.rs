@@ -7,7 +7,6 @@ use serde_json::{Value, json};
 
 use super::finding::Finding;
 use super::survey::{Survey, count, each};
-use crate::controllers::service::round::Round;
 use crate::controllers::service::{self, members};
 use crate::{Cloud, Kube, Permission, Profile, Resource, Result, Service, election};
 
@@ -100,14 +99,19 @@ fn needs(survey: &Survey<'_>, profile: &Profile, cloud: Option<&Cloud>) -> Resul
 
 /// Whether a Service needs them now, or the flags say that a later one will.
 fn needs_endpoints(survey: &Survey<'_>, cloud: &Cloud) -> bool {
-    let (cluster, flags) = (survey.setup.cluster(), survey.setup.flags());
-    let Ok(round) = Round::new(cloud, cluster, flags, survey.since) else { return false };
+    let (cluster, Ok(planner)) = (survey.setup.cluster(), survey.planner(cloud)) else {
+        return false;
+    };
     let mut later = Service::default();
     later.spec.external_traffic_policy = "Local".into();
     let mut services = cluster.services().all();
     services.retain(|service| cluster.classes.covers(service));
     survey.runs(service::NAME, cloud)
-        && services.iter().map(|it| &**it).chain([&later]).any(|it| round.needs_endpoints(it))
+        && services
+            .iter()
+            .map(|it| &**it)
+            .chain([&later])
+            .any(|it| planner.policy(it).needs_endpoints())
 }
 
 pub(super) async fn check(

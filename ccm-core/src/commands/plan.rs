@@ -9,11 +9,11 @@ use super::terminal::{Table, Tone};
 use crate::controllers::lifecycle::decision::{Decider, Decision};
 use crate::controllers::node::observation::{Observation, no_machine};
 use crate::controllers::service::orphans::owners;
-use crate::controllers::service::ownership::{self, Goal, PAUSED};
-use crate::controllers::service::round::Round;
+use crate::controllers::service::ownership::{self, Duty, PAUSED};
+use crate::controllers::service::planner::Planner;
 use crate::controllers::service::status;
 use crate::controllers::{lifecycle, node, route, service};
-use crate::{Cloud, NewAddress, Node, Orphan, Outcome, Result, Service, Step, StepAction};
+use crate::{Cloud, Effect, Goal, Node, Orphan, Outcome, Read, Result, Service, Step, StepAction};
 
 /// The plan for one object.
 #[derive(Default, Serialize)]
@@ -85,15 +85,16 @@ pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud) -> Result<Preview> {
         preview.cluster_id = Some(survey.cluster_id().await?);
         let plans = plan_services(survey, cloud).await?;
         preview.services = plans.into_iter().map(|(_, entry)| entry).collect();
-        let round = Round::new(cloud, cluster, flags, survey.since)?;
+        let planner = survey.planner(cloud)?;
         let steps = || preview.services.iter().flat_map(|entry| &entry.details);
         let is_deleted = |name: &String| {
             steps().any(|step| step.action == StepAction::Delete && step.resource.ends_with(name))
         };
-        let orphans = round.orphans(&owners(cluster.services().all())).await.map(|mut orphans| {
-            orphans.retain(|it| !it.is_kept() && !it.name.as_ref().is_some_and(is_deleted));
-            orphans
-        });
+        let orphans =
+            planner.orphans(&owners(cluster.services().all())).await.map(|mut orphans| {
+                orphans.retain(|it| !it.is_kept() && !it.name.as_ref().is_some_and(is_deleted));
+                orphans
+            });
         let result = orphans.map(|orphans| preview.orphans = orphans);
         preview.cloud.push(Entry::new("orphans").ending_in(result));
     }
@@ -155,17 +156,14 @@ pub(super) async fn plan_services(
 ) -> Result<Vec<(Arc<Service>, Entry)>> {
     let cluster = survey.setup.cluster();
     tokio::try_join!(cluster.services().synced(), cluster.nodes().synced())?;
-    let round = Round {
-        is_routine: true,
-        ..Round::new(cloud, cluster, survey.setup.flags(), survey.since)?
-    };
-    let with_goal =
-        |service: Arc<Service>| Some((ownership::goal(&service, &cluster.classes)?, service));
-    let services = cluster.services().all().into_iter().filter_map(with_goal).collect();
-    let plan = async |(goal, service): (Goal, Arc<Service>)| {
+    let planner = survey.planner(cloud)?;
+    let with_duty =
+        |service: Arc<Service>| Some((ownership::duty(&service, &cluster.classes)?, service));
+    let services = cluster.services().all().into_iter().filter_map(with_duty).collect();
+    let plan = async |(duty, service): (Duty, Arc<Service>)| {
         let mut entry =
             Entry { paused: ownership::is_paused(&service), ..Entry::new(service.key()) };
-        let result = plan_service(survey, &round, &service, goal, &mut entry).await;
+        let result = plan_service(survey, &planner, &service, duty, &mut entry).await;
         (service, entry.ending_in(result))
     };
     Ok(each("Services", services, plan).await)
@@ -174,44 +172,48 @@ pub(super) async fn plan_services(
 /// Our own bookkeeping, the finalizer and the condition, is no change.
 async fn plan_service(
     survey: &Survey<'_>,
-    round: &Round<'_>,
-    service: &Service,
-    goal: Goal,
+    planner: &Planner<'_>,
+    service: &Arc<Service>,
+    duty: Duty,
     entry: &mut Entry,
 ) -> Result<()> {
-    let nodes = || survey.setup.cluster().nodes().all();
-    let members = match goal {
-        Goal::Ensure => {
-            Some(round.members(service, round.endpoints(service).await?.as_ref(), nodes)?)
-        }
-        Goal::Delete | Goal::DeleteDeparted => None,
+    let desired = match duty {
+        Duty::Serve => Some(planner.desired(service.clone(), planner.members(service).await?)),
+        Duty::Delete | Duty::DeleteDeparted => None,
     };
-    let plan = round.plan(service, members.as_deref()).await?;
+    let goal = desired.as_ref().map_or(Goal::Delete(service), Goal::Serve);
+    let read = if status::is_served(service) { Read::Routine } else { Read::Normal };
+    let (plan, assignment) = planner.plan(goal, survey.since, read).await?;
+    if plan.has_steps() || duty != Duty::Serve {
+        planner.cloud.before_write(planner.cluster).await?;
+    }
     let resource = format!("Service {}", service.key());
-    entry.details = plan.steps().to_vec();
+    entry.details = plan.steps().cloned().collect();
     entry.notes.extend(plan.notices().iter().map(|notice| notice.message.clone()));
     let warnings = plan.notices().iter().filter(|notice| notice.is_warning);
     entry.warnings.extend(warnings.map(|notice| notice.message.clone()));
-    if plan.new_address() == Some(NewAddress::Missing) && !service.ingress().is_empty() {
+    let had_address = !service.ingress().is_empty() && !assignment.is_status_foreign;
+    if had_address && plan.has(|effect| effect == Effect::Acquires) {
         entry.notes.push(format!(
             "the cloud no longer shows address {}, so the Service gets another after --address-change-delay",
             status::list(service.ingress())
         ));
     }
     match plan.outcome() {
-        Some(Outcome::Ready(ingress)) if plan.refusal().is_none() => {
+        _ if plan.has_steps() => {}
+        Outcome::Ready(ingress) if plan.refusal().is_none() => {
             entry.details.extend(status::changed_ingress(service, ingress).map(|ingress| {
                 Step::update(&resource, format!("write the status: {}", status::list(&ingress)))
                     .disruptive(status::loses_address(service, &ingress))
             }));
         }
-        Some(Outcome::Pending { why, .. }) => entry.notes.push(why.clone()),
+        Outcome::Pending { why, .. } => entry.notes.push(why.clone()),
         _ => {}
     }
-    if goal != Goal::Ensure {
+    if duty != Duty::Serve {
         entry.details.push(Step::update(resource, "remove the finalizer"));
     }
-    plan.summary.refusal.map_or(Ok(()), Err)
+    plan.refusal().map_or(Ok(()), Err)
 }
 
 impl Report for Preview {

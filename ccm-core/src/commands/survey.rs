@@ -7,6 +7,8 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use super::terminal::Progress;
+use crate::controllers::service::names::Names;
+use crate::controllers::service::planner::Planner;
 use crate::{Cloud, Controller, Freshness, Instances, Node, Presence, Result, Service, Setup};
 
 const AT_ONCE: usize = 32;
@@ -23,6 +25,7 @@ pub(super) struct Survey<'a> {
     pub controllers: &'a [Controller],
     /// With `--cluster-id`, the Services of the context, in whose place `setup` has an empty cluster.
     pub context_services: Vec<Arc<Service>>,
+    pub names: Names,
     /// One listing made after this serves the whole command.
     pub since: Instant,
 }
@@ -33,6 +36,10 @@ impl Survey<'_> {
         self.controllers.iter().any(|controller| {
             controller.name == name && (controller.applies)(cloud, self.setup.flags())
         })
+    }
+
+    pub fn planner<'a>(&'a self, cloud: &'a Cloud) -> Result<Planner<'a>> {
+        Planner::new(cloud, self.setup.cluster(), self.setup.flags(), &self.names)
     }
 
     pub fn is_cluster_dead(&self) -> bool {

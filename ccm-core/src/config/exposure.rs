@@ -2,7 +2,6 @@
 //!
 //! Manifests travel between clouds, so another provider's key for "internal" counts as ours does.
 
-use crate::cloud::address::named_by;
 use crate::config::{Annotation, parse_bool};
 use crate::{Error, Meta, Notice, Result, Service};
 
@@ -93,9 +92,9 @@ pub(crate) fn check(service: &Service, addresses: Addresses, cloud: &str) -> Res
 
 /// For `check -f`. With a cloud at hand the provider refuses this itself, since it knows whether
 /// the Service is public already.
-pub(crate) fn check_unnamed(service: &Service, addresses: Addresses) -> Result<()> {
+pub(crate) fn check_unnamed(service: &Service, addresses: Addresses, is_named: bool) -> Result<()> {
     match (addresses, asking_key(&service.metadata, None)) {
-        (Addresses::PublicOrPrivate(_), Some(key)) if !named_by(service).is_empty() => {
+        (Addresses::PublicOrPrivate(_), Some(key)) if is_named => {
             Err(Error::invalid(format!("{}, whose address cannot be named or kept", asks(key))))
         }
         _ => Ok(()),

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Meta, Object, Resource, exact_list};
+use super::meta::{Meta, Object, Resource, exact_list};
 use crate::config::parse_bool;
 use crate::{Error, Result};
 

@@ -7,7 +7,7 @@ use std::fmt::{self, Display};
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Meta, Object, Resource, exact_list, null_as_default};
+use super::meta::{Meta, Object, Resource, exact_list, null_as_default};
 use crate::config::Annotation;
 use crate::text::Clipped;
 use crate::{Error, Result};
@@ -198,6 +198,18 @@ impl Object for Service {
 }
 
 impl Service {
+    /// Equal for two states of a Service in which its owner asks for the same.
+    pub(crate) fn digest(&self) -> u64 {
+        let Self { metadata: meta, spec, .. } = self;
+        crate::hash::hash(&(
+            &meta.uid,
+            &meta.annotations,
+            &meta.labels,
+            meta.is_terminating(),
+            spec,
+        ))
+    }
+
     /// `namespace/name`.
     pub fn key(&self) -> String {
         self.metadata.key()

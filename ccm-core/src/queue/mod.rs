@@ -22,7 +22,7 @@ use crate::metrics::names::*;
 use crate::sync::Locked;
 use crate::{Error, Metrics, Result};
 
-/// A reconcile that takes longer is cut off and retried.
+/// A reconcile that keeps its worker for longer is cut off and retried.
 const DEADLINE: Duration = Duration::from_secs(180);
 /// A reconcile that outlives its deadline by this much shows that the queue itself has stopped.
 const STUCK_AFTER: Duration = Duration::from_secs(240);
@@ -70,6 +70,13 @@ impl Queue {
         self.push(key, priority, false);
     }
 
+    /// Says that the key's reconcile only waits from here on, so that another key can have its worker.
+    pub fn free_worker(&self, key: &str) {
+        if self.0.schedule.locked().free_worker(key) {
+            self.0.added.notify_one();
+        }
+    }
+
     /// Ends every backoff, once the cause of the failures is known to have passed.
     pub fn retry_now(&self) {
         self.0.schedule.locked().retry_now(Instant::now());
@@ -115,13 +122,16 @@ impl Queue {
 
     async fn process(self, request: ReconcileRequest, work: impl Future<Output = Result<Requeue>>) {
         let (Shared { names, metrics, schedule, .. }, start) = (&*self.0, Instant::now());
-        let result = timeout(DEADLINE, work).await.unwrap_or_else(|_| {
-            tracing::warn!(
-                object = &*request.key,
-                "work was cut off after {DEADLINE:?}; trying again"
-            );
-            Err(Error::transient("cut off"))
-        });
+        let mut work = std::pin::pin!(work);
+        let result = match timeout(DEADLINE, &mut work).await {
+            Ok(result) => result,
+            Err(_) if !schedule.locked().free_worker(&request.key) => work.await,
+            Err(_) => {
+                let object = &*request.key;
+                tracing::warn!(object, "work was cut off after {DEADLINE:?}; trying again");
+                Err(Error::transient("cut off"))
+            }
+        };
         schedule.locked().finish(&request.key, &result, Instant::now());
         metrics.observe(&QUEUE_WAIT, &[names.queue], start - request.queued_at);
         metrics.observe(&QUEUE_WORK, &[names.queue], start.elapsed());

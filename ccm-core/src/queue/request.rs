@@ -77,8 +77,4 @@ impl Requeue {
     pub(crate) fn poll(backoff: Backoff) -> Self {
         Self(When::Poll(backoff))
     }
-
-    pub(crate) fn is_unfinished(self) -> bool {
-        matches!(self.0, When::Resume(_) | When::Poll(_))
-    }
 }

@@ -67,7 +67,8 @@ pub(super) struct Schedule {
     entries: BTreeMap<Key, Entry>,
     queued: BTreeSet<(Priority, u64, Key)>,
     timers: BTreeSet<(Instant, Key)>,
-    active: BTreeMap<Key, (Priority, Instant)>,
+    /// The keys being reconciled, each with the time at which it got its worker, while it has one.
+    active: BTreeMap<Key, (Priority, Option<Instant>)>,
     items_added: u64,
     first_round: Option<Instant>,
 }
@@ -118,7 +119,7 @@ impl Schedule {
         let (priority, ..) = *self.queued.first()?;
         let Limits { workers, bulk_workers, routine_workers, .. } = self.limits;
         let is_full = |(class, limit): (Priority, usize)| {
-            let busy = self.active.values().filter(|(active, _)| *active >= class);
+            let busy = self.active.values().filter(|(active, at)| *active >= class && at.is_some());
             priority >= class && busy.count() >= limit
         };
         let classes = [
@@ -132,7 +133,7 @@ impl Schedule {
         let (_, _, key) = self.queued.pop_first()?;
         let entry = self.entries.get_mut(&key)?;
         let Item { since, is_forced, queued_at, .. } = entry.item.take()?;
-        self.active.insert(key.clone(), (priority, now));
+        self.active.insert(key.clone(), (priority, Some(now)));
         Some(ReconcileRequest { key, since, is_forced, failures: entry.failures, queued_at })
     }
 
@@ -207,6 +208,11 @@ impl Schedule {
         }
     }
 
+    /// Returns whether the key had a worker until now.
+    pub fn free_worker(&mut self, key: &str) -> bool {
+        self.active.get_mut(key).is_some_and(|(_, started)| started.take().is_some())
+    }
+
     pub fn next_timer(&self) -> Option<Instant> {
         self.timers.first().map(|(at, _)| *at)
     }
@@ -217,7 +223,7 @@ impl Schedule {
 
     /// How long each key in progress has been so.
     pub fn active_ages(&self) -> impl Iterator<Item = Duration> {
-        self.active.values().map(|(_, started)| started.elapsed())
+        self.active.values().filter_map(|(_, started)| Some(started.as_ref()?.elapsed()))
     }
 
     #[cfg(test)]

@@ -49,7 +49,7 @@ impl ClientCa {
         let source = Source::Cluster(kube);
         let verifier = match source.load().await {
             Ok(verifier) => verifier,
-            Err(error) if error.status() == Some(403) && !tolerate_refusal => {
+            Err(error) if error.is_forbidden() && !tolerate_refusal => {
                 return Err(error.remedy(
                     "bind the Role kube-system/extension-apiserver-authentication-reader, or pass \
                      --authentication-skip-lookup",

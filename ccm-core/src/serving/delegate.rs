@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::client::{Fence, KubeOptions, kubeconfig};
+use crate::client::{KubeOptions, kubeconfig};
 use crate::{Kube, Result};
 
 /// Below Prometheus' default scrape timeout, so that a scraper sees our response.
@@ -21,8 +21,7 @@ pub(super) fn connect(flag: &str, path: &str, client: &KubeOptions) -> Result<Op
         path => Some(kubeconfig::from_file(path).map_err(|error| error.context(flag))?),
     };
     // A review stores nothing, so a standby may post one too.
-    let options =
-        KubeOptions { deadline: DEADLINE, fence: Fence::opened(), rate: None, ..client.clone() };
+    let options = client.unrestricted(DEADLINE);
     config.map(|config| Kube::new(config, options).map_err(|error| error.context(flag))).transpose()
 }
 
@@ -53,7 +52,7 @@ impl Reviews {
             Ok(review) => return Ok(Some(review.status)),
             Err(error) => error,
         };
-        let is_refused = error.status() == Some(403);
+        let is_refused = error.is_forbidden();
         if !was_failing {
             let remedy =
                 if is_refused { "; bind the ClusterRole system:auth-delegator" } else { "" };

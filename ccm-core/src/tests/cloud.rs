@@ -4,7 +4,11 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use crate::*;
+
+pub const KEEP_ALIAS: &str = "scripted/keep-ip";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Balancer {
@@ -15,6 +19,8 @@ pub struct Balancer {
     pub members: Vec<String>,
 }
 
+type Marks = BTreeMap<String, AddressMark>;
+
 #[derive(Default)]
 pub struct World {
     pub machines: BTreeMap<String, Instance>,
@@ -22,13 +28,29 @@ pub struct World {
     pub unlisted: HashSet<String>,
     /// By the Service's UID.
     pub balancers: BTreeMap<String, Balancer>,
+    /// The marks of the named addresses, by address.
+    pub marks: Marks,
+    /// What reads show in place of the load balancers and the marks.
+    pub stale: Option<(BTreeMap<String, Balancer>, Marks)>,
+    /// The time of each read of a load balancer, and whether it found one.
+    pub reads: Vec<(Instant, bool)>,
+    /// The time at which each load balancer was created.
+    pub creations: Vec<Instant>,
+    /// How long the job of each write runs.
+    pub job_time: Duration,
+    /// Whether every write is postponed.
+    pub is_busy: bool,
+    /// Whether a plan for a load balancer that is in order has a write with no step.
+    pub keeps_books: bool,
+    /// Whether a write that sets the ports loses the members, and the other way round.
+    pub alternates: bool,
     pub routes: Vec<Route>,
     pub calls: Vec<String>,
     pub failures: HashMap<String, Error>,
     pub held: HashSet<String>,
     /// Services whose load balancer is still being provisioned.
     pub pending: HashSet<String>,
-    /// Services whose load balancer takes one new member in each write.
+    /// Services whose load balancer takes one new member in each write of a plan.
     pub stepwise: HashSet<String>,
     /// Services whose load balancer accepts its ports and does not keep them.
     pub forgetful: HashSet<String>,
@@ -73,6 +95,11 @@ impl World {
         self.failures.insert(call.into(), error);
     }
 
+    /// From now on, reads show what the cloud holds at this moment.
+    pub fn freeze_reads(&mut self) {
+        self.stale = Some((self.balancers.clone(), self.marks.clone()));
+    }
+
     pub fn cluster(&self) -> &Cluster {
         &self.handles.as_ref().unwrap().0
     }
@@ -112,29 +139,111 @@ impl Scripted {
         world.failures.get(&name).cloned().map_or(Ok(()), Err)
     }
 
-    fn balancer(&self, service: &Service) -> Option<Balancer> {
-        self.0
-            .locked()
-            .balancers
-            .get(&service.metadata.uid)
-            .filter(|_| self.sees_anything())
-            .cloned()
+    fn outcome(&self, service: &Service, address: &str) -> Outcome {
+        let has = |annotation| service.metadata.annotation(annotation).is_some();
+        match Ingress::ip(address) {
+            _ if self.0.locked().pending.contains(&service.metadata.name) => {
+                Outcome::pending(Duration::from_millis(50), "the cloud is building it")
+            }
+            _ if has("delegate") => Outcome::Delegated { to: "kube-vip" },
+            ingress if has("proxy") => Outcome::Ready(vec![ingress.with_ip_mode(IpMode::Proxy)]),
+            ingress => Outcome::Ready(vec![ingress]),
+        }
     }
 
-    fn outcome(&self, service: &Service, balancer: &Balancer) -> Outcome {
-        if self.0.locked().pending.contains(&service.metadata.name) {
-            return Outcome::pending(Duration::from_millis(50), "the cloud is building it");
+    /// Each new named address has a number of its own.
+    fn new_address(&self, is_named: bool) -> String {
+        let world = self.0.locked();
+        match is_named {
+            true => format!("203.0.113.{}", 100 + world.creations.len()),
+            false => world.next_address.unwrap_or("203.0.113.9").to_owned(),
         }
-        let is_proxy = service.metadata.annotation("proxy").is_some();
-        let ingress = Ingress::ip(&balancer.address);
-        Outcome::Ready(vec![if is_proxy { ingress.with_ip_mode(IpMode::Proxy) } else { ingress }])
     }
+
+    fn serve(&self, desired: &Desired, observed: Observed, named: &Assignment) -> Plan<Operation> {
+        let Service { metadata, spec, .. } = &*desired.service;
+        let member = |node: &Arc<Node>| {
+            let address = node.status.addresses.iter().find_map(NodeAddress::ip);
+            Some(format!("{}={}", node.name(), node.provider_id().and(address)?))
+        };
+        let chosen = named.chosen.map(|position| &observed.addresses[position]);
+        let new_address = || self.new_address(named.mark.is_some());
+        let wanted = Balancer {
+            address: chosen.map_or_else(new_address, |it| it.ip.clone()),
+            service: metadata.name.clone(),
+            ports: spec.ports.iter().map(|port| port.port).collect(),
+            members: desired.members.iter().filter_map(member).collect(),
+        };
+        let plan = Plan::new(self.outcome(&desired.service, &wanted.address))
+            .refusing(metadata.annotation("refuse").map(Error::invalid))
+            .with_notices(metadata.annotation("notice").map(|it| Notice::warning("Noticed", it)));
+        let store = |effect, step, balancer: &Balancer| {
+            Write::new(effect, step, Operation::Store(balancer.clone(), named.mark.clone()))
+        };
+        let Some(present) = observed.balancer else {
+            let effect = if chosen.is_some() { Effect::Opens } else { Effect::Acquires };
+            return plan.then([store(effect, Step::create("load balancer", "create it"), &wanted)]);
+        };
+        let (world, mut writes) = (self.0.locked(), Vec::new());
+        let update = |text: String| Step::update("load balancer", text);
+        if present.ports != wanted.ports {
+            let opens = wanted.ports.iter().any(|port| !present.ports.contains(port));
+            let effect = if opens { Effect::Opens } else { Effect::Other };
+            let step = update(format!("set the ports to {:?}", wanted.ports));
+            writes.push(store(effect, step, &wanted));
+        } else if present.members != wanted.members {
+            let first = match world.stepwise.contains(&metadata.name) {
+                true => wanted.members.len().min(present.members.len() + 1),
+                false => wanted.members.len(),
+            };
+            for members in (first..=wanted.members.len()).map(|count| &wanted.members[..count]) {
+                let step = update(format!("set the members to {members:?}"));
+                let part = Balancer { members: members.to_vec(), ..wanted.clone() };
+                writes.push(store(Effect::Other, step, &part));
+            }
+        } else if chosen.is_some_and(|it| it.mark != named.mark) {
+            writes.push(store(Effect::Other, update("mark the address".into()), &wanted));
+        } else if world.keeps_books {
+            writes.push(Write::bookkeeping(Operation::Store(wanted, named.mark.clone())));
+        }
+        plan.serving_at(vec![Ingress::ip(&present.address)]).then(writes)
+    }
+
+    /// Returns whether the cloud has kept all of it.
+    fn store(&self, uid: &str, wanted: &Balancer, mark: Option<AddressMark>) -> bool {
+        let (mut world, mut balancer) = (self.0.locked(), wanted.clone());
+        let old = world.balancers.get(uid).cloned();
+        if old.as_ref().is_none_or(|old| old.address != balancer.address) {
+            world.creations.push(Instant::now());
+        }
+        match old.is_some_and(|old| old.ports == balancer.ports) {
+            _ if world.forgetful.contains(&balancer.service) => balancer.ports.clear(),
+            true if world.alternates => balancer.ports.clear(),
+            false if world.alternates => balancer.members.clear(),
+            _ => {}
+        }
+        world.calls.push(format!("finish {} with {}", balancer.service, balancer.members.len()));
+        world.marks.extend(mark.map(|mark| (balancer.address.clone(), mark)));
+        world.balancers.insert(uid.to_owned(), balancer.clone());
+        balancer == *wanted
+    }
+}
+
+pub struct Observed {
+    balancer: Option<Balancer>,
+    addresses: Vec<Address>,
+}
+
+pub enum Operation {
+    Store(Balancer, Option<AddressMark>),
+    /// With the addresses that are released.
+    Delete(Vec<String>),
 }
 
 #[async_trait]
 impl Provider for Scripted {
     fn profile(&self) -> Profile {
-        Profile::new("scripted", "a scripted cloud")
+        Profile::new("scripted", "a scripted cloud").with_named_addresses(&[KEEP_ALIAS])
     }
 
     async fn connect(&self, setup: &Setup) -> Result<Cloud> {
@@ -182,88 +291,89 @@ impl Instances for Scripted {
 
 #[async_trait]
 impl LoadBalancers for Scripted {
-    type Change = Option<Balancer>;
+    type Observed = Observed;
+    type Operation = Operation;
 
-    fn reads_may_lag(&self) -> bool {
-        !self.0.locked().is_consistent
+    fn traits(&self) -> Traits {
+        Traits { reads_may_lag: !self.0.locked().is_consistent, ..Traits::default() }
     }
 
-    async fn plan_ensure(&self, request: &Request<'_>) -> Result<Plan<Self::Change>> {
-        let Service { metadata, spec, .. } = request.service;
-        self.call(format!("plan {}", metadata.name)).await?;
-        request.service.source_ranges()?;
-        let member = |node: &Arc<Node>| {
-            Some(format!(
-                "{}={}",
-                node.name(),
-                node.provider_id().and(node.status.addresses.iter().find_map(NodeAddress::ip))?
-            ))
-        };
-        let present = self.balancer(request.service);
-        let next_address = self.0.locked().next_address.unwrap_or("203.0.113.9");
-        let wanted = Balancer {
-            address: present.as_ref().map_or(next_address, |it| &it.address).to_owned(),
-            service: metadata.name.clone(),
-            ports: spec.ports.iter().map(|port| port.port).collect(),
-            members: request.members.iter().filter_map(member).collect(),
-        };
-        let mut plan = match present {
-            Some(present) if present == wanted => {
-                Plan::settled(self.outcome(request.service, &present))
-            }
-            Some(present) => {
-                let ports = (present.ports != wanted.ports)
-                    .then(|| format!("set the ports to {:?}", wanted.ports));
-                let members = (present.members != wanted.members)
-                    .then(|| format!("replace the members {:?}", present.members));
-                Plan::change(Some(wanted), ports.into_iter().chain(members))
-                    .serving_at(vec![Ingress::ip(&present.address)])
-            }
-            None => Plan::new(Some(wanted), [Step::create("load balancer", "create it")])
-                .with_new_address(NewAddress::Missing),
-        };
-        if let Some(why) = metadata.annotation("refuse") {
-            plan = plan.refusing(Error::invalid(why));
+    async fn observe(&self, request: &Request<'_>) -> Result<Observed> {
+        let Meta { name, uid, .. } = &request.goal.service().unwrap().metadata;
+        let call = if request.goal.desired().is_some() { "plan" } else { "plan-delete" };
+        self.call(format!("{call} {name}")).await?;
+        let mut world = self.0.locked();
+        let current = || (world.balancers.clone(), world.marks.clone());
+        let (mut balancers, marks) = world.stale.clone().unwrap_or_else(current);
+        let balancer = balancers.remove(uid).filter(|_| self.sees_anything());
+        world.reads.push((Instant::now(), balancer.is_some()));
+        let own = balancer.as_ref().map(|it| &it.address);
+        let named =
+            marks.iter().filter(|(ip, mark)| request.address.is_for(mark) && Some(*ip) != own);
+        let addresses = (own.map(|ip| (ip, Link::Own)).into_iter())
+            .chain(named.map(|(ip, _)| (ip, Link::Named)))
+            .map(|(ip, link)| Address::new(ip, link, marks.get(ip).cloned()))
+            .collect();
+        Ok(Observed { balancer, addresses })
+    }
+
+    fn addresses(&self, _: &Request<'_>, observed: &Observed) -> Vec<Address> {
+        observed.addresses.clone()
+    }
+
+    fn plan(
+        &self,
+        request: &Request<'_>,
+        observed: Observed,
+        assignment: &Assignment,
+    ) -> Result<Plan<Operation>> {
+        if let Goal::Serve(desired) = request.goal {
+            return Ok(self.serve(desired, observed, assignment));
         }
-        Ok(plan.with_notices(
-            metadata.annotation("notice").map(|text| Notice::warning("Noticed", text)),
-        ))
+        let fates = observed.addresses.into_iter().zip(&assignment.fates);
+        let released = fates.filter(|(_, fate)| **fate == Fate::Released).map(|(it, _)| it.ip);
+        let released = Vec::from_iter(released);
+        let effect = if released.is_empty() { Effect::Other } else { Effect::Releases };
+        let is_needed = observed.balancer.is_some() || !released.is_empty();
+        let step = Step::delete("load balancer", "delete it");
+        let deletion = Write::new(effect, step, Operation::Delete(released));
+        Ok(Plan::new(Outcome::Removed).then(is_needed.then_some(deletion)))
     }
 
-    async fn plan_delete(&self, request: &Request<'_>) -> Result<Plan<Self::Change>> {
-        self.call(format!("plan-delete {}", request.service.metadata.name)).await?;
-        Ok(match self.balancer(request.service) {
-            Some(_) => Plan::new(None, [Step::delete("load balancer", "delete it")]),
-            None => Plan::settled(Outcome::Removed),
-        })
-    }
-
-    async fn apply(&self, handle: &mut ServiceHandle, change: Self::Change) -> Result<Outcome> {
-        let Meta { name, uid, .. } = handle.service().metadata.clone();
+    async fn execute(&self, operation: Operation, run: &mut Run) -> Result<()> {
+        let Meta { name, uid, .. } = run.service()?.service().await.metadata.clone();
         let is_alone = self.0.locked().applying.insert(name.clone());
         self.0.locked().has_overlapped |= !is_alone;
         let called = self.call(format!("apply {name}")).await;
         self.0.locked().applying.remove(&name);
         called?;
-        let Some(wanted) = change else {
-            self.0.locked().balancers.remove(&uid);
-            return Ok(Outcome::Removed);
-        };
-        handle.annotate(&[("scripted/intent", Some("written"))]).await?;
-        let (mut world, mut stored) = (self.0.locked(), wanted.clone());
-        if world.stepwise.contains(&name) {
-            stored.members.truncate(world.balancers.get(&uid).map_or(0, |it| it.members.len()) + 1);
+        if self.0.locked().is_busy {
+            run.postpone(Duration::from_secs(1), "another change is in progress");
+            return Ok(());
         }
-        if world.forgetful.contains(&name) {
-            stored.ports.clear();
+        let done_at = Instant::now() + self.0.locked().job_time;
+        if done_at > Instant::now() {
+            run.await_job(|| async { Ok((Instant::now() >= done_at).then_some(())) }).await?;
         }
-        world.balancers.insert(uid, stored.clone());
-        if stored != wanted {
-            return Ok(Outcome::pending(Duration::from_millis(20), "the cloud is changing it"));
+        match operation {
+            Operation::Store(balancer, mark) => {
+                run.service()?.annotate(&[("scripted/intent", Some("written"))]).await?;
+                if !self.store(&uid, &balancer, mark) {
+                    run.report(Outcome::pending(Duration::from_millis(20), "it is changing"));
+                }
+            }
+            Operation::Delete(released) => {
+                let mut world = self.0.locked();
+                world.balancers.remove(&uid);
+                world.marks.retain(|address, _| !released.contains(address));
+            }
         }
-        world.calls.push(format!("finish {name} with {}", stored.members.len()));
-        drop(world);
-        Ok(self.outcome(handle.service(), &stored))
+        Ok(())
+    }
+
+    async fn inventory(&self, _: &[Arc<Service>]) -> Result<Vec<Orphan>> {
+        let marks = self.0.locked().marks.clone();
+        Ok(marks.into_iter().map(|(address, mark)| Orphan::named_address(&address, mark)).collect())
     }
 }
 

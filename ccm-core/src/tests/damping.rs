@@ -5,6 +5,7 @@ use sandbox::objects::{self, ingress};
 use sandbox::{SERVICES, each};
 use serde_json::json;
 
+use super::cloud::Balancer;
 use super::{Fixture, ready};
 
 #[tokio::test]
@@ -42,16 +43,23 @@ async fn work_in_hand_finishes_before_newer_members_are_taken_up() -> Result<()>
     let _replica = fixture.run(&[])?;
     each(["w1", "w2", "w3"], |name| fixture.join(name, "10.0.0.1")).await?;
     fixture.serve("other", json!({})).await?;
+    fixture.serve("web", json!({})).await?;
     fixture.world().stepwise.insert("web".into());
     fixture.world().held.insert("apply web".into());
-    fixture.cluster.add_service(&objects::service("web")).await?;
+    let forget = |it: &mut Balancer| it.members.retain(|_| it.service != "web");
+    fixture.world().balancers.values_mut().for_each(forget);
+    fixture.world().calls.clear();
+    fixture.world().cluster().wake_service("default/web");
     fixture.until("the first step begins", |world| world.count("apply web") == 1).await?;
 
     fixture.join("w4", "10.0.0.4").await?;
     fixture.until("w4 is known", |world| world.count("finish other with 4") == 1).await?;
     fixture.world().held.clear();
     fixture.until("w4 follows", |world| world.count("finish web with 4") == 1).await?;
-    assert_eq!(fixture.count("finish web with 3"), 1);
+    let calls = fixture.world().calls.clone();
+    let of_web = calls.iter().skip_while(|it| *it != "apply web").filter(|it| it.contains("web"));
+    let before_next_plan = of_web.take_while(|it| *it != "plan web").last();
+    assert_eq!(before_next_plan.unwrap(), "finish web with 3");
     Ok(())
 }
 

@@ -14,16 +14,17 @@ use serde_json::json;
 
 use super::cloud::Scripted;
 use crate::client::{Fence, KubeOptions, Proxies, install_crypto, kubeconfig};
+use crate::cloud::address::name::{ADDRESS_NAME, KEEP_ADDRESS};
 use crate::config::{ini, parse_bool, parse_duration, yaml};
-use crate::controllers::service::members;
-use crate::controllers::service::ownership::goal;
-use crate::controllers::service::round::Round;
+use crate::controllers::service::lint::Lint;
+use crate::controllers::service::members::{self, Policy};
+use crate::controllers::service::ownership::{Duty, duty};
 use crate::controllers::service::status::SERVED_CLASS;
 use crate::flags::{parser, sections};
 use crate::object::SOURCE_RANGES;
 use crate::panics::PANICKED;
 use crate::testing::{Harness, node, service};
-use crate::{Error, ErrorKind, Kube, Metrics, Node, Profile, Result};
+use crate::{Error, ErrorKind, Kube, Metrics, Node, Profile, Result, Traits};
 
 /// Pieces of the formats' own syntax, and numbers at the edges of their types.
 const SYNTAX: &str = concat!(
@@ -211,19 +212,23 @@ proptest! {
             let provider = Scripted::new(&Arc::default());
             crate::app::runtime::build().unwrap().block_on(Harness::connect(&provider, &[""; 0], &[])).unwrap()
         });
-        let names = [SERVED_CLASS.name(), SOURCE_RANGES.name(), Node::PROVIDED_IP, members::ANNOTATIONS[which].name()];
+        let names = [SERVED_CLASS.name(), SOURCE_RANGES.name(), Node::PROVIDED_IP, ADDRESS_NAME.name(), KEEP_ADDRESS.name(), members::ANNOTATIONS[which].name()];
         let annotations: serde_json::Value = names.into_iter().map(|name| (name, &*text)).collect();
         let object = json!({
-            "metadata": {"name": "a", "uid": text, "annotations": annotations, "labels": {"a": text}},
+            "metadata": {"name": "a", "uid": text, "annotations": annotations, "labels": {"a": text}, "finalizers": [sandbox::objects::CLEANUP_FINALIZER]},
             "status": {"conditions": [{"type": "LoadBalancerReady", "status": "True"}]},
         });
         let (node, service) = (node(object.clone()), service(object));
         check(node.provided_ips())?;
         check(service.source_ranges())?;
-        let (setup, now) = (HARNESS.setup(), tokio::time::Instant::now());
-        let round = Round::new(HARNESS.cloud(), setup.cluster(), setup.flags(), now).unwrap();
-        check(round.members(&service, None, || vec![node]))?;
-        prop_assert!(goal(&service, &HARNESS.setup().cluster.classes).is_none());
+        let (setup, profile) = (HARNESS.setup(), &HARNESS.cloud().profile);
+        let members = Policy::of(&service, setup.flags(), Traits::default()).choose(&service, || vec![node], None, false);
+        prop_assert_eq!(members.nodes.len(), 1);
+        for refusal in members.refusals.into_iter().chain(Lint::of(&service, profile).refusals) {
+            check::<()>(Err(refusal))?;
+        }
+        // It is no LoadBalancer any more, so it is ours to clean up only if it was served with no class.
+        prop_assert_eq!(duty(&service, &setup.cluster().classes), text.is_empty().then_some(Duty::Delete));
         prop_assert!(service.default_load_balancer_name().chars().count() <= 32);
         prop_assert!(crate::is_label_value(&crate::label_value(&text, '-')));
     }

@@ -1,6 +1,7 @@
 //! The harness and the controller run a provider through the same code.
 
 use anyhow::Result;
+use sandbox::each;
 use sandbox::objects::{self, merged};
 use serde_json::json;
 
@@ -8,37 +9,37 @@ use super::Fixture;
 use super::cloud::Scripted;
 use crate::cloud::visibility;
 use crate::testing::{Harness, node, service};
-use crate::{Error, Locked, Outcome};
+use crate::{Error, Locked};
 
 #[tokio::test]
-async fn both_finish_pending_work_before_they_report_a_refusal() -> Result<()> {
+async fn both_keep_up_a_refused_service_and_create_nothing_for_one() -> Result<()> {
     let fixture = Fixture::start().await?;
-    let _replica = fixture.run(&[])?;
+    let (cluster, _replica) = (&fixture.cluster, fixture.run(&[])?);
+    let refusal = || json!({"metadata": {"annotations": {"refuse": "a bad setting"}}});
+    let both = ["w1=10.0.0.1", "w2=10.0.0.2"];
+
+    fixture.serve("live", json!({})).await?;
+    cluster.patch_service("live", &refusal()).await?;
+    cluster.add_service(&merged(objects::service("new"), refusal())).await?;
+    each(["live", "new"], |name| fixture.reason_becomes(name, "InvalidConfiguration")).await?;
     let nodes =
         [fixture.join("w1", "10.0.0.1").await?, fixture.join("w2", "10.0.0.2").await?].map(node);
-    let refused = |name: &str| {
-        fixture.world().stepwise.insert(name.into());
-        merged(
-            objects::service(name),
-            json!({"metadata": {"annotations": {"refuse": "a bad setting"}}}),
-        )
-    };
-
-    fixture.cluster.add_service(&refused("live")).await?;
-    fixture.reason_becomes("live", "InvalidConfiguration").await?;
-    assert!(fixture.world().has_members("live", &["w1=10.0.0.1", "w2=10.0.0.2"]));
+    fixture.until("it follows the Nodes", |world| world.has_members("live", &both)).await?;
+    assert_eq!(fixture.count("apply new"), 0);
 
     let harness = Harness::connect(&Scripted::new(&fixture.world), &[""; 0], &[]).await?;
-    let mut service = service(refused("tested"));
-    assert!(matches!(
-        harness.ensure_once(&mut service, &nodes).await.outcome,
-        Ok(Outcome::Pending { .. })
-    ));
-    assert_eq!(
-        harness.ensure(&mut service, &nodes).await.outcome,
-        Err(Error::invalid("a bad setting"))
-    );
-    assert!(fixture.world().has_members("tested", &["w1=10.0.0.1", "w2=10.0.0.2"]));
+    let mut tested = service(merged(objects::service("tested"), refusal()));
+    let report = harness.ensure(&mut tested, &nodes).await;
+    assert_eq!((report.steps.len(), report.outcome), (0, Err(Error::invalid("a bad setting"))));
+    let annotations = std::mem::take(&mut tested.metadata.annotations);
+    harness.ensure(&mut tested, &[]).await.outcome?;
+    tested.metadata.annotations.extend(annotations);
+    fixture.world().stepwise.insert("tested".into());
+    assert!(harness.ensure_partly(&mut tested, &nodes, 1).await.outcome?.is_pending());
+    assert!(fixture.world().has_members("tested", &both[..1]));
+    let report = harness.ensure(&mut tested, &nodes).await;
+    assert_eq!(report.outcome, Err(Error::invalid("a bad setting")));
+    assert!(fixture.world().has_members("tested", &both));
     Ok(())
 }
 

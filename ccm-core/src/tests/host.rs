@@ -13,9 +13,9 @@ use crate::{App, Controller, Locked, spawn_vital};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
-struct Site {
-    cluster: ControlPlane,
-    world: Arc<Mutex<World>>,
+pub(super) struct Site {
+    pub cluster: ControlPlane,
+    pub world: Arc<Mutex<World>>,
     host: Host,
     log: Arc<Mutex<Vec<String>>>,
     _run: Run,
@@ -23,7 +23,7 @@ struct Site {
 
 impl Site {
     /// A cluster with three new Nodes and a Service.
-    async fn new() -> Result<Self> {
+    pub async fn new() -> Result<Self> {
         let (run, cluster) = (Run::begin(), ControlPlane::in_memory()?);
         let (world, log) = <(Arc<Mutex<World>>, Arc<Mutex<Vec<String>>>)>::default();
         let lines = log.clone();
@@ -42,11 +42,11 @@ impl Site {
         Ok(Self { cluster, world, host, log, _run: run })
     }
 
-    fn app(&self) -> App {
+    pub fn app(&self) -> App {
         App::new(Scripted::new(&self.world))
     }
 
-    fn start(&self, app: App, words: &[&str]) -> Process {
+    pub fn start(&self, app: App, words: &[&str]) -> Process {
         let flags = [
             "--kubeconfig=/kubeconfig",
             "--cloud-config=/cloud-config",
@@ -55,11 +55,11 @@ impl Site {
         self.host.start(app, words.iter().chain(&flags).copied())
     }
 
-    fn logged(&self, words: &str) -> usize {
+    pub fn logged(&self, words: &str) -> usize {
         self.log.locked().iter().filter(|line| line.contains(words)).count()
     }
 
-    fn revision(&self) -> u64 {
+    pub fn revision(&self) -> u64 {
         self.cluster.model().unwrap().revision()
     }
 }
@@ -151,4 +151,14 @@ fn one_seed_gives_one_log() {
     let first = log_of(1);
     assert_eq!(first, std::thread::spawn(|| log_of(1)).join().unwrap());
     assert_ne!(first, log_of(2));
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_removed_controller_has_no_name_left() -> Result<()> {
+    let site = Site::new().await?;
+    for flag in ["--controllers=service-lb-controller", "--controllers=service"] {
+        let exit = site.start(site.app().remove_controller("service-lb-controller"), &[flag]).await;
+        assert!(exit.code == 1 && exit.error.unwrap().contains("--controllers"));
+    }
+    Ok(())
 }

@@ -10,6 +10,7 @@ mod members;
 mod network;
 mod nodes;
 mod process;
+mod reconcile;
 mod runner;
 mod safety;
 mod services;

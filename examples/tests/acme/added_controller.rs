@@ -17,19 +17,13 @@ async fn health_shows(controller: &Controller, line: &str) -> Result<()> {
 }
 
 #[tokio::test]
-async fn its_flags_have_a_section_and_a_removed_controller_has_no_name_left() -> Result<()> {
+async fn its_flags_have_a_section_and_its_name_is_among_the_controllers() -> Result<()> {
     let binary = Invocation::new(env!("CARGO_BIN_EXE_ccm-acme"));
     let help = binary.clone().args(&["--help"]).output().await?.expect_code(0)?.stdout;
     let section = help.split("\n\n").find(|section| section.starts_with("Maintenance:"));
     assert!(section.is_some_and(|section| section.contains("--maintenance-period")), "{help}");
-    for name in ["service-lb-controller", "service"] {
-        let refused =
-            binary.clone().args(&["--controllers", name]).output().await?.expect_code(1)?;
-        assert!(
-            refused.stderr.contains("--controllers") && refused.stderr.contains("maintenance"),
-            "{refused:?}"
-        );
-    }
+    let refused = binary.args(&["--controllers", "upkeep"]).output().await?.expect_code(1)?.stderr;
+    assert!(refused.contains("--controllers") && refused.contains("maintenance"), "{refused}");
     Ok(())
 }
 

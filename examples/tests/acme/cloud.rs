@@ -6,13 +6,12 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Result, ensure};
 use axum::extract::{Path, State};
 use axum::http::{Method, StatusCode};
-use axum::routing::{delete, get};
+use axum::routing::{delete, get, put};
 use axum::{Json, Router};
 use sandbox::objects::{self, merged, text};
 use sandbox::{ControlPlane, Controller, Invocation, Operation, Server, Traffic, lock, until};
 use serde_json::{Value, json};
 
-/// Less than the built-in service controller would need, which the example removes.
 const RBAC: &str = "
 {apiVersion: v1, kind: ServiceAccount, metadata: {name: acme, namespace: kube-system}}
 ---
@@ -21,7 +20,8 @@ kind: ClusterRole
 metadata: {name: acme}
 rules:
   - {apiGroups: [''], resources: [nodes], verbs: [get, list, watch, patch, delete]}
-  - {apiGroups: [''], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [''], resources: [services], verbs: [list, watch]}
+  - {apiGroups: [''], resources: [nodes/status, services/status], verbs: [patch]}
   - {apiGroups: [''], resources: [events], verbs: [create, patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
 ---
@@ -32,13 +32,14 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: acme}
 subjects: [{kind: ServiceAccount, name: acme, namespace: kube-system}]";
 
 #[derive(Default)]
-struct Tables {
-    servers: BTreeMap<String, Value>,
+pub struct Tables {
+    pub balancers: BTreeMap<String, Value>,
+    pub servers: BTreeMap<String, Value>,
     routes: Vec<Value>,
     routes_made: usize,
 }
 
-type Shared = Arc<Mutex<Tables>>;
+pub type Shared = Arc<Mutex<Tables>>;
 
 impl Tables {
     /// Like a real route table, it takes one route for each destination.
@@ -52,7 +53,7 @@ impl Tables {
     }
 }
 
-fn api(tables: Shared) -> Router {
+pub fn api(tables: Shared) -> Router {
     let servers = async |State(tables): State<Shared>| {
         Json(json!(Vec::from_iter(lock(&tables).servers.values())))
     };
@@ -64,7 +65,19 @@ fn api(tables: Shared) -> Router {
         lock(&tables).routes.retain(|route| route["id"] != id);
         Json(json!({}))
     };
+    let balancers = async |State(tables): State<Shared>| Json(lock(&tables).balancers.clone());
+    let store =
+        async |State(tables): State<Shared>, Path(name): Path<String>, Json(spec): Json<Value>| {
+            let balancer = merged(spec, json!({"address": "192.0.2.1"}));
+            lock(&tables).balancers.insert(name, balancer.clone());
+            Json(balancer)
+        };
+    let discard = async |State(tables): State<Shared>, Path(name): Path<String>| {
+        Json(lock(&tables).balancers.remove(&name))
+    };
     Router::new()
+        .route("/balancers", get(balancers))
+        .route("/balancers/{name}", put(store).delete(discard))
         .route("/servers", get(servers))
         .route("/routes", get(routes).post(add))
         .route("/routes/{id}", delete(remove))
@@ -75,7 +88,7 @@ pub struct Acme {
     pub cluster: ControlPlane,
     pub traffic: Traffic,
     pub command: Invocation,
-    tables: Shared,
+    pub tables: Shared,
     _server: Server,
 }
 
@@ -85,7 +98,7 @@ impl Acme {
             (ControlPlane::start().await?, Traffic::default(), Shared::default());
         let server = traffic.serve(api(tables.clone()), |request, _| match request.method {
             Method::GET => Operation::list(request.uri.path()),
-            Method::POST => Operation::write("create"),
+            Method::POST | Method::PUT => Operation::write("create"),
             _ => Operation::write("delete"),
         });
         let (server, identity) = (server.await?, cluster.identity(RBAC).await?);
@@ -101,10 +114,11 @@ impl Acme {
         self.command.clone().args(flags).spawn_with_metrics()
     }
 
+    /// Its IPv6 address ends as `ip` does.
     pub fn set_server(&self, name: &str, ip: &str, state: &str) {
-        lock(&self.tables)
-            .servers
-            .insert(name.into(), json!({"name": name, "ip": ip, "state": state}));
+        let ips = [ip.to_owned(), ip.replace("10.0.0.", "fd01::")];
+        let server = json!({"name": name, "ips": ips, "state": state});
+        lock(&self.tables).servers.insert(name.into(), server);
     }
 
     /// Adds a server, and waits until a running controller has initialised its Node.

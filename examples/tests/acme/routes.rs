@@ -1,4 +1,4 @@
-//! The route controller, which only this example uses.
+//! The route controller, on the example's table.
 
 use anyhow::Result;
 use sandbox::objects::condition;
@@ -25,6 +25,7 @@ async fn network_becomes(acme: &Acme, node: &str, status: &str, reason: &str) ->
 #[tokio::test]
 async fn routes_follow_the_nodes_and_foreign_ones_stay() -> Result<()> {
     let acme = Acme::start().await?;
+    acme.set_server("a", "10.0.0.1", "running");
     acme.add_route("0.0.0.0/0", "nat", "10.0.0.254");
     acme.add_route("10.245.1.0/24", "other-cluster", "10.0.1.1");
     acme.add_route("10.246.0.0/24", "", "");
@@ -56,12 +57,12 @@ async fn routes_follow_the_nodes_and_foreign_ones_stay() -> Result<()> {
     give_cidrs(&acme, "a", &["10.244.1.0/24", "fd00:0:0:1::/64"]).await?;
     let routed = network_becomes(&acme, "a", "False", "RouteCreated").await?;
     assert_eq!(condition(&routed, "Ready")["status"], "True", "other conditions survive");
-    with_foreign(&["10.244.1.0/24>10.0.0.1", "fd00:0:0:1::/64>10.0.0.1"]).await?;
+    with_foreign(&["10.244.1.0/24>10.0.0.1", "fd00:0:0:1::/64>fd01::1"]).await?;
 
     acme.traffic.clear();
     acme.set_server("a", "10.0.0.11", "running");
-    with_foreign(&["10.244.1.0/24>10.0.0.11", "fd00:0:0:1::/64>10.0.0.11"]).await?;
-    assert_eq!(acme.traffic.writes(), ["delete", "delete", "create", "create"]);
+    with_foreign(&["10.244.1.0/24>10.0.0.11", "fd00:0:0:1::/64>fd01::11"]).await?;
+    assert_eq!(["delete", "create"].map(|write| acme.traffic.count(write)), [2, 2]);
     controller.stop().await?;
 
     // A restart writes nothing, and changes that do not bear on routes cause no pass.

@@ -1,6 +1,5 @@
 //! CloudStack's API: signed calls, paged listings and asynchronous jobs. Nothing here knows Kubernetes.
 
-mod json;
 mod permissions;
 mod response;
 mod signing;
@@ -18,8 +17,9 @@ use serde_json::value::RawValue;
 use tokio::sync::OnceCell;
 
 use self::permissions::Permissions;
-use self::response::{Footprint, MAX_ITEMS, Page};
-pub use self::response::{Progress, Queued, is_forbidden, is_refusal};
+pub use self::permissions::{TAGGING, acl_permission};
+pub use self::response::{Cause, Queued, is_forbidden, is_refusal};
+use self::response::{Page, parse};
 pub use self::types::*;
 
 /// A server may refuse more than 15 min, so this leaves room for a clock that is off either way.
@@ -28,6 +28,8 @@ const SIGNATURE_LIFETIME: SignedDuration = SignedDuration::from_mins(10);
 const VM_LISTING_DEADLINE: Duration = Duration::from_secs(60);
 /// A throttled call was not executed, so it is safe to repeat after the shared pause.
 const ATTEMPTS_WHILE_THROTTLED: usize = 4;
+/// The core's limit on a listing. The first page gives the total, so it is refused at once.
+const MAX_ITEMS: usize = 100_000;
 
 /// From 4.17, only addresses in state `Allocated` are listed without this filter, even by id or tag.
 /// With it and no other filter, the whole free pool is listed too.
@@ -71,9 +73,8 @@ impl Api {
         struct Capability {
             cloudstackversion: String,
         }
-        let read = |value: &RawValue| {
-            json::parse::<Capabilities>(value)?.capability.cloudstackversion.parse()
-        };
+        let read =
+            |value: &RawValue| parse::<Capabilities>(value)?.capability.cloudstackversion.parse();
         self.call(Method::GET, "listCapabilities", &[], read).await
     }
 
@@ -108,10 +109,18 @@ impl Api {
         self.all_pages(&self.scoped::<T>(filters).await?).await
     }
 
+    /// A listing that the Go controller does without, so that a role cut to its needs may lack it.
+    pub async fn optional<T: Listed>(
+        &self,
+        listing: impl Future<Output = Result<Vec<T>>>,
+    ) -> Result<Vec<T>> {
+        Ok(self.permissions.optional(T::COMMAND, listing).await?.unwrap_or_default())
+    }
+
     /// The cheapest call of a listing's command, to learn whether it works.
     pub async fn probe<T: Listed>(&self) -> Result<()> {
         let parameters = self.scoped::<T>(&[("page", "1"), ("pagesize", "1")]).await?;
-        self.page::<T>(&parameters, &mut Footprint::default()).await.map(drop)
+        self.page::<T>(&parameters).await.map(drop)
     }
 
     async fn scoped<'a, T: Listed>(
@@ -139,7 +148,7 @@ impl Api {
                 ))),
                 found => Ok(found),
             },
-            Err(error) if response::is_unknown_id(&error) => Ok(None),
+            Err(error) if Cause::of(&error) == Some(Cause::UnknownId) => Ok(None),
             Err(error) => Err(error),
         }
     }
@@ -153,23 +162,18 @@ impl Api {
 
     /// The server's page size is unknown and may not be exceeded, so the first response sets it.
     async fn all_pages<T: Listed>(&self, parameters: &Parameters<'_>) -> Result<Vec<T>> {
-        paginate(Cursor::default(), |mut cursor| async move {
+        paginate(Cursor::default(), |cursor| async move {
             let (number, size) = ((cursor.pages + 1).to_string(), cursor.size.to_string());
             let paging = [("page", number.as_str()), ("pagesize", &size)];
             let paging = if cursor.pages == 0 { &[] } else { &paging[..] };
-            let page =
-                self.page::<T>(&[parameters, paging].concat(), &mut cursor.footprint).await?;
+            let page = self.page::<T>(&[parameters, paging].concat()).await?;
             cursor.advance(page).map_err(|error| error.context(T::COMMAND))
         })
         .await
     }
 
-    async fn page<T: Listed>(
-        &self,
-        parameters: &Parameters<'_>,
-        footprint: &mut Footprint,
-    ) -> Result<Page<T>> {
-        self.call(Method::GET, T::COMMAND, parameters, |value| Page::read(value, footprint)).await
+    async fn page<T: Listed>(&self, parameters: &Parameters<'_>) -> Result<Page<T>> {
+        self.call(Method::GET, T::COMMAND, parameters, Page::read).await
     }
 
     /// Sends a changing command, all of which run as jobs.
@@ -178,7 +182,7 @@ impl Api {
         command: &'static str,
         parameters: &Parameters<'_>,
     ) -> Result<Queued> {
-        self.call(Method::POST, command, parameters, |value| json::parse(value)).await
+        self.call(Method::POST, command, parameters, |value| parse(value)).await
     }
 
     /// [`submit`](Self::submit) for a command that records an entity before it responds.
@@ -192,8 +196,9 @@ impl Api {
         queued.ok_or_else(|| Error::transient(format!("{command}: the response has no id")))
     }
 
-    pub async fn progress(&self, job: &str) -> Result<Progress> {
-        self.call(Method::GET, "queryAsyncJobResult", &[("jobid", job)], Progress::read).await
+    /// A job's result, or `None` while it runs.
+    pub async fn poll(&self, job: &str) -> Result<Option<Result<()>>> {
+        self.call(Method::GET, "queryAsyncJobResult", &[("jobid", job)], response::job_result).await
     }
 
     async fn call<T>(
@@ -268,7 +273,6 @@ struct Cursor {
     count: usize,
     /// Items can shift between pages, and so come twice.
     seen: HashSet<String>,
-    footprint: Footprint,
 }
 
 impl Cursor {

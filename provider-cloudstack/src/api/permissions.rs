@@ -8,10 +8,18 @@ use std::time::Duration;
 use ccm_core::{Error, Locked, Result};
 use tokio::time::Instant;
 
-use super::response::is_outside_role;
+use super::response::Cause;
 
 /// After this, a role may have been widened.
 const RETRY_AFTER: Duration = Duration::from_secs(3600);
+
+/// The permission to write tags.
+pub const TAGGING: &str = "createTags";
+
+/// The permission to add to an ACL list. For a global one, only a root admin has it.
+pub fn acl_permission(list: &str) -> String {
+    format!("createNetworkACL {list}")
+}
 
 /// An extra is named by its command, and by what it acts on if that matters.
 #[derive(Default)]
@@ -40,7 +48,7 @@ impl Permissions {
         call: impl Future<Output = Result<T>>,
     ) -> Result<Option<T>> {
         match call.await {
-            Err(error) if is_outside_role(&error) => {
+            Err(error) if Cause::of(&error) == Some(Cause::OutsideRole) => {
                 self.record_refusal(extra, &error);
                 Ok(None)
             }

@@ -1,18 +1,13 @@
 //! Reads the server's responses: the wrapper, errors, pages and jobs.
 
-use std::fmt::{self, Write};
+use std::collections::BTreeMap;
+use std::fmt;
 
 use ccm_core::{Error, ErrorKind, Result, excerpt};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::json::{parse, unexpected, walk};
 use super::types::Listed;
-
-pub const MAX_ITEMS: usize = 100_000;
-/// Bounds what one item can swell to while it is read. A VM with every detail takes a few KiB.
-const MAX_ITEM_BYTES: usize = 256 << 10;
-const MAX_LISTING_BYTES: usize = 32 << 20;
 
 const ROLE_REMEDY: &str = "allow the command in the role of the key's account";
 
@@ -24,17 +19,49 @@ struct Refusal {
     errortext: String,
 }
 
+/// What only the server's text tells of an error. That text is read in [`Refusal::into_error`] alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// The key's role lacks the command, whatever it acts on.
+    OutsideRole,
+    /// The server never had the entity in the parameter `id`.
+    UnknownId,
+    /// What was to be created is there already.
+    Exists,
+    /// The ACL list is a built-in one, which takes no items.
+    DefaultAcl,
+}
+
+impl Cause {
+    pub fn of(error: &Error) -> Option<Self> {
+        std::error::Error::source(error)?.downcast_ref().copied()
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Cause {}
+
 impl Refusal {
     fn into_error(self, command: &str) -> Error {
         let (code, text) = (self.errorcode, excerpt(&self.errortext));
         let error = Error::from_status(code, &text);
         match code {
             // One form of a role's refusal differs from that of a wrong key only by naming the command.
-            401 if text.contains(command) => error.remedy(ROLE_REMEDY),
+            401 if text.contains(command) => {
+                error.remedy(ROLE_REMEDY).with_source(Cause::OutsideRole)
+            }
             401 => error.remedy(
                 "check api-key and secret-key, that the user is enabled, and this machine's clock",
             ),
-            432 => error.with_kind(ErrorKind::Denied).remedy(ROLE_REMEDY),
+            432 => error
+                .with_kind(ErrorKind::Denied)
+                .remedy(ROLE_REMEDY)
+                .with_source(Cause::OutsideRole),
             531 => error
                 .with_kind(ErrorKind::Denied)
                 .remedy("check project-id, and that the key's account owns the nodes"),
@@ -47,6 +74,16 @@ impl Refusal {
             533 => error.remedy(
                 "the zone's pool of public addresses is full: release one, or have a range added",
             ),
+            431 if text.contains("Invalid parameter id value=")
+                && text.contains("entity does not exist") =>
+            {
+                error.with_source(Cause::UnknownId)
+            }
+            431 if text.contains("Default ACL") => error.with_source(Cause::DefaultAcl),
+            _ if text.contains("provider cannot support this rule") => error
+                .with_kind(ErrorKind::Invalid)
+                .remedy("the virtual router balances neither UDP nor its statistics port, 8081"),
+            _ if text.contains("already") => error.with_source(Cause::Exists),
             _ => error,
         }
     }
@@ -54,12 +91,7 @@ impl Refusal {
 
 /// Whether the key is good, but may not make this call.
 pub fn is_forbidden(error: &Error) -> bool {
-    error.status() == Some(531) || is_outside_role(error)
-}
-
-/// Whether the key's role lacks the command, whatever it acts on.
-pub fn is_outside_role(error: &Error) -> bool {
-    error.to_string().ends_with(ROLE_REMEDY)
+    error.status() == Some(531) || Cause::of(error) == Some(Cause::OutsideRole)
 }
 
 /// Whether the server turned a call down before it did anything. After any other failure, a write
@@ -68,26 +100,11 @@ pub fn is_refusal(error: &Error) -> bool {
     matches!(error.status(), Some(401 | 429..=432 | 531..=533 | 535 | 537))
 }
 
-/// Whether the server says that it never had the entity in the parameter `id`.
-pub fn is_unknown_id(error: &Error) -> bool {
-    let text = error.to_string();
-    error.status() == Some(431)
-        && text.contains("Invalid parameter id value=")
-        && text.contains("entity does not exist")
-}
-
 /// The one value inside a response, whatever its name.
 pub fn unwrap<'a>(command: &str, status: u16, body: &'a [u8]) -> Result<&'a RawValue> {
-    let (mut value, mut count) = (None, 0_usize);
-    let wrapper = serde_json::from_slice::<&RawValue>(body).ok().filter(|it| is_object(it));
-    let is_read = wrapper.is_some_and(|wrapper| {
-        let note = |_: &str, inner| {
-            (value, count) = (Some(inner), count + 1);
-            Ok(())
-        };
-        walk(wrapper, note).is_ok()
-    });
-    let value = value.filter(|value| is_read && count == 1 && is_object(value));
+    let mut wrapper: Fields<'_> = serde_json::from_slice(body).unwrap_or_default();
+    let value = wrapper.pop_first().map(|(_, value)| value);
+    let value = value.filter(|value| wrapper.is_empty() && value.get().starts_with('{'));
     if let Some(refusal) = value.and_then(|value| parse::<Refusal>(value).ok()) {
         return Err(refusal.into_error(command));
     }
@@ -98,20 +115,14 @@ pub fn unwrap<'a>(command: &str, status: u16, body: &'a [u8]) -> Result<&'a RawV
     })
 }
 
-fn is_object(value: &RawValue) -> bool {
-    value.get().starts_with('{')
+type Fields<'a> = BTreeMap<String, &'a RawValue>;
+
+pub fn parse<'a, T: Deserialize<'a>>(value: &'a RawValue) -> Result<T> {
+    serde_json::from_str(value.get()).map_err(unexpected)
 }
 
-/// How much memory a listing's items hold, over all of its pages.
-#[derive(Default)]
-pub struct Footprint(usize);
-
-/// An item's `Debug` form grows with its texts and its lists alike, so its length serves as a size.
-impl Write for Footprint {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        self.0 += text.len();
-        if self.0 > MAX_LISTING_BYTES { Err(fmt::Error) } else { Ok(()) }
-    }
+fn unexpected(why: impl fmt::Display) -> Error {
+    Error::transient(format!("unexpected response: {}", excerpt(&why.to_string())))
 }
 
 /// One page of a listing.
@@ -122,45 +133,19 @@ pub struct Page<T> {
 }
 
 impl<T: Listed> Page<T> {
-    pub fn read(value: &RawValue, footprint: &mut Footprint) -> Result<Self> {
-        let (mut page, mut has_items, mut has_more) =
-            (Self { count: 0, items: Vec::new() }, false, false);
-        walk(value, |name, value| {
-            if name == "count" {
-                page.count = parse(value)?;
-            } else if name == T::KEY && value.get().starts_with('[') {
-                has_items = true;
-                walk(value, |_, item| page.push(item, footprint))?;
-            } else {
-                has_more = true;
-            }
-            Ok(())
-        })?;
-        // An empty listing can delete a Node, so nothing else may pass for one.
-        if has_more && !has_items {
-            return Err(unexpected(format_args!("it has no list {}", T::KEY)));
-        }
-        Ok(page)
-    }
-
-    fn push(&mut self, item: &RawValue, footprint: &mut Footprint) -> Result<()> {
-        let over = |what, limit, unit| {
-            Error::transient(format!("{what} is over the limit of {limit} {unit}"))
+    pub fn read(value: &RawValue) -> Result<Self> {
+        let mut fields: Fields<'_> = parse(value)?;
+        let count = fields.remove("count").map_or(Ok(0), parse)?;
+        let items: Vec<T> = match fields.get(T::KEY) {
+            Some(items) => parse(items)?,
+            None if fields.is_empty() => Vec::new(),
+            // An empty listing can delete a Node, so nothing else may pass for one.
+            None => return Err(unexpected(format_args!("it has no list {}", T::KEY))),
         };
-        if self.items.len() >= MAX_ITEMS {
-            return Err(over("the listing", MAX_ITEMS, "items"));
-        }
-        if item.get().len() > MAX_ITEM_BYTES {
-            return Err(over("an item", MAX_ITEM_BYTES >> 10, "KiB"));
-        }
-        let item: T = parse(item)?;
-        if item.id().is_empty() {
+        if items.iter().any(|item| item.id().is_empty()) {
             return Err(unexpected("an item has no id"));
         }
-        write!(footprint, "{item:?}")
-            .map_err(|_| over("the listing", MAX_LISTING_BYTES >> 20, "MiB"))?;
-        self.items.push(item);
-        Ok(())
+        Ok(Self { count, items })
     }
 }
 
@@ -174,37 +159,29 @@ pub struct Queued {
     pub id: String,
 }
 
-/// The state of a job.
-#[derive(Debug)]
-pub enum Progress {
-    Running,
-    Finished(Result<()>),
-}
-
-impl Progress {
-    pub fn read(value: &RawValue) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Job<'a> {
-            jobstatus: u8,
-            #[serde(borrow)]
-            jobresult: Option<&'a RawValue>,
-        }
-        #[derive(Deserialize)]
-        struct Status {
-            success: bool,
-        }
-        let Job { jobstatus, jobresult } = parse(value)?;
-        let result = jobresult.unwrap_or(RawValue::NULL);
-        let is_unsuccessful = || parse(result).is_ok_and(|Status { success }| !success);
-        Ok(match jobstatus {
-            0 => Self::Running,
-            1 if !is_unsuccessful() => Self::Finished(Ok(())),
-            _ => Self::Finished(Err(match parse::<Refusal>(result) {
-                Ok(refusal) => refusal.into_error("queryAsyncJobResult"),
-                Err(_) => Error::transient(format!("the job failed: {}", excerpt(result.get()))),
-            })),
-        })
+/// A job's result, or `None` while it runs.
+pub fn job_result(value: &RawValue) -> Result<Option<Result<()>>> {
+    #[derive(Deserialize)]
+    struct Job<'a> {
+        jobstatus: u8,
+        #[serde(borrow)]
+        jobresult: Option<&'a RawValue>,
     }
+    #[derive(Deserialize)]
+    struct Status {
+        success: bool,
+    }
+    let Job { jobstatus, jobresult } = parse(value)?;
+    let result = jobresult.unwrap_or(RawValue::NULL);
+    let is_unsuccessful = || parse(result).is_ok_and(|Status { success }| !success);
+    Ok(match jobstatus {
+        0 => None,
+        1 if !is_unsuccessful() => Some(Ok(())),
+        _ => Some(Err(match parse::<Refusal>(result) {
+            Ok(refusal) => refusal.into_error("queryAsyncJobResult"),
+            Err(_) => Error::transient(format!("the job failed: {}", excerpt(result.get()))),
+        })),
+    })
 }
 
 #[cfg(test)]
@@ -215,7 +192,7 @@ mod tests {
     use crate::api::{Address, FirewallRule, Network, Rule, Version, Vm};
 
     fn page<T: Listed>(body: &str) -> Result<Page<T>> {
-        Page::read(unwrap("listZones", 200, body.as_bytes())?, &mut Footprint::default())
+        Page::read(unwrap("listZones", 200, body.as_bytes())?)
     }
 
     fn refusal(code: u16, text: &str) -> Error {
@@ -224,8 +201,8 @@ mod tests {
         unwrap("listZones", code, body.as_bytes()).unwrap_err()
     }
 
-    fn job(fields: &str) -> Progress {
-        Progress::read(
+    fn job(fields: &str) -> Option<Result<()>> {
+        job_result(
             unwrap(
                 "listZones",
                 200,
@@ -294,27 +271,21 @@ mod tests {
                 ),
             )
         };
-        assert!(is_unknown_id(&about("id")));
-        assert!(!is_unknown_id(&about("projectid")));
+        assert_eq!(Cause::of(&about("id").context("listing")), Some(Cause::UnknownId));
+        assert_eq!(Cause::of(&about("projectid")), None);
     }
 
     #[test]
     fn a_job_runs_succeeds_or_fails() {
-        assert!(matches!(job(r#""jobstatus":0"#), Progress::Running));
-        assert!(matches!(
-            job(r#""jobstatus":1,"jobresult":{"success":true}"#),
-            Progress::Finished(Ok(()))
-        ));
-        assert!(matches!(
-            job(r#""jobstatus":1,"jobresult":{"success":false}"#),
-            Progress::Finished(Err(_))
-        ));
+        assert_eq!(job(r#""jobstatus":0"#), None);
+        assert!(matches!(job(r#""jobstatus":1,"jobresult":{"success":true}"#), Some(Ok(()))));
+        assert!(matches!(job(r#""jobstatus":1,"jobresult":{"success":false}"#), Some(Err(_))));
         assert!(matches!(
             job(r#""jobstatus":2,"jobresulttype":"text","jobresult":"no""#),
-            Progress::Finished(Err(_))
+            Some(Err(_))
         ));
         let failed = job(r#""jobstatus":2,"jobresult":{"errorcode":431,"errortext":"no"}"#);
-        assert!(matches!(failed, Progress::Finished(Err(error)) if error.status() == Some(431)));
+        assert!(matches!(failed, Some(Err(error)) if error.status() == Some(431)));
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! The entities as the server lists them, with only the fields that are used.
 
 use std::collections::BTreeMap;
-use std::fmt::{self, Debug, Display};
+use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use ccm_core::{Error, Result, excerpt};
@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
 /// An entity with a listing command.
-pub trait Listed: DeserializeOwned + Debug {
+pub trait Listed: DeserializeOwned {
     const COMMAND: &'static str;
     /// The key of the items in the response.
     const KEY: &'static str;
@@ -115,6 +115,14 @@ impl Network {
         let mut all =
             self.services.iter().filter(|it| it.name == "Lb").flat_map(|it| &it.capabilities);
         all.find(|capability| capability.name == name).map_or("", |capability| &capability.value)
+    }
+
+    /// Whether it has load balancers of the scheme `Internal` or `Public`. An older server names none.
+    pub fn has_scheme(&self, scheme: &str) -> bool {
+        match self.lb_capability("LbSchemes") {
+            "" => scheme == "Public",
+            schemes => schemes.split(',').any(|it| it.trim().eq_ignore_ascii_case(scheme)),
+        }
     }
 
     /// The names of what provides a service, such as `VirtualRouter`.
@@ -341,6 +349,8 @@ pub struct Internal {
     pub name: String,
     pub description: String,
     pub algorithm: String,
+    #[serde(rename = "networkid")]
+    pub network: String,
     #[serde(rename = "sourceipaddress")]
     pub ip: String,
     #[serde(rename = "loadbalancerrule")]

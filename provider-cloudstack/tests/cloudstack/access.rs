@@ -234,14 +234,17 @@ async fn a_restriction_that_is_stored_wider_admits_nobody() -> Result<()> {
     for variety in [Variety::V4_20, Variety::V4_22] {
         let (world, mut web) = (World::of(variety).await?, plain());
         restrict(&mut web, &["203.0.113.128/25"]);
-        let outcome = loop {
-            match world.provider.ensure_once(&mut web, &world.nodes).await.outcome {
-                Ok(ccm_core::Outcome::Pending { .. }) => later().await,
-                outcome => break outcome,
+        let widen = async {
+            loop {
+                let widen = |cidrs: &mut Vec<String>| cidrs.fill("192.0.0.0/2".into());
+                world.cloud().rules.values_mut().for_each(|rule| widen(&mut rule.cidrs));
+                world.cloud().firewall.values_mut().for_each(|rule| widen(&mut rule.cidrs));
+                tokio::time::sleep(std::time::Duration::from_millis(20)).await;
             }
-            let widen = |cidrs: &mut Vec<String>| cidrs.fill("192.0.0.0/2".into());
-            world.cloud().rules.values_mut().for_each(|rule| widen(&mut rule.cidrs));
-            world.cloud().firewall.values_mut().for_each(|rule| widen(&mut rule.cidrs));
+        };
+        let outcome = tokio::select! {
+            report = world.ensure(&mut web) => report.outcome,
+            never = widen => never,
         };
         assert_says(format!("{outcome:?}"), &["192.0.0.0/2", "203.0.113.128/25"]);
         assert!(world.rules()[0].members.is_empty() || world.admitted().is_empty());

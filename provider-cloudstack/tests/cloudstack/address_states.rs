@@ -130,10 +130,12 @@ async fn an_acquisition_that_a_server_restart_cancelled_is_given_up() -> Result<
         for requested in ["", FREE] {
             let (world, mut web) = (World::of(variety).await?, pinned(1, requested, 80));
             world.cloud().held_jobs.push("associateIpAddress".into());
-            world.provider.ensure_once(&mut web, &world.nodes).await.outcome?;
-            world.cloud().restart_server();
-            world.cloud().held_jobs.clear();
-            assert_says(world.refusal(&mut web).await?, &["cancelled"]);
+            let restart = async {
+                world.job_is_polled("associateIpAddress").await;
+                world.cloud().restart_server();
+                world.cloud().held_jobs.clear();
+            };
+            assert_says(tokio::join!(restart, world.refusal(&mut web)).1?, &["cancelled"]);
             assert_eq!(vec![world.serve(&mut web).await?], world.acquired(), "{variety:?}");
             world.remove(&mut web).await?;
             assert_eq!(world.acquired(), NOTHING);
@@ -180,18 +182,25 @@ async fn a_stop_while_tags_are_being_written_warns_nobody() -> Result<()> {
     let mut services: Vec<_> = (1..=3).map(|number| service(number, json!({}))).collect();
     world.cloud().held_jobs.push("createTags".into());
     for service in &mut services {
-        world.provider.ensure_once(service, &world.nodes).await.outcome?;
+        world.crash_during("createTags", world.ensure(service)).await;
+        // A Service in a cluster would have kept this annotation through the crash.
+        annotate(service, "ccm.k8s.rs/cloudstack-acquiring-since", &ccm_core::now().to_string());
     }
     world.restart().await?;
-    let mut told = String::new();
-    for service in &mut services {
-        told += &keep_waiting(&world, service).await?;
-    }
-    world.cloud().held_jobs.clear();
-    for service in &mut services {
-        told += &warnings(&world.ensure(service).await);
-        world.serve(service).await?;
-    }
+    let let_tags_land = async {
+        tokio::time::sleep(std::time::Duration::from_secs(20)).await;
+        world.cloud().held_jobs.clear();
+    };
+    let serve = async |service: &mut Service| {
+        // The first plan may find that its tag has landed meanwhile, which is retried in silence.
+        let first = world.ensure(service).await;
+        let error = first.outcome.as_ref().err();
+        assert!(error.is_none_or(|it| it.kind() == ccm_core::ErrorKind::Conflict), "{first:?}");
+        let second = world.ensure(service).await;
+        world.serve(service).await.map(|_| warnings(&first) + &warnings(&second))
+    };
+    let all = futures::future::try_join_all(services.iter_mut().map(serve));
+    let told = tokio::join!(let_tags_land, all).1?.concat();
     assert_eq!((told.as_str(), world.acquired().len()), ("", 3));
     for service in &mut services {
         world.remove(service).await?;

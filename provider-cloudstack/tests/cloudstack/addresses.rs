@@ -1,7 +1,8 @@
 //! Public addresses: requested, shared, kept and released.
 
+use std::time::Duration;
+
 use anyhow::Result;
-use ccm_core::Outcome;
 use sandbox::Fault;
 use sandbox_cloudstack::Variety;
 use serde_json::json;
@@ -159,13 +160,19 @@ async fn a_rule_that_appears_during_the_deletion_stops_the_release() -> Result<(
     let (world, mut owner) = (World::new().await?, plain());
     let ip = world.serve(&mut owner).await?;
     let id = world.rules()[0].address.clone();
-    world.provider.delete_once(&mut owner).await.outcome?;
-    let waiting =
-        world.provider.ensure_once(&mut pinned(2, &ip, 443), &world.nodes).await.outcome?;
-    assert!(matches!(waiting, Outcome::Pending { why, .. } if why.contains("Another Service")));
-
-    world.cloud().addresses.entry(id).and_modify(|address| address.forwarded_ports.push(22));
-    assert!(world.provider.delete(&mut owner).await.outcome.is_err());
+    world.cloud().held_jobs.push("deleteFirewallRule".into());
+    let forward = async {
+        world.job_is_polled("deleteFirewallRule").await;
+        // Another Service's plan for the address waits for the deletion.
+        let mut guest = pinned(2, &ip, 443);
+        let waiting = tokio::time::timeout(Duration::from_secs(20), world.ensure(&mut guest));
+        assert!(waiting.await.is_err());
+        assert_eq!(world.rules().len(), 1);
+        world.cloud().addresses.entry(id).and_modify(|address| address.forwarded_ports.push(22));
+        world.cloud().held_jobs.clear();
+    };
+    let (_, report) = tokio::join!(forward, world.provider.delete(&mut owner));
+    assert_says(report.outcome.unwrap_err(), &["it has come into use"]);
     assert_says(world.remove(&mut owner).await?, &[&ip, "port forwarding"]);
     assert_eq!(world.acquired(), [ip]);
     Ok(())

@@ -135,7 +135,7 @@ async fn a_release_that_is_still_queued_is_not_sent_again() -> Result<()> {
     world.cloud().rules.clear();
     world.cloud().firewall.clear();
     world.cloud().held_jobs.push("disassociateIpAddress".into());
-    world.provider.delete_once(&mut web).await.outcome?;
+    world.crash_during("disassociateIpAddress", world.provider.delete(&mut web)).await;
     world.restart().await?;
     let waiting = world.provider.delete_once(&mut web).await.outcome?;
     assert!(matches!(waiting, Outcome::Pending { .. }));

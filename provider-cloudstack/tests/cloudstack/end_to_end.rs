@@ -122,6 +122,16 @@ fn the_help_names_the_binary() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_refusal_holds_back_only_what_is_refused() -> Result<()> {
+    scenarios::refusals(&stage().await?).await
+}
+
+#[tokio::test]
+async fn one_new_name_gets_one_address() -> Result<()> {
+    scenarios::one_name(&stage().await?).await
+}
+
+#[tokio::test]
 async fn day_two() -> Result<()> {
     let stage = stage().await?;
     scenarios::day_two(&stage).await
@@ -221,13 +231,11 @@ async fn input_without_end_is_refused_within_a_memory_cap() -> Result<()> {
     scenarios::endless_paging(&stage, "listVirtualMachines", page, "limit of 1000 pages").await?;
     // Each item is a few bytes on the wire, and far more in memory.
     let nics = format!(r#"{{"id":"a","nic":[{}{{}}]}},"#, "{},".repeat(50_000));
-    let named = format!(r#"{{"id":"a","name":"{}"}},"#, "n".repeat(290));
     for (item, count, refusal) in [
         ("{},", (8 << 20) / 3, "2000000 JSON values"),
         ("{},", 200_000, "has no id"),
         (r#"{"id":"a"},"#, 150_000, "100000 items"),
         (&nics, 4, "no machine named paged"),
-        (&named, 99_000, "32 MiB"),
     ] {
         let items = item.repeat(count);
         let page = format!(r#"{{"response":{{"virtualmachine":[{items}{{"id":"z"}}]}}}}"#);

@@ -24,7 +24,7 @@ fn two_ports() -> Service {
     service(1, json!({"spec": {"ports": ports}}))
 }
 
-fn internal_tier(cloud: &mut Cloud) {
+pub fn internal_tier(cloud: &mut Cloud) {
     cloud.use_vpc("default_allow");
     cloud.networks.values_mut().for_each(|network| network.schemes = "Internal");
 }

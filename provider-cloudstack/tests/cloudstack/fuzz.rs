@@ -78,7 +78,11 @@ async fn reconcile(
             _ => world.provider.delete_once(&mut web).await,
         };
         said.extend(
-            report.steps.into_iter().chain(report.outcome.err().map(|error| error.to_string())),
+            report
+                .steps
+                .into_iter()
+                .map(|step| step.description)
+                .chain(report.outcome.err().map(|error| error.to_string())),
         );
         tokio::time::advance(std::time::Duration::from_secs(6)).await;
     }

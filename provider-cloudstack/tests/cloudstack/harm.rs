@@ -13,7 +13,7 @@ use crate::world::{CIDRS, NOTHING, assert_says};
 const INTERNAL: &str = "service.beta.kubernetes.io/cloudstack-load-balancer-internal";
 const FLAGS: &[&str] = &["--leader-elect=false"];
 
-async fn running(variety: Variety) -> Result<(Stage<CloudStack>, Controller)> {
+pub async fn running(variety: Variety) -> Result<(Stage<CloudStack>, Controller)> {
     let stage = stage_of(variety).await?;
     stage.join("w1").await?;
     let controller = stage.run(FLAGS)?;
@@ -21,7 +21,7 @@ async fn running(variety: Variety) -> Result<(Stage<CloudStack>, Controller)> {
     Ok((stage, controller))
 }
 
-fn acquired(stage: &Stage<CloudStack>) -> Vec<String> {
+pub fn acquired(stage: &Stage<CloudStack>) -> Vec<String> {
     stage.cloud.state().acquired().map(|(_, address)| address.ip.clone()).collect()
 }
 

@@ -36,7 +36,7 @@ async fn what_is_unmarked_is_taken_over_silently_and_marked_on_request() -> Resu
 
             world.restart_with_flags(&["--mark-existing"]).await?;
             let report = world.ensure(&mut web).await;
-            assert!(report.details.iter().all(|step| !step.is_disruptive), "{report:?}");
+            assert!(report.steps.iter().all(|step| !step.is_disruptive), "{report:?}");
             assert_eq!(world.serve(&mut web).await?, ip);
             assert_eq!(is_marked(&world, &ip), (true, may_tag));
             assert_eq!((world.remove(&mut web).await?, world.acquired()), (String::new(), vec![]));

@@ -156,7 +156,7 @@ async fn thousands_of_members_go_in_calls_that_the_server_accepts() -> Result<()
 #[tokio::test(start_paused = true)]
 async fn an_edit_drops_the_steps_that_have_not_started() -> Result<()> {
     let (world, mut web) = (World::new().await?, plain());
-    let first = world.provider.ensure_once(&mut web, &world.nodes).await;
+    let first = world.provider.ensure_partly(&mut web, &world.nodes, 1).await;
     assert!(matches!(first.outcome?, Outcome::Pending { .. }));
     web.spec.ports[0].port = 8080;
     world.serve(&mut web).await?;
@@ -176,7 +176,8 @@ async fn an_invalid_edit_leaves_no_port_half_changed() -> Result<()> {
     let (world, mut web) = (World::new().await?, plain());
     world.serve(&mut web).await?;
     restrict(&mut web, &["192.0.2.0/24"]);
-    world.provider.ensure_once(&mut web, &world.nodes).await.outcome?;
+    world.provider.ensure_partly(&mut web, &world.nodes, 2).await.outcome?;
+    assert_eq!(world.firewall().len(), 2);
     annotate(&mut web, CIDRS, "nonsense");
     assert_says(world.refusal(&mut web).await?, &[CIDRS, "nonsense"]);
     assert_eq!(world.admitted(), ["192.0.2.0/24"]);
@@ -188,7 +189,7 @@ async fn an_invalid_edit_leaves_no_port_half_changed() -> Result<()> {
 
 /// With one port for both protocols, apache/cloudstack#4481.
 #[tokio::test(start_paused = true)]
-async fn what_cannot_be_served_costs_no_call() -> Result<()> {
+async fn what_cannot_be_served_costs_no_write() -> Result<()> {
     let world = World::new().await?;
     for (spec, cause) in [
         (json!({"ports": [{"port": 80, "nodePort": 30080, "protocol": "SCTP"}]}), "SCTP"),
@@ -201,7 +202,7 @@ async fn what_cannot_be_served_costs_no_call() -> Result<()> {
     ] {
         assert_says(world.refusal(&mut service(1, json!({"spec": spec}))).await?, &[cause]);
     }
-    assert_eq!(world.traffic().total(), 0);
+    assert_eq!(world.writes(), NOTHING);
     Ok(())
 }
 
@@ -231,9 +232,13 @@ async fn already_gone_is_success_but_a_failed_listing_is_not() -> Result<()> {
     world.traffic().fail("listLoadBalancerRules", 1, Fault::Status(503));
     assert!(world.provider.delete(&mut web).await.outcome.is_err());
 
-    world.provider.delete_once(&mut web).await.outcome?;
-    world.cloud().rules.clear();
-    world.remove(&mut web).await?;
+    let delete_by_hand = async {
+        world.job_is_polled("deleteFirewallRule").await;
+        world.cloud().rules.clear();
+        world.cloud().held_jobs.clear();
+    };
+    world.cloud().held_jobs.push("deleteFirewallRule".into());
+    tokio::join!(delete_by_hand, world.remove(&mut web)).1?;
     assert_eq!((world.traffic().count("deleteLoadBalancerRule"), world.acquired().len()), (1, 0));
     Ok(())
 }
@@ -260,7 +265,7 @@ async fn steps_say_what_they_do_and_what_they_interrupt() -> Result<()> {
     let (mut world, mut web) = (World::new().await?, plain());
     let rule = format!("load balancer rule {}-tcp-80", web.default_load_balancer_name());
     let summary = |report: ccm_core::testing::Report| -> Vec<_> {
-        let steps = report.details.into_iter();
+        let steps = report.steps.into_iter();
         steps.map(|step| (step.action, step.resource, step.is_disruptive)).collect()
     };
     let step = |action, resource: &str, is_disruptive| (action, resource.to_owned(), is_disruptive);
@@ -270,13 +275,19 @@ async fn steps_say_what_they_do_and_what_they_interrupt() -> Result<()> {
     let acquire = step(StepAction::Create, "public address", false);
     assert_eq!(
         summary(world.ensure(&mut web).await),
-        [acquire, create.clone(), members.clone(), open]
+        [
+            acquire,
+            step(StepAction::Update, "public address", false),
+            create.clone(),
+            members.clone(),
+            open
+        ]
     );
 
     world.join("w3");
     web.spec.session_affinity = "ClientIP".into();
     let report = world.ensure(&mut web).await;
-    assert_says(&report.steps[0], &["algorithm source"]);
+    assert_says(report.descriptions()[0], &["algorithm source"]);
     assert_eq!(summary(report), [members.clone(), members.clone()]);
 
     web.spec.ports[0].node_port = 31000;

@@ -50,18 +50,20 @@ async fn no_client_of_both_lists_is_refused_and_none_of_neither_admitted() -> Re
             world.serve(&mut web).await?;
             let mut seen = vec![clients_in(&world)?];
             allow(&mut web, new);
-            for round in 0.. {
-                let report = world.provider.ensure_once(&mut web, &world.nodes).await;
-                assert!(report.details.iter().all(|step| !step.is_disruptive), "{report:?}");
+            // The first write of a plan is bookkeeping.
+            let partial = world.provider.ensure_partly(&mut web, &world.nodes, 1 + crash_at).await;
+            seen.push(clients_in(&world)?);
+            world.restart().await?;
+            let mut steps = partial.steps;
+            for writes in 2.. {
+                let report = world.provider.ensure_partly(&mut web, &world.nodes, writes).await;
+                steps.extend(report.steps);
                 seen.push(clients_in(&world)?);
                 if let Outcome::Ready(_) = report.outcome? {
                     break;
                 }
-                later().await;
-                if round == crash_at {
-                    world.restart().await?;
-                }
             }
+            assert!(steps.iter().all(|step| !step.is_disruptive), "{steps:?}");
             let (first, last) = (&seen[0], &seen[seen.len() - 1]);
             let is_right = |now: &Vec<bool>| {
                 (0..now.len()).all(|it| now[it] == first[it] || now[it] == last[it])
@@ -81,9 +83,9 @@ async fn a_single_address_in_both_lists_has_a_gap_which_the_plan_shows() -> Resu
     world.serve(&mut web).await?;
     restrict(&mut web, &[A, B, "203.0.113.1/32"]);
     let report = world.ensure(&mut web).await;
-    let gaps: Vec<_> = report.details.iter().map(|step| step.is_disruptive).collect();
+    let gaps: Vec<_> = report.steps.iter().map(|step| step.is_disruptive).collect();
     assert_eq!(gaps, [false, true, false, false], "{report:?}");
-    assert_says(&report.steps[0], &["temporary rule for 192.0.2.0/25,192.0.2.128/25"]);
+    assert_says(report.descriptions()[0], &["temporary rule for 192.0.2.0/25,192.0.2.128/25"]);
     assert_eq!(world.admitted(), [A, B, "203.0.113.1/32"]);
     Ok(())
 }

@@ -108,7 +108,7 @@ async fn only_what_go_got_wrong_is_repaired() -> Result<()> {
     ];
     assert_eq!(world.provider.plan(&web, &world.nodes).await?, steps);
     assert_eq!(world.writes(), NOTHING);
-    assert_eq!(world.ensure(&mut web).await.steps, steps);
+    assert_eq!(world.ensure(&mut web).await.descriptions(), steps);
     assert_eq!(world.writes().len(), 2);
     Ok(())
 }

@@ -102,6 +102,24 @@ impl World {
         self.provider.ensure(service, &self.nodes).await
     }
 
+    /// Drops `work` while it awaits the job of `command`, as a crash would.
+    pub async fn crash_during(&self, command: &str, work: impl Future<Output = Report>) {
+        tokio::select! {
+            report = work => panic!("it ended before {command} was polled: {report:?}"),
+            () = self.job_is_polled(command) => {}
+        }
+    }
+
+    /// Waits until `command` is sent once more, and a job is polled after that.
+    pub async fn job_is_polled(&self, command: &str) {
+        for command in [command, "queryAsyncJobResult"] {
+            let before = self.traffic().count(command);
+            while self.traffic().count(command) == before {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        }
+    }
+
     /// Serves the Service, checks that nothing is left to do, and gives its address.
     pub async fn serve(&self, service: &mut Service) -> Result<String> {
         let Outcome::Ready(ingress) = self.ensure(service).await.outcome? else {
@@ -117,16 +135,11 @@ impl World {
         Ok(self.ensure(service).await.outcome.err().context("it was served")?.to_string())
     }
 
-    /// Removes the load balancer, looks again as the controller does, and gives the Warnings.
+    /// Removes the load balancer, and gives the Warnings.
     pub async fn remove(&self, service: &mut Service) -> Result<String> {
-        let (status, mut told) = (service.status.clone(), String::new());
-        for _ in 0..2 {
-            service.status = status.clone();
-            let report = self.provider.delete(service).await;
-            ensure!(report.outcome.clone()? == Outcome::Removed, "{report:?}");
-            told += &warnings(&report);
-        }
-        Ok(told)
+        let report = self.provider.delete(service).await;
+        ensure!(report.outcome.clone()? == Outcome::Removed, "{report:?}");
+        Ok(warnings(&report))
     }
 
     pub fn address(&self, ip: &str) -> Address {

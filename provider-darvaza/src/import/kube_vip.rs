@@ -3,7 +3,7 @@
 use ccm_core::serde_json::{Value, json};
 use ccm_core::{Kube, Result};
 
-use super::{Import, text};
+use super::draft::{Import, text};
 
 const CONFIG_MAP: &str = "/api/v1/namespaces/kube-system/configmaps/kubevip";
 const SKIP_ENDS: &str = "skip-end-ips-in-cidr";

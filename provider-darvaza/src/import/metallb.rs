@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use ccm_core::serde_json::{Value, json};
 use ccm_core::{Kube, Result, first_few, path_segment};
 
-use super::{Import, items, text};
+use super::draft::{Import, items, text};
 
 /// What says how addresses are announced, which is kube-vip's to know.
 const ANNOUNCING: [(&str, &str); 4] = [

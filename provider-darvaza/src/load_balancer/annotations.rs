@@ -47,17 +47,29 @@ pub(super) const HANDLED_REQUEST: Annotation = Annotation::new(
     "The IP families and addresses that the Service asked for when it was last served. It tells an edit from a stale field",
 );
 
+/// Services hold it, so its form never changes.
+pub(super) const ASSIGNED: Annotation = Annotation::new(
+    "ccm.k8s.rs/darvaza-assigned",
+    "written by the controller",
+    "none",
+    "The addresses that the Service was given, with its UID. It tells the Service from a copy, and what the controller wrote from what you did",
+);
+
 /// kube-vip writes the announcing Node here, before it writes the status.
 pub(super) const VIP_HOST: &str = "kube-vip.io/vipHost";
 
 pub(crate) const ALL: &[Annotation] =
-    &[KUBE_VIP_ADDRESSES, POOL, METALLB_ADDRESSES, SHARING_KEY, HANDLED_REQUEST];
+    &[KUBE_VIP_ADDRESSES, POOL, METALLB_ADDRESSES, SHARING_KEY, HANDLED_REQUEST, ASSIGNED];
 
 /// MetalLB's controller writes these.
 pub(crate) const IGNORED: &[&str] =
     &["metallb.io/ip-allocated-from-pool", "metallb.universe.tf/ip-allocated-from-pool"];
 
-fn parse_addresses(text: &str) -> Result<Vec<IpAddr>, &'static str> {
+pub(super) fn join(addresses: &[IpAddr]) -> String {
+    Vec::from_iter(addresses.iter().map(IpAddr::to_string)).join(",")
+}
+
+pub(super) fn parse_addresses(text: &str) -> Result<Vec<IpAddr>, &'static str> {
     let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
     let addresses = entries.take(3).map(str::parse).collect::<Result<Vec<IpAddr>, _>>().ok();
     addresses

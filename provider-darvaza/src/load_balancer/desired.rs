@@ -9,7 +9,7 @@ use std::net::IpAddr;
 use ccm_core::{Error, Notice, Result, Service, first_few};
 
 use super::annotations::{self, HANDLED_REQUEST, KUBE_VIP_ADDRESSES};
-use super::history::{is_in_our_care, served};
+use super::history::{Assigned, is_in_our_care, published, written};
 use super::index::Hold;
 use super::site::Site;
 use crate::pool::family_of;
@@ -23,36 +23,36 @@ pub(super) struct Choice {
     pub(super) drawn_from: Option<String>,
 }
 
-#[derive(Debug, Default)]
-pub(super) struct Desired {
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Desired {
     pub(super) choices: Vec<Choice>,
     /// The value for [`HANDLED_REQUEST`].
     pub(super) request: String,
     /// Whether it lacks a family that it prefers to have.
     pub(super) is_partial: bool,
-    /// Whether its status shows a Node's address, as k3s's own load balancer leaves it.
-    pub(super) shows_a_node: bool,
+    /// Whether its status shows an address that is not its own, such as a Node's.
+    pub(super) has_foreign_status: bool,
 }
 
 impl Desired {
     pub(super) fn addresses(&self) -> Vec<IpAddr> {
         self.choices.iter().map(|choice| choice.address).collect()
     }
+
+    /// Whether it is what was planned, where any address of a pool is as good as another.
+    pub(super) fn fulfils(&self, planned: &Self) -> bool {
+        let promise = |it: &Choice| it.drawn_from.clone().ok_or(it.address);
+        self.choices.iter().map(promise).eq(planned.choices.iter().map(promise))
+    }
 }
 
 pub(super) fn choose(site: &mut Site<'_>) -> Result<Desired> {
     let (service, families) = (site.service, families(site.service));
-    let (announced, handed_out) =
-        (annotations::announced(service)?, site.index.handed_out(service).to_vec());
-    let is_in_care = !handed_out.is_empty() || is_in_our_care(service);
-    // A kubelet may report an address that kube-vip has put on its Node.
-    let is_a_nodes =
-        |address: &IpAddr| !announced.contains(address) && (site.node_at)(*address).is_some();
-    let (of_nodes, served): (Vec<_>, Vec<_>) = served(service).partition(is_a_nodes);
-    let own = if handed_out.is_empty() { served } else { handed_out };
+    let (announced, own) = (annotations::announced(service)?, site.own());
+    let is_in_care = !site.index.handed_out(service).is_empty() || is_in_our_care(service);
     let mut desired = Desired {
         request: annotations::request(service, &families),
-        shows_a_node: !of_nodes.is_empty(),
+        has_foreign_status: published(service).any(|address| !own.contains(&address)),
         ..Desired::default()
     };
 
@@ -66,10 +66,16 @@ pub(super) fn choose(site: &mut Site<'_>) -> Result<Desired> {
     }
 
     let asked = annotations::asked(service)?.into_iter().map(|address| (address, Hold::Asked));
+    // What we wrote on the original of a copied Service is nothing that its owner asks for.
+    let written = Assigned::of(service).map(|_| written(service)).unwrap_or_default();
+    let is_copied = |it: &IpAddr| {
+        written.contains(it) && !own.contains(it) && site.may_take(*it, Hold::Announced).is_err()
+    };
+    let announced = Vec::from_iter(announced.into_iter().filter(|it| !is_copied(it)));
     let announced = announced.into_iter().map(|address| (address, Hold::Announced));
     // kube-vip acts on its annotation, so only a new request overrules that.
     let is_new_request = is_in_care && !annotations::asks_as_before(service);
-    let wishes: Vec<_> = if is_new_request {
+    let requests: Vec<_> = if is_new_request {
         asked.chain(announced).collect()
     } else {
         announced.chain(asked).collect()
@@ -77,18 +83,18 @@ pub(super) fn choose(site: &mut Site<'_>) -> Result<Desired> {
     // An address of its own in a family that it has given up is simply let go.
     let is_foreign =
         |address: &IpAddr| !families.contains(&family_of(address)) && !own.contains(address);
-    if let Some((address, _)) = wishes.iter().find(|(address, _)| is_foreign(address)) {
+    if let Some((address, _)) = requests.iter().find(|(address, _)| is_foreign(address)) {
         let message =
             format!("{address} is asked for, but spec.ipFamilies has no {}", family_of(address));
         return Err(Error::invalid(message).remedy("ask for an address of the Service's family"));
     }
     for family in &families {
-        match choose_one(site, family, &wishes, &own) {
+        match choose_one(site, family, &requests, &own) {
             Ok(choice) => desired.choices.push(choice),
             Err(_)
                 if !desired.choices.is_empty()
                     && service.spec.ip_family_policy == "PreferDualStack"
-                    && wishes.iter().all(|(it, _)| family_of(it) != *family) =>
+                    && requests.iter().all(|(it, _)| family_of(it) != *family) =>
             {
                 (desired.request, desired.is_partial) =
                     (annotations::request(service, &families[..1]), true);
@@ -102,15 +108,15 @@ pub(super) fn choose(site: &mut Site<'_>) -> Result<Desired> {
 fn choose_one(
     site: &mut Site<'_>,
     family: &str,
-    wishes: &[(IpAddr, Hold)],
+    requests: &[(IpAddr, Hold)],
     own: &[IpAddr],
 ) -> Result<Choice> {
     let of_family =
         |addresses: &[IpAddr]| addresses.iter().copied().find(|it| family_of(it) == family);
-    let wish =
-        wishes.iter().map(|(address, _)| *address).find(|address| family_of(address) == family);
-    let named = of_family(&named(site));
-    let Some(address) = wish.or(of_family(own)).or(named).or_else(|| site.shared_by_key(family))
+    let request =
+        requests.iter().map(|(address, _)| *address).find(|address| family_of(address) == family);
+    let named = of_family(&site.named());
+    let Some(address) = request.or(of_family(own)).or(named).or_else(|| site.shared_by_key(family))
     else {
         return site
             .draw(family)
@@ -119,24 +125,11 @@ fn choose_one(
     if own.contains(&address) {
         site.may_stay(address)?;
     } else {
-        if let Some(named) = named.filter(|_| own.is_empty()) {
-            site.claim.check_same(&address.to_string(), &named.to_string())?;
-        }
-        let holds = wishes.iter().filter(|(wished, _)| *wished == address).map(|(_, hold)| *hold);
+        let holds =
+            requests.iter().filter(|(requested, _)| *requested == address).map(|(_, hold)| *hold);
         site.may_take(address, holds.max().unwrap_or(Hold::Asked))?;
     }
     Ok(Choice { address, drawn_from: None })
-}
-
-/// The addresses that have the name which the Service asks for.
-pub(super) fn named(site: &Site<'_>) -> Vec<IpAddr> {
-    let key = site.claim.name().map(|name| format!("{}/{name}", site.service.metadata.namespace));
-    let kept = key.and_then(|key| Some(site.kept.by_key.get(&key)?.addresses.clone()));
-    let sharers = site.claim.senior_sharers();
-    kept.into_iter()
-        .chain(sharers.iter().map(|sharer| site.index.given(sharer)))
-        .flatten()
-        .collect()
 }
 
 /// What the Service asks for in vain, since it stays on `addresses`.

@@ -1,18 +1,54 @@
-//! What a Service's status proves. kube-vip copies any annotation into it, so the controller's own
-//! condition, which a user cannot write, has the last word.
+//! Which addresses a Service has been given. kube-vip copies any annotation into the status, and a
+//! Service can be copied with both, so our own annotation, which names the UID, has the last word.
 
 use std::net::IpAddr;
 
-use ccm_core::{Condition, Service};
+use ccm_core::{Service, serde_json};
+use serde::{Deserialize, Serialize};
 
-use super::annotations::HANDLED_REQUEST;
+use super::annotations::{
+    ASSIGNED, HANDLED_REQUEST, KUBE_VIP_ADDRESSES, VIP_HOST, announced, join,
+};
 
-fn condition(service: &Service) -> Option<&Condition> {
-    service.status.conditions.iter().find(|condition| condition.kind == "LoadBalancerReady")
+/// The value of [`ASSIGNED`]. Services hold it, so its form never changes.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub(super) struct Assigned {
+    uid: String,
+    addresses: Vec<IpAddr>,
+    /// Those of them that we put into kube-vip's annotation. The user wrote the others.
+    written: Vec<IpAddr>,
+    /// What the status showed when they were assigned, and may show until it is written.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    former: Vec<IpAddr>,
+    /// The name that the addresses have.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) name: Option<String>,
 }
 
-fn words(condition: &Condition) -> impl Iterator<Item = Option<IpAddr>> {
-    condition.message.split([' ', ',', ';']).map(|word| word.parse().ok())
+impl Assigned {
+    pub(super) fn of(service: &Service) -> Option<Self> {
+        serde_json::from_str(ASSIGNED.get(&service.metadata)?).ok()
+    }
+
+    /// The annotation's value for a Service that gets these addresses.
+    pub(super) fn text(service: &Service, addresses: &[IpAddr], name: Option<String>) -> String {
+        let (announced, ours) = (announced(service).unwrap_or_default(), written(service));
+        let mut written = addresses.to_vec();
+        written.retain(|it| ours.contains(it) || !announced.contains(it));
+        let former = match Self::of(service).filter(|old| old.addresses == addresses) {
+            Some(old) => old.former,
+            None => published(service).filter(|it| !addresses.contains(it)).collect(),
+        };
+        let (uid, addresses) = (service.metadata.uid.clone(), addresses.to_vec());
+        serde_json::json!(Self { uid, addresses, written, former, name }).to_string()
+    }
+}
+
+/// The reason of the controller's condition.
+pub(super) fn reason(service: &Service) -> Option<&str> {
+    let mut conditions = service.status.conditions.iter();
+    conditions.find(|it| it.kind == "LoadBalancerReady").map(|it| it.reason.as_str())
 }
 
 /// The addresses in a Service's status.
@@ -20,28 +56,66 @@ pub(super) fn published(service: &Service) -> impl Iterator<Item = IpAddr> {
     service.ingress().iter().filter_map(|ingress| ingress.ip.as_ref()?.parse().ok())
 }
 
-/// Those of them that we have not refused. The message of a refusal starts with its address.
-pub(super) fn served(service: &Service) -> impl Iterator<Item = IpAddr> {
-    let refused =
-        condition(service).filter(|it| it.status != "True").and_then(|it| words(it).next()?);
-    published(service).filter(move |address| Some(*address) != refused)
+/// The addresses that we have given the Service or, if there are none, that another controller has.
+pub(super) fn served(service: &Service) -> Vec<IpAddr> {
+    match Assigned::of(service) {
+        Some(copied) if copied.uid != service.metadata.uid => Vec::new(),
+        Some(assigned) if !has_moved(service, &assigned) => assigned.addresses,
+        _ => {
+            // Unless we called it Ready, the status of a Service that we have dealt with may only
+            // repeat kube-vip's annotation.
+            let is_proof = matches!(reason(service), Some("Ready" | "Paused"))
+                || (HANDLED_REQUEST.get(&service.metadata).is_none()
+                    && !matches!(reason(service), Some("InvalidConfiguration" | "PortConflict")));
+            let announced = announced(service).unwrap_or_default();
+            published(service).filter(|it| is_proof || !announced.contains(it)).collect()
+        }
+    }
 }
 
-/// Whether we have called the Service ready at this address.
-pub(super) fn is_confirmed(service: &Service, address: IpAddr) -> bool {
-    condition(service)
-        .is_some_and(|it| it.status == "True" && words(it).any(|word| word == Some(address)))
+/// Whether it was we who gave the Service what [`served`] returns. Releases up to 0.2.0 left only
+/// the condition to say so.
+pub(super) fn is_confirmed(service: &Service) -> bool {
+    Assigned::of(service).map_or(reason(service) == Some("Ready"), |it| !has_moved(service, &it))
 }
 
 /// False for a Service that is new to us, or that another controller has moved since we served it.
 pub(super) fn is_in_our_care(service: &Service) -> bool {
-    match condition(service) {
-        Some(it) if it.status == "True" => {
-            service.ingress().is_empty()
-                || published(service).any(|address| is_confirmed(service, address))
-        }
-        // The controller says that of any Service, before the first plan.
-        Some(it) if it.reason != "Provisioning" && it.reason != "Paused" => true,
-        _ => HANDLED_REQUEST.get(&service.metadata).is_some(),
+    // The controller gives these reasons to any Service, before the first plan.
+    let is_known = !matches!(reason(service), None | Some("Provisioning" | "Paused"))
+        || HANDLED_REQUEST.get(&service.metadata).is_some();
+    Assigned::of(service).map_or(is_known, |it| !has_moved(service, &it))
+}
+
+/// Whether the status has addresses that neither we nor kube-vip can have written.
+fn has_moved(service: &Service, Assigned { addresses, former, .. }: &Assigned) -> bool {
+    let known =
+        [addresses.clone(), former.clone(), announced(service).unwrap_or_default()].concat();
+    reason(service) == Some("Ready")
+        && published(service).next().is_some()
+        && published(service).all(|it| !known.contains(&it))
+}
+
+/// The addresses that we put into kube-vip's annotation. Releases up to 0.2.0 did not record that,
+/// and took them all for their own.
+pub(super) fn written(service: &Service) -> Vec<IpAddr> {
+    if let Some(assigned) = Assigned::of(service) {
+        return assigned.written;
     }
+    let was_served = is_confirmed(service) || HANDLED_REQUEST.get(&service.metadata).is_some();
+    let announced = announced(service).unwrap_or_default().into_iter();
+    announced.filter(|it| was_served && !it.is_unspecified()).collect()
+}
+
+/// The edits that take back what we wrote on a Service, and the addresses that they release.
+pub(super) fn take_back(service: &Service) -> (Vec<(&'static str, Option<String>)>, Vec<IpAddr>) {
+    let (announced, written) = (announced(service).unwrap_or_default(), written(service));
+    let (ours, users): (Vec<_>, Vec<_>) =
+        announced.into_iter().partition(|it| written.contains(it));
+    let mut edits = vec![(ASSIGNED.name(), None), (HANDLED_REQUEST.name(), None), (VIP_HOST, None)];
+    edits.retain(|(key, _)| service.metadata.annotation(key).is_some());
+    if !ours.is_empty() {
+        edits.push((KUBE_VIP_ADDRESSES.name(), (!users.is_empty()).then(|| join(&users))));
+    }
+    (edits, ours)
 }

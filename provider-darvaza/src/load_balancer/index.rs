@@ -10,7 +10,7 @@ use std::sync::Arc;
 use ccm_core::Service;
 
 use super::annotations::{KUBE_VIP_ADDRESSES, asked_text, sharing_key};
-use super::history::served;
+use super::history::{self, published, served};
 use crate::pool::Range;
 
 /// How firmly a Service has an address, weakest first.
@@ -18,9 +18,9 @@ use crate::pool::Range;
 pub(super) enum Hold {
     /// Its spec names it.
     Asked,
-    /// It is in the annotation, which is written before the status.
+    /// It is in the annotation or the status, and nothing shows that it was given.
     Announced,
-    /// It is in the status, or was handed out by this process.
+    /// We or another controller gave it to the Service.
     Given,
 }
 
@@ -35,6 +35,8 @@ pub(super) struct Index {
     /// For the start of a range, an address below which none is free. It keeps drawing linear.
     floors: HashMap<IpAddr, IpAddr>,
     has_loosened: bool,
+    /// The keys of the Services that lack an address which another may give up.
+    pub(super) waiting: BTreeSet<String>,
 }
 
 #[derive(Clone, Default)]
@@ -65,7 +67,8 @@ fn recorded(service: &Service) -> Vec<(IpAddr, Hold)> {
     (asked.map(|text| (text, Hold::Asked)))
         .chain(announced.map(|text| (text, Hold::Announced)))
         .filter_map(|(text, hold)| Some((text.trim().parse().ok()?, hold)))
-        .chain(served(service).map(|address| (address, Hold::Given)))
+        .chain(published(service).map(|address| (address, Hold::Announced)))
+        .chain(served(service).into_iter().map(|address| (address, Hold::Given)))
         .collect()
 }
 
@@ -89,6 +92,7 @@ impl Index {
     /// Drops a Service that is gone.
     pub(super) fn forget(&mut self, service: &Service) {
         self.replace(&service.metadata.uid, None);
+        self.waiting.remove(&service.key());
     }
 
     /// Says that an address may have become free.
@@ -97,9 +101,12 @@ impl Index {
         self.floors.clear();
     }
 
-    /// Whether any hold has ended or weakened since the last call.
-    pub(super) fn take_loosened(&mut self) -> bool {
-        std::mem::take(&mut self.has_loosened)
+    /// The waiting Services, if any hold has ended or weakened since the last call.
+    pub(super) fn take_due(&mut self) -> BTreeSet<String> {
+        match std::mem::take(&mut self.has_loosened) {
+            true => std::mem::take(&mut self.waiting),
+            false => BTreeSet::new(),
+        }
     }
 
     /// Keeps `addresses` for a Service, in place of any kept before. False if the Service is gone.
@@ -117,9 +124,14 @@ impl Index {
     /// The addresses that a Service has been given.
     pub(super) fn given(&self, service: &Service) -> Vec<IpAddr> {
         match self.handed_out(service) {
-            [] => served(service).collect(),
+            [] => served(service),
             addresses => addresses.to_vec(),
         }
+    }
+
+    /// Whether it was we who gave them.
+    pub(super) fn is_confirmed(&self, service: &Service) -> bool {
+        !self.handed_out(service).is_empty() || history::is_confirmed(service)
     }
 
     /// The other Services that hold `address` more firmly than `hold`.

@@ -7,23 +7,25 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
 
 use ccm_core::serde_json::{self, json};
 use ccm_core::{
-    AddressMark, Cluster, Error, Kube, Meta, Object, Patch, Permission, Resource, Result,
+    AddressMark, Cluster, Error, Kube, Locked, Meta, Object, Patch, Permission, Resource, Result,
     Selection, Store,
 };
 use serde::{Deserialize, Serialize};
+use tokio::sync::OnceCell;
 
-use super::Pools;
+use crate::pool::family_of;
 
 const NAMESPACE: &str = "kube-system";
 const NAME: &str = "ccm-darvaza-addresses";
 
 const ANCHOR: &str = "default/kubernetes";
 const HAS_RECORDS: &str = "ccm.k8s.rs/kept-addresses";
-const PERIOD: Duration = Duration::from_secs(5);
+/// A ConfigMap holds 1 MiB. This leaves room for the records that are being written.
+const MOST_BYTES: usize = 1000 * 1024;
 
 const LOSS: &str = "no address can be kept";
 pub(crate) const PERMISSIONS: &[Permission] = &[
@@ -69,16 +71,32 @@ pub(crate) struct Record {
     pub(super) mark: AddressMark,
 }
 
+impl Record {
+    /// Puts in these addresses. A Service with one family leaves the other address as it is.
+    pub(super) fn with(mut self, addresses: &[IpAddr]) -> Self {
+        self.addresses.retain(|old| addresses.iter().all(|new| family_of(new) != family_of(old)));
+        self.addresses.extend(addresses);
+        self.addresses.sort();
+        self
+    }
+
+    fn key(&self) -> String {
+        self.mark.key().replace('/', ".")
+    }
+}
+
 /// The records of one version of the ConfigMap.
 #[derive(Default)]
 pub(super) struct Kept {
+    pub(super) map: Option<Arc<ConfigMap>>,
+    bytes: usize,
     pub(super) by_key: BTreeMap<String, Record>,
     pub(super) keys_by_address: BTreeMap<IpAddr, String>,
 }
 
 impl Kept {
     /// The cluster's ID is not stored, so that the ConfigMap can be restored into a new cluster.
-    pub(super) fn read(map: Option<&ConfigMap>, cluster_id: &str) -> Self {
+    pub(super) fn read(map: Arc<ConfigMap>, cluster_id: &str) -> Self {
         let read = |key: &str, value: &str| {
             let (namespace, name) = key.split_once('.')?;
             let stored =
@@ -88,8 +106,10 @@ impl Kept {
             )?;
             Some(Record { addresses: stored.addresses, mark })
         };
-        let mut kept = Self::default();
-        for (key, value) in map.iter().flat_map(|map| &map.data) {
+        let mut kept = Self { map: Some(map.clone()), ..Self::default() };
+        for (key, value) in &map.data {
+            // The API server stores each key once more, among the managed fields.
+            kept.bytes += 2 * key.len() + value.len();
             let Some(record) = read(key, value) else {
                 tracing::warn!(
                     "key {key} of the ConfigMap {NAME} cannot be read, so it keeps no address"
@@ -106,22 +126,117 @@ impl Kept {
     pub(super) fn at(&self, address: IpAddr) -> Option<&Record> {
         self.by_key.get(self.keys_by_address.get(&address)?)
     }
+
+    pub(super) fn check_room(&self) -> Result<()> {
+        match self.bytes < MOST_BYTES {
+            true => Ok(()),
+            false => Err(Error::invalid(format!("the ConfigMap {NAMESPACE}/{NAME} is full"))
+                .remedy("release kept addresses with cleanup")),
+        }
+    }
 }
 
-pub(super) fn store(kube: &Kube) -> Store<ConfigMap> {
-    Store::new(kube, Selection::namespace(NAMESPACE).named(NAME).optional())
+/// Changes that are sent in one write. `None` removes a key.
+#[derive(Default)]
+struct Batch {
+    data: Mutex<BTreeMap<String, Option<String>>>,
+    result: OnceCell<Result<()>>,
 }
 
-/// Fails if the cluster has records that we may not read. The Services must be synced.
-pub(super) fn check_readable(store: &Store<ConfigMap>, cluster: &Cluster) -> Result<()> {
-    let anchor = cluster.services().get(ANCHOR);
-    let has_records = anchor.is_some_and(|it| it.metadata.annotation(HAS_RECORDS).is_some());
-    match store.is_forbidden() && has_records {
-        true => Err(forbidden().remedy(format_args!(
-            "grant the chart's rights on it or, to give up every kept address, remove the annotation \
-             {HAS_RECORDS} from Service {ANCHOR}"
-        ))),
-        false => Ok(()),
+/// The ConfigMap, and its one writer. Patches that overlap would make the API server redo each many
+/// times, so the changes that arrive during one write go together in the next.
+pub(super) struct Records {
+    pub(super) store: Store<ConfigMap>,
+    next: Mutex<Arc<Batch>>,
+    writer: tokio::sync::Mutex<()>,
+}
+
+impl Records {
+    pub(super) fn new(kube: &Kube) -> Self {
+        let store = Store::new(kube, Selection::namespace(NAMESPACE).named(NAME).optional());
+        Self { store, next: Mutex::default(), writer: tokio::sync::Mutex::default() }
+    }
+
+    /// Fails if the cluster has records that we may not read. The Services must be synced.
+    pub(super) fn check_readable(&self, cluster: &Cluster) -> Result<()> {
+        let anchor = cluster.services().get(ANCHOR);
+        let has_records = anchor.is_some_and(|it| it.metadata.annotation(HAS_RECORDS).is_some());
+        match self.store.is_forbidden() && has_records {
+            true => Err(forbidden().remedy(format_args!(
+                "grant the chart's rights on it or, to give up every kept address, remove the annotation \
+                 {HAS_RECORDS} from Service {ANCHOR}"
+            ))),
+            false => Ok(()),
+        }
+    }
+
+    pub(super) fn check_permitted(&self) -> Result<()> {
+        match self.store.is_forbidden() {
+            true => Err(forbidden().remedy("grant the chart's rights on it, or keep no address")),
+            false => Ok(()),
+        }
+    }
+
+    /// If the ConfigMap is gone, it is made again with the records of `last`.
+    pub(super) async fn write(
+        &self,
+        cluster: &Cluster,
+        last: Option<&ConfigMap>,
+        remove: Option<Record>,
+        put: Option<Record>,
+    ) -> Result<()> {
+        let entry = |it: Record| {
+            let key = it.key();
+            (
+                key,
+                Some(
+                    json!(Stored { addresses: it.addresses, service: it.mark.service }).to_string(),
+                ),
+            )
+        };
+        let batch = {
+            let next = self.next.locked();
+            next.data
+                .locked()
+                .extend(remove.map(|it| (it.key(), None)).into_iter().chain(put.map(entry)));
+            next.clone()
+        };
+        let send = async || {
+            let _turn = self.writer.lock().await;
+            *self.next.locked() = Arc::default();
+            let data = batch.data.locked().clone();
+            self.send(cluster, last, data).await
+        };
+        let result = batch.result.get_or_init(send).await.clone();
+        result.map_err(|it| it.context(format_args!("writing the ConfigMap {NAMESPACE}/{NAME}")))
+    }
+
+    async fn send(
+        &self,
+        cluster: &Cluster,
+        last: Option<&ConfigMap>,
+        mut data: BTreeMap<String, Option<String>>,
+    ) -> Result<()> {
+        if data.values().any(Option::is_some) || last.is_some_and(|map| !map.data.is_empty()) {
+            declare_records(cluster).await?;
+        }
+        if let Some(map) = self.store.get(&format!("{NAMESPACE}/{NAME}")) {
+            if !data.is_empty() {
+                self.store.patch(&map, Patch::Merge(json!({"data": data}))).await?;
+            }
+            return Ok(());
+        }
+        for (key, value) in last.iter().flat_map(|map| &map.data) {
+            data.entry(key.clone()).or_insert_with(|| Some(value.clone()));
+        }
+        data.retain(|_, value| value.is_some());
+        if last.is_some_and(|map| !map.data.is_empty()) {
+            tracing::warn!("the ConfigMap {NAMESPACE}/{NAME} was deleted, so it is being restored");
+        } else if data.is_empty() {
+            return Ok(());
+        }
+        let map = json!({"metadata": {"name": NAME}, "data": data});
+        self.store.create(NAMESPACE, &map).await.map(drop)
     }
 }
 
@@ -143,57 +258,4 @@ async fn declare_records(cluster: &Cluster) -> Result<()> {
         written.map_err(|error| error.context(format_args!("annotating Service {ANCHOR}")))?;
     }
     Ok(())
-}
-
-/// Declares records that were restored or that an earlier release wrote, and declares them again
-/// when the API server has made its Service anew. It never returns.
-pub(crate) async fn keep_declared(Pools { cluster, allocator, .. }: Pools) {
-    let store = allocator.store(&cluster);
-    tokio::join!(store.ready(), cluster.services().ready());
-    loop {
-        if store.all().iter().any(|map| !map.data.is_empty())
-            && let Err(error) = declare_records(&cluster).await
-        {
-            tracing::warn!("{error}");
-        }
-        tokio::time::sleep(PERIOD).await;
-    }
-}
-
-/// One write, so that a renamed address is never without a record.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Update {
-    pub(super) remove: Option<Record>,
-    pub(super) put: Option<Record>,
-}
-
-impl Update {
-    pub(super) async fn apply(&self, store: &Store<ConfigMap>, cluster: &Cluster) -> Result<()> {
-        let key = |record: &Record| record.mark.key().replace('/', ".");
-        let value = |it: &Record| {
-            json!(Stored { addresses: it.addresses.clone(), service: it.mark.service.clone() })
-                .to_string()
-        };
-        let removed = self.remove.iter().map(|record| (key(record), None));
-        let data = BTreeMap::from_iter(
-            removed.chain(self.put.iter().map(|it| (key(it), Some(value(it))))),
-        );
-        if data.is_empty() {
-            return Ok(());
-        } else if store.is_forbidden() {
-            return Err(forbidden().remedy("grant the chart's rights on it, or keep no address"));
-        } else if self.put.is_some() {
-            declare_records(cluster).await?;
-        }
-        let written = match store.get(&format!("{NAMESPACE}/{NAME}")) {
-            Some(map) => store.patch(&map, Patch::Merge(json!({"data": data}))).await,
-            None => {
-                store.create(NAMESPACE, &json!({"metadata": {"name": NAME}, "data": data})).await
-            }
-        };
-        written.map(drop).map_err(|error: Error| {
-            error
-                .context(format_args!("writing the ConfigMap {NAMESPACE}/{NAME} of kept addresses"))
-        })
-    }
 }

@@ -4,161 +4,186 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use ccm_core::{
-    AddressClaim, Error, Ingress, IngressPort, Keep, NewAddress, Notice, Outcome, Plan, Result,
-    Service, Step, excerpt, first_few,
+    AddressClaim, AddressMark, Assignment, Effect, Error, Fate, Ingress, IngressPort, Keep, Link,
+    Notice, Outcome, Result, Service, Step, Write, first_few,
 };
 
-use super::annotations::{HANDLED_REQUEST, KUBE_VIP_ADDRESSES, VIP_HOST, announced};
-use super::desired::{self, Choice, Desired, is_same};
-use super::history::published;
-use super::kept::{Record, Update};
-use super::site::Site;
+use super::annotations::{ASSIGNED, HANDLED_REQUEST, VIP_HOST, announced, join};
+use super::desired::{Choice, Desired, is_same};
+use super::history::{Assigned, published, take_back};
+use super::kept::Record;
+use super::observe::Observed;
 use crate::pool::family_of;
 use crate::quote::quote;
 
-/// Only a safety net: kube-vip's write wakes the Service at once.
+/// This is only a safety net, since kube-vip's write wakes the Service at once.
 const CHECK_IN: Duration = Duration::from_secs(10);
-pub(super) const HANDED_OVER: Outcome = Outcome::Delegated { to: "kube-vip" };
+const HANDED_OVER: Outcome = Outcome::Delegated { to: "kube-vip" };
 
-pub(crate) enum Change {
-    /// Names no address: one is drawn only as it is handed out, so that two plans cannot share it.
-    Assign(AddressClaim),
-    Release(Box<Update>),
+pub(super) type Plan = ccm_core::Plan<Operation>;
+
+pub(crate) enum Operation {
+    /// Hands out the addresses, and writes them on the Service. One that is to come from a pool is
+    /// drawn only then. `name` is the name that they have.
+    Assign {
+        desired: Desired,
+        claim: AddressClaim,
+        name: Option<String>,
+    },
+    /// Changes the records in one write, so that a renamed address is never without one.
+    Keep {
+        remove: Option<Record>,
+        put: Option<Record>,
+    },
+    Annotate(Vec<(&'static str, Option<String>)>),
 }
 
-pub(super) fn ensure(
-    site: &Site<'_>,
-    desired: &Desired,
+pub(super) fn serve(
+    service: &Service,
+    claim: &AddressClaim,
+    observed: &Observed,
+    assignment: &Assignment,
     waits_for_kube_vip: bool,
-) -> Result<Plan<Change>> {
-    let (service, choices) = (site.service, &desired.choices);
-    let (wanted, announced) = (desired.addresses(), announced(service)?);
-    let served: Vec<IpAddr> = published(service).collect();
-    let kept = served.iter().filter(|address| wanted.contains(address)).count();
-    let loses_address = kept < service.ingress().len();
+) -> Result<Plan> {
+    // To kube-vip, an unspecified address is the order to ask DHCP.
+    if announced(service)?.iter().any(|address| address.is_unspecified()) {
+        return Ok(Plan::new(HANDED_OVER));
+    }
+    let (wanted, mark) = (&observed.held, assignment.mark.as_ref());
+    let is_ours = !wanted.is_empty() && mark.is_none_or(|mark| claim.owns(mark));
+    let keeping = if is_ours { keep(observed, mark) } else { Ok(None) };
+    let plan = match observed.desired.clone().transpose() {
+        Ok(Some(desired)) => {
+            let name = mark.map(|mark| mark.name.clone());
+            let assigned = Assigned::text(service, wanted, name.clone());
+            let is_recorded = observed.is_handed_out
+                && HANDLED_REQUEST.get(&service.metadata) == Some(&desired.request)
+                && ASSIGNED.get(&service.metadata) == Some(&assigned);
+            // kube-vip rewrites the status only while the Service has endpoints.
+            let is_due = waits_for_kube_vip
+                && observed.addresses.iter().any(|it| it.link == Link::Own)
+                && desired.choices.iter().all(|it| it.drawn_from.is_none());
+            let (step, effect) =
+                (step(service, &desired, waits_for_kube_vip), effect(service, &desired));
+            let operation = Operation::Assign { desired, claim: claim.clone(), name };
+            Plan::new(outcome(service, wanted, waits_for_kube_vip))
+                .with_notices(observed.notices.clone())
+                .serving_at(if is_due { ingress(service, wanted) } else { Vec::new() })
+                .then(match step {
+                    Some(step) => Some(Write::new(effect, step, operation)),
+                    None => (!is_recorded).then(|| Write::bookkeeping(operation)),
+                })
+        }
+        // kube-vip may have copied the refused address into the status, and would do so again.
+        refused => Plan::new(HANDED_OVER).refusing(refused.err()),
+    };
+    Ok(plan.refusing(keeping.as_ref().err().cloned()).then(keeping.ok().flatten()))
+}
 
-    let gain = |&Choice { address, ref drawn_from }: &Choice| {
-        let family = family_of(&address);
-        let step = match drawn_from {
-            Some(pool) => Step::create(
+/// All that changes of a Service's addresses is one write, and so one step.
+fn step(service: &Service, desired: &Desired, waits_for_kube_vip: bool) -> Option<Step> {
+    let (wanted, announced) = (desired.addresses(), announced(service).unwrap_or_default());
+    let served = Vec::from_iter(published(service));
+    let gain = |Choice { address, drawn_from }: &Choice| {
+        let (family, resource) = (family_of(address), format!("address {address}"));
+        match drawn_from {
+            Some(pool) => Some(Step::create(
                 format!("address {family}"),
                 format!("assign an {family} address from pool {}", quote(pool)),
-            ),
+            )),
             // kube-vip has been told, and the status is its to write.
-            None if waits_for_kube_vip && served.is_empty() && announced.contains(&address) => {
-                return None;
+            None if waits_for_kube_vip && served.is_empty() && announced.contains(address) => None,
+            None if !served.contains(address) => {
+                Some(Step::create(resource, format!("assign {address}")))
             }
-            None if !served.contains(&address) => {
-                Step::create(format!("address {address}"), format!("assign {address}"))
-            }
-            None if announced.contains(&address) => return None,
-            None => {
-                let description = format!("have kube-vip announce {address}");
-                return Some(Step::update(format!("address {address}"), description));
-            }
-        };
-        Some(step.disruptive(loses_address))
+            None if announced.contains(address) => None,
+            None => Some(Step::update(resource, format!("have kube-vip announce {address}"))),
+        }
     };
     let unserved = announced.iter().filter(|address| !served.contains(address));
     let dropped = served.iter().chain(unserved).filter(|address| !wanted.contains(address));
-    let drops = dropped.map(|address| release(&address.to_string(), served.contains(address)));
-    let (update, notice) = keeping(site, &wanted);
-    let steps: Vec<Step> =
-        choices.iter().filter_map(gain).chain(drops).chain(update_step(&update)).collect();
-    let notices = desired::notices(site, &wanted).into_iter().chain(notice);
-    if steps.is_empty() && HANDLED_REQUEST.get(&service.metadata) == Some(&desired.request) {
-        return Ok(
-            Plan::settled(outcome(service, &wanted, waits_for_kube_vip)).with_notices(notices)
-        );
-    }
+    let steps = desired.choices.iter().filter_map(gain).chain(dropped.map(|it| release(&[*it])));
+    let step = steps.reduce(|mut all, next| {
+        all.description += &format!(" and {}", next.description);
+        all
+    })?;
+    Some(step.disruptive(staying(service, &wanted) < service.ingress().len()))
+}
 
-    let mut plan = Plan::new(Change::Assign(site.claim.clone()), steps).with_notices(notices);
-    // kube-vip rewrites the status only while the Service has endpoints.
-    if waits_for_kube_vip && choices.iter().all(|choice| choice.drawn_from.is_none()) {
-        plan = plan.serving_at(ingress(service, &wanted));
-    }
-    let new: Vec<_> = choices.iter().filter(|choice| !served.contains(&choice.address)).collect();
+pub(super) fn effect(service: &Service, desired: &Desired) -> Effect {
+    let is_new = |choice: &&Choice| published(service).all(|it| it != choice.address);
+    let new = Vec::from_iter(desired.choices.iter().filter(is_new));
+    let staying = staying(service, &desired.addresses());
     // An address in a second family joins the first, and so moves nothing.
-    Ok(if new.is_empty() || (kept > 0 && !loses_address) {
-        plan
-    } else if !desired.shows_a_node && new.iter().all(|choice| choice.drawn_from.is_some()) {
-        plan.with_new_address(NewAddress::Missing)
+    if new.is_empty() || (staying > 0 && staying == service.ingress().len()) {
+        Effect::Other
+    } else if !desired.has_foreign_status && new.iter().all(|it| it.drawn_from.is_some()) {
+        Effect::Acquires
     } else {
-        plan.with_new_address(NewAddress::Requested)
-    })
-}
-
-/// What the record of kept addresses needs, for a Service that has `addresses`.
-pub(super) fn keeping(site: &Site<'_>, addresses: &[IpAddr]) -> (Update, Option<Notice>) {
-    let key = site.claim.name().map(|name| format!("{}/{name}", site.service.metadata.namespace));
-    let named = key.and_then(|key| site.kept.by_key.get(&key));
-    let present = addresses
-        .iter()
-        .find_map(|address| site.kept.at(*address))
-        .or(named.filter(|_| addresses.is_empty()));
-    let (mark, notice) =
-        site.claim.mark(present.map(|it| &it.mark), false, named.is_some() && named != present);
-    if present.is_some_and(|record| !site.claim.is_within_reach(&record.mark)) {
-        return (Update::default(), notice);
+        Effect::Moves
     }
-    // A Service with one family leaves the record's other address as it is.
-    let is_other = |it: &&IpAddr| addresses.iter().all(|own| family_of(own) != family_of(it));
-    let mut all: Vec<_> = present
-        .iter()
-        .flat_map(|it| &it.addresses)
-        .filter(is_other)
-        .chain(addresses)
-        .copied()
-        .collect();
-    all.sort();
-    let put = mark
-        .filter(|mark| mark.keep != Keep::No && !all.is_empty())
-        .map(|mark| Record { addresses: all, mark });
-    let update = if put.as_ref() == present {
-        Update::default()
-    } else {
-        Update { remove: present.cloned(), put }
-    };
-    (update, notice)
 }
 
-fn update_step(update: &Update) -> Option<Step> {
-    let Record { mark, .. } = update.put.as_ref().or(update.remove.as_ref())?;
-    let resource = format!("kept address {}", mark.key());
-    Some(match (&update.remove, &update.put) {
-        (Some(old), None) => Step::delete(
-            resource,
-            format!("stop keeping {} as {}", first_few(&old.addresses), mark.key()),
+/// How many of the addresses in the Service's status are among `wanted`.
+fn staying(service: &Service, wanted: &[IpAddr]) -> usize {
+    published(service).filter(|address| wanted.contains(address)).count()
+}
+
+/// The write that makes the records agree with `mark`. It fails if a record cannot be added.
+fn keep(observed: &Observed, mark: Option<&AddressMark>) -> Result<Option<Write<Operation>>> {
+    let remove = observed.record.clone();
+    let put = mark.filter(|mark| mark.keep != Keep::No).map(|mark| {
+        let addresses = remove.as_ref().map(|it| it.addresses.clone()).unwrap_or_default();
+        Record { addresses, mark: mark.clone() }.with(&observed.held)
+    });
+    let resource = |it: &Record| format!("kept address {}", it.mark.key());
+    let step = match (&remove, &put, &observed.cannot_keep) {
+        (None, Some(_), Some(error)) => return Err(error.clone()),
+        (_, Some(new), _) if put != remove => {
+            Step::update(resource(new), format!("keep the address as {}", new.mark.key()))
+        }
+        (Some(old), None, _) => Step::delete(
+            resource(old),
+            format!("stop keeping {} as {}", first_few(&old.addresses), old.mark.key()),
         ),
-        _ => Step::update(resource, format!("keep the address as {}", mark.key())),
-    })
+        _ => return Ok(None),
+    };
+    let effect = if put.is_none() { Effect::Releases } else { Effect::Other };
+    Ok(Some(Write::new(effect, step, Operation::Keep { remove, put })))
 }
 
-/// A deleted Service takes its record with it; one that changed its type has to give it back.
-pub(super) fn delete(site: &Site<'_>) -> Result<Plan<Change>> {
-    let (meta, given) = (&site.service.metadata, site.index.given(site.service));
-    let (mut update, _) = keeping(site, &given);
-    if update.put.as_ref().is_some_and(|record| !site.claim.is_within_reach(&record.mark)) {
-        return Err(Error::invalid("no cluster can write into another's ConfigMap").remedy(
-            "ask for the address there with spec.loadBalancerIP, and release it here with cleanup",
-        ));
-    }
-    // A Service that never got the address has no say in whether it is kept.
-    if given.is_empty() && !site.claim.is_forced() {
-        update = Update::default();
-    }
-    let addresses = KUBE_VIP_ADDRESSES.get(meta).filter(|_| !meta.is_terminating());
-    let steps = Vec::from_iter(
-        update_step(&update).into_iter().chain(addresses.map(|it| release(&excerpt(it), true))),
-    );
-    Ok(match steps.is_empty() {
-        true => Plan::settled(Outcome::Removed),
-        false => Plan::new(Change::Release(Box::new(update)), steps),
-    })
+/// A deleted Service takes its annotations with it; one that changed its type has to give them back.
+pub(super) fn delete(
+    service: Option<&Service>,
+    claim: &AddressClaim,
+    observed: &Observed,
+    assignment: &Assignment,
+) -> Result<Plan> {
+    let keeping = match assignment.fates.first() {
+        Some(Fate::Stays(Some(mark))) if !claim.owns(mark) => {
+            return Err(Error::invalid("no cluster can write into another's ConfigMap").remedy(
+                "ask for the address there with spec.loadBalancerIP, and release it here with cleanup",
+            ));
+        }
+        Some(Fate::Stays(mark)) => keep(observed, mark.as_ref()),
+        Some(Fate::Released) => keep(observed, None),
+        _ => Ok(None),
+    };
+    // The address was never kept, and a Service that cannot be deleted would block its namespace.
+    let warn =
+        |error| Notice::warning("AddressNotKept", format!("The address is not kept: {error}"));
+    let plan = Plan::new(Outcome::Removed).with_notices(keeping.as_ref().err().map(warn));
+    let (edits, ours) =
+        service.filter(|it| !it.metadata.is_terminating()).map(take_back).unwrap_or_default();
+    let edit = (!edits.is_empty()).then_some(Operation::Annotate(edits)).map(|it| match ours[..] {
+        [] => Write::bookkeeping(it),
+        _ => Write::new(Effect::Releases, release(&ours).disruptive(true), it),
+    });
+    Ok(plan.then(keeping.ok().flatten()).then(edit))
 }
 
-fn release(address: &str, is_served: bool) -> Step {
-    Step::delete(format!("address {address}"), format!("release {address}")).disruptive(is_served)
+fn release(addresses: &[IpAddr]) -> Step {
+    Step::delete(format!("address {}", join(addresses)), format!("release {}", join(addresses)))
 }
 
 pub(super) fn outcome(

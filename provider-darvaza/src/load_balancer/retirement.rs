@@ -3,10 +3,11 @@
 
 use std::time::Duration;
 
-use ccm_core::serde_json::json;
-use ccm_core::{Kube, Patch, Selection, Service, Store};
+use ccm_core::serde_json::{Value, json};
+use ccm_core::{Cluster, Patch, Selection, Service, Store};
 
-use super::annotations::{HANDLED_REQUEST, KUBE_VIP_ADDRESSES};
+use super::annotations::HANDLED_REQUEST;
+use super::history::take_back;
 
 const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
 const PERIOD: Duration = Duration::from_secs(1);
@@ -14,17 +15,17 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(30);
 const DUE: &str = "due";
 
 /// It never returns.
-pub(crate) async fn let_services_go(kube: Kube) {
+pub(crate) async fn let_services_go(cluster: Cluster) {
     // A controller that only ever had Nodes needs no right to Services.
-    let services = Store::<Service>::new(&kube, Selection::all().optional());
+    let services = Store::<Service>::new(cluster.kube(), Selection::all().optional());
     let due = services.index(|service| Vec::from_iter(is_due(service).then(|| DUE.to_owned())));
     services.ready().await;
     loop {
-        for service in due.find(DUE) {
+        for service in due.find(DUE).into_iter().filter(|it| cluster.may_let_go(it)) {
             let patch = json!({
                 "metadata": {
                     "$deleteFromPrimitiveList/finalizers": [FINALIZER],
-                    "annotations": {HANDLED_REQUEST.name(): null, KUBE_VIP_ADDRESSES.name(): null},
+                    "annotations": Value::from_iter(take_back(&service).0),
                 },
                 "status": {"conditions": [{"type": "LoadBalancerReady", "$patch": "delete"}]},
             });

@@ -1,13 +1,14 @@
 //! Which addresses a Service may have, given the pools and everyone else. Nothing here writes.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
-use ccm_core::{AddressClaim, Error, Result, Service, first_few};
+use ccm_core::{Error, Neighbour, Result, Service, first_few};
 
 use super::annotations::{self, KUBE_VIP_ADDRESSES, POOL, sharing_key};
-use super::history::{is_confirmed, is_in_our_care};
+use super::history::{Assigned, is_in_our_care, reason, written};
 use super::index::{Hold, Index};
-use super::kept::Kept;
+use super::kept::{Kept, Record};
 use crate::pool::{self, Pool, family_of};
 use crate::quote::quote;
 
@@ -17,7 +18,10 @@ const LONGEST_CIRCLE: usize = 64;
 /// The site as one Service sees it.
 pub(super) struct Site<'a> {
     pub(super) service: &'a Service,
-    pub(super) claim: &'a AddressClaim,
+    /// The name of the address that it asks for.
+    pub(super) name: Option<&'a str>,
+    /// The other live Services that ask for that name.
+    pub(super) sharers: Vec<Arc<Service>>,
     pub(super) pools: &'a [Pool],
     pub(super) index: &'a mut Index,
     pub(super) kept: &'a Kept,
@@ -26,6 +30,41 @@ pub(super) struct Site<'a> {
 }
 
 impl<'a> Site<'a> {
+    /// The addresses that the Service has. Until we have confirmed them, they rest on its status,
+    /// and so are not its own if we know them to be someone else's.
+    pub(super) fn own(&self) -> Vec<IpAddr> {
+        let announced = annotations::announced(self.service).unwrap_or_default();
+        let is_copied = |address: IpAddr| {
+            let mut rivals = self.index.rivals(self.service, address, Hold::Announced);
+            rivals.any(|it| written(it).contains(&address) && !self.may_share(it))
+        };
+        let mut own = self.index.given(self.service);
+        own.retain(|&address| match announced.contains(&address) {
+            _ if self.index.is_confirmed(self.service) => true,
+            _ if self.is_kept_elsewhere(address) => false,
+            // A kubelet may report an address that kube-vip has put on its Node.
+            true => !is_copied(address),
+            false => (self.node_at)(address).is_none(),
+        });
+        own
+    }
+
+    pub(super) fn named_record(&self) -> Option<&'a Record> {
+        self.kept.by_key.get(&format!("{}/{}", self.service.metadata.namespace, self.name?))
+    }
+
+    /// The addresses that have the name which the Service asks for.
+    pub(super) fn named(&self) -> Vec<IpAddr> {
+        let has_name =
+            |it: &&Arc<Service>| Assigned::of(it).is_none_or(|it| it.name.as_deref() == self.name);
+        let shared = self.sharers.iter().filter(has_name).flat_map(|it| self.index.given(it));
+        self.named_record().iter().flat_map(|it| it.addresses.clone()).chain(shared).collect()
+    }
+
+    fn is_kept_elsewhere(&self, address: IpAddr) -> bool {
+        self.kept.at(address).is_some_and(|it| it.mark.namespace != self.service.metadata.namespace)
+    }
+
     /// The pools that the Service may use.
     fn serving(&self) -> Result<Vec<&'a Pool>> {
         let mut pools = pool::serving(self.pools, &self.service.metadata);
@@ -52,8 +91,7 @@ impl<'a> Site<'a> {
         if let Some(node) = (self.node_at)(address) {
             return refuse(format!("is the address of Node {node}"));
         }
-        let record = self.kept.at(address);
-        if record.is_some_and(|record| !self.claim.is_within_reach(&record.mark)) {
+        if self.is_kept_elsewhere(address) {
             return refuse("is a named address of another namespace".to_owned());
         }
         let mut is_shared = false;
@@ -66,7 +104,7 @@ impl<'a> Site<'a> {
                 return refuse(format!("is in use by Service {}", rival.key()));
             }
         }
-        let is_named = record.is_some() || (is_shared && self.claim.name().is_some());
+        let is_named = self.kept.at(address).is_some() || (is_shared && self.name.is_some());
         match is_named || self.serving()?.iter().any(|pool| pool.contains(address)) {
             true => Ok(()),
             false => refuse(format!(
@@ -77,17 +115,12 @@ impl<'a> Site<'a> {
     }
 
     /// Two Services may have one address in their statuses, as kube-vip's cloud provider allows. On
-    /// one port, it is the Service's that we gave it to, or else the older one's.
+    /// one port, it is the Service's that we confirmed it for first.
     pub(super) fn may_stay(&self, address: IpAddr) -> Result<()> {
-        let rank = |it: &Service| {
-            let is_given =
-                self.index.handed_out(it).contains(&address) || is_confirmed(it, address);
-            (!is_given, it.metadata.creation_timestamp.clone(), it.key())
-        };
         let rivals = self.index.rivals(self.service, address, Hold::Announced);
-        let mut seniors =
-            rivals.filter(|rival| rank(rival) < rank(self.service) && !is_leaving(rival, address));
-        seniors.try_for_each(|rival| self.check_ports(rival, address))
+        let mut staying =
+            rivals.filter(|it| self.index.is_confirmed(it) && destination(it, address).is_none());
+        staying.try_for_each(|rival| self.check_ports(rival, address))
     }
 
     /// An address that Services with the same sharing key have, and that has room for this one.
@@ -138,25 +171,22 @@ impl<'a> Site<'a> {
     }
 
     fn may_share(&self, other: &Service) -> bool {
-        self.claim.is_shared_with(other)
+        // A Service that is being deleted is no sharer, but it still has the name.
+        let name = Assigned::of(other).and_then(|it| it.name);
+        let is_near = other.metadata.namespace == self.service.metadata.namespace;
+        (is_near && name.is_some() && name.as_deref() == self.name)
+            || self.sharers.iter().any(|it| it.metadata.uid == other.metadata.uid)
             || sharing_key(other).is_some_and(|key| Some(key) == sharing_key(self.service))
     }
 
     fn check_ports(&self, other: &Service, address: IpAddr) -> Result<()> {
-        let mut ports = self.service.spec.ports.iter();
-        let clash = ports.find(|own| {
-            other.spec.ports.iter().any(|it| (it.port, it.protocol) == (own.port, own.protocol))
-        });
-        let Some(clash) = clash else { return Ok(()) };
-        let problem = format!(
-            "{address} has port {}/{} in use by Service {}",
-            clash.port,
-            clash.protocol,
-            other.key()
-        );
-        Err(Error::invalid(problem)
-            .remedy("choose another port or address")
-            .with_reason("PortConflict"))
+        let ports = &self.service.spec.ports;
+        for neighbour in Neighbour::ports_of(other, ports) {
+            if let Some(port) = ports.iter().find(|port| neighbour.has(port)) {
+                return Err(neighbour.conflict(&address.to_string(), port));
+            }
+        }
+        Ok(())
     }
 
     /// One Node announces an address, and under policy `Local` it must have the pods of every Service.
@@ -194,13 +224,9 @@ impl<'a> Site<'a> {
 /// The address that a Service of ours has asked for in place of `held`.
 fn destination(service: &Service, held: IpAddr) -> Option<IpAddr> {
     let asked = annotations::asked(service).ok().filter(|_| !annotations::asks_as_before(service));
-    let mut wishes = asked.into_iter().chain(annotations::announced(service).ok()).flatten();
-    let is_paused = service.status.conditions.iter().any(|condition| condition.reason == "Paused");
-    wishes
-        .find(|wish| family_of(wish) == family_of(&held))
-        .filter(|wish| *wish != held && is_in_our_care(service) && !is_paused)
-}
-
-fn is_leaving(service: &Service, address: IpAddr) -> bool {
-    destination(service, address).is_some()
+    let mut requests = asked.into_iter().chain(annotations::announced(service).ok()).flatten();
+    let is_paused = reason(service) == Some("Paused");
+    requests
+        .find(|request| family_of(request) == family_of(&held))
+        .filter(|request| *request != held && is_in_our_care(service) && !is_paused)
 }

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use ccm_core::{Error, Locked, Metric, Metrics, Result};
 
-use super::Pools;
-use super::allocator::Allocations;
+use super::allocator::{Allocations, Pools};
 use crate::pool::Pool;
 use crate::quote::quote;
 
@@ -39,12 +38,12 @@ fn measure(pools: &[Pool], allocations: &Allocations) -> Usage {
 }
 
 /// It never returns. It starts no watch, so it reports once there has been a Service to serve.
-pub(crate) async fn report(Pools { pools, cluster, allocator, .. }: Pools, metrics: Metrics) {
+pub(crate) async fn report(pools: Pools, metrics: Metrics) {
     loop {
-        if allocator.is_started()
-            && let Ok(usage) = allocator.with(&cluster, |it| Ok(measure(&pools, it))).await
+        if pools.is_started()
+            && let Ok(usage) = pools.with(|it| measure(&pools.pools, it)).await
         {
-            let mut reported = allocator.reported.locked();
+            let mut reported = pools.allocator.reported.locked();
             reported.extend(usage.keys().cloned());
             for key @ (pool, family) in reported.iter() {
                 let (used, size) = usage.get(key).copied().unwrap_or_default();
@@ -57,8 +56,8 @@ pub(crate) async fn report(Pools { pools, cluster, allocator, .. }: Pools, metri
 }
 
 /// A full pool is an error.
-pub(crate) async fn check(Pools { pools, cluster, allocator, .. }: Pools) -> Result<String> {
-    let usage = allocator.with(&cluster, |allocations| Ok(measure(&pools, allocations))).await?;
+pub(crate) async fn check(pools: Pools) -> Result<String> {
+    let usage = pools.with(|it| measure(&pools.pools, it)).await?;
     let lines = usage.iter().map(|((pool, family), (used, size))| {
         format!("{} uses {used} of {size} {family} addresses", quote(pool))
     });

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use sandbox::objects::{ADDRESS_NAME, KEEP_ADDRESS, condition, ingress, merged, text};
 use sandbox::scenarios::annotated;
-use sandbox::{Simulator, Stage, until};
+use sandbox::{Simulator, Stage, each, until};
 use sandbox_darvaza::Darvaza;
 use serde_json::{Value, json};
 
@@ -101,4 +101,62 @@ async fn deleting_a_refused_service_leaves_the_record() -> Result<()> {
     stage.cluster.remove_service("refused").await?;
     assert!(stage.holds(&address).await?, "{address} is no longer kept");
     Ok(())
+}
+
+/// Writes this many records, each padded with this many spaces.
+async fn add_records(stage: &Stage<Darvaza>, count: usize, padding: usize) -> Result<()> {
+    let record = |number: usize| {
+        let value = json!({"addresses": [format!("198.18.{}.{}", 100 + number / 200, number % 200)], "service": "old"});
+        (format!("default.old-{number}"), format!("{value}{}", " ".repeat(padding)))
+    };
+    let map = json!({"metadata": {"name": "ccm-darvaza-addresses"}, "data": Value::from_iter((0..count).map(record))});
+    stage.cluster.create("/api/v1/namespaces/kube-system/configmaps", &map).await.map(drop)
+}
+
+#[tokio::test]
+async fn records_that_are_due_together_are_written_together() -> Result<()> {
+    let stage = stage().await?;
+    add_records(&stage, 1000, 0).await?;
+    let names = Vec::from_iter((0..60).map(|number| format!("web-{number}")));
+    each(&names, |name| stage.add_service(name, annotated(json!({KEEP_ADDRESS: "true"})))).await?;
+    let controller = stage.run(FLAGS)?;
+    let addresses = each(&names, |name| stage.cluster.served(name)).await?;
+    let records = stage.cluster.get(RECORDS).await?;
+    for (name, address) in names.iter().zip(addresses) {
+        let record = text(&records["data"][format!("default.{name}")]);
+        assert!(record.contains(&format!("\"{address}\"")), "{name} is at {address}: {record}");
+    }
+    let writes =
+        stage.cluster.writes()?.into_iter().filter(|it| it.resource == "configmaps").count();
+    println!("{writes} writes");
+    assert!(writes < names.len(), "{writes} writes");
+    controller.stop().await
+}
+
+#[tokio::test]
+async fn a_full_config_map_keeps_no_service_from_going() -> Result<()> {
+    let stage = stage().await?;
+    // Each record has 46 bytes beside its padding, so less than one more would fit into 1 MiB.
+    add_records(&stage, 2, 512 * 1024 - 50).await?;
+    let controller = stage.run(FLAGS)?;
+    stage.add_service("web", Value::Null).await?;
+    stage.cluster.served("web").await?;
+    stage.cluster.patch_service("web", &annotated(json!({KEEP_ADDRESS: "true"}))).await?;
+    stage.cluster.wait_event("web", "is full").await?;
+    stage.cluster.remove_service("web").await?;
+    assert_eq!(stage.cluster.wait_event("web", "is not kept").await?.kind, "Warning");
+    controller.stop().await
+}
+
+#[tokio::test]
+async fn a_running_controller_restores_a_deleted_config_map() -> Result<()> {
+    let stage = stage().await?;
+    let address = keep_address(&stage).await?;
+    let (before, controller) = (stage.cluster.get(RECORDS).await?, stage.run(FLAGS)?);
+    stage.add_service("first", Value::Null).await?;
+    stage.cluster.served("first").await?;
+    stage.cluster.delete(RECORDS).await?;
+    assert_ne!(ingress(&stranger(&stage).await?), [&address]);
+    stage.cluster.wait_for(RECORDS, "is back", |it| it["data"] == before["data"]).await?;
+    controller.stop().await
 }

@@ -3,6 +3,7 @@
 mod kept;
 mod nodes;
 mod operations;
+mod ownership;
 mod services;
 
 use anyhow::{Context, Result, ensure};
@@ -34,6 +35,13 @@ async fn a_restriction_that_nothing_enforces_is_refused() -> Result<()> {
 async fn day_two() -> Result<()> {
     let stage = stage().await?;
     scenarios::day_two(&stage).await
+}
+
+#[tokio::test]
+async fn refusals_and_one_new_name() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::refusals(&stage).await?;
+    scenarios::one_name(&stage).await
 }
 
 #[tokio::test]

@@ -1,5 +1,7 @@
 //! Harvester's `LoadBalancer`. It carries no traffic: it only reserves an address.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use ccm_core::{Meta, Object, Resource};
 use serde::Deserialize;
 use serde_json::Value;
@@ -12,7 +14,6 @@ const FINALIZER: &str = "wrangler.cattle.io/harvester-lb-controller";
 pub struct Balancer {
     pub meta: Meta,
     pub ipam: String,
-    pub workload_type: String,
     /// `status.address`: the Service's address, which we copy there.
     pub address: String,
     /// What Harvester reserved, or `0.0.0.0` for DHCP. Empty until then.
@@ -26,9 +27,19 @@ pub struct Balancer {
     pub seen_at: Instant,
     /// Our role cannot patch, and a PUT erases what it omits. Text is far smaller than a JSON tree.
     whole: Box<str>,
+    is_deleted: AtomicBool,
 }
 
 impl Balancer {
+    /// Records that Harvester has accepted its deletion, which the watch shows only later.
+    pub fn set_deleted(&self) {
+        self.is_deleted.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_going(&self) -> bool {
+        self.meta.is_terminating() || self.is_deleted.load(Ordering::Relaxed)
+    }
+
     /// The object with every field, known to us or not.
     pub fn whole(&self) -> Value {
         serde_json::from_str(&self.whole).unwrap_or_default()
@@ -63,13 +74,13 @@ impl TryFrom<Value> for Balancer {
             awaits_finalizer: ready.is_some() && !meta.finalizers.iter().any(|it| it == FINALIZER),
             meta,
             ipam: text(&spec["ipam"]),
-            workload_type: text(&spec["workloadType"]),
             address: text(&status["address"]),
             refusal: failure
                 .filter(|_| allocated_ip.is_empty())
                 .map(|failure| text(&failure["message"])),
             allocated_ip,
             seen_at: Instant::now(),
+            is_deleted: AtomicBool::new(false),
             whole: object.to_string().into(),
         })
     }

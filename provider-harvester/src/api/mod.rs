@@ -97,18 +97,11 @@ impl Host {
         Ok(())
     }
 
-    /// Fails if Harvester responds with empty listings, which the watch of the VMs would not show.
-    pub async fn check_listings(&self) -> Result<()> {
-        // With no VM in the cache, the core holds back every write by itself.
-        if self.vms.synced().await.is_err() || self.vms.all().is_empty() {
-            return Ok(());
-        }
+    /// Whether Harvester lists a VM now. The watch would not show that its listings have gone empty.
+    pub async fn lists_any_vm(&self) -> Result<bool> {
         let path = format!("{}?limit=1", Vm::RESOURCE.path(self.namespace(), ""));
-        let page = self.read::<Page>(&path).await.and_then(|page| match page.items[..] {
-            [] => Err(Error::transient("it lists no VM now, so its listings prove nothing")),
-            _ => Ok(()),
-        });
-        page.map_err(|error| self.explain(error.context("listing VMs")))
+        let page = self.read::<Page>(&path).await;
+        Ok(!page.map_err(|error| self.explain(error.context("listing VMs")))?.items.is_empty())
     }
 
     /// The UID and name of each object that the label selector matches.

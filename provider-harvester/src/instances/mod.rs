@@ -104,6 +104,10 @@ impl Instances for Machines {
         self.config.has_vmi_controller
     }
 
+    async fn lists_any(&self) -> Result<bool> {
+        self.host.lists_any_vm().await
+    }
+
     fn is_watched(&self) -> bool {
         true
     }

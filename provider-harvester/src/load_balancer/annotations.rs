@@ -9,13 +9,13 @@ pub const IPAM: Annotation = Annotation::new(
     "cloudprovider.harvesterhci.io/ipam",
     "`pool` or `dhcp`",
     "`pool`",
-    "Where the address comes from. Fixed once the load balancer exists",
+    "Where the address comes from. Fixed once the load balancer has an address",
 );
 pub const NETWORK: Annotation = Annotation::new(
     "cloudprovider.harvesterhci.io/network",
     "`namespace/name` of a VM network",
     "`--management-network`, else a VM's first network",
-    "The network of the address. Fixed once the load balancer exists",
+    "The network of the address. Fixed once the load balancer has an address",
 );
 /// A secondary also gets a label of this name, whose value has a dot for the slash.
 pub const PRIMARY: Annotation = Annotation::new(

@@ -1,6 +1,6 @@
 //! What a Service's `LoadBalancer` object should say, and how an existing one differs.
 
-use ccm_core::{AddressClaim, AddressMark, Error, Request, Result, Service, excerpt};
+use ccm_core::{AddressMark, Error, Result, Service, excerpt};
 use serde_json::{Value, json};
 
 use super::annotations::{self, DHCP_ADDRESS, annotation, label};
@@ -11,47 +11,17 @@ use crate::config::Config;
 /// The field of the object's status that mirrors the Service's address.
 pub const ADDRESS: &str = "address";
 
+const LABELS: &[&str] = &["metadata", "labels"];
+const ANNOTATIONS: &[&str] = &["metadata", "annotations"];
+
 /// A key, with its new value or `None` to remove it.
 pub type Edit = (&'static str, Option<String>);
 
 /// The object with corrections made and all else kept, and those corrections.
 pub type Corrected = (Value, Vec<Edit>);
 
-/// This cluster's mark.
-pub struct Mark {
-    pub cluster_id: String,
-    /// Whether its absence alone is a reason to write.
-    pub is_required: bool,
-    /// What the Service asks of its address.
-    pub claim: AddressClaim,
-}
-
-impl Mark {
-    pub fn of(request: &Request<'_>) -> Self {
-        Self {
-            cluster_id: request.cluster_id.to_owned(),
-            is_required: request.marks_existing,
-            claim: request.address.clone(),
-        }
-    }
-
-    /// Gives `balancer` this mark and the name, or no name. `None` if it has them already.
-    pub fn put_on(&self, balancer: &Balancer, name: Option<&AddressMark>) -> Option<Corrected> {
-        correct(balancer, name_fields(name).chain([self.field()]))
-    }
-
-    fn field(&self) -> Field<'_> {
-        Field::label(label::CLUSTER_ID, &self.cluster_id)
-    }
-}
-
-fn name_fields(name: Option<&AddressMark>) -> impl Iterator<Item = Field<'_>> {
-    let values = name.map_or([None; 5], |name| name.values().map(Some));
-    AddressMark::LABELS
-        .into_iter()
-        .zip(values)
-        .map(|(key, wanted)| Field { wanted, ..Field::label(key, "") })
-}
+/// A field that we keep up to date: its parent's path, its key, and its value if it is to have one.
+type Field<'a> = (&'static [&'static str], &'static str, Option<&'a str>);
 
 pub fn ipam_of(service: &Service) -> Result<&'static str> {
     let ipam = annotations::IPAM.parse(&service.metadata, |text| match text {
@@ -87,49 +57,42 @@ pub fn check_network(balancer: &Balancer, wanted: &str) -> Result<()> {
     .remedy("restore the annotation, or create the Service anew for an address on another network"))
 }
 
-/// A field of the object that we keep up to date. `None` means that it must be absent.
-struct Field<'a> {
-    path: &'static [&'static str],
-    key: &'static str,
-    wanted: Option<&'a str>,
-    read: for<'b> fn(&'b Balancer, &str) -> Option<&'b str>,
+/// Fails if `balancer` could only become what the Service asks for by giving up its address.
+pub fn check_fits(balancer: &Balancer, service: &Service) -> Result<()> {
+    let (key, ipam) = (annotations::IPAM.name(), ipam_of(service)?);
+    if (balancer.ipam == "dhcp") == (ipam == "dhcp") {
+        return check_network(balancer, network_of(service));
+    }
+    Err(Error::invalid(format!(
+        "annotation {key}: Harvester cannot change a load balancer to {ipam}"
+    ))
+    .remedy("restore the annotation, or create the Service anew"))
 }
 
-pub struct Desired<'a> {
-    service: &'a Service,
-    config: &'a Config,
-    mark: &'a Mark,
-    address_name: Option<&'a AddressMark>,
-    pub ipam: &'static str,
+/// The cluster that writes the objects.
+#[derive(Clone, Copy)]
+pub struct Owner<'a> {
+    pub config: &'a Config,
+    pub cluster_id: &'a str,
+    /// Whether a missing cluster ID is by itself a reason to write.
+    pub marks_existing: bool,
 }
 
-impl<'a> Desired<'a> {
-    pub fn new(
-        service: &'a Service,
-        config: &'a Config,
-        mark: &'a Mark,
-        address_name: Option<&'a AddressMark>,
-    ) -> Result<Self> {
-        let ipam = ipam_of(service)?;
-        if ipam == "dhcp" && mark.claim.name().is_some() {
-            return Err(Error::invalid("an address from DHCP can be neither named nor kept, since its lease goes with the Service")
-                .remedy("remove that annotation, or use an IP pool"));
-        }
-        Ok(Self { service, config, mark, address_name, ipam })
-    }
-
-    pub fn name(&self) -> String {
-        name_under(&self.config.cluster_name, self.service)
-    }
-
-    pub fn new_object(&self) -> Value {
-        let given =
-            |key: ccm_core::config::Annotation| key.get(&self.service.metadata).unwrap_or_default();
-        let mut object = json!({
+impl<'a> Owner<'a> {
+    /// The name and the content of a Service's new object.
+    pub fn new_object(
+        self,
+        service: &Service,
+        ipam: &str,
+        mark: Option<&AddressMark>,
+    ) -> (String, Value) {
+        let given = |key: ccm_core::config::Annotation| key.get(&service.metadata).unwrap_or("");
+        let name = name_under(&self.config.cluster_name, service);
+        let object = json!({
             "apiVersion": "loadbalancer.harvesterhci.io/v1beta1",
             "kind": "LoadBalancer",
             "metadata": {
-                "name": self.name(),
+                "name": name,
                 "annotations": {
                     annotation::NETWORK: given(annotations::NETWORK),
                     annotation::REQUESTED_NETWORK: given(annotations::NETWORK),
@@ -138,116 +101,100 @@ impl<'a> Desired<'a> {
                 },
             },
         });
-        let fields = self
-            .fields(&self.config.cluster_name)
-            .chain([self.mark.field()])
-            .chain(name_fields(self.address_name));
-        fields.for_each(|field| field.write(&mut object));
-        object
+        let mut fields = self.own_fields(service, &self.config.cluster_name, ipam);
+        fields.extend(mark_fields(mark).chain([self.id_field()]));
+        (name, correct(object, fields).0)
     }
 
-    /// Fails if `balancer` could only become what is wanted by giving up its address.
-    pub fn check_fits(&self, balancer: &Balancer) -> Result<()> {
-        check_network(balancer, network_of(self.service))?;
-        if (balancer.ipam == "dhcp") == (self.ipam == "dhcp") {
-            return Ok(());
-        }
-        let key = annotations::IPAM.name();
-        Err(Error::invalid(format!(
-            "annotation {key}: Harvester cannot change a load balancer to {}",
-            self.ipam
-        ))
-        .remedy("restore the annotation, or create the Service anew"))
-    }
-
-    /// `None` if `balancer` needs no write.
-    pub fn correct(&self, balancer: &'a Balancer) -> Option<Corrected> {
-        // The label must go on matching the name, whatever --cluster-name has become.
-        let cluster_name = made_under(balancer, self.service, self.config);
-        let own = || cluster_name.into_iter().flat_map(|name| self.fields(name));
-        let fields = || own().chain(self.address(balancer)).chain(name_fields(self.address_name));
-        let is_due = self.mark.is_required || fields().any(|field| field.differs(balancer));
-        correct(balancer, fields().chain(is_due.then(|| self.mark.field())))
-    }
-
-    fn fields(&self, cluster_name: &'a str) -> impl Iterator<Item = Field<'a>> {
-        let annotation = |key, wanted| Field {
-            path: &["metadata", "annotations"],
-            key,
-            wanted,
-            read: |balancer, key| balancer.meta.annotation(key),
+    /// What the load balancer that serves `service` lacks; `None` if it needs no write.
+    pub fn correct(
+        self,
+        balancer: &Balancer,
+        service: &Service,
+        mark: Option<&AddressMark>,
+    ) -> Option<Corrected> {
+        let ipam = if balancer.ipam == "dhcp" { "dhcp" } else { "pool" };
+        let mut fields = match made_under(balancer, service, self.config) {
+            // The label must go on matching the name, whatever --cluster-name has become.
+            Some(cluster_name) => self.own_fields(service, cluster_name, ipam),
+            None => cluster_fields(Some(&self.config.cluster_name)).into(),
         };
-        let spec = |key, value, read| Field { path: &["spec"], key, wanted: Some(value), read };
-        [
-            Field::label(label::CLUSTER, cluster_name),
-            Field::label(label::SERVICE_NAMESPACE, &self.service.metadata.namespace),
-            Field::label(label::SERVICE_NAME, &self.service.metadata.name),
-            annotation(annotation::CLUSTER, Some(cluster_name)),
-            annotation(annotation::MANAGEMENT_NETWORK, self.config.management_network.as_deref()),
-            spec("workloadType", "cluster", |balancer, _| Some(&balancer.workload_type)),
-            spec("ipam", self.ipam, |balancer, _| Some(&balancer.ipam)),
-        ]
-        .into_iter()
-    }
-
-    /// Harvester's UI shows this field, and after a rollback the Go controller deletes only objects
-    /// that have it. It is never cleared, and never names an address that the object does not hold.
-    fn address(&self, balancer: &Balancer) -> Option<Field<'a>> {
+        // Harvester's UI shows the address, and after a rollback the Go controller deletes only
+        // objects that have one. It is never cleared, and never one that the object does not hold.
         let held = balancer.allocated_ip.as_str();
-        let address = address_of(self.service).filter(|ip| held == *ip || held == DHCP_ADDRESS)?;
-        Some(Field {
-            path: &["status"],
-            key: ADDRESS,
-            wanted: Some(address),
-            read: |balancer, _| Some(&balancer.address),
-        })
+        let address = address_of(service).filter(|ip| held == *ip || held == DHCP_ADDRESS);
+        fields.extend(address.map(|ip| (&["status"][..], ADDRESS, Some(ip))));
+        fields.extend(mark_fields(mark));
+        let object = balancer.whole();
+        let is_due = self.marks_existing || fields.iter().any(|field| differs(&object, field));
+        fields.extend(is_due.then(|| self.id_field()));
+        Some(correct(object, fields)).filter(|(_, edits)| !edits.is_empty())
+    }
+
+    /// Gives this mark, or none, to a load balancer that its Service leaves behind.
+    pub fn leave(self, balancer: &Balancer, mark: Option<&AddressMark>) -> Option<Corrected> {
+        let mut fields = Vec::from_iter(mark_fields(mark));
+        if mark.is_some_and(|mark| mark.cluster_id != self.cluster_id) {
+            // It is being handed over. The next owner writes its own name and ID when it uses it.
+            fields.extend(cluster_fields(None));
+            fields.push((LABELS, label::CLUSTER_ID, None));
+        } else {
+            fields.push(self.id_field());
+        }
+        Some(correct(balancer.whole(), fields)).filter(|(_, edits)| !edits.is_empty())
+    }
+
+    fn own_fields(self, service: &'a Service, cluster: &'a str, ipam: &'a str) -> Vec<Field<'a>> {
+        let mut fields = vec![
+            (LABELS, label::SERVICE_NAMESPACE, Some(&*service.metadata.namespace)),
+            (LABELS, label::SERVICE_NAME, Some(&*service.metadata.name)),
+            (
+                ANNOTATIONS,
+                annotation::MANAGEMENT_NETWORK,
+                self.config.management_network.as_deref(),
+            ),
+            (&["spec"], "workloadType", Some("cluster")),
+            (&["spec"], "ipam", Some(ipam)),
+        ];
+        fields.extend(cluster_fields(Some(cluster)));
+        fields
+    }
+
+    fn id_field(self) -> Field<'a> {
+        (LABELS, label::CLUSTER_ID, Some(self.cluster_id))
     }
 }
 
-fn correct<'a>(
-    balancer: &Balancer,
-    fields: impl IntoIterator<Item = Field<'a>>,
-) -> Option<Corrected> {
-    let wrong = Vec::from_iter(fields.into_iter().filter(|field| field.differs(balancer)));
-    if wrong.is_empty() {
-        return None;
-    }
-    let mut object = balancer.whole();
-    wrong.iter().for_each(|field| field.write(&mut object));
-    Some((object, wrong.iter().map(|field| (field.key, field.wanted.map(str::to_owned))).collect()))
+/// When Rancher removes a cluster, Harvester deletes every load balancer whose label names it.
+fn cluster_fields(name: Option<&str>) -> [Field<'_>; 2] {
+    [(LABELS, label::CLUSTER, name), (ANNOTATIONS, annotation::CLUSTER, name)]
 }
 
-impl<'a> Field<'a> {
-    fn label(key: &'static str, value: &'a str) -> Self {
-        Self {
-            path: &["metadata", "labels"],
-            key,
-            wanted: Some(value),
-            read: |balancer, key| balancer.meta.label(key),
+fn mark_fields(mark: Option<&AddressMark>) -> impl Iterator<Item = Field<'_>> {
+    let values = mark.map_or([None; 5], |mark| mark.values().map(Some));
+    AddressMark::LABELS.into_iter().zip(values).map(|(key, value)| (LABELS, key, value))
+}
+
+fn differs(object: &Value, (path, key, wanted): &Field<'_>) -> bool {
+    path.iter().fold(object, |parent, step| &parent[step])[key].as_str() != *wanted
+}
+
+/// Harvester's role does not let us patch, so the whole object is corrected here.
+fn correct(mut object: Value, mut fields: Vec<Field<'_>>) -> Corrected {
+    fields.retain(|field| differs(&object, field));
+    for &(path, key, wanted) in &fields {
+        let parent = path.iter().fold(&mut object, |parent, step| &mut as_object(parent)[step]);
+        match wanted {
+            Some(value) => as_object(parent)[key] = value.into(),
+            None => drop(parent.as_object_mut().map(|parent| parent.remove(key))),
         }
     }
-
-    fn differs(&self, balancer: &Balancer) -> bool {
-        (self.read)(balancer, self.key) != self.wanted
-    }
-
-    fn write(&self, object: &mut Value) {
-        let value = self.wanted.map_or(Value::Null, Value::from);
-        let patch =
-            self.path.iter().rfold(json!({self.key: value}), |inner, key| json!({*key: inner}));
-        merge(object, patch);
-    }
+    (object, fields.iter().map(|(_, key, wanted)| (*key, wanted.map(str::to_owned))).collect())
 }
 
-/// Applies a JSON merge patch, which Harvester's role does not let us send as one.
-fn merge(target: &mut Value, patch: Value) {
-    let Value::Object(changes) = patch else { return *target = patch };
-    let mut fields = target.as_object_mut().map(std::mem::take).unwrap_or_default();
-    for (key, change) in changes {
-        match change {
-            Value::Null => drop(fields.remove(&key)),
-            change => merge(fields.entry(key).or_insert(Value::Null), change),
-        }
+fn as_object(value: &mut Value) -> &mut Value {
+    if !value.is_object() {
+        *value = json!({});
     }
-    *target = fields.into();
+    value
 }

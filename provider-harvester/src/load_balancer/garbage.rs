@@ -60,7 +60,8 @@ fn is_garbage(observer: &Observer, balancer: &Balancer) -> bool {
     let is_wanted = services.get(&key).is_some_and(|service| {
         let is_served = service.is_load_balancer()
             || service.metadata.finalizers.iter().any(|it| it == CLEANUP_FINALIZER);
-        is_served && made_under(balancer, &service, &observer.config).is_some()
+        (is_served && made_under(balancer, &service, &observer.config).is_some())
+            || !observer.cluster.may_let_go(&service)
     });
     // With no watch, a deletion would never show, and would be sent again at every pass.
     let is_watching = services.failure().is_none() && observer.host.balancers.failure().is_none();

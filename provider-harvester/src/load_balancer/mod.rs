@@ -2,7 +2,6 @@
 //! annotation, and kube-vip announces it and writes the Service's status.
 
 pub mod annotations;
-mod apply;
 mod booking;
 mod desired;
 mod garbage;
@@ -19,15 +18,15 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use ccm_core::{
-    Cluster, Error, Instance, LoadBalancers, Notice, Orphan, Outcome, Plan, Request, Result,
-    Service, ServiceHandle,
+    Address, Assignment, Cluster, Error, Instance, LoadBalancers, Notice, Orphan, Request, Result,
+    Run, Service, Traits,
 };
-use tokio::sync::Mutex;
 
-use self::desired::Mark;
-use self::observe::Observer;
+use self::desired::Owner;
+use self::observe::{Observed, Observer};
 use self::ownership::{bears_cluster_name, mark_of, name_mark, service_of};
-use self::plan::{Context, Decision};
+use self::plan::{Plan, Planner};
+use self::write::Operation;
 use crate::api::Host;
 use crate::config::Config;
 use crate::network_mapping::NetworkMapping;
@@ -35,60 +34,47 @@ use crate::network_mapping::NetworkMapping;
 #[derive(Clone)]
 pub struct Balancers {
     observer: Arc<Observer>,
-    /// Secondaries of one primary take the same lock, so that two never claim one port.
-    attachments: Arc<[Mutex<()>; 16]>,
-}
-
-pub enum Change {
-    Decided(Decision),
-    /// A secondary's writes, which are decided again once it has the lock.
-    Attach {
-        primary: String,
-        mark: Box<Mark>,
-    },
 }
 
 #[async_trait]
 impl LoadBalancers for Balancers {
-    type Change = Change;
+    type Observed = Observed;
+    type Operation = Operation;
 
-    async fn plan_ensure(&self, request: &Request<'_>) -> Result<Plan<Change>> {
-        let (service, mark) = (request.service, Mark::of(request));
-        let observed = match self.observer.for_ensure(service, &mark.claim).await {
-            Err(error) if self.observer.host.lacks_balancer_api(&error).await => Err(no_api()),
+    async fn observe(&self, request: &Request<'_>) -> Result<Observed> {
+        match self.observer.observe(request).await {
+            Err(error) if self.observer.host.lacks_balancer_api(&error).await => {
+                request.goal.desired().map_or(Ok(Observed::default()), |_| Err(no_api()))
+            }
             observed => observed,
-        }?;
-        let plan = plan::ensure(&observed, &self.context(&mark))?.into_plan(service)?;
-        let plan = plan.with_notices(plan::notices(&observed.own, &mark.claim));
-        Ok(match sharing::primary_of(service)? {
-            Some(primary) => plan.map(|_| Change::Attach { primary, mark: mark.into() }),
-            None => plan.map(Change::Decided),
-        })
+        }
     }
 
-    async fn plan_delete(&self, request: &Request<'_>) -> Result<Plan<Change>> {
-        let (observer, service, mark) = (&self.observer, request.service, Mark::of(request));
-        let own = match observer.for_delete(service, &mark.claim).await {
-            Err(error) if observer.host.lacks_balancer_api(&error).await => {
-                return Ok(Plan::settled(Outcome::Removed));
-            }
-            own => own?,
-        };
-        let decision = plan::delete(&own, observer.lives_on(service), &self.context(&mark))?;
-        Ok(decision.into_plan(service)?.map(Change::Decided))
+    fn addresses(&self, request: &Request<'_>, observed: &Observed) -> Vec<Address> {
+        match request.goal.desired().zip(observed.primary.as_ref()) {
+            Some((desired, primary)) => Vec::from_iter(primary.address_for(&desired.service)),
+            None => observed.balancers.iter().map(|(_, address)| address.clone()).collect(),
+        }
     }
 
-    async fn apply(&self, service: &mut ServiceHandle, change: Change) -> Result<Outcome> {
-        let (_lock, decision) = match change {
-            Change::Decided(decision) => (None, decision),
-            Change::Attach { primary, mark } => {
-                let stripe = crc32fast::hash(primary.as_bytes()) as usize % self.attachments.len();
-                let lock = self.attachments[stripe].lock().await;
-                let observed = self.observer.for_ensure(service.service(), &mark.claim).await?;
-                (Some(lock), plan::ensure(&observed, &self.context(&mark))?)
-            }
-        };
-        apply::apply(&self.observer.host, service, decision).await
+    fn plan(
+        &self,
+        request: &Request<'_>,
+        observed: Observed,
+        assignment: &Assignment,
+    ) -> Result<Plan> {
+        let &Request { goal, cluster_id, marks_existing, address, .. } = request;
+        let owner = Owner { config: &self.observer.config, cluster_id, marks_existing };
+        let (is_named, clock) = (address.name().is_some(), self.observer.clock());
+        let planner = Planner { owner, observed: &observed, assignment, is_named, clock };
+        match goal.desired() {
+            Some(desired) => planner.serve(&desired.service),
+            None => planner.delete(goal.service()),
+        }
+    }
+
+    async fn execute(&self, operation: Operation, run: &mut Run) -> Result<()> {
+        write::execute(&self.observer.host, &operation, run).await
     }
 
     async fn live_member(&self, cluster_id: &str, _: &[Instance]) -> Result<Option<String>> {
@@ -97,7 +83,7 @@ impl LoadBalancers for Balancers {
         Ok(ownership::live_member(&host.balancers.all(), &host.vms.all(), cluster_id))
     }
 
-    async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
+    async fn inventory(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
         let Observer { host, config, .. } = &*self.observer;
         match host.synced(&host.balancers).await {
             Err(error) if host.lacks_balancer_api(&error).await => return Ok(Vec::new()),
@@ -107,11 +93,11 @@ impl LoadBalancers for Balancers {
             services.iter().flat_map(|it| self.observer.balancers_of(it).into_iter().zip(0..));
         let ranks: HashMap<_, usize> = owned.map(|(it, rank)| (it.meta.key(), rank)).collect();
         let orphans = host.balancers.all().into_iter().filter_map(|balancer| {
-            if let Some(mark) = name_mark(&balancer).filter(|_| !balancer.meta.is_terminating()) {
+            if let Some(mark) = name_mark(&balancer).filter(|_| !balancer.is_going()) {
                 return Some(Orphan::named_address(&balancer.allocated_ip, mark));
             }
             let rank = ranks.get(&balancer.meta.key());
-            let is_unused = rank != Some(&0) && !balancer.meta.is_terminating();
+            let is_unused = rank != Some(&0) && !balancer.is_going();
             is_unused.then(|| ownership::orphan(&balancer, rank.is_some(), config))?
         });
         Ok(orphans.collect())
@@ -127,12 +113,8 @@ impl LoadBalancers for Balancers {
     }
 
     /// A load balancer that the cache lacks is read from Harvester's API server itself.
-    fn reads_may_lag(&self) -> bool {
-        false
-    }
-
-    fn uses_members(&self) -> bool {
-        false
+    fn traits(&self) -> Traits {
+        Traits { reads_may_lag: false, uses_members: false, ..Traits::default() }
     }
 }
 
@@ -143,8 +125,7 @@ impl Balancers {
         cluster: &Cluster,
         mapping: &NetworkMapping,
     ) -> Self {
-        let observer = Arc::new(Observer::new(config, host, cluster, mapping));
-        Self { observer, attachments: Arc::default() }
+        Self { observer: Arc::new(Observer::new(config, host, cluster, mapping)) }
     }
 
     /// The work that goes on beside the service controller. It never returns.
@@ -182,10 +163,6 @@ impl Balancers {
                 config.cluster_name
             )),
         }
-    }
-
-    fn context<'a>(&'a self, mark: &'a Mark) -> Context<'a> {
-        Context { config: &self.observer.config, mark, clock: self.observer.clock() }
     }
 }
 

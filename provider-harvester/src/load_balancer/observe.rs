@@ -2,18 +2,40 @@
 
 use std::sync::{Arc, Mutex};
 
-use ccm_core::{AddressClaim, AddressMark, Cluster, Index, Locked, Result, Service};
+use ccm_core::{
+    Address, AddressClaim, AddressMark, Cluster, Error, Goal, Index, Link, Locked, Neighbour, Read,
+    Request, Result, Service,
+};
 use tokio::time::Instant;
 
-use super::annotations::VIP;
+use super::annotations::{DHCP_ADDRESS, VIP};
 use super::booking::Clock;
 use super::desired::network_of;
-use super::ownership::{address_of, made_under, name_mark, name_under, owned_by, service_of};
-use super::plan::{Holder, Observed};
-use super::sharing;
+use super::ownership::{
+    address_of, made_under, mark_of, name_mark, name_under, owned_by, service_of,
+};
+use super::sharing::{self, Primary};
 use crate::api::{Balancer, Host};
 use crate::config::Config;
 use crate::network_mapping::NetworkMapping;
+
+#[derive(Clone, Debug, Default)]
+pub struct Observed {
+    /// The load balancers that concern the goal, each with what the core is told of its address.
+    pub balancers: Vec<(Arc<Balancer>, Address)>,
+    /// The live Services that share the Service's address, or ask to.
+    pub secondaries: Vec<Arc<Service>>,
+    /// The Service that it names as its primary, if that exists.
+    pub primary: Option<Primary>,
+    /// The load balancers that this cluster made for earlier Services of the same name.
+    pub predecessors: Vec<Arc<Balancer>>,
+    /// The guest interface of the network that it asks for.
+    pub interface: Option<String>,
+    /// Why that network has no interface.
+    pub unmapped: Option<Error>,
+    /// Whether a Service whose load balancer is to go has only changed its type.
+    pub lives_on: bool,
+}
 
 pub struct Observer {
     pub config: Arc<Config>,
@@ -24,8 +46,8 @@ pub struct Observer {
     /// The live LoadBalancer Services, by the address that kube-vip is told to announce.
     pub users_by_address: Index<Service>,
     balancers_by_service: Index<Balancer>,
-    /// The named ones, by the key of their name and by their address.
-    named: Index<Balancer>,
+    balancers_by_address: Index<Balancer>,
+    balancers_by_name: Index<Balancer>,
     last_change: Mutex<Instant>,
 }
 
@@ -42,23 +64,17 @@ impl Observer {
             cluster: cluster.clone(),
             mapping: mapping.clone(),
             secondaries_by_primary: cluster.services().index(sharing::primaries_of),
-            balancers_by_service: host.balancers.index(|it| Vec::from_iter(service_of(it))),
             users_by_address: cluster.services().index(|service| {
                 let is_live = service.is_load_balancer() && !service.metadata.is_terminating();
-                Vec::from_iter(VIP.get(&service.metadata).filter(|_| is_live).map(str::to_owned))
+                Vec::from_iter(announced(service).filter(|_| is_live).map(str::to_owned))
             }),
-            named: host.balancers.index(|it| {
-                name_mark(it)
-                    .map(|mark| vec![mark.key(), it.allocated_ip.clone()])
-                    .unwrap_or_default()
-            }),
+            balancers_by_service: host.balancers.index(|it| Vec::from_iter(service_of(it))),
+            balancers_by_address: host.balancers.index(|it| vec![it.allocated_ip.clone()]),
+            balancers_by_name: host
+                .balancers
+                .index(|it| Vec::from_iter(name_mark(it).map(|it| it.key()))),
             last_change: Mutex::new(Instant::now()),
         }
-    }
-
-    pub async fn synced(&self) -> Result<()> {
-        tokio::try_join!(self.host.synced(&self.host.balancers), self.cluster.services().synced())
-            .map(drop)
     }
 
     pub fn record_change(&self) {
@@ -83,107 +99,128 @@ impl Observer {
         owned_by(service, candidates, &self.config)
     }
 
-    pub async fn for_ensure(&self, service: &Service, claim: &AddressClaim) -> Result<Observed> {
-        self.synced().await?;
-        let interface = match network_of(service) {
-            "" => None,
-            network => self.mapping.interface(network).await?,
-        };
-        let primary = sharing::primary_of(service)?;
-        let may_be_named = claim.name().is_some() || address_of(service).is_some();
-        let own = self.confirmed(service, claim, primary.is_none() && may_be_named).await?;
-        let primary = primary.and_then(|key| self.cluster.services().get(&key));
-        let mut namesakes = self.balancers_by_service.find(&service.key());
-        namesakes.retain(|balancer| {
-            made_under(balancer, service, &self.config).is_none() && name_mark(balancer).is_none()
+    pub async fn observe(&self, request: &Request<'_>) -> Result<Observed> {
+        let services = self.cluster.services();
+        tokio::try_join!(self.host.synced(&self.host.balancers), services.synced())?;
+        if request.read == Read::Direct {
+            self.refresh(request).await?;
+        }
+        let mut observed = Observed { balancers: self.find(request), ..Observed::default() };
+        let Some(service) = request.goal.service() else { return Ok(observed) };
+        let (key, uid) = (service.key(), &service.metadata.uid);
+        let present = services.get(&key);
+        // The secondaries may name a Service that has replaced this one.
+        if present.as_ref().is_none_or(|it| it.metadata.uid == *uid) {
+            observed.secondaries = self.secondaries_by_primary.find(&key);
+            observed.lives_on =
+                present.is_some_and(|it| !it.metadata.is_terminating() && !it.is_load_balancer());
+        }
+        if request.goal.desired().is_some() && !network_of(service).is_empty() {
+            let interface = self.mapping.interface(network_of(service)).await?.transpose();
+            (observed.unmapped, observed.interface) =
+                (interface.clone().err(), interface.unwrap_or_default());
+        }
+        let primary = sharing::primary_of(service).ok().flatten().and_then(|it| services.get(&it));
+        observed.primary = primary.map(|service| Primary {
+            balancer: self.balancers_of(&service).into_iter().chain(self.holders(&service)).next(),
+            secondaries: self.secondaries_by_primary.find(&service.key()),
+            service,
         });
-        Ok(Observed {
-            own,
-            primary: primary.map(|primary| self.holder(primary)),
-            namesakes,
-            interface,
-        })
+        observed.predecessors = self.balancers_by_service.find(&key);
+        observed.predecessors.retain(|it| {
+            mark_of(it) == Some(request.cluster_id)
+                && made_under(it, service, &self.config).is_none()
+                && name_mark(it).is_none()
+        });
+        Ok(observed)
     }
 
-    pub async fn for_delete(&self, service: &Service, claim: &AddressClaim) -> Result<Holder> {
-        self.synced().await?;
-        let mut own = self.confirmed(service, claim, claim.name().is_some()).await?;
-        let namesakes = self.balancers_by_service.find(&service.key()).into_iter();
-        own.balancers.extend(namesakes.filter(|orphan| orphan.meta.uid == service.metadata.uid));
-        if own.balancers.iter().all(|it| made_under(it, service, &self.config).is_none()) {
-            // The finalizer goes next, so a cache that trails a lost response must not decide.
-            let name = name_under(&self.config.cluster_name, service);
-            own.balancers.extend(self.host.fetch(&self.host.balancers, &name).await?);
+    /// Reads from Harvester itself what the cache does not show.
+    async fn refresh(&self, request: &Request<'_>) -> Result<()> {
+        let (host, goal, found) = (&self.host, request.goal, self.find(request));
+        // A create needs no such read: if the cache trails a lost response, it is a conflict.
+        if let Goal::Delete(service) = goal
+            && self.balancers_of(service).is_empty()
+        {
+            host.fetch(&host.balancers, &name_under(&self.config.cluster_name, service)).await?;
         }
-        let present = self.cluster.services().get(&service.key());
-        if present.is_some_and(|present| present.metadata.uid != service.metadata.uid) {
-            // They name the Service that has replaced this one.
-            own.secondaries.clear();
+        // A named load balancer can bear another Service's name, so only a listing finds it.
+        let served = goal.desired().map(|it| &*it.service.metadata.namespace);
+        let namespace = request.address.name().map(|(namespace, _)| namespace).or(served);
+        if let Some(namespace) = namespace
+            && found.iter().all(|(_, address)| address.link == Link::Remembered)
+        {
+            let [_, label, ..] = AddressMark::LABELS;
+            host.refresh_balancers(label, namespace).await?;
         }
-        Ok(own)
+        Ok(())
     }
 
-    /// Whether a Service whose load balancer is to go has only changed its type.
-    pub fn lives_on(&self, service: &Service) -> bool {
-        self.cluster.services().get(&service.key()).is_some_and(|present| {
-            present.metadata.uid == service.metadata.uid
-                && !present.metadata.is_terminating()
-                && !present.is_load_balancer()
-        })
+    fn find(&self, request: &Request<'_>) -> Vec<(Arc<Balancer>, Address)> {
+        let (goal, claim) = (request.goal, request.address);
+        let mut linked = match goal {
+            Goal::Discard(orphan) if orphan.named.is_none() => {
+                let balancer = self.host.cached(&self.host.balancers, &orphan.id);
+                Vec::from_iter(balancer.map(|it| (it, Link::Own, false)))
+            }
+            _ => goal.service().map(|it| self.linked_to(it, claim)).unwrap_or_default(),
+        };
+        let named = claim.key().map(|key| self.balancers_by_name.find(&key)).unwrap_or_default();
+        let named =
+            named.into_iter().filter(|it| name_mark(it).is_some_and(|it| claim.is_for(&it)));
+        linked.extend(named.map(|it| (it, Link::Named, false)));
+        let mut found: Vec<(Arc<Balancer>, Address)> = Vec::new();
+        for (balancer, link, is_anothers) in linked {
+            if found.iter().all(|(other, _)| other.meta.name != balancer.meta.name) {
+                let mut address = Address::new(&balancer.allocated_ip, link, name_mark(&balancer));
+                (address.is_anothers, address.neighbours) =
+                    (is_anothers, self.neighbours(&address, goal));
+                found.push((balancer, address));
+            }
+        }
+        found
     }
 
-    /// As [`Self::claimant`], but lists again if that finds nothing. A named load balancer can
-    /// bear another Service's name, so no conflict would stop us from making a second one.
-    async fn confirmed(
+    /// What leads from a Service to each load balancer, and whether that was made for another.
+    fn linked_to(
         &self,
         service: &Service,
         claim: &AddressClaim,
-        may_be_named: bool,
-    ) -> Result<Holder> {
-        let own = self.claimant(service, claim);
-        if !own.balancers.is_empty() || !may_be_named {
-            return Ok(own);
+    ) -> Vec<(Arc<Balancer>, Link, bool)> {
+        // Only the first is in use. A spare one has no claim to the Service's address name.
+        let links = std::iter::once(Link::Own).chain(std::iter::repeat(Link::Remembered));
+        let own = self.balancers_of(service).into_iter().zip(links);
+        let mut linked = Vec::from_iter(own.map(|(it, link)| (it, link, false)));
+        for holder in self.holders(service) {
+            // A Service stays on a named address of its namespace, whatever its annotations name.
+            let is_own = linked.is_empty() && name_mark(&holder).is_some_and(|it| claim.owns(&it));
+            linked.push((holder, if is_own { Link::Own } else { Link::Remembered }, !is_own));
         }
-        let [_, namespace_label, ..] = AddressMark::LABELS;
-        let refresh = || self.host.refresh_balancers(namespace_label, &service.metadata.namespace);
-        // Empty listings that begin or end meanwhile spoil only one of the two.
-        refresh().await?;
-        self.host.check_listings().await?;
-        refresh().await?;
-        Ok(self.claimant(service, claim))
+        linked
     }
 
-    /// As [`Self::holder`], with the load balancer that has the name which the Service asks for.
-    fn claimant(&self, service: &Service, claim: &AddressClaim) -> Holder {
-        let mut own = self.holder(Arc::new(service.clone()));
-        let key = claim.name().map(|name| format!("{}/{name}", service.metadata.namespace));
-        let mut named = key.map(|key| self.named.find(&key)).unwrap_or_default().into_iter();
-        own.named = named.find(|it| name_mark(it).is_some_and(|mark| claim.is_for(&mark)));
-        if own.balancers.is_empty() {
-            own.balancers.extend(own.named.clone());
-        }
-        let users = own.balancers.first().map(|it| self.users_by_address.find(&it.allocated_ip));
-        let is_neighbour = |other: &Arc<Service>| {
-            other.metadata.uid != service.metadata.uid
-                && other.metadata.namespace == service.metadata.namespace
-        };
-        own.has_neighbours = users.is_some_and(|users| users.iter().any(is_neighbour));
-        own
+    /// The load balancers that have the address at which a Service is announced, unless it has that
+    /// address from a primary.
+    fn holders(&self, service: &Service) -> Vec<Arc<Balancer>> {
+        let address = announced(service).or(address_of(service)).filter(|it| *it != DHCP_ADDRESS);
+        let address = address.filter(|_| sharing::attached_to(service).is_none());
+        address.map(|it| self.balancers_by_address.find(it)).unwrap_or_default()
     }
 
-    /// A Service stays on a named address of its namespace, whatever becomes of its annotations.
-    fn holder(&self, service: Arc<Service>) -> Holder {
-        let (mut balancers, meta) = (self.balancers_of(&service), &service.metadata);
-        let address =
-            VIP.get(meta).filter(|it| !it.is_empty() && sharing::attached_to(&service).is_none());
-        if let Some(address) = address.filter(|_| balancers.is_empty()) {
-            let id = self.cluster.id().unwrap_or_default();
-            let is_within_reach =
-                |mark: AddressMark| mark.cluster_id == id && mark.namespace == meta.namespace;
-            balancers = self.named.find(address);
-            balancers.retain(|it| name_mark(it).is_some_and(is_within_reach));
-        }
-        let secondaries = self.secondaries_by_primary.find(&service.key());
-        Holder { balancers, secondaries, service, named: None, has_neighbours: false }
+    /// The ports of the other Services on a named address.
+    fn neighbours(&self, address: &Address, goal: Goal<'_>) -> Vec<Neighbour> {
+        let Some(mark) = &address.mark else { return Vec::new() };
+        let mut users = self.users_by_address.find(&address.ip);
+        users.retain(|user| {
+            user.metadata.namespace == mark.namespace
+                && sharing::attached_to(user).is_none()
+                && goal.service().is_none_or(|it| it.metadata.uid != user.metadata.uid)
+        });
+        let ports = goal.desired().map_or(&[][..], |it| &it.service.spec.ports);
+        users.iter().flat_map(|user| Neighbour::ports_of(user, ports)).collect()
     }
+}
+
+fn announced(service: &Service) -> Option<&str> {
+    VIP.get(&service.metadata).filter(|address| !address.is_empty())
 }

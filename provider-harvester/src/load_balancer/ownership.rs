@@ -82,7 +82,7 @@ pub fn live_member(
     vms: &[Arc<Vm>],
     cluster_id: &str,
 ) -> Option<String> {
-    // An address that was only handed to the cluster still has its former cluster's ID and name.
+    // An address that was only handed to the cluster does not have its ID in this label.
     let is_its = |it: &&Arc<Balancer>| mark_of(it) == Some(cluster_id);
     let labels = balancers.iter().filter(is_its).map(|it| it.meta.label(label::CLUSTER));
     let names: BTreeSet<_> = labels.map(Option::unwrap_or_default).collect();
@@ -97,23 +97,13 @@ pub fn live_member(
 /// What to report of a load balancer that no Service uses. `is_spare` is for one that belongs to a
 /// Service all the same.
 pub fn orphan(balancer: &Balancer, is_spare: bool, config: &Config) -> Option<Orphan> {
-    let resource = ccm_core::excerpt(&format!(
-        "load balancer {} ({}) of Service {}",
-        balancer.meta.key(),
-        balancer.allocated_ip,
-        service_of(balancer).unwrap_or_default(),
-    ));
+    let (key, service) = (balancer.meta.key(), service_of(balancer).unwrap_or_default());
+    let resource = format!("load balancer {key} ({}) of Service {service}", balancer.allocated_ip);
     let orphan = match mark_of(balancer) {
         _ if is_spare => Orphan::certain(format!("{resource}, which uses another")),
         Some(id) => Orphan::marked(resource, id),
         None if !bears_cluster_name(balancer, config) => return None,
         None => Orphan::uncertain(resource, "another cluster of this name may share the namespace"),
     };
-    // The Service's UID is lost. The object's own stands in, which no real Service can have.
-    let (mut service, label) =
-        (Service::default(), |key| balancer.meta.label(key).unwrap_or_default().to_owned());
-    (service.metadata.namespace, service.metadata.name) =
-        (label(label::SERVICE_NAMESPACE), label(label::SERVICE_NAME));
-    service.metadata.uid.clone_from(&balancer.meta.uid);
-    Some(orphan.left_by(&balancer.meta.name, service))
+    Some(orphan.called(&balancer.meta.name).left_by(service))
 }

@@ -2,11 +2,43 @@
 
 use std::sync::Arc;
 
-use ccm_core::{Error, Result, Service, first_few};
+use ccm_core::{Address, Error, Link, Neighbour, Result, Service, first_few};
 
 use super::annotations::PRIMARY;
+use super::ownership::{address_of, name_mark};
+use crate::api::Balancer;
 
 const MAX_LABEL_BYTES: usize = 63;
+
+/// A Service that another names as its primary.
+#[derive(Clone, Debug)]
+pub struct Primary {
+    pub service: Arc<Service>,
+    pub balancer: Option<Arc<Balancer>>,
+    /// The live Services that share its address, or ask to.
+    pub secondaries: Vec<Arc<Service>>,
+}
+
+impl Primary {
+    /// Its address as it concerns a secondary, with the ports that the others on it have taken.
+    pub fn address_for(&self, secondary: &Service) -> Option<Address> {
+        let (key, ip) = (self.service.key(), address_of(&self.service)?);
+        let mut address = match is_attached(secondary, &key) {
+            true => Address::new(ip, Link::Own, None),
+            false => {
+                Address::new(ip, Link::Requested, self.balancer.as_deref().and_then(name_mark))
+            }
+        };
+        let others = self
+            .secondaries
+            .iter()
+            .filter(|it| it.key() != secondary.key() && is_attached(it, &key));
+        let ports = others.flat_map(|other| Neighbour::ports_of(other, &secondary.spec.ports));
+        address.neighbours =
+            Neighbour::ports_of(&self.service, &[]).into_iter().chain(ports).collect();
+        Some(address)
+    }
+}
 
 /// The `namespace/name` of a secondary's primary.
 pub fn primary_of(service: &Service) -> Result<Option<String>> {
@@ -22,6 +54,10 @@ pub fn primary_of(service: &Service) -> Result<Option<String>> {
 pub fn attached_to(service: &Service) -> Option<String> {
     let label = service.metadata.label(PRIMARY.name()).filter(|label| !label.is_empty())?;
     Some(label.replacen('.', "/", 1))
+}
+
+pub fn is_attached(service: &Service, primary: &str) -> bool {
+    attached_to(service).as_deref() == Some(primary)
 }
 
 /// The primaries whose address a Service uses or asks for. One that is no longer a live
@@ -63,32 +99,6 @@ pub fn check_can_lend(primary: &Service) -> Result<()> {
     } else {
         Ok(())
     }
-}
-
-/// Fails if a port of `service` is in use on the address. Unlike in Go, 53/TCP and 53/UDP differ.
-pub fn check_ports(
-    service: &Service,
-    primary: &Service,
-    secondaries: &[Arc<Service>],
-) -> Result<()> {
-    let (own_key, primary_key) = (service.key(), Some(primary.key()));
-    let attached = secondaries
-        .iter()
-        .filter(|other| other.key() != own_key && attached_to(other) == primary_key);
-    for other in std::iter::once(primary).chain(attached.map(Arc::as_ref)) {
-        let uses = |port, protocol| {
-            other.spec.ports.iter().any(|used| (used.port, used.protocol) == (port, protocol))
-        };
-        if let Some(clash) = service.spec.ports.iter().find(|own| uses(own.port, own.protocol)) {
-            let (port, protocol, other) = (clash.port, clash.protocol, other.key());
-            return Err(Error::invalid(format!(
-                "{other} already uses port {port}/{protocol} of the shared address"
-            ))
-            .remedy("choose another port")
-            .with_reason("PortConflict"));
-        }
-    }
-    Ok(())
 }
 
 /// Fails while other Services depend on a Service's address.

@@ -1,84 +1,84 @@
-//! The writes that a plan is made of, and how each reads as a step.
+//! The writes that a plan is made of: how each reads as a step, and how it is sent.
 
 use std::sync::Arc;
 
-use ccm_core::{Service, Step, excerpt};
+use ccm_core::{Effect, ErrorKind, Result, Run, Service, Step, excerpt};
 use serde_json::Value;
 
-use super::annotations::{DHCP_ADDRESS, INTERFACE, LEASE, VIP, label};
-use super::desired::{ADDRESS, Edit};
+use super::annotations::{DHCP_ADDRESS, INTERFACE, LEASE, PRIMARY, VIP};
+use super::desired::{Corrected, Edit};
 use super::ownership::address_of;
-use crate::api::Balancer;
+use crate::api::{Balancer, Host};
+
+pub type Write = ccm_core::Write<Operation>;
 
 #[derive(Debug)]
-pub enum Write {
-    Create { name: String, ipam: &'static str, object: Value },
-    Update { balancer: Arc<Balancer>, object: Value, corrections: Vec<Edit> },
-    Delete { balancer: Arc<Balancer>, why: &'static str },
+pub enum Operation {
+    Create { name: String, object: Value },
+    Update { balancer: Arc<Balancer>, object: Value },
+    Delete(Arc<Balancer>),
     EditService { annotations: Vec<Edit>, labels: Vec<Edit> },
 }
 
-impl Write {
-    /// The step that people read, for a write made on behalf of `service`.
-    pub fn step(&self, service: &Service) -> Step {
-        let (resource, served) = (self.resource(service), address_of(service));
-        match self {
-            // Harvester gives a returning name its old address only if that is still free.
-            Self::Create { ipam, .. } => {
-                let why = served.map(|address| format!(", since none holds {address}"));
-                let description = format!("create {resource} ({ipam}){}", why.unwrap_or_default());
-                Step::create(resource, description).disruptive(served.is_some() && *ipam == "pool")
-            }
-            Self::Update { corrections, .. } => {
-                Step::update(&resource, format!("update {resource}: {}", describe(corrections)))
-            }
-            Self::Delete { balancer, why } => {
-                let holds = |ip| balancer.allocated_ip == ip || balancer.address == ip;
-                Step::delete(&resource, format!("delete {resource}{why}"))
-                    .disruptive(served.or(VIP.get(&service.metadata)).is_some_and(holds))
-            }
-            Self::EditService { annotations, labels } => {
-                let rebinds = annotations.iter().any(|(key, _)| *key == INTERFACE.name());
-                let edits = describe(annotations.iter().chain(labels));
-                Step::update(resource, format!("edit the Service: {edits}"))
-                    .disruptive(served.is_some() && (rebinds || self.moves(service)))
-            }
-        }
-    }
+/// This moves no Service yet, and it is the only way to get a lost address back: Harvester gives a
+/// returning name its old address if that is still free.
+pub fn create(service: &Service, name: String, ipam: &str, object: Value) -> Write {
+    let (resource, served) = (resource(&name), address_of(service));
+    let why = served.map(|address| format!(", since none holds {address}")).unwrap_or_default();
+    let step = Step::create(&resource, format!("create {resource} ({ipam}){why}"));
+    let step = step.disruptive(served.is_some() && ipam == "pool");
+    Write::new(Effect::Opens, step, Operation::Create { name, object })
+}
 
-    /// Whether kube-vip will announce something else for `service` than it does now.
-    pub fn moves(&self, service: &Service) -> bool {
-        let Self::EditService { annotations, .. } = self else { return false };
-        let Some((_, wanted)) = annotations.iter().find(|(key, _)| *key == VIP.name()) else {
-            return false;
-        };
-        // kube-vip keeps a lease on the Service, so asking for DHCP again gives the same address.
-        let next = match wanted.as_deref() {
-            Some(DHCP_ADDRESS) => service.metadata.annotation(LEASE),
-            address => address,
-        };
-        next.is_none() || next != address_of(service)
-    }
+pub fn update(balancer: &Arc<Balancer>, (object, edits): Corrected) -> Write {
+    let resource = resource(&balancer.meta.name);
+    let step = Step::update(&resource, format!("update {resource}: {}", describe(&edits)));
+    Write::new(Effect::Other, step, Operation::Update { balancer: balancer.clone(), object })
+}
 
-    /// Copying a new address onto the load balancer ends every provisioning, and deserves no events
-    /// of its own. For a Service that the Go controller left, it is a repair that `plan` must show.
-    pub fn is_bookkeeping(&self, service: &Service) -> bool {
-        let Self::Update { corrections, .. } = self else { return false };
-        let mut conditions = service.status.conditions.iter();
-        let is_in_our_care = conditions.any(|condition| condition.kind == "LoadBalancerReady");
-        is_in_our_care
-            && matches!(corrections[..], [(ADDRESS, _)] | [(ADDRESS, _), (label::CLUSTER_ID, _)])
-    }
+pub fn delete(service: Option<&Service>, balancer: &Arc<Balancer>, why: &str) -> Write {
+    let resource = resource(&balancer.meta.name);
+    let served = service.and_then(|it| address_of(it).or(VIP.get(&it.metadata)));
+    let step = Step::delete(&resource, format!("delete {resource}{why}"))
+        .disruptive(served.is_some_and(|ip| balancer.allocated_ip == ip || balancer.address == ip));
+    Write::new(Effect::Releases, step, Operation::Delete(balancer.clone()))
+}
 
-    fn resource(&self, service: &Service) -> String {
-        match self {
-            Self::Create { name, .. } => format!("load balancer {}", excerpt(name)),
-            Self::Update { balancer, .. } | Self::Delete { balancer, .. } => {
-                format!("load balancer {}", excerpt(&balancer.meta.name))
-            }
-            Self::EditService { .. } => format!("Service {}", service.key()),
-        }
-    }
+/// Writes those of the annotations and the primary's label that do not hold yet, where empty counts
+/// as absent. It has the effect `of_move` if kube-vip will then announce another address.
+pub fn edit(
+    service: &Service,
+    mut annotations: Vec<Edit>,
+    label: Option<String>,
+    of_move: Effect,
+) -> Option<Write> {
+    let differs = |now: Option<&str>, wanted: &Option<String>| {
+        now.unwrap_or_default() != wanted.as_deref().unwrap_or_default()
+    };
+    let mut labels = vec![(PRIMARY.name(), label)];
+    annotations.retain(|(key, wanted)| differs(service.metadata.annotation(key), wanted));
+    labels.retain(|(key, wanted)| differs(service.metadata.label(key), wanted));
+    let moves = annotations.iter().any(|(key, it)| *key == VIP.name() && moves(service, it));
+    let rebinds = annotations.iter().any(|(key, _)| *key == INTERFACE.name());
+    let edits = Some(describe(annotations.iter().chain(&labels))).filter(|it| !it.is_empty())?;
+    let step =
+        Step::update(format!("Service {}", service.key()), format!("edit the Service: {edits}"))
+            .disruptive(address_of(service).is_some() && (rebinds || moves));
+    let effect = if moves { of_move } else { Effect::Other };
+    Some(Write::new(effect, step, Operation::EditService { annotations, labels }))
+}
+
+fn moves(service: &Service, announced: &Option<String>) -> bool {
+    // kube-vip keeps a lease on the Service, so asking for DHCP again gives the same address.
+    let next = match announced.as_deref() {
+        Some(DHCP_ADDRESS) => service.metadata.annotation(LEASE),
+        address => address,
+    };
+    next.is_none() || next != address_of(service)
+}
+
+fn resource(name: &str) -> String {
+    format!("load balancer {}", excerpt(name))
 }
 
 fn describe<'a>(edits: impl IntoIterator<Item = &'a Edit>) -> String {
@@ -87,4 +87,31 @@ fn describe<'a>(edits: impl IntoIterator<Item = &'a Edit>) -> String {
         None => format!("remove {key}"),
     });
     Vec::from_iter(words).join(", ")
+}
+
+pub async fn execute(host: &Host, operation: &Operation, run: &Run) -> Result<()> {
+    let store = &host.balancers;
+    let (name, result) = match operation {
+        Operation::EditService { annotations, labels } => {
+            return run.service()?.edit(&borrowed(annotations), &borrowed(labels)).await;
+        }
+        Operation::Create { name, object } => {
+            (name, store.create(host.namespace(), object).await.map(drop))
+        }
+        Operation::Update { balancer, object } => {
+            (&balancer.meta.name, store.replace(balancer, object).await.map(drop))
+        }
+        Operation::Delete(balancer) => {
+            (&balancer.meta.name, store.delete(balancer).await.map(|()| balancer.set_deleted()))
+        }
+    };
+    if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Conflict) {
+        // The cache trails Harvester, and this read brings it level for the next plan.
+        host.fetch(store, name).await?;
+    }
+    result.map_err(|error| host.explain(error))
+}
+
+fn borrowed(edits: &[Edit]) -> Vec<(&str, Option<&str>)> {
+    edits.iter().map(|(key, value)| (*key, value.as_deref())).collect()
 }

@@ -79,7 +79,7 @@ async fn empty_listings_give_no_name_a_second_address() -> Result<()> {
     controller.stop().await?;
 
     traffic.clear();
-    // The watch gets to see the VMs, so the core's guard does not hold anything back.
+    // The watch gets to see the VMs, so only a new listing shows that something is wrong.
     let mut has_shown_vms = false;
     traffic.inject(move |call| {
         let is_true =
@@ -93,7 +93,7 @@ async fn empty_listings_give_no_name_a_second_address() -> Result<()> {
     })
     .await?;
     assert_eq!(traffic.writes(), [""; 0]);
-    cluster.wait_event("late-heir", "lists no VM").await?;
+    cluster.wait_event("late-heir", "MachinesNotVisible").await?;
 
     // The watch has no reason to list again.
     traffic.heal();

@@ -68,7 +68,7 @@ async fn a_service_keeps_its_address_under_any_cluster_name() -> Result<()> {
 
 /// A served Service, and the unmarked load balancer that the Go controller and our earlier
 /// releases both write.
-async fn inherit(stage: &Stage<Harvester>, service: &str, patch: Value) -> Result<String> {
+pub async fn inherit(stage: &Stage<Harvester>, service: &str, patch: Value) -> Result<String> {
     let finalizers = ["service.kubernetes.io/load-balancer-cleanup"];
     let created =
         stage.add_service(service, json!({"metadata": {"finalizers": finalizers}})).await?;
@@ -115,13 +115,12 @@ async fn what_earlier_controllers_left_is_marked_only_on_request() -> Result<()>
 }
 
 #[tokio::test]
-async fn an_address_that_another_has_taken_is_replaced_only_after_a_warning() -> Result<()> {
+async fn an_address_that_is_lost_is_replaced_only_after_a_warning() -> Result<()> {
     let stage = go_stage(1).await?;
     let path = inherit(&stage, "web", json!({})).await?;
     stage.cluster.delete(&path).await?;
     stage.cluster.wait_gone(&path).await?;
     until("the address is free", || async { Ok(stage.cloud.bookings().is_empty()) }).await?;
-    stage.cloud.add_balancer("other-default-web-00000000", "other", "web", json!({})).await?;
     let tenant = Tenant { project: "*".into(), namespace: "*".into(), cluster: CLUSTER.into() };
     let pool = Pool::global("more", [192, 0, 2, 100].into(), 4);
     stage.cloud.add_pool(pool.scoped(NETWORK, tenant, 1)).await?;

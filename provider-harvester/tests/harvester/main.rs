@@ -5,6 +5,7 @@ mod bookings;
 mod fail_closed;
 mod identity;
 mod nodes;
+mod ownership;
 mod sharing;
 mod start_up;
 
@@ -12,7 +13,7 @@ use std::net::Ipv4Addr;
 
 use anyhow::Result;
 use sandbox::{ControlPlane, Stage, scenarios};
-use sandbox_harvester::{BALANCERS, Harvester, Pool};
+use sandbox_harvester::{BALANCERS, Harvester, Pool, Vm};
 use serde_json::{Value, json};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_ccm-harvester");
@@ -23,17 +24,27 @@ const CLUSTER_ID: &str = "ccm.k8s.rs/cluster-id";
 const VIP: &str = "kube-vip.io/loadbalancerIPs";
 
 /// A stage with exactly the Go chart's RBAC on both clusters, and a pool that starts at 192.0.2.10.
-async fn go_stage(pool_size: u32) -> Result<Stage<Harvester>> {
+async fn bare_stage(pool_size: u32) -> Result<Stage<Harvester>> {
     let cluster = ControlPlane::start().await?;
     let harvester = Harvester::with_pools(&cluster, pools(pool_size)).await?;
     Stage::assemble(BINARY, cluster, harvester).await
+}
+
+/// As [`bare_stage`], with a VM: a Harvester that lists none proves nothing to be absent.
+async fn go_stage(pool_size: u32) -> Result<Stage<Harvester>> {
+    with_vm(bare_stage(pool_size).await?).await
+}
+
+async fn with_vm(stage: Stage<Harvester>) -> Result<Stage<Harvester>> {
+    let vm = Vm { cluster: "neighbour".into(), ..Vm::new("neighbour-0", "192.0.2.250") };
+    stage.cloud.add_vm(&vm).await.map(|_| stage)
 }
 
 /// As [`go_stage`], for a test that needs to steer Harvester's controller.
 async fn simulated_stage(pool_size: u32) -> Result<Stage<Harvester>> {
     let cluster = ControlPlane::start().await?;
     let harvester = Harvester::simulated(&cluster, pools(pool_size)).await?;
-    Stage::assemble(BINARY, cluster, harvester).await
+    with_vm(Stage::assemble(BINARY, cluster, harvester).await?).await
 }
 
 fn pools(size: u32) -> Vec<Pool> {
@@ -80,6 +91,13 @@ async fn day_two() -> Result<()> {
 }
 
 #[tokio::test]
+async fn refusals_and_one_new_name() -> Result<()> {
+    let stage = Stage::<Harvester>::start(BINARY).await?;
+    scenarios::refusals(&stage).await?;
+    scenarios::one_name(&stage).await
+}
+
+#[tokio::test]
 async fn proof_before_a_loss() -> Result<()> {
     let stage = Stage::<Harvester>::start(BINARY).await?;
     scenarios::proof_before_a_loss(&stage).await
@@ -96,14 +114,14 @@ async fn the_commands_tell_the_truth_and_write_nothing() -> Result<()> {
 
 #[tokio::test]
 async fn restarts_are_silent_and_credentials_reload() -> Result<()> {
-    let stage = go_stage(16).await?;
+    let stage = bare_stage(16).await?;
     scenarios::silent_restart(&stage).await?;
     scenarios::credential_reload(&stage).await
 }
 
 #[tokio::test]
 async fn input_without_end_is_refused_within_a_memory_cap() -> Result<()> {
-    let stage = go_stage(32).await?;
+    let stage = bare_stage(32).await?;
     scenarios::huge_config(&stage).await?;
     let page = r#"{"metadata": {"resourceVersion": "1", "continue": "more"}, "items": []}"#;
     scenarios::endless_paging(&stage, "list virtualmachines", page, "limit of 1000 pages").await?;

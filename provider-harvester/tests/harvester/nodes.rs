@@ -8,14 +8,14 @@ use sandbox::{Access, Fault, Simulator, Stage, until};
 use sandbox_harvester::{Harvester, VMIS, VMS, Vm};
 use serde_json::{Value, json};
 
-use crate::go_stage;
+use crate::bare_stage;
 
 const ZONE: &str = "topology.kubernetes.io/zone";
 const ASK_AGENT: &str = "get guestosinfo";
 
 #[tokio::test]
 async fn nodes_follow_their_vms() -> Result<()> {
-    let stage = go_stage(1).await?;
+    let stage = bare_stage(1).await?;
     let controller = stage.run(&[])?;
     a_joining_node_costs_no_request(&stage).await?;
     addresses_follow_the_nic_and_outlast_a_silent_agent(&stage).await?;
@@ -220,7 +220,7 @@ fn vm_name(presence: Presence) -> String {
 
 #[tokio::test]
 async fn only_harvesters_own_word_makes_a_vm_gone() -> Result<()> {
-    let stage = go_stage(1).await?;
+    let stage = bare_stage(1).await?;
     let (cloud, traffic) = (&stage.cloud, stage.cloud.traffic());
     let with_id =
         |name, id: &str| node(json!({"metadata": {"name": name}, "spec": {"providerID": id}}));
@@ -279,7 +279,7 @@ async fn only_harvesters_own_word_makes_a_vm_gone() -> Result<()> {
 
 #[tokio::test]
 async fn only_a_vm_that_has_stopped_running_is_out_of_service() -> Result<()> {
-    let stage = go_stage(1).await?;
+    let stage = bare_stage(1).await?;
     let controller = stage.run(&["--taint-out-of-service"])?;
     for (name, phase, is_out_of_service) in [
         ("paused", Some("Running"), false),

@@ -62,7 +62,9 @@ async fn one_of_several_rivals_gets_a_port(stage: &Stage<Harvester>) -> Result<(
             let message =
                 text(&sandbox::objects::condition(service, "LoadBalancerReady")["message"]);
             !ingress(service).is_empty()
-                || rivals.iter().any(|winner| message.contains(&format!("{winner} already uses")))
+                || rivals
+                    .iter()
+                    .any(|winner| message.contains(&format!("taken by Service default/{winner}")))
         };
         let mut winners =
             each(&rivals, |name| stage.cluster.wait_service(name, "has won or lost", is_decided))

@@ -1,6 +1,5 @@
 //! How any call reaches Cattle: the key, the origin, paging, and what a refusal means.
 
-use std::hash::Hash;
 use std::time::Duration;
 
 use base64::Engine;
@@ -11,7 +10,6 @@ use reqwest::{Method, RequestBuilder, Url};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::footprint::Footprint;
 use super::wire::{Page, Problem};
 use crate::config::{ApiKey, Config};
 
@@ -24,6 +22,9 @@ const OUTDATED: [&str; 6] = [
     "InvalidReference",
     "InvalidState",
 ];
+
+/// Ten times the Services that Kubernetes itself is tested with.
+const MOST_VISITED: usize = 100_000;
 
 pub const WRITING_KEY: &str = "use an API key of the cluster's environment that is not read-only";
 
@@ -83,38 +84,45 @@ impl Client {
     }
 
     /// Every item of a collection.
-    pub async fn list<T: DeserializeOwned + Hash>(
+    pub async fn list<T: DeserializeOwned>(
         &self,
         operation: &'static str,
         url: Url,
     ) -> Result<Vec<T>> {
-        let (mut items, mut footprint) = (Vec::new(), Footprint::default());
-        let keep = |item| footprint.add(&item).map(|()| items.push(item));
-        self.visit(operation, url, keep).await.map(|()| items)
+        paginate(url, |url| self.page(url, operation)).await
     }
 
     /// Hands over a collection's items, holding one page at a time.
-    pub async fn visit<T: DeserializeOwned, F: FnMut(T) -> Result<()>>(
+    pub async fn visit<T: DeserializeOwned, F: FnMut(T)>(
         &self,
         operation: &'static str,
         url: Url,
         take: F,
     ) -> Result<()> {
-        let fetch = |(url, mut take): (Url, F)| async move {
-            let page = accept(self.send_read(operation, url).await?);
-            let in_context = |error: Error| error.context(operation);
-            let page: Page<T> = page.and_then(|it| it.json()).map_err(in_context)?;
-            let taken = page
-                .data
-                .into_iter()
-                .map(&mut take)
-                .collect::<Result<Vec<()>>>()
-                .map_err(in_context)?;
-            let next = page.pagination.next.filter(|next| !next.is_empty());
-            let next = next.map(|next| self.rebase(Some(&next))).transpose()?;
-            Ok((taken, next.map(|next| (next, take))))
+        let fetch = |(url, mut take, before): (Url, F, usize)| async move {
+            let (items, next) = self.page(url, operation).await?;
+            let visited = before + items.len();
+            if visited > MOST_VISITED {
+                let message = format!("the listing is over the limit of {MOST_VISITED} items");
+                return Err(Error::transient(message));
+            }
+            items.into_iter().for_each(&mut take);
+            Ok((Vec::<()>::new(), next.map(|next| (next, take, visited))))
         };
-        paginate((url, take), fetch).await.map(drop)
+        paginate((url, take, 0), fetch).await.map(drop)
+    }
+
+    /// The items of one page, and the URL of the next.
+    async fn page<T: DeserializeOwned>(
+        &self,
+        url: Url,
+        operation: &'static str,
+    ) -> Result<(Vec<T>, Option<Url>)> {
+        let response = accept(self.send_read(operation, url).await?);
+        let page: Page<T> =
+            response.and_then(|it| it.json()).map_err(|it| it.context(operation))?;
+        let next = page.pagination.next.filter(|next| !next.is_empty());
+        Ok((page.data, next.map(|next| self.rebase(Some(&next))).transpose()?))
     }
 
     /// Sends a write once. If it rested on an outdated read, the error is a [conflict](ErrorKind::Conflict).
@@ -145,11 +153,9 @@ impl Client {
     }
 
     async fn send_read(&self, operation: &'static str, url: Url) -> Result<Answer> {
-        self.http
-            .read(operation, self.request(Method::GET, url))
-            .with_deadline(self.timeout)
-            .send()
-            .await
+        let call = self.http.read(operation, self.request(Method::GET, url));
+        // The call's future takes kilobytes, and each layer above would hold another copy.
+        Box::pin(call.with_deadline(self.timeout).send()).await
     }
 
     fn request(&self, method: Method, url: Url) -> RequestBuilder {

@@ -4,8 +4,7 @@
 
 pub mod account;
 mod client;
-mod footprint;
-mod partial;
+pub mod partial;
 pub mod wire;
 
 use std::collections::HashSet;
@@ -18,10 +17,10 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use self::client::{Client, WRITING_KEY};
-use self::footprint::Footprint;
 use self::partial::Partial;
 use self::wire::{
-    Actions, Balancer, External, Host, IpAddress, Links, Metadata, Resource, Schema, Setting, Stack,
+    Actions, Balancer, Created, External, Host, IpAddress, Links, Metadata, Resource, Schema,
+    Setting, Stack,
 };
 use crate::config::Config;
 
@@ -38,6 +37,13 @@ pub struct Cattle {
     settings: Url,
     balancers: Url,
     externals: Url,
+}
+
+pub struct NewBalancer {
+    pub name: String,
+    pub image: String,
+    pub ports: Vec<String>,
+    pub cluster_id: String,
 }
 
 /// The fields of a balancer to replace.
@@ -196,83 +202,51 @@ impl Cattle {
             .find(|stack| stack.name.eq_ignore_ascii_case(name) && !stack.is_removed()))
     }
 
-    pub async fn create_stack(&self, name: &str, external_id: &str) -> Result<Stack> {
-        let body = json!({"name": name, "externalId": external_id});
-        self.client
-            .write("createStack", Method::POST, self.stacks.clone(), Some(body))
-            .await?
-            .json()
+    /// Returns its ID.
+    pub async fn create_stack(&self, name: &str, external_id: &str) -> Result<String> {
+        self.create("createStack", &self.stacks, json!({"name": name, "externalId": external_id}))
+            .await
     }
 
     /// The balancers that hold this name in any stack, even if they are being removed.
     pub async fn balancers_named(&self, name: &str) -> Result<Vec<Balancer>> {
-        let (mut found, mut footprint) = (Vec::new(), Footprint::default());
-        let keep = |balancer: Balancer| {
-            if balancer.holds_name(name) {
-                // One balancer may be as large as a response, and more than one is rare.
-                found.first().map(|_| footprint.add(&balancer)).transpose()?;
-                found.push(balancer);
-            }
-            Ok(())
-        };
         let url = filtered(&self.balancers, PAGE_SIZE, Some(("name", name)));
-        self.client.visit("findBalancer", url, keep).await.map(|()| found)
+        let mut found: Vec<Balancer> = self.client.list("findBalancer", url).await?;
+        found.retain(|balancer| balancer.holds_name(name));
+        Ok(found)
     }
 
     pub async fn visit_balancers(
         &self,
         page_size: usize,
-        mut take: impl FnMut(Balancer),
+        take: impl FnMut(Balancer),
     ) -> Result<()> {
-        let url = filtered(&self.balancers, page_size, None);
-        self.client
-            .visit("listBalancers", url, |balancer| {
-                take(balancer);
-                Ok(())
-            })
-            .await
+        self.client.visit("listBalancers", filtered(&self.balancers, page_size, None), take).await
     }
 
     pub async fn balancer_at(&self, link: &str) -> Result<Option<Balancer>> {
         self.client.get("getBalancer", self.client.rebase(Some(link))?).await
     }
 
-    pub async fn create_balancer(
-        &self,
-        name: &str,
-        stack: &str,
-        image: &str,
-        ports: &[String],
-        cluster_id: &str,
-    ) -> Result<Balancer> {
+    pub async fn create_balancer(&self, stack: &str, balancer: NewBalancer) -> Result<()> {
+        let NewBalancer { name, image, ports, cluster_id } = balancer;
         let launch = json!({"imageUuid": format!("docker:{image}"), "ports": ports});
         let body = json!({
             "name": name, "stackId": stack, "lbConfig": {}, "launchConfig": launch,
-            "metadata": Partial::<Metadata>::default().marked(cluster_id)?,
+            "metadata": Partial::<Metadata>::default().marked(&cluster_id)?,
         });
-        let url = self.balancers.clone();
-        self.client.write("createBalancer", Method::POST, url, Some(body)).await?.json()
+        self.create("createBalancer", &self.balancers, body).await.map(drop)
     }
 
-    pub async fn update_balancer(
-        &self,
-        balancer: &Links,
-        update: BalancerUpdate,
-    ) -> Result<Balancer> {
-        let url = self.client.rebase(balancer.own.as_deref())?;
-        self.client.write("updateBalancer", Method::PUT, url, Some(update)).await?.json()
+    pub async fn update_balancer(&self, link: Option<&str>, update: BalancerUpdate) -> Result<()> {
+        let url = self.client.rebase(link)?;
+        self.client.write("updateBalancer", Method::PUT, url, Some(update)).await.map(drop)
     }
 
     /// Replaces all of a balancer's links.
-    pub async fn set_links(
-        &self,
-        balancer: &Actions,
-        ids: impl Iterator<Item = &str>,
-    ) -> Result<()> {
-        let body = ServiceLinks {
-            service_links: ids.map(|service_id| ServiceLink { service_id }).collect(),
-        };
-        self.act("setServiceLinks", balancer.set_links.as_deref(), body).await
+    pub async fn set_links(&self, action: Option<&str>, ids: &[String]) -> Result<()> {
+        let service_links = ids.iter().map(|service_id| ServiceLink { service_id }).collect();
+        self.act("setServiceLinks", action, ServiceLinks { service_links }).await
     }
 
     /// The external services of every stack, with those that are being removed.
@@ -283,22 +257,19 @@ impl Cattle {
         Ok(externals)
     }
 
-    /// Cattle goes on to activate it, which saves a call for each node.
+    /// Returns its ID. Cattle goes on to activate it, which saves a call for each node.
     pub async fn create_external(
         &self,
         name: &str,
         stack: &str,
         fields: ExternalFields<'_>,
-    ) -> Result<()> {
+    ) -> Result<String> {
         let ExternalFields { address, description, cluster_id } = fields;
         let body = json!({
             "name": name, "stackId": stack, "externalIpAddresses": [address], "description": description,
             "metadata": Partial::<Metadata>::default().marked(cluster_id)?, "startOnCreate": true,
         });
-        self.client
-            .write("createExternalService", Method::POST, self.externals.clone(), Some(body))
-            .await
-            .map(drop)
+        self.create("createExternalService", &self.externals, body).await
     }
 
     /// A description that it has already is kept.
@@ -320,15 +291,10 @@ impl Cattle {
     pub async fn visit_consumers(
         &self,
         external: &Links,
-        mut take: impl FnMut(Balancer),
+        take: impl FnMut(Balancer),
     ) -> Result<()> {
         let url = self.client.rebase(external.consumers.as_deref())?;
-        self.client
-            .visit("listConsumers", url, |consumer| {
-                take(consumer);
-                Ok(())
-            })
-            .await
+        self.client.visit("listConsumers", url, take).await
     }
 
     pub async fn activate(&self, service: &Actions) -> Result<()> {
@@ -346,6 +312,12 @@ impl Cattle {
             }
             outcome => outcome.map(drop),
         }
+    }
+
+    /// Returns the new resource's ID.
+    async fn create(&self, operation: &'static str, to: &Url, body: Value) -> Result<String> {
+        let response = self.client.write(operation, Method::POST, to.clone(), Some(body)).await?;
+        response.json().map(|Created { id }| id)
     }
 
     async fn act(

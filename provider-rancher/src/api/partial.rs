@@ -2,7 +2,6 @@
 //! as it was read.
 
 use std::collections::BTreeMap;
-use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 
 use ccm_core::{Error, Result};
@@ -54,12 +53,6 @@ impl<T> Deref for Partial<T> {
 impl<T> From<T> for Partial<T> {
     fn from(known: T) -> Self {
         Self { known, as_read: None }
-    }
-}
-
-impl<T: Hash> Hash for Partial<T> {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        (&self.known, self.text()).hash(state);
     }
 }
 

@@ -76,7 +76,7 @@ pub struct Pagination {
     pub next: Option<String>,
 }
 
-#[derive(Hash, Deserialize)]
+#[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Schema {
     pub id: String,
@@ -87,7 +87,7 @@ pub struct Schema {
     pub links: SchemaLinks,
 }
 
-#[derive(Default, Hash, Deserialize)]
+#[derive(Default, Deserialize)]
 pub struct SchemaLinks {
     pub collection: Option<String>,
 }
@@ -102,7 +102,7 @@ pub struct Problem {
     pub message: Option<String>,
 }
 
-#[derive(Debug, Default, Hash, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 pub struct Links {
     #[serde(rename = "self")]
     pub own: Option<String>,
@@ -113,7 +113,7 @@ pub struct Links {
 }
 
 /// Only those that the resource's present state allows.
-#[derive(Debug, Default, Hash, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 pub struct Actions {
     pub activate: Option<String>,
     #[serde(rename = "setservicelinks")]
@@ -147,7 +147,7 @@ macro_rules! resources {
 }
 resources!(Host, IpAddress, Stack, External, Balancer);
 
-#[derive(Debug, Hash, Deserialize)]
+#[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Host {
     pub id: String,
@@ -168,7 +168,7 @@ pub struct Host {
     pub links: Links,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 pub struct HostLabels {
     #[serde(rename = "io.rancher.host.zone")]
     pub zone: Option<String>,
@@ -176,7 +176,7 @@ pub struct HostLabels {
     pub region: Option<String>,
 }
 
-#[derive(Hash, Deserialize)]
+#[derive(Deserialize)]
 pub struct IpAddress {
     #[serde(default, deserialize_with = "address")]
     pub address: Option<IpAddr>,
@@ -186,12 +186,17 @@ pub struct IpAddress {
 }
 
 #[derive(Deserialize)]
+pub struct Created {
+    pub id: String,
+}
+
+#[derive(Deserialize)]
 pub struct Setting {
     pub name: String,
     pub value: Option<String>,
 }
 
-#[derive(Debug, Hash, Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct Stack {
     pub id: String,
     #[serde(default, deserialize_with = "null_as_default")]
@@ -202,7 +207,7 @@ pub struct Stack {
 }
 
 /// An `externalService`: a name for an address outside Cattle's network.
-#[derive(Debug, Hash, Deserialize)]
+#[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct External {
     pub id: String,
@@ -228,7 +233,7 @@ pub struct External {
 }
 
 /// A `loadBalancerService`. Any other service that consumes an external one reads as this too.
-#[derive(Debug, Hash, Deserialize)]
+#[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Balancer {
     pub id: String,
@@ -270,13 +275,13 @@ impl Balancer {
     }
 }
 
-#[derive(Debug, Default, Hash, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 pub struct LaunchConfig {
     #[serde(default, deserialize_with = "null_as_default")]
     pub ports: Vec<String>,
 }
 
-#[derive(Debug, Hash, Deserialize)]
+#[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase", bound = "R: Deserialize<'de>")]
 pub struct LbConfig<R = Route> {
     #[serde(default, deserialize_with = "null_as_default")]
@@ -300,7 +305,7 @@ impl Partial<LbConfig> {
 }
 
 /// A service's `metadata`: any JSON under any keys, which Cattle stores and returns.
-#[derive(Debug, Default, Hash, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 pub struct Metadata {
     #[serde(default, rename = "ccm.k8s.rs/cluster-id", deserialize_with = "text_or_none")]
     cluster_id: Option<String>,
@@ -322,7 +327,7 @@ impl Partial<Metadata> {
 }
 
 /// The part of a port rule that we manage.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Route {
     #[serde(default, deserialize_with = "null_as_default")]
@@ -339,7 +344,7 @@ pub struct Route {
 pub type PortRule = Partial<Route>;
 
 /// A port that a container publishes on a host.
-#[derive(Debug, Hash, Deserialize)]
+#[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Endpoint {
     #[serde(default, deserialize_with = "address")]

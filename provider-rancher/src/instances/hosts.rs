@@ -54,6 +54,10 @@ impl Listing {
         self.by_uuid.get(uuid).cloned()
     }
 
+    pub fn with_id(&self, id: &str) -> Option<&wire::Host> {
+        self.all().map(|host| &host.row).find(|host| host.id == id)
+    }
+
     pub fn named(&self, node: &str) -> Result<Option<Arc<Host>>> {
         match self.by_name.matching(node)[..] {
             [] => Ok(None),

@@ -1,4 +1,4 @@
-//! Rancher's metadata service: a signal that hosts have changed, and a stand-in while Cattle is down.
+//! Rancher's metadata service: a signal that hosts have changed, and a fallback while Cattle is down.
 //!
 //! Cattle is the authority. The metadata leaves out some hosts that exist, so absence here means nothing.
 
@@ -7,7 +7,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ccm_core::{Cluster, Error, Http, Instance, Result, Snapshot, excerpt, null_as_default};
+use ccm_core::{
+    Backoff, Cluster, Error, Http, Instance, Result, Snapshot, excerpt, null_as_default,
+};
 use reqwest::header::ACCEPT;
 use reqwest::{Method, Url};
 use serde::Deserialize;
@@ -26,8 +28,7 @@ const LONG_POLL_DEADLINE: Duration = Duration::from_secs(75);
 const SHORTEST_QUIET_POLL: Duration = Duration::from_secs(1);
 /// Lets a new leader initialise Nodes from its first listing, before the first read here outdates it.
 const HEAD_START: Duration = Duration::from_secs(1);
-const FIRST_RETRY: Duration = Duration::from_secs(1);
-const LONGEST_RETRY: Duration = Duration::from_secs(60);
+const RETRY: Backoff = Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(60) };
 
 pub struct Metadata {
     http: Http,
@@ -86,7 +87,7 @@ impl Metadata {
 
     /// A Node's host, if it is in the controller's own environment. Without a uuid only the exact
     /// hostname will do: a looser match might lose to a host that the metadata leaves out.
-    pub async fn stand_in(
+    pub async fn look_up(
         &self,
         node: &str,
         uuid: Option<&str>,
@@ -114,7 +115,7 @@ impl Metadata {
         sleep(HEAD_START).await;
         // Starting from nothing makes every host news, which covers a change made before the first read.
         let (mut version, mut known) = ("init".to_owned(), Arc::default());
-        let mut retry = FIRST_RETRY;
+        let mut failures = 0;
         loop {
             match self.next_change(&version).await {
                 Ok((new_version, hosts)) => {
@@ -122,16 +123,16 @@ impl Metadata {
                         cattle_hosts.invalidate();
                         wake(&cluster, &known, &hosts);
                     }
-                    (version, known, retry) = (new_version, hosts, FIRST_RETRY);
+                    (version, known, failures) = (new_version, hosts, 0);
                 }
                 Err(error) => {
-                    if retry == FIRST_RETRY {
+                    if failures == 0 {
                         tracing::warn!(
                             "host changes are noticed late until the metadata service responds: {error}"
                         );
                     }
-                    sleep(retry).await;
-                    retry = LONGEST_RETRY.min(retry * 2);
+                    sleep(RETRY.doubled(failures)).await;
+                    failures += 1;
                 }
             }
         }

@@ -37,7 +37,7 @@ impl Instances for HostInstances {
         let listing = match (self.hosts.since(since).await, &self.metadata) {
             (Err(error), Some(metadata)) if error.kind() == ErrorKind::Transient => {
                 return metadata
-                    .stand_in(node.name(), uuid, since)
+                    .look_up(node.name(), uuid, since)
                     .await
                     .map(Presence::from)
                     .ok_or(error);

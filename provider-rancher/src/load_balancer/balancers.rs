@@ -4,16 +4,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ccm_core::{Cluster, Error, Locked, Result, Snapshot, excerpt, first_few};
+use ccm_core::{Error, Locked, Result, Snapshot, excerpt, first_few};
 use futures::StreamExt;
-use tokio::sync::RwLock;
 use tokio::time::Instant;
 
-use super::desired::Desired;
-use super::round::Round;
-use super::targets::{self, Target};
+use super::shared_writes::SharedWrites;
 use super::usage::Usage;
-use super::waits::Waits;
 use crate::api::Cattle;
 use crate::api::wire::{Balancer, External, Resource};
 use crate::instances::hosts::Hosts;
@@ -34,24 +30,32 @@ pub struct Balancers {
     pub cattle: Arc<Cattle>,
     pub hosts: Arc<Hosts>,
     pub shared: Arc<Shared>,
-    pub cluster: Cluster,
+    /// How long Cattle may stay in one stage of a change.
     pub timeout: Duration,
 }
 
 /// It outlives a reload, during which two clients are at work.
 #[derive(Default)]
 pub struct Shared {
-    pub(super) externals: Snapshot<Vec<External>>,
-    /// Held while the stack or external services are written, so that each is made once.
-    pub(super) creating: tokio::sync::Mutex<()>,
-    /// Written to delete external services, and read to start using them.
-    pub(super) deleting: RwLock<()>,
+    pub(super) externals: Snapshot<Externals>,
+    pub(super) writes: SharedWrites,
     pub(super) usage: Mutex<Usage>,
-    pub(super) waits: Waits,
     /// When `usage` last covered the whole project.
     survey: Snapshot<()>,
     /// The live balancers of a routine check by name, each until its Service has taken it.
     listed: Snapshot<Mutex<HashMap<String, Vec<Balancer>>>>,
+}
+
+/// The external services of every stack.
+pub(super) struct Externals {
+    pub listed_at: Instant,
+    pub rows: Vec<Arc<External>>,
+}
+
+impl Externals {
+    fn balancers_per_page(&self) -> usize {
+        (NODES_PER_PAGE / self.rows.len().max(1)).clamp(1, 100)
+    }
 }
 
 impl Balancers {
@@ -63,8 +67,13 @@ impl Balancers {
         })
     }
 
-    pub(super) async fn externals(&self, since: Instant) -> Result<Arc<Vec<External>>> {
-        self.shared.externals.since(since, self.cattle.externals()).await
+    pub(super) async fn externals(&self, since: Instant) -> Result<Arc<Externals>> {
+        let list = async {
+            self.shared.writes.forget_old();
+            let (listed_at, rows) = (Instant::now(), self.cattle.externals().await?);
+            Ok(Externals { listed_at, rows: rows.into_iter().map(Arc::new).collect() })
+        };
+        self.shared.externals.since(since, list).await
     }
 
     /// The live balancer of this name or, failing that, one that is being removed.
@@ -96,9 +105,13 @@ impl Balancers {
     }
 
     /// The Service's balancer from a listing of all, unless they are too large to hold.
-    pub(super) async fn take_listed(&self, round: &Round) -> Result<Option<Balancer>> {
-        let nodes = self.externals(round.since).await?.len().max(1);
-        if NODES_PER_PAGE / nodes < SMALLEST_PAGE {
+    pub(super) async fn take_listed(
+        &self,
+        name: &str,
+        since: Instant,
+        externals: &Externals,
+    ) -> Result<Option<Balancer>> {
+        if externals.balancers_per_page() < SMALLEST_PAGE {
             return Ok(None);
         }
         let list = async {
@@ -110,34 +123,20 @@ impl Balancers {
                     listed.entry(balancer.name.clone()).or_default().push(balancer);
                 }
             };
-            self.cattle.visit_balancers((NODES_PER_PAGE / nodes).clamp(1, 100), keep).await?;
+            self.cattle.visit_balancers(externals.balancers_per_page(), keep).await?;
             Ok(Mutex::new(listed))
         };
-        let named = self.shared.listed.since(round.since, list).await?.locked().remove(&round.name);
+        let named = self.shared.listed.since(since, list).await?.locked().remove(name);
         let only = named.filter(|named| named.len() == 1).and_then(|mut named| named.pop());
         Ok(only.inspect(|balancer| self.shared.usage.locked().adopt(balancer)))
     }
 
-    /// The external service for each member.
-    pub(super) fn assign<'a>(
-        &self,
-        round: &Round,
-        desired: &'a Desired,
-        externals: &'a [External],
-        stack: Option<&str>,
-    ) -> Vec<Target<'a>> {
-        let is_adopted = |found: &External| self.shared.usage.locked().is_adopted(&found.id);
-        targets::assign(round, &desired.members, externals, stack, is_adopted)
-    }
-
     /// Brings the record of every balancer in the project up to `since`.
-    pub(super) async fn survey(&self, since: Instant, externals: &[External]) -> Result<()> {
+    pub(super) async fn survey(&self, since: Instant, externals: &Externals) -> Result<()> {
         let survey = async {
             let (start, usage) = (Instant::now(), &self.shared.usage);
-            let page_size = (NODES_PER_PAGE / externals.len().max(1)).clamp(1, 100);
-            self.cattle
-                .visit_balancers(page_size, |balancer| usage.locked().record(&balancer, start))
-                .await?;
+            let record = |balancer| usage.locked().record(&balancer, start);
+            self.cattle.visit_balancers(externals.balancers_per_page(), record).await?;
             // A removal between two pages hides a balancer, so a known one must be seen to be gone.
             let unseen = usage.locked().unseen_since(start);
             for link in unseen {

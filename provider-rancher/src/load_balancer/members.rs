@@ -4,11 +4,40 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use ccm_core::{Error, Node, Notice, Result, first_few};
-use tokio::time::Instant;
 
-use super::desired::Member;
 use crate::instances::hosts::{Hosts, Listing};
 use crate::instances::identity;
+
+/// A node, and its host's first address.
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub node: String,
+    pub address: IpAddr,
+}
+
+/// The Nodes that have no host with an address.
+#[derive(Default)]
+pub struct LeftOut {
+    /// Each with its reason.
+    nodes: Vec<String>,
+    /// All Nodes dropping out together is more likely a wrong key than a cluster with no machines,
+    /// so the balancer then keeps its members.
+    pub is_everyone: bool,
+}
+
+impl LeftOut {
+    pub fn refusal(&self) -> Option<Error> {
+        let nodes = self.is_everyone.then(|| first_few(&self.nodes))?;
+        let message = format!("no node can be a member, so the members stay as they are: {nodes}");
+        Some(Error::transient(message).with_reason("NoEligibleNodes"))
+    }
+
+    pub fn notice(&self) -> Option<Notice> {
+        let nodes =
+            (!self.is_everyone && !self.nodes.is_empty()).then(|| first_few(&self.nodes))?;
+        Some(Notice::warning("NodesLeftOut", format!("Left out of the balancer: {nodes}")))
+    }
+}
 
 /// A balancer has no health check, so a Node that is not Ready would lose its share of the requests.
 /// With none Ready, the control plane is the likelier fault, and all stay.
@@ -20,38 +49,22 @@ pub fn choose(mut nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
     nodes
 }
 
-/// The members, and a warning about the Nodes that were left out.
-///
-/// A failed call is an error and never leaves a Node out. Neither do all Nodes drop out together:
-/// that is more likely a wrong key than a cluster with no machines.
+/// A failed call is an error, and never leaves a Node out.
 pub async fn resolve(
     hosts: &Hosts,
+    listing: &Listing,
     nodes: &[Arc<Node>],
-    since: Instant,
-) -> Result<(Vec<Member>, Option<Notice>)> {
-    let listing = hosts.since(since).await?;
-    hosts.require_any(&listing)?;
-    let (mut members, mut left_out) = (Vec::with_capacity(nodes.len()), Vec::new());
+) -> Result<(Vec<Member>, LeftOut)> {
+    hosts.require_any(listing)?;
+    let (mut members, mut left_out) = (Vec::with_capacity(nodes.len()), LeftOut::default());
     for node in nodes {
-        match address(hosts, &listing, node).await? {
+        match address(hosts, listing, node).await? {
             Ok(address) => members.push(Member { node: node.name().to_owned(), address }),
-            Err(why) => left_out.push(format!("{} ({why})", node.name())),
+            Err(why) => left_out.nodes.push(format!("{} ({why})", node.name())),
         }
     }
-    if left_out.is_empty() {
-        return Ok((members, None));
-    }
-    let left_out = first_few(&left_out);
-    if members.is_empty() {
-        return Err(Error::transient(format!(
-            "no node can be a member, so the balancer is left as it is: {left_out}"
-        ))
-        .with_reason("NoEligibleNodes"));
-    }
-    Ok((
-        members,
-        Some(Notice::warning("NodesLeftOut", format!("Left out of the balancer: {left_out}"))),
-    ))
+    left_out.is_everyone = members.is_empty() && !nodes.is_empty();
+    Ok((members, left_out))
 }
 
 /// The first address of the Node's host, or why there is none.

@@ -1,74 +1,77 @@
 //! A Service's load balancer: an HAProxy service in Cattle, with one port rule per port and node.
 //!
 //! Rules point at external services, one per node, which all of a cluster's balancers share.
-//! [`observe`] reads Cattle, [`plan`] and [`targets`] are pure, and [`apply`] and [`sweep`] write.
+//! [`observe`] reads Cattle, [`plan`] is pure, and [`execute`] and [`sweep`] write.
 
-mod apply;
 mod balancers;
-mod change;
-mod desired;
+mod execute;
+mod inventory;
 mod members;
 mod moves;
 mod names;
 mod observe;
-mod orphans;
 mod plan;
-mod round;
+mod shared_writes;
+mod spec;
 mod sweep;
 mod targets;
 mod usage;
-mod waits;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use ccm_core::{
-    Instance, LoadBalancers, Node, Notice, Orphan, Outcome, Plan, Request, Result, Service,
-    ServiceHandle,
+    Address, Assignment, Instance, LoadBalancers, Node, Orphan, Plan, Request, Result, Run, Service,
 };
 
 pub use self::balancers::{Balancers, Shared};
-use self::change::Change;
 pub use self::moves::follow_moves;
+use self::observe::Observed;
+use self::plan::operation::Operation;
+pub use self::spec::check;
 
 #[async_trait]
 impl LoadBalancers for Balancers {
-    type Change = Change;
+    type Observed = Observed;
+    type Operation = Operation;
 
-    async fn plan_ensure(&self, request: &Request<'_>) -> Result<Plan<Change>> {
-        self.observe(request).await
+    async fn observe(&self, request: &Request<'_>) -> Result<Observed> {
+        match request.goal.desired() {
+            Some(desired) => self.observe_service(request, desired).await,
+            None => self.observe_remains(request).await,
+        }
     }
 
-    async fn plan_delete(&self, request: &Request<'_>) -> Result<Plan<Change>> {
-        self.observe_deletion(request).await
+    fn addresses(&self, _: &Request<'_>, observed: &Observed) -> Vec<Address> {
+        Vec::from_iter(observed.address())
     }
 
-    async fn apply(&self, service: &mut ServiceHandle, change: Change) -> Result<Outcome> {
-        self.carry_out(service.service(), change).await
+    fn plan(
+        &self,
+        request: &Request<'_>,
+        observed: Observed,
+        assignment: &Assignment,
+    ) -> Result<Plan<Operation>> {
+        plan::plan(request, observed, &assignment.taken_ports, self.timeout)
+    }
+
+    async fn execute(&self, operation: Operation, run: &mut Run) -> Result<()> {
+        self.write_or_postpone(operation, run).await
+    }
+
+    async fn inventory(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
+        self.find_orphans(services).await
+    }
+
+    fn members(&self, _: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
+        members::choose(nodes)
     }
 
     async fn live_member(&self, cluster_id: &str, machines: &[Instance]) -> Result<Option<String>> {
         self.find_live_member(cluster_id, machines).await
     }
 
-    async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
-        self.find_orphans(services).await
-    }
-
     async fn probe(&self) -> Option<Result<()>> {
         Some(self.cattle.stack(names::STACK).await.map(drop))
     }
-
-    fn lists_for_routine(&self) -> bool {
-        true
-    }
-
-    fn members(&self, _: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
-        members::choose(nodes)
-    }
-}
-
-/// For `check -f`.
-pub fn check(service: &Service) -> Result<Vec<Notice>> {
-    desired::ports(service).map(|_| Vec::new())
 }

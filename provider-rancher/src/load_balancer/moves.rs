@@ -8,16 +8,16 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ccm_core::{Cluster, Locked, Service, ago};
+use ccm_core::{Backoff, Cluster, Locked, Service, ago};
 use tokio::time::sleep;
 
 use super::balancers::Shared;
 use super::names;
 use crate::instances::hosts::{Hosts, Listing};
 
-const PERIOD: Duration = Duration::from_secs(10);
-/// The period doubles up to this while Cattle fails.
-const LONGEST_PERIOD: Duration = Duration::from_secs(60);
+/// The period doubles while Cattle fails.
+const PERIOD: Backoff =
+    Backoff { first: Duration::from_secs(10), longest: Duration::from_secs(60) };
 const LISTING_AGE: Duration = Duration::from_secs(2);
 /// The balancer's own record may trail its host's. A difference that outlasts this many reconciles
 /// is left to the drift check.
@@ -27,19 +27,19 @@ type Addresses = BTreeSet<IpAddr>;
 
 /// Has a Service reconciled whenever its status differs from where the hosts show its balancer.
 pub async fn follow_moves(hosts: Arc<Hosts>, shared: Arc<Shared>, cluster: Cluster) {
-    let (mut period, mut differences) = (PERIOD, HashMap::<String, (Addresses, u32)>::new());
+    let (mut failures, mut differences) = (0, HashMap::<String, (Addresses, u32)>::new());
     loop {
-        sleep(period).await;
+        sleep(PERIOD.doubled(failures)).await;
         let served = served(&shared, &cluster);
         if served.is_empty() {
             continue;
         }
         // The controllers report a Cattle that is down.
         let Ok(listing) = hosts.since(ago(LISTING_AGE)).await else {
-            period = LONGEST_PERIOD.min(period * 2);
+            failures += 1;
             continue;
         };
-        period = PERIOD;
+        failures = 0;
         let (mut published, mut earlier) = (published(&listing), std::mem::take(&mut differences));
         for (service, id) in served {
             let (key, found) = (service.key(), published.remove(&*id).unwrap_or_default());

@@ -1,201 +1,158 @@
-//! Reads what Cattle holds for a Service, and decides what comes next. It writes nothing.
+//! Reads what Cattle holds for a goal. It writes nothing.
 
+use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ccm_core::{
-    Error, NewAddress, Notice, Outcome, Plan, Request, Result, Service, Step, ago, excerpt,
+    Address, Desired, Goal, Link, Locked, Neighbour, Read, Request, Result, ago, excerpt,
 };
 use tokio::time::Instant;
 
-use super::balancers::Balancers;
-use super::change::{Change, Work};
-use super::desired::{self, Desired, Member, Port};
-use super::plan::{self, Edits, steps};
-use super::round::Round;
-use super::sweep::Sweep;
+use super::balancers::{Balancers, Externals};
+use super::members::{self, LeftOut};
+use super::names;
+use super::spec::Spec;
 use super::targets::{self, Target};
-use super::waits::CHECK_IN;
-use super::{members, names};
-use crate::api::wire::{Balancer, External, Resource};
+use crate::api::wire::{Balancer, External, Resource, Stack};
+use crate::instances::hosts::Listing;
 
-/// How old a shared listing may be for a Service that is new, or only checking in.
-const CHECK_IN_LISTING_AGE: Duration = Duration::from_secs(30);
+/// How old a shared listing may be for a Service that is new, or whose balancer is being polled.
+const OLDEST_LISTING: Duration = Duration::from_secs(30);
 
-fn unprobed(service: &Service) -> Option<Notice> {
-    let message = "externalTrafficPolicy is Local, but Rancher balancers do not probe healthCheckNodePort, \
-        so connections sent to a node with no pod will fail; set --follow-endpoints";
-    let is_local = service.spec.external_traffic_policy == "Local";
-    is_local.then(|| Notice::warning("HealthCheckNodePortIgnored", message))
+#[derive(Default)]
+pub struct Observed {
+    /// The balancer's name.
+    pub name: String,
+    pub balancer: Option<Balancer>,
+    /// Our stack and the image of new balancers, which are read only if one may be created.
+    pub stack: Option<Stack>,
+    pub image: Option<String>,
+    pub spec: Spec,
+    pub targets: Vec<Target>,
+    pub left_out: LeftOut,
+    /// When the listing that `targets` come from began.
+    pub listed_at: Option<Instant>,
+    /// Whether a sweep is deleting the external service of one of the targets.
+    pub is_target_swept: bool,
+    /// Those that have taken a new port of the Service on a host that runs the balancer.
+    pub neighbours: Vec<Neighbour>,
+    /// The external services that are ours to delete, and that nothing is known to use.
+    pub unused: Vec<Arc<External>>,
+}
+
+impl Observed {
+    pub fn address(&self) -> Option<Address> {
+        let balancer = self.balancer.as_ref().filter(|it| it.is_live())?;
+        let ip = balancer.public_endpoints.iter().find_map(|it| it.ip_address);
+        let mut address =
+            Address::new(ip.map(|it| it.to_string()).unwrap_or_default(), Link::Own, None);
+        address.neighbours.clone_from(&self.neighbours);
+        Some(address)
+    }
 }
 
 impl Balancers {
-    pub(super) async fn observe(&self, request: &Request<'_>) -> Result<Plan<Change>> {
-        let mut round = Round::new(request);
-        // Our own writes are in every listing that we are given, so a check-in need not list again.
-        // Nor need a Service that has no traffic to lose: Cattle refuses a write that is outdated.
-        if self.shared.waits.is_under_way(&round.name) || request.service.ingress().is_empty() {
-            round.since = round.since.min(ago(CHECK_IN_LISTING_AGE));
-        }
-        let plan = self.plan(request, &round).await;
-        let plan = plan.inspect_err(|_| self.shared.waits.end(&round.name))?;
-        let unprobed = unprobed(request.service).filter(|_| !request.follows_endpoints);
-        Ok(plan.map(|work| Change { round, work }).with_notices(unprobed))
-    }
-
-    pub(super) async fn observe_deletion(&self, request: &Request<'_>) -> Result<Plan<Change>> {
-        let round = Round::new(request);
-        self.shared.waits.end(&round.name);
-        let balancer = self.find(&round.name).await?;
-        // An orphan's Service has no name. `cleanup` has just seen it, and its hosts may all be gone.
-        if balancer.is_none() && !request.service.metadata.name.is_empty() {
-            // The controller's own test of sight needs Nodes, and a cluster may have none left.
-            let listing = self.hosts.since(round.since.min(ago(CHECK_IN_LISTING_AGE))).await?;
-            self.hosts.require_any(&listing)?;
-        }
-        let (own_stack, externals) =
-            tokio::try_join!(self.cattle.stack(names::STACK), self.externals(round.since))?;
-        let stacks = balancer.iter().map(|balancer| balancer.stack_id.clone());
-        let sweep = Sweep {
-            balancer: round.name.clone(),
-            cluster_id: round.cluster_id.clone(),
-            stacks: stacks.chain(own_stack.map(|stack| stack.id)).collect(),
-            named: request.service.metadata.uid.clone(),
-            ..Sweep::default()
-        };
-        let balancer = balancer.filter(Resource::is_live).map(|balancer| balancer.links);
-        let removal = balancer.as_ref().map(|_| steps::deletion(&round.name));
-        let steps: Vec<Step> =
-            removal.into_iter().chain(self.plan_sweep(&sweep, &externals).await?).collect();
-        if steps.is_empty() {
-            return Ok(Plan::settled(Outcome::Removed));
-        }
-        Ok(Plan::new(Change { round, work: Work::Delete { balancer, sweep } }, steps))
-    }
-
-    async fn plan(&self, request: &Request<'_>, round: &Round) -> Result<Plan<Work>> {
-        let ports = match desired::ports(request.service) {
-            Err(refusal) if request.service.ingress().is_empty() => return Err(refusal),
-            ports => ports,
-        };
+    pub(super) async fn observe_service(
+        &self,
+        request: &Request<'_>,
+        desired: &Desired,
+    ) -> Result<Observed> {
+        // Our own writes invalidate the listings, so a poll need not list again. Nor need a Service
+        // that has no traffic to lose, since Cattle refuses a write that is outdated.
+        let is_new = request.read != Read::Direct && desired.service.ingress().is_empty();
+        let may_be_old = is_new || request.read == Read::Poll;
+        let since = if may_be_old { request.since.min(ago(OLDEST_LISTING)) } else { request.since };
         // The listings come first, so that waiting for them does not age the read of the balancer.
-        let ((members, left_out), _) = tokio::try_join!(
-            members::resolve(&self.hosts, request.members, round.since),
-            self.externals(round.since)
-        )?;
-        let listed = if round.is_routine { self.take_listed(round).await? } else { None };
-        let found = if listed.is_some() { listed } else { self.find(&round.name).await? };
-        let plan = match found {
-            None => self.plan_creation(round, Desired::new(ports?, members)).await?,
-            Some(balancer) => self.plan_existing(round, ports, members, balancer).await?,
+        let (hosts, externals) = tokio::try_join!(self.hosts.since(since), self.externals(since))?;
+        let (members, left_out) = members::resolve(&self.hosts, &hosts, &desired.members).await?;
+        let (name, listed_at) = (names::balancer(&desired.service), Some(externals.listed_at));
+        let spec = Spec::new(&desired.service, desired.source_ranges.as_deref());
+        let listed = match request.read {
+            Read::Routine => self.take_listed(&name, since, &externals).await?,
+            _ => None,
         };
-        Ok(plan.with_notices(left_out))
-    }
-
-    async fn plan_creation(&self, round: &Round, desired: Desired) -> Result<Plan<Work>> {
-        self.shared.waits.begin(&round.name, &desired);
-        let (image, stack, externals) = tokio::try_join!(
-            Self::image(&self.cattle),
-            self.cattle.stack(names::STACK),
-            self.externals(round.since)
-        )?;
-        if let Some(stack) = stack.as_ref().filter(|stack| !stack.is_live()) {
-            return Ok(
-                self.wait(round, excerpt(&format!("stack {} is {}", stack.name, stack.state)))
-            );
-        }
-        let (stack, ports) = (stack.map(|stack| stack.id), desired.published_ports());
-        let targets = self.assign(round, &desired, &externals, stack.as_deref());
-        let mut steps = steps::creation(&round.name, stack.is_some(), &image, &ports);
-        steps.extend(steps::update(&round.name, &targets, &Edits::new(&desired, &targets, None)));
-        // Cattle chooses the host, so an earlier balancer's address cannot be asked for.
-        let plan = Plan::new(Work::Create { stack, image, ports }, steps);
-        Ok(plan.with_new_address(NewAddress::Missing))
-    }
-
-    /// A refused Service keeps the ports that it is served on, and goes on following the Nodes.
-    async fn plan_existing(
-        &self,
-        round: &Round,
-        ports: Result<Vec<Port>>,
-        members: Vec<Member>,
-        balancer: Balancer,
-    ) -> Result<Plan<Work>> {
-        let hosts = self.hosts.since(round.since).await?;
-        let ports = ports.and_then(|ports| {
-            let hosts = hosts.all().map(|host| &host.row);
-            desired::check_free(&ports, &balancer, hosts).map(|()| ports)
-        });
-        drop(hosts);
-        let (desired, refusal): (_, Option<Error>) = match ports {
-            Ok(ports) => (Desired::new(ports, members), None),
-            Err(refusal) => (Desired::as_served(&balancer, members), Some(refusal)),
+        let found = if listed.is_some() { listed } else { self.find(&name).await? };
+        let mut observed = Observed { name, spec, left_out, listed_at, ..Observed::default() };
+        let Some(mut balancer) = found else {
+            if observed.spec.refusal.is_none() {
+                let (image, stack) =
+                    tokio::try_join!(Self::image(&self.cattle), self.cattle.stack(names::STACK))?;
+                (observed.image, observed.stack) = (Some(image), stack);
+            }
+            return Ok(observed);
         };
-        let serving_at = plan::serving_at(&balancer);
-        let mut plan = self.plan_update(round, desired, balancer).await?;
-        if refusal.is_some() || !matches!(plan.outcome(), Some(Outcome::Ready(_))) {
-            plan = plan.serving_at(serving_at);
+        observed.neighbours = neighbours(&observed.spec, &balancer, &hosts);
+        correct_endpoints(&mut balancer, &hosts);
+
+        let assign = |externals: &Externals| {
+            let is_adopted = |it: &External| self.shared.usage.locked().is_adopted(&it.id);
+            targets::assign(
+                request.cluster_id,
+                &members,
+                &externals.rows,
+                &balancer.stack_id,
+                is_adopted,
+            )
+        };
+        let (mut targets, mut externals) = (assign(&externals), externals);
+        if targets::accepts_updates(&balancer) && targets.iter().any(Target::is_in_transition) {
+            externals = self.externals(Instant::now()).await?;
+            targets = assign(&externals);
         }
-        Ok(refusal.into_iter().fold(plan, Plan::refusing))
+        let used: HashSet<&str> = balancer.consumed().collect();
+        let unlinked = targets.iter().filter(|it| it.id().is_none_or(|id| !used.contains(id)));
+        observed.is_target_swept =
+            !self.shared.usage.locked().reserve(&observed.name, unlinked.map(|it| &*it.name));
+        if targets.iter().all(|it| it.id().is_some_and(|id| used.contains(id))) {
+            let mut unused = self.deletable(request, &[&balancer.stack_id], &externals);
+            unused.retain(|external| !used.contains(external.id.as_str()));
+            observed.unused = self.unused(&observed.name, unused, &externals).await?;
+        }
+        let listed_at = Some(externals.listed_at);
+        Ok(Observed { balancer: Some(balancer), targets, listed_at, ..observed })
     }
 
-    async fn plan_update(
-        &self,
-        round: &Round,
-        desired: Desired,
-        balancer: Balancer,
-    ) -> Result<Plan<Work>> {
-        let (name, waits) = (&round.name, &self.shared.waits);
-        waits.begin(name, &desired);
-        let takes_updates = targets::accepts_updates(&balancer);
-        if !takes_updates && !plan::is_running(&balancer) {
-            return Ok(self.wait(round, plan::describe_state(&balancer)));
-        }
-        let (stack, start) = (Some(balancer.stack_id.as_str()), Instant::now());
-        let mut externals = &self.externals(round.since).await?;
-        let mut targets = self.assign(round, &desired, externals, stack);
-        let newer;
-        if !targets.iter().all(|target| target.is_serving() || target.repair().is_some()) {
-            newer = self.externals(start).await?;
-            (externals, targets) = (&newer, self.assign(round, &desired, &newer, stack));
-        }
-
-        let edits = Edits::new(&desired, &targets, Some(&balancer)).marking(round, &balancer);
-        let needs_repair = targets.iter().any(|target| target.repair().is_some());
-        if edits.is_empty() && !needs_repair && plan::is_serving(&desired, &targets, &balancer) {
-            waits.end(name);
-            let ingress = plan::addresses(&balancer);
-            let sweep = Sweep {
-                balancer: name.clone(),
-                cluster_id: round.cluster_id.clone(),
-                stacks: vec![balancer.stack_id.clone()],
-                keep: targets.iter().filter_map(Target::id).map(str::to_owned).collect(),
-                ..Sweep::default()
-            };
-            return Ok(match self.plan_sweep(&sweep, externals).await? {
-                None => Plan::settled(Outcome::Ready(ingress)),
-                step => Plan::new(Work::Tidy { sweep, ingress }, step),
-            });
-        }
-        let edits = edits.ignoring_fading_links(waits.links_were_sent(name));
-        let can_edit = takes_updates && !edits.is_empty() && plan::can_route(&targets, &balancer);
-        if !can_edit && !needs_repair {
-            return Ok(self.wait(round, plan::waiting_for(&targets, &balancer)));
-        }
-        let steps = steps::update(name, &targets, &edits);
-        Ok(Plan::new(Work::Update { desired, balancer: Box::new(balancer) }, steps))
+    /// What is left of a Service or an orphan.
+    pub(super) async fn observe_remains(&self, request: &Request<'_>) -> Result<Observed> {
+        let name = match request.goal {
+            Goal::Discard(orphan) => orphan.id.clone(),
+            goal => goal.service().map(names::balancer).unwrap_or_default(),
+        };
+        let balancer = self.find(&name).await?;
+        self.shared.usage.locked().reserve(&name, []);
+        let (stack, externals) =
+            tokio::try_join!(self.cattle.stack(names::STACK), self.externals(request.since))?;
+        let stacks = balancer.iter().map(|it| &it.stack_id).chain(stack.iter().map(|it| &it.id));
+        let deletable = self.deletable(request, &Vec::from_iter(stacks), &externals);
+        let unused = self.unused(&name, deletable, &externals).await?;
+        Ok(Observed { name, balancer, unused, ..Observed::default() })
     }
+}
 
-    fn wait(&self, Round { name, .. }: &Round, why: String) -> Plan<Work> {
-        let waits = &self.shared.waits;
-        match waits.check(name, self.timeout, &why) {
-            // As part of an apply, the wait keeps newer members from overtaking the work in hand.
-            Ok(_) if waits.has_written(name) => Plan::new(Work::Wait(why), []),
-            Ok(_) => Plan::settled(Outcome::pending(CHECK_IN, why)),
-            Err(overdue) => Plan::settled(Outcome::pending(CHECK_IN, why)).refusing(overdue),
-        }
+/// When a host changes its address, Cattle updates the host's endpoints and not the balancer's.
+fn correct_endpoints(balancer: &mut Balancer, hosts: &Listing) {
+    for endpoint in &mut balancer.public_endpoints {
+        let Some(host) = hosts.with_id(&endpoint.host_id) else { continue };
+        let own = host.public_endpoints.iter().find(|it| it.service_id == balancer.id);
+        endpoint.ip_address = own.and_then(|it| it.ip_address).or(endpoint.ip_address);
     }
+}
 
-    async fn plan_sweep(&self, sweep: &Sweep, externals: &[External]) -> Result<Option<Step>> {
-        Ok(steps::sweep(&self.unused(sweep, externals).await?))
-    }
+/// Cattle would accept a new port that is taken on a host which runs the balancer, and then try
+/// for ever, since it never moves a container because of a port.
+fn neighbours(spec: &Spec, balancer: &Balancer, hosts: &Listing) -> Vec<Neighbour> {
+    let new =
+        spec.ports.iter().filter(|it| !balancer.launch_config.ports.contains(&it.published()));
+    let taken = |port: u16| {
+        let mut carriers =
+            balancer.public_endpoints.iter().filter_map(|it| hosts.with_id(&it.host_id));
+        let host = carriers.find(|host| {
+            let mut endpoints = host.public_endpoints.iter();
+            endpoints.any(|it| it.port == u32::from(port) && it.service_id != balancer.id)
+        })?;
+        let name = format!("another container on host {}", excerpt(&host.hostname));
+        Some(Neighbour { name, ports: port..=port, protocol: None })
+    };
+    new.filter_map(|it| taken(it.port)).collect()
 }

@@ -3,98 +3,84 @@
 //! Removing one strips its rules from every balancer of the project, so it goes only when the record of
 //! [usage](super::usage), a fresh survey of the balancers and its own list of consumers all agree.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
-use ccm_core::{Locked, Result, ago, excerpt};
+use ccm_core::{Goal, Locked, Request, Result, ago, excerpt};
 use tokio::time::Instant;
 
-use super::balancers::{Balancers, run_all};
+use super::balancers::{Balancers, Externals, run_all};
 use crate::api::wire::{Balancer, External, Resource};
 
 /// How long a survey may stand for the balancers that none of our Services reads.
 const SURVEY_LIFETIME: Duration = Duration::from_secs(600);
 
-/// Which external services a Service may delete, if they are unused.
-#[derive(Default)]
-pub struct Sweep {
-    /// Its balancer, whose own use does not count.
-    pub balancer: String,
-    pub cluster_id: String,
-    /// The ids of the stacks that they may be in.
-    pub stacks: Vec<String>,
-    /// The id of one that the operator has named, and that needs no mark.
-    pub named: String,
-    /// The ids that the balancer still needs.
-    pub keep: HashSet<String>,
-}
+type Rows = Vec<Arc<External>>;
 
 impl Balancers {
-    /// What [`sweep`](Self::sweep) would delete, by the record.
-    pub(super) async fn unused<'a>(
+    /// Those in `stacks` that carry this cluster's ID, that one of its Services' balancers has used,
+    /// or that the operator has named.
+    pub(super) fn deletable(
         &self,
-        sweep: &Sweep,
-        externals: &'a [External],
-    ) -> Result<Vec<&'a External>> {
-        let mut candidates = self.deletable(sweep, externals);
+        request: &Request<'_>,
+        stacks: &[&String],
+        externals: &Externals,
+    ) -> Rows {
+        let usage = self.shared.usage.locked();
+        let is_ours = |it: &External| {
+            it.metadata.cluster_id() == Some(request.cluster_id)
+                || usage.is_adopted(&it.id)
+                || matches!(request.goal, Goal::Discard(orphan) if orphan.id == it.id)
+        };
+        let live =
+            externals.rows.iter().filter(|it| it.is_live() && stacks.contains(&&it.stack_id));
+        live.filter(|it| is_ours(it)).cloned().collect()
+    }
+
+    /// Those of `candidates` that, by the record, no other balancer than `balancer` needs.
+    pub(super) async fn unused(
+        &self,
+        balancer: &str,
+        mut candidates: Rows,
+        externals: &Externals,
+    ) -> Result<Rows> {
         if !candidates.is_empty() {
             self.survey(ago(SURVEY_LIFETIME), externals).await?;
-            self.retain_unused(sweep, &mut candidates);
         }
+        let usage = self.shared.usage.locked();
+        candidates.retain(|external| !usage.is_needed(external, balancer));
         Ok(candidates)
     }
 
-    pub(super) async fn sweep(&self, sweep: &Sweep, since: Instant) -> Result<()> {
-        if self.unused(sweep, &self.externals(since).await?).await?.is_empty() {
-            return Ok(());
-        }
-        let _alone = self.shared.deleting.write().await;
-        let (locked_at, externals) = (Instant::now(), self.externals(since).await?);
-        let mut doomed = self.unused(sweep, &externals).await?;
+    /// Deletes those of `ids` that are still there and still unused. One sweep runs at a time.
+    pub(super) async fn sweep(&self, balancer: &str, ids: &BTreeSet<String>) -> Result<()> {
+        let (start, externals) = (Instant::now(), self.externals(ago(SURVEY_LIFETIME)).await?);
+        let planned = externals.rows.iter().filter(|it| it.is_live() && ids.contains(&it.id));
+        let mut doomed = Vec::from_iter(planned.cloned());
         if doomed.is_empty() {
             return Ok(());
         }
-        self.survey(locked_at, &externals).await?;
-        self.retain_unused(sweep, &mut doomed);
-        let outcome = run_all(&doomed, |external| self.delete_unless_linked(sweep, external)).await;
+        self.survey(start, &externals).await?;
+        let _sweeping = self.shared.usage.locked().begin_sweep(&mut doomed, balancer);
+        let outcome = run_all(&doomed, |it| self.delete_unless_linked(balancer, it)).await;
         self.shared.externals.invalidate();
         outcome
     }
 
-    /// Those that carry this cluster's ID, or that one of its Services' balancers has used.
-    fn deletable<'a>(&self, sweep: &Sweep, externals: &'a [External]) -> Vec<&'a External> {
-        let usage = self.shared.usage.locked();
-        let is_ours = |external: &External| {
-            let is_marked = external.metadata.cluster_id() == Some(&sweep.cluster_id);
-            sweep.stacks.contains(&external.stack_id)
-                && (is_marked || external.id == sweep.named || usage.is_adopted(&external.id))
-        };
-        externals
-            .iter()
-            .filter(|found| found.is_live() && !sweep.keep.contains(&found.id) && is_ours(found))
-            .collect()
-    }
-
-    fn retain_unused(&self, sweep: &Sweep, externals: &mut Vec<&External>) {
-        let usage = self.shared.usage.locked();
-        externals.retain(|external| !usage.is_used(&external.id, &sweep.balancer));
-    }
-
     /// A survey shows balancers only, and an operator's service of another kind may link it too.
-    async fn delete_unless_linked(&self, sweep: &Sweep, external: &External) -> Result<()> {
+    async fn delete_unless_linked(&self, balancer: &str, external: &External) -> Result<()> {
         let (start, mut is_linked) = (Instant::now(), false);
-        let note = |consumer: Balancer| {
-            if consumer.is_live() && consumer.name != sweep.balancer {
+        let record = |consumer: Balancer| {
+            if consumer.is_live() && consumer.name != balancer {
                 is_linked = true;
                 self.shared.usage.locked().record(&consumer, start);
             }
         };
-        self.cattle.visit_consumers(&external.links, note).await?;
+        self.cattle.visit_consumers(&external.links, record).await?;
         if !is_linked {
             let outcome = self.cattle.delete(&external.links).await;
-            outcome.map_err(|error| {
-                error.context(format_args!("external service {}", excerpt(&external.name)))
-            })?;
+            outcome.map_err(|error| error.context(excerpt(&external.name)))?;
             self.shared.usage.locked().forget_external(&external.id);
         }
         Ok(())

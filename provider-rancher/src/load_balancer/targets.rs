@@ -6,10 +6,10 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use super::desired::Member;
+use super::members::Member;
 use super::names;
-use super::round::Round;
 use crate::api::wire::{External, Resource};
 
 const DESCRIPTION: &str = "Kubernetes node ";
@@ -25,48 +25,51 @@ pub fn described_node(external: &External) -> Option<&str> {
 }
 
 /// A member and its external service.
-#[derive(Debug)]
-pub struct Target<'a> {
-    pub member: &'a Member,
-    pub name: Cow<'a, str>,
-    pub existing: Option<&'a External>,
-    /// Whether a missing cluster ID is by itself a reason to write.
-    marks_existing: bool,
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub member: Member,
+    pub name: String,
+    pub existing: Option<Arc<External>>,
 }
 
 /// The next write that a target needs.
-#[derive(Clone, Copy, Debug)]
-pub enum Repair<'a> {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Repair {
     Create,
-    Readdress(&'a External),
-    Activate(&'a External),
-    Mark(&'a External),
+    Readdress,
+    Activate,
+    Mark,
 }
 
-impl<'a> Target<'a> {
-    /// `None` also while a transition must end first.
-    pub fn repair(&self) -> Option<Repair<'a>> {
-        let Some(external) = self.existing else { return Some(Repair::Create) };
+impl Target {
+    /// `None` also while a transition must end first. `marks_existing` makes a missing cluster ID a
+    /// reason to write.
+    pub fn repair(&self, marks_existing: bool) -> Option<Repair> {
+        let Some(external) = self.existing.as_deref() else { return Some(Repair::Create) };
         if !accepts_updates(external) {
             None
-        } else if !points_at(external, self.member) {
-            Some(Repair::Readdress(external))
+        } else if !points_at(external, &self.member) {
+            Some(Repair::Readdress)
         } else if external.state == "inactive" {
-            Some(Repair::Activate(external))
+            Some(Repair::Activate)
         } else {
-            let is_unmarked = external.metadata.cluster_id().is_none();
-            (self.marks_existing && is_unmarked).then_some(Repair::Mark(external))
+            (marks_existing && external.metadata.cluster_id().is_none()).then_some(Repair::Mark)
         }
     }
 
     /// The id that links and rules may name.
-    pub fn id(&self) -> Option<&'a str> {
-        self.existing.filter(|external| external.is_live()).map(|external| external.id.as_str())
+    pub fn id(&self) -> Option<&str> {
+        self.existing.as_deref().filter(|it| it.is_live()).map(|it| it.id.as_str())
     }
 
     pub fn is_serving(&self) -> bool {
         self.existing
-            .is_some_and(|external| external.state == "active" && points_at(external, self.member))
+            .as_deref()
+            .is_some_and(|it| it.state == "active" && points_at(it, &self.member))
+    }
+
+    pub fn is_in_transition(&self) -> bool {
+        !self.is_serving() && self.repair(false).is_none()
     }
 }
 
@@ -93,7 +96,7 @@ fn points_at(external: &External, member: &Member) -> bool {
 /// What stands under a name. Cattle compares names in any case.
 enum Place<'a> {
     Empty,
-    Held(&'a External),
+    Held(&'a Arc<External>),
     Claimed,
 }
 
@@ -102,36 +105,40 @@ fn lower_case(name: Cow<'_, str>) -> Cow<'_, str> {
     if has_capitals { name.to_ascii_lowercase().into() } else { name }
 }
 
-/// Gives every member a name of its own among the external services of `stack`, which may not exist yet.
+/// Gives every member a name of its own among the external services of `stack`.
 /// `is_adopted` says whether the balancer of one of our Services has been seen to use one.
 pub fn assign<'a>(
-    round: &Round,
+    cluster_id: &str,
     members: &'a [Member],
-    externals: &'a [External],
-    stack: Option<&str>,
+    externals: &'a [Arc<External>],
+    stack: &str,
     is_adopted: impl Fn(&External) -> bool,
-) -> Vec<Target<'a>> {
+) -> Vec<Target> {
     // Another cluster may have a node of the same name, and must never find its own repointed.
     let may_use = |found: &External, member| match found.metadata.cluster_id() {
-        Some(id) => id == round.cluster_id || (points_at(found, member) && is_adopted(found)),
+        Some(id) => id == cluster_id || (points_at(found, member) && is_adopted(found)),
         None => points_at(found, member) || is_adopted(found),
     };
-    let in_stack = externals.iter().filter(|external| Some(external.stack_id.as_str()) == stack);
+    let in_stack = externals.iter().filter(|external| external.stack_id == stack);
     let mut places = HashMap::with_capacity(externals.len().max(members.len()));
     places
         .extend(in_stack.map(|found| (lower_case(found.name.as_str().into()), Place::Held(found))));
-    let mut claim = |member, name: Cow<'a, str>, fits: &dyn Fn(Option<&External>) -> bool| {
-        let place = places.entry(lower_case(name.clone())).or_insert(Place::Empty);
-        let existing = match *place {
-            Place::Claimed => return None,
-            Place::Empty => None,
-            Place::Held(found) => Some(found),
+    let mut claim =
+        |member: &'a Member, name: Cow<'a, str>, fits: &dyn Fn(Option<&External>) -> bool| {
+            let place = places.entry(lower_case(name.clone())).or_insert(Place::Empty);
+            let existing = match *place {
+                Place::Claimed => return None,
+                Place::Empty => None,
+                Place::Held(found) => Some(found),
+            };
+            (fits(existing.map(|found| &**found))
+                && existing.is_none_or(|found| may_use(found, member)))
+            .then(|| {
+                *place = Place::Claimed;
+                let name = existing.map_or_else(|| name.into_owned(), |found| found.name.clone());
+                Target { member: member.clone(), name, existing: existing.cloned() }
+            })
         };
-        (fits(existing) && existing.is_none_or(|found| may_use(found, member))).then(|| {
-            *place = Place::Claimed;
-            Target { member, name, existing, marks_existing: round.marks_existing }
-        })
-    };
 
     // Members that an external service already belongs to go first, so that a newcomer cannot take it.
     let mut settled = |member: &'a Member| {
@@ -145,7 +152,7 @@ pub fn assign<'a>(
     };
     let settled: Vec<_> = members.iter().map(&mut settled).collect();
 
-    let newcomer = |(member, settled): (&'a Member, Option<Target<'a>>)| {
+    let newcomer = |(member, settled): (&'a Member, Option<Target>)| {
         let is_free = |found: &External| {
             described_node(found).map_or(found.hostname.is_empty(), |node| node == member.node)
         };

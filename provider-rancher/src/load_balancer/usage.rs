@@ -3,14 +3,17 @@
 //! Reading every balancer of a large project is costly, and each Service would do it whenever a node
 //! leaves. This record lets all but the last of them skip that. It only ever holds a deletion back:
 //! what it calls unused is checked against Cattle before it goes.
+//!
+//! It also keeps a sweep and a plan apart. A sweep spares what an observation has reserved, and an
+//! observation cannot reserve what a sweep is deleting.
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use tokio::time::Instant;
 
-use crate::api::wire::{Balancer, Resource};
+use crate::api::wire::{Balancer, External, Resource};
 
 /// Ids are kept as hashes, because there is one per node and balancer. A collision can only make an
 /// unused external service look used.
@@ -20,6 +23,10 @@ pub struct Usage {
     consumers: BTreeMap<String, Consumer>,
     /// Every id that the balancer of one of our Services has been seen to use.
     adopted: HashSet<u64>,
+    /// By balancer, the names of the external services that it is about to link.
+    reserved: BTreeMap<String, Arc<[u64]>>,
+    /// The names of those that the running sweep is deleting.
+    sweeping: Weak<HashSet<u64>>,
 }
 
 struct Consumer {
@@ -29,7 +36,6 @@ struct Consumer {
     url: Option<String>,
     /// When the read that this comes from began.
     seen: Instant,
-    /// Sorted, and shared by the consumers that use the same ones, as most balancers do.
     used: Arc<[u64]>,
 }
 
@@ -46,16 +52,55 @@ impl Usage {
         if self.consumers.get(&consumer.id).is_some_and(|known| known.seen > seen) {
             return;
         }
-        let consumed = consumer.consumed().filter(|_| consumer.is_live());
-        let mut used: Vec<u64> = consumed.map(|id| self.hasher.hash_one(id)).collect();
-        used.sort_unstable();
-        used.dedup();
-        let alike = self.consumers.values().find(|other| *other.used == *used);
-        let used = alike.map_or_else(|| used.into(), |other| other.used.clone());
+        let used = self.hashes(consumer.consumed().filter(|_| consumer.is_live()));
         let (name, url) =
             (consumer.name.clone(), consumer.links.own.clone().filter(|_| consumer.is_live()));
         let cluster_id = consumer.metadata.cluster_id().map(str::to_owned);
         self.consumers.insert(consumer.id.clone(), Consumer { name, cluster_id, url, seen, used });
+    }
+
+    /// Sorted, and shared with any balancer that has the same ones, as most do.
+    fn hashes<'a>(&self, texts: impl IntoIterator<Item = &'a str>) -> Arc<[u64]> {
+        let mut hashes = Vec::from_iter(texts.into_iter().map(|it| self.hasher.hash_one(it)));
+        hashes.sort_unstable();
+        hashes.dedup();
+        let mut others = self.consumers.values().map(|it| &it.used).chain(self.reserved.values());
+        others.find(|other| ***other == *hashes).cloned().unwrap_or_else(|| hashes.into())
+    }
+
+    /// Keeps sweeps from the external services of these names, in place of those that the balancer
+    /// reserved before. Returns false if a sweep is deleting one of them already.
+    pub fn reserve<'a>(
+        &mut self,
+        balancer: &str,
+        names: impl IntoIterator<Item = &'a str>,
+    ) -> bool {
+        let names = self.hashes(names);
+        let is_swept =
+            self.sweeping.upgrade().is_some_and(|it| names.iter().any(|name| it.contains(name)));
+        self.reserved.insert(balancer.to_owned(), names);
+        self.reserved.retain(|_, names| !names.is_empty());
+        !is_swept
+    }
+
+    /// Takes those that are needed out of `doomed`. Nobody can reserve the rest until the result is
+    /// dropped.
+    pub fn begin_sweep(
+        &mut self,
+        doomed: &mut Vec<Arc<External>>,
+        except: &str,
+    ) -> Arc<HashSet<u64>> {
+        doomed.retain(|external| !self.is_needed(external, except));
+        let names = Arc::new(doomed.iter().map(|it| self.hasher.hash_one(&it.name)).collect());
+        self.sweeping = Arc::downgrade(&names);
+        names
+    }
+
+    /// Whether it is reserved, or any consumer but the balancer named `except` uses it.
+    pub fn is_needed(&self, external: &External, except: &str) -> bool {
+        let name = self.hasher.hash_one(&external.name);
+        self.is_used(&external.id, except)
+            || self.reserved.values().any(|it| it.binary_search(&name).is_ok())
     }
 
     /// Notes that the balancer of this name is gone.
@@ -139,6 +184,20 @@ mod tests {
         assert!(!usage.is_used("a", "lb"));
         usage.record(&balancer("removing", "a", "b"), Instant::now());
         assert!(!usage.is_used("a", "other"));
+    }
+
+    #[test]
+    fn a_sweep_spares_what_is_reserved_and_what_it_deletes_cannot_be_reserved() {
+        let mut usage = Usage::default();
+        let mut doomed =
+            ["a", "b"].map(|it| Arc::new(fixture(json!({"id": it, "name": it})))).to_vec();
+        assert!(usage.reserve("first", ["a"]));
+        let sweep = usage.begin_sweep(&mut doomed, "sweeper");
+        assert_eq!(Vec::from_iter(doomed.iter().map(|it| &it.name)), ["b"]);
+        assert!(usage.reserve("second", ["a"]) && !usage.reserve("second", ["a", "b"]));
+        drop(sweep);
+        assert!(usage.reserve("second", ["b"]) && usage.is_needed(&doomed[0], "sweeper"));
+        assert!(usage.reserve("second", []) && !usage.is_needed(&doomed[0], "sweeper"));
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! A balancer's address is its host's: it follows the container, and nothing else moves it.
 
 use anyhow::Result;
-use ccm_core::{ErrorKind, Outcome, Service};
+use ccm_core::{Outcome, Service};
 use sandbox::objects::{condition, ingress};
 use sandbox::{Fault, Simulator, Stage};
 use sandbox_rancher::Rancher;
@@ -62,6 +62,18 @@ async fn the_status_follows_the_container_in_any_state_and_for_a_refused_service
 }
 
 #[tokio::test]
+async fn the_status_has_the_hosts_new_address_while_the_balancer_shows_the_old() -> Result<()> {
+    let world = World::start().await?;
+    let (mut web, nodes) = (service(80), [world.join("a", 1)]);
+    world.ensure(&mut web, &nodes).await.outcome?;
+    world.rancher.edit_host("a", |host| host.set_address(Some("192.0.2.9")))?;
+    world.ensure(&mut web, &nodes).await.outcome?;
+    assert_eq!(world.balancer(&web)?["publicEndpoints"][0]["ipAddress"], "192.0.2.1");
+    assert_eq!(shown(&web), ["192.0.2.9"]);
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_port_that_is_taken_on_the_balancers_host_is_refused_and_members_still_follow()
 -> Result<()> {
     let world = World::start().await?;
@@ -71,16 +83,28 @@ async fn a_port_that_is_taken_on_the_balancers_host_is_refused_and_members_still
     world.ensure(&mut web, &nodes).await.outcome?;
     world.traffic().clear();
     for port in [81, 82] {
-        web.spec.ports[0].port = port;
-        let error = world.ensure_once(&mut web, &nodes).await.outcome.unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::Invalid);
-        assert_says(&error, &format!("port {port} is taken on host a"));
-        assert_says(&error, "delete the balancer in Rancher");
+        let mut both = web.clone();
+        both.spec.ports.extend(service(port).spec.ports);
+        let error = world.ensure_once(&mut both, &nodes).await.outcome.unwrap_err();
+        assert!(error.has_reason("PortConflict"), "{error}");
+        assert_says(
+            error,
+            &format!(
+                "port {port}/TCP of address 192.0.2.1 is taken by another container on host a"
+            ),
+        );
     }
     assert_eq!(world.take_writes(), [""; 0]);
 
+    web.spec.ports.extend(service(81).spec.ports);
     world.failure(&web, &nodes[1..]).await;
     assert_eq!(world.routes(&web)?, ["80 tcp 192.0.2.2:30080"]);
+
+    web.spec.ports.remove(0);
+    for _ in 0..2 {
+        assert_says(world.failure(&web, &nodes).await, "is taken");
+        assert_eq!(world.routes(&web)?, [""; 0], "the removed port closes");
+    }
 
     world.operate("DELETE", &world.balancer(&web)?, "", Value::Null)?;
     assert_eq!(world.serve(&web, &nodes).await?, ["192.0.2.2"], "the remedy works");

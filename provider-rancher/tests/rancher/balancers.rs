@@ -14,7 +14,6 @@ async fn a_balancer_is_built_as_planned_and_as_go_builds_it_and_then_removed() -
     let world = World::start().await?;
     let (web, nodes) = (service(80), [world.join("edge.k8s", 1), world.join("node-2", 2)]);
     let name = "lb-a000000805d4a4b6c9e7f0a1b2c3d4e5";
-    let planned = world.plan(&web, &nodes).await?;
     let expected = [
         "create stack kubernetes-loadbalancers",
         "create balancer LB from rancher/lb-service-haproxy:v0.9.14, publishing 80:80/tcp",
@@ -23,10 +22,13 @@ async fn a_balancer_is_built_as_planned_and_as_go_builds_it_and_then_removed() -
         "set the port rules of LB: 2 added, 0 dropped",
         "activate balancer LB",
     ];
-    assert_eq!(planned, expected.map(|step| step.replace("LB", name)));
+    let expected = expected.map(|step| step.replace("LB", name));
+    assert_eq!(world.plan(&web, &nodes).await?, expected[..2]);
     assert_eq!(world.take_writes(), [""; 0]);
 
-    assert_eq!(world.serve(&web, &nodes).await?, ["192.0.2.1"]);
+    let mut served = web.clone();
+    assert_eq!(world.ensure(&mut served, &nodes).await.descriptions(), expected);
+    assert_eq!(served.ingress()[0].to_string(), "192.0.2.1");
     assert_eq!(world.take_writes().len(), 7, "one for each step and external service");
     let (stack, balancer) =
         (world.named("stacks", STACK)?, world.named("loadbalancerservices", name)?);
@@ -139,7 +141,7 @@ async fn ports_change_in_place_and_an_operators_settings_survive() -> Result<()>
 }
 
 #[tokio::test]
-async fn what_cattle_cannot_do_is_refused_before_any_call() -> Result<()> {
+async fn what_cattle_cannot_do_is_refused_before_any_write() -> Result<()> {
     let world = World::start().await?;
     let nodes = [world.join("a", 1)];
     world.traffic().clear();
@@ -171,7 +173,7 @@ async fn what_cattle_cannot_do_is_refused_before_any_call() -> Result<()> {
         assert_eq!(error.kind(), ErrorKind::Invalid);
         assert_says(error, why);
     }
-    assert_eq!(world.traffic().total(), 0);
+    assert_eq!(world.take_writes(), [""; 0]);
 
     let open = service_with(
         80,
@@ -230,25 +232,36 @@ async fn nodes_without_a_usable_host_are_left_out_but_never_all_of_them() -> Res
 }
 
 #[tokio::test]
-async fn a_port_that_is_taken_on_every_host_is_an_error_with_cattles_reason() -> Result<()> {
-    let world = World::start_with(&[("RANCHER_BALANCER_TIMEOUT", "0s")]).await?;
-    let nodes = [world.join("a", 1)];
-    world.lay_out_like_go(80, &[("a", 1)])?;
-    let mut second = service_with(81, json!({"ports": [{"port": 80, "nodePort": 30081}]}));
-    let error = sandbox::until_ok("Cattle's reason shows", async || {
-        let outcome = world.ensure_once(&mut second.clone(), &nodes).await.outcome;
-        let error = outcome.expect_err("every wait is overdue at once");
-        anyhow::ensure!(error.to_string().contains("host needs ports 80/tcp available"), "{error}");
-        Ok(error)
-    });
-    assert_eq!(error.await?.kind(), ErrorKind::Transient);
-    assert_eq!(world.traffic().count("create loadbalancerservices"), 1);
+async fn with_no_usable_node_the_members_stay_and_a_removed_port_closes() -> Result<()> {
+    let world = World::start().await?;
+    let mut web = service(80);
+    web.spec.ports.extend(service(81).spec.ports);
+    world.ensure(&mut web, &[world.join("a", 1)]).await.outcome?;
+    web.spec.ports.pop();
+    assert_says(world.failure(&web, &[node("ghost", "")]).await, "no node can be a member");
+    assert_eq!(world.routes(&web)?, ["80 tcp 192.0.2.1:30080"]);
+    assert_eq!(world.balancer(&web)?["launchConfig"]["ports"], json!(["80:80/tcp"]));
+    Ok(())
+}
 
-    world.join("room", 2);
-    world.rancher.step();
-    world.rancher.step();
-    world.ensure_once(&mut second, &nodes).await.outcome?;
-    assert_eq!(second.ingress()[0].to_string(), "192.0.2.2");
+#[tokio::test]
+async fn a_refused_service_gains_its_valid_ports_unless_it_means_to_keep_clients_out() -> Result<()>
+{
+    let world = World::start().await?;
+    let nodes = [world.join("a", 1), world.join("b", 2)];
+    let mut web = service(80);
+    world.ensure(&mut web, &nodes[..1]).await.outcome?;
+    let udp = json!({"port": 80, "nodePort": 30080, "protocol": "UDP"});
+    web.spec.ports.extend(service_with(80, json!({"ports": [udp]})).spec.ports);
+    web.spec.ports.extend(service(81).spec.ports);
+    for (ranges, why) in [("10.0.0.0/8", "cannot be enforced"), ("ten", "ten")] {
+        web.spec.load_balancer_source_ranges = vec![ranges.to_owned()];
+        assert_says(world.failure(&web, &nodes[1..]).await, why);
+        assert_eq!(world.routes(&web)?, ["80 tcp 192.0.2.2:30080"]);
+    }
+    web.spec.load_balancer_source_ranges.clear();
+    assert_says(world.failure(&web, &nodes[1..]).await, "carry only TCP");
+    assert_eq!(world.routes(&web)?, ["80 tcp 192.0.2.2:30080", "81 tcp 192.0.2.2:30081"]);
     Ok(())
 }
 
@@ -297,21 +310,20 @@ async fn steps_say_what_they_do_and_whether_traffic_is_cut() -> Result<()> {
     };
     let step = |action, resource: &str, is_disruptive| (action, resource.to_owned(), is_disruptive);
     let harmless = step(Update, "balancer LB", false);
-    let first = fields(world.plan_steps(&web, &nodes).await?);
+    let first = fields(world.ensure(&mut web, &nodes).await.steps);
     let created = ["stack kubernetes-loadbalancers", "balancer LB", "external service a"];
     assert_eq!(first[..3], created.map(|resource| step(Create, resource, false)));
     assert_eq!(first[3..], [harmless.clone(), harmless.clone(), harmless.clone()]);
-    world.ensure(&mut web, &nodes).await.outcome?;
 
     let mut edited = web.clone();
     edited.spec.ports.extend(service(81).spec.ports);
-    assert_eq!(fields(world.plan_steps(&edited, &nodes).await?), [harmless.clone(), harmless]);
+    assert_eq!(fields(world.plan_steps(&edited, &nodes).await?), [harmless]);
     edited.spec.ports.remove(0);
     let cutting = step(Update, "balancer LB", true);
-    assert_eq!(fields(world.plan_steps(&edited, &nodes).await?), [cutting.clone(), cutting]);
+    assert_eq!(fields(world.plan_steps(&edited, &nodes).await?), [cutting]);
 
     let deleted = [step(Delete, "balancer LB", true), step(Delete, "external service a", false)];
-    assert_eq!(fields(world.delete(&mut web.clone()).await.details), deleted);
+    assert_eq!(fields(world.delete(&mut web.clone()).await.steps), deleted);
     let again = fields(world.plan_steps(&web, &nodes).await?);
     assert_eq!(again[0], step(Create, "balancer LB", true), "the status still has an address");
     Ok(())

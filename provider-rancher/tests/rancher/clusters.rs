@@ -125,7 +125,7 @@ async fn mark_existing_marks_at_once_and_only_once() -> Result<()> {
     ] {
         let report = marking.ensure(&mut web, &nodes).await;
         assert!(matches!(report.outcome, Ok(Outcome::Ready(_))), "{report:?}");
-        assert!(report.details.iter().all(|step| !step.is_disruptive));
+        assert!(report.steps.iter().all(|step| !step.is_disruptive));
         assert_eq!(world.take_writes(), writes);
         assert_eq!(marks(&world)?, [Harness::CLUSTER_ID; 3]);
     }

@@ -75,8 +75,8 @@ async fn endless_paging_and_an_endless_response_are_refused_by_name() -> Result<
     let long_named = json!({"id": "1h1", "hostname": "h".repeat(1 << 20)});
     for (data, limit) in [
         (vec![], "limit of 1000 pages"),
-        (vec![json!({"id": "1h1"}); 1000], "limit of 16 MiB"),
-        (vec![long_named], "limit of 16 MiB"),
+        (vec![json!({"id": "1h1"}); 1000], "limit of 100000 items"),
+        (vec![long_named], "limit of 96 MiB"),
     ] {
         let server = serve_hosts(
             json!({"type": "collection", "data": data, "pagination": {"next": "/host"}}),

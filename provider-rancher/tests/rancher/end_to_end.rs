@@ -1,5 +1,7 @@
 //! The binary, a real API server and the simulator.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use sandbox::objects::{addresses, ingress, is_initialized};
 use sandbox::{
@@ -24,6 +26,38 @@ async fn nodes_and_services_live_and_die_under_either_rbac() -> Result<()> {
 async fn what_asks_to_be_internal_gets_no_public_address() -> Result<()> {
     let stage = Stage::<Rancher>::start(BINARY).await?;
     scenarios::internal(&stage, scenarios::Addresses::Public).await
+}
+
+#[tokio::test]
+async fn a_refusal_holds_back_only_what_is_refused() -> Result<()> {
+    let stage = Stage::<Rancher>::start(BINARY).await?;
+    scenarios::refusals(&stage).await
+}
+
+#[tokio::test]
+async fn the_timeout_warns_of_a_balancer_that_is_stuck_and_not_of_one_that_is_slow() -> Result<()> {
+    let stage = Stage::<Rancher>::start(BINARY).await?;
+    let cluster = &stage.cluster;
+    stage.join("a").await?;
+    // A balancer takes four processes, which together outlast the timeout.
+    stage.cloud.set_job_time(Duration::from_millis(1500));
+    let _controller =
+        stage.invocation(Access::Valid).env("RANCHER_BALANCER_TIMEOUT", "4s").spawn()?;
+    let port = json!({"spec": {"ports": [{"port": 80}]}});
+    stage.add_service("slow", port.clone()).await?;
+    cluster.served("slow").await?;
+
+    stage.cloud.set_job_time(Duration::ZERO);
+    stage.add_service("stuck", port).await?;
+    let warning = cluster.wait_event("stuck", "host needs ports 80/tcp available").await?;
+    assert_eq!(warning.kind, "Warning");
+    assert_says(warning.message, "not ready after 4s");
+    assert!(cluster.events("slow").await?.iter().all(|event| event.kind != "Warning"));
+
+    let room = stage.join("room").await?;
+    assert_eq!(cluster.served("stuck").await?, room.address);
+    assert_eq!(stage.cloud.traffic().count("create loadbalancerservices"), 2);
+    Ok(())
 }
 
 #[tokio::test]
@@ -252,8 +286,8 @@ async fn a_response_of_tiny_entries_stays_within_a_memory_cap() -> Result<()> {
         (balancers, ports, r#""""#, 4_000_000, too_many),
         // Just within that limit.
         ("list hosts", "LIST", r#"{"id":""}"#, 190_000, "limit of"),
-        (balancers, rules, "{}", 220_000, "service links"),
-        (balancers, ports, r#""1234""#, 1_900_000, "service links"),
+        (balancers, rules, "{}", 220_000, "create and activate"),
+        (balancers, ports, r#""1234""#, 1_900_000, "create and activate"),
     ] {
         let list = format!("[{}{entry}]", format!("{entry},").repeat(count));
         let data = resource.replace("NAME", &name).replace("LIST", &list);

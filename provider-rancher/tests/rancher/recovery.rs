@@ -10,11 +10,11 @@ use serde_json::{Value, json};
 
 use crate::world::{STACK, World, assert_says, balancer_name, connect, service};
 
-/// One round, which must end in waiting. Returns for what.
+/// One plan, which must end in waiting. Returns for what.
 async fn pending(world: &World, service: &Service, nodes: &[Arc<Node>]) -> Result<String> {
     match world.ensure_once(&mut service.clone(), nodes).await.outcome? {
         Outcome::Pending { why, .. } => Ok(why),
-        other => anyhow::bail!("the round ended as {other:?}"),
+        other => anyhow::bail!("the plan ended as {other:?}"),
     }
 }
 
@@ -149,7 +149,8 @@ async fn a_dropped_link_that_still_shows_is_not_dropped_again() -> Result<()> {
     let nodes = [world.join("a", 1)];
     let web = world.lay_out_like_go(80, &[("a", 1), ("left", 2)])?;
     world.rancher.set_paused(true);
-    for _ in 0..3 {
+    pending(&world, &web, &nodes).await?;
+    for _ in 0..2 {
         assert_says(pending(&world, &web, &nodes).await?, "is updating-active");
     }
     assert_eq!(
@@ -192,7 +193,10 @@ async fn no_failure_reads_as_a_missing_balancer() -> Result<()> {
     let other = world.rancher.key(Access::OtherScope);
     let keys = [("CATTLE_ACCESS_KEY", &*other.access), ("CATTLE_SECRET_KEY", &other.secret)];
     let misdirected = connect(&world.rancher, &keys).await?;
-    assert_says(misdirected.delete(&mut web.clone()).await.outcome.unwrap_err(), "no hosts at all");
+    let mut served = web.clone();
+    world.ensure(&mut served, &nodes).await.outcome?;
+    let error = misdirected.delete(&mut served).await.outcome.unwrap_err();
+    assert!(error.has_reason("MachinesNotVisible"), "{error}");
 
     let stack = world.create("stacks", json!({"name": "copy"}))?;
     let copy = json!({"name": balancer_name(&web), "stackId": stack["id"], "lbConfig": {}, "launchConfig": {}});
@@ -227,17 +231,14 @@ async fn a_create_that_hangs_holds_up_no_service_that_does_not_need_it() -> Resu
 }
 
 #[tokio::test]
-async fn a_failure_to_tidy_up_is_reported_only_once_the_status_has_its_address() -> Result<()> {
+async fn a_failed_sweep_does_not_keep_the_address_out_of_the_status() -> Result<()> {
     let world = World::start().await?;
     let nodes = [world.join("a", 1)];
     let mut web = world.lay_out_like_go(80, &[("a", 1), ("left", 2)])?;
-    world.traffic().fail("delete externalservices", 2, Fault::Status(500));
-    world.ensure(&mut web, &nodes).await.outcome?;
+    world.traffic().fail("delete externalservices", 1, Fault::Status(500));
+    let error = world.ensure(&mut web, &nodes).await.outcome.unwrap_err();
+    assert_says(error, "external service left: left: deleteService: HTTP 500");
     assert_eq!(web.ingress().len(), 1);
-    assert_says(
-        world.failure(&web, &nodes).await,
-        "external service left: deleteService: HTTP 500",
-    );
     world.serve(&web, &nodes).await?;
     assert_eq!(world.externals()?, ["a"]);
     Ok(())

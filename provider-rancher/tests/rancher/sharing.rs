@@ -3,7 +3,7 @@
 use anyhow::Result;
 use ccm_core::testing::Harness;
 use futures::future::try_join_all;
-use sandbox::Fault;
+use sandbox::{Fault, until};
 use serde_json::{Value, json};
 
 use crate::world::{MARK, STACK, World, service};
@@ -47,6 +47,53 @@ async fn services_at_work_together_make_each_thing_once_and_leave_nothing() -> R
         take_writes(),
         json!({"delete loadbalancerservices": 8, "delete externalservices": 30})
     );
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_hundred_services_that_see_one_new_node_each_read_their_balancer_twice() -> Result<()> {
+    let world = World::start().await?;
+    let nodes = [world.join("a", 1), world.join("b", 2)];
+    let lay_out = |port| world.lay_out_like_go(port, &[("a", 1)]);
+    let services = (100..200).map(lay_out).collect::<Result<Vec<_>>>()?;
+    world.traffic().clear();
+    let once =
+        async |web: &ccm_core::Service| world.ensure_once(&mut web.clone(), &nodes).await.outcome;
+    try_join_all(services.iter().map(once)).await?;
+    (0..3).for_each(|_| world.rancher.step());
+    assert!(!try_join_all(services.iter().map(once)).await?.iter().any(|it| it.is_pending()));
+    let counts =
+        ["create externalservices", "list loadbalancerservices", "update loadbalancerservices"];
+    assert_eq!(counts.map(|it| world.traffic().count(it)), [1, 200, 100]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_sweep_and_a_plan_never_work_on_one_external_service_at_once() -> Result<()> {
+    let world = World::start_with(&[("RANCHER_CLIENT_TIMEOUT", "600")]).await?;
+    let nodes = [world.join("a", 1), world.join("b", 2), world.join("c", 3)];
+    let leaving = world.lay_out_like_go(80, &[("a", 1), ("b", 2), ("c", 3)])?;
+    let [first, second] = [81, 82].map(|port| world.lay_out_like_go(port, &[("a", 1)]).unwrap());
+    let traffic = world.traffic();
+    let has_sent = |call| until(call, async move || Ok(traffic.count(call) > 0));
+    traffic.fail("setservicelinks loadbalancerservices", 1, Fault::Hang);
+    traffic.fail("delete externalservices", 1, Fault::Hang);
+    let sweep = async {
+        has_sent("setservicelinks loadbalancerservices").await?;
+        world.remove(&leaving).await
+    };
+    let late = async {
+        has_sent("delete externalservices").await?;
+        anyhow::Ok(world.ensure_once(&mut second.clone(), &nodes).await)
+    };
+    let report = tokio::select! {
+        outcome = world.serve(&first, &nodes[..2]) => panic!("the link did not hang: {outcome:?}"),
+        outcome = sweep => panic!("the deletion did not hang: {outcome:?}"),
+        report = late => report?,
+    };
+    assert_eq!(traffic.count("delete externalservices"), 1, "b is being linked, and stays");
+    assert_eq!(report.descriptions(), [""; 0], "c is being deleted, and is not linked");
+    assert!(report.outcome?.is_pending());
     Ok(())
 }
 

@@ -9,7 +9,6 @@ use reqwest::{Method, Url};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::limits::Limits;
 use super::transport::{Transport, explanation, refusal};
 use crate::auth::{Authenticator, Token};
 
@@ -18,16 +17,18 @@ pub(super) struct Operation {
     pub name: &'static str,
     method: Method,
     permission: &'static str,
-    limits: Limits,
+    /// How large its response may be.
+    mebibytes: usize,
 }
 
 impl Operation {
+    /// The largest load balancer, with 20 pools of 1,000 targets, fits into its response.
     pub const fn new(name: &'static str, method: Method, permission: &'static str) -> Self {
-        Self { name, method, permission, limits: Limits::ONE_RESOURCE }
+        Self { name, method, permission, mebibytes: 4 }
     }
 
-    pub const fn list(name: &'static str, permission: &'static str, limits: Limits) -> Self {
-        Self { name, method: Method::GET, permission, limits }
+    pub const fn list(name: &'static str, permission: &'static str, mebibytes: usize) -> Self {
+        Self { name, method: Method::GET, permission, mebibytes }
     }
 }
 
@@ -101,7 +102,7 @@ impl Client {
     ) -> Result<Response<'a>> {
         let url = format!("{}/{path}", self.prefix.clone()?);
         let url = Url::parse(&url).map_err(Error::from_source)?;
-        let (Operation { name, method, limits, .. }, http) = (operation, self.transport.http());
+        let (Operation { name, method, mebibytes, .. }, http) = (operation, self.transport.http());
         let mut is_retry = false;
         loop {
             let token = self.authenticator.token().await?;
@@ -118,7 +119,7 @@ impl Client {
                     }
                     _ => http.write(name, request),
                 };
-                call.with_limit(limits.bytes)
+                call.with_limit(mebibytes << 20)
             };
             let http = self.transport.send(name, method, &url, prepare).await?;
             // A 401 means that nothing was done, so even a write may be sent again.
@@ -132,8 +133,7 @@ impl Client {
     pub fn decode<T: DeserializeOwned>(&self, response: &Response<'_>) -> Result<T> {
         let Response { http, operation, .. } = response;
         if http.is_success() {
-            let decoded = operation.limits.check(&http.body).and_then(|()| http.json());
-            return decoded.map_err(|error| error.context(operation.name));
+            return http.json().map_err(|error| error.context(operation.name));
         }
         let error = refusal(http).context(operation.name);
         let scope = format!("check {}", self.scope);

@@ -6,13 +6,13 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::client::{Client, Operation};
-use super::limits::Limits;
 use super::transport::explanation;
 use super::wire::{Labels, NicFilter, PublicIp, Server};
 
 const GET: Operation = Operation::new("GetServer", Method::GET, "iaas.server.get");
-const LIST: Operation = Operation::list("ListServers", "iaas.server.list", Limits::SERVERS);
-const LIST_IPS: Operation = Operation::list("ListPublicIPs", "iaas.public-ip.list", Limits::PAGE);
+/// A listing of servers cannot be paged, and carries each one's user data.
+const LIST: Operation = Operation::list("ListServers", "iaas.server.list", 128);
+const LIST_IPS: Operation = Operation::list("ListPublicIPs", "iaas.public-ip.list", 32);
 const CREATE_IP: Operation =
     Operation::new("CreatePublicIP", Method::POST, "iaas.public-ip.create");
 const UPDATE_IP: Operation =
@@ -57,8 +57,9 @@ impl Iaas {
     }
 
     /// Its other labels stay.
-    pub async fn label_public_ip(&self, id: &str, labels: &Labels) -> Result<PublicIp> {
-        self.0.write(&UPDATE_IP, &public_ip_path(id), &json!({"labels": labels})).await
+    pub async fn label_public_ip(&self, id: &str, labels: &Labels) -> Result<()> {
+        let body = json!({"labels": labels});
+        self.0.write::<PublicIp>(&UPDATE_IP, &public_ip_path(id), &body).await.map(drop)
     }
 
     pub async fn delete_public_ip(&self, id: &str) -> Result<()> {

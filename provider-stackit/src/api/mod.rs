@@ -2,7 +2,6 @@
 
 mod client;
 mod iaas;
-mod limits;
 mod nlb;
 mod table;
 pub(crate) mod transport;
@@ -15,7 +14,7 @@ use reqwest::Url;
 
 use self::client::Client;
 pub(crate) use self::iaas::Iaas;
-pub(crate) use self::nlb::{Login, Nlb};
+pub(crate) use self::nlb::{EPHEMERAL_ADDRESS, Login, Nlb};
 pub(crate) use self::table::Table;
 use self::transport::Transport;
 use crate::auth::Authenticator;

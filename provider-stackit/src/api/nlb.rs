@@ -8,14 +8,12 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
 use super::client::{Client, Operation, encode};
-use super::limits::Limits;
 use super::transport::{explanation, refusal};
 use super::wire::{Credential, LoadBalancer, Pool, Summary};
 
 const GET: Operation = Operation::new("GetLoadBalancer", Method::GET, "nlb.loadbalancer.get");
-const LIST: Operation = Operation::list("ListLoadBalancers", "nlb.loadbalancer.list", Limits::PAGE);
-const LIST_WHOLE: Operation =
-    Operation::list("ListLoadBalancers", "nlb.loadbalancer.list", Limits::WHOLE_PAGE);
+const LIST: Operation = Operation::list("ListLoadBalancers", "nlb.loadbalancer.list", 32);
+const LIST_WHOLE: Operation = Operation::list("ListLoadBalancers", "nlb.loadbalancer.list", 8);
 const CREATE: Operation =
     Operation::new("CreateLoadBalancer", Method::POST, "nlb.loadbalancer.create");
 const UPDATE: Operation =
@@ -24,8 +22,7 @@ const UPDATE_POOL: Operation =
     Operation::new("UpdateTargetPool", Method::PUT, "nlb.targetpool.replace");
 const DELETE: Operation =
     Operation::new("DeleteLoadBalancer", Method::DELETE, "nlb.loadbalancer.delete");
-const LIST_CREDENTIALS: Operation =
-    Operation::list("ListCredentials", "nlb.credentials.list", Limits::PAGE);
+const LIST_CREDENTIALS: Operation = Operation::list("ListCredentials", "nlb.credentials.list", 32);
 const CREATE_CREDENTIAL: Operation =
     Operation::new("CreateCredentials", Method::POST, "nlb.credentials.create");
 const UPDATE_CREDENTIAL: Operation =
@@ -34,6 +31,9 @@ const DELETE_CREDENTIAL: Operation =
     Operation::new("DeleteCredentials", Method::DELETE, "nlb.credentials.delete");
 const QUOTA: Operation = Operation::new("GetQuota", Method::GET, "nlb.quota.get");
 
+/// The reason of an update that STACKIT refuses because it keeps the address ephemeral. STACKIT's
+/// Go controller sends such updates, and its Gardener extension says that they are refused.
+pub(crate) const EPHEMERAL_ADDRESS: &str = "EphemeralAddress";
 /// The name of no load balancer.
 const UNUSED_NAME: &str = "ccm-check";
 const LONGEST_PAGE_ID: usize = 4096;
@@ -146,7 +146,14 @@ impl Nlb {
     }
 
     pub async fn update(&self, body: &LoadBalancer) -> Result<LoadBalancer> {
-        self.0.write(&UPDATE, &balancer_path(&body.name), body).await
+        let (operation, path) = (UPDATE, balancer_path(&body.name));
+        let response = self.0.send(&operation, &path, Some(encode(body)?)).await?;
+        let is_about_it = |text: String| text.to_lowercase().contains("ephemeral");
+        let is_barred = body.options.ephemeral_address
+            && matches!(response.http.status, 400 | 409)
+            && explanation(&response.http).is_some_and(is_about_it);
+        let stored = self.0.decode(&response);
+        stored.map_err(|error| if is_barred { error.with_reason(EPHEMERAL_ADDRESS) } else { error })
     }
 
     pub async fn update_pool(&self, balancer: &str, pool: &Pool) -> Result<()> {
@@ -192,9 +199,7 @@ impl Nlb {
     pub async fn probe(&self) -> Result<()> {
         match self.0.read::<Page<Summary>>(&LIST, "load-balancers?pageSize=1").await {
             // The Go controller needs no right to list. A refusal shows that the path exists.
-            Err(error) if error.status() == Some(403) => {
-                self.load_balancer(UNUSED_NAME).await.map(drop)
-            }
+            Err(error) if error.is_forbidden() => self.load_balancer(UNUSED_NAME).await.map(drop),
             page => page.map(drop),
         }
     }

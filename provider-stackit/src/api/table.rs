@@ -7,14 +7,10 @@ use serde_json::json;
 
 use super::client::{Client, Operation};
 use super::iaas::Listing;
-use super::limits::Limits;
 use super::wire::{Labels, Route};
 
-const LIST: Operation = Operation::list(
-    "ListRoutesOfRoutingTable",
-    "iaas.network-area.rt.route.list",
-    Limits::WHOLE_PAGE,
-);
+const LIST: Operation =
+    Operation::list("ListRoutesOfRoutingTable", "iaas.network-area.rt.route.list", 8);
 const ADD: Operation =
     Operation::new("AddRoutesToRoutingTable", Method::POST, "iaas.network-area.rt.route.create");
 const UPDATE: Operation =

@@ -150,6 +150,28 @@ impl LoadBalancer {
     pub const ERROR: &str = "STATUS_ERROR";
     pub const PENDING: &str = "STATUS_PENDING";
 
+    /// Where clients connect. It is empty until STACKIT has assigned it.
+    pub fn address(&self) -> &str {
+        if self.options.private_network_only {
+            &self.private_address
+        } else {
+            &self.external_address
+        }
+    }
+
+    pub fn is_static(&self) -> bool {
+        !self.options.ephemeral_address && !self.external_address.is_empty()
+    }
+
+    pub fn set_static(&mut self, address: &str) {
+        self.options.ephemeral_address = false;
+        self.external_address = address.to_owned();
+    }
+
+    pub fn listens(&self, port: u16, is_udp: bool) -> bool {
+        self.listeners.iter().any(|it| it.port == port && it.is_udp() == is_udp)
+    }
+
     pub fn is_terminating(&self) -> bool {
         self.status == "STATUS_TERMINATING"
     }

@@ -84,7 +84,7 @@ impl Instances for Servers {
         }
         match self.listing(since).await {
             // The Go controller needs no right to list while every Node has a provider ID.
-            Err(error) if error.status() == Some(403) => {
+            Err(error) if error.is_forbidden() => {
                 Ok(self.presence(self.api.server(id).await?.as_ref()))
             }
             listing => Ok(self.presence(listing?.by_id.get(id))),

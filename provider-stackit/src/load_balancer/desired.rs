@@ -7,6 +7,7 @@ use ccm_core::{
     Error, Exposure, Meta, Notice, Problems, Protocol, Result, Service, ServicePort,
     parse_source_ranges,
 };
+use ipnet::IpNet;
 use serde_json::Value;
 
 use super::annotations::{self as annotation, same_text, same_value, switch};
@@ -24,70 +25,74 @@ const MAX_PORTS: usize = 20;
 const LONGEST_TCP_IDLE: u64 = 3600;
 const LONGEST_UDP_IDLE: u64 = 120;
 
-/// What a valid Service asks for.
+/// What a Service asks for. A port that is refused is left out, and a setting that is refused has
+/// the value that the load balancer has now.
 #[derive(Debug)]
-pub(super) struct Desired {
+pub(crate) struct Wanted {
     /// The body of a create, still without targets and metrics.
     pub balancer: LoadBalancer,
+    /// Everything that is wrong with the Service.
+    pub refusal: Option<Error>,
     /// Why it may not be created: the Service may mean to be internal, or to have another address.
     pub objection: Option<Error>,
+    /// Why no port may open and no range widen: a restriction cannot be read, or cannot be obeyed.
+    pub restriction: Option<Error>,
     pub notices: Vec<Notice>,
 }
 
-impl Desired {
-    /// Fails with everything that is wrong with the Service.
-    pub fn new(service: &Service, config: &Config, present: Option<&LoadBalancer>) -> Result<Self> {
-        let held = present.map_or(&[][..], |present| &present.listeners);
-        let mut reader =
-            Reader { service, held, problems: Problems::default(), notices: Vec::new() };
-        let mut unclear_exposure = None;
-        let internal = same_value(&annotation::INTERNAL, reader.meta(), parse_bool, |error| {
-            unclear_exposure = Some(error);
-        });
-        let is_public = present.is_some_and(|it| !it.options.private_network_only);
-        let exposure = Exposure::of(service, &annotation::INTERNAL, is_public);
-        let internal = reader.keep(internal).unwrap_or(false) || exposure.is_internal;
-        reader.notices.extend(exposure.warning);
-        let plan_id = reader.read(Reader::plan).to_owned();
-        let address = reader.read(|reader| reader.static_address(internal));
+impl Wanted {
+    /// `ranges` are the Service's standard source ranges, unless they cannot be read.
+    pub fn new(
+        service: &Service,
+        ranges: Option<&[IpNet]>,
+        config: &Config,
+        present: Option<&LoadBalancer>,
+    ) -> Self {
+        let (problems, objection, restriction, notices, none) = Default::default();
+        let held = present.unwrap_or(&none);
+        let mut reader = Reader { service, held, problems, objection, restriction, notices };
+        let internal = reader.internal(present.is_some() && !held.options.private_network_only);
+        let plan_id = reader.read(Reader::plan).map_or(held.plan_id.clone(), str::to_owned);
+        let address = match reader.read(|reader| reader.static_address(internal)) {
+            Some(address) => address.map(|address| address.to_string()),
+            None => held.is_static().then(|| held.external_address.clone()),
+        };
         let (listeners, target_pools) = reader.ports();
         let networks = reader.read(|reader| networks(reader.meta(), config));
-        let allowed_source_ranges = reader.read(Reader::source_ranges);
-        let labels = reader.keep(config.extra_labels.clone());
-        reader.note_what_has_no_effect(unclear_exposure.clone());
-        reader.problems.finish()?;
+        let access_control = reader.access_control(ranges);
+        let labels = reader.problems.keep(config.extra_labels.clone()).unwrap_or_default();
+        reader.warn_of_what_has_no_effect();
 
         let balancer = LoadBalancer {
             name: names::load_balancer(&service.metadata.uid, &service.metadata.name),
             plan_id,
             disable_target_security_group_assignment: Some(true),
-            external_address: address.map(|address| address.to_string()).unwrap_or_default(),
+            external_address: address.clone().unwrap_or_default(),
             labels,
-            networks,
+            networks: networks.unwrap_or_else(|| held.networks.clone()),
             options: Options {
                 private_network_only: internal,
                 ephemeral_address: !internal && address.is_none(),
-                access_control: AccessControl { allowed_source_ranges },
+                access_control,
                 ..Options::default()
             },
             listeners,
             target_pools,
             ..LoadBalancer::default()
         };
-        Ok(Self {
-            balancer,
-            objection: unclear_exposure.or(unclear_address(service, &reader.notices)),
-            notices: reader.notices,
-        })
+        let Reader { problems, objection, restriction, notices, .. } = reader;
+        Self { balancer, refusal: problems.finish().err(), objection, restriction, notices }
     }
 }
 
-/// Reads on past a problem, with a default in its place, so that one message reports them all.
+/// Reads on past a problem, so that one message reports them all.
 struct Reader<'a> {
     service: &'a Service,
-    /// The listeners that the load balancer has now.
-    held: &'a [Listener],
+    /// The load balancer as it is now, which is empty if there is none.
+    held: &'a LoadBalancer,
     problems: Problems,
+    objection: Option<Error>,
+    restriction: Option<Error>,
     notices: Vec<Notice>,
 }
 
@@ -96,13 +101,10 @@ impl<'a> Reader<'a> {
         &self.service.metadata
     }
 
-    fn keep<T: Default>(&mut self, result: Result<T>) -> T {
-        self.problems.keep(result).unwrap_or_default()
-    }
-
-    fn read<T: Default>(&mut self, part: impl FnOnce(&mut Self) -> Result<T>) -> T {
+    /// `None` if the part is refused.
+    fn read<T>(&mut self, part: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
         let result = part(self);
-        self.keep(result)
+        self.problems.keep(result)
     }
 
     fn ignore(&mut self, error: Error) {
@@ -114,22 +116,44 @@ impl<'a> Reader<'a> {
         &mut self,
         annotation: &Annotation,
         parse: fn(&str) -> Result<T>,
-    ) -> Option<T> {
-        self.read(|reader| same_value(annotation, reader.meta(), parse, |it| reader.ignore(it)))
+    ) -> Result<Option<T>> {
+        same_value(annotation, self.meta(), parse, |it| self.ignore(it))
     }
 
     /// Whether a `field` that is set is honoured. If the user has not decided, says how to opt in.
-    fn opted_in(&mut self, opt_in: &Annotation, field: &str) -> bool {
-        let choice = self.keep(switch(opt_in, self.meta()));
+    fn opted_in(&mut self, opt_in: &Annotation, field: &str) -> Result<bool> {
+        let choice = switch(opt_in, self.meta())?;
         if choice.is_none() {
             let name = opt_in.name();
             let text = format!(
                 "{field} has no effect on the load balancer; to honour it, set the annotation \
                  {name} to \"true\""
             );
+            // An address cannot be changed later, so the user has to decide before the create.
+            if field == ADDRESS_FIELD && self.service.ingress().is_empty() {
+                let remedy = "to ignore the field, set that annotation to \"false\"";
+                self.objection.get_or_insert(Error::invalid(&text).remedy(remedy));
+            }
             self.notices.push(Notice::warning("FieldIgnored", text));
         }
-        choice == Some(true)
+        Ok(choice == Some(true))
+    }
+
+    /// `is_public` says that the Service has a public load balancer.
+    fn internal(&mut self, is_public: bool) -> bool {
+        let asked = same_value(&annotation::INTERNAL, self.meta(), parse_bool, |error| {
+            self.ignore(error.clone());
+            self.objection = Some(error);
+        });
+        self.restriction = match &asked {
+            Ok(Some(true)) if is_public => Some(Error::invalid("no port opens while it is public")),
+            Ok(_) => self.objection.clone(),
+            Err(error) => Some(error.clone()),
+        };
+        let exposure = Exposure::of(self.service, &annotation::INTERNAL, is_public);
+        self.notices.extend(exposure.warning);
+        let asked = self.problems.keep(asked).map(Option::unwrap_or_default);
+        asked.unwrap_or(self.held.options.private_network_only) || exposure.is_internal
     }
 
     fn plan(&mut self) -> Result<&'static str> {
@@ -158,7 +182,7 @@ impl<'a> Reader<'a> {
         let field = self.service.spec.load_balancer_ip.as_str();
         let use_field = !field.is_empty()
             && (internal || annotated != Some(field))
-            && self.opted_in(&annotation::USE_LOAD_BALANCER_IP, ADDRESS_FIELD);
+            && self.opted_in(&annotation::USE_LOAD_BALANCER_IP, ADDRESS_FIELD)?;
         let conflict =
             |with: &str| Error::invalid(format!("{ADDRESS_FIELD} conflicts with {with}"));
         match (use_field, internal, annotated) {
@@ -178,29 +202,30 @@ impl<'a> Reader<'a> {
     }
 
     fn idle_timeout(&mut self, annotation: &Annotation, protocol: Protocol, most: u64) -> Timeout {
-        let seconds = self.lenient(annotation, annotation::parse_seconds).unwrap_or(most);
-        let is_used = self.service.spec.ports.iter().any(|port| port.protocol == protocol);
-        let idle_timeout = format!("{seconds}s");
-        // The Go controller checks no limit, so STACKIT may have accepted more than it documents.
-        let is_held = self.held.iter().any(|listener| {
-            listener.is_udp() == (protocol == Protocol::Udp)
-                && listener.idle_timeout() == idle_timeout
+        let held =
+            self.held.listeners.iter().filter(|it| it.is_udp() == (protocol == Protocol::Udp));
+        let held = Vec::from_iter(held.map(Listener::idle_timeout));
+        let asked = self.read(|reader| {
+            let seconds = reader.lenient(annotation, annotation::parse_seconds)?.unwrap_or(most);
+            let is_used = reader.service.spec.ports.iter().any(|port| port.protocol == protocol);
+            let timeout = format!("{seconds}s");
+            match annotation.entries(reader.meta()).next() {
+                // The Go controller checks no limit, so STACKIT may have accepted more than it documents.
+                Some((name, _)) if seconds > most && is_used && !held.contains(&timeout.as_str()) => {
+                    Err(Error::invalid(format!(
+                        "annotation {name}: {seconds}s is over STACKIT's limit; write {most}s or less"
+                    )))
+                }
+                _ => Ok(timeout),
+            }
         });
-        if let Some((name, _)) = annotation.entries(self.meta()).next()
-            && seconds > most
-            && is_used
-            && !is_held
-        {
-            self.problems.add(format!(
-                "annotation {name}: {seconds}s is over STACKIT's limit; write {most}s or less"
-            ));
-        }
-        Timeout { idle_timeout }
+        let kept = || held.first().map_or(format!("{most}s"), ToString::to_string);
+        Timeout { idle_timeout: asked.unwrap_or_else(kept) }
     }
 
     /// The Service ports that speak the PROXY protocol, if they are TCP.
     fn proxied_ports(&mut self) -> Result<Vec<u16>> {
-        if self.lenient(&annotation::PROXY_PROTOCOL, parse_bool) != Some(true) {
+        if self.lenient(&annotation::PROXY_PROTOCOL, parse_bool)? != Some(true) {
             return Ok(Vec::new());
         }
         same_text(&annotation::PROXY_PORTS, self.meta())?;
@@ -208,30 +233,52 @@ impl<'a> Reader<'a> {
         Ok(filter.unwrap_or_else(|| self.service.spec.ports.iter().map(|it| it.port).collect()))
     }
 
-    fn session_persistence(&mut self) -> Persistence {
-        let annotated = self.keep(switch(&annotation::SESSION_PERSISTENCE, self.meta()));
-        let use_source_ip_address = annotated.unwrap_or_else(|| {
-            self.service.spec.session_affinity == "ClientIP"
-                && self.opted_in(&annotation::USE_SESSION_AFFINITY, "sessionAffinity: ClientIP")
-        });
-        Persistence { use_source_ip_address }
+    fn session_persistence(&mut self) -> Result<Persistence> {
+        let use_source_ip_address = match switch(&annotation::SESSION_PERSISTENCE, self.meta())? {
+            Some(annotated) => annotated,
+            None if self.service.spec.session_affinity != "ClientIP" => false,
+            None => {
+                self.opted_in(&annotation::USE_SESSION_AFFINITY, "sessionAffinity: ClientIP")?
+            }
+        };
+        Ok(Persistence { use_source_ip_address })
     }
 
-    fn health_check(&mut self) -> Value {
+    fn health_check(&mut self) -> Result<Value> {
         let field = "the healthCheckNodePort of externalTrafficPolicy: Local";
-        let port = self.service.health_check_node_port();
-        let port = port.filter(|_| self.opted_in(&annotation::USE_HEALTH_CHECK, field));
-        port.map(health_check::on_port).unwrap_or_default()
+        Ok(match self.service.health_check_node_port() {
+            Some(port) if self.opted_in(&annotation::USE_HEALTH_CHECK, field)? => {
+                health_check::on_port(port)
+            }
+            _ => Value::Null,
+        })
+    }
+
+    /// The ports that STACKIT can serve. Past its limit, those that it serves already come first.
+    fn servable_ports(&mut self) -> Vec<&'a ServicePort> {
+        let mut ports = Vec::from_iter(&self.service.spec.ports);
+        ports.retain(|port| self.problems.keep(check_port(port)).is_some());
+        let count = ports.len();
+        if count > MAX_PORTS {
+            self.problems.add(format!(
+                "spec.ports has {count} ports, and the limit is {MAX_PORTS}; split the Service"
+            ));
+            ports.sort_by_key(|it| !self.held.listens(it.port, it.protocol == Protocol::Udp));
+            ports.truncate(MAX_PORTS);
+        }
+        ports
     }
 
     fn ports(&mut self) -> (Vec<Listener>, Vec<Pool>) {
         let tcp = self.idle_timeout(&annotation::TCP_IDLE_TIMEOUT, Protocol::Tcp, LONGEST_TCP_IDLE);
         let udp = self.idle_timeout(&annotation::UDP_IDLE_TIMEOUT, Protocol::Udp, LONGEST_UDP_IDLE);
+        let held_proxied = self.held.listeners.iter().filter(|it| it.protocol == Listener::PROXY);
         let proxied = self.read(Self::proxied_ports);
-        let session_persistence = self.session_persistence();
-        let active_health_check = self.health_check();
-        let ports = &self.service.spec.ports;
-        self.keep(check_ports(ports));
+        let proxied = proxied.unwrap_or_else(|| held_proxied.map(|it| it.port).collect());
+        let held = self.held.target_pools.first().cloned().unwrap_or_default();
+        let held_check = health_check::is_ours(&held).then_some(held.active_health_check);
+        let persistence = self.read(Self::session_persistence).unwrap_or(held.session_persistence);
+        let active_health_check = self.read(Self::health_check).or(held_check).unwrap_or_default();
 
         let serve = |port: &ServicePort| {
             let name = names::port(&port.name, &port.protocol.to_string(), port.port);
@@ -253,39 +300,41 @@ impl<'a> Reader<'a> {
             let pool = Pool {
                 name,
                 target_port: port.node_port,
-                session_persistence: session_persistence.clone(),
+                session_persistence: persistence.clone(),
                 active_health_check: active_health_check.clone(),
                 ..Pool::default()
             };
             (listener, pool)
         };
-        ports.iter().take(MAX_PORTS).map(serve).unzip()
+        self.servable_ports().into_iter().map(serve).unzip()
     }
 
     /// yawol's annotation beats the standard one, since live load balancers enforce it.
-    fn source_ranges(&mut self) -> Result<Vec<String>> {
+    fn access_control(&mut self, standard: Option<&[IpNet]>) -> AccessControl {
         let yawol = annotation::YAWOL_SOURCE_RANGES;
         let text = yawol.get(self.meta()).filter(|text| !text.trim().is_empty());
-        let standard = self.service.source_ranges();
-        let ranges = match text.filter(|_| self.service.spec.load_balancer_source_ranges.is_empty())
-        {
-            None => standard?,
-            Some(text) => {
-                let ranges = parse_source_ranges(text.split(','))
-                    .map_err(|error| error.context(format!("annotation {}", yawol.name())))?;
-                if !standard.is_ok_and(|standard| standard.is_empty() || standard == ranges) {
+        let text = text.filter(|_| self.service.spec.load_balancer_source_ranges.is_empty());
+        let ranges = match text.map(|text| parse_source_ranges(text.split(','))) {
+            None => standard.map(<[_]>::to_vec),
+            Some(Ok(ranges)) => {
+                if !standard.is_some_and(|standard| standard.is_empty() || standard == ranges) {
                     let text = format!("{} overrides the standard annotation", yawol.name());
                     self.notices.push(Notice::warning("AnnotationIgnored", text));
                 }
-                ranges
+                Some(ranges)
+            }
+            Some(Err(error)) => {
+                let error = error.context(format!("annotation {}", yawol.name()));
+                self.problems.add(self.restriction.insert(error));
+                None
             }
         };
-        Ok(ranges.iter().map(ToString::to_string).collect())
+        let Some(ranges) = ranges else { return self.held.options.access_control.clone() };
+        AccessControl { allowed_source_ranges: ranges.iter().map(ToString::to_string).collect() }
     }
 
-    fn note_what_has_no_effect(&mut self, unclear_exposure: Option<Error>) {
-        let ip_mode = switch(&annotation::IP_MODE_PROXY, self.meta()).err();
-        for error in [unclear_exposure, ip_mode].into_iter().flatten() {
+    fn warn_of_what_has_no_effect(&mut self) {
+        if let Err(error) = switch(&annotation::IP_MODE_PROXY, self.meta()) {
             self.ignore(error);
         }
         let unsupported = annotation::unsupported(self.meta());
@@ -296,36 +345,17 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// An address cannot be changed later, so the advice to opt in has to come before the create.
-fn unclear_address(service: &Service, notices: &[Notice]) -> Option<Error> {
-    let advice = notices.iter().find(|notice| notice.message.starts_with(ADDRESS_FIELD));
-    let advice = advice.filter(|_| service.ingress().is_empty())?;
-    Some(
-        Error::invalid(&advice.message)
-            .remedy("to ignore the field, set that annotation to \"false\""),
-    )
-}
-
-fn check_ports(ports: &[ServicePort]) -> Result<()> {
-    if ports.len() > MAX_PORTS {
-        let count = ports.len();
-        return Err(Error::invalid(format!(
-            "spec.ports has {count} ports, and the limit is {MAX_PORTS}"
+fn check_port(ServicePort { protocol, port, node_port, .. }: &ServicePort) -> Result<(), String> {
+    if !matches!(protocol, Protocol::Tcp | Protocol::Udp) {
+        Err(format!("spec.ports: port {port} is {protocol}; use TCP or UDP"))
+    } else if *node_port == 0 {
+        Err(format!(
+            "spec.ports: port {port} has no nodePort to forward to; give it one, or set \
+             allocateLoadBalancerNodePorts to true"
         ))
-        .remedy("split the Service"));
+    } else {
+        Ok(())
     }
-    let mut problems = Problems::default();
-    for ServicePort { protocol, port, node_port, .. } in ports {
-        if !matches!(protocol, Protocol::Tcp | Protocol::Udp) {
-            problems.add(format!("spec.ports: port {port} is {protocol}; use TCP or UDP"));
-        } else if *node_port == 0 {
-            problems.add(format!(
-                "spec.ports: port {port} has no nodePort to forward to; give it one, or set \
-                 allocateLoadBalancerNodePorts to true"
-            ));
-        }
-    }
-    problems.finish()
 }
 
 fn networks(service: &Meta, config: &Config) -> Result<Vec<Network>> {

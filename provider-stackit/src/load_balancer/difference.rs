@@ -11,7 +11,7 @@ use ipnet::IpNet;
 
 use super::annotations::{EXTERNAL_ADDRESS, INTERNAL, LISTENER_NETWORK};
 use super::health_check;
-use super::labels::CLUSTER_ID;
+use super::labels::MADE_STATIC;
 use crate::api::wire::{Listener, LoadBalancer, Pool, Target};
 use crate::config::RESERVED_LABEL_PREFIX;
 
@@ -60,13 +60,14 @@ pub(super) fn unchanged(present: &LoadBalancer) -> LoadBalancer {
     body
 }
 
-/// The body of an update to `wanted`, which has passed [`check_mutable`].
+/// The body of an update to `wanted`. What STACKIT cannot change stays as it is.
 pub(super) fn updated(wanted: LoadBalancer, present: &LoadBalancer) -> LoadBalancer {
     let mut body = unchanged(present);
+    if wanted.is_static() && wanted.external_address == present.external_address {
+        body.set_static(&wanted.external_address);
+    }
     body.plan_id = wanted.plan_id;
     body.labels.extend(wanted.labels);
-    body.external_address = wanted.external_address;
-    body.options.ephemeral_address = wanted.options.ephemeral_address;
     body.options.access_control = wanted.options.access_control;
     body.listeners = wanted.listeners;
     body.target_pools = wanted.target_pools;
@@ -76,6 +77,43 @@ pub(super) fn updated(wanted: LoadBalancer, present: &LoadBalancer) -> LoadBalan
         }
     }
     body
+}
+
+/// Whether an update with `body` lets in traffic that `present` keeps out.
+pub(super) fn opens(body: &LoadBalancer, present: &LoadBalancer) -> bool {
+    widens(body, present) || body.listeners.iter().any(|it| !present.listens(it.port, it.is_udp()))
+}
+
+fn widens(body: &LoadBalancer, present: &LoadBalancer) -> bool {
+    let old = ranges(present);
+    ranges(body).iter().any(|new| !old.iter().any(|old| old.contains(new)))
+}
+
+/// Takes new ports and wider ranges out of `body`, and returns whether it had any.
+pub(super) fn hold_openings(body: &mut LoadBalancer, present: &LoadBalancer) -> bool {
+    let had_any = opens(body, present);
+    body.listeners.retain(|it| present.listens(it.port, it.is_udp()));
+    body.target_pools.retain(|pool| body.listeners.iter().any(|it| it.target_pool == pool.name));
+    if widens(body, present) {
+        let (new, old) = (ranges(body), ranges(present));
+        let within = |inner: &[IpNet], outer: &[IpNet]| {
+            set(inner
+                .iter()
+                .filter(|it| outer.iter().any(|outer| outer.contains(*it)))
+                .map(IpNet::to_string))
+        };
+        let common = &within(&new, &old) | &within(&old, &new);
+        // An empty list would admit everyone.
+        body.options.access_control = present.options.access_control.clone();
+        if !common.is_empty() {
+            body.options.access_control.allowed_source_ranges = Vec::from_iter(common);
+        }
+    }
+    had_any
+}
+
+fn ranges(balancer: &LoadBalancer) -> Vec<IpNet> {
+    sources(balancer).iter().filter_map(|range| range.parse().ok()).collect()
 }
 
 /// What an update with `body` would change, in words. Empty if nothing.
@@ -92,6 +130,9 @@ pub(super) fn describe(body: &LoadBalancer, present: &LoadBalancer) -> Vec<Strin
     }
     let labels = body.labels.iter().filter(|(key, value)| present.labels.get(*key) != Some(value));
     changes.extend(labels.map(|(key, value)| format!("label {key}={value}")));
+    if present.labels.contains_key(MADE_STATIC) && !body.labels.contains_key(MADE_STATIC) {
+        changes.push(format!("let {} outlive the Service", body.external_address));
+    }
     let metrics = &body.options.observability.metrics;
     if *metrics != present.options.observability.metrics {
         let verb = if metrics.push_url.is_empty() { "stop shipping" } else { "ship" };
@@ -141,7 +182,6 @@ pub(super) fn only_targets<'a>(
             pools.push(pool);
         }
     }
-    rest.labels.remove(CLUSTER_ID);
     describe(&rest, present).is_empty().then_some(pools)
 }
 
@@ -201,3 +241,6 @@ fn exchange<T: Ord + Display>(what: &str, new: &BTreeSet<T>, old: &BTreeSet<T>) 
 fn set<T: Ord>(items: impl IntoIterator<Item = T>) -> BTreeSet<T> {
     items.into_iter().collect()
 }
+
+#[cfg(test)]
+mod tests;

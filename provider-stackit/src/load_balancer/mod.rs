@@ -1,14 +1,17 @@
-//! Network load balancers. This module observes; [`plan`] decides and [`apply`] writes.
+//! Network load balancers. This module observes, [`plan`] and [`deletion`] decide, and [`execute`]
+//! writes.
 
 pub(crate) mod annotations;
-mod apply;
-mod change;
+mod deletion;
 mod desired;
 mod difference;
+mod execute;
 mod flavors;
 mod health_check;
 mod labels;
 mod names;
+mod observed;
+mod operation;
 mod orphans;
 mod plan;
 mod public_ip;
@@ -20,17 +23,17 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use ccm_core::{
-    Instance, LoadBalancers, Locked, Node, Notice, Orphan, Outcome, Plan, Request, Result, Service,
-    ServiceHandle, Snapshot, async_trait,
+    Address, Assignment, Goal, Instance, LoadBalancers, Locked, Node, Notice, Orphan, Plan, Read,
+    Request, Result, Run, Service, Snapshot, Traits, async_trait,
 };
 use tokio::time::Instant;
 
-use self::annotations::NAMED_ADDRESS;
-use self::change::Change;
-use self::desired::Desired;
-use self::labels::Mark;
-use self::plan::Observed;
-use self::public_ip::{PublicIps, is_involved, is_static};
+use self::annotations::STORED_LOGIN;
+use self::desired::Wanted;
+use self::execute::Project;
+use self::observed::Observed;
+use self::operation::Operation;
+use self::plan::Serving;
 pub(crate) use self::remote_write::RemoteWrite;
 use crate::api::wire::{Credential, LoadBalancer, PublicIp, Summary, Target};
 use crate::api::{Iaas, Nlb};
@@ -38,11 +41,9 @@ use crate::config::Config;
 use crate::instances::{Listing, Servers};
 
 pub(crate) struct Balancers {
-    api: Arc<Nlb>,
-    iaas: Arc<Iaas>,
+    project: Project,
     servers: Servers,
     config: Arc<Config>,
-    remote_write: Result<Option<RemoteWrite>>,
     balancers: Snapshot<Vec<Summary>>,
     credentials: Snapshot<Vec<Credential>>,
     /// Those of a routine check by name, each until its Service has taken it.
@@ -52,110 +53,111 @@ pub(crate) struct Balancers {
 
 impl Balancers {
     pub fn new(
-        api: Arc<Nlb>,
+        nlb: Arc<Nlb>,
         iaas: Arc<Iaas>,
         servers: Servers,
         config: Arc<Config>,
         remote_write: Result<Option<RemoteWrite>>,
     ) -> Self {
-        let (balancers, credentials, listed, public_ips) = Default::default();
-        Self {
-            api,
-            iaas,
-            servers,
-            config,
-            remote_write,
-            balancers,
-            credentials,
-            listed,
-            public_ips,
-        }
+        let (balancers, credentials, listed, public_ips, barred) = Default::default();
+        let project = Project { nlb, iaas, remote_write, barred };
+        Self { project, servers, config, balancers, credentials, listed, public_ips }
     }
 
-    /// While this fails, load balancers only follow the Nodes and are deleted.
+    /// While this fails, no load balancer is created.
     pub fn check_settings(&self) -> Result<()> {
         self.config.check_load_balancer_settings()?;
-        self.remote_write.as_ref().map(drop).map_err(Clone::clone)
+        self.project.remote_write.as_ref().map(drop).map_err(Clone::clone)
     }
 
-    fn remote_write(&self) -> Option<&RemoteWrite> {
-        self.remote_write.as_ref().ok()?.as_ref()
+    fn ships_metrics(&self) -> bool {
+        matches!(self.project.remote_write, Ok(Some(_)))
     }
 
-    /// One read, unless credentials play a part.
-    async fn observe(&self, request: &Request<'_>) -> Result<Observed> {
-        let metadata = &request.service.metadata;
-        let name = names::load_balancer(&metadata.uid, &metadata.name);
+    async fn balancer(&self, request: &Request<'_>, name: &str) -> Result<Option<LoadBalancer>> {
         let list = async {
-            let all = self.api.whole_load_balancers().await?.into_iter();
+            let all = self.project.nlb.whole_load_balancers().await?.into_iter();
             Ok(Mutex::new(all.map(|it| (it.name.clone(), it)).collect()))
         };
-        let listed = match request.is_routine {
-            true => self.listed.since(request.since, list).await?.locked().remove(&name),
-            false => None,
+        let listed = match request.read {
+            Read::Routine => self.listed.since(request.since, list).await?.locked().remove(name),
+            _ => None,
         };
-        let balancer =
-            if listed.is_some() { listed } else { self.api.load_balancer(&name).await? };
-        let ships_metrics =
-            |it: &LoadBalancer| !it.options.observability.metrics.credentials_ref.is_empty();
-        let may_have_credentials = self.remote_write().is_some()
-            || balancer.as_ref().is_some_and(ships_metrics)
-            || annotations::STORED_LOGIN.get(metadata).is_some();
-        let mut credentials = Ok(Vec::new());
-        if may_have_credentials && balancer.as_ref().is_none_or(|it| !it.is_terminating()) {
-            let all = self.all_credentials(request.since).await?;
-            let is_own = |it: &&Credential| it.display_name == name;
-            credentials = all.map(|all| all.iter().filter(is_own).cloned().collect());
-        }
-        Ok(Observed { name, balancer, credentials })
+        if listed.is_some() { Ok(listed) } else { self.project.nlb.load_balancer(name).await }
     }
 
-    /// A 404 may be a gateway's. So before it costs an address or a finalizer, a listing has to agree.
-    /// Returns what to wait for if it does not.
-    async fn doubt_absence(&self, observed: &Observed) -> Result<Option<Plan<Change>>> {
-        if observed.balancer.is_some() {
-            return Ok(None);
+    /// `None` if we may not list. The Go controller needs no right to, and a 403 shows that the
+    /// path exists.
+    async fn is_listed(&self, name: &str) -> Result<Option<bool>> {
+        match self.all_balancers().await {
+            Err(error) if error.is_forbidden() => Ok(None),
+            listing => Ok(Some(listing?.iter().any(|it| it.name == name))),
         }
-        let is_listed = match self.all_balancers().await {
-            // The Go controller needs no right to list. A refusal shows that the path exists.
-            Err(error) if error.status() == Some(403) => false,
-            listing => listing?.iter().any(|it| it.name == observed.name),
-        };
-        let why = "STACKIT lists the load balancer, but responds with 404 when it is read";
-        Ok(is_listed.then(|| Plan::settled(status::waiting(why))))
     }
 
     async fn all_balancers(&self) -> Result<Arc<Vec<Summary>>> {
-        self.balancers.since(Instant::now(), self.api.load_balancers()).await
+        self.balancers.since(Instant::now(), self.project.nlb.load_balancers()).await
     }
 
-    /// With remote write off, a service account needs no right to credentials. That refusal is the
+    /// With remote write off, a service account needs no right to credentials. That 403 is the
     /// inner error.
     async fn all_credentials(&self, since: Instant) -> Result<Result<Arc<Vec<Credential>>>> {
-        match self.credentials.since(since, self.api.credentials()).await {
-            Err(error) if error.status() == Some(403) && self.remote_write().is_none() => {
-                tracing::debug!("leaving credentials as they are: {error}");
-                Ok(Err(error))
-            }
+        match self.credentials.since(since, self.project.nlb.credentials()).await {
+            Err(error) if error.is_forbidden() && !self.ships_metrics() => Ok(Err(error)),
             listing => listing.map(Ok),
         }
     }
 
-    /// The Go controller needs no right to them, so a refusal counts as none unless `is_needed`.
-    async fn all_public_ips(&self, since: Instant, is_needed: bool) -> Result<Arc<Vec<PublicIp>>> {
-        match self.public_ips.since(since, self.iaas.public_ips()).await {
-            Err(error) if error.status() == Some(403) && !is_needed => Ok(Arc::default()),
-            listing => listing,
+    /// They are listed only if the load balancer may have one.
+    async fn credentials(
+        &self,
+        request: &Request<'_>,
+        name: &str,
+        present: Option<&LoadBalancer>,
+    ) -> Result<Result<Vec<Credential>>> {
+        let may_have_one = self.ships_metrics()
+            || present
+                .is_some_and(|it| !it.options.observability.metrics.credentials_ref.is_empty())
+            || request.goal.service().is_none_or(|it| STORED_LOGIN.get(&it.metadata).is_some());
+        if !may_have_one || present.is_some_and(LoadBalancer::is_terminating) {
+            return Ok(Ok(Vec::new()));
         }
+        let all = self.all_credentials(request.since).await?;
+        Ok(all.map(|all| all.iter().filter(|it| it.display_name == name).cloned().collect()))
+    }
+
+    async fn all_public_ips(&self, since: Instant) -> Result<Arc<Vec<PublicIp>>> {
+        self.public_ips.since(since, self.project.iaas.public_ips()).await
+    }
+
+    /// They are listed only if one may be named: the Service says so, it asks for a new one by
+    /// number, or it has a static one that it does not ask for.
+    async fn public_ips(
+        &self,
+        request: &Request<'_>,
+        name: &str,
+        present: Option<&LoadBalancer>,
+        requested: &str,
+    ) -> Result<Vec<PublicIp>> {
+        let held = present.filter(|it| it.is_static()).map_or("", |it| &it.external_address);
+        let is_orphan = request.goal.service().is_none();
+        if !public_ip::are_needed(request) && held.is_empty() == requested.is_empty() && !is_orphan
+        {
+            return Ok(Vec::new());
+        }
+        let matters = |it: &&PublicIp| {
+            it.ip == held || it.ip == requested || public_ip::link(request, name, it).is_some()
+        };
+        Ok(self.all_public_ips(request.since).await?.iter().filter(matters).cloned().collect())
     }
 
     /// A node with several addresses is reached on the load balancer's own network, unless the
     /// operator has named the network that comes first.
-    async fn targets(&self, request: &Request<'_>) -> Result<Vec<Target>> {
+    async fn targets(&self, members: &[Arc<Node>], since: Instant) -> Result<Vec<Target>> {
         let has_choice = |node: &&Arc<Node>| {
             targets::internal_ips(node).filter(|ip| ip.is_ipv4()).nth(1).is_some()
         };
-        let undecided = || request.members.iter().filter(has_choice);
+        let undecided = || members.iter().filter(has_choice);
         let knows_all = |listing: &Arc<Listing>| {
             let is_known = |ip| listing.on_target_network.contains(&ip);
             undecided().all(|node| targets::internal_ips(node).any(is_known))
@@ -167,96 +169,150 @@ impl Balancers {
         } else if let Some(listing) = self.servers.latest().filter(knows_all) {
             listing
         } else {
-            match self.servers.listing(request.since).await {
+            match self.servers.listing(since).await {
                 // A controller that runs only for Services needs no right to servers.
-                Err(error) if error.status() == Some(403) => Arc::default(),
+                Err(error) if error.is_forbidden() => Arc::default(),
                 listing => listing?,
             }
         };
-        Ok(targets::select(request.members, &listing.on_target_network))
+        Ok(targets::select(members, &listing.on_target_network))
     }
 }
 
 #[async_trait]
 impl LoadBalancers for Balancers {
-    type Change = Change;
+    /// With what the Service asks for, unless the goal is a deletion.
+    type Observed = (Observed, Option<Wanted>);
+    type Operation = Operation;
 
-    async fn plan_ensure(&self, request: &Request<'_>) -> Result<Plan<Change>> {
-        let (service, observed) = (request.service, self.observe(request).await?);
-        // With no address to lose, a create is its own proof: a duplicate is refused.
-        if !service.ingress().is_empty()
-            && let Some(wait) = self.doubt_absence(&observed).await?
-        {
-            return Ok(wait);
-        }
-        let targets = self.targets(request).await?;
-        let desired = self.check_settings();
-        let desired =
-            desired.and_then(|()| Desired::new(service, &self.config, observed.balancer.as_ref()));
-        let is_involved = is_involved(service, request.address);
-        // A static address that no annotation explains may be a named one, and so may one that is asked for.
-        let may_be_named = desired.as_ref().is_ok_and(|it| {
-            is_static(&it.balancer) != observed.balancer.as_ref().is_some_and(is_static)
-        });
-        let listing = match is_involved || may_be_named {
-            true => self.all_public_ips(request.since, is_involved).await,
-            false => Ok(Arc::default()),
+    /// One read, unless credentials or a static address play a part.
+    async fn observe(&self, request: &Request<'_>) -> Result<Self::Observed> {
+        let (desired, is_direct) = (request.goal.desired(), request.read == Read::Direct);
+        let name = match request.goal {
+            Goal::Serve(desired) => name_for(&desired.service),
+            Goal::Delete(service) => name_for(service),
+            Goal::Discard(orphan) => orphan.id.clone(),
         };
-        let (desired, all) = (listing.clone().and(desired), listing.unwrap_or_default());
-        let ips = PublicIps { service, claim: request.address, all: &all };
-        plan::ensure(ips, desired, targets, Mark::of(request), self.remote_write(), observed)
+        // A 404 may be a gateway's, so a listing has to agree before it costs anything. A deletion
+        // that is being confirmed has had its 404 already.
+        let is_address = matches!(request.goal, Goal::Discard(orphan) if orphan.named.is_some());
+        let mut is_listed = match desired {
+            _ if is_address => Some(false),
+            None if is_direct => self.is_listed(&name).await?,
+            _ => None,
+        };
+        let balancer = match is_listed {
+            Some(false) => None,
+            _ => self.balancer(request, &name).await?,
+        };
+        let present = balancer.as_ref();
+        let wanted = desired
+            .map(|it| Wanted::new(&it.service, it.source_ranges.as_deref(), &self.config, present));
+        let credentials = self.credentials(request, &name, present).await?;
+        let public_ips = self.public_ips(request, &name, present, requested(&wanted)).await;
+        // A deletion goes on under the Go controller's role, which has no right to public IPs.
+        if let (None, Err(error)) = (desired, &public_ips)
+            && (is_address || !error.is_forbidden())
+        {
+            return Err(error.clone());
+        }
+        let has_remains =
+            credentials.iter().flatten().count() + public_ips.iter().flatten().count() > 0;
+        let is_costly = match desired {
+            // With no address to lose, a create is its own proof, since a duplicate is refused.
+            Some(desired) => !desired.service.ingress().is_empty(),
+            None => has_remains && !is_direct && !is_address,
+        };
+        if balancer.is_none() && is_costly {
+            is_listed = self.is_listed(&name).await?;
+        }
+        let observed = Observed {
+            targets: self.targets(desired.map_or(&[], |it| &it.members), request.since).await?,
+            is_only_listed: balancer.is_none() && is_listed == Some(true),
+            bars_ephemeral_updates: self.project.barred.locked().contains(&name),
+            name,
+            balancer,
+            credentials,
+            public_ips,
+        };
+        Ok((observed, wanted))
     }
 
-    async fn plan_delete(&self, request: &Request<'_>) -> Result<Plan<Change>> {
-        let (service, observed) = (request.service, self.observe(request).await?);
-        if let Some(wait) = self.doubt_absence(&observed).await? {
-            return Ok(wait);
+    fn addresses(
+        &self,
+        request: &Request<'_>,
+        (observed, wanted): &Self::Observed,
+    ) -> Vec<Address> {
+        public_ip::report(request, observed, requested(wanted))
+    }
+
+    fn plan(
+        &self,
+        request: &Request<'_>,
+        both: Self::Observed,
+        assignment: &Assignment,
+    ) -> Result<Plan<Operation>> {
+        let addresses = self.addresses(request, &both);
+        let (observed, wanted) = (&both.0, both.1);
+        if observed.is_only_listed {
+            let why = "STACKIT lists the load balancer, but responds with 404 when it is read";
+            return Ok(Plan::new(status::waiting(why)));
         }
-        // The load balancer goes in any case, but the finalizer waits until its address can be read.
-        let is_left = observed.balancer.is_none() && NAMED_ADDRESS.get(&service.metadata).is_some();
-        let all = match is_involved(service, request.address)
-            || observed.balancer.as_ref().is_some_and(is_static)
-        {
-            true if is_left => {
-                let listing = self.all_public_ips(request.since, true).await;
-                listing.map_err(|error| plan::may_leak(error, "a public IP", &NAMED_ADDRESS))?
+        let Some((desired, wanted)) = request.goal.desired().zip(wanted) else {
+            return match observed.balancer.as_ref().zip(assignment.fates.first()) {
+                Some((present, fate)) => {
+                    Ok(deletion::of_balancer(request, observed, present, fate))
+                }
+                None => {
+                    deletion::of_remains(request, observed, addresses.iter().zip(&assignment.fates))
+                }
+            };
+        };
+        let remote_write = &self.project.remote_write;
+        let serving = Serving { request, desired, observed, assignment, remote_write };
+        let chosen = assignment.chosen.and_then(|position| addresses.get(position));
+        let plan = match &observed.balancer {
+            Some(present) if present.is_terminating() => Plan::new(status::terminating()),
+            Some(present) => serving.update(wanted, present),
+            None => serving.create(wanted, chosen.map(|it| it.ip.as_str())),
+        };
+        Ok(plan.refusing(remote_write.as_ref().err().cloned()))
+    }
+
+    async fn execute(&self, operation: Operation, run: &mut Run) -> Result<()> {
+        self.project.execute(operation, run).await
+    }
+
+    async fn inventory(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
+        let (now, balancers) = (Instant::now(), self.all_balancers().await?);
+        let credentials = self.all_credentials(now).await?.unwrap_or_default();
+        let (ips, unlisted) = match self.all_public_ips(now).await {
+            Err(error) if error.is_forbidden() => {
+                (Arc::default(), Some(Orphan::unlisted("public IPs", &error)))
             }
-            true => self.all_public_ips(request.since, false).await?,
-            false => Arc::default(),
+            listing => (listing?, None),
         };
-        let ips = PublicIps { service, claim: request.address, all: &all };
-        plan::delete(ips, Mark::of(request), observed)
-    }
-
-    async fn apply(&self, service: &mut ServiceHandle, change: Change) -> Result<Outcome> {
-        apply::apply(&self.api, &self.iaas, self.remote_write(), service, change).await
+        let found = orphans::find(services, &balancers, &credentials, &ips);
+        Ok(found.into_iter().chain(unlisted).collect())
     }
 
     async fn live_member(&self, cluster_id: &str, machines: &[Instance]) -> Result<Option<String>> {
-        Ok(orphans::live_member(&self.api.whole_load_balancers().await?, cluster_id, machines))
-    }
-
-    async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
-        let (now, balancers) = (Instant::now(), self.all_balancers().await?);
-        let (credentials, ips) = (
-            self.all_credentials(now).await?.unwrap_or_default(),
-            self.all_public_ips(now, false).await?,
-        );
-        Ok(orphans::find(services, &balancers, &credentials, &ips))
+        let balancers = self.project.nlb.whole_load_balancers().await?;
+        Ok(orphans::live_member(&balancers, cluster_id, machines))
     }
 
     /// The settings count, so that a reload which breaks them is refused.
     async fn probe(&self) -> Option<Result<()>> {
-        Some(self.api.probe().await.and_then(|()| self.check_settings()))
+        Some(self.project.nlb.probe().await.and_then(|()| self.check_settings()))
     }
 
-    fn lists_for_routine(&self) -> bool {
-        true
+    /// STACKIT's specification allows 250 targets in a pool. There are reports of 1,000.
+    fn traits(&self) -> Traits {
+        Traits { max_members: Some(250), ..Traits::default() }
     }
 
-    /// What STACKIT's specification says of a pool. There are reports of 1,000.
-    fn max_members(&self) -> Option<usize> {
-        Some(250)
+    fn forget(&self, service: &Service) {
+        self.project.barred.locked().remove(&name_for(service));
     }
 
     fn members(&self, service: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
@@ -264,8 +320,18 @@ impl LoadBalancers for Balancers {
     }
 }
 
+fn name_for(service: &Service) -> String {
+    names::load_balancer(&service.metadata.uid, &service.metadata.name)
+}
+
+/// The address that the Service asks for by number, or nothing.
+fn requested(wanted: &Option<Wanted>) -> &str {
+    wanted.as_ref().map_or("", |it| &it.balancer.external_address)
+}
+
 /// For `check -f`.
 pub(crate) fn check(service: &Service) -> Result<Vec<Notice>> {
-    let Desired { objection, notices, .. } = Desired::new(service, &Config::placeholder()?, None)?;
-    objection.map_or(Ok(notices), Err)
+    let wanted =
+        Wanted::new(service, Some(&service.source_ranges()?), &Config::placeholder()?, None);
+    wanted.refusal.or(wanted.objection).map_or(Ok(wanted.notices), Err)
 }

@@ -3,13 +3,12 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use ccm_core::{Instance, Orphan, Service, excerpt};
+use ccm_core::{Instance, Orphan, Service};
 
-use super::annotations::STORED_LOGIN;
 use super::{labels, names, public_ip};
 use crate::api::wire::{Credential, LoadBalancer, PublicIp, Summary};
 
-const DOUBT: &str = "it carries no cluster ID, so another cluster in this project may own it";
+const UNMARKED: &str = "it carries no cluster ID, so another cluster in this project may own it";
 
 pub(super) fn find(
     services: &[Arc<Service>],
@@ -27,17 +26,12 @@ pub(super) fn find(
             (display_name, format!("credential {display_name} ({credentials_ref})"))
         });
     let strays = balancers.chain(credentials).filter_map(|(name, resource)| {
-        let uid = names::service_uid(name).filter(|uid| !uids.contains(uid))?;
+        names::service_uid(name).filter(|uid| !uids.contains(uid))?;
         let orphan = match marks.get(name).filter(|id| !id.is_empty()) {
-            Some(&cluster_id) => Orphan::marked(excerpt(&resource), cluster_id),
-            None => Orphan::uncertain(excerpt(&resource), DOUBT),
+            Some(&cluster_id) => Orphan::marked(resource, cluster_id),
+            None => Orphan::uncertain(resource, UNMARKED),
         };
-        let mut service = Service::default();
-        (service.metadata.uid, service.metadata.name) =
-            (uid.into(), names::service_name(name).into());
-        // With this note, a deletion looks for credentials too.
-        service.metadata.annotations.insert(STORED_LOGIN.name().into(), "unknown".into());
-        Some(orphan.left_by(name, service))
+        Some(orphan.called(name).left_by(names::service_name(name)))
     });
     let named =
         ips.iter().filter_map(|ip| Some(Orphan::named_address(&ip.ip, public_ip::mark_on(ip)?)));

@@ -1,340 +1,227 @@
-//! Decides what to write, from a Service and what the cloud holds. Pure.
+//! Plans the writes that serve a Service. Pure.
+//!
+//! An update replaces the whole load balancer. Under a refusal its body therefore keeps what is
+//! refused as it is, and still follows the Nodes, closes ports and narrows ranges.
 
 use std::sync::Arc;
 
-use ccm_core::config::Annotation;
-use ccm_core::{Error, Ingress, NewAddress, Notice, Outcome, Plan, Result, Service};
+use ccm_core::{
+    Assignment, Desired, Effect, Error, Notice, Outcome, Plan, Request, Result, Write, excerpt,
+};
 
-use super::annotations::{EXTERNAL_ADDRESS, NAMED_ADDRESS, STORED_LOGIN};
-use super::change::{Change, Write};
-use super::desired::Desired;
-use super::difference::{check_mutable, sources, unchanged, updated};
-use super::labels::{MADE_STATIC, Mark};
-use super::public_ip::{Naming, PublicIps};
+use super::annotations::{EXTERNAL_ADDRESS, NAMED_ADDRESS};
+use super::desired::Wanted;
+use super::difference::{check_mutable, hold_openings, only_targets, sources, updated};
+use super::labels::MADE_STATIC;
+use super::observed::Observed;
+use super::operation::{self, Operation};
 use super::remote_write::{self, RemoteWrite};
-use super::status;
-use crate::api::wire::{Credential, LoadBalancer, Observability, Target};
+use super::{public_ip, status};
+use crate::api::wire::LoadBalancer;
+use crate::config::MAX_LABELS;
 
-/// What the cloud holds for one Service.
-pub(super) struct Observed {
-    /// The name of its load balancer and credentials.
-    pub name: String,
-    pub balancer: Option<LoadBalancer>,
-    /// The error is a 403, which holds up no load balancer while remote write is off.
-    pub credentials: Result<Vec<Credential>>,
+pub(super) struct Serving<'a> {
+    pub request: &'a Request<'a>,
+    pub desired: &'a Desired,
+    pub observed: &'a Observed,
+    pub assignment: &'a Assignment,
+    pub remote_write: &'a Result<Option<RemoteWrite>>,
 }
 
-pub(super) fn ensure(
-    ips: PublicIps<'_>,
-    desired: Result<Desired>,
-    targets: Vec<Target>,
-    mark: Mark<'_>,
-    remote_write: Option<&RemoteWrite>,
-    Observed { name, balancer: present, credentials }: Observed,
-) -> Result<Plan<Change>> {
-    let (service, targets) = (ips.service, Arc::new(targets));
-    let (mut body, mut notices, naming) = match (desired, &present) {
-        (desired, Some(present)) if present.is_terminating() => {
-            return desired.map(|_| Plan::settled(status::terminating()));
-        }
-        (Err(error), None) | (Ok(Desired { objection: Some(error), .. }), None) => {
-            return Err(error);
-        }
-        (Ok(Desired { mut balancer, notices, .. }), None) => {
-            let naming = ips.for_create(&balancer)?;
-            if let Some(why) = &naming.wait {
-                return Ok(Plan::settled(status::waiting(why)));
+impl Serving<'_> {
+    /// `chosen` is the address that the core has assigned, unless a new one is to be acquired.
+    pub fn create(&self, wanted: Wanted, chosen: Option<&str>) -> Plan<Operation> {
+        let Wanted { balancer: mut body, refusal, objection, mut notices, .. } = wanted;
+        let (service, mark) = (&self.desired.service, self.assignment.mark.as_ref());
+        let refusals = [refusal, objection, self.refuse_name(&body)];
+        let mut writes = Vec::new();
+        let effect = match chosen {
+            None => Effect::Acquires,
+            Some(address) if public_ip::is_in_status(service, address) => Effect::Opens,
+            Some(_) => Effect::Moves,
+        };
+        if let Some(address) = chosen {
+            body.set_static(address);
+            writes.extend(mark.and_then(|_| operation::annotate(service, &NAMED_ADDRESS, chosen)));
+            if let Err(error) = &self.observed.public_ips {
+                let text = format!(
+                    "cannot check that {address} belongs to no other namespace or cluster: {error}"
+                );
+                notices.push(Notice::warning("AddressNotChecked", text));
             }
-            naming.put_on(&mut balancer);
-            (balancer, notices, naming)
+        } else if let Some(mark) = mark {
+            body.set_static("");
+            writes.push(operation::create_ip(mark));
         }
-        (desired, Some(present)) => {
-            let naming = ips.for_present(present);
-            let desired = desired.and_then(|it| ips.check_is_public(&it.balancer).map(|()| it));
-            match desired.and_then(|it| fit(it, &naming, present)) {
-                Ok(Desired { balancer, notices, .. }) => {
-                    (updated(balancer, present), notices, naming)
-                }
-                Err(error) => return follow_nodes(present, &targets, mark, error),
+        self.set_targets(&mut body);
+        let login = self.login(&mut body);
+        let is_restricted = body.options.private_network_only
+            || !body.options.access_control.allowed_source_ranges.is_empty();
+        let needs_reading_back = is_restricted || (chosen.is_some() && mark.is_some());
+        writes.extend(login.before);
+        writes.push(operation::create(body, effect, needs_reading_back, self.request));
+        Plan::new(status::applying())
+            .then(writes.into_iter().chain(login.after))
+            .refusing(refusals.into_iter().flatten())
+            .with_notices(notices)
+    }
+
+    pub fn update(&self, wanted: Wanted, present: &LoadBalancer) -> Plan<Operation> {
+        let Wanted { balancer: mut asked, refusal, restriction, mut notices, .. } = wanted;
+        let (service, address) = (&self.desired.service, &present.external_address);
+        let mut refusals = Vec::from_iter(refusal.into_iter().chain(self.refuse_name(&asked)));
+        if asked.options.ephemeral_address && self.is_to_be_static(present) {
+            asked.set_static(address);
+            // The name may be withdrawn before the address is labelled, and it must not leak then.
+            if present.options.ephemeral_address && present.labels.len() < MAX_LABELS {
+                asked.labels.insert(MADE_STATIC.to_owned(), "true".to_owned());
             }
         }
-    };
+        refusals.extend(check_mutable(&asked, present).err());
 
-    notices.extend(naming.notices);
-    set_targets(&mut body, &targets);
-    let recorded = STORED_LOGIN.get(&service.metadata);
-    let (are_listed, credentials) = (credentials.is_ok(), credentials.unwrap_or_default());
-    let Observability { metrics, logs } = &mut body.options.observability;
-    let mut login = remote_write::plan(remote_write, metrics, &credentials, recorded);
-    login.discard.retain(|reference| *reference != logs.credentials_ref);
-    *metrics = login.metrics;
-
-    let note_credentials = remote_write.is_none() && !login.discard.is_empty();
-    let mut change = Change {
-        name,
-        note_address: note(service, naming.address),
-        ip_writes: naming.writes,
-        note_credentials,
-        store_login: login.store,
-        record_login: remote_write.is_some_and(|it| recorded != Some(&it.digest)),
-        discard_credentials: login.discard,
-        forget_login: note_credentials
-            || (remote_write.is_none() && recorded.is_some() && are_listed),
-        ..Change::default()
-    };
-    let Some(present) = present else {
-        let new_address = new_address(&body, service);
-        change.write = Some(Write::create(body, mark));
-        let plan = change.into_plan()?.with_notices(notices);
-        return Ok(new_address.into_iter().fold(plan, Plan::with_new_address));
-    };
-
-    let outcome = status::outcome(&present, service);
-    let serving_at = serving_at(&outcome, &body, &present);
-    change.write = Write::update(body, &present, mark);
-    change.outcome = change.write.is_none().then_some(outcome);
-    // Said once, as the Service gets its address.
-    if service.ingress().is_empty() {
-        notices.extend(status::security_group_notice(&present));
-    }
-    Ok(change.into_plan()?.with_notices(notices).serving_at(serving_at))
-}
-
-/// Reads no annotation of the user's, so a broken one cannot hold up a deletion.
-pub(super) fn delete(
-    ips: PublicIps<'_>,
-    mark: Mark<'_>,
-    Observed { name, balancer, credentials }: Observed,
-) -> Result<Plan<Change>> {
-    let (service, metadata) = (ips.service, &ips.service.metadata);
-    let credentials = match credentials {
-        Err(error) if balancer.is_none() && STORED_LOGIN.get(metadata).is_some() => {
-            return Err(may_leak(error, "a credential", &STORED_LOGIN));
+        let mut body = updated(asked, present);
+        if public_ip::is_requested(service, address) {
+            body.labels.remove(MADE_STATIC);
         }
-        listing => listing.unwrap_or_default(),
-    };
-    let naming = balancer.as_ref().map_or_else(|| ips.for_removal(), |it| ips.for_present(it));
-    let mut change = Change { name, ..Change::default() };
-    let mut later = Change::default();
-    if let Some(present) = &balancer {
-        later.discard_credentials =
-            credentials.iter().map(|it| it.credentials_ref.clone()).collect();
-        later.ip_writes.extend(ips.freed_by(present));
-    }
-    let later = later.into_plan()?.steps().to_vec();
-    let outcome = match balancer {
-        Some(present) if !present.is_terminating() && ips.must_outlive(&present) => {
-            let mut body = unchanged(&present);
-            naming.put_on(&mut body);
-            change.write = Write::update(body, &present, mark);
-            status::waiting("STACKIT is making the address static")
+        let restriction = restriction.or(self.desired.unread_restriction.clone());
+        if restriction.is_some() && hold_openings(&mut body, present) {
+            refusals.extend(restriction.clone());
         }
-        // Its address stays taken until it is gone, so the Service stays too.
-        Some(present) => {
-            change.note_credentials = !credentials.is_empty();
-            change.delete = !present.is_terminating();
-            status::terminating()
-        }
-        // They come last, since a credential in use cannot be deleted.
-        None if !credentials.is_empty() => {
-            change.discard_credentials =
-                credentials.into_iter().map(|it| it.credentials_ref).collect();
-            status::waiting("STACKIT is deleting the load balancer's credentials")
-        }
-        None if !naming.writes.is_empty() => status::waiting("STACKIT is changing the public IP"),
-        None => {
-            change.forget_login =
-                STORED_LOGIN.get(metadata).is_some() && !metadata.is_terminating();
-            Outcome::Removed
-        }
-    };
-    (change.note_address, change.ip_writes) = (note(service, naming.address), naming.writes);
-    let plan = Change { outcome: Some(Ok(outcome)), ..change }.into_plan()?;
-    Ok(plan.followed_by(later).with_notices(naming.notices))
-}
-
-/// For a deletion that cannot look for `thing`, which the Service's `note` says that it has.
-pub(super) fn may_leak(error: Error, thing: &str, note: &Annotation) -> Error {
-    let name = note.name();
-    error.context(format_args!("looking for {thing} that the annotation {name} records"))
-}
-
-/// The named address, unless the Service has a note of it already.
-fn note(service: &Service, address: Option<String>) -> Option<String> {
-    address.filter(|it| !it.is_empty() && NAMED_ADDRESS.get(&service.metadata) != Some(it))
-}
-
-/// Fails unless `present` can be updated to `desired`.
-fn fit(mut desired: Desired, naming: &Naming, present: &LoadBalancer) -> Result<Desired> {
-    let Desired { balancer, notices, .. } = &mut desired;
-    if balancer.options.ephemeral_address {
-        naming.put_on(balancer);
-    }
-    let is_made_static =
-        !present.options.ephemeral_address && present.labels.contains_key(MADE_STATIC);
-    if is_made_static && balancer.options.ephemeral_address {
-        balancer.options.ephemeral_address = false;
-        balancer.external_address.clone_from(&present.external_address);
-        let text = format!(
-            "STACKIT accepted no edit while the address {} was ephemeral, so it was made static and \
-             will outlive the Service; put it in the annotation {}",
-            present.external_address,
-            EXTERNAL_ADDRESS.name()
-        );
-        notices.push(Notice::warning("AddressMadeStatic", text));
-    }
-    check_mutable(balancer, present).map(|()| desired)
-}
-
-/// An ephemeral address is released with its load balancer, so only a static one can be taken back.
-fn new_address(body: &LoadBalancer, service: &Service) -> Option<NewAddress> {
-    let is_named = |ingress: &Ingress| ingress.ip.as_ref() == Some(&body.external_address);
-    match body.external_address.as_str() {
-        "" => Some(NewAddress::Missing),
-        _ if service.ingress().iter().any(is_named) => None,
-        _ => Some(NewAddress::Requested),
-    }
-}
-
-/// An address is not published while the load balancer admits others than it should.
-fn serving_at(
-    outcome: &Result<Outcome>,
-    body: &LoadBalancer,
-    present: &LoadBalancer,
-) -> Vec<Ingress> {
-    match outcome {
-        Ok(Outcome::Ready(ingress)) if sources(body) == sources(present) => ingress.clone(),
-        _ => Vec::new(),
-    }
-}
-
-/// The plan for a Service that cannot be served as written: only its targets are kept current.
-fn follow_nodes(
-    present: &LoadBalancer,
-    targets: &Arc<Vec<Target>>,
-    mark: Mark<'_>,
-    error: Error,
-) -> Result<Plan<Change>> {
-    let mut body = unchanged(present);
-    set_targets(&mut body, targets);
-    match Write::update(body, present, mark) {
-        None => Err(error),
-        write => Ok(Change { write, ..Change::default() }.into_plan()?.refusing(error)),
-    }
-}
-
-fn set_targets(body: &mut LoadBalancer, targets: &Arc<Vec<Target>>) {
-    body.target_pools.iter_mut().for_each(|pool| pool.targets = targets.clone());
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use serde_json::{Value, json};
-
-    use super::*;
-    use crate::fixtures::config;
-    use crate::load_balancer::difference::describe;
-
-    /// Any load balancer that differs from the others only in what can be changed.
-    fn balancers() -> impl Strategy<Value = LoadBalancer> {
-        let ports = prop::collection::btree_set((80..83u16, any::<bool>()), 1..4);
-        let sets = || prop::collection::btree_set(1..4u8, 0..3);
-        (ports, sets(), sets(), any::<[bool; 4]>()).prop_map(|(ports, ranges, nodes, switches)| {
-            let port = |&(port, udp): &(u16, bool)| {
-                let protocol = if udp { "UDP" } else { "TCP" };
-                json!({"port": port, "nodePort": 30000 + port, "protocol": protocol})
-            };
-            let ranges = Value::from_iter(ranges.iter().map(|it| format!("10.{it}.0.0/16")));
-            let service = json!({
-                "metadata": {"annotations": {
-                    "lb.stackit.cloud/tcp-proxy-protocol": switches[0].to_string(),
-                    "lb.stackit.cloud/session-persistence-with-source-ip": switches[1].to_string(),
-                    "ccm.k8s.rs/use-health-check-node-port": switches[2].to_string(),
-                    "lb.stackit.cloud/udp-idle-timeout": if switches[3] { "1m" } else { "2m" },
-                }},
-                "spec": {
-                    "type": "LoadBalancer",
-                    "externalTrafficPolicy": "Local",
-                    "healthCheckNodePort": 31000,
-                    "ports": Value::from_iter(ports.iter().map(port)),
-                    "loadBalancerSourceRanges": ranges,
-                },
-            });
-            let service = ccm_core::testing::service(service);
-            let mut balancer = Desired::new(&service, &config(), None).unwrap().balancer;
-            let target =
-                |&i: &u8| Target { display_name: format!("w{i}"), ip: [10, 0, 0, i].into() };
-            set_targets(&mut balancer, &Arc::new(nodes.iter().map(target).collect()));
-            balancer
-        })
-    }
-
-    #[test]
-    fn a_create_gives_a_new_address_unless_it_names_the_one_in_the_status() {
-        let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}}});
-        let service = ccm_core::testing::service(status);
-        for (address, expected) in [
-            ("", Some(NewAddress::Missing)),
-            ("192.0.2.1", None),
-            ("192.0.2.2", Some(NewAddress::Requested)),
-        ] {
-            let body = LoadBalancer { external_address: address.to_owned(), ..Default::default() };
-            assert_eq!(new_address(&body, &service), expected);
-        }
-    }
-
-    #[test]
-    fn a_load_balancer_that_lacks_its_restriction_is_not_published() {
-        let (open, mut restricted) = <(LoadBalancer, LoadBalancer)>::default();
-        restricted.options.access_control.allowed_source_ranges.push("10.0.0.0/8".to_owned());
-        let ready = Ok(Outcome::Ready(vec![Ingress::ip("192.0.2.1")]));
-        assert_eq!(serving_at(&ready, &restricted, &restricted), [Ingress::ip("192.0.2.1")]);
-        assert_eq!(serving_at(&ready, &restricted, &open), []);
-    }
-
-    proptest! {
-        #![proptest_config(sandbox::seeded())]
-        #[test]
-        fn an_update_is_planned_exactly_when_needed_and_one_is_enough(
-            present in balancers(),
-            wanted in balancers(),
-        ) {
-            let mut body = updated(wanted.clone(), &present);
-            prop_assert_eq!(json!(body), json!(wanted));
-            prop_assert_eq!(describe(&body, &present).is_empty(), json!(present) == json!(wanted));
-
-            body.listeners.reverse();
-            body.target_pools.reverse();
-            body.options.access_control.allowed_source_ranges.reverse();
-            prop_assert_eq!(describe(&updated(wanted, &body), &body), [""; 0]);
+        self.set_targets(&mut body);
+        // STACKIT needs one listener at least, so the last ports are closed by emptying their pools.
+        if body.listeners.is_empty() {
+            body.listeners.clone_from(&present.listeners);
+            body.target_pools.clone_from(&present.target_pools);
+            body.target_pools.iter_mut().for_each(|pool| pool.targets = Arc::default());
         }
 
-        #[test]
-        fn fuzz_load_balancers_in_responses(
-            wanted in balancers(),
-            place in any::<prop::sample::Index>(),
-            junk in prop_oneof![
-                prop::sample::select(vec![json!(null), json!({}), json!([])]),
-                any::<i64>().prop_map(Value::from),
-                "\\PC{0,9}".prop_map(Value::from),
-            ],
-        ) {
-            let mut response = json!(wanted);
-            let places = [
-                "/name", "/networks", "/networks/0/role", "/options", "/listeners/0",
-                "/listeners/0/port", "/options/accessControl/allowedSourceRanges/0",
-                "/targetPools", "/targetPools/0/targets", "/targetPools/0/activeHealthCheck",
-                "/targetPools/0/activeHealthCheck/altPort",
-            ];
-            if let Some(field) = response.pointer_mut(places[place.index(places.len())]) {
-                *field = junk;
+        // An address is not published while the load balancer admits others than it should.
+        let outcome = status::outcome(present, service);
+        let serving_at = match &outcome {
+            Ok(Outcome::Ready(ingress))
+                if restriction.is_none() && sources(&body) == sources(present) =>
+            {
+                ingress.clone()
             }
-            let balancer = serde_json::from_value(response).ok();
-            let desired = Desired { balancer: wanted, objection: None, notices: Vec::new() };
-            let observed = Observed { name: String::new(), balancer, credentials: Ok(Vec::new()) };
-            let ips = PublicIps { service: &Service::default(), claim: &Default::default(), all: &[] };
-            let _ = ensure(ips, Ok(desired), Vec::new(), Mark::default(), None, observed);
+            _ => Vec::new(),
+        };
+        let login = self.login(&mut body);
+        let updates = self.updates(body, present, &mut notices).unwrap_or_else(|refusal| {
+            refusals.push(refusal);
+            Vec::new()
+        });
+        let outcome = match outcome {
+            _ if !updates.is_empty() => status::applying(),
+            Ok(outcome) => outcome,
+            Err(failure) => {
+                refusals.push(failure);
+                Outcome::Ready(Vec::new())
+            }
+        };
+        // This is said once, as the Service gets its address.
+        if service.ingress().is_empty() {
+            notices.extend(status::security_group_notice(present));
         }
+        let writes = login.before.into_iter().chain(updates).chain(login.after).collect();
+        Plan::new(outcome)
+            .then_each([self.name_address(present, &mut notices), writes])
+            .refusing(refusals)
+            .with_notices(notices)
+            .serving_at(serving_at)
+    }
+
+    /// Why the address cannot have the name that the Service asks for, or that it had.
+    fn refuse_name(&self, asked: &LoadBalancer) -> Option<Error> {
+        if self.request.address.name().is_some() && asked.options.private_network_only {
+            let remedy = "remove that annotation, or the one that makes the Service internal";
+            return Some(
+                Error::invalid("STACKIT cannot name or keep a private address").remedy(remedy),
+            );
+        }
+        // The Go controller needs no right to public IPs, so a 403 stops only what needs them.
+        let error = self.observed.public_ips.as_ref().err()?;
+        (!error.is_forbidden() || public_ip::are_needed(self.request)).then(|| error.clone())
+    }
+
+    /// Whether the address is to be static although the Service does not ask for it by number.
+    fn is_to_be_static(&self, present: &LoadBalancer) -> bool {
+        match self.observed.public_ips {
+            _ if present.is_static() && present.labels.contains_key(MADE_STATIC) => true,
+            Ok(_) => self.assignment.mark.is_some() && !present.external_address.is_empty(),
+            Err(_) => present.is_static() && public_ip::are_needed(self.request),
+        }
+    }
+
+    fn name_address(
+        &self,
+        present: &LoadBalancer,
+        notices: &mut Vec<Notice>,
+    ) -> Vec<Write<Operation>> {
+        let address = present.external_address.as_str();
+        let is_nameable = !address.is_empty() && self.observed.public_ips.is_ok();
+        let Some(mark) = self.assignment.mark.as_ref().filter(|_| is_nameable) else {
+            return Vec::new();
+        };
+        let record = operation::annotate(&self.desired.service, &NAMED_ADDRESS, Some(address));
+        let mut writes = Vec::from_iter(record);
+        match self.observed.public_ip(address) {
+            _ if !present.is_static() => {}
+            Some(ip) if public_ip::mark_on(ip).as_ref() == Some(mark) => {}
+            Some(ip) => writes.push(operation::label_ip(ip, mark)),
+            None => notices.push(status::unlisted_notice("AddressNameIgnored", address)),
+        }
+        writes
+    }
+
+    /// Where STACKIT accepts no update while the address is ephemeral, targets have a call of their
+    /// own. Any other edit has to name the address, which makes it static.
+    fn updates(
+        &self,
+        mut body: LoadBalancer,
+        present: &LoadBalancer,
+        notices: &mut Vec<Notice>,
+    ) -> Result<Vec<Write<Operation>>> {
+        let (address, annotation) = (&present.external_address, EXTERNAL_ADDRESS.name());
+        let is_barred = self.observed.bars_ephemeral_updates && !address.is_empty();
+        if !is_barred || !body.options.ephemeral_address {
+            return Ok(Vec::from_iter(operation::update(body, present, self.request)));
+        }
+        let Some(pools) = only_targets(&body, present) else {
+            body.set_static(address);
+            body.labels.insert(MADE_STATIC.to_owned(), "true".to_owned());
+            let text = format!(
+                "STACKIT accepts no edit while the address {} is ephemeral, so it is made static. It \
+                 is still released with the Service, unless you put it in the annotation {annotation}",
+                excerpt(address)
+            );
+            notices.push(Notice::normal("AddressMadeStatic", text));
+            return Ok(Vec::from_iter(operation::update(body, present, self.request)));
+        };
+        let writes =
+            pools.into_iter().map(|pool| operation::update_pool(&self.observed.name, pool));
+        let writes = Vec::from_iter(writes);
+        // The cluster's ID alone is not worth a static address.
+        if writes.is_empty() && operation::update(body, present, self.request).is_some() {
+            return Err(Error::invalid("STACKIT accepts no label while the address is ephemeral")
+                .remedy(format!(
+                    "put the address in the annotation {annotation}, or drop --mark-existing"
+                )));
+        }
+        Ok(writes)
+    }
+
+    /// Sets where the body ships its metrics. While the settings are wrong, that stays as it is.
+    fn login(&self, body: &mut LoadBalancer) -> remote_write::Writes {
+        match (self.remote_write, &self.observed.credentials) {
+            (Ok(wanted), Ok(ours)) => {
+                remote_write::plan(wanted.as_ref(), body, ours, &self.desired.service)
+            }
+            _ => remote_write::Writes::default(),
+        }
+    }
+
+    fn set_targets(&self, body: &mut LoadBalancer) {
+        let targets = Arc::new(self.observed.targets.clone());
+        body.target_pools.iter_mut().for_each(|pool| pool.targets = targets.clone());
     }
 }

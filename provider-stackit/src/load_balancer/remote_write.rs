@@ -6,10 +6,12 @@
 
 use std::num::NonZeroU32;
 
-use ccm_core::{Error, Result, Secret, Setup};
+use ccm_core::{Error, Result, Secret, Service, Setup, Write};
 use ring::pbkdf2;
 
-use crate::api::wire::{Credential, Shipping};
+use super::annotations::STORED_LOGIN;
+use super::operation::{self, Operation};
+use crate::api::wire::{Credential, LoadBalancer, Observability, Shipping};
 
 const ENDPOINT: &str = "STACKIT_REMOTEWRITE_ENDPOINT";
 const USER: &str = "STACKIT_REMOTEWRITE_USER";
@@ -53,52 +55,50 @@ impl RemoteWrite {
     }
 }
 
-/// A write of the login.
-#[derive(Debug, PartialEq)]
-pub(super) enum Store {
-    Create,
-    /// Into the credential with this reference.
-    Update(String),
+/// The writes that come before and after the write of the load balancer.
+#[derive(Default)]
+pub(super) struct Writes {
+    pub before: Vec<Write<Operation>>,
+    pub after: Vec<Write<Operation>>,
 }
 
-/// What to do about one load balancer's credentials.
-#[derive(Debug, Default, PartialEq)]
-pub(super) struct LoginPlan {
-    /// Comes before the load balancer is written.
-    pub store: Option<Store>,
-    /// What the load balancer should say. A new credential's reference is filled in later.
-    pub metrics: Shipping,
-    /// Credentials to delete once the load balancer has let go of them.
-    pub discard: Vec<String>,
-}
-
-/// Plans from the load balancer's `present` metrics, the credentials that are named like it, and
-/// the digest that is `recorded` on its Service. Pure.
+/// Sets where `body` ships its metrics. `ours` are the credentials that are named like it. Pure.
 pub(super) fn plan(
     wanted: Option<&RemoteWrite>,
-    present: &Shipping,
+    body: &mut LoadBalancer,
     ours: &[Credential],
-    recorded: Option<&str>,
-) -> LoginPlan {
-    let attached = ours.iter().find(|it| it.credentials_ref == present.credentials_ref);
-    let references = ours.iter().map(|credential| credential.credentials_ref.clone());
-    let Some(wanted) = wanted else {
-        let metrics = if attached.is_some() { Shipping::default() } else { present.clone() };
-        return LoginPlan { store: None, metrics, discard: references.collect() };
-    };
-    let kept = attached.or(ours.first());
-    // The Go controller records nothing, but it stores the login at every sync, so what it has
-    // attached is current.
-    let is_current = recorded.map_or(attached.is_some(), |digest| digest == wanted.digest);
-    let store = match kept {
-        None => Some(Store::Create),
-        Some(kept) if is_current && kept.username == wanted.username => None,
-        Some(kept) => Some(Store::Update(kept.credentials_ref.clone())),
-    };
-    let credentials_ref = kept.map(|kept| kept.credentials_ref.clone()).unwrap_or_default();
-    LoginPlan {
-        store,
-        discard: references.filter(|reference| *reference != credentials_ref).collect(),
-        metrics: Shipping { credentials_ref, push_url: wanted.endpoint.clone() },
+    service: &Service,
+) -> Writes {
+    let Observability { metrics, logs } = &mut body.options.observability;
+    let attached = ours.iter().find(|it| it.credentials_ref == metrics.credentials_ref);
+    let (recorded, mut before) = (STORED_LOGIN.get(&service.metadata), Vec::new());
+    if let Some(wanted) = wanted {
+        let kept = attached.or(ours.first());
+        // The Go controller records nothing, but it stores the login at every sync, so what it has
+        // attached is current.
+        let is_current = recorded.map_or(attached.is_some(), |digest| digest == wanted.digest);
+        let credentials_ref = kept.map(|kept| kept.credentials_ref.clone()).unwrap_or_default();
+        before.extend(match kept {
+            None => Some(operation::create_credential(&body.name)),
+            Some(kept) if is_current && kept.username == wanted.username => None,
+            Some(_) => Some(operation::update_credential(credentials_ref.clone(), &body.name)),
+        });
+        before.extend(operation::annotate(service, &STORED_LOGIN, Some(&wanted.digest)));
+        *metrics = Shipping { credentials_ref, push_url: wanted.endpoint.clone() };
+    } else if attached.is_some() {
+        *metrics = Shipping::default();
     }
+    let references = ours.iter().map(|it| &it.credentials_ref);
+    let unused =
+        references.filter(|it| ![&metrics.credentials_ref, &logs.credentials_ref].contains(it));
+    let mut after = Vec::from_iter(unused.map(|it| operation::delete_credential(it)));
+    if wanted.is_none() {
+        // Once the load balancer has let go of a credential, only this annotation leads to it.
+        let is_recorded = recorded.is_some() || !after.is_empty();
+        let record = recorded.or(is_recorded.then_some("unknown"));
+        before.extend(operation::annotate(service, &STORED_LOGIN, record));
+        let forget = Operation::Annotate(STORED_LOGIN.name(), None);
+        after.extend(is_recorded.then(|| Write::bookkeeping(forget)));
+    }
+    Writes { before, after }
 }

@@ -15,15 +15,17 @@ pub(super) fn waiting(why: &str) -> Outcome {
     Outcome::pending(FIRST_CHECK, why)
 }
 
+/// Leaves it to the next plan to say whether a write has held.
+pub(super) fn applying() -> Outcome {
+    waiting("STACKIT is applying the change")
+}
+
 pub(super) fn terminating() -> Outcome {
     waiting("STACKIT is deleting the load balancer")
 }
 
 pub(super) fn outcome(balancer: &LoadBalancer, service: &Service) -> Result<Outcome> {
-    let address = match balancer.options.private_network_only {
-        true => &balancer.private_address,
-        false => &balancer.external_address,
-    };
+    let address = balancer.address();
     let is_serving = match balancer.status.as_str() {
         LoadBalancer::READY => true,
         LoadBalancer::ERROR if only_lacks_local_pods(balancer) && !address.is_empty() => true,
@@ -76,6 +78,16 @@ pub(super) fn security_group_notice(balancer: &LoadBalancer) -> Option<Notice> {
         );
         Notice::normal("TargetSecurityGroup", text)
     })
+}
+
+/// For a static address that can be neither labelled nor deleted.
+pub(super) fn unlisted_notice(reason: &'static str, address: &str) -> Notice {
+    let text = format!(
+        "{} is static and outlives the Service. It can be neither named nor released, since it is \
+         not among the project's public IPs; check the permission iaas.public-ip.list",
+        excerpt(address)
+    );
+    Notice::warning(reason, text)
 }
 
 #[cfg(test)]

@@ -46,13 +46,15 @@ async fn a_gateways_404_neither_ends_a_deletion_nor_replaces_a_load_balancer() -
     let provider = rig.connect().await?;
     served(provider.ensure(&mut service, &nodes(1)).await)?;
     rig.calls();
-    rig.cloud.configure(|settings| settings.gateway_404s = 4);
+    rig.cloud.add_server("w1");
+    rig.cloud.configure(|settings| settings.gateway_404s = usize::MAX);
     for _ in 0..2 {
         let deleting = provider.delete_once(&mut service.clone()).await.outcome?;
         assert!(matches!(deleting, Outcome::Pending { .. }), "{deleting:?}");
         assert_eq!(provider.ensure_once(&mut service, &nodes(1)).await.outcome?, deleting);
     }
     assert_eq!(rig.writes(), [""; 0]);
+    rig.cloud.configure(|settings| settings.gateway_404s = 0);
     assert_eq!(provider.delete(&mut service).await.outcome?, Outcome::Removed);
     assert_eq!(rig.balancer(), json!(null));
     Ok(())

@@ -42,6 +42,16 @@ async fn day_two() -> Result<()> {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_refusal_holds_back_only_what_is_refused() -> Result<()> {
+    scenarios::refusals(&stage().await?).await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn one_name_has_one_address() -> Result<()> {
+    scenarios::one_name(&stage().await?).await
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn proof_before_a_loss() -> Result<()> {
     let stage = stage().await?;
     scenarios::proof_before_a_loss(&stage).await

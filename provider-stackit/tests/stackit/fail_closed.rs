@@ -50,6 +50,22 @@ async fn a_named_address_that_cannot_be_listed_is_not_leaked() -> Result<()> {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn what_needs_public_ips_says_so_when_they_cannot_be_listed() -> Result<()> {
+    let stage = stage().await?;
+    stage.cloud.configure(|settings| settings.denied.extend(["iaas.public-ip.list"]));
+    let controller = stage.run(&FLAGS)?;
+    stage.join("worker").await?;
+    let by_number = json!({"lb.stackit.cloud/external-address": "192.0.2.1"});
+    stage.add_service("web", annotated(by_number)).await?;
+    assert_eq!(stage.cluster.served("web").await?, "192.0.2.1");
+    assert_eq!(stage.cluster.wait_event("web", "AddressNotChecked").await?.kind, "Warning");
+    let output = stage.command(&["cleanup"]).await?.expect_code(0)?.text();
+    ensure!(output.contains("public IPs: cannot be listed"), "{output}");
+    stage.cluster.remove_service("web").await?;
+    controller.stop().await
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_credential_that_cannot_be_listed_is_not_leaked() -> Result<()> {
     let stage = stage().await?;
     let mut shipping = stage.invocation(Access::Valid).args(&FLAGS);

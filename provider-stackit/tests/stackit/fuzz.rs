@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use axum::http::{Method, StatusCode};
+use ccm_core::Outcome;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::TestRunner;
@@ -75,7 +76,13 @@ fn fuzz_responses() -> Result<()> {
             let (body, statuses) = lock(&next).clone();
             (StatusCode::from_u16(statuses[usize::from(method != Method::GET)]).unwrap(), body)
         });
-        let server = rig.traffic().serve(routes, |_, _| Operation::read("any")).await?;
+        let server = rig
+            .traffic()
+            .serve(routes, |request, _| match request.method {
+                Method::GET => Operation::read("GET"),
+                _ => Operation::write("write"),
+            })
+            .await?;
         rig.config = rig.config.replace(&rig.cloud.url(), &server.url());
         let env = [
             TOKEN,
@@ -90,17 +97,26 @@ fn fuzz_responses() -> Result<()> {
     let status = || prop_oneof![3 => Just(200), 1 => select(vec![400, 401, 403, 404, 409, 500])];
     let outcome =
         TestRunner::new(sandbox::seeded()).run(&(bodies(), [status(), status()]), |case| {
-            *lock(&next) = case;
-            let errors = runtime.block_on(async {
-                [
-                    later(provider.ensure_once(&mut web(json!({})), &nodes)).await.outcome.err(),
-                    later(provider.delete_once(&mut web(json!({})))).await.outcome.err(),
-                    later(provider.lookup_directly(&nodes[0])).await.err(),
-                    later(provider.orphans(&[])).await.err(),
-                ]
+            *lock(&next) = case.clone();
+            let (reads_fail, writes_fail) = (case.1[0] != 200, case.1[1] != 200);
+            let is_unreadable = reads_fail && case.1[0] != 404;
+            let (ensured, deleted, presence, orphans) = runtime.block_on(async {
+                (
+                    later(provider.ensure_once(&mut web(json!({})), &nodes)).await,
+                    later(provider.delete_once(&mut web(json!({})))).await.outcome,
+                    later(provider.lookup_directly(&nodes[0])).await,
+                    later(provider.orphans(&[])).await,
+                )
             });
-            rig.calls();
-            prop_assert!(errors.iter().flatten().all(|error| !error.to_string().contains('\n')));
+            let calls = rig.traffic().clear();
+            // What cannot be read is never taken for absent, and causes no write.
+            if is_unreadable {
+                prop_assert!(ensured.outcome.is_err() && deleted.is_err() && presence.is_err());
+                prop_assert!(calls.iter().all(|call| call.operation == "GET"));
+            }
+            prop_assert!(!reads_fail || orphans.is_err());
+            let is_ready = matches!(ensured.outcome, Ok(Outcome::Ready(_)));
+            prop_assert!(!(is_ready && writes_fail && !ensured.steps.is_empty()), "{ensured:?}");
             Ok(())
         });
     Ok(outcome?)

@@ -6,6 +6,7 @@ use anyhow::Result;
 use ccm_core::testing::Harness;
 use ccm_core::{IpMode, Outcome};
 use sandbox::Simulator;
+use sandbox::objects::merged;
 use sandbox_stackit::{NETWORK, Nic, Quirk};
 use serde_json::{Value, json};
 
@@ -134,7 +135,7 @@ async fn each_edit_and_its_undoing_is_one_update_that_the_plan_describes() -> Re
         let report =
             provider.ensure(&mut web(json!({"metadata": opt_ins, "spec": spec})), &nodes(1)).await;
         assert_mentions(
-            &report.steps.concat(),
+            &report.descriptions().concat(),
             &[&format!("update load balancer {NAME}: "), words],
         );
         served(provider.ensure(&mut web(json!({})), &nodes(1)).await)?;
@@ -164,7 +165,7 @@ async fn an_update_keeps_what_others_have_set() -> Result<()> {
     rig.config += "  extraLabels: {team: new}\n";
     let report = rig.connect().await?.ensure(&mut web(json!({})), &nodes(2)).await;
     let changes = "label team=new; mark it with this cluster's ID";
-    assert_eq!(report.steps, [format!("update load balancer {NAME}: {changes}")]);
+    assert_eq!(report.descriptions(), [format!("update load balancer {NAME}: {changes}")]);
     assert_eq!(report.notices, []);
     let after = rig.balancer();
     assert_eq!(
@@ -218,8 +219,9 @@ async fn a_bad_service_creates_nothing_but_its_load_balancer_follows_the_nodes()
 
     served(provider.ensure(&mut web(elaborate("p50")), &nodes(1)).await)?;
     let before = rig.balancer();
-    let invalid = web(elaborate("p51"));
-    for (mut service, count) in [(invalid, 2), (annotated(json!({INTERNAL: "true"})), 3)] {
+    let internal =
+        merged(elaborate("p50"), json!({"metadata": {"annotations": {INTERNAL: "true"}}}));
+    for (mut service, count) in [(web(elaborate("p51")), 2), (web(internal), 3)] {
         rig.calls();
         for _ in 0..2 {
             assert!(provider.ensure(&mut service, &nodes(count)).await.outcome.is_err());
@@ -244,9 +246,8 @@ async fn provisioning_is_pending_and_ends_with_an_address_and_a_security_group()
         let outcome = provider.ensure_once(&mut service, &nodes(1)).await.outcome?;
         assert!(matches!(outcome, Outcome::Pending { .. }), "{outcome:?}");
     }
-    let early =
-        provider.ensure_once(&mut annotated(json!({ADDRESS: "192.0.2.1"})), &nodes(1)).await;
-    assert_mentions(&failure(early), &[".externalAddress is not assigned yet"]);
+    let early = provider.plan(&annotated(json!({ADDRESS: "192.0.2.1"})), &nodes(1)).await;
+    assert_mentions(&early.unwrap_err().to_string(), &[".externalAddress is not assigned yet"]);
 
     rig.cloud.configure(|settings| settings.provisioning = Duration::ZERO);
     let notices = provider.ensure(&mut service, &nodes(1)).await.notices;
@@ -267,6 +268,7 @@ async fn a_terminating_load_balancer_is_waited_for_and_never_written() -> Result
     let rig = Rig::new().await?;
     let (provider, mut service) = (rig.connect().await?, web(json!({})));
     let first = served(provider.ensure(&mut service, &nodes(1)).await)?;
+    rig.cloud.add_server("w1");
     rig.cloud.configure(|settings| settings.teardown = Duration::MAX);
     provider.delete_once(&mut service).await.outcome?;
     rig.calls();
@@ -276,7 +278,8 @@ async fn a_terminating_load_balancer_is_waited_for_and_never_written() -> Result
 
     rig.cloud.configure(|settings| settings.teardown = Duration::ZERO);
     assert_eq!(provider.delete_once(&mut service).await.outcome?, Outcome::Removed);
-    assert_eq!(rig.calls(), [GET, GET, GET, LIST]);
+    let calls = Vec::from_iter(rig.calls().into_iter().filter(|it| it != "ListServers"));
+    assert_eq!(calls, [GET, GET, GET, LIST]);
     assert_ne!(served(provider.ensure(&mut service, &nodes(2)).await)?, first);
     Ok(())
 }

@@ -10,6 +10,7 @@ mod fuzz;
 mod instances;
 mod load_balancers;
 mod marks;
+mod refusals;
 mod remote_write;
 mod rig;
 mod routes;

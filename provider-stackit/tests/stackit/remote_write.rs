@@ -72,6 +72,16 @@ async fn a_login_is_stored_when_it_changes_and_removed_when_switched_off() -> Re
 }
 
 #[tokio::test]
+async fn an_incomplete_login_leaves_the_stored_one_in_use() -> Result<()> {
+    let rig = Rig::new().await?;
+    existing(&rig, NAME, USER.1, json!({}))?;
+    let provider = rig.connect_with(&[TOKEN, ENDPOINT, USER]).await?;
+    assert_mentions(&failure(provider.ensure(&mut web(json!({})), &nodes(3)).await), &[PASSWORD]);
+    assert_eq!((rig.targets().len(), password(&rig).as_deref()), (3, Some("first")));
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_takeover_writes_only_if_the_user_differs() -> Result<()> {
     for (username, expected) in [(USER.1, &[][..]), ("former", &["UpdateCredentials"])] {
         let rig = Rig::new().await?;
@@ -163,6 +173,7 @@ async fn a_life_cycle_that_is_cut_off_at_any_write_leaks_nothing() -> Result<()>
     let life_cycle = async |moment: Moment, writes: u8| {
         let (rig, mut service) = (Rig::with(&Quirk::ALL).await?, web(json!({})));
         let provider = shipping(&rig, "first").await?;
+        rig.cloud.add_server("w1");
         let seen = std::sync::Mutex::new(std::collections::BTreeSet::new());
         rig.traffic().around_writes(move |now, call| {
             let is_first = now == moment && sandbox::lock(&seen).insert(call.operation.clone());

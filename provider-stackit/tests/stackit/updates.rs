@@ -1,7 +1,9 @@
 //! Updates: their steps, and clouds that store or refuse them in ways of their own.
 
 use anyhow::Result;
-use ccm_core::{Outcome, Service, StepAction};
+use ccm_core::{Ingress, Outcome, Service, StepAction};
+use sandbox::Simulator;
+use sandbox::objects::KEEP_ADDRESS;
 use sandbox_stackit::Quirk;
 use serde_json::{Value, json};
 
@@ -36,7 +38,7 @@ async fn a_step_is_disruptive_if_it_interrupts_a_port() -> Result<()> {
         );
         assert_eq!(step.resource, format!("load balancer {NAME}"));
     }
-    let [step] = &provider.delete(&mut web(json!({}))).await.details[..] else { panic!() };
+    let [step] = &provider.delete(&mut web(json!({}))).await.steps[..] else { panic!() };
     assert_eq!((step.action, step.is_disruptive), (StepAction::Delete, true));
     Ok(())
 }
@@ -50,13 +52,27 @@ async fn a_restriction_is_read_back_before_the_service_is_ready() -> Result<()> 
         .configure(|it| it.rewrite = Some(|body| body["options"]["accessControl"] = json!({})));
     for _ in 0..2 {
         let report = provider.ensure_once(&mut restricted(), &nodes(2)).await;
-        assert_mentions(&report.steps.concat(), &["admit 192.0.2.0/24"]);
+        assert_mentions(&report.descriptions().concat(), &["admit 192.0.2.0/24"]);
         assert!(matches!(report.outcome?, Outcome::Pending { .. }));
     }
     rig.cloud.configure(|settings| settings.rewrite = None);
     rig.calls();
     served(provider.ensure(&mut restricted(), &nodes(2)).await)?;
     assert_eq!(rig.calls(), ["GetLoadBalancer", UPDATE, "GetLoadBalancer"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_load_balancer_that_lacks_its_restriction_is_not_published() -> Result<()> {
+    let rig = Rig::new().await?;
+    rig.cloud.create_load_balancer(made_by_go(json!({})))?;
+    let provider = rig.connect().await?;
+    for (mut service, is_published) in [(web(json!({})), true), (restricted(), false)] {
+        service.status.load_balancer.ingress.push(Ingress::ip("192.0.2.1"));
+        provider.ensure_partly(&mut service, &nodes(3), 0).await.outcome?;
+        let shown = json!(service.ingress()[0].ip);
+        assert_eq!(shown == rig.balancer()["externalAddress"], is_published);
+    }
     Ok(())
 }
 
@@ -110,7 +126,7 @@ async fn where_an_ephemeral_address_bars_updates_targets_change_pool_by_pool() -
 
     rig.flags.push("--mark-existing".to_owned());
     let marking = rig.connect().await?.ensure(&mut web(json!({})), &nodes(1)).await;
-    assert_mentions(&failure(marking), &["Ephemeral address", "--mark-existing"]);
+    assert_mentions(&failure(marking), &["is ephemeral", "--mark-existing"]);
     assert_eq!(rig.balancer()["options"]["ephemeralAddress"], true);
     Ok(())
 }
@@ -121,9 +137,7 @@ async fn where_an_ephemeral_address_bars_updates_an_edit_makes_it_static_and_say
     let rig = refusing_ephemeral_updates().await?;
     let (provider, address) = (rig.connect().await?, rig.balancer()["externalAddress"].clone());
     let report = provider.ensure(&mut restricted(), &nodes(2)).await;
-    let [notice] = &Vec::from_iter(report.notices.iter().filter(|it| it.is_warning))[..] else {
-        panic!()
-    };
+    let notice = report.notices.iter().find(|it| it.reason == "AddressMadeStatic").unwrap();
     assert_mentions(&notice.message, &[address.as_str().unwrap(), "external-address"]);
     assert_eq!(served(report)?, address);
     assert_eq!(
@@ -136,6 +150,44 @@ async fn where_an_ephemeral_address_bars_updates_an_edit_makes_it_static_and_say
     let mut adopted = annotated(json!({"lb.stackit.cloud/external-address": address}));
     let report = provider.ensure(&mut adopted, &nodes(3)).await;
     assert!(report.notices.iter().all(|notice| !notice.is_warning));
+    assert_eq!(rig.writes(), [UPDATE, UPDATE]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_name_that_is_withdrawn_before_the_address_has_it_leaks_nothing() -> Result<()> {
+    let (rig, mut service) = (Rig::new().await?, annotated(json!({KEEP_ADDRESS: "true"})));
+    rig.cloud.create_load_balancer(made_by_go(json!({})))?;
+    rig.cloud.add_server("w1");
+    let provider = rig.connect().await?;
+    provider.ensure_once(&mut service, &nodes(2)).await.outcome?;
     assert_eq!(rig.writes(), [UPDATE]);
+    service.metadata.annotations.remove(KEEP_ADDRESS);
+    served(provider.ensure(&mut service, &nodes(2)).await)?;
+    assert_eq!(provider.delete(&mut service).await.outcome?, Outcome::Removed);
+    assert_eq!(rig.cloud.leftovers().await?, [""; 0]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_address_that_we_made_static_goes_with_its_service_unless_kept_or_asked_for()
+-> Result<()> {
+    let by_number = "lb.stackit.cloud/external-address";
+    for (key, stays) in [("example.com/other", false), (KEEP_ADDRESS, true), (by_number, true)] {
+        // The deletion is also cut off after each of its writes, and then resumed.
+        for writes in 0..4 {
+            let (rig, mut service) = (refusing_ephemeral_updates().await?, restricted());
+            rig.cloud.add_server("w1");
+            let provider = rig.connect().await?;
+            let address = served(provider.ensure(&mut service, &nodes(2)).await)?;
+            assert_eq!(rig.balancer()["options"]["ephemeralAddress"], false);
+            let value = if key == by_number { address.clone() } else { "true".to_owned() };
+            service.metadata.annotations.insert(key.to_owned(), value);
+            provider.delete_partly(&mut service, writes).await.outcome?;
+            assert_eq!(provider.delete(&mut service).await.outcome?, Outcome::Removed);
+            let left = rig.cloud.leftovers().await?;
+            assert_eq!(left.concat().contains(&address), stays, "{key}, {writes}: {left:?}");
+        }
+    }
     Ok(())
 }

@@ -6,8 +6,6 @@ pub(crate) mod backend;
 mod objects;
 mod trial;
 
-use std::time::Duration;
-
 use serde_json::Value;
 
 use self::objects::PODS;
@@ -16,7 +14,8 @@ use super::finding::{Finding, Findings, Status};
 use super::survey::Survey;
 use super::terminal::say;
 use crate::app::signals::Signals;
-use crate::client::path_segment;
+use crate::client::WRITE_DEADLINE;
+use crate::text::path_segment;
 use crate::{Cloud, Error, Kube, Profile, Result, excerpt};
 
 pub(super) async fn run(
@@ -26,7 +25,7 @@ pub(super) async fn run(
     image: Option<String>,
     signals: &Signals,
 ) -> Result<Findings> {
-    let kube = survey.setup.cluster().kube().unrestricted(Duration::from_secs(30));
+    let kube = survey.setup.cluster().kube().unrestricted(WRITE_DEADLINE);
     let prepare = async {
         let image = match image {
             Some(image) => image,

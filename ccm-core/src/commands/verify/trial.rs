@@ -9,11 +9,10 @@ use super::backend::Client;
 use super::objects::{self, NAME, NAMESPACES, PODS};
 use crate::commands::finding::Finding;
 use crate::commands::survey::Survey;
-use crate::controllers::service::round::Round;
 use crate::controllers::service::status;
 use crate::{
-    Cloud, Error, ErrorKind, Kube, Object, Outcome, Patch, Profile, Result, Service, excerpt,
-    first_few,
+    Cloud, Error, ErrorKind, Goal, Kube, Object, Outcome, Patch, Profile, Read, Result, Service,
+    excerpt, first_few,
 };
 
 /// Away from the well-known ports, since some load balancers take the port on a host.
@@ -95,7 +94,7 @@ impl<'a> Trial<'a> {
         let namespace = format!("ccm-verify-{:08x}", fastrand::u32(..));
         let service = Service::default();
         let trial = Self { survey, cloud, kube, client, image, namespace, manifest, service };
-        trial.round()?;
+        trial.survey.planner(trial.cloud)?;
         tokio::try_join!(survey.cluster_id(), survey.nodes(), cloud.probe_load_balancers())?;
         Ok(trial)
     }
@@ -264,29 +263,26 @@ impl<'a> Trial<'a> {
         .await
     }
 
-    fn round(&self) -> Result<Round<'a>> {
-        let setup = self.survey.setup;
-        Round::new(self.cloud, setup.cluster(), setup.flags(), Instant::now())
-    }
-
     /// Why the provider would refuse source ranges on the Service, if it would.
     async fn objection_to_ranges(&self) -> Option<Error> {
         let mut service = self.service.clone();
         service.spec.load_balancer_source_ranges = vec![NOBODY.into()];
-        let (round, nodes) = (self.round().ok()?, self.survey.setup.cluster().nodes());
-        let members = round.members(&service, None, || nodes.all()).ok()?;
-        let plan = round.plan(&service, Some(&members)).await;
-        let error = plan.map_or_else(Some, |plan| plan.summary.refusal);
+        let planner = self.survey.planner(self.cloud).ok()?;
+        let members = planner.members(&service).await.ok()?;
+        let desired = planner.desired(service.into(), members);
+        let planned = planner.plan(Goal::Serve(&desired), Instant::now(), Read::Normal).await;
+        let error = planned.map_or_else(Some, |(plan, _)| plan.refusal());
         error.filter(|error| error.kind() == ErrorKind::Invalid)
     }
 
     /// The plan for a deletion shows what is left.
     async fn find_nothing(&self) -> Result<()> {
-        let plan = self.round()?.plan(&self.service, None).await?;
-        let steps = plan.steps().iter().map(|step| &step.description);
+        let (planner, goal) = (self.survey.planner(self.cloud)?, Goal::Delete(&self.service));
+        let (plan, _) = planner.plan(goal, Instant::now(), Read::Direct).await?;
+        let steps = plan.steps().map(|step| &step.description);
         let warnings = plan.notices().iter().filter(|it| it.is_warning).map(|it| &it.message);
         let waiting = match plan.outcome() {
-            Some(Outcome::Pending { why, .. }) => Some(why),
+            Outcome::Pending { why, .. } => Some(why),
             _ => None,
         };
         match first_few(steps.chain(warnings).chain(waiting)).as_str() {

@@ -8,10 +8,10 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use crate::cloud::visibility::{Failures, has_machine};
-use crate::{Freshness, Instances, Node, Presence, Result};
+use crate::cloud::census::{Census, has_machine};
+use crate::{Instances, Node, Result};
 
-/// This many Nodes may go at once, however small the cluster, if another machine is in sight.
+/// This many Nodes may go at once, however small the cluster, if another machine is visible.
 const FEW: usize = 3;
 
 pub(super) struct Brake {
@@ -38,7 +38,7 @@ impl Brake {
         &self,
         instances: &dyn Instances,
         node: &Node,
-        nodes: Vec<Arc<Node>>,
+        mut nodes: Vec<Arc<Node>>,
         since: Instant,
     ) -> Result<bool> {
         if self.delay.is_zero() {
@@ -49,7 +49,11 @@ impl Brake {
             || !state.missing.contains(&node.metadata.uid)
         {
             let start = Instant::now();
-            let (ours, missing) = count(instances, nodes, since).await?;
+            // Ready Nodes count too, since a kubelet takes longer to be missed than its machine.
+            nodes.retain(|node| has_machine(node));
+            let Census { found, missing, .. } =
+                Census::take(instances, nodes, since, usize::MAX).await?;
+            let ours = found.len() + missing.len();
             let is_mass =
                 missing.len() == ours || (missing.len() > FEW && missing.len() * 3 > ours);
             let held_since = |uid: String| {
@@ -71,25 +75,4 @@ impl Brake {
         state.held.remove(&node.metadata.uid);
         state.missing.remove(&node.metadata.uid);
     }
-}
-
-/// How many Nodes are ours, and the UIDs of those that look gone. Ready ones count, since a kubelet
-/// takes longer to be missed than its machine.
-async fn count(
-    instances: &dyn Instances,
-    nodes: Vec<Arc<Node>>,
-    since: Instant,
-) -> Result<(usize, BTreeSet<String>)> {
-    let (mut found, mut missing, mut failures) = (0, BTreeSet::new(), Failures::default());
-    for node in nodes.iter().filter(|node| has_machine(node)) {
-        match instances.lookup(node, Freshness::Since(since)).await {
-            Ok(Presence::Found(_)) => found += 1,
-            Ok(Presence::Unlisted | Presence::Gone) => {
-                missing.insert(node.metadata.uid.clone());
-            }
-            Ok(Presence::NotOurs) => {}
-            Err(error) => failures.note(error)?,
-        }
-    }
-    Ok((found + missing.len(), missing))
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::brake::Brake;
-use crate::cloud::visibility::Sight;
+use crate::cloud::visibility::HIDDEN_REASON;
 use crate::{Cloud, Freshness, Instance, Node, Presence, Result, Step, Taint};
 
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
@@ -61,10 +61,14 @@ impl Decider {
                 return Ok(Decision::Unmatched);
             }
             // Asked first, so that a wrong project costs no direct read for each Node.
-            let sight = cloud.visibility.search(instances, all_nodes(), node.name(), since).await?;
-            if let Sight::Hidden = sight {
-                return Ok(Decision::Hold(HIDDEN.to_owned()));
-            }
+            let mut others = all_nodes();
+            others.retain(|other| other.name() != node.name());
+            match cloud.visibility.search(instances, others, since).await {
+                Err(error) if error.has_reason(HIDDEN_REASON) => {
+                    return Ok(Decision::Hold(HIDDEN.to_owned()));
+                }
+                found => found?,
+            };
             if self.brake.holds(instances, node, all_nodes(), since).await? {
                 return Ok(Decision::Hold(format!(
                     "Many or all of this cluster's machines look gone at once, so the Node is kept until \

@@ -17,9 +17,9 @@ use super::node::observation::no_machine;
 use super::runner::{Reconciler, Runner};
 use super::{Context, Controller, count_flag};
 use crate::backoff::Backoff;
-use crate::cloud::step;
 use crate::cluster::trigger::Trigger;
 use crate::metrics::names::NODE_DELETIONS;
+use crate::plan::step;
 use crate::queue::{Limits, ReconcileRequest, Requeue};
 use crate::{Change, ErrorKind, Flags, Node, Notice, Patch, Permission, Result};
 

@@ -84,7 +84,7 @@ fn handle_change(queue: &Queue, change: &Change<Node>) {
     let may_need_work = if new.is_uninitialized() {
         old.status.addresses != new.status.addresses || old.spec.provider_id != new.spec.provider_id
     } else {
-        !old.metadata.has_labels_of(&new.metadata)
+        old.metadata.labels != new.metadata.labels
     };
     if may_need_work {
         queue.hint(&change.key, priority);

@@ -12,9 +12,9 @@ use tokio::time::Instant;
 use super::addresses;
 use super::observation::Observation;
 use super::plan::Update;
-use crate::cloud::step;
 use crate::controllers::{Context, Reconciler};
 use crate::metrics::names::{INITIAL_NODE_SYNC_DELAY, TAINT_REMOVAL_DELAY};
+use crate::plan::step;
 use crate::{Error, ErrorKind, Locked, Node, Notice, Patch, ReconcileRequest, Requeue, Result};
 
 /// The kubelet and other controllers are busy with a new Node too.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use crate::text::Clipped;
-use crate::{AddressKind, Error, Node, Result, Route, Step};
+use crate::{AddressKind, Error, Node, Result, Route};
 
 pub(super) const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
 
@@ -42,8 +42,8 @@ impl Reachability {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Plan {
-    /// Deleted first, since a missing route may need the same destination.
+pub(super) struct Difference {
+    /// Ours, and of no use to any Node.
     pub stale: Vec<Route>,
     /// Right, but with no cluster's mark, without which they could never be deleted.
     pub unmarked: Vec<Route>,
@@ -63,38 +63,15 @@ pub(super) struct NodePlan {
     pub goal: Reachability,
 }
 
-impl Plan {
-    pub fn steps(&self) -> Vec<Step> {
-        let resource = |route: &Route| format!("route {}", route.destination);
-        let missing = || self.nodes.iter().flat_map(|node| &node.missing);
-        let delete = |route: &Route| {
-            // Its pods are cut off until the route that replaces it is there.
-            let is_replaced =
-                missing().any(|new| is_same_network(&new.destination, &route.destination));
-            Step::delete(resource(route), format!("delete the route for {}", route.destination))
-                .disruptive(is_replaced)
-        };
-        let mut steps: Vec<_> = self.stale.iter().map(delete).collect();
-        let mark = |it: &Route| {
-            Step::update(
-                resource(it),
-                format!("mark the route for {} with this cluster's ID", it.destination),
-            )
-        };
-        steps.extend(self.unmarked.iter().map(mark));
-        for NodePlan { node, missing, goal, .. } in &self.nodes {
-            let node_name = format!("Node {}", node.name());
-            steps.extend(missing.iter().map(|route| {
-                Step::create(resource(route), format!("route {} to {node_name}", route.destination))
-            }));
-            if !goal.is_shown_by(node) {
-                steps.push(Step::update(
-                    &node_name,
-                    format!("set {NETWORK_UNAVAILABLE}={} on {node_name}", goal.status),
-                ));
-            }
+impl Difference {
+    /// Leaves out what concerns these destinations or their Nodes.
+    pub fn skip(&mut self, mut busy: HashSet<IpNet>) {
+        let is_busy = |it: &mut NodePlan| networks(&it.node).any(|network| busy.contains(&network));
+        let skipped = Vec::from_iter(self.nodes.extract_if(.., is_busy));
+        busy.extend(skipped.iter().flat_map(|it| networks(&it.node)));
+        for routes in [&mut self.stale, &mut self.unmarked] {
+            routes.retain(|route| network(&route.destination).is_none_or(|it| !busy.contains(&it)));
         }
-        steps
     }
 }
 
@@ -115,13 +92,9 @@ pub(super) fn cluster_cidrs(text: &str) -> Result<Vec<IpNet>> {
     })
 }
 
-fn network(text: &str) -> Option<IpNet> {
+/// Clouds spell IPv6 networks in their own ways, so destinations are compared as networks.
+pub(super) fn network(text: &str) -> Option<IpNet> {
     text.trim().parse().ok().as_ref().map(IpNet::trunc)
-}
-
-/// Clouds spell IPv6 networks in their own ways.
-pub(super) fn is_same_network(one: &str, other: &str) -> bool {
-    network(one).is_some_and(|one| Some(one) == network(other))
 }
 
 /// `cluster_id` is given for a shared table.
@@ -130,13 +103,14 @@ pub(super) fn plan(
     nodes: &[Arc<Node>],
     listed: Vec<Route>,
     cluster_id: Option<&str>,
-) -> Plan {
+) -> Difference {
     let by_name: HashMap<&str, &Node> = nodes.iter().map(|node| (node.name(), &**node)).collect();
     let mut by_network: HashMap<IpNet, Vec<&Node>> = HashMap::new();
     for node in nodes {
         networks(node).for_each(|network| by_network.entry(network).or_default().push(node));
     }
-    let (mut plan, mut served, mut targets) = (Plan::default(), HashSet::new(), HashSet::new());
+    let (mut plan, mut served, mut targets) =
+        (Difference::default(), HashSet::new(), HashSet::new());
     let mut foreign = HashMap::new();
     for route in listed {
         let Some(destination) = network(&route.destination) else { continue };
@@ -179,13 +153,19 @@ pub(super) fn plan(
         !node.is_unmanaged() && (cluster_id.is_none() || !node.is_uninitialized())
     };
     for node in nodes.iter().filter(is_due) {
-        let goal = match node.spec.pod_cidrs[..] {
-            [] if targets.contains(node.name()) => Reachability::UNROUTED,
+        // A family that `--cluster-cidr` lacks is left to the CNI.
+        let is_given =
+            |pods: &IpNet| ours.iter().any(|it| it.addr().is_ipv4() == pods.addr().is_ipv4());
+        let wanted = Vec::from_iter(networks(node).filter(is_given));
+        let goal = match wanted[..] {
+            [] if node.spec.pod_cidrs.is_empty() && targets.contains(node.name()) => {
+                Reachability::UNROUTED
+            }
             [] => continue,
             _ => Reachability::ROUTED,
         };
         let mut lacks = NodePlan { node: node.clone(), missing: Vec::new(), obstacle: None, goal };
-        for cidr in networks(node).filter(|cidr| !served.contains(&(node.name(), *cidr))) {
+        for cidr in wanted.into_iter().filter(|cidr| !served.contains(&(node.name(), *cidr))) {
             let route = route_to(node, cidr, cluster_id.unwrap_or_default());
             let obstacle = match foreign.get(&cidr) {
                 Some(other) => Error::invalid(format!(
@@ -217,14 +197,10 @@ fn networks(node: &Node) -> impl Iterator<Item = IpNet> {
 }
 
 fn serves(route: &Route, node: &Node) -> bool {
-    let is_current = |listed: &Vec<_>| {
-        HashSet::<_>::from_iter(listed) == HashSet::from_iter(&node.status.addresses)
-    };
     let is_its =
         |hop: IpAddr| node.status.addresses.iter().any(|address| address.ip() == Some(hop));
     !route.is_blackhole
-        && node.spec.pod_cidrs.iter().any(|cidr| is_same_network(cidr, &route.destination))
-        && route.node_addresses.as_ref().is_none_or(is_current)
+        && networks(node).any(|pods| Some(pods) == network(&route.destination))
         && route.next_hop.is_none_or(is_its)
 }
 
@@ -232,7 +208,6 @@ fn route_to(node: &Node, cidr: IpNet, cluster_id: &str) -> Route {
     let internal =
         node.status.addresses.iter().filter(|address| address.kind == AddressKind::InternalIp);
     Route {
-        node_addresses: Some(node.status.addresses.clone()),
         next_hop: internal
             .filter_map(|address| address.ip())
             .find(|ip| ip.is_ipv4() == cidr.addr().is_ipv4()),

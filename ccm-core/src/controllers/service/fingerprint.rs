@@ -19,15 +19,8 @@ impl Fingerprint {
     pub fn of(service: &Service) -> Self {
         let condition = status::condition(service)
             .map(|condition| (&condition.status, &condition.reason, &condition.message));
-        let Service { metadata: meta, spec, .. } = service;
         Self {
-            request: hash(&(
-                &meta.uid,
-                &meta.annotations,
-                &meta.labels,
-                meta.is_terminating(),
-                spec,
-            )),
+            request: service.digest(),
             bookkeeping: hash(&(status::has_finalizer(service), condition)),
             ingress: hash(&service.ingress()),
         }

@@ -5,12 +5,12 @@ use strsim::damerau_levenshtein as distance;
 
 use super::ownership::PAUSED;
 use super::{members, status};
-use crate::cloud::address::{self, ADDRESS_NAME, KEEP_ADDRESS};
+use crate::cloud::address::name::{ADDRESS_NAME, KEEP_ADDRESS, Naming};
 use crate::config::exposure::{self, INTERNAL, NOT_INTERNAL};
 use crate::config::{Annotation, parse_bool};
 use crate::object::SOURCE_RANGES;
 use crate::text::Clipped;
-use crate::{Error, Notice, Profile, Result, Service};
+use crate::{Error, Notice, Profile, Service};
 
 const OWN_PREFIX: &str = "ccm.k8s.rs/";
 /// A Service can hold thousands of keys.
@@ -35,14 +35,22 @@ pub(crate) struct Lint {
     pub warnings: Vec<Notice>,
     /// Why no load balancer may be created. One that exists is kept up.
     pub objection: Option<Error>,
+    /// What cannot be read, and keeps the Service from being Ready.
+    pub refusals: Vec<Error>,
+    /// `None` if they cannot be read.
+    pub source_ranges: Option<Vec<ipnet::IpNet>>,
+    /// Why we cannot tell whom the Service means to keep out.
+    pub unread_restriction: Option<Error>,
 }
 
 impl Lint {
-    /// An error means that nothing is to be changed.
-    pub fn of(service: &Service, profile: &Profile) -> Result<Self> {
-        let mut lint = Self::default();
+    pub fn of(service: &Service, profile: &Profile) -> Self {
+        let ranges = service.source_ranges();
+        let (unread_restriction, source_ranges) = (ranges.clone().err(), ranges.ok());
+        let refusals = Vec::from_iter(unread_restriction.clone());
+        let mut lint = Self { refusals, source_ranges, unread_restriction, ..Self::default() };
         match profile.keep_address() {
-            Some(keep) => address::validate(service, &keep)?,
+            Some(keep) => lint.refusals.extend(Naming::of(service, &keep).refusals),
             None => lint.refuse_named_addresses(service, profile),
         }
         if let Err(error) = PAUSED.parse(&service.metadata, |text| parse_bool(text.trim())) {
@@ -67,7 +75,7 @@ impl Lint {
             lint.warn("FieldIgnored", &Error::invalid(problem));
         }
         lint.find_unknown_keys(service, profile);
-        Ok(lint)
+        lint
     }
 
     fn warn(&mut self, reason: &'static str, problem: &Error) {
@@ -96,7 +104,7 @@ impl Lint {
     }
 
     fn refuse_named_addresses(&mut self, service: &Service, profile: &Profile) {
-        if !address::named_by(service).is_empty() {
+        if Naming::of(service, &KEEP_ADDRESS).name.is_some() {
             let error =
                 Error::invalid(format!("{} can neither name nor keep an address", profile.title))
                     .remedy(format_args!(
@@ -143,8 +151,9 @@ impl Lint {
             let error = Error::invalid(problem);
             self.warn("UnknownAnnotation", &error);
             if restriction.is_some() {
-                let why = "that key restricts access, so no load balancer is created until this one is corrected or removed";
-                self.objection.get_or_insert(error.remedy(why));
+                let why = "that key restricts access, so nothing is opened until this one is corrected or removed";
+                let error = self.unread_restriction.get_or_insert(error.remedy(why));
+                self.objection.get_or_insert(error.clone());
             }
         }
     }
@@ -174,7 +183,7 @@ mod tests {
             .with_annotation_prefix("lb.example/")
             .with_ignored_annotations(&["lb.example/old"]);
         let service = service(json!({"metadata": {"name": "web", "annotations": {key: "true"}}}));
-        let Lint { warnings, objection } = Lint::of(&service, &profile).unwrap();
+        let Lint { warnings, objection, .. } = Lint::of(&service, &profile);
         (warnings.into_iter().map(|it| it.message).collect(), objection.is_some())
     }
 

@@ -3,16 +3,19 @@
 //! This file turns events into requests. Ensuring, following the Nodes and deleting all go through
 //! the Service's one queue key, so they never overlap and each starts from the newest Service.
 
+pub(crate) mod attempt;
 mod damper;
 mod fingerprint;
 mod limits;
 pub(crate) mod lint;
 pub(crate) mod members;
+mod memory;
+pub(crate) mod names;
 pub(crate) mod orphans;
 pub(crate) mod ownership;
+pub(crate) mod planner;
 mod reconcile;
-pub(crate) mod round;
-mod state;
+mod report;
 pub(crate) mod status;
 mod worker;
 
@@ -23,11 +26,10 @@ use futures::future::{OptionFuture, join, join3};
 use tokio::time::{Instant, timeout_at};
 
 use self::fingerprint::Fingerprint;
-use self::ownership::Goal;
+use self::ownership::Duty;
 use self::worker::Worker;
 use super::runner::Runner;
 use super::{Context, Controller};
-use crate::cloud::address::named_by;
 use crate::cluster::endpoints::moved_services;
 use crate::cluster::trigger::Trigger;
 use crate::metrics::names::SERVICES_PENDING;
@@ -55,7 +57,8 @@ async fn run(context: Context) -> Result<()> {
         return Ok(());
     }
     let cluster = context.cluster();
-    let uses_members = context.cloud().load_balancers.as_ref().is_some_and(|it| it.uses_members());
+    let uses_members =
+        context.cloud().load_balancers.as_ref().is_some_and(|it| it.traits().uses_members);
     // An empty cache of Nodes would empty every load balancer.
     let nodes_ready = OptionFuture::from(uses_members.then(|| cluster.nodes().ready()));
     if context.until_stopped(join(cluster.services().ready(), nodes_ready)).await.is_none() {
@@ -77,7 +80,11 @@ async fn run(context: Context) -> Result<()> {
     runner
         .run(
             worker.clone(),
-            join3(services, OptionFuture::from(members), orphans::count_periodically(&context)),
+            join3(
+                services,
+                OptionFuture::from(members),
+                orphans::count_periodically(&context, &worker.names),
+            ),
         )
         .await;
     Ok(())
@@ -87,16 +94,13 @@ fn handle_trigger(worker: &Worker, trigger: Trigger<Service>) {
     match trigger {
         Trigger::Changed(change) => handle_change(worker, &change),
         Trigger::Key(key) => worker.queue.add(&key, Priority::Urgent),
-        Trigger::All => {
-            worker.member_cache.invalidate();
-            our_keys(worker).for_each(|key| worker.queue.add(&key, Priority::Bulk));
-        }
+        Trigger::All => our_keys(worker).for_each(|key| worker.queue.add(&key, Priority::Bulk)),
     }
 }
 
 fn handle_change(worker: &Worker, change: &Change<Service>) {
-    let goal = |service: &Arc<Service>| ownership::goal(service, &worker.context.cluster().classes);
-    if !change.old.iter().chain(&change.new).any(|it| goal(it).is_some())
+    let duty = |service: &Arc<Service>| ownership::duty(service, &worker.context.cluster().classes);
+    if !change.old.iter().chain(&change.new).any(|it| duty(it).is_some())
         && !worker.remembers(&change.key)
     {
         return;
@@ -111,7 +115,7 @@ fn handle_change(worker: &Worker, change: &Change<Service>) {
         }
         (None, Some(new)) if change.is_initial && status::has_finalizer(new) => {
             worker.remember(new);
-            let is_served = goal(new) == Some(Goal::Ensure) && !new.ingress().is_empty();
+            let is_served = duty(new) == Some(Duty::Serve) && !new.ingress().is_empty();
             if is_served { Priority::Routine } else { Priority::Urgent }
         }
         _ => Priority::Urgent,
@@ -122,21 +126,22 @@ fn handle_change(worker: &Worker, change: &Change<Service>) {
     }
 }
 
-/// They may be waiting for this Service's address, or for one of its ports.
+/// The other Services that name an address may be waiting for this Service's address, or for one of its ports.
 fn wake_sharers(worker: &Worker, change: &Change<Service>) {
-    let shared = |it: &Arc<Service>| (named_by(it), it.spec.ports.clone(), it.ingress().to_vec());
+    let shared =
+        |it: &Arc<Service>| (worker.names.of(it), it.spec.ports.clone(), it.ingress().to_vec());
     if change.old.as_ref().map(shared) == change.new.as_ref().map(shared) {
         return;
     }
-    let names = change.old.iter().chain(&change.new).flat_map(|service| named_by(service));
-    let sharers = names.flat_map(|name| worker.context.cluster().named_addresses.find(&name));
+    let names = change.old.iter().chain(&change.new).filter_map(|service| worker.names.of(service));
+    let sharers = names.flat_map(|name| worker.names.services(&name));
     let waiting = sharers.filter(|it| !status::is_ready(it) && it.key() != change.key);
     waiting.for_each(|service| worker.queue.add(&service.key(), Priority::Urgent));
 }
 
 /// How many members a load balancer can have here.
 fn most_members(context: &Context) -> usize {
-    let limit = context.cloud().load_balancers.as_ref().and_then(|it| it.max_members());
+    let limit = context.cloud().load_balancers.as_ref().and_then(|it| it.traits().max_members);
     context.cluster().nodes().all().len().min(limit.unwrap_or(usize::MAX))
 }
 
@@ -159,7 +164,6 @@ async fn follow_nodes(worker: &Worker) {
                 quiet_at = latest.min(Instant::now() + members::QUIET);
             }
         }
-        worker.member_cache.invalidate();
         worker
             .queue
             .set_limits(limits::limits(worker.context.flags(), most_members(&worker.context)));
@@ -185,6 +189,6 @@ async fn follow_endpoints(worker: &Worker) {
 
 fn our_keys(worker: &Worker) -> impl Iterator<Item = String> {
     let cluster = worker.context.cluster();
-    let is_ours = |service: &Arc<Service>| ownership::goal(service, &cluster.classes).is_some();
+    let is_ours = |service: &Arc<Service>| ownership::duty(service, &cluster.classes).is_some();
     cluster.services().all().into_iter().filter(is_ours).map(|service| service.key())
 }

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
-use super::round::Round;
+use super::names::Names;
+use super::planner::Planner;
 use super::status;
 use crate::metrics::names::ORPHANS;
 use crate::{Context, Orphan, Result, Service};
@@ -19,33 +20,22 @@ pub(crate) fn owners(mut services: Vec<Arc<Service>>) -> Vec<Arc<Service>> {
     services
 }
 
-impl Round<'_> {
-    /// This cluster's orphans, those whose owner is unknown, and its kept addresses.
-    pub async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
-        let (id, mut orphans) = (self.cluster.id()?, self.load_balancers.orphans(services).await?);
-        orphans.retain(|orphan| {
-            orphan.cluster_id.as_ref().is_none_or(|mark| *mark == id)
-                && (orphan.is_kept() || orphan.user(services).is_none())
-        });
-        Ok(orphans)
-    }
-}
-
 /// It never returns. The first count waits too, so that a restart stays cheap.
-pub(super) async fn count_periodically(context: &Context) {
+pub(super) async fn count_periodically(context: &Context, names: &Names) {
     let period = context.flags().duration("drift-check-period");
     loop {
         sleep(if period.is_zero() { Duration::MAX } else { period.max(SHORTEST_PERIOD) }).await;
-        if let Err(error) = count(context).await {
+        if let Err(error) = count(context, names).await {
             tracing::debug!("counting orphans: {error}");
         }
     }
 }
 
-async fn count(context: &Context) -> Result<()> {
+async fn count(context: &Context, names: &Names) -> Result<()> {
     let (cloud, cluster) = (context.cloud(), context.cluster());
-    let round = Round::new(&cloud, cluster, context.flags(), Instant::now())?;
-    let orphans = round.orphans(&owners(cluster.services().all())).await?;
+    let planner = Planner::new(&cloud, cluster, context.flags(), names)?;
+    let mut orphans = planner.orphans(&owners(cluster.services().all())).await?;
+    orphans.retain(|orphan| !orphan.is_unlisted);
     let kind = |orphan: &Orphan| match orphan.doubt {
         _ if orphan.is_kept() => "kept",
         None => "marked",

@@ -2,7 +2,7 @@
 
 use super::status::{self, SERVED_CLASS};
 use crate::Service;
-use crate::cluster::ClassFilter;
+use crate::cluster::{ClassFilter, Cluster};
 use crate::config::{Annotation, parse_bool};
 
 pub(crate) const PAUSED: Annotation = Annotation::new(
@@ -12,9 +12,10 @@ pub(crate) const PAUSED: Annotation = Annotation::new(
     "Write nothing of the Service to the cloud, not even its deletion",
 );
 
+/// What we owe a Service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Goal {
-    Ensure,
+pub(crate) enum Duty {
+    Serve,
     /// Remove its load balancer, then the finalizer.
     Delete,
     /// Remove the load balancer of a Service that went, or became another controller's, with no
@@ -23,12 +24,20 @@ pub(crate) enum Goal {
 }
 
 /// `None` for a Service that needs nothing from us.
-pub(crate) fn goal(service: &Service, classes: &ClassFilter) -> Option<Goal> {
+pub(crate) fn duty(service: &Service, classes: &ClassFilter) -> Option<Duty> {
     if classes.covers(service) && !service.metadata.is_terminating() {
-        return Some(Goal::Ensure);
+        return Some(Duty::Serve);
     }
     let is_ours = classes.covers(service) || was_ours(service, classes);
-    (is_ours && status::has_finalizer(service)).then_some(Goal::Delete)
+    (is_ours && status::has_finalizer(service)).then_some(Duty::Delete)
+}
+
+impl Cluster {
+    /// Whether a provider's [own task](crate::Cloud::with_service_task) may delete this Service's
+    /// load balancer or remove its finalizer: its class is or was ours, and it is not paused.
+    pub fn may_let_go(&self, service: &Service) -> bool {
+        (self.classes.covers(service) || was_ours(service, &self.classes)) && !is_paused(service)
+    }
 }
 
 /// Leaving a Service alone is the safe reading of a typo.
@@ -43,7 +52,7 @@ pub(super) fn has_departed(
     classes: &ClassFilter,
 ) -> bool {
     now.filter(|now| now.metadata.uid == earlier.metadata.uid)
-        .is_none_or(|now| !classes.covers(now) && goal(now, classes).is_none())
+        .is_none_or(|now| !classes.covers(now) && duty(now, classes).is_none())
 }
 
 /// Every controller uses the same finalizer, and a change of type erases the class.
@@ -51,8 +60,11 @@ fn was_ours(service: &Service, classes: &ClassFilter) -> bool {
     let has_condition = status::condition(service).is_some();
     match SERVED_CLASS.get(&service.metadata).filter(|_| has_condition) {
         Some(class) => classes.takes(Some(class).filter(|class| !class.is_empty())),
-        // Go's controllers and our first release wrote no such annotation.
-        None if service.is_load_balancer() => status::is_outdated(service),
+        // Go's controllers and our first release wrote no such annotation. A change of type also
+        // erases the addresses, so a Service that is Ready with none has lost its controller.
+        None if service.is_load_balancer() => {
+            status::is_ready(service) && service.ingress().is_empty()
+        }
         None => classes.takes_classless || has_condition,
     }
 }
@@ -66,8 +78,8 @@ mod tests {
     use crate::testing::service;
 
     #[test]
-    fn the_goal_follows_type_class_finalizer_and_who_served_it() {
-        let (ensure, delete) = (Some(Goal::Ensure), Some(Goal::Delete));
+    fn the_duty_follows_type_class_finalizer_and_who_served_it() {
+        let (ensure, delete) = (Some(Duty::Serve), Some(Duty::Delete));
         let filters = [(None, true), (Some("ours"), true), (Some("ours"), false)].map(
             |(class, takes_classless)| ClassFilter {
                 class: class.map(str::to_owned),
@@ -103,7 +115,7 @@ mod tests {
         ] {
             let json: Value = patches.into_iter().cloned().fold(held.clone(), merged);
             let service = service(json.clone());
-            assert_eq!(filters.each_ref().map(|filter| goal(&service, filter)), expected, "{json}");
+            assert_eq!(filters.each_ref().map(|filter| duty(&service, filter)), expected, "{json}");
         }
     }
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::config::Annotation;
 use crate::text::Clipped;
-use crate::{Condition, Error, ErrorKind, Ingress, Patch, Result, Service, ServiceHandle};
+use crate::{Condition, Error, ErrorKind, Ingress, Notice, Patch, Result, Service, ServiceHandle};
 
 /// Upstream's finalizer. Services hold it, so it never changes.
 pub(super) const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
@@ -43,16 +43,8 @@ pub(crate) fn is_ready(service: &Service) -> bool {
 }
 
 /// Ready, or served by a Go controller, which writes no condition.
-pub(super) fn is_served(service: &Service) -> bool {
+pub(crate) fn is_served(service: &Service) -> bool {
     is_ready(service) || (condition(service).is_none() && !service.ingress().is_empty())
-}
-
-/// Whether the condition calls addresses ready that the Service no longer has, so that its writer
-/// has stopped looking after it.
-pub(super) fn is_outdated(service: &Service) -> bool {
-    let current = Readiness::ready(service, service.ingress()).message;
-    let differs = |it: &Condition| it.message.split(';').next() != current.split(';').next();
-    is_ready(service) && condition(service).is_some_and(differs)
 }
 
 /// Whether an unready condition tells of work in progress or a pause, and not of a failure.
@@ -77,6 +69,10 @@ impl Readiness {
             message += &format!("; Node {} announces it", crate::excerpt(node));
         }
         Self { reason: READY, message }
+    }
+
+    pub fn of(problem: &Notice) -> Self {
+        Self { reason: problem.reason, message: problem.message.clone() }
     }
 
     pub fn failed(error: &Error) -> Self {
@@ -130,77 +126,86 @@ pub(crate) fn changed_ingress(service: &Service, ingress: &[Ingress]) -> Option<
 }
 
 /// Adds the finalizer, and a first condition in the same write.
-pub(super) async fn add_finalizer(handle: &mut ServiceHandle) -> Result<()> {
+pub(super) async fn add_finalizer(handle: &ServiceHandle) -> Result<()> {
     let first =
         Readiness { reason: PROVISIONING, message: "The load balancer is being set up".into() };
-    let first = condition(&handle.service).is_none().then_some(&first);
+    let first = condition(&*handle.service().await).is_none().then_some(&first);
     let patch = json!({"metadata": {"finalizers": [FINALIZER]}});
     let written = write(handle, patch, first, None, true).await;
-    written.map_err(|error| error.context("adding the finalizer"))?;
-    handle.service.metadata.finalizers.push(FINALIZER.into());
-    Ok(())
+    written.map_err(|error| error.context("adding the finalizer"))
 }
 
 /// Writes the condition and, if given, the addresses. `serves` is false during a deletion.
 pub(super) async fn publish(
-    handle: &mut ServiceHandle,
+    handle: &ServiceHandle,
     readiness: &Readiness,
     ingress: Option<Vec<Ingress>>,
     serves: bool,
 ) -> Result<()> {
-    unless_gone(write(handle, json!({}), Some(readiness), ingress, serves).await)
+    let mut patch = json!({});
+    // With the version, the server refuses to call a Service Ready that has been edited meanwhile.
+    if readiness.reason == READY {
+        let version = handle.unedited_version().await;
+        let version = version.ok_or_else(|| Error::conflict("the Service has been edited"))?;
+        patch["metadata"]["resourceVersion"] = json!(version);
+    }
+    unless_gone(write(handle, patch, Some(readiness), ingress, serves).await)
         .map_err(|error| error.context("writing the status"))
 }
 
 async fn write(
-    handle: &mut ServiceHandle,
+    handle: &ServiceHandle,
     mut patch: Value,
     readiness: Option<&Readiness>,
     ingress: Option<Vec<Ingress>>,
     serves: bool,
 ) -> Result<()> {
-    let mut service = handle.service.clone();
-    if let Some(mut condition) = readiness.map(|readiness| readiness.to_condition(&service)) {
+    let service = handle.service().await;
+    let mut condition = readiness.map(|readiness| readiness.to_condition(&service));
+    if let Some(condition) = &mut condition {
         condition.last_transition_time.get_or_insert_with(|| format!("{:.0}", crate::now()));
         patch["status"]["conditions"] = json!([condition]);
-        service.status.conditions.retain(|other| other.kind != CONDITION);
-        service.status.conditions.push(condition);
     }
     if let Some(ingress) = &ingress {
         patch["status"]["loadBalancer"]["ingress"] = json!(ingress);
     }
-    // It goes along with another write, so that an upgrade stays silent.
-    if serves {
-        let class = service.spec.load_balancer_class.clone().unwrap_or_default();
+    // The class goes along with another write, so that an upgrade stays silent.
+    let class = serves.then(|| service.spec.load_balancer_class.clone().unwrap_or_default());
+    if let Some(class) = &class {
         patch["metadata"]["annotations"][SERVED_CLASS.name()] = json!(class);
-        service.metadata.annotations.insert(SERVED_CLASS.name().into(), class);
     }
-    let stored = handle.write(Patch::Strategic(patch)).await?;
-    if let Some(ingress) = ingress {
-        // The server may have dropped a field, which must not look like another program's write.
-        service.status.load_balancer.ingress = stored.map_or(ingress, |it| it.ingress().to_vec());
-    }
-    handle.service = service;
-    Ok(())
+    let adds_finalizer = patch["metadata"]["finalizers"].is_array();
+    let apply = |Service { metadata, status, .. }: &mut Service, stored: Option<&Service>| {
+        metadata.finalizers.extend(adds_finalizer.then(|| FINALIZER.to_owned()));
+        metadata.annotations.extend(class.map(|class| (SERVED_CLASS.name().to_owned(), class)));
+        status.conditions.retain(|other| condition.is_none() || other.kind != CONDITION);
+        status.conditions.extend(condition);
+        if let Some(ingress) = ingress {
+            // The server may have dropped a field, which must not look like another program's write.
+            status.load_balancer.ingress = stored.map_or(ingress, |it| it.ingress().to_vec());
+        }
+    };
+    handle.write(Patch::Strategic(patch), apply).await
 }
 
 /// Takes back all that we wrote, in one write. `is_anothers` spares the addresses, which the
 /// Service's new controller may have written by now.
 pub(super) async fn remove_finalizer(handle: &ServiceHandle, is_anothers: bool) -> Result<()> {
+    let service = handle.service().await;
     let mut patch = json!({"metadata": {
         "$deleteFromPrimitiveList/finalizers": [FINALIZER],
         "annotations": {SERVED_CLASS.name(): null},
     }});
     if is_anothers {
         // If that controller is another of ours, the finalizer and the condition may be its own now.
-        patch["metadata"]["resourceVersion"] = json!(handle.service.metadata.resource_version);
+        patch["metadata"]["resourceVersion"] = json!(service.metadata.resource_version);
     } else {
         patch["status"]["loadBalancer"]["ingress"] = Value::Null;
     }
-    if condition(&handle.service).is_some() {
+    if condition(&service).is_some() {
         patch["status"]["conditions"] = json!([{"type": CONDITION, "$patch": "delete"}]);
     }
-    unless_gone(handle.write(Patch::Strategic(patch)).await.map(drop))
+    unless_gone(handle.write(Patch::Strategic(patch), |_, _| ()).await)
         .map_err(|error| error.context("removing the finalizer"))
 }
 

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ccm_core::testing::{self, Harness};
-use ccm_core::{Ingress, NewAddress, Service, StepAction};
+use ccm_core::{Effect, Ingress, Service, StepAction};
 use proptest::prelude::*;
 use sandbox::objects::merged;
 use serde_json::{Value, json};
@@ -182,7 +182,7 @@ async fn a_requested_address_is_granted_if_it_is_free_and_in_a_pool() {
     assert_says(&site.serve("two", annotated("192.0.2.8,192.0.2.9")).await, "one of each family");
 
     site.edit("early", |service| service.spec.load_balancer_ip = "192.0.2.3".into());
-    assert_eq!(site.plan("early").await, ["assign 192.0.2.3", "release 192.0.2.1"]);
+    assert_eq!(site.plan("early").await, ["assign 192.0.2.3 and release 192.0.2.1"]);
     assert_eq!(site.ensure("early").await, "192.0.2.3");
     assert_eq!(site.serve("next", json!({})).await, "192.0.2.1");
 }
@@ -222,7 +222,7 @@ async fn no_change_of_a_pool_touches_a_served_service() {
 
 #[tokio::test]
 async fn a_step_is_disruptive_only_if_the_status_loses_an_address() {
-    use StepAction::{Create, Delete, Update};
+    use StepAction::{Create, Update};
     let mut site = Site::new(POOLS).await;
     site.add("a", json!({}));
     type Edit = fn(&mut Service);
@@ -235,7 +235,7 @@ async fn a_step_is_disruptive_only_if_the_status_loses_an_address() {
         ),
         (
             |it| it.spec.load_balancer_ip = "192.0.2.3".into(),
-            &[(Create, "address 192.0.2.3", true), (Delete, "address 192.0.2.1", true)],
+            &[(Create, "address 192.0.2.3", true)],
         ),
     ];
     for (edit, expected) in edits {
@@ -258,6 +258,7 @@ async fn what_kube_vip_and_other_controllers_wrote_is_respected() {
     site.add("old", merged(dual_stack("RequireDualStack"), written));
     let (mut after, before) = (site.attempt("old").await.unwrap(), &site.services["old"]);
     after.metadata.annotations.remove(annotations::HANDLED_REQUEST.name());
+    after.metadata.annotations.remove(annotations::ASSIGNED.name());
     assert_eq!(after, *before);
     let status = json!({"loadBalancer": {"ingress": [{"ip": "192.0.2.2"}]}});
     site.add("metallb", json!({"spec": {"loadBalancerClass": "other"}, "status": status}));
@@ -270,46 +271,49 @@ async fn a_service_that_changes_its_type_gives_its_address_back() {
     site.serve("a", json!({})).await;
     site.edit("a", |service| service.spec.kind = "ClusterIP".into());
     let mut service = site.services["a"].clone();
-    assert_eq!(site.harness.delete(&mut service).await.steps, ["release 192.0.2.1"]);
+    assert_eq!(site.harness.delete(&mut service).await.descriptions(), ["release 192.0.2.1"]);
     site.store(service);
     assert_eq!(site.serve("b", json!({})).await, "192.0.2.1");
 
+    // Of an annotation that the user began, only the part that we added goes.
+    site.serve("both", merged(dual_stack("RequireDualStack"), annotated("192.0.2.3"))).await;
     site.add("odd", annotated("a\nb"));
-    assert_eq!(site.harness.delete(&mut site.services["odd"].clone()).await.steps, ["release a b"]);
+    for (name, left) in [("both", "192.0.2.3"), ("odd", "a\nb")] {
+        let mut service = site.services[name].clone();
+        site.harness.delete(&mut service).await.outcome.unwrap();
+        assert_eq!(Vec::from_iter(service.metadata.annotations.values()), [left]);
+    }
 }
 
 #[test]
 fn a_plan_that_gives_a_first_or_another_address_says_why() {
-    use NewAddress::{Missing, Requested};
+    use Effect::{Acquires, Moves, Other};
     let pools = Config::parse(POOLS).unwrap().pools;
     let (at, named) = (json!([{"ip": "192.0.2.1"}]), json!([{"hostname": "lb.example.test"}]));
     for (ingress, patch, expected) in [
-        (&json!([]), json!({}), Some(Missing)),
-        (&json!([]), asking("192.0.2.2"), Some(Requested)),
-        (&at, json!({}), None),
-        (&at, dual_stack("RequireDualStack"), None),
-        (&at, asking("192.0.2.2"), Some(Requested)),
-        (&at, annotated("192.0.2.2"), Some(Requested)),
-        (&at, json!({"spec": {"ipFamilies": ["IPv6"]}}), Some(Missing)),
-        (&named, json!({}), Some(Missing)),
+        (&json!([]), json!({}), Acquires),
+        (&json!([]), asking("192.0.2.2"), Moves),
+        (&at, json!({}), Other),
+        (&at, dual_stack("RequireDualStack"), Other),
+        (&at, asking("192.0.2.2"), Moves),
+        (&at, annotated("192.0.2.2"), Moves),
+        (&at, json!({"spec": {"ipFamilies": ["IPv6"]}}), Acquires),
+        (&named, json!({}), Acquires),
     ] {
         let base = json!({"metadata": {"name": "a", "annotations": {annotations::HANDLED_REQUEST.name(): "IPv4;"}}, "status": {"loadBalancer": {"ingress": ingress}}});
         let service = testing::service(merged(base, patch.clone()));
-        let (mut index, claim, kept) = Default::default();
+        let (mut index, kept) = Default::default();
         let mut site = site::Site {
             service: &service,
-            claim: &claim,
+            name: None,
+            sharers: Vec::new(),
             pools: &pools,
             index: &mut index,
             kept: &kept,
             node_at: &|_| None,
         };
         let desired = desired::choose(&mut site).unwrap();
-        assert_eq!(
-            plan::ensure(&site, &desired, false).unwrap().new_address(),
-            expected,
-            "{ingress} {patch}"
-        );
+        assert_eq!(plan::effect(&service, &desired), expected, "{ingress} {patch}");
     }
 }
 

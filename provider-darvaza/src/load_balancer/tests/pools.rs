@@ -51,7 +51,7 @@ async fn a_sharing_key_follows_metallbs_rules() {
         (
             "clash",
             sharer("dns", json!({"port": 53}), json!({})),
-            "192.0.2.2 has port 53/TCP in use",
+            "port 53/TCP of address 192.0.2.2 is taken",
         ),
         ("stranger", sharer("web", json!({"port": 1}), json!({})), "192.0.2.2 is in use by"),
         ("local", sharer("dns", json!({"port": 2}), local), "192.0.2.2 cannot be shared"),

@@ -71,9 +71,52 @@ async fn a_status_that_kube_vip_copied_from_an_annotation_proves_nothing() {
         "in use by Service default/owner",
     );
     assert_eq!(site.ensure("owner").await, "192.0.2.1");
-    assert_eq!(site.serve("beside", on_port(81, copied("192.0.2.1"))).await, "192.0.2.1");
+    assert_says(&site.serve("beside", on_port(81, copied("192.0.2.1"))).await, "in use by Service");
 
-    let refusal = json!({"type": "LoadBalancerReady", "status": "False", "message": "10.0.0.1 is in no pool"});
+    // kube-vip's cloud provider lets Services share an address, and a takeover leaves that so.
+    for (name, port) in [("old-a", 80), ("old-b", 81)] {
+        assert_eq!(site.serve(name, on_port(port, copied("192.0.2.3"))).await, "192.0.2.3");
+    }
+    assert_says(
+        &site.serve("old-c", on_port(80, copied("192.0.2.3"))).await,
+        "by Service default/old-a",
+    );
+
+    let refusal =
+        json!({"type": "LoadBalancerReady", "status": "False", "reason": "InvalidConfiguration"});
     let refused = merged(copied("10.0.0.1"), json!({"status": {"conditions": [refusal]}}));
     assert_says(&site.serve("outside", refused).await, "is in no pool");
+}
+
+#[tokio::test]
+async fn what_an_earlier_release_served_stays_and_is_given_back() {
+    let ready = json!({"type": "LoadBalancerReady", "status": "True", "reason": "Ready"});
+    let first = merged(
+        merged(annotated("10.0.0.1"), at(&["10.0.0.1"])),
+        json!({"status": {"conditions": [ready]}}),
+    );
+    let second = merged(first.clone(), with(annotations::HANDLED_REQUEST.name(), "IPv4;"));
+    for left in [first, second] {
+        let mut site = Site::new(POOLS).await;
+        site.add("old", left);
+        assert_eq!((site.plan("old").await, &*site.ensure("old").await), (vec![], "10.0.0.1"));
+        let mut service = site.services["old"].clone();
+        assert_eq!(site.harness.delete(&mut service).await.descriptions(), ["release 10.0.0.1"]);
+    }
+}
+
+#[tokio::test]
+async fn a_status_that_another_controller_wrote_is_told_from_one_that_we_have_yet_to_write() {
+    let mut site = Site::new(POOLS).await;
+    let ready = json!({"type": "LoadBalancerReady", "status": "True", "reason": "Ready"});
+    site.serve("a", json!({"status": {"conditions": [ready]}})).await;
+    site.edit("a", |it| it.spec.load_balancer_ip = "192.0.2.3".into());
+    let annotations = site.attempt("a").await.unwrap().metadata.annotations;
+    site.edit("a", |it| it.metadata.annotations = annotations);
+    site.restart(POOLS).await;
+    assert_eq!(site.ensure("a").await, "192.0.2.3");
+
+    site.edit("a", |it| it.status.load_balancer.ingress = vec![Ingress::ip("10.0.0.1")]);
+    site.restart(POOLS).await;
+    assert_eq!(site.ensure("a").await, "10.0.0.1");
 }

@@ -1,13 +1,15 @@
 //! Arbitrary and mutated responses, from their text to the body of the next write.
 
+use std::sync::Arc;
+
 use proptest::prelude::*;
 use proptest::sample::Index;
 use serde_json::{Value, json};
 
-use super::tests::{member, round};
+use super::routing::Routing;
+use super::tests::{member, update};
 use super::*;
-use crate::api::wire::{External, Host, Page, Problem, Schema};
-use crate::load_balancer::desired::check_free;
+use crate::api::wire::{Balancer, External, Host, Page, Problem, Schema};
 use crate::load_balancer::targets::assign;
 
 /// It has the fields of a balancer, an external service and a host.
@@ -59,28 +61,26 @@ fn items<T: serde::de::DeserializeOwned>(page: &[u8]) -> Vec<T> {
 
 /// Every line that a plan made from this page would log.
 fn lines(page: &[u8]) -> Vec<String> {
-    let (externals, hosts) = (items::<External>(page), items::<Host>(page));
-    let _ = (items::<Schema>(page), serde_json::from_slice::<Problem>(page));
-    let mut lines =
-        Vec::from_iter(steps::sweep(&Vec::from_iter(&externals)).map(|it| it.description));
-    for balancer in items::<Balancer>(page) {
-        let (members, ports) =
-            (vec![member("a", 1), member("b", 2)], vec![Port { port: 81, node_port: 1 }]);
-        lines.extend(check_free(&ports, &balancer, hosts.iter()).err().map(|it| it.to_string()));
-        for desired in
-            [Desired::as_served(&balancer, members.clone()), Desired::new(ports, members)]
-        {
-            let targets =
-                assign(&round(), &desired.members, &externals, Some(&balancer.stack_id), |_| true);
+    let externals = Vec::from_iter(items::<External>(page).into_iter().map(Arc::new));
+    let _ = (items::<Host>(page), items::<Schema>(page), serde_json::from_slice::<Problem>(page));
+    let sweep = writes::sweep("lb", &externals).and_then(|it| it.step);
+    let mut lines = Vec::from_iter(sweep.map(|it| it.description));
+    let (members, ports) = ([member("a", 1), member("b", 2)], [Port { port: 81, node_port: 1 }]);
+    for is_restricted in [false, true] {
+        for balancer in items::<Balancer>(page) {
+            let targets = assign("blue", &members, &externals, &balancer.stack_id, |_| true);
             assert_eq!(targets.len(), 2);
-            let edits = Edits::new(&desired, &targets, Some(&balancer));
-            lines
-                .extend(steps::update("lb", &targets, &edits).into_iter().map(|it| it.description));
-            lines.push(waiting_for(&targets, &balancer));
-            let config =
-                balancer.lb_config.with_rules(|rules| port_rules(&desired, &targets, rules));
+            lines.push(state::waiting_for(&targets, &balancer).1);
+            let routing = Routing::new(ports.to_vec(), &targets);
+            let config = balancer.lb_config.with_rules(|rules| routing.port_rules(rules));
             let failures = [config.err(), balancer.metadata.marked("green").err()];
             lines.extend(failures.iter().flatten().map(ToString::to_string));
+            match (Update { is_restricted, ..update(&ports, targets, balancer) })
+                .plan(Duration::MAX, None)
+            {
+                Ok(plan) => lines.extend(plan.steps().map(|it| it.description.clone())),
+                Err(error) => lines.push(error.to_string()),
+            }
         }
     }
     lines

@@ -1,90 +1,99 @@
-//! The difference between what a Service asks for and what Cattle holds. Nothing here does I/O.
+//! The writes that bring Cattle in line with a goal. Nothing here does I/O.
+//!
+//! A plan has the writes that Cattle's states allow now, and is pending until Cattle has carried
+//! them out.
 
-mod edits;
 #[cfg(test)]
 mod fuzz;
-pub mod steps;
+pub mod operation;
+mod routing;
+mod state;
 #[cfg(test)]
 mod tests;
+mod update;
+mod writes;
 
-use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::time::Duration;
 
-use ccm_core::{Ingress, excerpt};
+use ccm_core::{
+    Desired, Effect, Error, Notice, Outcome, Plan, Request, Result, ServicePort, Step, StepAction,
+    Write, excerpt,
+};
+use tokio::time::Instant;
 
-pub use self::edits::{Edits, port_rules};
-use super::desired::{Desired, Port};
-use super::targets::Target;
-use crate::api::wire::{Balancer, Resource};
+use self::operation::{CHECK_IN, Operation};
+use self::update::Update;
+use super::names::STACK;
+use super::observe::Observed;
+use super::spec::Port;
+use crate::api::NewBalancer;
+use crate::api::wire::Resource;
 
-/// Whether the balancer can be pointed at these targets now.
-///
-/// A new target need not be active yet, so a joining node holds nothing up. But a balancer that has
-/// rules keeps them until at least one target can take over.
-pub fn can_route(targets: &[Target], balancer: &Balancer) -> bool {
-    let nothing_to_lose = targets.is_empty() || balancer.lb_config.port_rules.is_empty();
-    targets.iter().all(|target| target.id().is_some())
-        && (nothing_to_lose || targets.iter().any(Target::is_serving))
-}
-
-/// Whether its containers run, with no process at work on them. An upgrade rests until a person
-/// finishes it.
-pub fn is_running(balancer: &Balancer) -> bool {
-    balancer.state == "active" || is_mid_upgrade(balancer)
-}
-
-fn is_mid_upgrade(balancer: &Balancer) -> bool {
-    matches!(balancer.state.as_str(), "upgraded" | "canceled-upgrade")
-}
-
-/// Whether it serves every port, from targets that are all serving too.
-pub fn is_serving(desired: &Desired, targets: &[Target], balancer: &Balancer) -> bool {
-    let is_published = |wanted: &Port| {
-        let mut endpoints = balancer.public_endpoints.iter();
-        endpoints.any(|it| it.ip_address.is_some() && it.port == u32::from(wanted.port))
+/// `timeout` is how long Cattle may stay in one stage of a change.
+pub fn plan(
+    request: &Request<'_>,
+    mut observed: Observed,
+    taken_ports: &[ServicePort],
+    timeout: Duration,
+) -> Result<Plan<Operation>> {
+    let Some(desired) = request.goal.desired() else { return Ok(deletion(observed)) };
+    let refusals = [observed.spec.refusal.clone(), observed.left_out.refusal()];
+    let notices = [observed.left_out.notice(), unprobed(desired)];
+    let plan = match observed.balancer.take() {
+        None => match refusals.iter().flatten().cloned().reduce(Error::remedy) {
+            Some(refusal) => return Err(refusal),
+            None => creation(observed, request.cluster_id, timeout),
+        },
+        Some(balancer) => {
+            observed.spec.ports.retain(|it| !taken_ports.iter().any(|taken| taken.port == it.port));
+            let is_restricted = observed.spec.is_restricted || desired.unread_restriction.is_some();
+            let Request { cluster_id, marks_existing, .. } = *request;
+            let update = Update { observed, balancer, cluster_id, marks_existing, is_restricted };
+            update.plan(timeout, desired.unread_restriction.as_ref())?
+        }
     };
-    is_running(balancer)
-        && targets.iter().all(Target::is_serving)
-        && desired.ports.iter().all(is_published)
+    Ok(plan.refusing(refusals.into_iter().flatten()).with_notices(notices.into_iter().flatten()))
 }
 
-/// The distinct addresses of its containers, sorted.
-pub fn addresses(balancer: &Balancer) -> Vec<Ingress> {
-    let addresses: BTreeSet<IpAddr> =
-        balancer.public_endpoints.iter().filter_map(|endpoint| endpoint.ip_address).collect();
-    addresses.into_iter().map(Ingress::ip).collect()
+fn unprobed(desired: &Desired) -> Option<Notice> {
+    let message = "externalTrafficPolicy is Local, but Rancher balancers do not probe healthCheckNodePort, \
+        so connections sent to a node with no pod will fail; set --follow-endpoints";
+    let is_local = desired.service.spec.external_traffic_policy == "Local";
+    (is_local && !desired.follows_endpoints)
+        .then(|| Notice::warning("HealthCheckNodePortIgnored", message))
 }
 
-/// Where it carries traffic as it is now, if anywhere.
-pub fn serving_at(balancer: &Balancer) -> Vec<Ingress> {
-    let is_stopped =
-        matches!(balancer.state.as_str(), "inactive" | "deactivating" | "updating-inactive");
-    let has_rules = !balancer.lb_config.port_rules.is_empty();
-    if balancer.is_live() && !is_stopped && has_rules { addresses(balancer) } else { Vec::new() }
-}
-
-/// What a balancer that is not ready is waiting for.
-pub fn waiting_for(targets: &[Target], balancer: &Balancer) -> String {
-    let (name, state) = (&balancer.name, balancer.state.as_str());
-    match (targets.iter().find(|target| !target.is_serving()), state) {
-        (Some(Target { name, existing, .. }), "active" | "inactive") => {
-            let state = existing.map_or("not listed yet", |external| &external.state);
-            excerpt(&format!("external service {name} is {state}"))
-        }
-        (None, "active") => {
-            excerpt(&format!("balancer {name} does not show its new links or public endpoints yet"))
-        }
-        _ => describe_state(balancer),
+/// Cattle takes no link or rule until it has registered the balancer, so the next plan has those.
+fn creation(observed: Observed, cluster_id: &str, timeout: Duration) -> Plan<Operation> {
+    let Observed { name, stack, image, spec, listed_at, .. } = observed;
+    let pending =
+        |why: String| Plan::new(Outcome::pending(CHECK_IN, &why)).in_transition(why, timeout);
+    if let Some(stack) = stack.as_ref().filter(|stack| !stack.is_live()) {
+        return pending(excerpt(&format!("stack {} is {}", stack.name, stack.state)));
     }
+    let create_stack = stack.is_none().then(|| {
+        let step = Step::create(format!("stack {STACK}"), format!("create stack {STACK}"));
+        let observed_at = listed_at.unwrap_or_else(Instant::now);
+        Write::new(Effect::Other, step, Operation::CreateStack { observed_at })
+    });
+    let (image, ports) = (image.unwrap_or_default(), Port::all_published(&spec.ports));
+    let description =
+        format!("create balancer {name} from {}, publishing {}", excerpt(&image), ports.join(", "));
+    let step = writes::on_balancer(StepAction::Create, &name, description);
+    let plan = pending(format!("balancer {name} is registering"));
+    let balancer = NewBalancer { name, image, ports, cluster_id: cluster_id.to_owned() };
+    let create = Operation::CreateBalancer { stack: stack.map(|it| it.id), balancer };
+    // Cattle chooses the host, so an earlier balancer's address cannot be asked for.
+    plan.then(create_stack).then([Write::new(Effect::Acquires, step, create)])
 }
 
-pub fn describe_state(balancer: &Balancer) -> String {
-    let Balancer { name, state, .. } = balancer;
-    excerpt(&match balancer.transitioning_message.as_deref() {
-        _ if is_mid_upgrade(balancer) => {
-            format!("balancer {name} is {state}; finish or roll back its upgrade in Rancher")
-        }
-        None | Some("" | "In Progress") => format!("balancer {name} is {state}"),
-        Some(message) => format!("balancer {name} is {state}: {message}"),
-    })
+fn deletion(Observed { name, balancer, unused, .. }: Observed) -> Plan<Operation> {
+    let sweep = writes::sweep(&name, &unused);
+    let delete = balancer.filter(Resource::is_live).map(|balancer| {
+        let step =
+            writes::on_balancer(StepAction::Delete, &name, format!("delete balancer {name}"));
+        let delete = Operation::Delete { name, links: balancer.links };
+        Write::new(Effect::Other, step.disruptive(true), delete)
+    });
+    Plan::new(Outcome::Removed).then(delete).then(sweep)
 }

@@ -2,36 +2,39 @@
 
 use std::collections::HashSet;
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
+use super::routing::Routing;
+use super::state::{addresses, can_route, is_serving};
 use super::*;
-use crate::api::wire::{External, PortRule, Route, fixture};
-use crate::load_balancer::desired::Member;
-use crate::load_balancer::round::Round;
-use crate::load_balancer::targets::{self, Repair, description};
+use crate::api::wire::{Balancer, External, PortRule, Route, fixture};
+use crate::load_balancer::members::Member;
+use crate::load_balancer::targets::{self, Repair, Target, description};
 
-const STACK: Option<&str> = Some("1st1");
+const STACK: &str = "1st1";
+const WEB: Port = Port { port: 80, node_port: 30080 };
 
 /// The targets when every external service is one that our balancers use.
-fn assign<'a>(
-    members: &'a [Member],
-    externals: &'a [External],
-    stack: Option<&str>,
-) -> Vec<Target<'a>> {
-    targets::assign(&round(), members, externals, stack, |_| true)
+fn assign(members: &[Member], externals: &[Arc<External>], stack: &str) -> Vec<Target> {
+    targets::assign("blue", members, externals, stack, |_| true)
 }
 
-pub(super) fn round() -> Round {
-    let since = tokio::time::Instant::now();
-    Round {
-        is_routine: false,
-        name: "lb".to_owned(),
-        cluster_id: "blue".to_owned(),
-        marks_existing: false,
-        since,
-    }
+pub(super) fn update(ports: &[Port], targets: Vec<Target>, balancer: Balancer) -> Update<'static> {
+    let mut observed = Observed { name: "lb".to_owned(), targets, ..Observed::default() };
+    observed.spec.ports = ports.to_vec();
+    Update { observed, balancer, cluster_id: "blue", marks_existing: false, is_restricted: false }
+}
+
+fn steps(update: Update) -> Vec<String> {
+    let plan = update.plan(Duration::MAX, None).unwrap();
+    plan.steps().map(|step| step.description.clone()).collect()
+}
+
+fn edit(external: &mut Arc<External>) -> &mut External {
+    Arc::get_mut(external).unwrap()
 }
 
 pub(super) fn member(node: &str, last_octet: u8) -> Member {
@@ -39,28 +42,23 @@ pub(super) fn member(node: &str, last_octet: u8) -> Member {
 }
 
 /// An active external service as the Go provider leaves it. Its id is its name.
-fn external(name: &str, last_octet: u8) -> External {
+fn external(name: &str, last_octet: u8) -> Arc<External> {
     let address = format!("192.0.2.{last_octet}");
-    fixture(
-        json!({"id": name, "name": name, "stackId": STACK, "state": "active", "externalIpAddresses": [address]}),
-    )
+    let fields = json!({"id": name, "name": name, "stackId": STACK, "state": "active", "externalIpAddresses": [address]});
+    Arc::new(fixture(fields))
 }
 
-fn described(name: &str, last_octet: u8, node: &str) -> External {
+fn described(name: &str, last_octet: u8, node: &str) -> Arc<External> {
     let mut external = external(name, last_octet);
-    external.description = description(node);
+    edit(&mut external).description = description(node);
     external
 }
 
-fn names(members: &[Member], externals: &[External]) -> Vec<String> {
-    assign(members, externals, STACK).into_iter().map(|target| target.name.into()).collect()
+fn names(members: &[Member], externals: &[Arc<External>]) -> Vec<String> {
+    assign(members, externals, STACK).into_iter().map(|target| target.name).collect()
 }
 
-fn web(members: Vec<Member>) -> Desired {
-    Desired::new(vec![Port { port: 80, node_port: 30080 }], members)
-}
-
-/// A balancer that serves [`web`] from these external services.
+/// A balancer that serves [`WEB`] from these external services.
 fn serving(ids: &[&str]) -> Balancer {
     let rule =
         |id| json!({"sourcePort": 80, "targetPort": 30080, "protocol": "tcp", "serviceId": id});
@@ -96,9 +94,9 @@ fn a_node_keeps_its_suffix_when_the_plain_name_comes_free() {
 #[test]
 fn an_operators_alias_and_other_stacks_are_not_adopted() {
     let (mut alias, mut elsewhere) = (external("db", 1), external("web", 2));
-    alias.hostname = "db.example.test".to_owned();
-    alias.external_ip_addresses.clear();
-    elsewhere.stack_id = "1st2".to_owned();
+    edit(&mut alias).hostname = "db.example.test".to_owned();
+    edit(&mut alias).external_ip_addresses.clear();
+    edit(&mut elsewhere).stack_id = "1st2".to_owned();
     let (members, externals) = ([member("db", 1), member("web", 2)], [alias, elsewhere]);
     assert!(assign(&members, &externals, STACK).iter().all(|target| target.existing.is_none()));
 }
@@ -116,8 +114,8 @@ fn what_may_be_another_clusters_is_never_repointed() {
         (None, 9, true, true),
     ] {
         let (members, mut externals) = ([member("a", 1)], [described("a", last_octet, "a")]);
-        externals[0].metadata = fixture(json!({"ccm.k8s.rs/cluster-id": cluster_id}));
-        let targets = targets::assign(&round(), &members, &externals, STACK, |_| is_adopted);
+        edit(&mut externals[0]).metadata = fixture(json!({"ccm.k8s.rs/cluster-id": cluster_id}));
+        let targets = targets::assign("blue", &members, &externals, STACK, |_| is_adopted);
         assert_eq!(
             targets[0].existing.is_some(),
             is_used,
@@ -139,12 +137,12 @@ fn a_target_is_repaired_only_in_a_state_that_allows_it() {
         ("removing", 9, "none"),
     ] {
         let (members, mut externals) = ([member("a", 1)], [external("A", last_octet)]);
-        externals[0].state = state.to_owned();
-        let repair = match assign(&members, &externals, STACK)[0].repair() {
+        edit(&mut externals[0]).state = state.to_owned();
+        let repair = match assign(&members, &externals, STACK)[0].repair(false) {
             Some(Repair::Create) => "create",
-            Some(Repair::Readdress(_)) => "readdress",
-            Some(Repair::Activate(_)) => "activate",
-            Some(Repair::Mark(_)) => "mark",
+            Some(Repair::Readdress) => "readdress",
+            Some(Repair::Activate) => "activate",
+            Some(Repair::Mark) => "mark",
             None => "none",
         };
         assert_eq!(repair, expected, "{state}");
@@ -153,13 +151,13 @@ fn a_target_is_repaired_only_in_a_state_that_allows_it() {
 
 #[test]
 fn a_balancer_that_is_right_in_another_order_is_ready_with_distinct_sorted_addresses() {
-    let (desired, externals) =
-        (web(vec![member("a", 1), member("b", 2)]), [external("a", 1), external("b", 2)]);
-    let (targets, balancer) = (assign(&desired.members, &externals, STACK), serving(&["b", "a"]));
-    assert!(Edits::new(&desired, &targets, Some(&balancer)).is_empty());
-    assert!(is_serving(&desired, &targets, &balancer));
+    let (members, externals) =
+        ([member("a", 1), member("b", 2)], [external("a", 1), external("b", 2)]);
+    let (targets, balancer) = (assign(&members, &externals, STACK), serving(&["b", "a"]));
+    assert!(is_serving(&[WEB], &targets, &balancer));
+    assert_eq!(steps(update(&[WEB], targets, serving(&["b", "a"]))), [""; 0]);
     assert_eq!(
-        addresses(&balancer).iter().map(Ingress::to_string).collect::<Vec<_>>(),
+        addresses(&balancer).iter().map(ToString::to_string).collect::<Vec<_>>(),
         ["192.0.2.9", "192.0.2.10"]
     );
 }
@@ -168,41 +166,74 @@ fn a_balancer_that_is_right_in_another_order_is_ready_with_distinct_sorted_addre
 fn an_active_balancer_is_not_ready_until_every_port_has_an_endpoint() {
     let mut balancer = serving(&[]);
     balancer.public_endpoints.iter_mut().for_each(|endpoint| endpoint.port = 81);
-    assert!(!is_serving(&web(Vec::new()), &[], &balancer));
+    assert!(!is_serving(&[WEB], &[], &balancer));
 }
 
 #[test]
 fn rules_stay_until_one_new_target_can_take_over() {
     let (members, mut externals) = ([member("b", 2)], [external("b", 2)]);
     assert!(can_route(&assign(&members, &externals, STACK), &serving(&["a"])));
-    externals[0].state = "registering".to_owned();
+    edit(&mut externals[0]).state = "registering".to_owned();
     assert!(!can_route(&assign(&members, &externals, STACK), &serving(&["a"])));
     assert!(can_route(&assign(&members, &externals, STACK), &serving(&[])));
 }
 
 #[test]
 fn steps_read_well() {
-    let mut desired =
-        web(["a", "b", "c"].iter().zip(1..).map(|(node, n)| member(node, n)).collect());
-    desired.ports[0].port = 8080;
-    let externals = [external("a", 1), external("b", 9)];
-    let targets = assign(&desired.members, &externals, STACK);
-    let edits = Edits::new(&desired, &targets, Some(&serving(&["a", "b", "gone"])));
+    let members = Vec::from_iter(["a", "b", "c"].iter().zip(1..).map(|(node, n)| member(node, n)));
+    let targets = assign(&members, &[external("a", 1), external("b", 9)], STACK);
     assert_eq!(
-        steps::update("lb", &targets, &edits).iter().map(|it| &it.description).collect::<Vec<_>>(),
+        steps(update(&[Port { port: 8080, ..WEB }], targets, serving(&["a", "b", "gone"]))),
         [
             "create and activate external service c (192.0.2.3)",
             "change the address of external service b (192.0.2.2)",
             "set the service links of lb: 1 added, 1 dropped",
-            "set the port rules of lb: 3 added, 3 dropped",
-            "publish 8080:8080/tcp on lb",
+            "set the port rules of lb: 3 added, 3 dropped, and publish 8080:8080/tcp on lb",
         ]
     );
-    let many: Vec<External> = (1..=7).map(|n| external(&format!("n\n{n}"), n)).collect();
+    let many: Vec<_> = (1..=7).map(|n| external(&format!("n\n{n}"), n)).collect();
     assert_eq!(
-        steps::sweep(&Vec::from_iter(&many)).unwrap().description,
+        writes::sweep("lb", &many).unwrap().step.unwrap().description,
         "delete unused external services n 1, n 2, n 3, n 4, n 5 and 2 more"
     );
+}
+
+#[test]
+fn a_balancer_that_carries_no_traffic_yet_starts_before_it_gets_more_members() {
+    let members = [member("a", 1), member("b", 2)];
+    let targets = assign(&members, &[external("a", 1), external("b", 2)], STACK);
+    let in_state = |state: &str, ports: &[Port]| {
+        let mut balancer = serving(&["a"]);
+        (balancer.state, balancer.public_endpoints) = (state.to_owned(), Vec::new());
+        steps(update(ports, targets.clone(), balancer))
+    };
+    assert_eq!(in_state("inactive", &[WEB]), ["activate balancer lb"]);
+    assert_eq!(in_state("activating", &[WEB]), [""; 0]);
+    assert_eq!(
+        in_state("activating", &[Port { port: 81, ..WEB }]).len(),
+        2,
+        "an edit does not wait"
+    );
+}
+
+#[test]
+fn under_a_restriction_nothing_opens_while_members_follow_and_ports_close() {
+    let targets = assign(&[member("b", 2)], &[external("b", 2)], STACK);
+    let restricted = |ports: &[Port], state: &str| {
+        let mut balancer = serving(&["a"]);
+        balancer.state = state.to_owned();
+        steps(Update { is_restricted: true, ..update(ports, targets.clone(), balancer) })
+    };
+    let (links, new) =
+        ("set the service links of lb: 1 added, 1 dropped", Port { port: 81, ..WEB });
+    for state in ["active", "inactive"] {
+        let followed = [links, "set the port rules of lb: 1 added, 1 dropped"];
+        assert_eq!(restricted(&[WEB, new], state), followed);
+        assert_eq!(
+            restricted(&[new], state),
+            [links, "set the port rules of lb: 0 added, 1 dropped"]
+        );
+    }
 }
 
 /// Few letters and many separators, so that names collide.
@@ -226,9 +257,9 @@ proptest! {
             let chosen: Vec<Member> = chosen.map(|(_, member)| member.clone()).collect();
             let mut created = Vec::new();
             for target in assign(&chosen, &externals, STACK).iter().filter(|target| !target.is_serving()).take(budget) {
-                prop_assert!(matches!(target.repair(), Some(Repair::Create)), "{target:?}");
+                prop_assert!(matches!(target.repair(false), Some(Repair::Create)), "{target:?}");
                 let mut external = described(&target.name, 0, &target.member.node);
-                external.external_ip_addresses = vec![target.member.address.to_string()];
+                edit(&mut external).external_ip_addresses = vec![target.member.address.to_string()];
                 created.push(external);
             }
             externals.extend(created);
@@ -244,17 +275,16 @@ proptest! {
         ports in prop::collection::btree_map(80..83u16, 1..3u16, 1..3),
     ) {
         let ports = ports.into_iter().map(|(port, node_port)| Port { port, node_port }).collect();
-        let desired = Desired::new(ports, vec![member("a", 1), member("b", 2)]);
-        let externals = [external("a", 1), external("b", 2)];
-        let targets = assign(&desired.members, &externals, STACK);
+        let targets = assign(&[member("a", 1), member("b", 2)], &[external("a", 1), external("b", 2)], STACK);
+        let routing = Routing::new(ports, &targets);
         let present = present.into_iter().map(|(source_port, target_port, protocol, service_id)| {
             PortRule::from(Route { source_port, target_port, protocol, service_id })
         });
         let mut balancer = serving(&[]);
-        balancer.lb_config = fixture(json!({"portRules": port_rules(&desired, &targets, present.collect())}));
+        balancer.lb_config = fixture(json!({"portRules": routing.port_rules(present.collect())}));
 
         let routes: HashSet<&Route> = balancer.lb_config.port_rules.iter().collect();
-        prop_assert_eq!(routes.len(), 2 * desired.ports.len());
-        prop_assert_eq!(Edits::new(&desired, &targets, Some(&balancer)).rules, None);
+        prop_assert_eq!(routes.len(), 2 * routing.ports.len());
+        prop_assert!(!routing.compare(&balancer).1.is_change());
     }
 }

@@ -8,7 +8,7 @@ use crate::fixtures::{NETWORK, config};
 const OTHER_NETWORK: &str = "0e7304c0-0000-4000-8000-000000000002";
 
 /// `l/`, `y/` and `c/` stand for the prefixes of STACKIT, yawol and our own annotations.
-fn desire(annotations: &[(&str, &str)], spec: Value) -> Result<Desired> {
+fn read(annotations: &[(&str, &str)], spec: Value, present: Option<&LoadBalancer>) -> Wanted {
     let expand = |(name, value): &(&str, &str)| {
         let name = match name.split_at(2) {
             ("l/", rest) => format!("lb.stackit.cloud/{rest}"),
@@ -28,7 +28,13 @@ fn desire(annotations: &[(&str, &str)], spec: Value) -> Result<Desired> {
         "metadata": {"name": "web", "uid": "u", "annotations": annotations},
         "spec": merged(ports, spec),
     });
-    Desired::new(&serde_json::from_value(service).unwrap(), &config(), None)
+    let service = ccm_core::testing::service(service);
+    Wanted::new(&service, service.source_ranges().ok().as_deref(), &config(), present)
+}
+
+fn desire(annotations: &[(&str, &str)], spec: Value) -> Result<Wanted> {
+    let wanted = read(annotations, spec, None);
+    wanted.refusal.clone().map_or(Ok(wanted), Err)
 }
 
 fn body(annotations: &[(&str, &str)]) -> Value {
@@ -270,6 +276,28 @@ fn a_requested_address_that_cannot_be_honoured_is_an_error() {
     assert!(notices(&[("l/external-address", "192.0.2.1")], field("192.0.2.1")).is_empty());
 }
 
+#[test]
+fn a_refused_setting_keeps_what_the_load_balancer_has() {
+    let local = || json!({"externalTrafficPolicy": "Local", "healthCheckNodePort": 31000});
+    for (name, value) in [
+        ("l/internal-lb", "true"),
+        ("l/external-address", "192.0.2.1"),
+        ("l/service-plan-id", "p50"),
+        ("l/tcp-idle-timeout", "1m"),
+        ("l/udp-idle-timeout", "1m"),
+        ("l/tcp-proxy-protocol", "true"),
+        ("l/session-persistence-with-source-ip", "true"),
+        ("l/listener-network", OTHER_NETWORK),
+        ("y/loadBalancerSourceRanges", "10.0.0.0/8"),
+        ("c/use-health-check-node-port", "true"),
+    ] {
+        let present = read(&[(name, value)], local(), None).balancer;
+        let refused = read(&[(name, "?")], local(), Some(&present));
+        assert!(refused.refusal.is_some(), "{name}");
+        assert_eq!(json!(refused.balancer), json!(present), "{name}");
+    }
+}
+
 proptest! {
     #![proptest_config(sandbox::seeded())]
     #[test]
@@ -287,6 +315,22 @@ proptest! {
             true => (aliases[index % aliases.len()], value.as_str()),
             false => (annotation::ALL[*index].name(), value.as_str()),
         });
-        let _ = desire(&annotations.collect::<Vec<_>>(), json!({}));
+        let annotations = Vec::from_iter(annotations);
+        let present = read(&[], json!({}), None).balancer;
+        let Wanted { balancer, refusal, .. } = read(&annotations, json!({}), Some(&present));
+        // No annotation costs a port, or gives a body that the API refuses.
+        prop_assert_eq!((balancer.listeners.len(), balancer.target_pools.len()), (3, 3));
+        prop_assert!(PLANS.contains(&balancer.plan_id.as_str()));
+        for listener in &balancer.listeners {
+            let most = if listener.is_udp() { LONGEST_UDP_IDLE } else { LONGEST_TCP_IDLE };
+            prop_assert!(annotation::parse_seconds(listener.idle_timeout()).unwrap() <= most);
+        }
+        let options = &balancer.options;
+        let kinds = [options.private_network_only, options.ephemeral_address, balancer.is_static()];
+        prop_assert_eq!(kinds.iter().filter(|it| **it).count(), 1);
+        if let Some(message) = refusal.map(|it| it.to_string()) {
+            let is_named = annotations.iter().any(|(name, _)| message.contains(&name[2..]));
+            prop_assert!(is_named, "{}", message);
+        }
     }
 }

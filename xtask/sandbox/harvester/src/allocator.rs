@@ -4,7 +4,7 @@
 use sandbox::objects::{items, name, text, uid};
 use serde_json::{Value, json};
 
-use crate::objects::{NAMESPACE, annotation, is_terminating};
+use crate::objects::{GUEST_CLUSTER, NAMESPACE, annotation, is_terminating, label};
 use crate::operator::Decision;
 use crate::pools::{Pools, Tenant, Trouble};
 
@@ -48,6 +48,12 @@ pub fn reconcile(balancer: &Value, pools: &mut Pools) -> Decision {
     }
     patch["metadata"]["resourceVersion"] = balancer["metadata"]["resourceVersion"].clone();
     Decision::Patch(patch)
+}
+
+/// Whether a load balancer is deleted along with this VM of a cluster that Rancher removes.
+pub fn goes_with(balancer: &Value, vm: &Value) -> bool {
+    balancer["spec"]["workloadType"] == "cluster"
+        && label(balancer, "cloudprovider.harvesterhci.io/cluster") == label(vm, GUEST_CLUSTER)
 }
 
 /// Tries to get an address for a load balancer that has none, and says so if that is news.

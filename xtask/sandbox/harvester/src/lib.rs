@@ -24,7 +24,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, bail};
 use axum::body::Bytes;
-use sandbox::objects::{merged, uid};
+use sandbox::objects::{merged, name, uid};
 use sandbox::{ControlPlane, Server, Traffic, lock, until};
 use serde_json::{Value, json};
 
@@ -165,6 +165,23 @@ impl Harvester {
     pub async fn update_vm(&self, vm: &Vm) -> Result<()> {
         let path = format!("{VMIS}/{}", vm.name);
         self.cluster.patch(&path, &vm.instance()).await.map(drop)
+    }
+
+    /// Deletes a VM as Rancher does when it removes the VM's cluster. Harvester then deletes every
+    /// load balancer whose label names that cluster.
+    pub async fn remove_cluster(&self, vm: &str) -> Result<()> {
+        let path = format!("{VMS}/{vm}");
+        let removal = json!({ "metadata": { "annotations": { webhook::REMOVAL: "true" } } });
+        let doomed = self.cluster.patch(&path, &removal).await?;
+        self.cluster.delete(&format!("{VMIS}/{vm}")).await?;
+        self.cluster.delete(&path).await?;
+        if matches!(self.allocator, Allocator::Simulated { .. }) {
+            let balancers = self.cluster.list(BALANCERS).await?;
+            for balancer in balancers.iter().filter(|it| allocator::goes_with(it, &doomed)) {
+                self.cluster.delete(&format!("{BALANCERS}/{}", name(balancer))).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Adds an address pool. Load balancers that are waiting for one try again soon.

@@ -8,7 +8,7 @@ use crate::objects::{
 };
 
 const PROJECT: &str = "c-local/p-tenant";
-const REMOVAL: &str = "harvesterhci.io/removeAllPersistentVolumeClaims";
+pub const REMOVAL: &str = "harvesterhci.io/removeAllPersistentVolumeClaims";
 
 /// Fills in the annotations that select a pool. `vmis` are the namespace's running machines.
 pub fn mutate<'a>(balancer: &mut Value, vmis: impl Iterator<Item = &'a Value> + Clone) {

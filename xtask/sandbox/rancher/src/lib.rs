@@ -178,8 +178,11 @@ impl Rancher {
     pub fn move_balancer(&self, name: &str, hostname: &str) -> Result<()> {
         let hosts = self.cattle().project.hosts.clone();
         let host = hosts.into_iter().find(|(_, host)| host.hostname == hostname);
-        let (row, _) = host.with_context(|| format!("there is no host {hostname}"))?;
-        self.edit_service(name, |balancer| balancer.placed_on = vec![row])
+        let (row, host) = host.with_context(|| format!("there is no host {hostname}"))?;
+        self.edit_service(name, |balancer| {
+            balancer.placed_on = vec![row];
+            balancer.started_at = [(row, host.agent_ip.clone())].into();
+        })
     }
 
     /// Leaves a balancer in `upgraded`, where it serves and refuses updates until the action

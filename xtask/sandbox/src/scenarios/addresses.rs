@@ -1,5 +1,7 @@
 //! Named addresses: kept, shared, out of other namespaces' reach, and handed to another cluster.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
@@ -55,6 +57,28 @@ pub async fn named_addresses(stage: &Stage) -> Result<()> {
     released(stage, &address).await?;
 
     sharing(stage).await?;
+    tear_down(stage, controller).await
+}
+
+/// Two Services that come 0.2 s apart with one new name get one address, although the later one
+/// comes first in the alphabet. It needs a cloud that has named addresses.
+pub async fn one_name(stage: &Stage) -> Result<()> {
+    let (cluster, controller) = (&stage.cluster, stage.run(&["--leader-elect=false"])?);
+    populate(stage, &["worker"], &[]).await?;
+    let job_time = stage.cloud.set_job_time(Duration::from_millis(500));
+    stage.add_service("web", on_port(80)).await?;
+    tokio::time::sleep(Duration::from_millis(200)).await;
+    stage.add_service("api", on_port(443)).await?;
+    let address = cluster.served("web").await?;
+    if stage.cloud.naming() == Naming::Shared {
+        ensure!(cluster.served("api").await? == address, "one name has two addresses");
+        stage.converged().await?;
+    } else {
+        reason_becomes(stage, "api", "PortConflict").await?;
+    }
+    stage.cloud.set_job_time(job_time.unwrap_or_default());
+    let unused = stage.cloud.leftovers().await?;
+    ensure!(unused.is_empty(), "the name got a second address: {unused:?}");
     tear_down(stage, controller).await
 }
 
@@ -114,13 +138,12 @@ async fn other_namespace(stage: &Stage, address: &str) -> Result<()> {
     Ok(())
 }
 
+/// A patch for a Service that names the address `shop`.
+fn on_port(port: u16) -> Value {
+    merged(annotated(json!({ADDRESS_NAME: "shop"})), json!({"spec": {"ports": [{"port": port}]}}))
+}
+
 async fn sharing(stage: &Stage) -> Result<()> {
-    let on_port = |port: u16| {
-        merged(
-            annotated(json!({ADDRESS_NAME: "shop"})),
-            json!({"spec": {"ports": [{"port": port}]}}),
-        )
-    };
     stage.add_service("shop-a", on_port(80)).await?;
     stage.add_service("shop-b", on_port(443)).await?;
     let address = stage.cluster.served("shop-a").await?;
@@ -131,7 +154,7 @@ async fn sharing(stage: &Stage) -> Result<()> {
         stage.cluster.remove_service("shop-c").await?;
         stage.converged().await?;
     } else {
-        let refusal = reason_becomes(stage, "shop-b", "InvalidConfiguration").await?;
+        let refusal = reason_becomes(stage, "shop-b", "PortConflict").await?;
         ensure!(refusal.contains("one load balancer only"), "{refusal}");
     }
     stage.cluster.remove_service("shop-a").await?;

@@ -21,13 +21,14 @@ mod options;
 mod ownership;
 mod pause;
 mod preflight;
+mod refusals;
 mod reload;
 mod routes;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-pub use addresses::named_addresses;
+pub use addresses::{named_addresses, one_name};
 pub use cleanup::{cleanup, cleanup_preview, proof_of_death};
 pub use commands::{check, instances, plan};
 pub use internal::{Addresses, internal};
@@ -37,6 +38,7 @@ pub use options::options;
 pub use ownership::kept_address_of_another_cluster;
 pub use pause::pause_and_drift;
 pub use preflight::{preflight, typos};
+pub use refusals::refusals;
 pub use reload::credential_reload;
 pub use routes::routes;
 

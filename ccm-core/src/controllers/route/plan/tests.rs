@@ -4,10 +4,13 @@ use serde_json::json;
 
 use super::*;
 use crate::NodeAddress;
+use crate::controllers::route::tests::Table;
+use crate::controllers::route::writes::{Change, changes};
 
-impl Plan {
-    fn descriptions(&self) -> Vec<String> {
-        self.steps().into_iter().map(|step| step.description).collect()
+impl Difference {
+    fn descriptions(self) -> Vec<String> {
+        let changes = changes(&(Arc::new(Table::default()) as _), self);
+        changes.iter().flat_map(Change::steps).map(|step| step.description).collect()
     }
 }
 
@@ -25,7 +28,7 @@ fn route(destination: &str, node: &str) -> Route {
     Route::new("id", destination, node)
 }
 
-fn make(nodes: &[Node], routes: &[Route]) -> Plan {
+fn make(nodes: &[Node], routes: &[Route]) -> Difference {
     let nodes: Vec<_> = nodes.iter().cloned().map(Arc::new).collect();
     unshared(&cluster_cidrs("10.244.0.0/14, fd00::/48").unwrap(), &nodes, routes.to_vec())
 }
@@ -70,22 +73,19 @@ fn each_pod_cidr_gets_one_route_and_wrong_ones_go_first() {
         make(&nodes, &routes).descriptions(),
         [
             "delete the route for 10.244.9.0/24",
-            "delete the route for 10.244.2.0/24",
             "route 10.244.1.0/24 to Node a",
+            "delete the route for 10.244.2.0/24",
             "route 10.244.2.0/24 to Node b",
         ]
     );
 }
 
 #[test]
-fn a_route_by_address_is_replaced_when_the_addresses_change_but_not_their_order() {
-    let steps = |ip| {
-        let node_addresses = Some(vec![NodeAddress::hostname("a"), NodeAddress::internal(ip)]);
-        make(
-            &[node("a", &["10.244.1.0/24"])],
-            &[Route { node_addresses, ..route("10.244.1.0/24", "a") }],
-        )
-        .descriptions()
+fn a_route_by_address_is_replaced_when_the_node_loses_that_address() {
+    let steps = |ip: &str| {
+        let next_hop = ip.parse().ok();
+        make(&[node("a", &["10.244.1.0/24"])], &[Route { next_hop, ..route("10.244.1.0/24", "a") }])
+            .descriptions()
     };
     assert!(steps("10.0.0.1").is_empty());
     assert_eq!(
@@ -109,6 +109,15 @@ fn the_condition_is_rewritten_for_a_foreign_reason_or_a_route_to_no_pod_network(
 }
 
 #[test]
+fn only_the_families_of_the_cluster_cidr_count() {
+    let nodes = [node("a", &["fd00:0:0:1::/64", "10.244.1.0/24"]), node("b", &["fd00:0:0:2::/64"])];
+    let ours = cluster_cidrs("10.244.0.0/16").unwrap();
+    let difference = plan(&ours, &nodes.map(Arc::new), Vec::new(), Some("ours"));
+    assert_eq!(difference.nodes[0].obstacle, None);
+    assert_eq!(difference.descriptions(), ["route 10.244.1.0/24 to Node a"]);
+}
+
+#[test]
 fn an_unmanaged_node_and_its_routes_are_left_alone() {
     let mut edge = node("edge", &["10.244.1.0/24"]);
     edge.metadata.labels.insert(Node::UNMANAGED.into(), "true".into());
@@ -125,7 +134,7 @@ proptest! {
     ) {
         let nodes: Vec<_> = cidrs.iter().enumerate().map(|(name, cidr)| node(&name.to_string(), &[cidr])).collect();
         let listed = |(cidr, node, (is_blackhole, is_outdated)): (String, String, (bool, bool))| {
-            Route { is_blackhole, node_addresses: is_outdated.then(Vec::new), ..route(&cidr, &node) }
+            Route { is_blackhole, next_hop: is_outdated.then(|| [10, 0, 0, 9].into()), ..route(&cidr, &node) }
         };
         let mut routes: Vec<_> = table.into_iter().map(listed).collect();
         let plan = make(&nodes, &routes);
@@ -136,7 +145,7 @@ proptest! {
     }
 }
 
-fn unshared(ours: &[IpNet], nodes: &[Arc<Node>], listed: Vec<Route>) -> Plan {
+fn unshared(ours: &[IpNet], nodes: &[Arc<Node>], listed: Vec<Route>) -> Difference {
     plan(ours, nodes, listed, None)
 }
 

@@ -1,6 +1,5 @@
 //! Which Nodes a load balancer sends traffic to, and when that has changed.
 
-pub(super) mod cache;
 mod subset;
 #[cfg(test)]
 mod tests;
@@ -8,11 +7,10 @@ mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::round::Round;
 use crate::cluster::endpoints::NodeNames;
 use crate::config::{Annotation, parse_bool};
 use crate::hash::hash;
-use crate::{Flags, Node, Notice, Permission, Result, Selector, Service};
+use crate::{Error, Flags, Node, Notice, Permission, Result, Selector, Service, Traits};
 
 /// Changes of the Nodes are acted on once there has been none for this long, and changes of
 /// endpoints this long after the first.
@@ -50,44 +48,95 @@ const MAX_MEMBERS: Annotation = Annotation::new(
 
 pub(crate) const ANNOTATIONS: [Annotation; 4] = [NODE_SELECTOR, DRAIN, FOLLOW, MAX_MEMBERS];
 
-/// What a Service needs if it [depends on its endpoints](Round::needs_endpoints).
+/// What a Service needs if it [depends on its endpoints](Policy::needs_endpoints).
 pub(crate) const WATCH_ENDPOINTS: Permission =
     Permission::new(&["list", "watch"], "discovery.k8s.io", "endpointslices")
         .optional("a Service with externalTrafficPolicy: Local lists every Node");
 
+/// The members of one load balancer, and what the Service's owner should know about them.
+#[derive(Default)]
+pub(crate) struct Members {
+    pub nodes: Vec<Arc<Node>>,
+    pub follows_endpoints: bool,
+    pub refusals: Vec<Error>,
+    pub notices: Vec<Notice>,
+}
+
+impl Members {
+    /// Equal for two choices that a load balancer cannot tell apart.
+    pub fn digest(&self) -> u64 {
+        self.nodes.iter().fold(0, |digest, node| {
+            hash(&(digest, node.name(), &node.spec.provider_id, &node.status.addresses))
+        })
+    }
+}
+
 /// What the flags and a Service's annotations say about its members.
-struct Policy {
+pub(crate) struct Policy {
+    uses_members: bool,
     selector: Selector,
     is_local: bool,
     drains: bool,
     follows: bool,
     limit: usize,
+    /// The annotations that cannot be read. Each counts as absent, so that the members still
+    /// follow the Nodes.
+    pub refusals: Vec<Error>,
 }
 
 impl Policy {
-    fn of(service: &Service, flags: &Flags, cloud_limit: Option<usize>) -> Result<Self> {
+    pub fn of(service: &Service, flags: &Flags, traits: Traits) -> Self {
         let (meta, is_local) = (&service.metadata, service.spec.external_traffic_policy == "Local");
-        let switch = |annotation: Annotation, flag| -> Result<bool> {
-            Ok(annotation
-                .parse(meta, |text| parse_bool(text.trim()))?
-                .unwrap_or(flags.boolean(flag)))
+        let mut refusals = Vec::new();
+        let mut switch = |annotation: Annotation, flag| {
+            let parsed = annotation.parse(meta, |text| parse_bool(text.trim()));
+            readable(parsed, &mut refusals).unwrap_or(flags.boolean(flag))
         };
-        let asked = MAX_MEMBERS
-            .parse(meta, |text| text.trim().parse().map_err(|_| "write a whole number, 0 or more"))?
+        let drains = switch(DRAIN, "drain-cordoned-nodes");
+        let follows = switch(FOLLOW, "follow-endpoints") && is_local;
+        let number =
+            |text: &str| text.trim().parse().map_err(|_| "write a whole number, 0 or more");
+        let asked = readable(MAX_MEMBERS.parse(meta, number), &mut refusals)
             .unwrap_or(usize::try_from(flags.integer("max-members")).unwrap_or_default());
-        let cloud_limit = cloud_limit.unwrap_or(usize::MAX);
-        Ok(Self {
-            selector: NODE_SELECTOR.parse(meta, str::parse)?.unwrap_or_default(),
+        let cloud_limit = traits.max_members.unwrap_or(usize::MAX);
+        Self {
+            uses_members: traits.uses_members,
+            selector: readable(NODE_SELECTOR.parse(meta, str::parse), &mut refusals)
+                .unwrap_or_default(),
             is_local,
-            drains: switch(DRAIN, "drain-cordoned-nodes")?,
-            follows: switch(FOLLOW, "follow-endpoints")? && is_local,
+            drains,
+            follows,
             // A Node that is left out would take its pods out of a Local Service.
             limit: if is_local || asked == 0 { cloud_limit.max(asked) } else { asked },
-        })
+            refusals,
+        }
     }
 
-    fn needs_endpoints(&self) -> bool {
-        self.is_local && (self.drains || self.follows)
+    /// Whether the members depend on the Service's endpoints.
+    pub fn needs_endpoints(&self) -> bool {
+        self.uses_members && self.is_local && (self.drains || self.follows)
+    }
+
+    pub fn admits(&self, node: &Node) -> bool {
+        !node.is_unmanaged() && self.selector.matches(&node.metadata)
+    }
+
+    /// `eligible` is not called for a cloud that has no use for members. `endpoints` are the Nodes
+    /// that have one, if they are known, and `is_forbidden` says that we may not watch them.
+    pub fn choose(
+        &self,
+        service: &Service,
+        eligible: impl FnOnce() -> Vec<Arc<Node>>,
+        endpoints: Option<&NodeNames>,
+        is_forbidden: bool,
+    ) -> Members {
+        let nodes = match self.uses_members {
+            true => self.narrow(&service.metadata.uid, eligible(), endpoints),
+            false => Vec::new(),
+        };
+        let notices = self.notices(service, nodes.len(), is_forbidden);
+        let (follows_endpoints, refusals) = (self.follows && !is_forbidden, self.refusals.clone());
+        Members { nodes, follows_endpoints, refusals, notices }
     }
 
     /// Narrows the provider's choice, but never to nothing. `endpoints` is `None` if unknown.
@@ -113,57 +162,9 @@ impl Policy {
         let any_will_do = !self.is_local || (self.follows && endpoints.is_some());
         if any_will_do { subset::choose(uid, nodes, self.limit) } else { nodes }
     }
-}
 
-/// Fails on an annotation that cannot be read.
-pub(crate) fn validate(service: &Service, flags: &Flags) -> Result<()> {
-    Policy::of(service, flags, None).map(drop)
-}
-
-impl Round<'_> {
-    fn policy(&self, service: &Service) -> Result<Policy> {
-        Policy::of(service, self.flags, self.load_balancers.max_members())
-    }
-
-    /// Whether the Service's members depend on its endpoints.
-    pub fn needs_endpoints(&self, service: &Service) -> bool {
-        self.load_balancers.uses_members()
-            && self.policy(service).is_ok_and(|policy| policy.needs_endpoints())
-    }
-
-    pub(super) fn follows_endpoints(&self, service: &Service) -> bool {
-        self.policy(service).is_ok_and(|it| it.follows) && !self.cluster.endpoints.is_forbidden()
-    }
-
-    /// The Nodes with the Service's endpoints, if they matter and we may watch them.
-    pub async fn endpoints(&self, service: &Service) -> Result<Option<NodeNames>> {
-        match self.needs_endpoints(service) {
-            true => self.cluster.endpoints.nodes_of(service).await,
-            false => Ok(None),
-        }
-    }
-
-    /// The members, in the order of `nodes`, which is not even called for a cloud that has no use for them.
-    pub fn members(
-        &self,
-        service: &Service,
-        endpoints: Option<&NodeNames>,
-        nodes: impl FnOnce() -> Vec<Arc<Node>>,
-    ) -> Result<Vec<Arc<Node>>> {
-        let policy = self.policy(service)?;
-        if !self.load_balancers.uses_members() {
-            return Ok(Vec::new());
-        }
-        let mut nodes = nodes();
-        nodes.retain(|node| !node.is_unmanaged() && policy.selector.matches(&node.metadata));
-        let eligible = self.load_balancers.members(service, nodes);
-        Ok(policy.narrow(&service.metadata.uid, eligible, endpoints))
-    }
-
-    /// What the Service's owner should know about these members.
-    pub(super) fn member_notices(&self, service: &Service, members: &[Arc<Node>]) -> Vec<Notice> {
-        let Ok(policy) = self.policy(service) else { return Vec::new() };
-        let (unused, why) = match (self.load_balancers.uses_members(), policy.is_local) {
+    fn notices(&self, service: &Service, members: usize, is_forbidden: bool) -> Vec<Notice> {
+        let (unused, why) = match (self.uses_members, self.is_local) {
             (false, _) => (&ANNOTATIONS[..], "this cloud's load balancers have no members"),
             (true, true) => (&[MAX_MEMBERS][..], "externalTrafficPolicy is Local"),
             (true, false) => (&[FOLLOW][..], "externalTrafficPolicy is not Local"),
@@ -173,35 +174,36 @@ impl Round<'_> {
             Notice::warning("AnnotationIgnored", message)
         });
         let mut notices: Vec<Notice> = ignored.collect();
-        if self.needs_endpoints(service) && self.cluster.endpoints.is_forbidden() {
+        if self.needs_endpoints() && is_forbidden {
             let message = "The controller may not watch EndpointSlices, so Nodes with no endpoint \
                  stay members; grant it list and watch on endpointslices.discovery.k8s.io";
             notices.push(Notice::warning("EndpointsForbidden", message));
         }
-        if members.len() > policy.limit {
+        if members > self.limit {
             let message = format!(
                 "More Nodes are eligible than the cloud's limit of {}; set the annotation {} to \
                  \"true\", so that only those with an endpoint are listed",
-                policy.limit,
+                self.limit,
                 FOLLOW.name()
             );
             notices.push(Notice::warning("TooManyMembers", message));
+        }
+        if members == 0 && self.uses_members {
+            let message = "No Node is eligible to receive its traffic";
+            notices.push(Notice::warning("UnAvailableLoadBalancer", message));
         }
         notices
     }
 }
 
-/// Equal for two member lists that a load balancer cannot tell apart.
-fn digest(members: &[Arc<Node>]) -> u64 {
-    members.iter().fold(0, |digest, node| {
-        hash(&(digest, node.name(), &node.spec.provider_id, &node.status.addresses))
-    })
+fn readable<T>(parsed: Result<Option<T>>, refusals: &mut Vec<Error>) -> Option<T> {
+    parsed.map_err(|error| refusals.push(error)).ok().flatten()
 }
 
 /// Whether any rule for members could see a difference. A heartbeat makes none.
 pub(super) fn may_differ(old: &Node, new: &Node) -> bool {
     old.spec != new.spec
         || old.status != new.status
-        || !old.metadata.has_labels_of(&new.metadata)
+        || old.metadata.labels != new.metadata.labels
         || old.metadata.deletion_timestamp != new.metadata.deletion_timestamp
 }

@@ -6,11 +6,13 @@ use super::*;
 use crate::testing::{node, service};
 
 const PLAIN: Policy = Policy {
+    uses_members: true,
     selector: Selector::EVERYTHING,
     is_local: false,
     drains: false,
     follows: false,
     limit: usize::MAX,
+    refusals: Vec::new(),
 };
 
 fn ready(name: &str, patch: Value) -> Arc<Node> {
@@ -65,9 +67,10 @@ fn a_local_service_is_cut_to_the_limit_only_when_its_endpoints_are_followed() {
     assert!(members.len() == 2 && !members.contains('e'), "{members}");
 }
 
-fn policy(arguments: &[&str], patch: Value, cloud_limit: Option<usize>) -> Result<Policy> {
-    let sections = crate::flags::sections(&crate::Profile::default(), &[])?;
-    Policy::of(&service(patch), &crate::flags::parser::parse(&sections, arguments)?.0, cloud_limit)
+fn policy(arguments: &[&str], patch: Value, max_members: Option<usize>) -> Policy {
+    let sections = crate::flags::sections(&crate::Profile::default(), &[]).unwrap();
+    let (flags, _) = crate::flags::parser::parse(&sections, arguments).unwrap();
+    Policy::of(&service(patch), &flags, Traits { max_members, ..Traits::default() })
 }
 
 fn annotated(annotation: Annotation, value: &str) -> Value {
@@ -76,7 +79,7 @@ fn annotated(annotation: Annotation, value: &str) -> Value {
 
 #[test]
 fn an_annotation_beats_the_flag_which_beats_the_clouds_limit() {
-    let limit = |arguments, patch| policy(arguments, patch, Some(250)).unwrap().limit;
+    let limit = |arguments, patch| policy(arguments, patch, Some(250)).limit;
     assert_eq!(limit(&[], json!({})), 250);
     assert_eq!(limit(&["--max-members=1000"], json!({})), 1000);
     assert_eq!(limit(&["--max-members=25"], annotated(MAX_MEMBERS, " 3 ")), 3);
@@ -84,12 +87,14 @@ fn an_annotation_beats_the_flag_which_beats_the_clouds_limit() {
     let local = json!({"spec": {"externalTrafficPolicy": "Local"}});
     assert_eq!(limit(&["--max-members=25"], local), 250);
 
-    let drains = |arguments, patch| policy(arguments, patch, None).unwrap().drains;
+    let drains = |arguments, patch| policy(arguments, patch, None).drains;
     assert!(!drains(&[], json!({})) && drains(&[], annotated(DRAIN, "true")));
     assert!(!drains(&["--drain-cordoned-nodes"], annotated(DRAIN, "false")));
     for (annotation, value) in [(DRAIN, "yes"), (FOLLOW, ""), (MAX_MEMBERS, "-1")] {
-        let error = policy(&[], annotated(annotation, value), None).err().unwrap();
-        assert!(error.to_string().contains(annotation.name()), "{error}");
+        let Policy { refusals, limit, .. } =
+            policy(&["--max-members=25"], annotated(annotation, value), None);
+        assert!(refusals[0].to_string().contains(annotation.name()), "{refusals:?}");
+        assert_eq!(limit, 25);
     }
 }
 
@@ -144,7 +149,7 @@ proptest! {
         prop_assert!(chosen.is_sorted_by_key(|node| node.name()));
         let in_zone = |zone| {
             let label = format!("z{zone}");
-            chosen.iter().filter(|node| node.metadata.labels.values().eq([&label])).count()
+            chosen.iter().filter(|node| node.metadata.labels.iter().any(|(_, it)| it == label)).count()
         };
         let sizes: Vec<usize> = (0..zones).map(in_zone).collect();
         prop_assert!(sizes.iter().max().unwrap() - sizes.iter().min().unwrap() <= 1, "{sizes:?}");
@@ -170,13 +175,14 @@ fn only_exclusion_and_removal_end_a_membership() {
 #[test]
 fn an_address_or_provider_id_changes_the_set_and_readiness_does_not() {
     let set = |id: &str, address: &str, ready: &str| {
-        digest(&[node(json!({
+        let member = node(json!({
             "spec": {"providerID": id},
             "status": {
                 "addresses": [{"type": "InternalIP", "address": address}],
                 "conditions": [{"type": "Ready", "status": ready}],
             },
-        }))])
+        }));
+        Members { nodes: vec![member], ..Members::default() }.digest()
     };
     assert_eq!(set("a", "10.0.0.1", "True"), set("a", "10.0.0.1", "False"));
     assert_ne!(set("a", "10.0.0.1", "True"), set("a", "10.0.0.2", "True"));

@@ -2,8 +2,10 @@
 
 use super::*;
 
-fn remove(own: &Holder, lives_on: bool) -> Result<Decision> {
-    delete(own, lives_on, &Planner::new().context())
+fn remove(case: &Case, lives_on: bool) -> Result<Plan> {
+    let mut case = case.clone();
+    case.observed.lives_on = lives_on;
+    Setting::new().delete(&case)
 }
 
 /// What Harvester shows while it may have booked an address that a deletion would leak.
@@ -21,23 +23,26 @@ fn unsure() -> [Arc<Balancer>; 4] {
 fn a_load_balancer_is_deleted_whatever_the_services_annotations_say() {
     let broken = served(annotations(json!({IPAM: "?", PRIMARY: "?", NETWORK: "?"})));
     let unmirrored = balancer(json!({"status": {"address": null}}));
-    let decision = remove(&holder(broken.clone(), unmirrored), false).unwrap();
+    let decision = remove(&alone(broken, unmirrored), false).unwrap();
     let resource = format!("load balancer {NAME}");
     let step = Step::delete(&resource, format!("delete {resource}")).disruptive(true);
-    assert_eq!((steps(&decision, &broken), decision.outcome), (vec![step], Ok(Outcome::Removed)));
+    assert_eq!(
+        (Vec::from_iter(decision.steps()), decision.outcome()),
+        (vec![&step], &Outcome::Removed)
+    );
 }
 
 #[test]
 fn what_is_gone_or_going_counts_as_removed() {
     for balancer in [None, Some(balancer(json!({"metadata": {"deletionTimestamp": DELETED_AT}})))] {
-        let decision = remove(&holder(served(json!({})), balancer), false).unwrap();
-        assert_eq!((lines(&decision), decision.outcome), (Vec::new(), Ok(Outcome::Removed)));
+        let decision = remove(&alone(served(json!({})), balancer), false).unwrap();
+        assert_eq!((lines(&decision), decision.outcome()), (Vec::new(), &Outcome::Removed));
     }
 }
 
 #[test]
 fn a_service_that_changes_its_type_lets_go_of_the_address_first() {
-    let decision = remove(&holder(served(json!({})), balancer(json!({}))), true).unwrap();
+    let decision = remove(&alone(served(json!({})), balancer(json!({}))), true).unwrap();
     assert_eq!(
         lines(&decision),
         [format!("edit the Service: remove {VIP}"), format!("delete load balancer {NAME}")]
@@ -46,26 +51,24 @@ fn a_service_that_changes_its_type_lets_go_of_the_address_first() {
 
 #[test]
 fn a_shared_address_is_kept() {
-    let own = Holder {
-        secondaries: vec![secondary("api", attached())],
-        ..holder(served(json!({})), balancer(json!({})))
-    };
+    let mut own = alone(served(json!({})), balancer(json!({})));
+    own.observed.secondaries = vec![secondary("api", attached())];
     assert!(remove(&own, true).unwrap_err().to_string().contains("shared by default/api"));
 }
 
 #[test]
 fn a_booking_under_way_is_awaited_and_then_left_with_the_mark() {
-    let later = Planner { quiet_for: QUIET, ..Planner::new() };
+    let later = Setting { quiet_for: QUIET, ..Setting::new() };
     for balancer in unsure() {
-        let mut own = holder(service("web", &[]), balancer);
+        let mut own = alone(service("web", &[]), balancer);
         assert_waits(remove(&own, false).unwrap(), "record the address");
-        let decision = delete(&own, false, &later.context()).unwrap();
-        assert_eq!(decision.outcome, Ok(Outcome::Removed));
+        let decision = later.delete(&own).unwrap();
+        assert_eq!(decision.outcome(), &Outcome::Removed);
         assert_eq!(written(&decision)["metadata"]["labels"][label::CLUSTER_ID], ID);
 
-        own.balancers = vec![Arc::new(parse(written(&decision).clone()))];
-        let decision = delete(&own, false, &later.context()).unwrap();
-        assert_eq!((lines(&decision), decision.outcome), (Vec::new(), Ok(Outcome::Removed)));
+        own.observed.balancers[0].0 = Arc::new(parse(written(&decision).clone()));
+        let decision = later.delete(&own).unwrap();
+        assert_eq!((lines(&decision), decision.outcome()), (Vec::new(), &Outcome::Removed));
     }
 }
 
@@ -74,8 +77,8 @@ fn a_refusal_is_lasting_only_once_the_namespace_is_quiet() {
     for refusal in ["no matched IPPool", "no IP addresses available in range set"] {
         let balancer = refused(refusal);
         let may_delete = |quiet_for, is_namespace_busy| {
-            let planner = Planner { quiet_for, is_namespace_busy, ..Planner::new() };
-            planner.context().clock.may_delete(&balancer)
+            let planner = Setting { quiet_for, is_namespace_busy, ..Setting::new() };
+            planner.clock().may_delete(&balancer)
         };
         assert!(may_delete(QUIET, false));
         assert!(!may_delete(QUIET, true) && !may_delete(Duration::ZERO, false));
@@ -85,6 +88,6 @@ fn a_refusal_is_lasting_only_once_the_namespace_is_quiet() {
 #[test]
 fn dhcp_books_nothing_and_is_deleted_at_once() {
     let fresh = balancer(json!({"spec": {"ipam": "dhcp"}, "status": null}));
-    let decision = remove(&holder(service("web", &[]), fresh), false).unwrap();
-    assert!(matches!(decision.writes[..], [Write::Delete { .. }]));
+    let decision = remove(&alone(service("web", &[]), fresh), false).unwrap();
+    assert!(matches!(operations(&decision)[..], [Operation::Delete(_)]));
 }

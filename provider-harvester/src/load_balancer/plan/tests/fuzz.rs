@@ -19,22 +19,24 @@ proptest! {
         let service = served(annotations(Value::from_iter(keys.zip(values))));
         let balancers = [settled, response].map(serde_json::from_value::<Balancer>);
         let balancers = Vec::from_iter(balancers.into_iter().flatten().map(Arc::new));
-        let planner = Planner {
+        let planner = Setting {
             config: Config { cluster_name, ..config() },
             quiet_for: if is_idle { QUIET } else { Duration::ZERO },
-            ..Planner::new()
+            ..Setting::new()
         };
-        let mut observed = alone(service.clone(), None);
-        observed.own.balancers = owned_by(&service, balancers.clone(), &planner.config);
-        let primary = served(annotations(json!({NETWORK: primarys_network})));
-        let mut primary = holder(primary, balancers.first().cloned());
-        Arc::make_mut(&mut primary.service).spec.ports.clear();
-        (observed.primary, observed.namesakes) = (Some(primary), balancers.clone());
+        let mut case = owning(service.clone(), owned_by(&service, balancers.clone(), &planner.config));
+        let primary = Primary {
+            service: served(annotations(json!({NETWORK: primarys_network}))),
+            balancer: balancers.first().cloned(),
+            secondaries: Vec::new(),
+        };
+        (case.observed.primary, case.observed.lives_on) = (Some(primary), true);
+        case.observed.predecessors = balancers.clone();
 
-        let deletion = delete(&observed.own, true, &planner.context());
+        let deletion = planner.delete(&case);
         prop_assert!(deletion.is_ok());
-        for decision in [ensure(&observed, &planner.context()), deletion].into_iter().flatten() {
-            for step in steps(&decision, &service) {
+        for plan in [planner.serve(&case), deletion].into_iter().flatten() {
+            for step in plan.steps() {
                 prop_assert!(!step.description.contains(char::is_control), "{step:?}");
             }
         }

@@ -1,16 +1,18 @@
 //! Plans for primaries, secondaries and deletions.
 
-use ccm_core::{ErrorKind, Step, StepAction};
+use ccm_core::{AddressMark, ErrorKind, Step, StepAction};
 use proptest::prelude::*;
 use sandbox::objects::merged;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::*;
+use crate::config::Config;
 use crate::fixtures::parse;
 use crate::load_balancer::annotations::{self, label};
 use crate::load_balancer::booking::QUIET;
-use crate::load_balancer::ownership::{name_under, orphan, owned_by};
+use crate::load_balancer::ownership::{name_mark, name_under, orphan, owned_by};
+use crate::load_balancer::sharing::Primary;
 
 const IP: &str = "192.0.2.50";
 const NAME: &str = "guest-default-web-4a4411bc";
@@ -26,30 +28,67 @@ fn config() -> Config {
     Config { cluster_name: "guest".into(), ..Config::default() }
 }
 
+/// A Service, and what was observed for it.
+#[derive(Clone)]
+struct Case {
+    service: Arc<Service>,
+    observed: Observed,
+}
+
 /// How a Service is planned for. Nothing in Harvester has changed for `quiet_for`.
-struct Planner {
+struct Setting {
     config: Config,
-    mark: Mark,
+    marks_existing: bool,
     quiet_for: Duration,
     is_namespace_busy: bool,
 }
 
-impl Planner {
+impl Setting {
     fn new() -> Self {
-        let mark = Mark { cluster_id: ID.into(), is_required: false, claim: Default::default() };
-        Self { config: config(), mark, quiet_for: Duration::ZERO, is_namespace_busy: false }
+        Self {
+            config: config(),
+            marks_existing: false,
+            quiet_for: Duration::ZERO,
+            is_namespace_busy: false,
+        }
     }
 
-    fn context(&self) -> Context<'_> {
-        let (start, Self { config, mark, .. }) = (Instant::now(), self);
+    fn clock(&self) -> Clock {
+        let start = Instant::now();
         let now = start + self.quiet_for;
-        let last_change = if self.is_namespace_busy { now } else { start };
-        Context { config, mark, clock: Clock { now, last_change } }
+        Clock { now, last_change: if self.is_namespace_busy { now } else { start } }
+    }
+
+    /// Plans as the core would have it for addresses with no name: the first is used, and all go.
+    fn plan(&self, case: &Case, plan: impl FnOnce(Planner<'_>) -> Result<Plan>) -> Result<Plan> {
+        let (observed, mut assignment) = (&case.observed, Assignment::default());
+        assignment.chosen = observed.balancers.first().map(|_| 0);
+        let fate = |(_, it): &(_, Address)| {
+            it.mark.clone().map_or(Fate::Released, |it| Fate::Stays(Some(it)))
+        };
+        assignment.fates = observed.balancers.iter().map(fate).collect();
+        let owner =
+            Owner { config: &self.config, cluster_id: ID, marks_existing: self.marks_existing };
+        plan(Planner {
+            owner,
+            observed,
+            assignment: &assignment,
+            is_named: false,
+            clock: self.clock(),
+        })
+    }
+
+    fn serve(&self, case: &Case) -> Result<Plan> {
+        self.plan(case, |planner| planner.serve(&case.service))
+    }
+
+    fn delete(&self, case: &Case) -> Result<Plan> {
+        self.plan(case, |planner| planner.delete(Some(&case.service)))
     }
 }
 
-fn try_decide(observed: &Observed) -> Result<Decision> {
-    ensure(observed, &Planner::new().context())
+fn try_decide(case: &Case) -> Result<Plan> {
+    Setting::new().serve(case)
 }
 
 fn marked(id: &str) -> Value {
@@ -126,67 +165,64 @@ fn refused(message: &str) -> Arc<Balancer> {
     )
 }
 
-fn holder(service: Arc<Service>, balancer: impl Into<Option<Arc<Balancer>>>) -> Holder {
-    Holder {
-        service,
-        balancers: Vec::from_iter(balancer.into()),
-        secondaries: Vec::new(),
-        ..Holder::default()
-    }
+fn owning(service: Arc<Service>, balancers: impl IntoIterator<Item = Arc<Balancer>>) -> Case {
+    let own =
+        |it: Arc<Balancer>| (it.clone(), Address::new(&it.allocated_ip, Link::Own, name_mark(&it)));
+    let balancers = balancers.into_iter().map(own).collect();
+    Case { service, observed: Observed { balancers, ..Observed::default() } }
 }
 
-fn alone(service: Arc<Service>, balancer: impl Into<Option<Arc<Balancer>>>) -> Observed {
-    Observed {
-        own: holder(service, balancer),
-        primary: None,
-        namesakes: Vec::new(),
-        interface: None,
-    }
+fn alone(service: Arc<Service>, balancer: impl Into<Option<Arc<Balancer>>>) -> Case {
+    owning(service, balancer.into())
 }
 
-fn sharing_web(secondary: Arc<Service>, siblings: &[Arc<Service>]) -> Observed {
-    let primary =
-        Holder { secondaries: siblings.to_vec(), ..holder(served(json!({})), balancer(json!({}))) };
-    Observed { primary: Some(primary), ..alone(secondary, None) }
+fn sharing_web(secondary: Arc<Service>, siblings: &[Arc<Service>]) -> Case {
+    let (service, balancer) = (served(json!({})), Some(balancer(json!({}))));
+    let mut case = alone(secondary, None);
+    case.observed.primary = Some(Primary { service, balancer, secondaries: siblings.to_vec() });
+    case
 }
 
-fn lines(decision: &Decision) -> Vec<String> {
-    steps(decision, &service("web", &[])).into_iter().map(|step| step.description).collect()
+fn lines(plan: &Plan) -> Vec<String> {
+    plan.steps().map(|step| step.description.clone()).collect()
 }
 
-fn steps(decision: &Decision, service: &Service) -> Vec<Step> {
-    decision.writes.iter().map(|write| write.step(service)).collect()
+fn operations(plan: &Plan) -> Vec<&Operation> {
+    plan.writes().map(|write| &write.operation).collect()
 }
 
-fn decide(observed: &Observed) -> Decision {
-    try_decide(observed).unwrap()
+fn decide(case: &Case) -> Plan {
+    try_decide(case).unwrap()
 }
 
 #[track_caller]
-fn assert_settled(observed: &Observed) {
-    let decision = decide(observed);
-    assert_eq!((lines(&decision), decision.outcome), (Vec::new(), Ok(HANDED_OVER)));
+fn assert_settled(case: &Case) {
+    let plan = decide(case);
+    assert!(operations(&plan).is_empty(), "{plan:?}");
+    assert_eq!((plan.outcome(), plan.refusal()), (&HANDED_OVER, None));
 }
 
 #[track_caller]
-fn assert_waits(decision: Decision, needle: &str) {
-    assert_eq!(lines(&decision), [""; 0]);
+fn assert_waits(plan: Plan, needle: &str) {
+    assert!(operations(&plan).is_empty(), "{plan:?}");
     assert!(
-        matches!(&decision.outcome, Ok(Outcome::Pending { why, .. }) if why.contains(needle)),
-        "{decision:?}"
+        matches!(plan.outcome(), Outcome::Pending { why, .. } if why.contains(needle)),
+        "{plan:?}"
     );
 }
 
 #[track_caller]
-fn assert_untouched(observed: &Observed, needle: &str) {
-    let error = try_decide(observed).unwrap_err();
+fn assert_untouched(case: &Case, needle: &str) {
+    let error = try_decide(case)
+        .map_or_else(Some, |plan| plan.refusal().filter(|_| operations(&plan).is_empty()));
+    let error = error.expect("a refusal, and no write");
     assert!(error.kind() == ErrorKind::Invalid && error.to_string().contains(needle), "{error}");
 }
 
-fn written(decision: &Decision) -> &Value {
-    match &decision.writes[..] {
-        [Write::Create { object, .. } | Write::Update { object, .. }] => object,
-        other => panic!("not one write of a load balancer: {other:?}"),
+fn written(plan: &Plan) -> &Value {
+    match operations(plan)[..] {
+        [Operation::Create { object, .. } | Operation::Update { object, .. }] => object,
+        _ => panic!("not one write of a load balancer: {plan:?}"),
     }
 }
 
@@ -230,13 +266,10 @@ proptest! {
             json!({"spec": {"ipam": spec_ipam}, "status": status})
         };
         let service = served(annotations(json!({IPAM: ipam, NETWORK: network})));
-        let steps = |balancer| {
-            let decision = try_decide(&alone(service.clone(), balancer));
-            decision.map_or(Vec::new(), |decision| decision.writes)
-        };
-        for step in steps(balancer(patch)) {
-            let Write::Update { object, .. } = step else { panic!("it would {step:?}") };
-            prop_assert!(steps(Arc::new(parse(object))).is_empty());
+        let plan = |balancer| decide(&alone(service.clone(), balancer));
+        for operation in operations(&plan(balancer(patch))) {
+            let Operation::Update { object, .. } = operation else { panic!("it would {operation:?}") };
+            prop_assert!(operations(&plan(Arc::new(parse(object.clone())))).is_empty());
         }
     }
 

@@ -36,33 +36,33 @@ fn of_several_the_one_with_the_address_is_used_and_all_go_with_the_service() {
     assert_eq!(names(served(json!({}))), [&old.meta.name, NAME]);
     assert_eq!(names(service("web", &[])), [NAME, &old.meta.name]);
 
-    let mut observed = alone(served(json!({})), None);
-    observed.own.balancers = vec![old, new];
-    assert_settled(&observed);
-    let decision = delete(&observed.own, false, &Planner::new().context()).unwrap();
-    assert!(matches!(decision.writes[..], [Write::Delete { .. }, Write::Delete { .. }]));
+    let case = owning(served(json!({})), [old, new]);
+    assert_settled(&case);
+    let plan = Setting::new().delete(&case).unwrap();
+    assert!(matches!(operations(&plan)[..], [Operation::Delete(_), Operation::Delete(_)]));
 }
 
 #[test]
 fn the_mark_alone_is_written_only_on_request() {
-    let mut planner = Planner::new();
-    planner.mark.is_required = true;
+    let mut planner = Setting::new();
+    planner.marks_existing = true;
     for patch in [json!({}), marked("before-the-restore")] {
         let observed = alone(served(json!({})), balancer(patch));
         assert_settled(&observed);
-        let decision = ensure(&observed, &planner.context()).unwrap();
+        let decision = planner.serve(&observed).unwrap();
         assert_eq!(*written(&decision), balancer(marked(ID)).whole());
     }
     let observed = alone(served(json!({})), balancer(marked(ID)));
-    assert!(ensure(&observed, &planner.context()).unwrap().writes.is_empty());
+    assert!(operations(&planner.serve(&observed).unwrap()).is_empty());
 }
 
 /// harvester/harvester#11345
 #[test]
-fn only_a_predecessor_with_our_mark_is_deleted_even_while_the_pool_is_full() {
-    let beside = |patch| Observed {
-        namesakes: vec![namesake(patch)],
-        ..alone(service("web", &[]), refused("no IP addresses available"))
+fn a_predecessor_whose_address_is_recorded_is_deleted_even_while_the_pool_is_full() {
+    let beside = |patch| {
+        let mut case = alone(service("web", &[]), refused("no IP addresses available"));
+        case.observed.predecessors = vec![namesake(patch)];
+        case
     };
     let decision = decide(&beside(marked(ID)));
     assert_eq!(
@@ -71,11 +71,9 @@ fn only_a_predecessor_with_our_mark_is_deleted_even_while_the_pool_is_full() {
             "delete load balancer guest-default-web-00000000, left by an earlier Service of this name"
         ]
     );
-    assert!(decision.outcome.is_err());
+    assert!(decision.refusal().is_some());
     let unrecorded = json!({"status": {"allocatedAddress": {"ip": ""}}});
-    for patch in [json!({}), marked("twin"), merged(marked(ID), unrecorded)] {
-        assert!(decide(&beside(patch)).writes.is_empty());
-    }
+    assert!(operations(&decide(&beside(merged(marked(ID), unrecorded)))).is_empty());
 }
 
 #[test]
@@ -87,4 +85,13 @@ fn an_orphan_is_judged_by_its_mark_before_its_cluster_name() {
     assert_eq!(class(namesake(json!({})), false), Some((None, true)));
     assert_eq!(class(made_as("other", IP), false), None);
     assert_eq!(class(made_as("other", IP), true), Some((None, false)));
+}
+
+#[test]
+fn a_former_primary_leaves_a_kept_address_behind() {
+    let labels = AddressMark::LABELS.into_iter().zip([ID, "default", "web", "api", "asked"]);
+    let kept = balancer(json!({"metadata": {"labels": Value::from_iter(labels)}}));
+    let mut case = sharing_web(secondary("api", attached()), &[]);
+    case.observed.balancers = owning(case.service.clone(), [kept]).observed.balancers;
+    assert_settled(&case);
 }

@@ -9,11 +9,8 @@ const REQUESTED: &str = annotations::annotation::REQUESTED_NETWORK;
 fn a_new_service_gets_the_object_that_go_would_write_with_the_mark() {
     let asked = json!({IPAM: "dhcp", NETWORK: "infra/dmz", annotations::PROJECT.name(): "p"});
     let config = Config { management_network: Some("default/vlan1".into()), ..config() };
-    let decision = ensure(
-        &alone(service("web", &[annotations(asked)]), None),
-        &Planner { config, ..Planner::new() }.context(),
-    )
-    .unwrap();
+    let case = alone(service("web", &[annotations(asked)]), None);
+    let decision = Setting { config, ..Setting::new() }.serve(&case).unwrap();
     assert_eq!(lines(&decision), [format!("create load balancer {NAME} (dhcp)")]);
     let expected = json!({
         "apiVersion": "loadbalancer.harvesterhci.io/v1beta1",
@@ -49,7 +46,7 @@ fn nothing_is_written_while_harvester_allocates_or_deletes() {
     let outdated = json!({"status": null, "metadata": {"annotations": {MANAGEMENT: "old/net"}}});
     assert_waits(decide(&alone(served(json!({})), balancer(outdated))), "reserve an address");
     let going = json!({"metadata": {"deletionTimestamp": DELETED_AT}});
-    assert_waits(decide(&alone(service("web", &[]), balancer(going))), "finish deleting");
+    assert_waits(decide(&alone(service("web", &[]), balancer(going))), "delete the old");
 }
 
 #[test]
@@ -63,8 +60,8 @@ fn a_refusal_is_reported_at_once_with_its_remedy() {
         ("fail to get allocator p", "keeps trying"),
     ] {
         let decision = decide(&alone(served(json!({})), refused(message)));
-        assert!(decision.writes.is_empty());
-        let error = decision.outcome.unwrap_err().to_string();
+        assert!(operations(&decision).is_empty());
+        let error = decision.refusal().unwrap().to_string();
         assert!(error.contains(message) && error.contains(remedy), "{error}");
     }
 }
@@ -83,8 +80,8 @@ fn the_interface_is_written_when_it_is_known_and_kept_when_it_is_not() {
     let with_interface = || served(annotations(json!({INTERFACE: "eth7"})));
     assert_settled(&alone(with_interface(), balancer(json!({}))));
     for service in [with_interface(), served(json!({}))] {
-        let observed =
-            Observed { interface: Some("enp1s0".into()), ..alone(service, balancer(json!({}))) };
+        let mut observed = alone(service, balancer(json!({})));
+        observed.observed.interface = Some("enp1s0".into());
         assert_eq!(
             lines(&decide(&observed)),
             [format!("edit the Service: set {INTERFACE}=enp1s0")]
@@ -117,7 +114,7 @@ fn an_update_changes_our_fields_and_keeps_all_others() {
 #[test]
 fn mirroring_the_address_is_news_only_for_a_service_that_go_left() {
     let is_bookkeeping = |service: Arc<Service>, patch| {
-        decide(&alone(service.clone(), balancer(patch))).writes[0].is_bookkeeping(&service)
+        decide(&alone(service, balancer(patch))).writes().next().unwrap().step.is_none()
     };
     let ours = || served(json!({"status": {"conditions": [{"type": "LoadBalancerReady"}]}}));
     let unmirrored = || json!({"status": {"address": null}});
@@ -183,25 +180,33 @@ fn the_address_is_mirrored_only_once_harvester_has_finished_writing() {
 fn a_served_service_moves_only_under_the_address_guard() {
     let plan = |service: Arc<Service>, balancer: Option<Value>| {
         let observed = alone(service.clone(), balancer.map(super::balancer));
-        let plan = decide(&observed).into_plan(&service).unwrap();
-        let step = &plan.steps()[0];
-        (step.action, step.is_disruptive, plan.new_address())
+        let plan = decide(&observed);
+        let (write, step) = (plan.writes().next().unwrap(), plan.steps().next().unwrap());
+        (step.action, step.is_disruptive, write.effect)
     };
     let holding = |ip| Some(json!({"status": {"address": null, "allocatedAddress": {"ip": ip}}}));
-    let (create, update, missing) =
-        (StepAction::Create, StepAction::Update, Some(NewAddress::Missing));
-    assert_eq!(plan(service("web", &[]), None), (create, false, None));
+    let (create, update, missing) = (StepAction::Create, StepAction::Update, Effect::Acquires);
+    assert_eq!(plan(service("web", &[]), None), (create, false, Effect::Opens));
     assert_eq!(plan(service("web", &[]), holding(IP)), (update, false, missing));
     // The load balancer is made again at once, since the old address may still be free.
-    assert_eq!(plan(served(json!({})), None), (create, true, None));
-    assert_eq!(plan(served(json!({})), holding(IP)), (update, false, None));
+    assert_eq!(plan(served(json!({})), None), (create, true, Effect::Opens));
+    assert_eq!(plan(served(json!({})), holding(IP)), (update, false, Effect::Other));
     assert_eq!(plan(served(json!({})), holding("192.0.2.51")), (update, true, missing));
 
     let bare = served(annotations(json!({VIP: null})));
-    assert_eq!(plan(bare, Some(json!({}))), (update, false, None));
+    assert_eq!(plan(bare, Some(json!({}))), (update, false, Effect::Other));
     let edited = served(merged(annotations(json!({VIP: "192.0.2.9"})), ingress("192.0.2.9")));
-    assert_eq!(plan(edited, Some(json!({}))), (update, true, Some(NewAddress::Requested)));
+    assert_eq!(plan(edited, Some(json!({}))), (update, true, Effect::Moves));
     let leased = served(annotations(json!({IPAM: "dhcp", VIP: null, annotations::LEASE: IP})));
     let dhcp = json!({"spec": {"ipam": "dhcp"}, "status": {"allocatedAddress": {"ip": "0.0.0.0"}}});
-    assert_eq!(plan(leased, Some(dhcp)), (update, false, None));
+    assert_eq!(plan(leased, Some(dhcp)), (update, false, Effect::Other));
+}
+
+#[test]
+fn a_refused_setting_does_not_keep_the_annotation_from_being_restored() {
+    for asked in [json!({IPAM: "static", VIP: null}), json!({NETWORK: "infra/dmz", VIP: null})] {
+        let plan = decide(&alone(served(annotations(asked)), balancer(json!({}))));
+        assert_eq!(lines(&plan), [format!("edit the Service: set {VIP}={IP}")]);
+        assert!(plan.refusal().is_some());
+    }
 }

@@ -6,7 +6,8 @@ use super::*;
 fn a_secondary_takes_the_address_and_network_and_drops_its_own_choices() {
     let mut observed =
         sharing_web(secondary("api", annotations(json!({IPAM: "dhcp", INTERFACE: "eth7"}))), &[]);
-    observed.primary.as_mut().unwrap().service = served(annotations(json!({NETWORK: "infra/dmz"})));
+    observed.observed.primary.as_mut().unwrap().service =
+        served(annotations(json!({NETWORK: "infra/dmz"})));
     assert_eq!(
         lines(&decide(&observed)),
         [format!(
@@ -21,9 +22,9 @@ fn an_attached_secondary_is_written_only_when_the_address_changes() {
     let api = secondary("api", merged(attached(), annotations(json!({IPAM: ""}))));
     let mut observed = sharing_web(api.clone(), &[api]);
     assert_settled(&observed);
-    observed.primary.as_mut().unwrap().service = served(ingress("192.0.2.51"));
+    observed.observed.primary.as_mut().unwrap().service = served(ingress("192.0.2.51"));
     assert_eq!(lines(&decide(&observed)), [format!("edit the Service: set {VIP}=192.0.2.51")]);
-    observed.primary.as_mut().unwrap().service = service("web", &[]);
+    observed.observed.primary.as_mut().unwrap().service = service("web", &[]);
     assert_waits(decide(&observed), "default/web to get its address");
 }
 
@@ -33,23 +34,27 @@ fn a_port_is_taken_by_the_primary_or_an_attached_secondary_on_the_same_protocol(
         secondary("api", json!({"spec": {"ports": [{"port": port, "protocol": protocol}]}}))
     };
     let (first, waiting) = (secondary("first", attached()), secondary("waiting", json!({})));
-    assert_untouched(&sharing_web(on(80, "TCP"), &[]), "default/web already uses port 80/TCP");
-    assert_untouched(
-        &sharing_web(on(443, "TCP"), std::slice::from_ref(&first)),
-        "default/first already uses port 443/TCP",
+    let user = |service: Arc<Service>, siblings: &[Arc<Service>]| {
+        let primary = sharing_web(service.clone(), siblings).observed.primary.unwrap();
+        let mut neighbours = primary.address_for(&service).unwrap().neighbours.into_iter();
+        neighbours.find(|it| it.has(&service.spec.ports[0])).map(|it| it.name)
+    };
+    assert_eq!(user(on(80, "TCP"), &[]).unwrap(), "Service default/web");
+    assert_eq!(
+        user(on(443, "TCP"), std::slice::from_ref(&first)).unwrap(),
+        "Service default/first"
     );
     // Go compares the numbers alone.
-    for observed in [sharing_web(on(80, "UDP"), &[first]), sharing_web(on(443, "TCP"), &[waiting])]
-    {
-        assert_eq!(decide(&observed).writes.len(), 1);
-    }
+    assert_eq!((user(on(80, "UDP"), &[first]), user(on(443, "TCP"), &[waiting])), (None, None));
 }
 
 #[test]
 fn a_reference_that_cannot_work_says_why() {
-    let naming = |reference: &str, primary: Option<Arc<Service>>| Observed {
-        primary: primary.map(|primary| holder(primary, None)),
-        ..alone(secondary("api", annotations(json!({PRIMARY: reference}))), None)
+    let naming = |reference: &str, primary: Option<Arc<Service>>| {
+        let mut case = alone(secondary("api", annotations(json!({PRIMARY: reference}))), None);
+        case.observed.primary =
+            primary.map(|service| Primary { service, balancer: None, secondaries: Vec::new() });
+        case
     };
     for reference in ["", "web", "/web", "default/"] {
         assert_untouched(&naming(reference, None), "write namespace/name");
@@ -76,12 +81,12 @@ fn a_reference_that_cannot_work_says_why() {
 #[test]
 fn a_former_primary_gives_up_its_load_balancer_last_and_only_if_nobody_shares_it() {
     let mut observed = sharing_web(secondary("api", json!({})), &[]);
-    observed.own.balancers = vec![balancer(json!({}))];
+    observed.observed.balancers = alone(served(json!({})), balancer(json!({}))).observed.balancers;
     assert!(matches!(
-        decide(&observed).writes[..],
-        [Write::EditService { .. }, Write::Delete { .. }]
+        operations(&decide(&observed))[..],
+        [Operation::EditService { .. }, Operation::Delete(_)]
     ));
-    observed.own.secondaries = vec![secondary("third", json!({}))];
+    observed.observed.secondaries = vec![secondary("third", json!({}))];
     assert_untouched(&observed, "shared by default/third");
 }
 
@@ -92,13 +97,13 @@ fn a_former_secondary_keeps_its_label_until_it_has_its_own_address() {
             json!({"metadata": {"annotations": {VIP: "192.0.2.1"}, "labels": {PRIMARY: "default.other"}}}),
         )
     };
-    assert!(matches!(decide(&alone(freed(), None)).writes[..], [Write::Create { .. }]));
+    assert!(matches!(operations(&decide(&alone(freed(), None)))[..], [Operation::Create { .. }]));
     let decision = decide(&alone(freed(), balancer(json!({}))));
     assert_eq!(lines(&decision), [format!("edit the Service: set {VIP}={IP}, set {PRIMARY}=")]);
     let sharing = merged(ingress("192.0.2.1"), annotations(json!({VIP: "192.0.2.1"})));
     let sharing = served(merged(attached(), sharing));
     let decision = decide(&alone(sharing, balancer(json!({"status": {"address": null}}))));
-    assert_eq!(decision.new_address, Some(NewAddress::Requested));
+    assert_eq!(decision.writes().next().unwrap().effect, Effect::Moves);
 }
 
 /// In Go, a label left on any Service blocks the primary's deletion.

@@ -107,6 +107,10 @@ impl Project {
         let placement = self.choose_hosts(id);
         let Some(service) = self.services.get_mut(&id) else { return };
         if let Some(hosts) = placement {
+            service.started_at.retain(|host, _| service.placed_on.contains(host));
+            for host in &hosts {
+                service.started_at.entry(*host).or_insert(self.hosts[host].agent_ip.clone());
+            }
             service.placed_on = hosts;
             service.state = "active";
             service.message = None;

@@ -119,6 +119,9 @@ pub struct Service {
     pub fading_links: BTreeSet<u64>,
     /// The hosts that run the balancer's containers.
     pub placed_on: Vec<u64>,
+    /// The address that each of those hosts had when the container started. The balancer's own
+    /// `publicEndpoints` keep it, and only the host's follow a change.
+    pub started_at: BTreeMap<u64, Option<String>>,
     /// The ports in `publicEndpoints`, which trail the launch config.
     pub published: Vec<u16>,
     /// Counts the processes started, so that one that was overtaken does not finish.

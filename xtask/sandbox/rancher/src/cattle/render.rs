@@ -79,8 +79,8 @@ impl View<'_> {
         let url = format!("{}/hosts/{}", self.base, HOST.format(id));
         let balancers = self.project.services.iter().filter(|(_, it)| it.placed_on.contains(&id));
         let endpoints: Vec<Value> = balancers
-            .flat_map(|(row, it)| endpoints(id, host, Some(*row), &it.published))
-            .chain(endpoints(id, host, None, &host.ports))
+            .flat_map(|(row, it)| endpoints(id, &host.agent_ip, Some(*row), &it.published))
+            .chain(endpoints(id, &host.agent_ip, None, &host.ports))
             .collect();
         let body = json!({
             "publicEndpoints": (!endpoints.is_empty()).then_some(endpoints),
@@ -147,9 +147,9 @@ impl View<'_> {
 
     fn balancer(&self, id: u64, service: &Service, mut rest: Value) -> String {
         let hosts =
-            service.placed_on.iter().filter_map(|row| Some((*row, self.project.hosts.get(row)?)));
+            service.placed_on.iter().filter_map(|row| service.started_at.get_key_value(row));
         let endpoints =
-            hosts.flat_map(|(row, host)| endpoints(row, host, Some(id), &service.published));
+            hosts.flat_map(|(row, address)| endpoints(*row, address, Some(id), &service.published));
         rest["publicEndpoints"] =
             json!(Some(endpoints.collect::<Vec<_>>()).filter(|list| !list.is_empty()));
         let link =
@@ -178,13 +178,13 @@ impl View<'_> {
 /// The entries of `publicEndpoints` for one container, which may be no service's.
 fn endpoints(
     row: u64,
-    host: &Host,
+    address: &Option<String>,
     service: Option<u64>,
     ports: &[u16],
 ) -> impl Iterator<Item = Value> {
     ports.iter().map(move |port| {
         json!({
-            "type": "publicEndpoint", "ipAddress": host.agent_ip, "port": port, "hostId": HOST.format(row),
+            "type": "publicEndpoint", "ipAddress": address, "port": port, "hostId": HOST.format(row),
             "instanceId": format!("1i{}{row}", service.unwrap_or(0)), "serviceId": service.map(|id| SERVICE.format(id)),
         })
     })

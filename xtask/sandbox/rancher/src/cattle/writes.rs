@@ -1,6 +1,6 @@
 //! Creating, updating, acting on and deleting resources. A refused request changes nothing.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -84,6 +84,7 @@ impl Project {
             links: BTreeSet::new(),
             fading_links: BTreeSet::new(),
             placed_on: Vec::new(),
+            started_at: BTreeMap::new(),
             published: Vec::new(),
             epoch: 0,
         };

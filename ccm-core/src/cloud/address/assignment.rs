@@ -1,0 +1,231 @@
+//! The one function that decides whose an address is, and what becomes of it. It does no I/O.
+
+use super::claim::{AddressClaim, Claimant, Order};
+use super::mark::{AddressMark, Keep};
+use super::name::Naming;
+use super::observed::{Address, Link};
+use crate::error::Error;
+use crate::object::{Service, ServicePort};
+use crate::plan::Notice;
+use crate::text::Clipped;
+
+/// What a deletion does with an address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fate {
+    /// It is someone else's, so neither it nor its mark is written.
+    Foreign,
+    /// It stays, with this mark if it is a named one.
+    Stays(Option<AddressMark>),
+    /// It goes back to the cloud.
+    Released,
+}
+
+/// The core's decision about the addresses that a provider reported.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Assignment {
+    /// The position of the address to serve on. With `None`, a new one is to be acquired.
+    pub chosen: Option<usize>,
+    /// The mark that this address should have.
+    pub mark: Option<AddressMark>,
+    /// The Service's ports that neighbours have taken. The core refuses them.
+    pub taken_ports: Vec<ServicePort>,
+    /// For a deletion, the fate of each address, in the order in which they were reported.
+    pub fates: Vec<Fate>,
+    /// Whether the cloud shows a load balancer or an address of the Service's own.
+    pub(crate) is_served: bool,
+    /// Whether `mark` gives a name that no address was seen to have.
+    pub(crate) gives_name: bool,
+    /// Whether the cloud shows that the address in the Service's status is someone else's.
+    pub(crate) is_status_foreign: bool,
+    /// The keys of the named addresses that a plan may change.
+    pub(crate) names: Vec<String>,
+    pub(crate) refusals: Vec<Error>,
+    pub(crate) notices: Vec<Notice>,
+}
+
+pub(crate) fn assign(claim: &AddressClaim, addresses: &[Address]) -> Assignment {
+    let marks = addresses.iter().filter_map(|address| address.mark.as_ref());
+    let names = marks.filter(|mark| claim.owns(mark)).map(AddressMark::key).collect();
+    let mut assignment = Assignment { names, ..Assignment::default() };
+    match &claim.claimant {
+        Claimant::Live(service, naming) => {
+            Applicant { claim, service, naming, addresses }.serve(&mut assignment);
+        }
+        Claimant::Leaving(service, naming) => {
+            Applicant { claim, service, naming, addresses }.leave(&mut assignment);
+        }
+        Claimant::Operator(order, named) => {
+            let fate = |address| obey(claim, order, named.as_ref(), address);
+            assignment.fates = addresses.iter().map(fate).collect();
+        }
+    }
+    assignment
+}
+
+/// Whether the cloud shows an address to be of another cluster, namespace or Service.
+fn is_foreign(claim: &AddressClaim, address: &Address) -> bool {
+    address.mark.as_ref().map_or(address.is_anothers, |mark| !claim.owns(mark))
+}
+
+/// The fate of an address of ours, once it has `mark` and the claimant has left it.
+fn fate(claim: &AddressClaim, address: &Address, mark: Option<AddressMark>) -> Fate {
+    let is_wanted = match &mark {
+        Some(mark) => mark.is_kept() || !claim.sharers_of(&mark.key()).is_empty(),
+        None => address.is_borrowed || address.link != Link::Own,
+    };
+    if is_wanted || !address.neighbours.is_empty() { Fate::Stays(mark) } else { Fate::Released }
+}
+
+/// An order applies only to the very address that the operator named.
+fn obey(
+    claim: &AddressClaim,
+    order: &Order,
+    named: Option<&(String, AddressMark)>,
+    address: &Address,
+) -> Fate {
+    let is_named =
+        |mark: &AddressMark| claim.is_for(mark) && named.is_some_and(|(ip, _)| *ip == address.ip);
+    match (order, address.mark.clone()) {
+        _ if is_foreign(claim, address) => Fate::Foreign,
+        (Order::HandOver(new), Some(old)) if is_named(&old) => Fate::Stays(Some(new.clone())),
+        (Order::Release, Some(mark)) if is_named(&mark) => {
+            fate(claim, address, Some(AddressMark { keep: Keep::No, ..mark }))
+        }
+        (_, mark) if named.is_some() && !mark.as_ref().is_some_and(is_named) => Fate::Stays(mark),
+        (_, mark) => fate(claim, address, mark),
+    }
+}
+
+/// A Service, and the addresses that concern it.
+struct Applicant<'a> {
+    claim: &'a AddressClaim,
+    service: &'a Service,
+    naming: &'a Naming,
+    addresses: &'a [Address],
+}
+
+impl Applicant<'_> {
+    fn serve(&self, assignment: &mut Assignment) {
+        let is_foreign = |it: &Address| is_foreign(self.claim, it);
+        let is_copied = |it: &Address| it.link == Link::Remembered && is_foreign(it);
+        let is_usable = |it: &Address| it.link <= Link::Requested || !is_foreign(it);
+        let usable = self.addresses.iter().enumerate().filter(|(_, it)| is_usable(it));
+        let (position, address) = usable.min_by_key(|(_, it)| it.link).unzip();
+        let (mark, notice) = self.mark(address);
+        let old_key = address.and_then(|it| it.mark.as_ref()).map(AddressMark::key);
+        assignment.chosen = position;
+        assignment.is_served = address.is_some_and(|it| it.link == Link::Own);
+        assignment.is_status_foreign = self.addresses.iter().any(is_copied);
+        assignment.gives_name = mark.as_ref().is_some_and(|it| Some(it.key()) != old_key);
+        assignment.mark = mark;
+        assignment.notices.extend(notice);
+        let Some(address) = address else { return };
+        if address.link == Link::Requested {
+            assignment.refusals.extend(self.refuse_request(address));
+        }
+        for port in &self.service.spec.ports {
+            if let Some(neighbour) = address.neighbours.iter().find(|it| it.has(port)) {
+                assignment.refusals.push(neighbour.conflict(&address.ip, port));
+                assignment.taken_ports.push(port.clone());
+            }
+        }
+    }
+
+    fn refuse_request(&self, address: &Address) -> Option<Error> {
+        let ip = Clipped(&address.ip, 60);
+        if let Some(mark) = address.mark.as_ref().filter(|mark| !self.claim.owns(mark)) {
+            let is_near = mark.cluster_id == self.claim.cluster_id;
+            let owner = if is_near { "namespace" } else { "cluster" };
+            let problem = format!("address {ip} is a named address of another {owner}");
+            return Some(Error::invalid(problem).remedy("ask for another"));
+        }
+        let (name, other) = (self.naming.name.as_ref()?, &self.namesake(Some(address))?.ip);
+        let problem = format!("it asks for {ip}, but the address named {name} is {other:.60}");
+        Some(Error::invalid(problem).remedy("ask for only one of them"))
+    }
+
+    fn leave(&self, assignment: &mut Assignment) {
+        for address in self.addresses {
+            assignment.fates.push(match address.link {
+                _ if is_foreign(self.claim, address) => Fate::Foreign,
+                Link::Own => {
+                    let (mark, notice) = self.mark(Some(address));
+                    assignment.notices.extend(notice.filter(|_| self.naming.keep == Some(true)));
+                    fate(self.claim, address, mark)
+                }
+                // A Service that was never given the address has no say in whether it is kept.
+                _ => fate(self.claim, address, address.mark.clone()),
+            });
+        }
+    }
+
+    /// Another address than this one that has the name which the Service asks for.
+    fn namesake(&self, address: Option<&Address>) -> Option<&Address> {
+        let has_name = |it: &&Address| it.mark.as_ref().is_some_and(|mark| self.claim.is_for(mark));
+        self.addresses.iter().filter(has_name).find(|it| Some(*it) != address)
+    }
+
+    /// The mark for the Service's address, or for a new one. The Warning says that the address
+    /// cannot have the name which the Service asks for.
+    fn mark(&self, address: Option<&Address>) -> (Option<AddressMark>, Option<Notice>) {
+        let (meta, asked) = (&self.service.metadata, self.naming.name.as_ref());
+        let present = address.and_then(|it| it.mark.as_ref());
+        let has_name =
+            present.is_some_and(|it| Some(&it.name) == asked && it.namespace == meta.namespace);
+        // The cloud serves this very Service there, so only the cluster's ID has changed.
+        let is_adopted = has_name && address.is_some_and(|it| it.link == Link::Own);
+        let foreign = present.filter(|mark| !self.claim.owns(mark) && !is_adopted);
+        let is_shared = present.is_some_and(|it| !self.claim.sharers_of(&it.key()).is_empty());
+        let is_denied =
+            foreign.is_some() || (!has_name && (is_shared || self.namesake(address).is_some()));
+        let notice = asked.filter(|_| is_denied).map(|name| {
+            let message = format!(
+                "The Service stays on its address, which cannot be named {name}: another address \
+                 has that name, or other Services share this one; to move, delete and create the Service"
+            );
+            Notice::warning("AddressNameIgnored", message)
+        });
+        let name = match (asked.filter(|_| !is_denied), present) {
+            _ if foreign.is_some() => return (foreign.cloned(), notice),
+            (Some(name), _) => name,
+            (None, Some(mark)) => &mark.name,
+            // The address is kept all the same, under a name that nobody has.
+            (None, None) if self.naming.keep == Some(true) => &meta.uid,
+            (None, None) => return (None, notice),
+        };
+        let (service, keep) = self.keeper(name, present, address.is_some_and(|it| it.is_borrowed));
+        let (cluster_id, namespace) = (self.claim.cluster_id.clone(), meta.namespace.clone());
+        (Some(AddressMark { cluster_id, namespace, name: name.clone(), service, keep }), notice)
+    }
+
+    /// Whether the address of this name is kept, and the Service that its mark records.
+    fn keeper(
+        &self,
+        name: &str,
+        present: Option<&AddressMark>,
+        is_borrowed: bool,
+    ) -> (String, Keep) {
+        let meta = &self.service.metadata;
+        let sharers = self.claim.sharers_of(&format!("{}/{name}", meta.namespace));
+        let other = sharers.iter().find(|(_, naming)| naming.keep == Some(true));
+        let recorded = present.map_or(&meta.name, |mark| &mark.service);
+        let is_leaving = matches!(self.claim.claimant, Claimant::Leaving(..));
+        let (service, keep) = match (present.map(|mark| mark.keep), self.naming.keep, other) {
+            (kept, ..) if is_borrowed || kept == Some(Keep::Always) => (recorded, Keep::Always),
+            // `keep-address` stays in force after its Service is deleted. Only a Service that sets
+            // it to "false" clears it.
+            (Some(Keep::Asked), keep, _)
+                if (*recorded != meta.name || is_leaving)
+                    && (keep != Some(false) || other.is_some()) =>
+            {
+                (recorded, Keep::Asked)
+            }
+            (_, Some(true), _) => (&meta.name, Keep::Asked),
+            (_, _, Some((other, _))) => (&other.metadata.name, Keep::Asked),
+            (_, _, None) => (recorded, Keep::No),
+        };
+        (service.clone(), keep)
+    }
+}

@@ -1,0 +1,89 @@
+//! The mark that makes an address a named one. Clouds hold it, so its form never changes.
+
+use serde::{Deserialize, Serialize};
+
+use crate::object::is_label_value;
+
+/// What a named address says of itself. Each text is a valid label value.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct AddressMark {
+    /// The cluster that it belongs to.
+    pub cluster_id: String,
+    /// The namespace whose Services may use it.
+    pub namespace: String,
+    /// Its name there.
+    pub name: String,
+    /// The Service that asked to keep it, or else the first that used it.
+    pub service: String,
+    /// Whether it outlives its Services.
+    pub keep: Keep,
+}
+
+/// Whether an address outlives its Services. Clouds hold these as text, which never changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Keep {
+    /// It goes with the last of them.
+    No,
+    /// A Service asked for that.
+    Asked,
+    /// It was not acquired for a Service, so no Service may release it.
+    Always,
+}
+
+impl AddressMark {
+    /// The labels that hold a mark, in the order of its [`values`](Self::values).
+    pub const LABELS: [&'static str; 5] = [
+        "ccm.k8s.rs/address-cluster-id",
+        "ccm.k8s.rs/address-namespace",
+        "ccm.k8s.rs/address-name",
+        "ccm.k8s.rs/address-service",
+        "ccm.k8s.rs/address-keep",
+    ];
+
+    /// The mark as text.
+    pub fn values(&self) -> [&str; 5] {
+        let keep = match self.keep {
+            Keep::No => "no",
+            Keep::Asked => "asked",
+            Keep::Always => "always",
+        };
+        [&self.cluster_id, &self.namespace, &self.name, &self.service, keep]
+    }
+
+    /// Reads what [`values`](Self::values) gave; `None` if a part is missing.
+    pub fn from_values(values: [Option<&str>; 5]) -> Option<Self> {
+        let [cluster_id, namespace, name, service, keep] =
+            values.map(|value| value.filter(|it| is_label_value(it)).map(str::to_owned));
+        // A later release may know more reasons to keep an address.
+        let keep = match keep?.as_str() {
+            "no" => Keep::No,
+            "asked" => Keep::Asked,
+            _ => Keep::Always,
+        };
+        Some(Self {
+            cluster_id: cluster_id?,
+            namespace: namespace?,
+            name: name?,
+            service: service?,
+            keep,
+        })
+    }
+
+    /// `namespace/name`.
+    pub fn key(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
+
+    /// For a step: `shop/web, kept`.
+    pub fn describe(&self) -> String {
+        format!("{}{}", self.key(), if self.is_kept() { ", kept" } else { "" })
+    }
+
+    pub(crate) fn is_kept(&self) -> bool {
+        self.keep != Keep::No
+    }
+}

@@ -1,0 +1,89 @@
+//! What a provider reports of an address.
+
+use std::ops::RangeInclusive;
+
+use super::mark::AddressMark;
+use crate::error::Error;
+use crate::object::{Protocol, Service, ServicePort};
+
+pub(crate) const PORT_CONFLICT: &str = "PortConflict";
+
+/// Why an address concerns a Service. The first that is true is the one to report.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Link {
+    /// The cloud shows that the Service is served there, or that it was acquired for the Service.
+    Own,
+    /// The Service asks for it by number.
+    Requested,
+    /// The Service's status or one of our notes points at it. Those can be copied, and prove nothing.
+    Remembered,
+    /// It has the name that the Service asks for.
+    Named,
+}
+
+/// An address that concerns a Service or an orphan.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Address {
+    /// Empty while the cloud has not chosen it yet.
+    pub ip: String,
+    /// Why it concerns the Service.
+    pub link: Link,
+    /// The mark of a named address.
+    pub mark: Option<AddressMark>,
+    /// True if nothing shows that it was acquired for a Service, so that no Service may release it.
+    pub is_borrowed: bool,
+    /// True if the cloud shows that it was acquired for another Service.
+    pub is_anothers: bool,
+    /// Others' use of it.
+    pub neighbours: Vec<Neighbour>,
+}
+
+impl Address {
+    /// One that nobody else has or uses; set the other fields afterwards.
+    pub fn new(ip: impl Into<String>, link: Link, mark: Option<AddressMark>) -> Self {
+        let (ip, neighbours) = (ip.into(), Vec::new());
+        Self { ip, link, mark, is_borrowed: false, is_anothers: false, neighbours }
+    }
+}
+
+/// Someone else's use of some ports of an address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Neighbour {
+    /// Who uses them, in words: `Service shop/web`, or `port forwarding rule 7`.
+    pub name: String,
+    /// The ports.
+    pub ports: RangeInclusive<u16>,
+    /// `None` if it takes them for every protocol.
+    pub protocol: Option<Protocol>,
+}
+
+impl Neighbour {
+    /// Another Service's ports, for a cloud that does not know of ports itself. A Service that was
+    /// refused a port has given way, so its ports count only if they are not among `ours`.
+    pub fn ports_of(other: &Service, ours: &[ServicePort]) -> Vec<Self> {
+        let has_given_way = other.status.conditions.iter().any(|it| it.reason == PORT_CONFLICT);
+        let ports = other.spec.ports.iter().map(|it| Self {
+            name: format!("Service {}", other.key()),
+            ports: it.port..=it.port,
+            protocol: Some(it.protocol),
+        });
+        ports.filter(|it| !has_given_way || !ours.iter().any(|own| it.has(own))).collect()
+    }
+
+    /// Whether it takes this port of a Service.
+    pub fn has(&self, port: &ServicePort) -> bool {
+        self.ports.contains(&port.port) && self.protocol.is_none_or(|it| it == port.protocol)
+    }
+
+    /// The refusal of a port that it takes. Nothing tells us when it lets go, so that is retried.
+    pub fn conflict(&self, ip: &str, ServicePort { port, protocol, .. }: &ServicePort) -> Error {
+        Error::transient(format!(
+            "port {port}/{protocol} of address {ip} is taken by {}",
+            self.name
+        ))
+        .remedy("choose another port or address")
+        .with_reason(PORT_CONFLICT)
+    }
+}

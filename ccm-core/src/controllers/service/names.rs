@@ -1,0 +1,73 @@
+//! Which Services name each address, and the lock that each name has.
+
+use std::sync::Arc;
+
+use super::ownership::{self, Duty};
+use crate::cloud::address::claim::{AddressClaim, Claimant, Order};
+use crate::cloud::address::name::Naming;
+use crate::cluster::ClassFilter;
+use crate::config::Annotation;
+use crate::executor::locks::Locks;
+use crate::{Cluster, Goal, Index, Orphan, Profile, Service};
+
+/// One controller or command has one, which outlives a reload.
+pub(crate) struct Names {
+    /// `None` on a cloud that has no named addresses.
+    keep: Option<Annotation>,
+    services: Arc<Index<Service>>,
+    classes: ClassFilter,
+    /// The locks that whole plans hold: one for each name, and those that providers ask for.
+    pub locks: Locks,
+}
+
+impl Names {
+    pub fn new(cluster: &Cluster, profile: &Profile) -> Self {
+        let keep = profile.keep_address();
+        let key = move |it: &Service| Vec::from_iter(keep.and_then(|keep| Naming::key(it, &keep)));
+        let (services, classes) =
+            (Arc::new(cluster.services().index(key)), cluster.classes.clone());
+        Self { keep, services, classes, locks: Locks::default() }
+    }
+
+    /// The `namespace/name` of the address that the Service names.
+    pub fn of(&self, service: &Service) -> Option<String> {
+        Naming::key(service, self.keep.as_ref()?)
+    }
+
+    /// Every Service that names this address.
+    pub fn services(&self, key: &str) -> Vec<Arc<Service>> {
+        self.services.find(key)
+    }
+
+    /// The first of these Services that names the orphan's address, or has it.
+    pub fn user<'a>(&self, orphan: &Orphan, services: &'a [Arc<Service>]) -> Option<&'a Service> {
+        let (address, mark) = orphan.named.as_ref()?;
+        let has_it = |ip: &str| address.split(',').any(|address| address == ip);
+        let uses = |service: &&Service| {
+            self.of(service) == Some(mark.key())
+                || service.ingress().iter().filter_map(|it| it.ip.as_deref()).any(has_it)
+        };
+        services.iter().map(|service| &**service).find(uses)
+    }
+
+    /// `order` counts only if the goal concerns an orphan.
+    pub fn claim(&self, goal: Goal<'_>, order: &Order, cluster_id: String) -> AddressClaim {
+        let (keep, services, classes) = (self.keep, self.services.clone(), self.classes.clone());
+        let naming = move |it: &Service| keep.map(|keep| Naming::of(it, &keep)).unwrap_or_default();
+        let claimant = match goal {
+            Goal::Serve(it) => Claimant::Live(it.service.clone(), naming(&it.service)),
+            Goal::Delete(service) => Claimant::Leaving(Arc::new(service.clone()), naming(service)),
+            Goal::Discard(orphan) => Claimant::Operator(order.clone(), orphan.named.clone()),
+        };
+        // A paused Service keeps its load balancer even while it is being deleted.
+        let is_live = move |service: &Arc<Service>| {
+            let duty = ownership::duty(service, &classes);
+            duty == Some(Duty::Serve) || (duty.is_some() && ownership::is_paused(service))
+        };
+        let sharers = move |key: &str| {
+            let live = services.find(key).into_iter().filter(&is_live);
+            live.map(|service| (service.clone(), naming(&service))).collect()
+        };
+        AddressClaim { claimant, cluster_id, sharers: Arc::new(sharers) }
+    }
+}

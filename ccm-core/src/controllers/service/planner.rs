@@ -1,0 +1,191 @@
+//! From a goal to a plan. The controller, the commands and the test harness all plan here.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::lint::Lint;
+use super::members::{Members, Policy};
+use super::names::Names;
+use super::status;
+use crate::cloud::READ_LAG;
+use crate::cloud::address::claim::Order;
+use crate::cloud::load_balancers::AnyLoadBalancers;
+use crate::cloud::visibility::HIDDEN_REASON;
+use crate::executor::Action;
+use crate::{
+    Assignment, Cloud, Cluster, Desired, Effect, Error, Flags, Goal, Node, Orphan, Outcome, Plan,
+    Read, Request, Result, Service,
+};
+
+/// How many other load balancers are looked for, on a cloud that has no machines to look for.
+const MOST_OTHERS: usize = 5;
+
+#[derive(Clone)]
+pub(crate) struct Planner<'a> {
+    pub cloud: &'a Cloud,
+    pub load_balancers: &'a dyn AnyLoadBalancers,
+    pub cluster: &'a Cluster,
+    pub flags: &'a Flags,
+    pub names: &'a Names,
+    /// What is to be done with an orphan.
+    pub order: Order,
+    /// How long a read may fail to show a write.
+    pub read_lag: Duration,
+    /// How long a served address must stay missing before its Service gets another.
+    pub address_change_delay: Duration,
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(
+        cloud: &'a Cloud,
+        cluster: &'a Cluster,
+        flags: &'a Flags,
+        names: &'a Names,
+    ) -> Result<Self> {
+        let load_balancers = cloud.load_balancers.as_deref();
+        let load_balancers =
+            load_balancers.ok_or_else(|| Error::invalid("the cloud has no load balancers"))?;
+        Ok(Self {
+            cloud,
+            load_balancers,
+            cluster,
+            flags,
+            names,
+            order: Order::Delete,
+            read_lag: if load_balancers.traits().reads_may_lag { READ_LAG } else { Duration::ZERO },
+            address_change_delay: flags.duration("address-change-delay"),
+        })
+    }
+
+    pub fn policy(&self, service: &Service) -> Policy {
+        Policy::of(service, self.flags, self.load_balancers.traits())
+    }
+
+    /// The Service's members, from the cluster's Nodes and endpoints as they are now.
+    pub async fn members(&self, service: &Service) -> Result<Members> {
+        let (policy, endpoints) = (self.policy(service), &self.cluster.endpoints);
+        let with_endpoint = match policy.needs_endpoints() {
+            true => endpoints.nodes_of(service).await?,
+            false => None,
+        };
+        let eligible = || self.eligible(service, &policy, self.cluster.nodes().all());
+        Ok(policy.choose(service, eligible, with_endpoint.as_ref(), endpoints.is_forbidden()))
+    }
+
+    /// Those of `nodes` that the Service's selector admits, and that the cloud can use.
+    pub fn eligible(
+        &self,
+        service: &Service,
+        policy: &Policy,
+        mut nodes: Vec<Arc<Node>>,
+    ) -> Vec<Arc<Node>> {
+        nodes.retain(|node| policy.admits(node));
+        self.load_balancers.members(service, nodes)
+    }
+
+    /// Reads all that the core understands of a Service. What cannot be read becomes a refusal.
+    pub fn desired(&self, service: Arc<Service>, members: Members) -> Desired {
+        let lint = Lint::of(&service, &self.cloud.profile);
+        Desired {
+            service,
+            members: members.nodes,
+            follows_endpoints: members.follows_endpoints,
+            source_ranges: lint.source_ranges,
+            unread_restriction: lint.unread_restriction,
+            refusals: [lint.refusals, members.refusals].concat(),
+            objection: lint.objection,
+            notices: [lint.warnings, members.notices].concat(),
+        }
+    }
+
+    /// Observes and plans, and takes out of the plan what a refusal holds back. It writes nothing.
+    pub async fn plan(
+        &self,
+        goal: Goal<'_>,
+        since: Instant,
+        read: Read,
+    ) -> Result<(Plan<Action>, Assignment)> {
+        let address = &self.names.claim(goal, &self.order, self.cluster.id()?);
+        let (cluster_id, marks_existing) =
+            (&address.cluster_id, self.flags.boolean("mark-existing"));
+        let is_in_order = |(plan, _): &(Plan<_>, _)| !plan.has_writes() && plan.refusals.is_empty();
+        // A routine read serves only to show that a live Service needs nothing.
+        let read =
+            if goal.desired().is_none() && read == Read::Routine { Read::Normal } else { read };
+        let request = Request { goal, read, since, cluster_id, marks_existing, address };
+        let mut planned = self.load_balancers.plan(&request).await;
+        if read == Read::Routine && !planned.as_ref().is_ok_and(is_in_order) {
+            planned = self.load_balancers.plan(&Request { read: Read::Normal, ..request }).await;
+        }
+        let (mut plan, assignment) = planned?;
+        plan.locks.extend(assignment.names.iter().cloned().chain(address.key()));
+        plan.notices.extend(assignment.notices.iter().cloned());
+        if let Goal::Serve(desired) = goal {
+            plan = hold_back_refused(plan, desired, &assignment);
+        }
+        Ok((plan, assignment))
+    }
+
+    /// Fails unless an absence in the cloud can be believed. If the provider has no machines, the
+    /// cloud must show another Service's load balancer before `service` loses an address.
+    pub async fn before_loss(&self, service: Option<&Service>, since: Instant) -> Result<()> {
+        let has_address = |it: &Service| !it.ingress().is_empty();
+        let Some(service) = service.filter(|it| has_address(it) && self.cloud.instances.is_none())
+        else {
+            return self.cloud.before_loss(self.cluster, service, since).await;
+        };
+        let mut others = self.cluster.services().all();
+        others.retain(|it| has_address(it) && self.cluster.classes.covers(it));
+        others.retain(|it| !it.metadata.is_terminating() && it.key() != service.key());
+        others.sort_by_key(|it| !status::is_ready(it));
+        for other in others.iter().take(MOST_OTHERS) {
+            if self.plan(Goal::Delete(other), since, Read::Normal).await?.0.has_steps() {
+                return Ok(());
+            }
+        }
+        let error = Error::transient("the cloud shows none of our load balancers, so no address is given up")
+            .remedy("check the credentials' project or, if all were deleted, create any LoadBalancer Service");
+        if others.is_empty() { Ok(()) } else { Err(error.with_reason(HIDDEN_REASON)) }
+    }
+
+    /// This cluster's orphans, those whose owner is unknown, and its kept addresses.
+    pub async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
+        let (id, mut orphans) =
+            (self.cluster.id()?, self.load_balancers.inventory(services).await?);
+        orphans.retain(|orphan| {
+            orphan.cluster_id.as_ref().is_none_or(|mark| *mark == id)
+                && (orphan.is_kept() || self.names.user(orphan, services).is_none())
+        });
+        Ok(orphans)
+    }
+}
+
+/// Nothing is created for a Service that is refused, and nothing opens on a restriction that could
+/// not be read. All else runs, so a load balancer that exists keeps following the Nodes.
+fn hold_back_refused<O>(plan: Plan<O>, desired: &Desired, assignment: &Assignment) -> Plan<O> {
+    let opens = plan.has(Effect::lets_traffic_in);
+    let objection = desired.objection.clone().filter(|_| !assignment.is_served);
+    let unread = desired.unread_restriction.clone().filter(|_| opens);
+    let mut plan = plan
+        .refusing(assignment.refusals.iter().chain(&desired.refusals).cloned())
+        .refusing(objection.into_iter().chain(unread.clone()))
+        .with_notices(desired.notices.iter().cloned());
+    if opens && !assignment.is_served && !plan.refusals.is_empty() {
+        // A refusal is reported whatever the outcome, and this one asks for no further plan.
+        (plan.phases, plan.outcome) = (Vec::new(), Outcome::Ready(Vec::new()));
+    } else if unread.is_some() {
+        if plan.has(Effect::gives_address) {
+            plan.outcome = Outcome::Ready(plan.serving_at.clone());
+        }
+        for phase in &mut plan.phases {
+            phase.retain(|sequence| !sequence.iter().any(|it| it.effect.lets_traffic_in()));
+        }
+    }
+    let moves = plan.phases.iter_mut().flatten().flatten().filter(|it| it.effect.gives_address());
+    for step in moves.filter_map(|write| write.step.as_mut()) {
+        step.is_disruptive |= !desired.service.ingress().is_empty();
+    }
+    plan
+}

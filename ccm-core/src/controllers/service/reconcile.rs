@@ -1,0 +1,253 @@
+//! One Service's way from an event to its status.
+
+use std::time::Duration;
+
+use futures::future::OptionFuture;
+use tokio::time::Instant;
+
+use super::attempt::{Attempt, Guarded, History};
+use super::members::{self, Members};
+use super::memory::{Cause, Difference};
+use super::ownership::{self, Duty};
+use super::planner::Planner;
+use super::report::{BRIEF_WAIT, Report};
+use super::status;
+use crate::backoff::Backoff;
+use crate::executor::Executor;
+use crate::executor::locks::Held;
+use crate::{Error, Goal, Ingress, Outcome, Read, Requeue, Result, Service};
+
+/// Keeps a provider that asks for no pause from spinning.
+const SHORTEST_POLL: Duration = Duration::from_millis(10);
+const LONGEST_POLL: Duration = Duration::from_secs(12);
+const WORKING: &str = "The cloud is carrying out the changes";
+
+/// How a reconcile ends, unless it fails.
+pub(super) enum Next {
+    Requeue(Requeue),
+    /// Nothing was done, and what has changed on the Service is left for the next reconcile.
+    Skip(Requeue),
+    /// Something is refused. That is retried as an error is, and has been reported.
+    Refused(Error),
+    /// Nothing of the Service is left.
+    Forget,
+}
+
+pub(super) struct Reconcile<'a> {
+    pub planner: &'a Planner<'a>,
+    pub executor: &'a Executor,
+    pub history: &'a mut History,
+    pub held: &'a mut Held,
+    pub report: Report<'a>,
+}
+
+/// What is still needed of a plan once it has run.
+struct Summary {
+    has_steps: bool,
+    /// Whether the condition tells of a problem that a guard has found.
+    has_problem: bool,
+    refusal: Option<Error>,
+}
+
+impl Summary {
+    fn of(Guarded { plan, problem }: &Guarded) -> Self {
+        Self {
+            has_steps: plan.has_steps(),
+            has_problem: problem.is_some(),
+            refusal: plan.refusal(),
+        }
+    }
+
+    /// Whether the condition is free to say what we are waiting for.
+    fn is_sound(&self) -> bool {
+        !self.has_problem && self.refusal.is_none()
+    }
+}
+
+impl Reconcile<'_> {
+    pub async fn run(&mut self) -> Result<Next> {
+        let Report { context, request, handle, duty, .. } = self.report;
+        let (planner, executor) = (self.planner, self.executor);
+
+        // Find out what has changed, if anything has.
+        let service = handle.service().await;
+        let members = OptionFuture::from((duty == Duty::Serve).then(|| planner.members(&service)));
+        let members = members.await.transpose();
+        let digest = members.iter().flatten().map(Members::digest).next();
+        if let Some(requeue) = self.find_cause(&service, digest).await {
+            return Ok(Next::Skip(requeue));
+        }
+        if ownership::is_paused(&service) {
+            self.history.pause();
+            return self.report.paused().await.map(|()| Next::Requeue(Requeue::NEVER));
+        }
+        self.report.add_finalizer().await?;
+
+        // Observe and plan. The attempt's guards may hold the plan back.
+        let service = handle.service().await;
+        let desired = members?.map(|members| planner.desired(service.clone(), members));
+        let goal = desired.as_ref().map_or(Goal::Delete(&service), Goal::Serve);
+        let (read, is_recheck) = (self.read(&service), self.history.recheck_at.is_some());
+        let mut attempt =
+            Attempt::new(planner, executor, self.history, self.held, goal, request.since);
+        let guarded = context.breakers.load_balancers.call(attempt.plan(read)).await?;
+        self.report.planned(&guarded, is_recheck).await?;
+
+        // Execute. An edit ends that between two writes.
+        let summary = Summary::of(&guarded);
+        let why = (summary.has_steps && summary.is_sound()).then_some(WORKING);
+        let outcome = self.report.during(why, attempt.execute(guarded.plan)).await?;
+        if executor.has_goal_changed().await {
+            return Ok(Next::Requeue(Requeue::resume(Duration::ZERO)));
+        }
+
+        // Write the status.
+        let is_timed = attempt.is_timed;
+        self.conclude(outcome, summary, is_timed).await
+    }
+
+    /// Publishes the outcome of a plan that was made for the Service as it still is.
+    async fn conclude(&mut self, outcome: Outcome, plan: Summary, is_timed: bool) -> Result<Next> {
+        let (duty, is_sound) = (self.report.duty, plan.is_sound());
+        if let Some(refusal) = plan.refusal.as_ref().filter(|_| !plan.has_problem) {
+            self.report.refused(refusal, &outcome).await?;
+        }
+        let requeue = match (duty, outcome, plan.refusal) {
+            (_, Outcome::Pending { check_in, why }, _) => {
+                self.wait(is_sound.then_some(why), check_in, is_timed).await?
+            }
+            (_, _, Some(refusal)) => {
+                return Ok(self.recheck().map_or(Next::Refused(refusal), Next::Requeue));
+            }
+            (Duty::Serve, Outcome::Ready(ingress), _) => self.publish(Some(ingress)).await?,
+            (Duty::Serve, Outcome::Delegated { to }, _) => self.delegate(to).await?,
+            (Duty::Delete | Duty::DeleteDeparted, Outcome::Removed, _) => {
+                self.report.removed().await?;
+                self.planner.load_balancers.forget(&*self.report.handle.service().await);
+                return Ok(Next::Forget);
+            }
+            (_, outcome, _) => {
+                let problem = format!("the provider responded to {duty:?} with {outcome:?}");
+                return Err(Error::transient(problem));
+            }
+        };
+        Ok(Next::Requeue(requeue))
+    }
+
+    fn read(&self, service: &Service) -> Read {
+        let is_routine = self.report.memory.cause.is_none() && status::is_served(service);
+        if is_routine { Read::Routine } else { Read::Normal }
+    }
+
+    /// Notes why there may be work to do. If there is none now, it returns when to come back.
+    async fn find_cause(&mut self, service: &Service, members: Option<u64>) -> Option<Requeue> {
+        let Report { request, duty, difference, .. } = self.report;
+        let has_new_members =
+            std::mem::replace(&mut self.report.memory.members, members) != members;
+        let was_deleting = self.report.memory.cause == Some(Cause::Deletion);
+        // A Service that has departed looks just as it did when it was last reconciled.
+        let has_new_duty = was_deleting == (duty == Duty::Serve);
+        let must_plan = request.is_forced || has_new_members || has_new_duty;
+        let skip = match difference {
+            Difference::None => Some(Requeue::AS_BEFORE),
+            Difference::Overwritten => self.damp_status_repairs().await,
+            _ => None,
+        };
+        if skip.is_some() && !must_plan {
+            return skip;
+        }
+        let (memory, is_edited) = (&mut *self.report.memory, difference == Difference::Edited);
+        if is_edited {
+            memory.explain_at = Some(Instant::now() + BRIEF_WAIT);
+            memory.status_repairs = Default::default();
+        }
+        if is_edited || has_new_members || has_new_duty {
+            self.history.start_over(request.since, self.planner.read_lag);
+        }
+        let was_in_order =
+            memory.cause.is_none() && memory.notices.is_some() && status::is_ready(service);
+        match duty {
+            Duty::Delete | Duty::DeleteDeparted => memory.set_cause(Cause::Deletion),
+            Duty::Serve if is_edited || was_deleting => memory.set_cause(Cause::Edit),
+            Duty::Serve if has_new_members && was_in_order => memory.set_cause(Cause::Members),
+            Duty::Serve => {}
+        }
+        None
+    }
+
+    /// When to try again, if restoring the status has to wait.
+    async fn damp_status_repairs(&mut self) -> Option<Requeue> {
+        self.report.memory.status_repairs.record_holding();
+        let wait = self.report.memory.status_repairs.wait(0)?;
+        if self.report.memory.status_repairs.take_warning() {
+            let message = "Another program keeps changing the Service's status, so it is restored less \
+                 and less often; stop that program, or give the Service its loadBalancerClass";
+            self.report.warn("StatusOverwritten", message).await;
+        }
+        // Work in progress has a timer of its own.
+        let is_idle = self.report.memory.cause.is_none();
+        (!wait.is_zero()).then(|| if is_idle { Requeue::resume(wait) } else { Requeue::AS_BEFORE })
+    }
+
+    /// Says Ready, unless the plan's members or its observation may be out of date.
+    async fn publish(&mut self, ingress: Option<Vec<Ingress>>) -> Result<Requeue> {
+        let (service, lag) = (self.report.handle.service().await, self.planner.read_lag);
+        // If the Nodes changed but no plan had a step, the read may not show their machines yet.
+        let memory = &mut *self.report.memory;
+        if !lag.is_zero() && memory.cause == Some(Cause::Members) && memory.began_at.is_none() {
+            (memory.cause, self.history.recheck_at) = (None, Some(Instant::now() + lag));
+        }
+        if !status::is_ready(&service) {
+            let members = Some(self.planner.members(&service).await?.digest());
+            let later = (members != self.report.memory.members)
+                .then(|| Requeue::resume(members::LONGEST_DELAY));
+            if let Some(requeue) = self.recheck().or(later) {
+                self.report.catching_up(ingress).await?;
+                return Ok(requeue);
+            }
+        }
+        self.report.ready(ingress).await?;
+        Ok(self.recheck().unwrap_or(self.drift_check()))
+    }
+
+    async fn delegate(&mut self, to: &str) -> Result<Requeue> {
+        if !self.report.handle.service().await.ingress().is_empty() {
+            return self.publish(None).await;
+        }
+        self.report.memory.writes_addresses = false;
+        self.report.end().await;
+        let explain_in =
+            self.report.waiting(format!("Waiting for {to} to announce the address")).await?;
+        Ok(explain_in.map_or(self.drift_check(), Requeue::resume))
+    }
+
+    /// With no `why`, the condition tells of a problem, and stays as it is.
+    async fn wait(
+        &mut self,
+        why: Option<String>,
+        check_in: Duration,
+        is_timed: bool,
+    ) -> Result<Requeue> {
+        let first = check_in.max(SHORTEST_POLL);
+        let explain_in = match why {
+            Some(why) => self.report.waiting(why).await?,
+            None => None,
+        };
+        Ok(match explain_in.filter(|time| *time < first) {
+            Some(time) => Requeue::resume(time),
+            None if is_timed => Requeue::resume(first),
+            None => Requeue::poll(Backoff { first, longest: first.max(LONGEST_POLL) }),
+        })
+    }
+
+    fn recheck(&self) -> Option<Requeue> {
+        self.history.recheck_at.map(|at| Requeue::resume(at.duration_since(Instant::now())))
+    }
+
+    fn drift_check(&self) -> Requeue {
+        match self.planner.flags.duration("drift-check-period") {
+            Duration::ZERO => Requeue::NEVER,
+            period => Requeue::next_round(period),
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! The plan for internal load balancers: one object for each port, on an address of the Nodes' tier.
+//!
+//! The address comes with the first object and goes with the last, so nothing is acquired or released.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use ccm_core::{Effect, Error, Outcome, Plan, Request, Service};
+use ipnet::IpNet;
+
+use super::notices;
+use crate::api::{DELETING, Internal};
+use crate::load_balancer::marks::{BaseName, Layout, owner};
+use crate::load_balancer::observe::Internals;
+use crate::load_balancer::write::{NewRule, Operation, RuleRef, commands};
+
+pub fn plan(request: &Request<'_>, service: &Service, observed: &Internals) -> Plan<Operation> {
+    let (Internals { settings, members, network, present }, base) =
+        (observed, BaseName::of(service));
+    let mut refusals = Vec::from_iter(settings.refusals());
+    if request.address.name().is_some() {
+        let problem = "the address of an internal load balancer cannot be named or kept";
+        refusals.push(Error::invalid(problem).remedy("ask for it with spec.loadBalancerIP"));
+    }
+    // A status that was copied from elsewhere may hold an address that this tier cannot give.
+    let is_on_tier = |ip: &&str| match (network.cidr.parse::<IpNet>(), ip.parse::<IpAddr>()) {
+        (Ok(tier), Ok(ip)) => tier.contains(&ip),
+        _ => true,
+    };
+    let former = service.ingress().first().and_then(|it| it.ip.as_deref()).filter(is_on_tier);
+    let held = present.iter().map(|it| it.ip.as_str()).min_by_key(|ip| Some(*ip) != former);
+    let ip = held.or(former).or(settings.requested.as_deref()).unwrap_or_default();
+    let delete = |it| commands::delete_internal(Effect::Other, it);
+    let (mut sequences, mut used) = (Vec::new(), Vec::new());
+    // Each create that names no address would pick another.
+    for (&number, port) in settings.ports.iter().take(if ip.is_empty() { 1 } else { usize::MAX }) {
+        let old =
+            present.iter().find(|it| it.ip == ip && it.ports.iter().any(|it| it.source == number));
+        let effect = match (old, &settings.unmet_restriction) {
+            (Some(_), _) => Effect::Other,
+            (None, Some(error)) => {
+                refusals.push(error.clone());
+                continue;
+            }
+            (None, None) if ip.is_empty() => Effect::Acquires,
+            (None, None) => Effect::Opens,
+        };
+        let fits = |it: &&Internal| {
+            it.algorithm == settings.algorithm
+                && it.ports.iter().all(|it| it.instance == port.node_port && it.state != DELETING)
+        };
+        let kept = old.filter(fits);
+        let rule =
+            RuleRef::new(base.rule_name(Layout::External, "tcp", number), kept.map(|it| &it.id));
+        let new = NewRule {
+            name: &rule.name,
+            description: owner::description("", &service.key(), request.cluster_id, false),
+            algorithm: settings.algorithm,
+            port: number,
+            node_port: port.node_port,
+            network: &network.id,
+        };
+        let mut sequence = Vec::from_iter(old.filter(|_| kept.is_none()).map(delete));
+        sequence.extend(kept.is_none().then(|| new.internal(effect, ip)));
+        sequence.extend(rule.set_members(members, kept.map_or(&[], |it| &it.members)));
+        used.extend(old.map(|it| &it.id));
+        sequences.push(sequence);
+    }
+    // They go last, so that the address is never without an object.
+    let obsolete = present.iter().filter(|it| !used.contains(&&it.id)).map(|it| vec![delete(it)]);
+    let other = settings.requested.as_ref().filter(|requested| !ip.is_empty() && *requested != ip);
+    let outcome = if present.is_empty() && sequences.is_empty() {
+        // Every port is refused.
+        Outcome::Ready(Vec::new())
+    } else if ip.is_empty() {
+        Outcome::pending(Duration::ZERO, "CloudStack is choosing the address")
+    } else {
+        Outcome::Ready(vec![settings.ingress(ip, false)])
+    };
+    Plan::new(outcome)
+        .then_each(sequences)
+        .then_each(obsolete)
+        .refusing(refusals)
+        .with_notices(settings.notices.clone())
+        .with_notices(other.map(|requested| notices::request_ignored(ip, requested)))
+}

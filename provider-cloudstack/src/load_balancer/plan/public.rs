@@ -1,0 +1,173 @@
+//! The plan for a public load balancer: first its address, and then all of its ports side by side.
+
+use ccm_core::{Assignment, Desired, Effect, Notice, Outcome, Plan, Request, Result, Step};
+
+use super::port::Ports;
+use super::{access, firewall, notices, removal};
+use crate::load_balancer::annotations::{ACQUIRING_SINCE, APPLIED};
+use crate::load_balancer::marks::{BaseName, Owner, address_name};
+use crate::load_balancer::observe::{
+    Acquisition, Frontend, Held, Ownership, Public, Target, on_another_network,
+};
+use crate::load_balancer::write::{AddressRef, Operation, Sequence, Write, tags};
+
+pub fn plan(
+    request: &Request<'_>,
+    desired: &Desired,
+    observed: &Public,
+    assignment: &Assignment,
+    may_tag: bool,
+) -> Result<Plan<Operation>> {
+    let (Public { settings, topology, target, .. }, service) = (observed, &*desired.service);
+    let (base, empty, network) = (&BaseName::of(service), Frontend::default(), &topology.network);
+    let frontend = target.held().map_or(&empty, |held| &held.frontend);
+    if frontend.address.is_outside(network) || frontend.network().is_some_and(|id| id != network.id)
+    {
+        return Err(on_another_network(target.ip()));
+    }
+    let (address, owns_address, new_port) = match target {
+        Target::Missing(it) => (AddressRef::acquired_for(base), !it.is_reserved(), Effect::Opens),
+        Target::Held(held) => {
+            let is_own = matches!(held.ownership, Ownership::Ours | Ownership::Advertised);
+            (AddressRef::of(&frontend.address), is_own, arrival(desired, observed))
+        }
+    };
+    let ports =
+        Ports { request, desired, base, observed, frontend, address, owns_address, new_port };
+    let (mut sequences, refusals) = ports.plan(&assignment.taken_ports);
+    // Every port is refused, so the Service needs no address.
+    if frontend.rules.is_empty() && sequences.is_empty() {
+        return Ok(Plan::new(Outcome::Ready(Vec::new())).refusing(refusals));
+    }
+    let is_deletion = |it: &&Write| it.operation.subject_of("deleteLoadBalancerRule").is_some();
+    let may_be_ruleless =
+        sequences.iter().flatten().filter(is_deletion).count() >= frontend.rules.len();
+    for stray in &observed.strays {
+        sequences.extend(stray.rules.iter().map(|rule| firewall::retire(stray, rule)));
+    }
+    sequences.extend(access::obsolete_acl_items(&observed.acl_items, base, &settings.ports));
+
+    let ingress = settings.ingress(target.ip(), ports.is_proxied());
+    let (during, after) = (settings.extras.applied(true), settings.extras.applied(false));
+    let is_recorded = APPLIED.get(&service.metadata) == during.as_deref();
+    let is_tidy = during == after && ACQUIRING_SINCE.get(&service.metadata).is_none();
+    let record = Operation::Annotate(vec![(APPLIED.name(), during)]);
+    let tidy = Operation::Annotate(vec![(ACQUIRING_SINCE.name(), None), (APPLIED.name(), after)]);
+    let mut plan = Plan::new(Outcome::Ready(vec![ingress.clone()]))
+        .serving_at(Vec::from_iter(ports.are_served().then(|| ingress.clone())))
+        .with_notices(notices(&ports, assignment, may_tag))
+        .refusing(refusals)
+        .then((!is_recorded).then(|| Write::bookkeeping(record)));
+    if !target.ip().is_empty() {
+        plan = plan.holding(format!("address {}", target.ip()));
+    }
+    Ok(match target {
+        Target::Missing(acquisition) => acquire(plan, &ports, acquisition, assignment, may_tag)
+            .then_each(sequences)
+            .then([tidy, Operation::Publish(base.clone(), ingress)].map(Write::bookkeeping)),
+        Target::Held(held) => {
+            let remember = removal::remember(base, &frontend.address, true);
+            let tags = may_tag.then(|| retag(&ports, held, assignment, may_be_ruleless));
+            plan.then(remember.filter(|_| owns_address && !sequences.is_empty()))
+                .then_each(tags.unwrap_or_default())
+                .then_each(sequences)
+                .then((!is_tidy).then(|| Write::bookkeeping(tidy)))
+        }
+    })
+}
+
+/// An address that `may_be_ruleless` for a moment needs the owner's tags, or it could not be found
+/// again after a crash.
+fn retag(
+    ports: &Ports<'_>,
+    held: &Held,
+    assignment: &Assignment,
+    may_be_ruleless: bool,
+) -> Vec<Sequence> {
+    let (&Ports { request, base, owns_address, .. }, address) = (ports, &held.frontend.address);
+    let is_claimed = owns_address || held.ownership == Ownership::Recovered;
+    let is_due = is_claimed && (may_be_ruleless || request.marks_existing);
+    let owner = Owner { is_proven: owns_address, ..Owner::new(base, request.cluster_id) };
+    let name = assignment.mark.as_ref().map(|mark| tags::set_name(address, mark));
+    is_due.then(|| tags::set_owner(address, owner)).into_iter().chain(name).collect()
+}
+
+/// The effect of the first write that serves the Service on its target.
+fn arrival(desired: &Desired, Public { target, former_ip, settings, .. }: &Public) -> Effect {
+    let is_own = target.held().is_some_and(|held| {
+        !held.frontend.rules.is_empty() || held.ownership == Ownership::Ours || former_ip.is_none()
+    });
+    if is_own || former_ip.as_deref() == Some(target.ip()) {
+        Effect::Opens
+    } else if settings.requested.is_some() && desired.service.ingress().is_empty() {
+        Effect::Moves
+    } else {
+        // Even a request moves no Service whose rules are there, so this rests on their absence too.
+        Effect::Acquires
+    }
+}
+
+/// The server locks the account while it records the address. Tagging that at once, and not after
+/// its job, leaves a crash the least time in which to lose it.
+fn acquire(
+    plan: Plan<Operation>,
+    &Ports { request, desired, base, observed, owns_address, .. }: &Ports<'_>,
+    acquisition: &Acquisition,
+    assignment: &Assignment,
+    may_tag: bool,
+) -> Plan<Operation> {
+    let (resource, description) = match acquisition.ip() {
+        Some(ip) => (format!("public address {ip}"), format!("acquire public address {ip}")),
+        None => ("public address".into(), "acquire a public address".into()),
+    };
+    let acquire =
+        Operation::Acquire(base.clone(), acquisition.clone(), observed.topology.network.clone())
+            .shown_as(arrival(desired, observed), Step::create(&resource, description))
+            .locking("account");
+    let cluster = (may_tag && owns_address).then(|| request.cluster_id.to_owned());
+    let mark = assignment.mark.clone().filter(|_| may_tag);
+    let step = match (&cluster, mark.as_ref().map(|mark| mark.describe())) {
+        (Some(_), Some(name)) => Some(format!("its owner and the name {name}")),
+        (Some(_), None) => Some("its owner".to_owned()),
+        (None, name) => name.map(|name| format!("the name {name}")),
+    };
+    let step = step.map(|tags| Step::update(resource, format!("tag the new address with {tags}")));
+    let claim = Write {
+        step,
+        ..Write::bookkeeping(Operation::Claim { base: base.clone(), cluster, mark })
+    };
+    let job = vec![Write::bookkeeping(Operation::AwaitAcquisition(base.clone()))];
+    plan.then([acquire]).then_each([job, vec![claim]])
+}
+
+fn notices(ports: &Ports<'_>, assignment: &Assignment, may_tag: bool) -> Vec<Notice> {
+    let (Public { settings, topology, strays, target, may_edit_acl, .. }, frontend) =
+        (ports.observed, ports.frontend);
+    let mut told = settings.notices.clone();
+    told.extend(strays.iter().map(|stray| notices::address_left(&stray.address.ip)));
+    let lacks_item = settings.public_ports().any(|port| ports.missing_acl_item(port).is_some());
+    told.extend(
+        topology.acl.as_deref().filter(|_| lacks_item && !may_edit_acl).map(notices::acl_read_only),
+    );
+    let (Some(held), ip) = (target.held(), target.ip()) else { return told };
+
+    if !may_tag
+        && assignment.mark != address_name::mark_on(&frontend.address, ports.request.address)
+    {
+        told.push(notices::untaggable(ip, Some(&ports.desired.service)));
+    }
+    let by_hand = frontend.rules.iter().filter(|rule| settings.extras.is_set_by_hand(rule));
+    told.extend(by_hand.map(|rule| notices::tls_set_by_hand(rule.public_port)));
+    let other = settings.requested.as_ref().filter(|requested| *requested != ip);
+    told.extend(other.map(|requested| notices::request_ignored(ip, requested)));
+    told.extend(
+        (held.ownership == Ownership::Recovered).then(|| notices::unproven(ip, ports.base)),
+    );
+    if let Ok(filters) = ports.filters() {
+        for port in settings.public_ports() {
+            let wider = firewall::wider_range(frontend, port, &filters.firewall);
+            told.extend(wider.map(|rule| notices::bypassed(rule, port.number)));
+        }
+    }
+    told
+}

@@ -1,0 +1,86 @@
+//! The writes that change an address's tags. A tag cannot be edited, only deleted and created.
+
+use ccm_core::{AddressMark, Effect, Step, first_few};
+
+use super::operation::{Command, Sequence, Write};
+use crate::api::{Address, Tag};
+use crate::load_balancer::marks::{Owner, address_name, owner};
+
+/// Makes the address's tags name `owner`. A wrong one goes first, since a key can have one value.
+pub fn set_owner(address: &Address, owner: Owner<'_>) -> Sequence {
+    let (present, wanted) = (owner::tags_on(address), owner.tags(address));
+    let only_in = |these: &[Tag], those: &[Tag]| {
+        Vec::from_iter(these.iter().filter(|tag| !those.contains(tag)).cloned())
+    };
+    let (wrong, missing) = (only_in(&present, &wanted), only_in(&wanted, &present));
+    remove(address, &wrong).into_iter().chain(add(address, &missing)).collect()
+}
+
+/// Makes `mark` the address's only name. The new tag comes before the old one goes.
+pub fn set_name(address: &Address, mark: &AddressMark) -> Sequence {
+    let Some(allocation) = address.allocation() else { return Vec::new() };
+    let wanted = Tag { key: address_name::key(mark), value: allocation.time };
+    let others = address_name::tags_on(address).filter(|tag| **tag != wanted).cloned();
+    let (in_the_way, old): (Vec<_>, Vec<_>) = others.partition(|tag| tag.key == wanted.key);
+    let new = if address.tags.contains(&wanted) { None } else { add(address, &[wanted]) };
+    [remove(address, &in_the_way), new, remove(address, &old)].into_iter().flatten().collect()
+}
+
+/// With their values, `deleteTags` spares tags that someone has replaced meanwhile.
+pub fn remove(address: &Address, tags: &[Tag]) -> Option<Write> {
+    let description = format!("take the tags {} off address {}", list(tags), address.ip);
+    write("deleteTags", address, tags, description)
+}
+
+fn add(address: &Address, tags: &[Tag]) -> Option<Write> {
+    write("createTags", address, tags, format!("tag address {} with {}", address.ip, list(tags)))
+}
+
+fn write(
+    name: &'static str,
+    address: &Address,
+    tags: &[Tag],
+    description: String,
+) -> Option<Write> {
+    let command =
+        Command::new(name, &[("resourcetype", "PublicIpAddress"), ("resourceids", &address.id)])
+            .with_pairs("tags", "key", tags.iter().map(|tag| (&tag.key, &tag.value)));
+    let step = Step::update(format!("public address {}", address.ip), description);
+    (!tags.is_empty() && address.allocated.is_some()).then(|| command.shown_as(Effect::Other, step))
+}
+
+fn list(tags: &[Tag]) -> String {
+    first_few(tags.iter().map(|tag| format!("{}={}", tag.key, tag.value)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::load_balancer::write::operation::Operation;
+
+    #[test]
+    fn a_new_mark_is_written_before_the_old_one_goes_and_the_longest_fits_a_key() {
+        let (id, name) = ("c".repeat(36), "n".repeat(63));
+        let mark =
+            |keep| AddressMark::from_values([&*id, &name, &name, &name, keep].map(Some)).unwrap();
+        let mut address =
+            Address { allocated: Some("2030-01-01T12:00:00+0000".into()), ..Address::default() };
+        for wanted in [mark("asked"), mark("always")] {
+            for write in set_name(&address, &wanted) {
+                let Operation::Send(command) = write.operation else { panic!("{write:?}") };
+                let [key, value] =
+                    ["tags[0].key", "tags[0].value"].map(|it| command.text(it).into());
+                let tag = Tag { key, value };
+                match command.name {
+                    "createTags" => address.tags.push(tag),
+                    _ => address.tags.retain(|it| *it != tag),
+                }
+                assert!(address_name::marks_on(&address).any(|it| it == wanted));
+            }
+            assert_eq!(Vec::from_iter(address_name::marks_on(&address)), [wanted]);
+            assert!(address.tags[0].key.len() <= 255);
+        }
+        address.allocated = Some("2030-01-01T12:00:01+0000".into());
+        assert_eq!(address_name::marks_on(&address).count(), 0);
+    }
+}

@@ -1,0 +1,68 @@
+//! The writes: to the allocator and the Service's annotations, and to the kept addresses. The core
+//! writes the status.
+
+use std::time::Duration;
+
+use ccm_core::{AddressClaim, Result, Run};
+
+use super::allocator::Pools;
+use super::annotations::{
+    ASSIGNED, HANDLED_REQUEST, KUBE_VIP_ADDRESSES, VIP_HOST, announced, join, parse_addresses,
+};
+use super::desired::{Desired, choose, is_same};
+use super::history::Assigned;
+use super::plan::{Operation, outcome};
+use super::site::Site;
+
+const ADDRESSES: &str = "the addresses";
+
+pub(super) async fn execute(pools: &Pools, operation: Operation, run: &Run) -> Result<()> {
+    match operation {
+        Operation::Assign { desired, claim, name } => {
+            assign(pools, &desired, &claim, name, run).await
+        }
+        Operation::Keep { remove, put } => {
+            // An address that was drawn may be another than the plan foresaw.
+            let assigned = run.id(ADDRESSES).unwrap_or_default();
+            let assigned = parse_addresses(&assigned).unwrap_or_default();
+            pools.write_records(remove, put.map(|it| it.with(&assigned))).await
+        }
+        Operation::Annotate(edits) => {
+            let edits = Vec::from_iter(edits.iter().map(|(key, value)| (*key, value.as_deref())));
+            run.service()?.annotate(&edits).await
+        }
+    }
+}
+
+async fn assign(
+    pools: &Pools,
+    planned: &Desired,
+    claim: &AddressClaim,
+    name: Option<String>,
+    run: &Run,
+) -> Result<()> {
+    let service = run.service()?.service().await;
+    // The allocator checks the plan and draws under one lock, so two plans cannot share an address.
+    let hand_out = |site: &mut Site<'_>| {
+        let addresses = choose(site).ok().filter(|now| now.fulfils(planned))?.addresses();
+        site.index.hand_out(&service, &addresses).then_some(addresses)
+    };
+    let Some(addresses) = pools.at_site(&service, claim, hand_out).await? else {
+        run.postpone(Duration::ZERO, "Another Service has just been given an address");
+        return Ok(());
+    };
+    let (list, assigned) = (join(&addresses), Assigned::text(&service, &addresses, name));
+    let mut edits =
+        vec![(HANDLED_REQUEST.name(), Some(&*planned.request)), (ASSIGNED.name(), Some(&assigned))];
+    // The order and spelling of an annotation that a user wrote are kept.
+    let before = announced(&service)?;
+    if !is_same(&before, &addresses) {
+        edits.push((KUBE_VIP_ADDRESSES.name(), Some(&list)));
+        // It tells of the old address, and kube-vip writes it again with the new one.
+        edits.extend((!before.is_empty()).then_some((VIP_HOST, None)));
+    }
+    run.service()?.annotate(&edits).await?;
+    run.set_id(ADDRESSES, list);
+    run.report(outcome(&*run.service()?.service().await, &addresses, pools.waits_for_kube_vip));
+    Ok(())
+}

@@ -1,0 +1,140 @@
+//! The plan for a balancer that exists.
+
+use std::collections::BTreeSet;
+use std::mem::take;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ccm_core::{Effect, Error, Outcome, Plan, Result, StepAction, Write};
+use tokio::time::Instant;
+
+use super::operation::{CHECK_IN, Operation, Repairs};
+use super::routing::{Delta, Routing};
+use super::{state, writes};
+use crate::api::BalancerUpdate;
+use crate::api::wire::Balancer;
+use crate::load_balancer::observe::Observed;
+use crate::load_balancer::spec::Port;
+use crate::load_balancer::targets::{self, Repair};
+
+pub struct Update<'a> {
+    pub observed: Observed,
+    pub balancer: Balancer,
+    pub cluster_id: &'a str,
+    pub marks_existing: bool,
+    /// Whether the Service means to keep some clients out, so that nothing may open.
+    pub is_restricted: bool,
+}
+
+impl Update<'_> {
+    /// `unread` is the refusal for a port that stays closed.
+    pub fn plan(mut self, timeout: Duration, unread: Option<&Error>) -> Result<Plan<Operation>> {
+        let (Observed { name, spec, targets, .. }, balancer) = (&self.observed, &self.balancer);
+        let (ports, closed): (Vec<_>, Vec<_>) =
+            spec.ports.iter().partition(|port| !self.is_restricted || is_open(port, balancer));
+        let routing = match self.observed.left_out.is_everyone {
+            true => Routing::keeping_members(ports, balancer),
+            false => Routing::new(ports, targets),
+        };
+        let (stage, why) = state::waiting_for(targets, balancer);
+        let (serving_at, ingress) = (state::serving_at(balancer), state::addresses(balancer));
+        let is_serving = state::is_serving(&routing.ports, targets, balancer);
+        let is_stopped = balancer.state == "inactive";
+        let unread = unread.filter(|_| !closed.is_empty() || is_stopped).cloned();
+        let may_write = targets::accepts_updates(balancer) && !self.observed.is_target_swept;
+        let may_repair =
+            !self.observed.is_target_swept && (may_write || state::is_mid_upgrade(balancer));
+        let may_edit = may_write && state::can_route(targets, balancer);
+        let sweep = writes::sweep(name, &self.observed.unused);
+
+        let (repairs, edits) = (self.repairs(), self.edits(routing)?);
+        let plan = if is_serving && repairs.is_empty() && edits.is_empty() {
+            Plan::new(Outcome::Ready(ingress)).then(sweep)
+        } else {
+            Plan::new(Outcome::pending(CHECK_IN, why))
+                .then_each(repairs.into_iter().filter(|_| may_repair))
+                .then(edits.into_iter().filter(|_| may_edit))
+        };
+        Ok(plan.in_transition(stage, timeout).serving_at(serving_at).refusing(unread))
+    }
+
+    fn repairs(&self) -> Vec<Vec<Write<Operation>>> {
+        let Observed { targets, listed_at, .. } = &self.observed;
+        let write = |repair| {
+            let needy = targets.iter().filter(|it| it.repair(self.marks_existing) == Some(repair));
+            writes::repair(Repairs {
+                repair,
+                targets: needy.cloned().collect(),
+                stack: self.balancer.stack_id.clone(),
+                cluster_id: self.cluster_id.to_owned(),
+                observed_at: listed_at.unwrap_or_else(Instant::now),
+            })
+        };
+        let all = [Repair::Create, Repair::Readdress, Repair::Activate, Repair::Mark];
+        all.into_iter().filter_map(write).map(|write| vec![write]).collect()
+    }
+
+    /// The writes to the balancer itself, in order.
+    fn edits(&mut self, routing: Routing) -> Result<Vec<Write<Operation>>> {
+        let (name, balancer) = (&self.observed.name, &mut self.balancer);
+        let step = |description| writes::on_balancer(StepAction::Update, name, description);
+        let (mut links, mut rules) = routing.compare(balancer);
+        let (ports, present) = (Port::all_published(&routing.ports), &balancer.launch_config.ports);
+        // A balancer that published no port would not show its host, so it only loses its rules.
+        let publishes =
+            !ports.is_empty() && BTreeSet::from_iter(&ports) != BTreeSet::from_iter(present);
+        let opens = !routing.ports.iter().all(|port| is_open(port, balancer));
+        let may_start = !self.is_restricted && !ports.is_empty();
+        // Each update puts off the start of a balancer that carries no traffic yet. So its members
+        // wait until it does, or Nodes that keep joining would keep it from ever starting.
+        let is_starting = may_start && state::serving_at(balancer).is_empty();
+        let has_its_ports =
+            !publishes && balancer.lb_config.port_rules.iter().all(|it| routing.has_port(it));
+        if is_starting && has_its_ports && !opens && rules.kept > 0 {
+            (links, rules) = (Delta::default(), Delta::default());
+        }
+        // A dropped link still shows while Cattle works on the rules that went with it.
+        let is_at_rest = matches!(balancer.state.as_str(), "active" | "inactive");
+        let sets_links =
+            links.added > 0 || (links.is_change() && (is_at_rest || rules.is_change()));
+        let metadata = balancer.metadata.marked(self.cluster_id)?;
+        let marks = self.marks_existing && metadata.is_some();
+        let changes = [
+            rules.is_change().then(|| format!("set the port rules of {name}: {rules}")),
+            publishes.then(|| format!("publish {} on {name}", ports.join(", "))),
+            marks.then(|| format!("put the cluster ID on balancer {name}")),
+        ];
+        let changes = Vec::from_iter(changes.into_iter().flatten());
+
+        let (mut edits, routing) = (Vec::new(), Arc::new(routing));
+        if sets_links {
+            let set = Operation::SetLinks(balancer.actions.set_links.take(), routing.clone());
+            let step = step(format!("set the service links of {name}: {links}"));
+            edits.push(Write::new(Effect::Other, step, set));
+        }
+        if !changes.is_empty() {
+            let step = step(changes.join(", and ")).disruptive(routing.closes_port(balancer));
+            let launch_config =
+                publishes.then(|| balancer.launch_config.with("ports", ports)).transpose()?;
+            let update = Operation::Update {
+                link: balancer.links.own.take(),
+                update: BalancerUpdate { lb_config: None, launch_config, metadata },
+                rules: rules.is_change().then(|| (take(&mut balancer.lb_config), routing)),
+            };
+            edits.push(Write::new(if opens { Effect::Opens } else { Effect::Other }, step, update));
+        } else if may_start && balancer.state == "inactive" {
+            let activate = Operation::Activate(take(&mut balancer.actions));
+            let step = step(format!("activate balancer {name}"));
+            edits.push(Write::new(Effect::Opens, step, activate));
+        }
+        Ok(edits)
+    }
+}
+
+/// Whether the balancer publishes the port, and has rules for it unless it has no members.
+fn is_open(port: &Port, balancer: &Balancer) -> bool {
+    let mut rules = balancer.lb_config.port_rules.iter();
+    balancer.launch_config.ports.contains(&port.published())
+        && (balancer.linked_services.is_empty()
+            || rules.any(|it| it.source_port == u32::from(port.port)))
+}

@@ -1,0 +1,104 @@
+//! What a Service asks of its balancer, and what Cattle cannot give it.
+
+use ccm_core::ipnet::IpNet;
+use ccm_core::{Error, Notice, Problems, Protocol, Result, Service, ServicePort};
+
+pub const PROTOCOL: &str = "tcp";
+/// Cattle's health check of the balancer's own container listens here.
+const RESERVED_PORT: u16 = 42;
+
+#[derive(Debug, Default)]
+pub struct Spec {
+    /// Those that a balancer can carry.
+    pub ports: Vec<Port>,
+    /// Whether it has source ranges, which a balancer cannot enforce.
+    pub is_restricted: bool,
+    /// Every reason why a balancer cannot honour the Service.
+    pub refusal: Option<Error>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Port {
+    pub port: u16,
+    pub node_port: u16,
+}
+
+impl Port {
+    /// Its entry in `launchConfig.ports`.
+    pub fn published(&self) -> String {
+        format!("{0}:{0}/{PROTOCOL}", self.port)
+    }
+
+    pub fn all_published(ports: &[Self]) -> Vec<String> {
+        ports.iter().map(Self::published).collect()
+    }
+}
+
+/// For `check -f`.
+pub fn check(service: &Service) -> Result<Vec<Notice>> {
+    Spec::new(service, Some(&service.source_ranges()?)).refusal.map_or(Ok(Vec::new()), Err)
+}
+
+impl Spec {
+    /// `ranges` is `None` if they cannot be read, which the core refuses.
+    pub fn new(service: &Service, ranges: Option<&[IpNet]>) -> Self {
+        let (spec, mut problems) = (&service.spec, Problems::default());
+        if !spec.load_balancer_ip.is_empty() {
+            problems.add("loadBalancerIP cannot be honoured, as a Rancher balancer has its host's address: remove it");
+        }
+        if !matches!(spec.session_affinity.as_str(), "" | "None") {
+            problems.add("sessionAffinity is not supported by Rancher balancers: set it to None");
+        }
+        let is_everyone = |range: &IpNet| range.prefix_len() == 0 && range.addr().is_ipv4();
+        let is_restricted = ranges.is_some_and(|it| !it.is_empty() && !it.iter().any(is_everyone));
+        if is_restricted {
+            problems.add(
+                "loadBalancerSourceRanges cannot be enforced, as a Rancher balancer is open to all: \
+                 remove the ranges and filter on the hosts",
+            );
+        }
+        if spec.ports.is_empty() {
+            problems.add("the Service has no ports: add one");
+        }
+        let ports = spec.ports.iter().filter_map(|it| problems.keep(carried(it))).collect();
+        Self { ports, is_restricted, refusal: problems.finish().err() }
+    }
+}
+
+fn carried(&ServicePort { port, node_port, protocol, .. }: &ServicePort) -> Result<Port, String> {
+    let problem = if protocol != Protocol::Tcp {
+        &format!("is {protocol}, and Rancher balancers carry only TCP")
+    } else if port == RESERVED_PORT {
+        "is reserved for the balancer's health check: choose another"
+    } else if node_port == 0 {
+        "has no node port to forward to: set allocateLoadBalancerNodePorts"
+    } else {
+        return Ok(Port { port, node_port });
+    };
+    Err(format!("port {port} {problem}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(sandbox::seeded())]
+
+        /// The source ranges are the only annotation that is read here.
+        #[test]
+        fn fuzz_annotations(ranges in r"(0\.0\.0\.0/0|10\.0\.0\.0/8|::/0|[ ,/\n]|.){0,4}", port: u16, node_port: u16) {
+            let service = ccm_core::testing::service(json!({
+                "metadata": {"annotations": {"service.beta.kubernetes.io/load-balancer-source-ranges": ranges}},
+                "spec": {"ports": [{"port": port, "nodePort": node_port}]},
+            }));
+            match check(&service) {
+                Ok(_) => prop_assert!(!ranges.contains("10.0.0.0/8") || ranges.contains("/0")),
+                Err(error) => prop_assert!(!error.to_string().contains('\n')),
+            }
+        }
+    }
+}
