@@ -33,7 +33,9 @@ impl Primary {
             .secondaries
             .iter()
             .filter(|it| it.key() != secondary.key() && is_attached(it, &key));
-        let ports = others.flat_map(|other| Neighbour::ports_of(other, &secondary.spec.ports));
+        // One that has just been attached may still show its refusal, so none gives way to a newcomer.
+        let ours = if address.link == Link::Own { &secondary.spec.ports[..] } else { &[] };
+        let ports = others.flat_map(|other| Neighbour::ports_of(other, ours));
         address.neighbours =
             Neighbour::ports_of(&self.service, &[]).into_iter().chain(ports).collect();
         Some(address)

@@ -47,7 +47,8 @@ async fn an_address_that_was_handed_over_outlives_its_former_cluster() -> Result
     let (cluster, id) = (&stage.cluster, cluster_id(&stage).await?);
     let controller = stage.run(&["--leader-elect=false", "--cluster-name=former"])?;
     stage.add_service("web", annotated(json!({KEEP_ADDRESS: "true"}))).await?;
-    let (address, balancer) = settled(&stage, "web").await?;
+    let address = cluster.served("web").await?;
+    let balancer = cluster.list(BALANCERS).await?.remove(0);
     cluster.remove_service("web").await?;
     controller.stop().await?;
 
