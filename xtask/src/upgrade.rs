@@ -63,13 +63,14 @@ fn check_out(commit: &str, home: &Path) -> Result<()> {
 }
 
 fn build_in(home: &Path) -> Result<PathBuf> {
-    let mut cargo = crate::cargo();
-    cargo.current_dir(home).args(["build", "--quiet", "--locked", "--target-dir=target"]);
+    // The releases have the same dependencies, so one folder spares a second build of those.
+    let (mut cargo, target) = (crate::cargo(), crate::target_dir().join("releases"));
+    cargo.current_dir(home).args(["build", "--quiet", "--locked", "--target-dir"]).arg(&target);
     cargo.args(
         Provider::value_variants().iter().map(|it| format!("--package=provider-{}", it.name())),
     );
     ensure!(cargo.status()?.success(), "it did not build");
-    Ok(home.join("target/debug"))
+    Ok(target.join("debug"))
 }
 
 /// In each of the three ways in which a user's values reach an upgrade.
