@@ -1,7 +1,7 @@
 //! The one place where a plan runs: for Services, routes, `cleanup` and the test harness.
 //!
-//! It sends one write at a time for each lock, and nothing more once the goal has changed. A write
-//! that has started is always awaited, since a plan made before it ends would be wrong.
+//! It sends one write at a time for each lock, and begins nothing more once the goal has changed. A
+//! write that has started is always awaited, since a plan made before it ends would be wrong.
 
 mod handle;
 mod job;
@@ -101,7 +101,7 @@ impl Executor {
     ) -> Result<bool> {
         let (service, free_worker) = (self.service.clone(), self.free_worker.clone());
         let mut run = Run { service, free_worker, findings: findings.clone(), lock: None };
-        for Write { operation, step, lock, .. } in sequence {
+        for Write { operation, step, lock, is_finishing, .. } in sequence {
             // A sequence keeps its lock, so that no other comes between a rule's deletion and its
             // replacement.
             if run.lock.as_ref().map(|(name, _)| name) != lock.as_ref() {
@@ -111,7 +111,8 @@ impl Executor {
                     run.lock = Some((name, guard));
                 }
             }
-            if self.has_goal_changed().await || findings.locked().is_postponed {
+            let is_dropped = !is_finishing && self.has_goal_changed().await;
+            if is_dropped || findings.locked().is_postponed {
                 return Ok(false);
             }
             if start.elapsed() > LONGEST_ON_WORKER {

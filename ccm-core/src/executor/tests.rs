@@ -66,12 +66,13 @@ async fn writes_with_one_lock_go_one_at_a_time_across_plans_and_a_sequence_is_no
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_started_write_is_awaited_and_nothing_follows_once_the_goal_has_changed() {
+async fn a_started_write_is_finished_and_nothing_follows_once_the_goal_has_changed() {
     let (log, changed) = (Log::new(), Arc::new(AtomicBool::new(false)));
     let flag = changed.clone();
     let is_outdated = Arc::new(move || flag.load(Ordering::Relaxed));
     let executor = Executor { is_outdated, ..Executor::default() };
-    let queued = ["a", "b", "c"].map(|name| vec![log.ok(name).locking("x")]);
+    let mut queued = ["a", "b", "c"].map(|name| vec![log.ok(name).locking("x")]);
+    queued[0].extend([log.ok("tag a").finishing(), log.ok("use a")]);
     let edit = async {
         sleep(SECOND / 2).await;
         changed.store(true, Ordering::Relaxed);
@@ -79,7 +80,7 @@ async fn a_started_write_is_awaited_and_nothing_follows_once_the_goal_has_change
     let (executed, ()) = tokio::join!(executor.execute(plan().then_each(queued)), edit);
     let Executed { outcome, is_complete } = executed.unwrap();
     assert!(outcome.is_pending() && !is_complete);
-    assert_eq!((log.made(), log.1.elapsed()), (vec![("a", 0)], SECOND));
+    assert_eq!((log.made(), log.1.elapsed()), (vec![("a", 0), ("tag a", 1)], 2 * SECOND));
 }
 
 #[tokio::test(start_paused = true)]

@@ -157,11 +157,12 @@ impl<O> Plan<O> {
     pub(crate) fn map<P>(self, convert: impl Fn(O) -> P) -> Plan<P> {
         let Self { phases, outcome, refusals, notices, serving_at, later_steps, locks, transition } =
             self;
-        let write = |Write { operation, effect, step, lock }| Write {
+        let write = |Write { operation, effect, step, lock, is_finishing }| Write {
             operation: convert(operation),
             effect,
             step,
             lock,
+            is_finishing,
         };
         let sequence = |writes: Sequence<O>| writes.into_iter().map(write).collect();
         let phases = phases.into_iter().map(|it| it.into_iter().map(sequence).collect()).collect();

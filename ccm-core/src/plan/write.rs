@@ -40,18 +40,20 @@ pub struct Write<O> {
     pub step: Option<Step>,
     /// What the cloud locks for it.
     pub lock: Option<String>,
+    /// Whether it is made even if the goal has changed since the write before it.
+    pub is_finishing: bool,
 }
 
 impl<O> Write<O> {
     /// A write that people see as `step`.
     pub fn new(effect: Effect, step: Step, operation: O) -> Self {
-        Self { operation, effect, step: Some(step), lock: None }
+        Self { operation, effect, step: Some(step), lock: None, is_finishing: false }
     }
 
     /// A note on the Service, or a read that checks an earlier write. It raises no event, and
     /// `plan` does not count it.
     pub fn bookkeeping(operation: O) -> Self {
-        Self { operation, effect: Effect::Other, step: None, lock: None }
+        Self { operation, effect: Effect::Other, step: None, lock: None, is_finishing: false }
     }
 
     /// Names what the cloud locks for it, such as `address 192.0.2.1`. Of all Services' writes with
@@ -59,5 +61,12 @@ impl<O> Write<O> {
     #[must_use]
     pub fn locking(self, lock: impl Into<String>) -> Self {
         Self { lock: Some(lock.into()), ..self }
+    }
+
+    /// Says that it finishes the write before it, as a tag does for what cannot be created with
+    /// one. A change of the goal does not come between the two.
+    #[must_use]
+    pub fn finishing(self) -> Self {
+        Self { is_finishing: true, ..self }
     }
 }

@@ -24,12 +24,18 @@ pub fn plan(
     observation: Observation,
     assignment: &Assignment,
 ) -> Result<Plan<Operation>> {
-    let Observation { subject, suspects, tagging, .. } = observation;
+    let Observation { subject, suspects, tagging, addresses } = observation;
+    let chosen = assignment.chosen.and_then(|it| addresses.get(it)).map_or("", |it| it.ip.as_str());
     let plan = match (subject, request.goal.desired()) {
         (Subject::Obstacle(obstacle), _) => return Ok(clear(request, obstacle, tagging)),
         (Subject::Remains(remains), _) => removal::plan(request, &remains, assignment, tagging),
         (Subject::Internal(observed), Some(desired)) => {
             internal::plan(request, &desired.service, &observed)
+        }
+        // Only the target has been read in full, so no other address can be planned for.
+        (Subject::Public(observed), _) if observed.target.ip() != chosen => {
+            let ip = observed.target.ip();
+            return Err(Error::transient(format!("address {ip} is not the Service's to use")));
         }
         (Subject::Public(observed), Some(desired)) => {
             public::plan(request, desired, &observed, assignment, tagging.is_allowed)?
