@@ -25,11 +25,14 @@ pub struct Traits {
     pub uses_members: bool,
     /// The most members that one load balancer can have, which is the default of `--max-members`.
     pub max_members: Option<usize>,
+    /// Whether a provider ID is another provider's. The cloud may have no way to reach such a Node,
+    /// so it never takes the place of one of ours among the members.
+    pub is_foreign: fn(&str) -> bool,
 }
 
 impl Default for Traits {
     fn default() -> Self {
-        Self { reads_may_lag: true, uses_members: true, max_members: None }
+        Self { reads_may_lag: true, uses_members: true, max_members: None, is_foreign: |_| false }
     }
 }
 
@@ -80,7 +83,8 @@ pub trait LoadBalancers: Send + Sync + 'static {
     }
 
     /// The name of a machine that exists and that a load balancer with this cluster ID sends traffic
-    /// to. `machines` is a fresh listing. While there is one, `cleanup --cluster-id` does not take
+    /// to. `machines` is a fresh listing, less those known to be another cluster's.
+    /// While there is one, `cleanup --cluster-id` does not take
     /// the cluster for dead. By default any machine counts.
     async fn live_member(
         &self,

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use ccm_core::{
     Address, Assignment, Error, Instance, LoadBalancers, Node, Notice, Orphan, Plan, Request,
-    Result, Run, Service, Store, async_trait,
+    Result, Run, Service, Store, Traits, async_trait,
 };
 
 use self::desired::Settings;
@@ -26,6 +26,7 @@ use self::observe::{Observation, Observer, Reader};
 use self::write::{Operation, Writer};
 use crate::api::{Api, Rule, Version};
 use crate::instances::Inventory;
+use crate::instances::provider_id::Reference;
 
 pub struct Balancers(Observer);
 
@@ -71,6 +72,10 @@ impl LoadBalancers for Balancers {
 
     async fn inventory(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
         inventory::find(&self.0.reader, services).await
+    }
+
+    fn traits(&self) -> Traits {
+        Traits { is_foreign: |id| Reference::parse(id) == Reference::Foreign, ..Traits::default() }
     }
 
     async fn live_member(&self, cluster_id: &str, _: &[Instance]) -> Result<Option<String>> {

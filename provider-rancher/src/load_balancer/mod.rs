@@ -21,7 +21,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use ccm_core::{
-    Address, Assignment, Instance, LoadBalancers, Node, Orphan, Plan, Request, Result, Run, Service,
+    Address, Assignment, Instance, LoadBalancers, Node, Orphan, Plan, Request, Result, Run,
+    Service, Traits,
 };
 
 pub use self::balancers::{Balancers, Shared};
@@ -29,6 +30,7 @@ pub use self::moves::follow_moves;
 use self::observe::Observed;
 use self::plan::operation::Operation;
 pub use self::spec::check;
+use crate::instances::identity;
 
 #[async_trait]
 impl LoadBalancers for Balancers {
@@ -61,6 +63,11 @@ impl LoadBalancers for Balancers {
 
     async fn inventory(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
         self.find_orphans(services).await
+    }
+
+    fn traits(&self) -> Traits {
+        let is_foreign = |id: &str| !id.is_empty() && matches!(identity::uuid(id), Ok(None));
+        Traits { is_foreign, ..Traits::default() }
     }
 
     fn members(&self, _: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {

@@ -1,6 +1,6 @@
 //! Servers as instances. One shared listing serves every Node; only a deletion asks for more.
 
-mod provider_id;
+pub(crate) mod provider_id;
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;

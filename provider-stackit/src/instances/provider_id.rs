@@ -30,6 +30,10 @@ pub(super) fn parse<'a>(provider_id: &'a str, our_region: &str) -> Result<Option
     Ok(Some(id))
 }
 
+pub(crate) fn is_foreign(provider_id: &str) -> bool {
+    matches!(parse(provider_id, ""), Ok(None))
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

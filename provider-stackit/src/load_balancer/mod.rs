@@ -38,7 +38,7 @@ pub(crate) use self::remote_write::RemoteWrite;
 use crate::api::wire::{Credential, LoadBalancer, PublicIp, Summary, Target};
 use crate::api::{Iaas, Nlb};
 use crate::config::Config;
-use crate::instances::{Listing, Servers};
+use crate::instances::{Listing, Servers, provider_id};
 
 pub(crate) struct Balancers {
     project: Project,
@@ -308,7 +308,7 @@ impl LoadBalancers for Balancers {
 
     /// STACKIT's specification allows 250 targets in a pool. There are reports of 1,000.
     fn traits(&self) -> Traits {
-        Traits { max_members: Some(250), ..Traits::default() }
+        Traits { max_members: Some(250), is_foreign: provider_id::is_foreign, ..Traits::default() }
     }
 
     fn forget(&self, service: &Service) {

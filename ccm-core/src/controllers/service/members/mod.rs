@@ -74,6 +74,7 @@ impl Members {
 /// What the flags and a Service's annotations say about its members.
 pub(crate) struct Policy {
     uses_members: bool,
+    is_foreign: fn(&str) -> bool,
     selector: Selector,
     is_local: bool,
     drains: bool,
@@ -101,6 +102,7 @@ impl Policy {
         let cloud_limit = traits.max_members.unwrap_or(usize::MAX);
         Self {
             uses_members: traits.uses_members,
+            is_foreign: traits.is_foreign,
             selector: readable(NODE_SELECTOR.parse(meta, str::parse), &mut refusals)
                 .unwrap_or_default(),
             is_local,
@@ -139,15 +141,18 @@ impl Policy {
         Members { nodes, follows_endpoints, refusals, notices }
     }
 
-    /// Narrows the provider's choice, but never to nothing. `endpoints` is `None` if unknown.
+    /// Narrows the provider's choice, but never to Nodes that are less likely to serve than one
+    /// that is left out. `endpoints` is `None` if unknown.
     fn narrow(
         &self,
         uid: &str,
         mut nodes: Vec<Arc<Node>>,
         endpoints: Option<&NodeNames>,
     ) -> Vec<Arc<Node>> {
+        let doubt = |node: &Node| (!node.is_ready(), (self.is_foreign)(&node.spec.provider_id));
         let mut prefer = |is_wanted: &dyn Fn(&Node) -> bool| {
-            if nodes.iter().any(|node| is_wanted(node)) {
+            let least = nodes.iter().map(|node| doubt(node)).min();
+            if nodes.iter().any(|node| is_wanted(node) && Some(doubt(node)) == least) {
                 nodes.retain(|node| is_wanted(node));
             }
         };
@@ -156,11 +161,12 @@ impl Policy {
             prefer(&|node| !node.has_taint(Node::SHUTDOWN));
             prefer(&|node| !node.spec.unschedulable || (self.is_local && may_have_endpoint(node)));
         }
-        if self.follows {
-            prefer(&may_have_endpoint);
+        // A Node with no endpoint cannot serve a Local Service, however sound it is.
+        if self.follows && nodes.iter().any(|node| may_have_endpoint(node)) {
+            nodes.retain(|node| may_have_endpoint(node));
         }
         let any_will_do = !self.is_local || (self.follows && endpoints.is_some());
-        if any_will_do { subset::choose(uid, nodes, self.limit) } else { nodes }
+        if any_will_do { subset::choose(uid, nodes, self.limit, doubt) } else { nodes }
     }
 
     fn notices(&self, service: &Service, members: usize, is_forbidden: bool) -> Vec<Notice> {

@@ -10,21 +10,26 @@ use crate::Node;
 
 const ZONE: &str = "topology.kubernetes.io/zone";
 
-/// At most `limit` of the Nodes, in their order. One that is not Ready is taken last.
-pub(super) fn choose(uid: &str, nodes: Vec<Arc<Node>>, limit: usize) -> Vec<Arc<Node>> {
+/// At most `limit` of the Nodes, in their order. Those with the least `doubt` are taken first.
+pub(super) fn choose<D: Copy + Ord>(
+    uid: &str,
+    nodes: Vec<Arc<Node>>,
+    limit: usize,
+    doubt: impl Fn(&Node) -> D,
+) -> Vec<Arc<Node>> {
     if nodes.len() <= limit {
         return nodes;
     }
     let seed = score(0, uid);
-    let mut groups: BTreeMap<(bool, &str), Vec<(u64, usize)>> = BTreeMap::new();
+    let mut groups: BTreeMap<(D, &str), Vec<(u64, usize)>> = BTreeMap::new();
     for (index, node) in nodes.iter().enumerate() {
-        let group = (!node.is_ready(), node.metadata.label(ZONE).unwrap_or_default());
+        let group = (doubt(node), node.metadata.label(ZONE).unwrap_or_default());
         groups.entry(group).or_default().push((score(seed, node.name()), index));
     }
     let mut ranked = Vec::new();
-    for ((is_unready, zone), group) in groups {
+    for ((doubt, zone), group) in groups {
         let (zone, best) = (score(seed, zone), lowest(group, limit).into_iter().enumerate());
-        ranked.extend(best.map(|(rank, (_, index))| (is_unready, rank, zone, index)));
+        ranked.extend(best.map(|(rank, (_, index))| (doubt, rank, zone, index)));
     }
     let mut chosen: Vec<usize> = lowest(ranked, limit).iter().map(|&(.., index)| index).collect();
     chosen.sort_unstable();

@@ -7,6 +7,7 @@ use crate::testing::{node, service};
 
 const PLAIN: Policy = Policy {
     uses_members: true,
+    is_foreign: |provider_id| provider_id == "other://",
     selector: Selector::EVERYTHING,
     is_local: false,
     drains: false,
@@ -20,11 +21,14 @@ fn ready(name: &str, patch: Value) -> Arc<Node> {
     node(merged(json!({"metadata": {"name": name}, "status": {"conditions": conditions}}), patch))
 }
 
-/// Node `c` is cordoned, and the machine of `s` is stopped. Each letter is a name.
+/// Node `c` is cordoned, `f` is another provider's, `u` is not Ready, and the machine of `s` is
+/// stopped. Each letter is a name.
 fn narrowed(policy: &Policy, nodes: &str, endpoints: Option<&str>) -> String {
     let node = |name: char| {
         let spec = match name {
             'c' => json!({"unschedulable": true}),
+            'f' => json!({"providerID": "other://"}),
+            'u' => return node(json!({"metadata": {"name": "u"}})),
             's' => json!({"taints": [{"key": Node::SHUTDOWN, "effect": "NoSchedule"}]}),
             _ => json!({}),
         };
@@ -46,6 +50,19 @@ fn draining_drops_cordoned_and_stopped_nodes_but_not_the_last() {
     for (endpoints, members) in [(Some("cs"), "ac"), (Some("a"), "a"), (None, "ac")] {
         assert_eq!(narrowed(&local, "acs", endpoints), members, "{endpoints:?}");
     }
+}
+
+#[test]
+fn a_node_that_may_not_serve_displaces_none_that_can() {
+    let draining = Policy { drains: true, ..PLAIN };
+    for (nodes, members) in [("cu", "cu"), ("cf", "cf"), ("acfu", "afu")] {
+        assert_eq!(narrowed(&draining, nodes, None), members);
+    }
+    for (limit, members) in [(2, "ab"), (3, "abf")] {
+        assert_eq!(narrowed(&Policy { limit, ..PLAIN }, "abfu", None), members);
+    }
+    let following = Policy { is_local: true, follows: true, ..PLAIN };
+    assert_eq!(narrowed(&following, "af", Some("f")), "f");
 }
 
 #[test]
@@ -106,6 +123,10 @@ fn zoned(count: usize, zones: usize) -> Vec<Arc<Node>> {
     (0..count).map(zoned).collect()
 }
 
+fn limited(uid: &str, nodes: Vec<Arc<Node>>, limit: usize) -> Vec<Arc<Node>> {
+    Policy { limit, ..PLAIN }.narrow(uid, nodes, None)
+}
+
 fn names(nodes: &[Arc<Node>]) -> NodeNames {
     nodes.iter().map(|node| node.name().to_owned()).collect()
 }
@@ -113,7 +134,7 @@ fn names(nodes: &[Arc<Node>]) -> NodeNames {
 /// Another choice would rewrite every limited load balancer at an upgrade.
 #[test]
 fn the_subset_is_the_same_in_every_release() {
-    let chosen = subset::choose("3f2b8c01-7d4a-4e6b-9c05-1a2b3c4d5e6f", zoned(100, 3), 4);
+    let chosen = limited("3f2b8c01-7d4a-4e6b-9c05-1a2b3c4d5e6f", zoned(100, 3), 4);
     assert_eq!(Vec::from_iter(names(&chosen)), ["w0007", "w0040", "w0095", "w0096"]);
 }
 
@@ -121,8 +142,8 @@ fn the_subset_is_the_same_in_every_release() {
 fn services_spread_over_the_nodes_and_few_notice_one_that_joins() {
     let (nodes, mut used, mut changed) = (zoned(1001, 3), NodeNames::new(), 0);
     for uid in (0..200).map(|number| format!("service-{number}")) {
-        let before = names(&subset::choose(&uid, nodes[..1000].to_vec(), 25));
-        changed += usize::from(before != names(&subset::choose(&uid, nodes.clone(), 25)));
+        let before = names(&limited(&uid, nodes[..1000].to_vec(), 25));
+        changed += usize::from(before != names(&limited(&uid, nodes.clone(), 25)));
         used.extend(before);
     }
     assert!((1..=10).contains(&changed) && used.len() > 980, "{changed}, {}", used.len());
@@ -132,7 +153,7 @@ fn services_spread_over_the_nodes_and_few_notice_one_that_joins() {
 fn a_subset_takes_a_node_that_is_not_ready_last() {
     let mut nodes = zoned(2, 1);
     nodes.extend((0..20).map(|index| node(json!({"metadata": {"name": format!("x{index:02}")}}))));
-    let chosen = names(&subset::choose("uid", nodes, 3));
+    let chosen = names(&limited("uid", nodes, 3));
     assert!(chosen.len() == 3 && chosen.is_superset(&names(&zoned(2, 1))), "{chosen:?}");
 }
 
@@ -144,7 +165,7 @@ proptest! {
         uid in "[a-f]{8}", count in 1..40_usize, zones in 1..5_usize, limit in 1..20_usize,
     ) {
         let nodes = zoned(count + 1, zones);
-        let chosen = subset::choose(&uid, nodes[..count].to_vec(), limit);
+        let chosen = limited(&uid, nodes[..count].to_vec(), limit);
         prop_assert_eq!(chosen.len(), limit.min(count));
         prop_assert!(chosen.is_sorted_by_key(|node| node.name()));
         let in_zone = |zone| {
@@ -153,7 +174,7 @@ proptest! {
         };
         let sizes: Vec<usize> = (0..zones).map(in_zone).collect();
         prop_assert!(sizes.iter().max().unwrap() - sizes.iter().min().unwrap() <= 1, "{sizes:?}");
-        let after = names(&subset::choose(&uid, nodes, limit));
+        let after = names(&limited(&uid, nodes, limit));
         prop_assert!(names(&chosen).difference(&after).count() <= 1);
     }
 }
