@@ -25,8 +25,8 @@ use crate::controllers::service::planner::Planner;
 use crate::executor::Executor;
 use crate::executor::locks::Held;
 use crate::{
-    Cloud, Desired, Error, Freshness, Goal, Instance, Kube, Locked, Metrics, Node, Notice, Orphan,
-    Outcome, Presence, Provider, Read, Result, Service, ServiceHandle, Setup, Step,
+    Cloud, Desired, Error, Freshness, Goal, Instance, Kube, Metrics, Node, Notice, Orphan, Outcome,
+    Presence, Provider, Read, Result, Service, ServiceHandle, Setup, Step,
 };
 
 /// A Node from its JSON.
@@ -127,7 +127,7 @@ impl Harness {
 
     /// Makes this another cluster, as for a test of two that share a cloud.
     pub fn set_cluster_id(&self, id: &str) {
-        *self.setup.cluster.id.locked() = Some(id.to_owned());
+        self.setup.cluster.identity.assume(id.to_owned());
     }
 
     /// What the provider built.

@@ -8,9 +8,7 @@ use crate::backoff::Backoff;
 use crate::client::{Fence, KubeOptions, kubeconfig};
 use crate::controllers::registry::Registry;
 use crate::panics::contain_async;
-use crate::{
-    Cloud, Cluster, Error, ErrorKind, Flags, Kube, Locked, Metrics, Provider, Result, Setup,
-};
+use crate::{Cloud, Cluster, Error, ErrorKind, Flags, Kube, Metrics, Provider, Result, Setup};
 
 pub(super) const RETRY: Backoff =
     Backoff { first: Duration::from_secs(1), longest: Duration::from_secs(30) };
@@ -46,10 +44,10 @@ impl Connector {
     pub fn take_for_dead(&mut self, id: String) {
         let options = self.setup.cluster.kube().options().clone();
         let kube = Kube::absent("with --cluster-id, no cluster is read", options);
-        let cluster = Cluster::new(kube, self.setup.cluster.classes.clone());
+        let cluster = Cluster::new(kube, self.setup.flags());
         cluster.nodes().fill([]);
         cluster.services().fill([]);
-        *cluster.id.locked() = Some(id);
+        cluster.identity.assume(id);
         self.setup.cluster = cluster;
     }
 

@@ -181,6 +181,7 @@ impl Leader<'_> {
         };
         tokio::select! {
             biased;
+            error = self.setup.cluster.identity.keep() => Err(error),
             result = self.run_cloud_tasks(runs_for_services) => result,
             result = finish => result,
             () = give_up => Ok(()),

@@ -28,11 +28,12 @@ With no command it runs the controller. The commands take the same flags. These 
   plan               Show what the controller would do now; exit code 2 if there are changes
   instances [REGEX]  List the cloud's machines, or those whose whole name matches
   cleanup [NAME...]  List orphans and kept addresses; exit code 2 if there are orphans
+  clusters           List the clusters that have something in this cloud; it needs no cluster
   completion SHELL   Print completions for bash, zsh, fish, elvish or powershell";
 const WRITING_COMMANDS: &str = "\
 These write:
   cleanup --yes [NAME...]   Delete the orphans, or only what is named
-  hand-over NAME CLUSTER-ID Give a kept address to another cluster
+  hand-over NAME TO...      Give a kept address another NAMESPACE/NAME, CLUSTER-ID or both
   verify [IMAGE]            Test the running controller with a load balancer and real traffic";
 
 /// A cloud controller manager: the framework's controllers and flags around one provider.

@@ -1,5 +1,7 @@
 //! An entry of the inventory: what the cloud holds for no Service.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
 use super::address::mark::AddressMark;
@@ -19,6 +21,9 @@ pub struct Orphan {
     /// The cluster ID that it carries.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cluster_id: Option<String>,
+    /// The name of that cluster, if the mark has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cluster_name: Option<String>,
     /// What the operator calls it in `cleanup NAME`, if it can be deleted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) name: Option<String>,
@@ -31,6 +36,12 @@ pub struct Orphan {
     /// The address and its mark, if it is a named address.
     #[serde(skip)]
     pub named: Option<(String, AddressMark)>,
+    /// The address that it is or, as far as the cloud tells, that it is on.
+    #[serde(skip)]
+    pub(crate) address: String,
+    /// The other addresses that have the name of this one.
+    #[serde(skip)]
+    pub(crate) namesakes: Vec<String>,
     #[serde(skip)]
     pub(crate) route: Option<Box<Route>>,
     #[serde(skip)]
@@ -62,6 +73,7 @@ impl Orphan {
     pub fn named_address(address: &str, mark: AddressMark) -> Self {
         let (key, service) = (mark.key(), format!("{}/{}", mark.namespace, mark.service));
         let orphan = Self::marked(format!("address {address}, named {key}"), &mark.cluster_id);
+        let orphan = orphan.in_cluster(&mark.cluster_name).on(address);
         Self { named: Some((address.to_owned(), mark)), ..orphan.called(key).left_by(service) }
     }
 
@@ -73,10 +85,22 @@ impl Orphan {
         Self { name: Some(excerpt(&id)), id, ..self }
     }
 
+    /// Gives the cluster's name that it carries beside the ID. An empty one counts as none.
+    #[must_use]
+    pub fn in_cluster(self, name: &str) -> Self {
+        Self { cluster_name: (!name.is_empty()).then(|| excerpt(name)), ..self }
+    }
+
     /// Gives the `namespace/name` of the Service that it was made for.
     #[must_use]
     pub fn left_by(self, service: impl Into<String>) -> Self {
         Self { service: service.into(), ..self }
+    }
+
+    /// Gives the address that it is on. `hand-over` deletes it before it gives that address away.
+    #[must_use]
+    pub fn on(self, address: impl Into<String>) -> Self {
+        Self { address: address.into(), ..self }
     }
 
     pub(crate) fn route(route: Route, doubt: Option<&str>) -> Self {
@@ -84,6 +108,28 @@ impl Orphan {
         let orphan = Self::certain(format!("route for {} to {hop}", route.destination));
         let orphan = orphan.called(&route.name);
         Self { doubt: doubt.map(str::to_owned), route: Some(Box::new(route)), ..orphan }
+    }
+
+    /// A named address answers to its number too, or to either number if it has two IP families.
+    pub(crate) fn is_called(&self, name: &str) -> bool {
+        let is_its = |ip: &str| !ip.is_empty() && self.address.split(',').any(|own| own == ip);
+        self.name.as_deref() == Some(name) || (self.named.is_some() && name.split(',').any(is_its))
+    }
+
+    /// Finds the addresses of one cluster that share a name. The operator calls those by number.
+    pub(crate) fn tell_namesakes_apart(orphans: &mut [Self]) {
+        let mut by_name: BTreeMap<String, Vec<String>> = BTreeMap::new();
+        for (address, mark) in orphans.iter().flat_map(|orphan| &orphan.named) {
+            by_name.entry(mark.key()).or_default().push(address.clone());
+        }
+        for orphan in orphans {
+            let Some((address, mark)) = &orphan.named else { continue };
+            let others = by_name.get(&mark.key()).into_iter().flatten();
+            orphan.namesakes = others.filter(|it| *it != address).cloned().collect();
+            if !orphan.namesakes.is_empty() && !address.is_empty() {
+                orphan.name = Some(excerpt(address));
+            }
+        }
     }
 
     pub(crate) fn is_kept(&self) -> bool {

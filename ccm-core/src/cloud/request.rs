@@ -95,6 +95,9 @@ pub struct Request<'a> {
     /// This cluster's ID, a UUID. Put it on what you create, and on what you adopt when you write
     /// to it anyway. Find a Service's resources by the Service, never by this mark.
     pub cluster_id: &'a str,
+    /// `--cluster-name` as a label value. Where the cloud has room, write it whenever you write a
+    /// new ID. It is only for people, so it proves nothing and is never by itself a reason to write.
+    pub cluster_name: &'a str,
     /// Whether a missing mark is by itself a reason to write: `--mark-existing`.
     pub marks_existing: bool,
     /// Which named address to look for, on a cloud [that has them](crate::Profile::with_named_addresses).

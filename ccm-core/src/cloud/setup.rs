@@ -9,7 +9,6 @@ use http::HeaderValue;
 use tokio::time::timeout;
 
 use crate::client::{Fence, KubeOptions, Proxies, kubeconfig};
-use crate::cluster::ClassFilter;
 use crate::config::file::read_text;
 use crate::hash::hash;
 use crate::host::unblock;
@@ -34,7 +33,7 @@ pub struct Setup {
 impl Setup {
     pub(crate) fn new(flags: Flags, environment: BTreeMap<String, String>, kube: Kube) -> Self {
         let KubeOptions { metrics, fence, .. } = kube.options().clone();
-        let cluster = Cluster::new(kube, ClassFilter::from_flags(&flags));
+        let cluster = Cluster::new(kube, &flags);
         let (flags, files) = (Arc::new(flags), ReadFiles::default());
         Self { flags, environment, cluster, metrics, fence, files, roots: Vec::new() }
     }

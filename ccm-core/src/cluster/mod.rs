@@ -4,6 +4,7 @@ mod cache;
 mod class_filter;
 pub(crate) mod endpoints;
 pub(crate) mod events;
+mod identity;
 mod index;
 mod selection;
 mod store;
@@ -16,14 +17,12 @@ pub use index::Index;
 pub use selection::Selection;
 pub use store::Store;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use self::endpoints::Endpoints;
+use self::identity::Identity;
 use self::trigger::{Trigger, Triggers};
-use crate::{Error, Kube, Locked, Node, Result, Service};
-
-/// The API server makes this Service with the cluster, and every controller's role may read it.
-const ID_SERVICE: &str = "default/kubernetes";
+use crate::{Flags, Kube, Node, Result, Service};
 
 /// The cluster that we run in. Clones share everything, and outlive a reload of the cloud.
 #[derive(Clone)]
@@ -33,20 +32,29 @@ pub struct Cluster {
     services: Store<Service>,
     pub(crate) endpoints: Endpoints,
     pub(crate) classes: ClassFilter,
-    /// The last ID seen, for the moment in which the API server makes its Service again.
-    pub(crate) id: Arc<Mutex<Option<String>>>,
+    pub(crate) identity: Arc<Identity>,
     node_triggers: Triggers,
     service_triggers: Triggers,
 }
 
 impl Cluster {
-    pub(crate) fn new(kube: Kube, classes: ClassFilter) -> Self {
+    pub(crate) fn new(kube: Kube, flags: &Flags) -> Self {
         let (nodes, services) =
             (Store::new(&kube, Selection::all()), Store::new(&kube, Selection::all()));
         nodes.ignore_heartbeats(Node::is_heartbeat_of);
-        let (id, node_triggers, service_triggers) = Default::default();
-        let endpoints = Endpoints::new(&kube);
-        Self { kube, nodes, services, endpoints, classes, id, node_triggers, service_triggers }
+        let (node_triggers, service_triggers) = Default::default();
+        let (endpoints, classes) = (Endpoints::new(&kube), ClassFilter::from_flags(flags));
+        let identity = Arc::new(Identity::new(&kube, &services, flags));
+        Self {
+            kube,
+            nodes,
+            services,
+            endpoints,
+            classes,
+            identity,
+            node_triggers,
+            service_triggers,
+        }
     }
 
     /// The same caches, written to under another identity.
@@ -59,18 +67,21 @@ impl Cluster {
         }
     }
 
-    /// The UID of the Service `default/kubernetes`, once the Services have been listed.
+    /// The cluster's ID, a UUID. This waits for the Services' first listing, and the first call
+    /// reads the controller's Lease.
+    pub async fn read_id(&self) -> Result<String> {
+        self.identity.read().await
+    }
+
+    /// The ID, if it has been [read](Self::read_id). A leader reads it once it has listed the Services.
     pub fn id(&self) -> Result<String> {
-        let mut id = self.id.locked();
-        if let Some(service) = self.services.get(ID_SERVICE) {
-            *id = Some(service.metadata.uid.clone());
-        }
-        id.clone().ok_or_else(|| {
-            Error::transient(format!(
-                "the cluster has no ID, since Service {ID_SERVICE} is missing"
-            ))
-            .remedy("check the API server, which makes it")
-        })
+        self.identity.id()
+    }
+
+    /// An annotation `ccm.k8s.rs/…` of the Service `default/kubernetes`. It outlasts that Service
+    /// being made again, since it is recorded with the ID. Call [`read_id`](Self::read_id) first.
+    pub fn annotation(&self, key: &str) -> Option<String> {
+        self.identity.annotation(key)
     }
 
     /// A client of its API server.

@@ -11,7 +11,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use crate::controllers::service::planner::Planner;
-use crate::{Cloud, Instance, Orphan, Result, Route, Service, excerpt};
+use crate::{Cloud, Instance, Node, Orphan, Result, Route, Service, excerpt};
 
 const SECOND_LOOK: Duration = Duration::from_secs(1);
 
@@ -49,24 +49,31 @@ pub(super) async fn of_services(
 }
 
 /// One empty listing is no proof of death, so it looks twice.
+///
+/// `others` are the Nodes of a cluster that has none of these load balancers' Services. Their machines
+/// are no members, although a rebuilt cluster often has the names and addresses of the old one.
 pub(super) async fn of_machines(
     cloud: &Cloud,
     cluster_id: &str,
     orphans: &[Orphan],
+    others: &[Arc<Node>],
 ) -> Result<Option<Life>> {
+    let others: HashSet<_> = others.iter().filter_map(|node| node.provider_id()).collect();
     for pause in [Duration::ZERO, SECOND_LOOK] {
         sleep(pause).await;
-        let machines = match cloud.instances() {
+        let mut machines = match cloud.instances() {
             Some(instances) => instances.list().await?,
             None => Vec::new(),
         };
         let mut routes = orphans.iter().filter(|it| it.doubt.is_none()).flat_map(|it| &it.route);
         let next_hop = routes.find_map(|route| machines.iter().find(|it| leads_to(route, it)));
+        let next_hop = next_hop.map(|machine| machine.name.clone());
+        machines.retain(|machine| !others.contains(&*machine.provider_id));
         let machine = match (next_hop, &cloud.load_balancers) {
             (None, Some(load_balancers)) => {
                 load_balancers.live_member(cluster_id, &machines).await?
             }
-            _ => next_hop.map(|machine| machine.name.clone()),
+            (next_hop, _) => next_hop,
         };
         if let Some(name) = machine {
             return Ok(Some(Life::Machine(name)));

@@ -2,13 +2,17 @@
 
 mod check;
 mod cleanup;
+mod clusters;
 mod finding;
+mod hand_over;
 mod instances;
+mod inventory;
 mod liveness;
 mod manifests;
 mod origin;
 mod permissions;
 mod plan;
+mod removal;
 mod survey;
 mod terminal;
 mod verify;
@@ -32,10 +36,8 @@ pub(crate) enum Command {
     Plan,
     Instances(Option<Regex>),
     Cleanup(Vec<String>),
-    HandOver {
-        address: String,
-        to: String,
-    },
+    Clusters,
+    HandOver(hand_over::Arguments),
     /// With the backend's image, if it is given.
     Verify(Option<String>),
     /// One of the provider's own.
@@ -46,7 +48,16 @@ pub(crate) enum Command {
 
 impl Command {
     pub fn names(profile: &Profile) -> Vec<&'static str> {
-        let common = ["check", "plan", "instances", "cleanup", "hand-over", "verify", "completion"];
+        let common = [
+            "check",
+            "plan",
+            "instances",
+            "cleanup",
+            "clusters",
+            "hand-over",
+            "verify",
+            "completion",
+        ];
         common.into_iter().chain(profile.commands.iter().map(|(name, _)| *name)).collect()
     }
 
@@ -62,15 +73,13 @@ impl Command {
             ["instances"] => Self::Instances(None),
             ["instances", pattern] => Self::Instances(Some(whole_name(pattern)?)),
             ["cleanup", ..] => Self::Cleanup(words[1..].to_vec()),
-            ["hand-over", address, to] => Self::HandOver { address: address.into(), to: to.into() },
-            ["hand-over", ..] => {
-                return Err(Error::invalid("write hand-over NAMESPACE/NAME CLUSTER-ID"));
-            }
+            ["clusters"] => Self::Clusters,
+            ["hand-over", ref rest @ ..] => Self::HandOver(hand_over::Arguments::parse(rest)?),
             ["verify"] => Self::Verify(None),
             ["verify", image] => Self::Verify(Some(image.to_owned())),
             ["verify-backend", token] => Self::VerifyBackend(token.to_owned()),
             ["instances" | "verify", _, stray, ..]
-            | ["check" | "plan", stray, ..]
+            | ["check" | "plan" | "clusters", stray, ..]
             | [stray, ..] => {
                 let remedy = match crate::config::parse_bool(stray) {
                     Ok(_) => format!("a boolean flag is written --name={stray}"),
@@ -87,11 +96,12 @@ impl Command {
     /// A flag of another command would be ignored, and the user would believe otherwise.
     pub fn check_flags(command: Option<&Self>, flags: &Flags) -> Result<()> {
         let cleans = matches!(command, Some(Self::Cleanup(_)));
-        let hands_over = matches!(command, Some(Self::HandOver { .. }));
+        let hands_over = matches!(command, Some(Self::HandOver(_)));
         let owners = [
             ("filename", "check", matches!(command, Some(Self::Check))),
             ("fail-on", "plan", matches!(command, Some(Self::Plan))),
             ("yes", "cleanup", cleans),
+            ("dry-run", "hand-over", hands_over),
             ("cluster-id", "cleanup and hand-over", cleans || hands_over),
         ];
         match owners.iter().find(|(flag, _, applies)| !applies && flags.is_given(flag)) {
@@ -139,7 +149,10 @@ pub(crate) async fn execute(
         return Ok(render(&flags, None, &manifests::run(&flags, &profile)?));
     }
     let mut connector = Connector::new(provider, flags, true).await;
-    let (cluster, context_services) = origin::choose_cluster(&mut connector).await?;
+    if let Command::Clusters = command {
+        origin::do_without_unread_cluster(&mut connector).await;
+    }
+    let (cluster, context) = origin::choose_cluster(&mut connector).await?;
     if let Command::Provider(name) = command {
         terminal::say(&format!("Cluster: {cluster}"));
         return Ok((connector.provider.run_command(name, &connector.setup).await?, 0));
@@ -147,7 +160,7 @@ pub(crate) async fn execute(
     let survey = Survey {
         setup: &connector.setup,
         controllers: &controllers,
-        context_services,
+        context,
         names: Names::new(connector.setup.cluster(), &connector.provider.profile()),
         since: Instant::now(),
     };
@@ -163,8 +176,9 @@ pub(crate) async fn execute(
         Command::Cleanup(names) => {
             render(flags, origin, &cleanup::run(&survey, &cloud?, &names).await?)
         }
-        Command::HandOver { address, to } => {
-            render(flags, origin, &cleanup::hand_over(&survey, &cloud?, address, &to).await?)
+        Command::Clusters => render(flags, origin, &clusters::run(&survey, &cloud?).await?),
+        Command::HandOver(arguments) => {
+            render(flags, origin, &hand_over::run(&survey, &cloud?, arguments).await?)
         }
         Command::Verify(image) => {
             render(flags, origin, &verify::run(&survey, &profile, &cloud?, image, signals).await?)

@@ -89,11 +89,13 @@ fn needs(survey: &Survey<'_>, profile: &Profile, cloud: Option<&Cloud>) -> Resul
     if cloud.is_some_and(|cloud| needs_endpoints(survey, cloud)) {
         needs.add(&members::WATCH_ENDPOINTS, None);
     }
-    if let Some(lease) = election::Settings::from_flags(flags)? {
-        let permission =
-            Permission::new(&["get", "create", "update"], "coordination.k8s.io", "leases");
-        needs.add_on(&permission, None, &lease.namespace, &lease.name);
+    let mut lease = Permission::new(&["get", "create", "update"], "coordination.k8s.io", "leases");
+    if election::Settings::from_flags(flags)?.is_none() {
+        lease = lease.optional("the cluster's ID changes if default/kubernetes is made again");
     }
+    let [namespace, name] =
+        ["leader-elect-resource-namespace", "leader-elect-resource-name"].map(|it| flags.text(it));
+    needs.add_on(&lease, None, namespace, name);
     Ok(needs)
 }
 

@@ -6,10 +6,11 @@ use futures::{StreamExt, stream};
 use serde::Serialize;
 use tokio::time::Instant;
 
+use super::origin::Context;
 use super::terminal::Progress;
 use crate::controllers::service::names::Names;
 use crate::controllers::service::planner::Planner;
-use crate::{Cloud, Controller, Freshness, Instances, Node, Presence, Result, Service, Setup};
+use crate::{Cloud, Controller, Freshness, Instances, Node, Presence, Result, Setup};
 
 const AT_ONCE: usize = 32;
 
@@ -23,8 +24,8 @@ pub(super) trait Report: Serialize {
 pub(super) struct Survey<'a> {
     pub setup: &'a Setup,
     pub controllers: &'a [Controller],
-    /// With `--cluster-id`, the Services of the context, in whose place `setup` has an empty cluster.
-    pub context_services: Vec<Arc<Service>>,
+    /// With `--cluster-id`, what the context has, in whose place `setup` has an empty cluster.
+    pub context: Context,
     pub names: Names,
     /// One listing made after this serves the whole command.
     pub since: Instant,
@@ -47,8 +48,7 @@ impl Survey<'_> {
     }
 
     pub async fn cluster_id(&self) -> Result<String> {
-        self.setup.cluster().services().synced().await?;
-        self.setup.cluster().id()
+        self.setup.cluster().read_id().await
     }
 
     pub async fn nodes(&self) -> Result<Vec<Arc<Node>>> {

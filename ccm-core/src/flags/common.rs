@@ -177,6 +177,7 @@ pub(crate) const COMMANDS: &[Flag] = &[
     .short('f'),
     Flag::text("fail-on", "changes", "What makes plan exit with 2: changes or disruptive"),
     Flag::boolean("yes", "false", "Let cleanup delete"),
+    Flag::boolean("dry-run", "false", "Let hand-over show its steps and write nothing"),
     Flag::text(
         "cluster-id",
         "",

@@ -224,6 +224,12 @@ impl Service {
         &self.status.load_balancer.ingress
     }
 
+    /// Whether its status has one of these addresses, which commas separate.
+    pub(crate) fn is_at(&self, addresses: &str) -> bool {
+        let mut published = self.ingress().iter().filter_map(|it| it.ip.as_deref());
+        published.any(|ip| addresses.split(',').any(|it| it == ip))
+    }
+
     /// Upstream's name for a load balancer. Clouds hold resources under it, so it never changes.
     pub fn default_load_balancer_name(&self) -> String {
         "a".chars().chain(self.metadata.uid.chars().filter(|&c| c != '-')).take(32).collect()

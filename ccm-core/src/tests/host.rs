@@ -16,7 +16,7 @@ const MINUTE: Duration = Duration::from_secs(60);
 pub(super) struct Site {
     pub cluster: ControlPlane,
     pub world: Arc<Mutex<World>>,
-    host: Host,
+    pub host: Host,
     log: Arc<Mutex<Vec<String>>>,
     _run: Run,
 }

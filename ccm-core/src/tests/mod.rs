@@ -6,6 +6,7 @@ mod damping;
 mod fuzz;
 mod harness;
 mod host;
+mod identity;
 mod members;
 mod network;
 mod nodes;

@@ -11,7 +11,7 @@ use crate::api::{Address, Internal, Rule};
 
 /// Without a mark there is only a Service's UID, which does not tell one cluster from another.
 const DOUBT: &str = "another cluster in the same account or project may own it";
-const UNPROVEN: &str = "it only appeared when a request of the Service went unanswered";
+const UNPROVEN: &str = "only an unanswered request or the status of the Service pointed at it";
 
 pub async fn find(reader: &Reader, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
     let live: HashSet<String> =
@@ -53,7 +53,9 @@ pub async fn find(reader: &Reader, services: &[Arc<Service>]) -> Result<Vec<Orph
             );
             Some(
                 orphan
+                    .in_cluster(owner::cluster_name_of(description).unwrap_or_default())
                     .called(base.as_str())
+                    .on(ip)
                     .left_by(owner::service_of(description).unwrap_or_default()),
             )
         });

@@ -138,6 +138,46 @@ async fn day_two() -> Result<()> {
 }
 
 #[tokio::test]
+async fn the_clusters_id_outlasts_its_service() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::lasting_id(&stage).await
+}
+
+#[tokio::test]
+async fn a_copied_service_takes_no_address() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::copied_services(&stage).await
+}
+
+#[tokio::test]
+async fn a_restore_of_etcd_takes_back_no_address() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::restore_after_hand_over(&stage).await
+}
+
+#[tokio::test]
+async fn hand_over_to_another_name() -> Result<()> {
+    scenarios::hand_over_to_another_name(&stage().await?).await
+}
+
+#[tokio::test]
+async fn hand_over_from_a_dead_cluster() -> Result<()> {
+    scenarios::hand_over_from_a_dead_cluster(&stage().await?).await
+}
+
+#[tokio::test]
+async fn hand_over_races_to_one_name() -> Result<()> {
+    scenarios::two_addresses_of_one_name(&stage().await?).await
+}
+
+#[tokio::test]
+async fn clusters_are_listed() -> Result<()> {
+    let options = Options { has_routes: true, ..Options::default() };
+    let binary = env!("CARGO_BIN_EXE_ccm-cloudstack");
+    scenarios::clusters(&Stage::<CloudStack>::start_with(binary, options).await?, "blue").await
+}
+
+#[tokio::test]
 async fn proof_before_a_loss() -> Result<()> {
     let stage = stage().await?;
     scenarios::proof_before_a_loss(&stage).await

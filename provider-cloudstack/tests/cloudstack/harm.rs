@@ -222,6 +222,22 @@ async fn an_internal_load_balancer_that_cannot_be_listed_holds_its_service() -> 
 }
 
 #[tokio::test]
+async fn hand_over_fails_if_a_tag_is_refused() -> Result<()> {
+    let (stage, controller) = running(Variety::V4_22).await?;
+    stage.add_service("web", annotated(json!({KEEP_ADDRESS: "true"}))).await?;
+    stage.cluster.served("web").await?;
+    stage.cluster.remove_service("web").await?;
+    let words = ["hand-over", "default/web", &sandbox::uuid().to_string()];
+    for (denied, code, marks) in [("createTags", 1, 1), ("deleteTags", 1, 2), ("", 0, 1)] {
+        deny(&stage, &[denied]);
+        stage.command(&words).await?.expect_code(code)?;
+        assert_eq!(names(&stage).len(), marks, "with {denied} refused");
+    }
+    assert!(names(&stage)[0].contains(words[2]));
+    controller.stop().await
+}
+
+#[tokio::test]
 async fn an_address_keeps_its_name_if_the_new_one_cannot_be_written() -> Result<()> {
     let (stage, controller) = running(Variety::V4_22).await?;
     stage.add_service("web", annotated(json!({KEEP_ADDRESS: "true"}))).await?;

@@ -8,6 +8,7 @@ mod crashes;
 mod end_to_end;
 mod features;
 mod fuzz;
+mod guides;
 mod harm;
 mod instances;
 mod locks;

@@ -172,7 +172,20 @@ async fn the_status_is_enough_to_rebuild_a_rule_but_not_to_release() -> Result<(
     world.cloud().rules.clear();
     assert_eq!(world.serve(&mut rebuilt).await?, ips[0]);
     assert_says(world.remove(&mut deleted).await?, &["PublicAddressKept", &ips[1]]);
+    assert_says(world.remove(&mut rebuilt).await?, &["PublicAddressKept", &ips[0]]);
     assert_eq!(world.acquired(), ips);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_copied_status_does_not_lead_onto_an_untagged_address_of_another_service() -> Result<()> {
+    let (world, mut original, mut copy) = (World::new().await?, plain(), service(2, json!({})));
+    let ip = leave_behind(&world, &mut original, V1_2)?;
+    copy.status = original.status.clone();
+    assert_ne!(world.serve(&mut copy).await?, ip);
+    world.remove(&mut copy).await?;
+    assert!(world.address(&ip).tags.is_empty());
+    assert_eq!(world.serve(&mut original).await?, ip);
     Ok(())
 }
 

@@ -57,8 +57,7 @@ impl Pools {
     /// Runs `work` alone, on an index that has every change that the caches have.
     pub(super) async fn with<T>(&self, work: impl FnOnce(&mut Allocations) -> T) -> Result<T> {
         let (cluster, store) = (&self.cluster, &self.records().store);
-        tokio::try_join!(cluster.services().synced(), cluster.nodes().synced(), store.synced())?;
-        cluster.id()?;
+        tokio::try_join!(cluster.read_id(), cluster.nodes().synced(), store.synced())?;
         self.records().check_readable(cluster)?;
         let (allocations, _follower) = self.allocator.state.get_or_init(|| {
             let allocations = Arc::new(Mutex::new(Allocations {
@@ -110,8 +109,7 @@ impl Pools {
     }
 
     /// Restores the ConfigMap if it is deleted, and keeps its records declared: they may have been
-    /// restored or written by an earlier release, and the API server may make its Service anew. It
-    /// never returns.
+    /// restored or written by an earlier release. It never returns.
     pub(crate) async fn guard_records(self) {
         let store = &self.records().store;
         tokio::join!(store.ready(), self.cluster.services().ready());

@@ -157,11 +157,9 @@ impl Records {
         Self { store, next: Mutex::default(), writer: tokio::sync::Mutex::default() }
     }
 
-    /// Fails if the cluster has records that we may not read. The Services must be synced.
+    /// Fails if the cluster has records that we may not read. The cluster's ID must have been read.
     pub(super) fn check_readable(&self, cluster: &Cluster) -> Result<()> {
-        let anchor = cluster.services().get(ANCHOR);
-        let has_records = anchor.is_some_and(|it| it.metadata.annotation(HAS_RECORDS).is_some());
-        match self.store.is_forbidden() && has_records {
+        match self.store.is_forbidden() && cluster.annotation(HAS_RECORDS).is_some() {
             true => Err(forbidden().remedy(format_args!(
                 "grant the chart's rights on it or, to give up every kept address, remove the annotation \
                  {HAS_RECORDS} from Service {ANCHOR}"

@@ -2,10 +2,10 @@
 
 use std::net::IpAddr;
 
-use ccm_core::{Address, AddressMark, Error, Goal, Link, Notice, Request, Result};
+use ccm_core::{Address, AddressMark, Error, Goal, Keep, Link, Notice, Orphan, Request, Result};
 
 use super::allocator::{Allocations, Pools};
-use super::annotations::join;
+use super::annotations::{join, parse_addresses};
 use super::desired::{self, Desired};
 use super::kept::Record;
 use super::site::Site;
@@ -35,7 +35,19 @@ pub(super) async fn observe(pools: &Pools, request: &Request<'_>) -> Result<Obse
         let address =
             |it: &Record| Address::new(join(&it.addresses), Link::Named, Some(it.mark.clone()));
         let addresses = record.iter().map(address).collect();
-        return Ok(Observed { record, addresses, ..Observed::default() });
+        return match request.goal {
+            // Every record is kept, so this is an address that another cluster hands to this one.
+            Goal::Discard(Orphan { named: Some((list, mark)), .. })
+                if record.is_none() && mark.keep == Keep::No =>
+            {
+                pools.records().check_permitted()?;
+                pools.with(|it| it.kept.check_room()).await??;
+                let addresses = vec![Address::new(list, Link::Named, Some(mark.clone()))];
+                let held = parse_addresses(list).map_err(Error::invalid)?;
+                Ok(Observed { held, addresses, ..Observed::default() })
+            }
+            _ => Ok(Observed { record, addresses, ..Observed::default() }),
+        };
     };
     let observed = pools.at_site(service, request.address, |site| at_site(site, request)).await?;
     let cannot_keep = pools.records().check_permitted().err().or(observed.cannot_keep);

@@ -161,9 +161,12 @@ pub(super) fn delete(
 ) -> Result<Plan> {
     let keeping = match assignment.fates.first() {
         Some(Fate::Stays(Some(mark))) if !claim.owns(mark) => {
-            return Err(Error::invalid("no cluster can write into another's ConfigMap").remedy(
-                "ask for the address there with spec.loadBalancerIP, and release it here with cleanup",
-            ));
+            let (address, key) = (observed.addresses.first().map_or("", |it| &it.ip), mark.key());
+            let problem = "each darvaza cluster has its own records, and cannot write another's";
+            return Err(Error::invalid(problem).remedy(format_args!(
+                "run `hand-over {address} {key}` with the other cluster's context, and leave the \
+                 address kept here for as long as a pool of this cluster has it"
+            )));
         }
         Some(Fate::Stays(mark)) => keep(observed, mark.as_ref()),
         Some(Fate::Released) => keep(observed, None),

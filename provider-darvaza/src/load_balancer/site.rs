@@ -181,9 +181,8 @@ impl<'a> Site<'a> {
 
     fn check_ports(&self, other: &Service, address: IpAddr) -> Result<()> {
         let ports = &self.service.spec.ports;
-        // One that has just got the address may still show its refusal, so none gives way to a newcomer.
         let is_there = self.index.given(self.service).contains(&address);
-        for neighbour in Neighbour::ports_of(other, if is_there { &ports[..] } else { &[] }) {
+        for neighbour in Neighbour::ports_of(other, is_there.then_some(self.service)) {
             if let Some(port) = ports.iter().find(|port| neighbour.has(port)) {
                 return Err(neighbour.conflict(&address.to_string(), port));
             }

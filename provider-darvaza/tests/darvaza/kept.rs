@@ -55,6 +55,26 @@ async fn records_that_cannot_be_listed_are_not_taken_for_none() -> Result<()> {
 }
 
 #[tokio::test]
+async fn records_stay_declared_when_the_service_that_says_so_is_made_again() -> Result<()> {
+    let stage = stage().await?;
+    let address = keep_address(&stage).await?;
+    let controller = stage.run(FLAGS)?;
+    let lease =
+        "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/cloud-controller-manager";
+    sandbox::until("the Lease tells of the records", || async {
+        Ok(stage.cluster.get(lease).await?.to_string().contains("kept-addresses"))
+    })
+    .await?;
+    controller.stop().await?;
+    stage.cluster.delete(&format!("{}/kubernetes", sandbox::SERVICES)).await?;
+    forbid_config_maps(&stage).await?;
+    let _controller = stage.run(FLAGS)?;
+    let refused = stranger(&stage).await?;
+    assert!(ingress(&refused).is_empty(), "{address} is kept: {}", refused["status"]);
+    Ok(())
+}
+
+#[tokio::test]
 async fn records_that_an_earlier_release_wrote_are_guarded_too() -> Result<()> {
     let stage = stage().await?;
     let data = json!({"default.web": r#"{"addresses":["198.18.0.1"],"service":"web"}"#});

@@ -45,6 +45,23 @@ async fn refusals_and_one_new_name() -> Result<()> {
 }
 
 #[tokio::test]
+async fn the_clusters_id_outlasts_its_service() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::lasting_id(&stage).await
+}
+
+#[tokio::test]
+async fn a_copied_service_takes_no_address() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::copied_services(&stage).await
+}
+
+#[tokio::test]
+async fn hand_over_to_another_name() -> Result<()> {
+    scenarios::hand_over_to_another_name(&stage().await?).await
+}
+
+#[tokio::test]
 async fn proof_before_a_loss() -> Result<()> {
     let stage = stage().await?;
     scenarios::proof_before_a_loss(&stage).await

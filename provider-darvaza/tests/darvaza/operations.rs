@@ -63,6 +63,32 @@ async fn a_kept_address_goes_to_another_cluster_by_its_number() -> Result<()> {
 }
 
 #[tokio::test]
+async fn hand_over_between_clusters_takes_each_ones_own_credentials() -> Result<()> {
+    let (old, new) = tokio::try_join!(stage(), stage())?;
+    configure(&new, "pools: [{name: lan, addresses: [192.0.2.1-192.0.2.4]}]")?;
+    let _controllers = (old.run(&[])?, new.run(&[])?);
+    let keep = || annotated(json!({"ccm.k8s.rs/keep-address": "true"}));
+    old.add_service("web", keep()).await?;
+    new.add_service("other", Value::Null).await?;
+    let (address, used) = (old.cluster.served("web").await?, new.cluster.served("other").await?);
+    old.cluster.remove_service("web").await?;
+
+    let advice = old.command(&["hand-over", "default/web", &new.cluster_id().await?]).await?;
+    let advice = advice.expect_code(1)?.stderr;
+    assert!(advice.contains(&format!("`hand-over {address} default/web`")), "{advice}");
+    let refusal = new.command(&["hand-over", &used, "default/web"]).await?.expect_code(1)?.stderr;
+    assert!(refusal.contains("in use by Service default/other"), "{refusal}");
+    for _ in 0..2 {
+        new.command(&["hand-over", &address, "default/web"]).await?.expect_code(0)?;
+    }
+    new.add_service("web", keep()).await?;
+    assert_eq!(new.cluster.served("web").await?, address);
+    let listed = new.command(&["clusters"]).await?.expect_code(0)?.stdout;
+    assert!(listed.contains(&format!("address {address}, named default/web")), "{listed}");
+    Ok(())
+}
+
+#[tokio::test]
 async fn import_reads_kube_vips_pools_and_names_what_it_leaves() -> Result<()> {
     let stage = stage().await?;
     let import =

@@ -4,7 +4,7 @@ use ccm_core::{AddressMark, Error, Result, Service, excerpt};
 use serde_json::{Value, json};
 
 use super::annotations::{self, DHCP_ADDRESS, annotation, label};
-use super::ownership::{address_of, made_under, name_under};
+use super::ownership::{address_of, made_under, name_mark, name_under};
 use crate::api::Balancer;
 use crate::config::Config;
 
@@ -134,6 +134,14 @@ impl<'a> Owner<'a> {
     /// Gives this mark, or none, to a load balancer that its Service leaves behind.
     pub fn leave(self, balancer: &Balancer, mark: Option<&AddressMark>) -> Option<Corrected> {
         let mut fields = Vec::from_iter(mark_fields(mark));
+        if let Some((new, old)) = mark.zip(name_mark(balancer))
+            && (new.cluster_id != old.cluster_id || new.namespace != old.namespace)
+        {
+            // A restore of etcd may bring back the Service that it was made for.
+            fields.extend(
+                [label::SERVICE_NAMESPACE, label::SERVICE_NAME].map(|it| (LABELS, it, None)),
+            );
+        }
         if mark.is_some_and(|mark| mark.cluster_id != self.cluster_id) {
             // It is being handed over. The next owner writes its own name and ID when it uses it.
             fields.extend(cluster_fields(None));

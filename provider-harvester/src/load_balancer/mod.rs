@@ -13,7 +13,7 @@ mod sharing;
 mod triggers;
 mod write;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -74,13 +74,16 @@ impl LoadBalancers for Balancers {
     }
 
     async fn execute(&self, operation: Operation, run: &mut Run) -> Result<()> {
-        write::execute(&self.observer.host, &operation, run).await
+        write::execute(&self.observer.host, &self.observer.cluster, &operation, run).await
     }
 
-    async fn live_member(&self, cluster_id: &str, _: &[Instance]) -> Result<Option<String>> {
+    async fn live_member(&self, cluster_id: &str, machines: &[Instance]) -> Result<Option<String>> {
         let host = &self.observer.host;
         tokio::try_join!(host.synced(&host.balancers), host.synced(&host.vms))?;
-        Ok(ownership::live_member(&host.balancers.all(), &host.vms.all(), cluster_id))
+        let names: HashSet<_> = machines.iter().map(|machine| &machine.name).collect();
+        let mut vms = host.vms.all();
+        vms.retain(|vm| names.contains(&vm.meta.name));
+        Ok(ownership::live_member(&host.balancers.all(), &vms, cluster_id))
     }
 
     async fn inventory(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
@@ -94,7 +97,8 @@ impl LoadBalancers for Balancers {
         let ranks: HashMap<_, usize> = owned.map(|(it, rank)| (it.meta.key(), rank)).collect();
         let orphans = host.balancers.all().into_iter().filter_map(|balancer| {
             if let Some(mark) = name_mark(&balancer).filter(|_| !balancer.is_going()) {
-                return Some(Orphan::named_address(&balancer.allocated_ip, mark));
+                let orphan = Orphan::named_address(&balancer.allocated_ip, mark);
+                return Some(orphan.in_cluster(ownership::cluster_name_of(&balancer)));
             }
             let rank = ranks.get(&balancer.meta.key());
             let is_unused = rank != Some(&0) && !balancer.is_going();
@@ -141,7 +145,7 @@ impl Balancers {
             synced => synced?,
         }
         // `check` reports by itself if the cluster cannot be read.
-        let id = cluster.services().synced().await.and_then(|()| cluster.id()).ok();
+        let id = cluster.read_id().await.ok();
         let mut balancers = host.balancers.all();
         balancers.retain(|balancer| {
             let is_ours = match mark_of(balancer).zip(id.as_deref()) {

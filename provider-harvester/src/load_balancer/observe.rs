@@ -8,11 +8,11 @@ use ccm_core::{
 };
 use tokio::time::Instant;
 
-use super::annotations::{DHCP_ADDRESS, VIP};
+use super::annotations::{DHCP_ADDRESS, PRIMARY, VIP};
 use super::booking::Clock;
 use super::desired::network_of;
 use super::ownership::{
-    address_of, made_under, mark_of, name_mark, name_under, owned_by, service_of,
+    address_of, is_handed_over, made_under, mark_of, name_mark, name_under, owned_by, service_of,
 };
 use super::sharing::{self, Primary};
 use crate::api::{Balancer, Host};
@@ -121,10 +121,12 @@ impl Observer {
                 (interface.clone().err(), interface.unwrap_or_default());
         }
         let primary = sharing::primary_of(service).ok().flatten().and_then(|it| services.get(&it));
-        observed.primary = primary.map(|service| Primary {
-            balancer: self.balancers_of(&service).into_iter().chain(self.holders(&service)).next(),
-            secondaries: self.secondaries_by_primary.find(&service.key()),
-            service,
+        observed.primary = primary.map(|service| {
+            let balancer =
+                self.balancers_of(&service).into_iter().chain(self.holders(&service)).next();
+            let sharers = balancer.as_ref().map(|it| self.sharers(it, Some(&*service)));
+            let secondaries = self.secondaries_by_primary.find(&service.key());
+            Primary { service, balancer, secondaries, sharers: sharers.unwrap_or_default() }
         });
         observed.predecessors = self.balancers_by_service.find(&key);
         observed.predecessors.retain(|it| {
@@ -174,7 +176,7 @@ impl Observer {
             if found.iter().all(|(other, _)| other.meta.name != balancer.meta.name) {
                 let mut address = Address::new(&balancer.allocated_ip, link, name_mark(&balancer));
                 (address.is_anothers, address.neighbours) =
-                    (is_anothers, self.neighbours(&address, goal));
+                    (is_anothers, self.neighbours(&balancer, goal));
                 found.push((balancer, address));
             }
         }
@@ -189,9 +191,13 @@ impl Observer {
     ) -> Vec<(Arc<Balancer>, Link, bool)> {
         // Only the first is in use. A spare one has no claim to the Service's address name.
         let links = std::iter::once(Link::Own).chain(std::iter::repeat(Link::Remembered));
-        let own = self.balancers_of(service).into_iter().zip(links);
-        let mut linked = Vec::from_iter(own.map(|(it, link)| (it, link, false)));
-        for holder in self.holders(service) {
+        let (lost, own): (Vec<_>, Vec<_>) = self
+            .balancers_of(service)
+            .into_iter()
+            .partition(|it| is_handed_over(it, claim, &self.config));
+        let mut linked =
+            Vec::from_iter(own.into_iter().zip(links).map(|(it, link)| (it, link, false)));
+        for holder in self.holders(service).into_iter().chain(lost) {
             // A Service stays on a named address of its namespace, whatever its annotations name.
             let is_own = linked.is_empty() && name_mark(&holder).is_some_and(|it| claim.owns(&it));
             linked.push((holder, if is_own { Link::Own } else { Link::Remembered }, !is_own));
@@ -207,17 +213,28 @@ impl Observer {
         address.map(|it| self.balancers_by_address.find(it)).unwrap_or_default()
     }
 
-    /// The ports of the other Services on a named address.
-    fn neighbours(&self, address: &Address, goal: Goal<'_>) -> Vec<Neighbour> {
-        let Some(mark) = &address.mark else { return Vec::new() };
-        let mut users = self.users_by_address.find(&address.ip);
+    /// The Services on a named address, apart from `service` and its secondaries.
+    fn sharers(&self, balancer: &Balancer, service: Option<&Service>) -> Vec<Arc<Service>> {
+        let Some(mark) = name_mark(balancer) else { return Vec::new() };
+        let mut users = self.users_by_address.find(&balancer.allocated_ip);
         users.retain(|user| {
             user.metadata.namespace == mark.namespace
-                && sharing::attached_to(user).is_none()
-                && goal.service().is_none_or(|it| it.metadata.uid != user.metadata.uid)
+                && service.is_none_or(|it| {
+                    it.metadata.uid != user.metadata.uid && !sharing::is_attached(user, &it.key())
+                })
         });
-        let ports = goal.desired().map_or(&[][..], |it| &it.service.spec.ports);
-        users.iter().flat_map(|user| Neighbour::ports_of(user, ports)).collect()
+        users
+    }
+
+    /// The ports of the other Services on a named address.
+    fn neighbours(&self, balancer: &Balancer, goal: Goal<'_>) -> Vec<Neighbour> {
+        // A Service that becomes a secondary leaves the address, and must see all that stay on it.
+        let holder = goal.desired().map(|it| &*it.service).filter(|it| {
+            announced(it) == Some(balancer.allocated_ip.as_str())
+                && PRIMARY.get(&it.metadata).is_none()
+        });
+        let users = self.sharers(balancer, goal.service());
+        users.iter().flat_map(|user| Neighbour::ports_of(user, holder)).collect()
     }
 }
 

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use ccm_core::{AddressMark, Orphan, Service};
+use ccm_core::{AddressClaim, AddressMark, Orphan, Service};
 
 use super::annotations::{self, label};
 use super::name::balancer_name;
@@ -38,6 +38,18 @@ pub fn service_of(balancer: &Balancer) -> Option<String> {
 /// The ID of the cluster that made or marked it.
 pub fn mark_of(balancer: &Balancer) -> Option<&str> {
     balancer.meta.label(label::CLUSTER_ID)
+}
+
+/// The name of that cluster, or empty.
+pub fn cluster_name_of(balancer: &Balancer) -> &str {
+    balancer.meta.label(label::CLUSTER).unwrap_or_default()
+}
+
+/// Whether it has gone to another cluster or namespace, although its name still fits the Service
+/// that it was made for. If only its cluster's ID has changed, it keeps the labels checked here.
+pub fn is_handed_over(balancer: &Balancer, claim: &AddressClaim, config: &Config) -> bool {
+    name_mark(balancer).is_some_and(|mark| !claim.owns(&mark))
+        && !(bears_cluster_name(balancer, config) && service_of(balancer).is_some())
 }
 
 /// What a named load balancer says of itself. It is then no longer one Service's.
@@ -101,7 +113,7 @@ pub fn orphan(balancer: &Balancer, is_spare: bool, config: &Config) -> Option<Or
     let resource = format!("load balancer {key} ({}) of Service {service}", balancer.allocated_ip);
     let orphan = match mark_of(balancer) {
         _ if is_spare => Orphan::certain(format!("{resource}, which uses another")),
-        Some(id) => Orphan::marked(resource, id),
+        Some(id) => Orphan::marked(resource, id).in_cluster(cluster_name_of(balancer)),
         None if !bears_cluster_name(balancer, config) => return None,
         None => Orphan::uncertain(resource, "another cluster of this name may share the namespace"),
     };

@@ -44,6 +44,9 @@ impl Planner<'_> {
                 let ipam = ipam_of(service)?;
                 let (name, object) =
                     self.owner.new_object(service, ipam, self.assignment.mark.as_ref());
+                if self.observed.balancers.iter().any(|(it, _)| it.meta.name == name) {
+                    return Ok(self.give_way(service, &name));
+                }
                 let plan = self.begin(waiting(RESERVING)).refusing(self.refuse_name(ipam));
                 plan.then([write::create(service, name, ipam, object)])
             }
@@ -60,6 +63,15 @@ impl Planner<'_> {
             .and_then(|it| write::edit(it, vec![(VIP.name(), None)], None, Effect::Other));
         let (writes, wait) = self.release(service, &self.assignment.fates, "")?;
         Ok(Plan::new(wait.unwrap_or(Outcome::Removed)).then(letting_go).then(writes))
+    }
+
+    /// For a Service whose load balancer was handed over. Its UID allows no other name for a new one.
+    fn give_way(&self, service: &Service, name: &str) -> Plan {
+        let problem = format!("its load balancer {name} was handed over");
+        let remedy = "hand the address back, or delete and create the Service";
+        let letting_go = write::edit(service, vec![(VIP.name(), None)], None, Effect::Other);
+        let plan = self.begin(HANDED_OVER).then(letting_go).then(write::clear_status(service));
+        plan.refusing([Error::invalid(problem).remedy(remedy)])
     }
 
     /// Every plan first deletes the predecessors, since one may hold the pool's last address.

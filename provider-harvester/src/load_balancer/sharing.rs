@@ -17,6 +17,8 @@ pub struct Primary {
     pub balancer: Option<Arc<Balancer>>,
     /// The live Services that share its address, or ask to.
     pub secondaries: Vec<Arc<Service>>,
+    /// The Services that are on its address through the address's name, and their secondaries.
+    pub sharers: Vec<Arc<Service>>,
 }
 
 impl Primary {
@@ -29,15 +31,12 @@ impl Primary {
                 Address::new(ip, Link::Requested, self.balancer.as_deref().and_then(name_mark))
             }
         };
-        let others = self
-            .secondaries
-            .iter()
-            .filter(|it| it.key() != secondary.key() && is_attached(it, &key));
-        // One that has just been attached may still show its refusal, so none gives way to a newcomer.
-        let ours = if address.link == Link::Own { &secondary.spec.ports[..] } else { &[] };
-        let ports = others.flat_map(|other| Neighbour::ports_of(other, ours));
+        let attached = self.secondaries.iter().filter(|it| is_attached(it, &key));
+        let others = attached.chain(&self.sharers).filter(|it| it.key() != secondary.key());
+        let holder = (address.link == Link::Own).then_some(secondary);
+        let ports = others.flat_map(|other| Neighbour::ports_of(other, holder));
         address.neighbours =
-            Neighbour::ports_of(&self.service, &[]).into_iter().chain(ports).collect();
+            Neighbour::ports_of(&self.service, None).into_iter().chain(ports).collect();
         Some(address)
     }
 }

@@ -61,9 +61,16 @@ fn service_changed(observer: &Observer, change: &Change<Service>) {
     let mut concerned = observer.secondaries_by_primary.find(&change.key);
     for primary in primaries {
         observer.cluster.wake_service(&primary);
-        concerned.extend(observer.secondaries_by_primary.find(&primary));
+        // A secondary that is Ready is not woken, or it would be refused its port along with the
+        // Service that has just asked for it.
+        let siblings = observer.secondaries_by_primary.find(&primary);
+        concerned.extend(siblings.into_iter().filter(|it| !is_ready(it)));
     }
     concerned.iter().for_each(|secondary| observer.cluster.wake_service(&secondary.key()));
+}
+
+fn is_ready(service: &Service) -> bool {
+    service.status.conditions.iter().any(|it| it.kind == "LoadBalancerReady" && it.status == "True")
 }
 
 fn mapping_changed(observer: &Observer) {

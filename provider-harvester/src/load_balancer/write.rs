@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use ccm_core::{Effect, ErrorKind, Result, Run, Service, Step, excerpt};
-use serde_json::Value;
+use ccm_core::{Cluster, Effect, ErrorKind, Patch, Result, Run, Service, Step, excerpt};
+use serde_json::{Value, json};
 
 use super::annotations::{DHCP_ADDRESS, INTERFACE, LEASE, PRIMARY, VIP};
 use super::desired::{Corrected, Edit};
@@ -18,6 +18,7 @@ pub enum Operation {
     Update { balancer: Arc<Balancer>, object: Value },
     Delete(Arc<Balancer>),
     EditService { annotations: Vec<Edit>, labels: Vec<Edit> },
+    ClearStatus,
 }
 
 /// This moves no Service yet, and it is the only way to get a lost address back: Harvester gives a
@@ -68,6 +69,13 @@ pub fn edit(
     Some(Write::new(effect, step, Operation::EditService { annotations, labels }))
 }
 
+/// kube-vip leaves an address in the status when its annotation goes.
+pub fn clear_status(service: &Service) -> Option<Write> {
+    let description = format!("take {} out of the Service's status", address_of(service)?);
+    let step = Step::update(format!("Service {}", service.key()), description).disruptive(true);
+    Some(Write::new(Effect::Other, step, Operation::ClearStatus))
+}
+
 fn moves(service: &Service, announced: &Option<String>) -> bool {
     // kube-vip keeps a lease on the Service, so asking for DHCP again gives the same address.
     let next = match announced.as_deref() {
@@ -89,11 +97,21 @@ fn describe<'a>(edits: impl IntoIterator<Item = &'a Edit>) -> String {
     Vec::from_iter(words).join(", ")
 }
 
-pub async fn execute(host: &Host, operation: &Operation, run: &Run) -> Result<()> {
+pub async fn execute(
+    host: &Host,
+    cluster: &Cluster,
+    operation: &Operation,
+    run: &Run,
+) -> Result<()> {
     let store = &host.balancers;
     let (name, result) = match operation {
         Operation::EditService { annotations, labels } => {
             return run.service()?.edit(&borrowed(annotations), &borrowed(labels)).await;
+        }
+        Operation::ClearStatus => {
+            let patch = Patch::Merge(json!({"status": {"loadBalancer": {"ingress": null}}}));
+            let service = run.service()?.service().await;
+            return cluster.services().patch_status(&service, patch).await.map(drop);
         }
         Operation::Create { name, object } => {
             (name, store.create(host.namespace(), object).await.map(drop))

@@ -98,6 +98,49 @@ async fn refusals_and_one_new_name() -> Result<()> {
 }
 
 #[tokio::test]
+async fn the_clusters_id_outlasts_its_service() -> Result<()> {
+    let stage = Stage::<Harvester>::start(BINARY).await?;
+    scenarios::lasting_id(&stage).await
+}
+
+#[tokio::test]
+async fn a_copied_service_takes_no_address() -> Result<()> {
+    let stage = Stage::<Harvester>::start(BINARY).await?;
+    scenarios::copied_services(&stage).await
+}
+
+#[tokio::test]
+async fn a_restore_of_etcd_takes_back_no_address() -> Result<()> {
+    let stage = Stage::<Harvester>::start_with(
+        BINARY,
+        sandbox::Options { has_own_control_plane: true, ..Default::default() },
+    )
+    .await?;
+    scenarios::restore_after_hand_over(&stage).await
+}
+
+#[tokio::test]
+async fn hand_over_to_another_name() -> Result<()> {
+    scenarios::hand_over_to_another_name(&Stage::<Harvester>::start(BINARY).await?).await
+}
+
+#[tokio::test]
+async fn hand_over_from_a_dead_cluster() -> Result<()> {
+    scenarios::hand_over_from_a_dead_cluster(&Stage::<Harvester>::start(BINARY).await?).await
+}
+
+#[tokio::test]
+async fn hand_over_races_to_one_name() -> Result<()> {
+    scenarios::two_addresses_of_one_name(&Stage::<Harvester>::start(BINARY).await?).await
+}
+
+#[tokio::test]
+async fn clusters_are_listed() -> Result<()> {
+    let stage = Stage::<Harvester>::start(BINARY).await?;
+    scenarios::clusters(&stage, sandbox_harvester::CLUSTER).await
+}
+
+#[tokio::test]
 async fn proof_before_a_loss() -> Result<()> {
     let stage = Stage::<Harvester>::start(BINARY).await?;
     scenarios::proof_before_a_loss(&stage).await

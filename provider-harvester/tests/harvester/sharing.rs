@@ -1,7 +1,7 @@
 //! Services that share an address, and the interface that an address is bound on.
 
 use anyhow::Result;
-use sandbox::objects::{ingress, text};
+use sandbox::objects::{condition, ingress, merged, text};
 use sandbox::{SERVICES, Simulator, Stage, each, until};
 use sandbox_harvester::{Harvester, VMIS, Vm};
 use serde_json::{Value, json};
@@ -18,7 +18,9 @@ async fn services_share_addresses_and_choose_networks() -> Result<()> {
     let controller = stage.run(&[])?;
     secondaries_follow_their_primary(&stage).await?;
     one_of_several_rivals_gets_a_port(&stage).await?;
+    an_edit_takes_no_port_from_another_secondary(&stage).await?;
     a_primary_outlives_its_secondaries(&stage).await?;
+    secondaries_and_sharers_of_a_name_see_each_others_ports(&stage).await?;
     the_mapping_follows_the_vms_and_wakes_services(&stage).await?;
     controller.stop().await?;
     without_rights_on_config_maps_there_is_no_mapping(&mut stage).await
@@ -59,8 +61,7 @@ async fn one_of_several_rivals_gets_a_port(stage: &Stage<Harvester>) -> Result<(
     let mut rivals = rivals.to_vec();
     while !rivals.is_empty() {
         let is_decided = |service: &Value| {
-            let message =
-                text(&sandbox::objects::condition(service, "LoadBalancerReady")["message"]);
+            let message = text(&condition(service, "LoadBalancerReady")["message"]);
             !ingress(service).is_empty()
                 || rivals
                     .iter()
@@ -77,6 +78,50 @@ async fn one_of_several_rivals_gets_a_port(stage: &Stage<Harvester>) -> Result<(
         rivals.retain(|name| *name != winner);
     }
     Ok(())
+}
+
+async fn reason_becomes(stage: &Stage<Harvester>, name: &str, reason: &str) -> Result<()> {
+    let has_it = |it: &Value| condition(it, "LoadBalancerReady")["reason"] == reason;
+    stage.cluster.wait_service(name, reason, has_it).await.map(drop)
+}
+
+async fn an_edit_takes_no_port_from_another_secondary(stage: &Stage<Harvester>) -> Result<()> {
+    for (name, port) in [("edited", 8080), ("holder", 8443)] {
+        stage.add_service(name, secondary(port, "TCP")).await?;
+        reason_becomes(stage, name, "Ready").await?;
+    }
+    stage.cluster.patch_service("edited", &secondary(8443, "TCP")).await?;
+    reason_becomes(stage, "edited", "PortConflict").await?;
+    let holder = stage.cluster.service("holder").await?;
+    assert_eq!(condition(&holder, "LoadBalancerReady")["reason"], "Ready");
+    stage.cluster.remove_service("holder").await?;
+    reason_becomes(stage, "edited", "Ready").await?;
+    stage.cluster.remove_service("edited").await
+}
+
+async fn secondaries_and_sharers_of_a_name_see_each_others_ports(
+    stage: &Stage<Harvester>,
+) -> Result<()> {
+    let on = |port: u16, annotations: Value| {
+        merged(annotated(annotations), json!({"spec": {"ports": [{"port": port}]}}))
+    };
+    let by_name = |port| on(port, json!({"ccm.k8s.rs/address-name": "shop"}));
+    let by_primary = |port| on(port, json!({PRIMARY: "default/shop"}));
+    let services = [
+        ("shop", by_name(80), "Ready"),
+        ("named", by_name(81), "Ready"),
+        ("attached", by_primary(82), "Ready"),
+        ("late-attached", by_primary(81), "PortConflict"),
+        ("late-named", by_name(82), "PortConflict"),
+    ];
+    for (name, patch, reason) in &services {
+        stage.add_service(name, patch.clone()).await?;
+        reason_becomes(stage, name, reason).await?;
+    }
+    for (name, ..) in services.iter().rev() {
+        stage.cluster.remove_service(name).await?;
+    }
+    until("the address is released", || async { Ok(stage.cloud.bookings().is_empty()) }).await
 }
 
 async fn a_primary_outlives_its_secondaries(stage: &Stage<Harvester>) -> Result<()> {

@@ -44,6 +44,7 @@ pub struct NewBalancer {
     pub image: String,
     pub ports: Vec<String>,
     pub cluster_id: String,
+    pub cluster_name: String,
 }
 
 /// The fields of a balancer to replace.
@@ -229,11 +230,11 @@ impl Cattle {
     }
 
     pub async fn create_balancer(&self, stack: &str, balancer: NewBalancer) -> Result<()> {
-        let NewBalancer { name, image, ports, cluster_id } = balancer;
+        let NewBalancer { name, image, ports, cluster_id, cluster_name } = balancer;
         let launch = json!({"imageUuid": format!("docker:{image}"), "ports": ports});
         let body = json!({
             "name": name, "stackId": stack, "lbConfig": {}, "launchConfig": launch,
-            "metadata": Partial::<Metadata>::default().marked(&cluster_id)?,
+            "metadata": Partial::<Metadata>::of_cluster(&cluster_id, &cluster_name),
         });
         self.create("createBalancer", &self.balancers, body).await.map(drop)
     }

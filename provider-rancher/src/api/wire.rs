@@ -309,6 +309,8 @@ impl Partial<LbConfig> {
 pub struct Metadata {
     #[serde(default, rename = "ccm.k8s.rs/cluster-id", deserialize_with = "text_or_none")]
     cluster_id: Option<String>,
+    #[serde(default, rename = "ccm.k8s.rs/cluster-name", deserialize_with = "text_or_none")]
+    cluster_name: Option<String>,
 }
 
 impl Partial<Metadata> {
@@ -317,6 +319,15 @@ impl Partial<Metadata> {
 
     pub fn cluster_id(&self) -> Option<&str> {
         self.cluster_id.as_deref()
+    }
+
+    pub fn cluster_name(&self) -> &str {
+        self.cluster_name.as_deref().unwrap_or_default()
+    }
+
+    /// The metadata of a new balancer.
+    pub fn of_cluster(id: &str, name: &str) -> ccm_core::serde_json::Value {
+        ccm_core::serde_json::json!({Self::CLUSTER_ID: id, "ccm.k8s.rs/cluster-name": name})
     }
 
     /// The metadata with this cluster ID, unless it has that already.

@@ -22,9 +22,11 @@ impl Balancers {
         let mut abandoned: Vec<_> = usage.balancers().collect();
         abandoned.retain(|it| names::is_balancer(it.name) && !wanted.contains(it.name));
         abandoned.sort_by_key(|it| it.name);
-        let abandoned = abandoned
-            .iter()
-            .map(|it| classify(format!("balancer {}", it.name), it.cluster_id).called(it.name));
+        let abandoned = abandoned.iter().map(|it| {
+            classify(format!("balancer {}", it.name), it.cluster_id)
+                .in_cluster(it.cluster_name)
+                .called(it.name)
+        });
 
         let is_unused = |external: &&Arc<External>| {
             stack.as_ref().is_some_and(|stack| stack.id == external.stack_id)

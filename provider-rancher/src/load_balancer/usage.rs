@@ -32,6 +32,7 @@ pub struct Usage {
 struct Consumer {
     name: String,
     cluster_id: Option<String>,
+    cluster_name: String,
     /// `None` once it is known to be removed.
     url: Option<String>,
     /// When the read that this comes from began.
@@ -44,6 +45,7 @@ pub struct Known<'a> {
     pub id: &'a str,
     pub name: &'a str,
     pub cluster_id: Option<&'a str>,
+    pub cluster_name: &'a str,
 }
 
 impl Usage {
@@ -56,7 +58,11 @@ impl Usage {
         let (name, url) =
             (consumer.name.clone(), consumer.links.own.clone().filter(|_| consumer.is_live()));
         let cluster_id = consumer.metadata.cluster_id().map(str::to_owned);
-        self.consumers.insert(consumer.id.clone(), Consumer { name, cluster_id, url, seen, used });
+        let cluster_name = consumer.metadata.cluster_name().to_owned();
+        self.consumers.insert(
+            consumer.id.clone(),
+            Consumer { name, cluster_id, cluster_name, url, seen, used },
+        );
     }
 
     /// Sorted, and shared with any balancer that has the same ones, as most do.
@@ -141,7 +147,12 @@ impl Usage {
 
     pub fn balancers(&self) -> impl Iterator<Item = Known<'_>> {
         let live = self.consumers.iter().filter(|(_, consumer)| consumer.url.is_some());
-        live.map(|(id, it)| Known { id, name: &it.name, cluster_id: it.cluster_id.as_deref() })
+        live.map(|(id, it)| Known {
+            id,
+            name: &it.name,
+            cluster_id: it.cluster_id.as_deref(),
+            cluster_name: &it.cluster_name,
+        })
     }
 
     /// The URL at which a balancer of this name was last seen.

@@ -67,6 +67,17 @@ async fn day_two() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_copied_service_takes_no_address() -> Result<()> {
+    let stage = Stage::<Rancher>::start(BINARY).await?;
+    scenarios::copied_services(&stage).await
+}
+
+#[tokio::test]
+async fn clusters_are_listed() -> Result<()> {
+    scenarios::clusters(&Stage::<Rancher>::start(BINARY).await?, "blue").await
+}
+
+#[tokio::test]
 async fn proof_before_a_loss() -> Result<()> {
     let stage = Stage::<Rancher>::start(BINARY).await?;
     scenarios::proof_before_a_loss(&stage).await

@@ -102,12 +102,16 @@ pub(crate) struct Summary {
     pub name: String,
     #[serde(default, deserialize_with = "null_as_default")]
     pub labels: KnownLabels,
+    #[serde(default, rename = "externalAddress", deserialize_with = "clipped")]
+    pub external_address: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 pub(crate) struct KnownLabels {
     #[serde(default, rename = "ccm.k8s.rs_cluster-id", deserialize_with = "clipped")]
     pub cluster_id: String,
+    #[serde(default, rename = "ccm.k8s.rs_cluster-name", deserialize_with = "clipped")]
+    pub cluster_name: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]

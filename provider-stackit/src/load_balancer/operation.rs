@@ -83,7 +83,7 @@ pub(super) fn create(
     needs_reading_back: bool,
     request: &Request<'_>,
 ) -> Write<Operation> {
-    put_cluster_id(&mut body, request.cluster_id);
+    put_cluster_id(&mut body, request);
     let resource = format!("load balancer {}", body.name);
     let step = Step::create(&resource, format!("create {resource}: {}", summarize(&body)));
     Write::new(effect, step, Operation::Create(Body { balancer: body.into(), needs_reading_back }))
@@ -97,7 +97,7 @@ pub(super) fn update(
 ) -> Option<Write<Operation>> {
     let mut changes = describe(&body, present);
     let may_mark = request.marks_existing || !changes.is_empty();
-    if may_mark && put_cluster_id(&mut body, request.cluster_id) {
+    if may_mark && put_cluster_id(&mut body, request) {
         changes.push("mark it with this cluster's ID".to_owned());
     }
     if changes.is_empty() {

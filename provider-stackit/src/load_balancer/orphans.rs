@@ -18,20 +18,21 @@ pub(super) fn find(
 ) -> Vec<Orphan> {
     let uids: HashSet<_> = services.iter().map(|it| it.metadata.uid.as_str()).collect();
     // A credential has no labels, so it is whose its load balancer is.
-    let marks: HashMap<_, _> =
-        balancers.iter().map(|it| (&it.name, &it.labels.cluster_id)).collect();
-    let balancers = balancers.iter().map(|it| (&it.name, format!("load balancer {}", it.name)));
+    let marks: HashMap<_, _> = balancers.iter().map(|it| (&it.name, &it.labels)).collect();
+    let balancers = balancers
+        .iter()
+        .map(|it| (&it.name, format!("load balancer {}", it.name), &*it.external_address));
     let credentials =
         credentials.iter().map(|Credential { display_name, credentials_ref, .. }| {
-            (display_name, format!("credential {display_name} ({credentials_ref})"))
+            (display_name, format!("credential {display_name} ({credentials_ref})"), "")
         });
-    let strays = balancers.chain(credentials).filter_map(|(name, resource)| {
+    let strays = balancers.chain(credentials).filter_map(|(name, resource, address)| {
         names::service_uid(name).filter(|uid| !uids.contains(uid))?;
-        let orphan = match marks.get(name).filter(|id| !id.is_empty()) {
-            Some(&cluster_id) => Orphan::marked(resource, cluster_id),
+        let orphan = match marks.get(name).filter(|it| !it.cluster_id.is_empty()) {
+            Some(it) => Orphan::marked(resource, &it.cluster_id).in_cluster(&it.cluster_name),
             None => Orphan::uncertain(resource, UNMARKED),
         };
-        Some(orphan.called(name).left_by(names::service_name(name)))
+        Some(orphan.called(name).on(address).left_by(names::service_name(name)))
     });
     let named =
         ips.iter().filter_map(|ip| Some(Orphan::named_address(&ip.ip, public_ip::mark_on(ip)?)));

@@ -4,10 +4,10 @@
 //! labels. The address of a load balancer that exists is made static first, and labelled once the
 //! project lists it.
 
-use ccm_core::{Address, AddressMark, Goal, Link, Neighbour, Request, Service};
+use ccm_core::{Address, AddressMark, Goal, Link, Neighbour, Request, Service, is_label_value};
 
 use super::annotations::{EXTERNAL_ADDRESS, NAMED_ADDRESS};
-use super::labels::MADE_STATIC;
+use super::labels::{CLUSTER_NAME, MADE_STATIC};
 use super::names;
 use super::observed::Observed;
 use crate::api::wire::{Labels, LoadBalancer, PublicIp};
@@ -18,11 +18,17 @@ fn keys() -> [String; 5] {
 }
 
 pub(super) fn labels(mark: &AddressMark) -> Labels {
-    keys().into_iter().zip(mark.values().map(|value| Some(value.to_owned()))).collect()
+    let labels = keys().into_iter().zip(mark.values());
+    let labels = labels.chain([(CLUSTER_NAME.to_owned(), &*mark.cluster_name)]);
+    labels.map(|(key, value)| (key, Some(value.to_owned()))).collect()
 }
 
 pub(super) fn mark_on(ip: &PublicIp) -> Option<AddressMark> {
-    AddressMark::from_values(keys().map(|key| ip.labels.get(&key)?.as_deref()))
+    let label = |key: &str| ip.labels.get(key)?.as_deref();
+    let mut mark = AddressMark::from_values(keys().map(|key| label(&key)))?;
+    mark.cluster_name =
+        label(CLUSTER_NAME).filter(|it| is_label_value(it)).unwrap_or_default().into();
+    Some(mark)
 }
 
 /// The named address that we have recorded on the Service. A copy of the Service has it too.

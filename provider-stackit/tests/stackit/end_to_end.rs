@@ -52,6 +52,44 @@ async fn one_name_has_one_address() -> Result<()> {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn the_clusters_id_outlasts_its_service() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::lasting_id(&stage).await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_copied_service_takes_no_address() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::copied_services(&stage).await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_restore_of_etcd_takes_back_no_address() -> Result<()> {
+    let stage = stage().await?;
+    scenarios::restore_after_hand_over(&stage).await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn hand_over_to_another_name() -> Result<()> {
+    scenarios::hand_over_to_another_name(&stage().await?).await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn hand_over_from_a_dead_cluster() -> Result<()> {
+    scenarios::hand_over_from_a_dead_cluster(&stage().await?).await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn hand_over_races_to_one_name() -> Result<()> {
+    scenarios::two_addresses_of_one_name(&stage().await?).await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn clusters_are_listed() -> Result<()> {
+    scenarios::clusters(&stage().await?, "blue").await
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn proof_before_a_loss() -> Result<()> {
     let stage = stage().await?;
     scenarios::proof_before_a_loss(&stage).await

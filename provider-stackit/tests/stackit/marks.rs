@@ -39,7 +39,10 @@ async fn what_is_adopted_is_marked_with_its_next_write_or_on_request() -> Result
                 assert_eq!(served(provider.ensure(&mut service, &nodes(members)).await)?, address);
             }
             assert_eq!(rig.writes(), [UPDATE]);
-            assert_eq!(rig.balancer()["labels"], json!({MARK: Harness::CLUSTER_ID}));
+            assert_eq!(
+                rig.balancer()["labels"],
+                json!({MARK: Harness::CLUSTER_ID, "ccm.k8s.rs_cluster-name": "kubernetes"})
+            );
         }
     }
     Ok(())

@@ -87,11 +87,25 @@ fn obey(
 ) -> Fate {
     let is_named =
         |mark: &AddressMark| claim.is_for(mark) && named.is_some_and(|(ip, _)| *ip == address.ip);
+    // A Service that names the address does not hold it back if it is served at another.
+    let is_idle = |mark: &AddressMark| {
+        let is_elsewhere =
+            |it: &Service| it.ingress().iter().any(|it| it.ip.is_some()) && !it.is_at(&address.ip);
+        address.neighbours.is_empty()
+            && claim.sharers_of(&mark.key()).iter().all(|(sharer, _)| is_elsewhere(sharer))
+    };
     match (order, address.mark.clone()) {
         _ if is_foreign(claim, address) => Fate::Foreign,
-        (Order::HandOver(new), Some(old)) if is_named(&old) => Fate::Stays(Some(new.clone())),
+        (Order::HandOver(new), Some(old)) if is_named(&old) => {
+            let cluster_name = if claim.owns(new) { old.cluster_name } else { String::new() };
+            Fate::Stays(Some(AddressMark { cluster_name, ..new.clone() }))
+        }
+        (Order::Release, Some(mark)) if is_named(&mark) && is_idle(&mark) => Fate::Released,
         (Order::Release, Some(mark)) if is_named(&mark) => {
             fate(claim, address, Some(AddressMark { keep: Keep::No, ..mark }))
+        }
+        (Order::Delete, Some(mark)) if is_named(&mark) && !mark.is_kept() && is_idle(&mark) => {
+            Fate::Released
         }
         (_, mark) if named.is_some() && !mark.as_ref().is_some_and(is_named) => Fate::Stays(mark),
         (_, mark) => fate(claim, address, mark),
@@ -172,14 +186,22 @@ impl Applicant<'_> {
     fn mark(&self, address: Option<&Address>) -> (Option<AddressMark>, Option<Notice>) {
         let (meta, asked) = (&self.service.metadata, self.naming.name.as_ref());
         let present = address.and_then(|it| it.mark.as_ref());
-        let has_name =
-            present.is_some_and(|it| Some(&it.name) == asked && it.namespace == meta.namespace);
-        // The cloud serves this very Service there, so only the cluster's ID has changed.
-        let is_adopted = has_name && address.is_some_and(|it| it.link == Link::Own);
-        let foreign = present.filter(|mark| !self.claim.owns(mark) && !is_adopted);
+        // Even a Service that is served there takes no mark over: a restore of etcd brings a Service
+        // back with its UID, after its address may have been handed over.
+        if let Some(foreign) = present.filter(|mark| !self.claim.owns(mark)) {
+            let message = format!(
+                "The Service's address is named {} in cluster {}, so the Service can neither keep nor \
+                 release it; hand the address over, or delete and create the Service",
+                foreign.key(),
+                foreign.cluster_id
+            );
+            let is_served = address.is_some_and(|it| it.link == Link::Own);
+            let notice = is_served.then(|| Notice::warning("AddressNameIgnored", message));
+            return (Some(foreign.clone()), notice);
+        }
+        let has_name = present.is_some_and(|it| Some(&it.name) == asked);
         let is_shared = present.is_some_and(|it| !self.claim.sharers_of(&it.key()).is_empty());
-        let is_denied =
-            foreign.is_some() || (!has_name && (is_shared || self.namesake(address).is_some()));
+        let is_denied = !has_name && (is_shared || self.namesake(address).is_some());
         let notice = asked.filter(|_| is_denied).map(|name| {
             let message = format!(
                 "The Service stays on its address, which cannot be named {name}: another address \
@@ -188,26 +210,25 @@ impl Applicant<'_> {
             Notice::warning("AddressNameIgnored", message)
         });
         let name = match (asked.filter(|_| !is_denied), present) {
-            _ if foreign.is_some() => return (foreign.cloned(), notice),
             (Some(name), _) => name,
             (None, Some(mark)) => &mark.name,
             // The address is kept all the same, under a name that nobody has.
             (None, None) if self.naming.keep == Some(true) => &meta.uid,
             (None, None) => return (None, notice),
         };
-        let (service, keep) = self.keeper(name, present, address.is_some_and(|it| it.is_borrowed));
+        let (service, keep) = self.keeper(name, address);
         let (cluster_id, namespace) = (self.claim.cluster_id.clone(), meta.namespace.clone());
-        (Some(AddressMark { cluster_id, namespace, name: name.clone(), service, keep }), notice)
+        let (name, cluster_name) = (name.clone(), self.claim.cluster_name.clone());
+        let mark = AddressMark { cluster_id, cluster_name, namespace, name, service, keep };
+        // The cluster's name is no reason to write a mark again.
+        (present.filter(|it| it.values() == mark.values()).cloned().or(Some(mark)), notice)
     }
 
     /// Whether the address of this name is kept, and the Service that its mark records.
-    fn keeper(
-        &self,
-        name: &str,
-        present: Option<&AddressMark>,
-        is_borrowed: bool,
-    ) -> (String, Keep) {
-        let meta = &self.service.metadata;
+    fn keeper(&self, name: &str, address: Option<&Address>) -> (String, Keep) {
+        let (meta, present) = (&self.service.metadata, address.and_then(|it| it.mark.as_ref()));
+        let is_borrowed = address.is_some_and(|it| it.is_borrowed);
+        let is_arriving = address.is_some_and(|it| it.link != Link::Own);
         let sharers = self.claim.sharers_of(&format!("{}/{name}", meta.namespace));
         let other = sharers.iter().find(|(_, naming)| naming.keep == Some(true));
         let recorded = present.map_or(&meta.name, |mark| &mark.service);
@@ -222,6 +243,9 @@ impl Applicant<'_> {
             {
                 (recorded, Keep::Asked)
             }
+            // An earlier Service of the same name asked. If the mark went on naming that one, this
+            // one would seem to have withdrawn the wish.
+            (Some(Keep::Asked), None, None) if is_arriving => (&meta.uid, Keep::Asked),
             (_, Some(true), _) => (&meta.name, Keep::Asked),
             (_, _, Some((other, _))) => (&other.metadata.name, Keep::Asked),
             (_, _, None) => (recorded, Keep::No),

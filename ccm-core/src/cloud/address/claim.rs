@@ -35,6 +35,7 @@ pub(crate) enum Claimant {
 pub struct AddressClaim {
     pub(crate) claimant: Claimant,
     pub(crate) cluster_id: String,
+    pub(crate) cluster_name: String,
     pub(crate) sharers: Sharers,
 }
 

@@ -11,6 +11,10 @@ use crate::object::is_label_value;
 pub struct AddressMark {
     /// The cluster that it belongs to.
     pub cluster_id: String,
+    /// That cluster's name when the mark was written, or empty. It is only for people. It is not
+    /// among the [`values`](Self::values), so store it beside them if there is room.
+    #[serde(skip)]
+    pub cluster_name: String,
     /// The namespace whose Services may use it.
     pub namespace: String,
     /// Its name there.
@@ -66,6 +70,7 @@ impl AddressMark {
         };
         Some(Self {
             cluster_id: cluster_id?,
+            cluster_name: String::new(),
             namespace: namespace?,
             name: name?,
             service: service?,

@@ -60,16 +60,24 @@ pub struct Neighbour {
 }
 
 impl Neighbour {
-    /// Another Service's ports, for a cloud that does not know of ports itself. A Service that was
-    /// refused a port has given way, so its ports count only if they are not among `ours`.
-    pub fn ports_of(other: &Service, ours: &[ServicePort]) -> Vec<Self> {
-        let has_given_way = other.status.conditions.iter().any(|it| it.reason == PORT_CONFLICT);
+    /// Another Service's ports, for a cloud that does not know of ports itself.
+    ///
+    /// `holder` is the Service that asks, if it is at the address already. A Service that was refused
+    /// a port gives way to it and, if both were refused, the younger does. None gives way to a
+    /// newcomer, since one that has just got the address may still show its refusal.
+    pub fn ports_of(other: &Service, holder: Option<&Service>) -> Vec<Self> {
+        let is_refused =
+            |it: &Service| it.status.conditions.iter().any(|it| it.reason == PORT_CONFLICT);
+        let birth = |it: &Service| (it.metadata.creation_timestamp.clone(), it.key());
+        let winner =
+            holder.filter(|it| is_refused(other) && (!is_refused(it) || birth(it) < birth(other)));
+        let given_up = winner.map_or(&[][..], |it| &it.spec.ports[..]);
         let ports = other.spec.ports.iter().map(|it| Self {
             name: format!("Service {}", other.key()),
             ports: it.port..=it.port,
             protocol: Some(it.protocol),
         });
-        ports.filter(|it| !has_given_way || !ours.iter().any(|own| it.has(own))).collect()
+        ports.filter(|it| !given_up.iter().any(|port| it.has(port))).collect()
     }
 
     /// Whether it takes this port of a Service.

@@ -32,7 +32,12 @@ fn claim(claimant: Claimant, others: &[Named]) -> AddressClaim {
         let names_it = |(it, _): &&Named| Naming::key(it, &KEEP_ADDRESS).as_deref() == Some(key);
         others.iter().filter(names_it).cloned().collect()
     };
-    AddressClaim { claimant, cluster_id: "c1".into(), sharers: Arc::new(sharers) }
+    AddressClaim {
+        claimant,
+        cluster_id: "c1".into(),
+        cluster_name: String::new(),
+        sharers: Arc::new(sharers),
+    }
 }
 
 fn live((service, naming): Named, others: &[Named]) -> AddressClaim {
@@ -98,6 +103,13 @@ fn the_mark_follows_the_annotations_of_all_that_share_the_address() {
 }
 
 #[test]
+fn an_address_stays_kept_under_a_new_service_that_is_named_like_the_one_that_asked() {
+    let claim = live(service("a", "pay", ""), &[]);
+    let arrived = assign(&claim, &[other(Link::Named, mark("pay a asked"))]).mark;
+    assert_eq!(assign(&claim, &[own(arrived)]).mark, mark("pay uid-a asked"));
+}
+
+#[test]
 fn a_service_is_served_on_its_own_address_first_and_on_nobody_elses() {
     let (pay, elsewhere) = (|| mark("pay b no"), || mark_of("c1", "blog", "pay b no"));
     let anothers = || Address { is_anothers: true, ..other(Link::Remembered, None) };
@@ -147,6 +159,28 @@ fn a_port_that_a_neighbour_has_is_refused_and_the_neighbour_keeps_the_address() 
 }
 
 #[test]
+fn a_refused_service_gives_way_but_two_never_do_to_each_other() {
+    let on_80 = |name: &str, year: u16, reason: &str| {
+        crate::testing::service(json!({
+            "metadata": {"name": name, "creationTimestamp": format!("{year}-01-01T00:00:00Z")},
+            "spec": {"ports": [{"port": 80}]},
+            "status": {"conditions": [{"reason": reason}]},
+        }))
+    };
+    for (of_old, of_young, winners) in [
+        ("Ready", "Ready", (false, false)),
+        ("Ready", PORT_CONFLICT, (true, false)),
+        (PORT_CONFLICT, "Ready", (false, true)),
+        (PORT_CONFLICT, PORT_CONFLICT, (true, false)),
+    ] {
+        let (old, young) = (on_80("b", 2024, of_old), on_80("a", 2025, of_young));
+        let wins = |it: &Service, other: &Service| Neighbour::ports_of(other, Some(it)).is_empty();
+        assert_eq!((wins(&old, &young), wins(&young, &old)), winners, "{of_old} {of_young}");
+        assert_eq!(Neighbour::ports_of(&young, None).len(), 1, "none gives way to a newcomer");
+    }
+}
+
+#[test]
 fn only_the_operator_releases_a_kept_address_and_only_the_one_that_was_named() {
     let (kept, theirs) = (mark("pay a asked"), mark_of("c2", "shop", "pay a asked"));
     let fates = |order| {
@@ -162,6 +196,24 @@ fn only_the_operator_releases_a_kept_address_and_only_the_one_that_was_named() {
     assert_eq!(fates(Order::Release), [Fate::Released, stays(), Fate::Foreign]);
     let handed_over = fates(Order::HandOver(theirs.clone().unwrap()));
     assert_eq!(handed_over, [Fate::Stays(theirs.clone()), stays(), Fate::Foreign]);
+}
+
+#[test]
+fn a_service_that_is_served_on_an_address_that_was_handed_over_does_not_take_it_back() {
+    for theirs in [mark_of("c2", "shop", "a a asked"), mark_of("c1", "blog", "a a asked")] {
+        let (a, address) = (service("a", "", "true"), [own(theirs.clone())]);
+        let it = assign(&live(a.clone(), &[]), &address);
+        assert_eq!((it.chosen, it.mark, it.notices.len()), (Some(0), theirs, 1));
+        assert_eq!(assign(&leaving(a, &[]), &address).fates, [Fate::Foreign]);
+    }
+}
+
+#[test]
+fn the_clusters_name_goes_only_into_a_mark_that_is_written_anyway() {
+    let claim = AddressClaim { cluster_name: "blue".into(), ..live(service("a", "", "true"), &[]) };
+    for (before, name) in [("", "blue"), ("a a no", "blue"), ("a a asked", "")] {
+        assert_eq!(assign(&claim, &[own(mark(before))]).mark.unwrap().cluster_name, name);
+    }
 }
 
 fn keeps() -> impl Strategy<Value = &'static str> {
@@ -246,8 +298,8 @@ proptest! {
             let key = it.mark.as_ref().unwrap().key();
             prop_assert!(!addresses.iter().flat_map(|it| &it.mark).any(|it| claim.owns(it) && it.key() == key));
         }
-        if !it.is_served && chosen.mark.as_ref().is_some_and(|mark| !claim.owns(mark)) {
-            prop_assert!(!it.refusals.is_empty() && it.mark == chosen.mark);
+        if chosen.mark.as_ref().is_some_and(|mark| !claim.owns(mark)) {
+            prop_assert!((it.is_served || !it.refusals.is_empty()) && it.mark == chosen.mark);
         }
     }
 }

@@ -39,7 +39,7 @@ async fn compare(
     attempts: &Attempts,
 ) -> Result<Difference> {
     let cluster_id = match routes.is_shared() {
-        true => Some(cluster.services().synced().await.and_then(|()| cluster.id())?),
+        true => Some(cluster.read_id().await?),
         false => None,
     };
     let mut listed = routes.list().await.map_err(|error| error.context("listing the routes"))?;

@@ -39,19 +39,18 @@ impl Names {
         self.services.find(key)
     }
 
-    /// The first of these Services that names the orphan's address, or has it.
+    /// The first of these Services that has the orphan's address, or names it and is not at a namesake.
     pub fn user<'a>(&self, orphan: &Orphan, services: &'a [Arc<Service>]) -> Option<&'a Service> {
         let (address, mark) = orphan.named.as_ref()?;
-        let has_it = |ip: &str| address.split(',').any(|address| address == ip);
         let uses = |service: &&Service| {
-            self.of(service) == Some(mark.key())
-                || service.ingress().iter().filter_map(|it| it.ip.as_deref()).any(has_it)
+            let has_namesake = orphan.namesakes.iter().any(|it| service.is_at(it));
+            service.is_at(address) || (self.of(service) == Some(mark.key()) && !has_namesake)
         };
         services.iter().map(|service| &**service).find(uses)
     }
 
     /// `order` counts only if the goal concerns an orphan.
-    pub fn claim(&self, goal: Goal<'_>, order: &Order, cluster_id: String) -> AddressClaim {
+    pub fn claim(&self, goal: Goal<'_>, order: &Order, id: &str, name: &str) -> AddressClaim {
         let (keep, services, classes) = (self.keep, self.services.clone(), self.classes.clone());
         let naming = move |it: &Service| keep.map(|keep| Naming::of(it, &keep)).unwrap_or_default();
         let claimant = match goal {
@@ -68,6 +67,7 @@ impl Names {
             let live = services.find(key).into_iter().filter(&is_live);
             live.map(|service| (service.clone(), naming(&service))).collect()
         };
-        AddressClaim { claimant, cluster_id, sharers: Arc::new(sharers) }
+        let (cluster_id, cluster_name) = (id.to_owned(), name.to_owned());
+        AddressClaim { claimant, cluster_id, cluster_name, sharers: Arc::new(sharers) }
     }
 }

@@ -34,8 +34,9 @@ pub(super) async fn count_periodically(context: &Context, names: &Names) {
 async fn count(context: &Context, names: &Names) -> Result<()> {
     let (cloud, cluster) = (context.cloud(), context.cluster());
     let planner = Planner::new(&cloud, cluster, context.flags(), names)?;
-    let mut orphans = planner.orphans(&owners(cluster.services().all())).await?;
-    orphans.retain(|orphan| !orphan.is_unlisted);
+    let services = owners(cluster.services().all());
+    let mut orphans = planner.orphans(&services).await?;
+    orphans.retain(|it| !it.is_unlisted && (it.is_kept() || names.user(it, &services).is_none()));
     let kind = |orphan: &Orphan| match orphan.doubt {
         _ if orphan.is_kept() => "kept",
         None => "marked",

@@ -14,6 +14,7 @@ use crate::cloud::address::claim::Order;
 use crate::cloud::load_balancers::AnyLoadBalancers;
 use crate::cloud::visibility::HIDDEN_REASON;
 use crate::executor::Action;
+use crate::object::label_value;
 use crate::{
     Assignment, Cloud, Cluster, Desired, Effect, Error, Flags, Goal, Node, Orphan, Outcome, Plan,
     Read, Request, Result, Service,
@@ -107,14 +108,16 @@ impl<'a> Planner<'a> {
         since: Instant,
         read: Read,
     ) -> Result<(Plan<Action>, Assignment)> {
-        let address = &self.names.claim(goal, &self.order, self.cluster.id()?);
         let (cluster_id, marks_existing) =
-            (&address.cluster_id, self.flags.boolean("mark-existing"));
+            (&self.cluster.read_id().await?, self.flags.boolean("mark-existing"));
+        let cluster_name = &label_value(self.flags.text("cluster-name"), '-');
+        let address = &self.names.claim(goal, &self.order, cluster_id, cluster_name);
         let is_in_order = |(plan, _): &(Plan<_>, _)| !plan.has_writes() && plan.refusals.is_empty();
         // A routine read serves only to show that a live Service needs nothing.
         let read =
             if goal.desired().is_none() && read == Read::Routine { Read::Normal } else { read };
-        let request = Request { goal, read, since, cluster_id, marks_existing, address };
+        let request =
+            Request { goal, read, since, cluster_id, cluster_name, marks_existing, address };
         let mut planned = self.load_balancers.plan(&request).await;
         if read == Read::Routine && !planned.as_ref().is_ok_and(is_in_order) {
             planned = self.load_balancers.plan(&Request { read: Read::Normal, ..request }).await;
@@ -150,13 +153,15 @@ impl<'a> Planner<'a> {
         if others.is_empty() { Ok(()) } else { Err(error.with_reason(HIDDEN_REASON)) }
     }
 
-    /// This cluster's orphans, those whose owner is unknown, and its kept addresses.
+    /// This cluster's orphans, those whose owner is unknown, its kept addresses, and its addresses
+    /// that share a name.
     pub async fn orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
         let (id, mut orphans) =
-            (self.cluster.id()?, self.load_balancers.inventory(services).await?);
-        orphans.retain(|orphan| {
-            orphan.cluster_id.as_ref().is_none_or(|mark| *mark == id)
-                && (orphan.is_kept() || self.names.user(orphan, services).is_none())
+            (self.cluster.read_id().await?, self.load_balancers.inventory(services).await?);
+        orphans.retain(|orphan| orphan.cluster_id.as_ref().is_none_or(|mark| *mark == id));
+        Orphan::tell_namesakes_apart(&mut orphans);
+        orphans.retain(|it| {
+            it.is_kept() || !it.namesakes.is_empty() || self.names.user(it, services).is_none()
         });
         Ok(orphans)
     }

@@ -20,6 +20,7 @@ const UNPROVEN: &str = "-unproven";
 
 const SERVICE: &str = "Kubernetes Service ";
 const IN_CLUSTER: &str = " in cluster ";
+const NAMED: &str = " named ";
 /// Ends the description of a rule on an address that was not acquired for it.
 const BORROWED: &str = " (its address is not released with it)";
 /// How much of an operator's own description is kept, in a column of 4,096 characters.
@@ -79,19 +80,30 @@ pub fn tags_on(address: &Address) -> Vec<Tag> {
 }
 
 /// A rule's description, which is the one mark that every role can write. Whatever a person wrote
-/// in the `present` one stays in front.
-pub fn description(present: &str, service_key: &str, cluster: &str, is_borrowed: bool) -> String {
+/// in the `present` one stays in front. The cluster is given by its ID and its name.
+pub fn description(
+    present: &str,
+    service_key: &str,
+    (cluster, name): (&str, &str),
+    is_borrowed: bool,
+) -> String {
     let theirs = present.split(SERVICE).next().unwrap_or_default().trim_end_matches([';', ' ']);
     let separator = if theirs.is_empty() { "" } else { "; " };
+    let named = if name.is_empty() { "" } else { NAMED };
     let suffix = if is_borrowed { BORROWED } else { "" };
     format!(
-        "{theirs:.KEPT_CHARACTERS$}{separator}{SERVICE}{service_key}{IN_CLUSTER}{cluster}{suffix}"
+        "{theirs:.KEPT_CHARACTERS$}{separator}{SERVICE}{service_key}{IN_CLUSTER}{cluster}{named}{name}{suffix}"
     )
 }
 
 pub fn cluster_of(description: &str) -> Option<&str> {
     let (_, mark) = description.split_once(SERVICE)?;
     mark.split_once(IN_CLUSTER)?.1.split(' ').next()
+}
+
+pub fn cluster_name_of(description: &str) -> Option<&str> {
+    let (_, mark) = description.split_once(SERVICE)?;
+    mark.split_once(NAMED)?.1.split(' ').next()
 }
 
 /// The `namespace/name` of the Service that a rule was made for.
@@ -138,9 +150,10 @@ mod tests {
 
         #[test]
         fn a_description_reads_back_and_is_written_once(present in r"(Kubernetes Service | in cluster |; |\PC){0,8}", is_borrowed: bool) {
-            let rule = Rule { description: description(&present, "a/b", "c1", is_borrowed), ..Rule::default() };
+            let rule = Rule { description: description(&present, "a/b", ("c1", "blue"), is_borrowed), ..Rule::default() };
             prop_assert_eq!((cluster_of(&rule.description), is_on_borrowed_address(&rule)), (Some("c1"), is_borrowed));
-            prop_assert_eq!(description(&rule.description, "a/b", "c1", is_borrowed), rule.description);
+            prop_assert_eq!(cluster_name_of(&rule.description), Some("blue"));
+            prop_assert_eq!(description(&rule.description, "a/b", ("c1", "blue"), is_borrowed), rule.description);
         }
     }
 }

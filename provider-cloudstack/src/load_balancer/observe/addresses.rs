@@ -81,6 +81,8 @@ impl Search<'_> {
         }
         let mut marked = self.marked().await?;
         marked.retain(|address| self.is_certain(address) || !address.is_outside(network));
+        // An owner's tag can stay on an address that is handed over.
+        marked.retain(|address| !self.has_foreign_name(address));
         if let Some(address) = marked.into_iter().min_by_key(|address| !self.is_former(address)) {
             return self.held(address, settings).await;
         }
@@ -183,7 +185,17 @@ impl Search<'_> {
         let Some(ip) = self.former_ip() else { return Ok(None) };
         let mut former = self.by_ip(ip).await?;
         let is_named = |it: &Address| address_name::marks_on(it).next().is_some();
-        if former.as_ref().is_some_and(|it| self.has_foreign_name(it) || self.is_anothers(it)) {
+        let is_anothers = match &former {
+            None => false,
+            Some(it) if self.has_foreign_name(it) || self.is_anothers(it) => true,
+            Some(it) if is_named(it) || !it.is_usable() => false,
+            // With no tag, only its rules show that another Service has it.
+            Some(it) => {
+                let frontend = self.frontend(it.clone(), Depth::WithNeighbours).await?;
+                frontend.is_shared && frontend.rules.is_empty()
+            }
+        };
+        if is_anothers {
             // One with a name of our namespace is found by that name, if the Service asks for it.
             self.foreign = former.take().filter(|it| self.has_foreign_name(it) || !is_named(it));
         }

@@ -286,7 +286,7 @@ fn addresses(subject: &Subject, search: &Search<'_>) -> Vec<ccm_core::Address> {
     };
     let of_held = |Held { frontend, ownership, link }: &Held| {
         let mut address = report(&frontend.address, *link);
-        address.is_borrowed = !(ownership.may_release() || *ownership == Ownership::Advertised);
+        address.is_borrowed = !ownership.may_release();
         address.is_anothers =
             address.is_borrowed && owner::is_anothers(&frontend.address, &search.base);
         address.neighbours.clone_from(&frontend.neighbours);

@@ -49,6 +49,11 @@ impl Ownership {
         matches!(self, Self::Ours | Self::Shared)
     }
 
+    /// Whether it is probably the Service's. Its tag then says that this is not proven.
+    pub fn is_likely(self) -> bool {
+        matches!(self, Self::Advertised | Self::Recovered)
+    }
+
     /// An orphan has no `service`.
     pub fn of(
         address: &Address,

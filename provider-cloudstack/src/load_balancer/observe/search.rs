@@ -125,7 +125,8 @@ impl<'a> Search<'a> {
     /// Decides whose an address is, and why it concerns the goal.
     pub fn weigh(&self, frontend: Frontend) -> Held {
         let address = &frontend.address;
-        let is_on_it = !frontend.rules.is_empty() || self.has_own_tag(address);
+        let is_on_it = !frontend.rules.is_empty()
+            || (self.has_own_tag(address) && !self.has_foreign_name(address));
         let ownership = match self.has_foreign_name(address) && !is_on_it {
             true => Ownership::Borrowed,
             false => self.ownership(&frontend),

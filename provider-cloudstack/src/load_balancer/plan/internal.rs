@@ -54,7 +54,12 @@ pub fn plan(request: &Request<'_>, service: &Service, observed: &Internals) -> P
             RuleRef::new(base.rule_name(Layout::External, "tcp", number), kept.map(|it| &it.id));
         let new = NewRule {
             name: &rule.name,
-            description: owner::description("", &service.key(), request.cluster_id, false),
+            description: owner::description(
+                "",
+                &service.key(),
+                (request.cluster_id, request.cluster_name),
+                false,
+            ),
             algorithm: settings.algorithm,
             port: number,
             node_port: port.node_port,

@@ -18,8 +18,9 @@ pub fn request_ignored(ip: &str, requested: &str) -> Notice {
 
 pub fn unproven(ip: &str, base: &BaseName) -> Notice {
     let text = format!(
-        "address {ip} appeared when a request of this Service went unanswered. It is in use, but cannot be shown \
-         to be this Service's and will not be released with it; if it is, set its tag {OWNER_TAG} to {}",
+        "address {ip} appeared when a request of this Service went unanswered, or only the Service's status \
+         pointed at it. It is in use, but cannot be shown to be this Service's and will not be released with it; \
+         if it is, set its tag {OWNER_TAG} to {}",
         base.as_str()
     );
     Notice::warning(ADDRESS_UNPROVEN, text)

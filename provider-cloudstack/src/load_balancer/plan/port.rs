@@ -277,7 +277,7 @@ impl Ports<'_> {
         owner::description(
             present,
             &self.desired.service.key(),
-            self.request.cluster_id,
+            (self.request.cluster_id, self.request.cluster_name),
             !self.owns_address,
         )
     }

@@ -28,7 +28,7 @@ pub fn plan(
     let (address, owns_address, new_port) = match target {
         Target::Missing(it) => (AddressRef::acquired_for(base), !it.is_reserved(), Effect::Opens),
         Target::Held(held) => {
-            let is_own = matches!(held.ownership, Ownership::Ours | Ownership::Advertised);
+            let is_own = held.ownership == Ownership::Ours;
             (AddressRef::of(&frontend.address), is_own, arrival(desired, observed))
         }
     };
@@ -85,7 +85,7 @@ fn retag(
     may_be_ruleless: bool,
 ) -> Vec<Sequence> {
     let (&Ports { request, base, owns_address, .. }, address) = (ports, &held.frontend.address);
-    let is_claimed = owns_address || held.ownership == Ownership::Recovered;
+    let is_claimed = owns_address || held.ownership.is_likely();
     let is_due = is_claimed && (may_be_ruleless || request.marks_existing);
     let owner = Owner { is_proven: owns_address, ..Owner::new(base, request.cluster_id) };
     let name = assignment.mark.as_ref().map(|mark| tags::set_name(address, mark));
@@ -136,8 +136,8 @@ fn acquire(
         step,
         ..Write::bookkeeping(Operation::Claim { base: base.clone(), cluster, mark })
     };
-    let job = vec![Write::bookkeeping(Operation::AwaitAcquisition(base.clone()))];
-    plan.then([acquire]).then_each([job, vec![claim]])
+    let job = Write::bookkeeping(Operation::AwaitAcquisition(base.clone()));
+    plan.then([acquire]).then_each([job, claim].map(|write| vec![write.finishing()]))
 }
 
 fn notices(ports: &Ports<'_>, assignment: &Assignment, may_tag: bool) -> Vec<Notice> {
@@ -160,9 +160,7 @@ fn notices(ports: &Ports<'_>, assignment: &Assignment, may_tag: bool) -> Vec<Not
     told.extend(by_hand.map(|rule| notices::tls_set_by_hand(rule.public_port)));
     let other = settings.requested.as_ref().filter(|requested| *requested != ip);
     told.extend(other.map(|requested| notices::request_ignored(ip, requested)));
-    told.extend(
-        (held.ownership == Ownership::Recovered).then(|| notices::unproven(ip, ports.base)),
-    );
+    told.extend(held.ownership.is_likely().then(|| notices::unproven(ip, ports.base)));
     if let Ok(filters) = ports.filters() {
         for port in settings.public_ports() {
             let wider = firewall::wider_range(frontend, port, &filters.firewall);

@@ -19,10 +19,12 @@ pub fn set_owner(address: &Address, owner: Owner<'_>) -> Sequence {
 /// Makes `mark` the address's only name. The new tag comes before the old one goes.
 pub fn set_name(address: &Address, mark: &AddressMark) -> Sequence {
     let Some(allocation) = address.allocation() else { return Vec::new() };
-    let wanted = Tag { key: address_name::key(mark), value: allocation.time };
-    let others = address_name::tags_on(address).filter(|tag| **tag != wanted).cloned();
-    let (in_the_way, old): (Vec<_>, Vec<_>) = others.partition(|tag| tag.key == wanted.key);
-    let new = if address.tags.contains(&wanted) { None } else { add(address, &[wanted]) };
+    let mut wanted = address_name::tags(mark, allocation.time);
+    let others = address_name::tags_on(address).filter(|tag| !wanted.contains(tag)).cloned();
+    let (in_the_way, old): (Vec<_>, Vec<_>) =
+        others.partition(|tag| wanted.iter().any(|it| it.key == tag.key));
+    wanted.retain(|tag| !address.tags.contains(tag));
+    let new = add(address, &wanted);
     [remove(address, &in_the_way), new, remove(address, &old)].into_iter().flatten().collect()
 }
 

@@ -42,7 +42,7 @@ pub fn plan(
     let plan = match observed.balancer.take() {
         None => match refusals.iter().flatten().cloned().reduce(Error::remedy) {
             Some(refusal) => return Err(refusal),
-            None => creation(observed, request.cluster_id, timeout),
+            None => creation(observed, request, timeout),
         },
         Some(balancer) => {
             observed.spec.ports.retain(|it| !taken_ports.iter().any(|taken| taken.port == it.port));
@@ -64,7 +64,7 @@ fn unprobed(desired: &Desired) -> Option<Notice> {
 }
 
 /// Cattle takes no link or rule until it has registered the balancer, so the next plan has those.
-fn creation(observed: Observed, cluster_id: &str, timeout: Duration) -> Plan<Operation> {
+fn creation(observed: Observed, request: &Request<'_>, timeout: Duration) -> Plan<Operation> {
     let Observed { name, stack, image, spec, listed_at, .. } = observed;
     let pending =
         |why: String| Plan::new(Outcome::pending(CHECK_IN, &why)).in_transition(why, timeout);
@@ -81,7 +81,8 @@ fn creation(observed: Observed, cluster_id: &str, timeout: Duration) -> Plan<Ope
         format!("create balancer {name} from {}, publishing {}", excerpt(&image), ports.join(", "));
     let step = writes::on_balancer(StepAction::Create, &name, description);
     let plan = pending(format!("balancer {name} is registering"));
-    let balancer = NewBalancer { name, image, ports, cluster_id: cluster_id.to_owned() };
+    let (cluster_id, cluster_name) = (request.cluster_id.into(), request.cluster_name.into());
+    let balancer = NewBalancer { name, image, ports, cluster_id, cluster_name };
     let create = Operation::CreateBalancer { stack: stack.map(|it| it.id), balancer };
     // Cattle chooses the host, so an earlier balancer's address cannot be asked for.
     plan.then(create_stack).then([Write::new(Effect::Acquires, step, create)])

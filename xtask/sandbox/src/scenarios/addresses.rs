@@ -107,7 +107,7 @@ async fn hand_over_and_back(stage: &Stage) -> Result<()> {
     // With no cloud, there is nowhere to write it that both clusters can read.
     if !stage.cloud.abilities().credentials {
         let refusal = there.expect_code(1)?.text();
-        ensure!(refusal.contains("spec.loadBalancerIP"), "{refusal}");
+        ensure!(refusal.contains("with the other cluster's context"), "{refusal}");
         return Ok(());
     }
     there.expect_code(0)?;

@@ -1,7 +1,7 @@
 //! `cleanup`, for a cluster that lives and for one that is gone.
 
 use anyhow::{Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::addresses::OTHER_CLUSTER;
 use super::{annotated, populate, remove_nodes};
@@ -121,6 +121,7 @@ pub async fn proof_of_death(stage: &Stage) -> Result<()> {
     stage.planned_nothing().await?;
     controller.stop().await?;
     let former = stage.cluster_id().await?;
+    super::restores::delete_leases(stage).await?;
     cluster.delete(&format!("{SERVICES}/kubernetes")).await?;
     until("the cluster has another ID", || async { Ok(stage.cluster_id().await? != former) })
         .await?;
@@ -150,6 +151,9 @@ pub async fn proof_of_death(stage: &Stage) -> Result<()> {
         let mut names: Vec<_> =
             items(&report["items"]).iter().map(|it| text(&it["name"])).collect();
         names.dedup();
+        let is_named = |it: &Value| it["state"] == "live" && it["clusterName"].is_string();
+        let balancer = items(&report["items"]).iter().find(|it| !text(&it["name"]).contains('/'));
+        ensure!(balancer.is_some_and(is_named), "no cluster name is in {report}");
         let together = [&["cleanup", "--yes", &id, NO_CONTEXT], &names[..]].concat();
         let refusal = stage.command(&together).await?.expect_code(1)?.text();
         ensure!(refusal.contains("name it by itself"), "{refusal}");
@@ -172,7 +176,7 @@ pub async fn proof_of_death(stage: &Stage) -> Result<()> {
 }
 
 /// Deletes a Service as an impatient operator does, behind the controller's back.
-async fn force_away(stage: &Stage, service: &str) -> Result<()> {
+pub(super) async fn force_away(stage: &Stage, service: &str) -> Result<()> {
     stage.cluster.patch_service(service, &json!({"metadata": {"finalizers": null}})).await?;
     stage.cluster.delete(&format!("{SERVICES}/{service}")).await
 }

@@ -14,6 +14,7 @@
 mod addresses;
 mod cleanup;
 mod commands;
+mod hand_over;
 mod internal;
 mod life_cycle;
 mod limits;
@@ -23,6 +24,7 @@ mod pause;
 mod preflight;
 mod refusals;
 mod reload;
+mod restores;
 mod routes;
 
 use anyhow::{Result, ensure};
@@ -31,6 +33,9 @@ use serde_json::{Value, json};
 pub use addresses::{named_addresses, one_name};
 pub use cleanup::{cleanup, cleanup_preview, proof_of_death};
 pub use commands::{check, instances, plan};
+pub use hand_over::{
+    clusters, hand_over_from_a_dead_cluster, hand_over_to_another_name, two_addresses_of_one_name,
+};
 pub use internal::{Addresses, internal};
 pub use life_cycle::{condition, life_cycle, life_cycle_under_chart, only_node, silent_restart};
 pub use limits::{endless_answers, endless_paging, huge_config};
@@ -40,6 +45,7 @@ pub use pause::pause_and_drift;
 pub use preflight::{preflight, typos};
 pub use refusals::refusals;
 pub use reload::credential_reload;
+pub use restores::{copied_services, lasting_id, restore_after_hand_over};
 pub use routes::routes;
 
 use crate::objects::{self, name};

@@ -29,6 +29,7 @@ proptest! {
             service: served(annotations(json!({NETWORK: primarys_network}))),
             balancer: balancers.first().cloned(),
             secondaries: Vec::new(),
+            sharers: Vec::new(),
         };
         (case.observed.primary, case.observed.lives_on) = (Some(primary), true);
         case.observed.predecessors = balancers.clone();

@@ -179,7 +179,8 @@ fn alone(service: Arc<Service>, balancer: impl Into<Option<Arc<Balancer>>>) -> C
 fn sharing_web(secondary: Arc<Service>, siblings: &[Arc<Service>]) -> Case {
     let (service, balancer) = (served(json!({})), Some(balancer(json!({}))));
     let mut case = alone(secondary, None);
-    case.observed.primary = Some(Primary { service, balancer, secondaries: siblings.to_vec() });
+    case.observed.primary =
+        Some(Primary { service, balancer, secondaries: siblings.to_vec(), sharers: Vec::new() });
     case
 }
 

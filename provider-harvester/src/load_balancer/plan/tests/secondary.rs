@@ -52,8 +52,12 @@ fn a_port_is_taken_by_the_primary_or_an_attached_secondary_on_the_same_protocol(
 fn a_reference_that_cannot_work_says_why() {
     let naming = |reference: &str, primary: Option<Arc<Service>>| {
         let mut case = alone(secondary("api", annotations(json!({PRIMARY: reference}))), None);
-        case.observed.primary =
-            primary.map(|service| Primary { service, balancer: None, secondaries: Vec::new() });
+        case.observed.primary = primary.map(|service| Primary {
+            service,
+            balancer: None,
+            secondaries: Vec::new(),
+            sharers: Vec::new(),
+        });
         case
     };
     for reference in ["", "web", "/web", "default/"] {
