@@ -82,7 +82,7 @@ pub const APPLIED: Annotation = Annotation::new(
     "ccm.k8s.rs/cloudstack-applied",
     "written by the controller",
     "none",
-    "The stickiness and TLS ports that the controller has set, so that it never undoes a person's",
+    "The stickiness and TLS ports that the controller has set, and the ports whose rule it is replacing, so that it undoes its own work and never a person's",
 );
 
 pub const ADDRESS: Annotation = Annotation::new(

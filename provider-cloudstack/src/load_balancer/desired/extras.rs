@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use ccm_core::{Error, Problems, Protocol, Service};
 
+use super::port::{PublicPort, REPLACING};
 use super::port::{SSL, protocol_of};
 use super::stickiness::Stickiness;
 use crate::api::{Rule, is_uuid};
@@ -84,15 +85,16 @@ impl Extras {
     }
 
     /// The value of [`APPLIED`]. While the rules are being changed, it keeps its earlier entries too.
-    pub fn applied(&self, is_changing: bool) -> Option<String> {
+    pub fn applied(&self, is_changing: bool, replaced: &[PublicPort]) -> Option<String> {
         let is_refused = |entry: &String| match entry == STICKY {
             true => self.stickiness_refusal.is_some(),
-            false => self.tls_refusal.is_some(),
+            false => self.tls_refusal.is_some() && entry.starts_with(TLS),
         };
         let sticky = self.stickiness.iter().map(|_| STICKY.to_owned());
         let asked = sticky.chain(self.tls_ports.iter().map(|port| format!("{TLS}{port}")));
         let earlier = self.applied.iter().filter(|it| is_changing || is_refused(it)).cloned();
-        let entries = BTreeSet::from_iter(asked.filter(|it| !is_refused(it)).chain(earlier));
+        let mut entries = BTreeSet::from_iter(asked.filter(|it| !is_refused(it)).chain(earlier));
+        entries.extend(replaced.iter().map(|port| format!("{REPLACING}{port}")));
         Some(Vec::from_iter(entries).join(",")).filter(|value| !value.is_empty())
     }
 }

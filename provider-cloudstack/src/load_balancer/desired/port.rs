@@ -2,7 +2,13 @@
 
 use std::fmt::{self, Display};
 
+use ccm_core::Service;
+
 use crate::api::{FirewallRule, Rule};
+use crate::load_balancer::annotations::APPLIED;
+
+/// The entry of [`APPLIED`] for a port whose rule is being replaced. The port follows it.
+pub const REPLACING: &str = "replacing:";
 
 /// The protocol of a rule that ends TLS.
 pub const SSL: &str = "ssl";
@@ -41,6 +47,17 @@ pub struct PublicPort {
 impl PublicPort {
     pub fn of(rule: &Rule) -> Self {
         Self { transport: Transport::of(rule), number: rule.public_port }
+    }
+
+    /// The ports whose rule an unfinished plan was replacing. Between the old rule and the new
+    /// one, only this record shows whose the port's firewall rules are.
+    pub fn being_replaced(service: &Service) -> Vec<Self> {
+        let parse = |entry: &str| {
+            let (name, number) = entry.strip_prefix(REPLACING)?.split_once('/')?;
+            let transport = [Transport::Tcp, Transport::Udp].into_iter().find(|it| it.is(name))?;
+            Some(Self { transport, number: number.parse().ok()? })
+        };
+        APPLIED.get(&service.metadata).unwrap_or_default().split(',').filter_map(parse).collect()
     }
 
     /// The firewall rules for exactly this port. A rule for a range of ports is the operator's.

@@ -10,7 +10,7 @@ use ccm_core::{Error, Goal, Result};
 use super::reader::{Depth, Frontend};
 use super::search::{Found, Held, Search};
 use crate::api::{Address, AddressState, Network};
-use crate::load_balancer::desired::Settings;
+use crate::load_balancer::desired::{PublicPort, Settings};
 use crate::load_balancer::marks::address_name;
 
 /// Which address to acquire.
@@ -206,7 +206,9 @@ impl Search<'_> {
         let is_served = |port: &u16| {
             self.rules.iter().any(|rule| rule.address == address.id && rule.public_port == *port)
         };
-        let is_complete = settings.ports.keys().all(is_served);
+        let replaced = self.request.goal.service().map(PublicPort::being_replaced);
+        let is_complete =
+            settings.ports.keys().all(is_served) && replaced.unwrap_or_default().is_empty();
         let depth = if is_complete { Depth::OwnRules } else { Depth::WithNeighbours };
         self.serve_on(self.frontend(address, depth).await?).await
     }

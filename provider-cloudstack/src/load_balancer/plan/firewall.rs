@@ -153,15 +153,24 @@ pub fn wider_range<'a>(
 
 /// Closes the Service's ports that have no rule behind them, as when one was deleted by hand.
 pub fn left_by_deleted_rules(service: &Service, frontend: &Frontend) -> Vec<Sequence> {
-    let is_bare = |port: u16| {
-        frontend.rules_on(port).next().is_none()
-            && !frontend.neighbours.iter().any(|it| it.ports.contains(&port))
-    };
-    let bare = service.spec.ports.iter().filter(|port| is_bare(port.port));
-    bare.map(|port| {
+    let ports = service.spec.ports.iter().map(|port| {
         let transport =
             if port.protocol == Protocol::Udp { Transport::Udp } else { Transport::Tcp };
-        close_all(frontend, PublicPort { transport, number: port.port })
-    })
-    .collect()
+        PublicPort { transport, number: port.port }
+    });
+    let replaced = PublicPort::being_replaced(service);
+    close_bare(frontend, ports.filter(|port| !replaced.contains(port)))
+}
+
+/// Closes those of `ports` that have no rule behind them.
+pub fn close_bare(
+    frontend: &Frontend,
+    ports: impl IntoIterator<Item = PublicPort>,
+) -> Vec<Sequence> {
+    let is_bare = |port: &PublicPort| {
+        frontend.rules_on(port.number).next().is_none()
+            && !frontend.neighbours.iter().any(|it| it.ports.contains(&port.number))
+    };
+    let sequences = ports.into_iter().filter(is_bare).map(|port| close_all(frontend, port));
+    sequences.filter(|sequence| !sequence.is_empty()).collect()
 }

@@ -5,6 +5,7 @@ use ccm_core::{Assignment, Desired, Effect, Notice, Outcome, Plan, Request, Resu
 use super::port::Ports;
 use super::{access, firewall, notices, removal};
 use crate::load_balancer::annotations::{ACQUIRING_SINCE, APPLIED};
+use crate::load_balancer::desired::PublicPort;
 use crate::load_balancer::marks::{BaseName, Owner, address_name};
 use crate::load_balancer::observe::{
     Acquisition, Frontend, Held, Ownership, Public, Target, on_another_network,
@@ -39,16 +40,23 @@ pub fn plan(
     if frontend.rules.is_empty() && sequences.is_empty() {
         return Ok(Plan::new(Outcome::Ready(Vec::new())).refusing(refusals));
     }
-    let is_deletion = |it: &&Write| it.operation.subject_of("deleteLoadBalancerRule").is_some();
-    let may_be_ruleless =
-        sequences.iter().flatten().filter(is_deletion).count() >= frontend.rules.len();
+    let deleted = sequences.iter().flatten();
+    let deleted =
+        Vec::from_iter(deleted.filter_map(|it| it.operation.subject_of("deleteLoadBalancerRule")));
+    let may_be_ruleless = deleted.len() >= frontend.rules.len();
+    let is_wanted = |port: &PublicPort| settings.public_ports().any(|it| it == *port);
+    let replaced = frontend.rules.iter().filter(|rule| deleted.iter().any(|id| *id == rule.id));
+    let replaced = Vec::from_iter(replaced.map(PublicPort::of).filter(is_wanted));
+    let abandoned = PublicPort::being_replaced(service).into_iter().filter(|it| !is_wanted(it));
+    sequences.extend(firewall::close_bare(frontend, abandoned));
     for stray in &observed.strays {
         sequences.extend(stray.rules.iter().map(|rule| firewall::retire(stray, rule)));
     }
     sequences.extend(access::obsolete_acl_items(&observed.acl_items, base, &settings.ports));
 
     let ingress = settings.ingress(target.ip(), ports.is_proxied());
-    let (during, after) = (settings.extras.applied(true), settings.extras.applied(false));
+    let during = settings.extras.applied(true, &replaced);
+    let after = settings.extras.applied(false, &[]);
     let is_recorded = APPLIED.get(&service.metadata) == during.as_deref();
     let is_tidy = during == after && ACQUIRING_SINCE.get(&service.metadata).is_none();
     let record = Operation::Annotate(vec![(APPLIED.name(), during)]);

@@ -26,6 +26,8 @@ pub fn plan(
         plan = plan.holding(format!("address {}", address.ip));
         let mut own: Vec<_> =
             frontend.rules.iter().map(|it| firewall::retire(frontend, it)).collect();
+        let replaced = service.filter(|_| *fate != Fate::Foreign).map(PublicPort::being_replaced);
+        own.extend(firewall::close_bare(frontend, replaced.unwrap_or_default()));
         if *ownership == Ownership::Ours && !own.is_empty() {
             first.push(Vec::from_iter(remember(&base, address, true)));
         }
