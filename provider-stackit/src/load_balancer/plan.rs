@@ -43,6 +43,11 @@ impl Serving<'_> {
         if let Some(address) = chosen {
             body.set_static(address);
             writes.extend(mark.and_then(|_| operation::annotate(service, &NAMED_ADDRESS, chosen)));
+            if let Some((ip, mark)) = self.observed.public_ip(address).zip(mark)
+                && public_ip::mark_on(ip).is_some_and(|old| old != *mark)
+            {
+                writes.push(operation::label_ip(ip, mark));
+            }
             if let Err(error) = &self.observed.public_ips {
                 let text = format!(
                     "cannot check that {address} belongs to no other namespace or cluster: {error}"

@@ -95,6 +95,8 @@ fn own(request: &Request<'_>, observed: &Observed, present: &LoadBalancer) -> Ad
         || request.address.name().is_some();
     address.is_borrowed =
         !is_ours || request.goal.service().is_some_and(|it| is_requested(it, &address.ip));
+    let is_missing = observed.public_ips.is_ok() && observed.public_ip(&address.ip).is_none();
+    address.is_unlisted = is_missing && present.is_static() && !address.is_borrowed;
     address
 }
 

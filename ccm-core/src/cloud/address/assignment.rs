@@ -39,6 +39,8 @@ pub struct Assignment {
     pub(crate) gives_name: bool,
     /// Whether the cloud shows that the address in the Service's status is someone else's.
     pub(crate) is_status_foreign: bool,
+    /// Whether a listing lacks an address that it should show.
+    pub(crate) has_unlisted: bool,
     /// The keys of the named addresses that a plan may change.
     pub(crate) names: Vec<String>,
     pub(crate) refusals: Vec<Error>,
@@ -48,7 +50,8 @@ pub struct Assignment {
 pub(crate) fn assign(claim: &AddressClaim, addresses: &[Address]) -> Assignment {
     let marks = addresses.iter().filter_map(|address| address.mark.as_ref());
     let names = marks.filter(|mark| claim.owns(mark)).map(AddressMark::key).collect();
-    let mut assignment = Assignment { names, ..Assignment::default() };
+    let has_unlisted = addresses.iter().any(|address| address.is_unlisted);
+    let mut assignment = Assignment { names, has_unlisted, ..Assignment::default() };
     match &claim.claimant {
         Claimant::Live(service, naming) => {
             Applicant { claim, service, naming, addresses }.serve(&mut assignment);

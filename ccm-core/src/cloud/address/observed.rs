@@ -36,6 +36,8 @@ pub struct Address {
     pub is_borrowed: bool,
     /// True if the cloud shows that it was acquired for another Service.
     pub is_anothers: bool,
+    /// True if a listing should have shown it and did not, so that a deletion would lose track of it.
+    pub is_unlisted: bool,
     /// Others' use of it.
     pub neighbours: Vec<Neighbour>,
 }
@@ -44,7 +46,15 @@ impl Address {
     /// One that nobody else has or uses; set the other fields afterwards.
     pub fn new(ip: impl Into<String>, link: Link, mark: Option<AddressMark>) -> Self {
         let (ip, neighbours) = (ip.into(), Vec::new());
-        Self { ip, link, mark, is_borrowed: false, is_anothers: false, neighbours }
+        Self {
+            ip,
+            link,
+            mark,
+            is_borrowed: false,
+            is_anothers: false,
+            is_unlisted: false,
+            neighbours,
+        }
     }
 }
 

@@ -24,6 +24,8 @@ const LONGEST_HOLD: Duration = Duration::from_secs(5);
 enum Absent {
     /// Anything of a deleted Service, so that its finalizer would go.
     Remains,
+    /// The address of a load balancer that is to go, so that it would be left behind with no mark.
+    LeftAddress,
     /// The address in the Service's status, so that it would get another.
     OwnAddress,
     /// The named address that another Service has in its status, so that the name would get another.
@@ -209,6 +211,7 @@ impl<'a> Attempt<'a> {
             self.history.absent_since.insert(first_seen.unwrap_or((absent, Instant::now()))).1;
         let patience = match absent {
             Absent::OwnAddress | Absent::SharedAddress => address_change_delay,
+            Absent::LeftAddress => read_lag,
             Absent::Remains | Absent::Resource => Duration::ZERO,
         };
         let due = visible_at.unwrap_or(since).max(since + patience.max(self.second_look()));
@@ -217,6 +220,9 @@ impl<'a> Attempt<'a> {
 
     fn absence(&self, plan: &Plan<Action>, assignment: &Assignment) -> Option<Absent> {
         let Goal::Serve(desired) = self.goal else {
+            if assignment.has_unlisted && plan.has(|effect| effect == Effect::Releases) {
+                return Some(Absent::LeftAddress);
+            }
             return (plan.outcome == Outcome::Removed && !plan.has_steps())
                 .then_some(Absent::Remains);
         };
