@@ -96,11 +96,8 @@ impl<K: Object> Cache<K> {
         let key = object.meta().key();
         self.unlisted.remove(&key);
         self.note_version(&object);
-        if self
-            .objects
-            .get(&key)
-            .is_none_or(|old| old.meta().resource_version != object.meta().resource_version)
-        {
+        // A restored etcd uses its versions again, so the version alone does not show a change.
+        if self.objects.get(&key).is_none_or(|old| old.meta() != object.meta()) {
             self.set(key, Some(object));
         }
     }

@@ -10,7 +10,7 @@ use futures::stream::BoxStream;
 use kube::core::{DynamicResourceScope, ObjectMeta};
 use kube::runtime::watcher::{self, Event};
 use serde::{Deserialize, Deserializer};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::selection::Selection;
 use crate::client::paging::{MAX_ITEMS, MAX_PAGES, over_limit};
@@ -23,6 +23,8 @@ use crate::{Error, ErrorKind, Kube, Object, Result};
 const PAGE_SIZE: u32 = 250;
 /// While watching, the watcher notices a dead stream by itself; a listing has no such guard.
 const PAGE_DEADLINE: Duration = Duration::from_secs(60);
+/// A watch never shows what its listing left out, so an empty listing is believed only this long.
+const EMPTY_FOR: Duration = Duration::from_secs(240);
 
 /// A slim object in the shape that the watcher asks for.
 pub(super) struct Wire<K> {
@@ -92,6 +94,8 @@ pub(super) struct Watch<K> {
     /// How many objects the listing in progress has shown.
     listed: Option<usize>,
     has_doubted: bool,
+    /// When to list again, if the last listing was empty.
+    relist_at: Option<Instant>,
 }
 
 type Events<K> = BoxStream<'static, watcher::Result<Event<Wire<K>>>>;
@@ -99,7 +103,8 @@ type Events<K> = BoxStream<'static, watcher::Result<Event<Wire<K>>>>;
 impl<K: Object> Watch<K> {
     pub fn new(kube: Kube, selection: Selection) -> Self {
         let events = events(&kube, &selection, PAGE_SIZE);
-        Self { kube, selection, events, page_size: PAGE_SIZE, listed: None, has_doubted: false }
+        let (page_size, listed, relist_at) = (PAGE_SIZE, None, None);
+        Self { kube, selection, events, page_size, listed, has_doubted: false, relist_at }
     }
 
     pub fn is_listing(&self) -> bool {
@@ -107,7 +112,9 @@ impl<K: Object> Watch<K> {
     }
 
     pub async fn next(&mut self) -> Result<Event<Wire<K>>> {
-        let deadline = if self.is_listing() { PAGE_DEADLINE } else { Duration::MAX };
+        let until_relist =
+            self.relist_at.map_or(Duration::MAX, |at| at.duration_since(Instant::now()));
+        let deadline = if self.is_listing() { PAGE_DEADLINE } else { until_relist };
         let next = contain_async(async {
             let event = timeout(deadline, self.events.next()).await.ok().flatten();
             event.ok_or_else(|| Error::transient(format!("no response within {PAGE_DEADLINE:?}")))
@@ -115,6 +122,10 @@ impl<K: Object> Watch<K> {
         let event = match next.await {
             Ok(Ok(event)) => event,
             Ok(Err(failure)) => return self.recover(failure),
+            Err(_) if self.relist_at.is_some_and(|at| at <= Instant::now()) => {
+                self.restart();
+                return Ok(Event::Init);
+            }
             Err(error) => return Err(self.give_up(error)),
         };
         self.listed = match (&event, self.listed) {
@@ -129,6 +140,10 @@ impl<K: Object> Watch<K> {
                 self.has_doubted = true;
                 self.restart();
                 return Ok(Event::Init);
+            }
+            (Event::InitDone, Some(0)) if self.selection.name.is_none() => {
+                self.relist_at = Some(Instant::now() + EMPTY_FOR);
+                None
             }
             _ => None,
         };
@@ -162,6 +177,7 @@ impl<K: Object> Watch<K> {
     /// Makes the next event begin a listing.
     fn restart(&mut self) {
         self.events = events(&self.kube, &self.selection, self.page_size);
+        self.relist_at = None;
     }
 }
 
