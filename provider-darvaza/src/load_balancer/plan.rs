@@ -59,8 +59,9 @@ pub(super) fn serve(
             let is_recorded = observed.is_handed_out
                 && HANDLED_REQUEST.get(&service.metadata) == Some(&desired.request)
                 && ASSIGNED.get(&service.metadata) == Some(&assigned);
-            // kube-vip rewrites the status only while the Service has endpoints.
-            let is_due = waits_for_kube_vip
+            // kube-vip rewrites the status only while the Service has endpoints. With no kube-vip, a
+            // step that lacks only the status would be repeated in vain if that awaited its success.
+            let is_due = (waits_for_kube_vip || is_recorded)
                 && observed.addresses.iter().any(|it| it.link == Link::Own)
                 && desired.choices.iter().all(|it| it.drawn_from.is_none());
             let (step, effect) =
