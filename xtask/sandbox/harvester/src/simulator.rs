@@ -54,7 +54,11 @@ impl Harvester {
         let mut all = self.cluster.list(BALANCERS).await?;
         // A provider does not wait for Harvester's own finalizer.
         all.retain(|balancer| !is_terminating(balancer));
-        Ok(all.into_iter().partition(|balancer| label(balancer, CLUSTER_LABEL) == CLUSTER))
+        // A named address that was handed over has no cluster's name until a Service uses it.
+        Ok(all.into_iter().partition(|balancer| match label(balancer, CLUSTER_LABEL) {
+            "" => !label(balancer, "ccm.k8s.rs/address-name").is_empty(),
+            cluster => cluster == CLUSTER,
+        }))
     }
 }
 

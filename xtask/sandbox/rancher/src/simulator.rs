@@ -87,6 +87,8 @@ fn listeners(project: &Project, balancer: &Service) -> Vec<Listener> {
     };
     let listener = |host: &u64, port: u16| {
         let rules = balancer.rules.iter().filter(|rule| rule.source_port == port);
+        // HAProxy has a frontend only for a port that has a rule, whatever the container publishes.
+        rules.clone().next()?;
         Some(Listener {
             address: socket(project.hosts.get(host)?.agent_ip.as_deref()?, port)?,
             is_udp: false,
