@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::ownership::{self, Duty};
+use super::status;
 use crate::cloud::address::claim::{AddressClaim, Claimant, Order};
 use crate::cloud::address::name::Naming;
 use crate::cluster::ClassFilter;
@@ -58,10 +59,15 @@ impl Names {
             Goal::Delete(service) => Claimant::Leaving(Arc::new(service.clone()), naming(service)),
             Goal::Discard(orphan) => Claimant::Operator(order.clone(), orphan.named.clone()),
         };
-        // A paused Service keeps its load balancer even while it is being deleted.
+        // A paused Service keeps its load balancer even while it is being deleted. One that was
+        // never served holds no address, since nothing would release that when it goes.
         let is_live = move |service: &Arc<Service>| {
             let duty = ownership::duty(service, &classes);
-            duty == Some(Duty::Serve) || (duty.is_some() && ownership::is_paused(service))
+            let was_served = status::has_finalizer(service) || !service.ingress().is_empty();
+            match ownership::is_paused(service) {
+                true => duty.is_some() && was_served,
+                false => duty == Some(Duty::Serve),
+            }
         };
         let sharers = move |key: &str| {
             let live = services.find(key).into_iter().filter(&is_live);
