@@ -8,7 +8,6 @@ use anyhow::Result;
 use sandbox::lock;
 use sha2::{Digest, Sha256};
 
-use crate::known;
 use crate::oracle::Kind;
 use crate::run::{Outcome, run};
 use crate::script::Script;
@@ -18,8 +17,8 @@ use crate::script::Script;
 pub struct Tally {
     pub faults: BTreeMap<String, usize>,
     pub virtual_time: Duration,
-    /// The seeds that failed, by kind and by whether that failure is known.
-    pub failures: BTreeMap<(Kind, bool), Vec<u64>>,
+    /// The seeds that failed, by kind.
+    pub failures: BTreeMap<Kind, Vec<u64>>,
     digests: BTreeMap<u64, [u8; 32]>,
 }
 
@@ -31,8 +30,7 @@ impl Tally {
         }
         self.virtual_time += outcome.virtual_time;
         for violation in &outcome.violations {
-            let key = (violation.kind, known::find(&script.setup, violation.kind).is_some());
-            let seeds = self.failures.entry(key).or_default();
+            let seeds = self.failures.entry(violation.kind).or_default();
             if let Err(index) = seeds.binary_search(&seed) {
                 seeds.insert(index, seed);
             }

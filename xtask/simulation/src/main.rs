@@ -5,9 +5,10 @@
 
 mod batch;
 mod keys;
-mod known;
 mod oracle;
 mod provider;
+#[cfg(test)]
+mod regressions;
 mod run;
 mod script;
 mod shrink;
@@ -26,7 +27,6 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
 use crate::batch::{Tally, run_all};
-use crate::known::Known;
 use crate::oracle::Kind;
 use crate::provider::Provider;
 use crate::run::run;
@@ -55,9 +55,6 @@ struct Args {
     /// Print the whole trace, with every request and log line
     #[arg(long, conflicts_with = "seeds")]
     trace: bool,
-    /// Count the kinds of failure that are known, and do not fail for them
-    #[arg(long)]
-    pass_known: bool,
     /// List the seeds that fail, and shrink none
     #[arg(long)]
     no_shrink: bool,
@@ -106,28 +103,20 @@ fn simulate(args: &Args) -> Result<bool> {
     };
     let speed = speed(&tally, start.elapsed());
 
-    let mut has_passed = true;
-    for (&(kind, is_known), seeds) in &tally.failures {
-        let script = Script::new(args.provider, seeds[0]);
+    for (&kind, seeds) in &tally.failures {
         println!(
             "Seeds that fail with {kind}: {}, from {:?}",
             seeds.len(),
             &seeds[..seeds.len().min(20)]
         );
-        if let Some(&Known(provider, _, _, seed, events)) = known::find(&script.setup, kind) {
-            println!("  This kind is known: {}", replay_command(provider, seed, events));
-        }
-        if !(is_known && args.pass_known) {
-            has_passed = false;
-            if args.events.is_none() && !args.no_shrink {
-                explain(&script, kind)?;
-            }
+        if args.events.is_none() && !args.no_shrink {
+            explain(&Script::new(args.provider, seeds[0]), kind)?;
         }
     }
     tally.faults.iter().for_each(|(kind, count)| println!("{count:9}  {kind}"));
     eprintln!("{speed}");
     println!("{} faults\ntrace {}", tally.fault_count(), tally.digest());
-    Ok(has_passed)
+    Ok(tally.failures.is_empty())
 }
 
 fn run_one(args: &Args, script: &Script) -> Result<Tally> {

@@ -5,17 +5,15 @@ use std::collections::BTreeSet;
 use clap::ValueEnum;
 
 use crate::batch::run_all;
-use crate::known::{KNOWN, Known};
 use crate::provider::Provider;
-use crate::replay_command;
 use crate::run::run;
 use crate::script::{Feature, Script};
 
-/// A few seeds fail in no unknown way, and one of them gives the same trace on another thread.
+/// A few seeds pass, and one of them gives the same trace on another thread.
 fn slice(provider: Provider) {
     let tally = run_all((0..3).map(|seed| Script::new(provider, seed)), 1).unwrap();
-    let unknown = Vec::from_iter(tally.failures.iter().filter(|((_, is_known), _)| !is_known));
-    assert!(unknown.is_empty(), "{unknown:?}; run `cargo xtask simulate {provider} --seeds 0..3`");
+    let failed = &tally.failures;
+    assert!(failed.is_empty(), "{failed:?}; run `cargo xtask simulate {provider} --seeds 0..3`");
     assert!(tally.fault_count() > 0);
 
     let script = Script::new(provider, 0);
@@ -50,22 +48,6 @@ fn a_slice_of_rancher_passes_and_repeats() {
 #[test]
 fn a_slice_of_stackit_passes_and_repeats() {
     slice(Provider::Stackit);
-}
-
-#[test]
-fn every_known_failure_still_fails() {
-    let mut fixed = Vec::new();
-    for Known(provider, kind, needs, seed, events) in KNOWN {
-        let script = Script::new(*provider, *seed);
-        assert!(
-            needs.iter().all(|feature| script.setup.has(*feature)),
-            "seed {seed} lacks {needs:?}"
-        );
-        if !run(&script, events).unwrap().has(*kind) {
-            fixed.push(format!("{kind}: {}", replay_command(*provider, *seed, events)));
-        }
-    }
-    assert!(fixed.is_empty(), "if these are fixed, delete their rows in known.rs: {fixed:#?}");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What the cloud and the clusters must hold once the faults have stopped.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 use sandbox::objects::{
     CLEANUP_FINALIZER, SHUTDOWN, addresses, condition, has_taint, is_initialized, items, name,
@@ -104,8 +105,12 @@ impl Oracle<'_> {
         let own = || of_block(&view.listeners, want.block);
         let stays_open = |listener: &&Listener| {
             let is_removed = !want.ports.contains_key(&(listener.address.port(), listener.is_udp));
-            let is_wider =
-                self.setup.provider.enforces_ranges() && !is_within(listener, &want.ranges);
+            // CloudStack's internal load balancer has no filter, so there is no step that narrows it.
+            let has_no_filter = self.setup.provider == Provider::Cloudstack
+                && matches!(listener.address.ip(), IpAddr::V4(ip) if ip.is_private());
+            let is_wider = self.setup.provider.enforces_ranges()
+                && !has_no_filter
+                && !is_within(listener, &want.ranges);
             (is_removed && !listener.sources.is_empty()) || is_wider
         };
         if let Some(Listener { address, sources, .. }) = own().find(stays_open) {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use clap::ValueEnum;
 
-/// Each has a short name, which the table of known failures relies on.
+/// Each has a short name, by which a run reports it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Kind {
     /// The Node of a machine that exists was deleted.

@@ -124,7 +124,13 @@ impl World<'_> {
         if !self.oracle.is_all_served(&self.view(), cluster) {
             return Ok(());
         }
-        let exit = self.command(cluster, &["plan"]).await?;
+        let mut exit = self.command(cluster, &["plan"]).await?;
+        // A change by hand may alter no packet's way, and the manual gives its repair a whole period.
+        if exit.code == 2 && self.setup.has(Feature::Drift) {
+            self.pass(DRIFT_CHECK_PERIOD).await?;
+            self.settle().await?;
+            exit = self.command(cluster, &["plan"]).await?;
+        }
         let what =
             format!("`plan` ends with {} in {}: {}", exit.code, CLUSTERS[cluster], exit.stdout);
         fail_at(Vec::from_iter((exit.code != 0).then(|| Kind::WrongCommand.because(what))))
@@ -145,9 +151,10 @@ impl World<'_> {
                 let what = format!("`cleanup` lists as {state}: {}", text(&item["resource"]));
                 fail_at(vec![Kind::Leaked.because(what)])?;
             }
-            names.insert(key);
+            // An address is released only once the orphans that are on it have gone.
+            names.insert((state == "kept", key));
         }
-        for key in names {
+        for (_, key) in names {
             self.oracle.addresses.give_up(&key);
             self.command(cluster, &["cleanup", "--yes", &key.1]).await?;
         }

@@ -1,0 +1,94 @@
+//! Runs that have failed. A change to the generator gives their numbers other events.
+
+use crate::oracle::Kind::{self, AddressTaken};
+use crate::provider::Provider::{self, *};
+use crate::replay_command;
+use crate::run::run;
+use crate::script::Script;
+
+/// Each has a seed and those of its events that the failure needed, and must pass.
+#[rustfmt::skip]
+const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
+    // A refused Service's members follow the Nodes.
+    (Cloudstack, 6036, &[1, 3, 7]),
+    (Stackit, 0, &[1, 4, 20]),
+    (Rancher, 10, &[47, 84, 95, 113]),
+    // A removed port closes with no eligible Node, and beside a refusal.
+    (Cloudstack, 3654, &[2, 41, 47]),
+    (Stackit, 13, &[65, 68, 69, 70]),
+    (Rancher, 0, &[36, 45, 49, 58]),
+    // An edit during a job does not lose the next change of the Nodes.
+    (Cloudstack, 2944, &[2, 15, 24, 26, 27]),
+    // Ready waits for the latest members, though a change ends with those that it began with.
+    (Cloudstack, 260, &[0, 3, 6, 7]),
+    (Rancher, 757, &[0, 2, 10]),
+    // Two Services of one name that come within a second get one address.
+    (Cloudstack, 4662, &[33, 34]),
+    // A Service that is named by leaseweb's `keep-ip` is known to its sharers.
+    (Cloudstack, 12430, &[0, 1]),
+    // A refused or paused Service holds up no other of its name.
+    (Cloudstack, 350, &[13, 23]),
+    (Stackit, 350, &[13, 23]),
+    (Harvester, 396, &[18, 36]),
+    (Darvaza, 14, &[21, 30]),
+    // The cluster still knows what it has marked when `default/kubernetes` is made again.
+    (Cloudstack, 9309, &[1, 4, 5, 19, 22]),
+    (Stackit, 866, &[9, 12, 15, 34, 40]),
+    (Harvester, 369, &[5, 16, 55, 78, 81]),
+    (Cloudstack, 866, &[9, 12, 15]),
+    (Stackit, 866, &[9, 12, 15]),
+    (Harvester, 1484, &[2, 6, 8]),
+    (Cloudstack, 4544, &[6, 11, 15]),
+    (Stackit, 2656, &[10, 31, 39]),
+    (Rancher, 15, &[29, 31, 36]),
+    // A restored status does not prove whose an address is.
+    (Darvaza, 1107, &[2, 4]),
+    // A status that could not be written for a while is written in the end.
+    (Darvaza, 14, &[1, 2, 3, 4, 6, 8, 9, 10, 11, 12]),
+    // A restored etcd has another object under a version that the cache has seen.
+    (Darvaza, 23, &[43, 44, 63, 65, 66, 70]),
+    // Two empty listings do not blind a watch for good.
+    (Harvester, 76, &[8, 9, 19, 21]),
+    (Harvester, 64, &[17, 28, 52, 56, 60, 61]),
+    // An address stays kept under a new Service that is named like the one that asked to keep it.
+    (Stackit, 2, &[10, 59, 81]),
+    // A port that is removed while its rule is being replaced leaves no firewall rule.
+    (Cloudstack, 101, &[10, 14, 15, 18]),
+    // A Service that was paused from its start holds no named address.
+    (Stackit, 190, &[9, 23, 26, 37]),
+    // One empty listing of public IPs does not strand a static address.
+    (Stackit, 146, &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 14, 15, 17, 18, 19, 20, 21, 22, 23, 25, 26, 27, 28, 29, 31, 32, 33, 34]),
+];
+
+/// Failures that are not fixed yet. A fix moves its row to [`REGRESSIONS`].
+#[rustfmt::skip]
+const KNOWN: &[(Kind, Provider, u64, &[usize])] = &[
+    // After an unanswered request, a Service takes the address that another cluster on the same
+    // network has just acquired and not yet tagged.
+    (AddressTaken, Cloudstack, 120, &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 13, 14, 15, 16, 17, 18, 20, 21, 22]),
+    // A Service that is restored with its status takes an address that its namespace keeps under
+    // another name.
+    (AddressTaken, Cloudstack, 186, &[4, 6, 12, 16, 35]),
+    // A copy of a Service with `keep-address` stays on the original's address, since nothing tells
+    // it from a sharer that has dropped the name.
+    (AddressTaken, Harvester, 86, &[32, 33]),
+];
+
+#[test]
+fn every_regression_passes() {
+    let mut failures = Vec::new();
+    for &(provider, seed, events) in REGRESSIONS {
+        for violation in run(&Script::new(provider, seed), events).unwrap().violations {
+            failures.push(format!("{violation}: {}", replay_command(provider, seed, events)));
+        }
+    }
+    assert!(failures.is_empty(), "{failures:#?}");
+}
+
+#[test]
+fn every_known_failure_still_fails() {
+    for &(kind, provider, seed, events) in KNOWN {
+        let has_failed = run(&Script::new(provider, seed), events).unwrap().has(kind);
+        assert!(has_failed, "no {kind} from `{}`", replay_command(provider, seed, events));
+    }
+}
