@@ -1,6 +1,6 @@
 //! Runs that have failed. A change to the generator gives their numbers other events.
 
-use crate::oracle::Kind::{self, AddressTaken};
+use crate::oracle::Kind::{self, AddressTaken, Leaked};
 use crate::provider::Provider::{self, *};
 use crate::replay_command;
 use crate::run::run;
@@ -69,6 +69,10 @@ const KNOWN: &[(Kind, Provider, u64, &[usize])] = &[
     // A Service that is restored with its status takes an address that its namespace keeps under
     // another name.
     (AddressTaken, Cloudstack, 186, &[4, 6, 12, 16, 35]),
+    // A listing omits a firewall rule while its Service is deleted, so it stays on the kept address.
+    (Leaked, Cloudstack, 243, &[27, 42, 43]),
+    // After a crash a deletion ends before the slow job that tags its address, which `cleanup` lists.
+    (Leaked, Cloudstack, 255, &[0, 2, 3, 4, 9, 12]),
     // A copy of a Service with `keep-address` stays on the original's address, since nothing tells
     // it from a sharer that has dropped the name.
     (AddressTaken, Harvester, 86, &[32, 33]),
