@@ -99,9 +99,7 @@ pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud, asked: Arguments) ->
     let present = source.as_ref().and_then(|it| it.orphan.named.as_ref()).map(|(_, mark)| mark);
     let to = asked.mark(&cluster_id, present).ok_or_else(unknown)?;
     let (target, is_number) = (describe(&to), parse_numbers(name).is_some());
-    if (to.cluster_id == cluster_id && to.key() == *name)
-        || (asked.name.is_none() && to.cluster_id == cluster_id)
-    {
+    if to.cluster_id == cluster_id && (to.key() == *name || asked.name.is_none()) {
         return Err(Error::invalid(format!(
             "{cluster_id} is this cluster's own ID, and the name is the same"
         )));
@@ -129,7 +127,7 @@ pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud, asked: Arguments) ->
     items.push(source);
 
     let order = |it: &Item| match it.orphan.named {
-        Some(_) => Order::HandOver(to.clone()),
+        Some(_) => Order::HandOver(Box::new(to.clone())),
         None => Order::Delete,
     };
     let mut shown = Vec::new();

@@ -58,6 +58,8 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     (Stackit, 190, &[9, 23, 26, 37]),
     // One empty listing of public IPs does not strand a static address.
     (Stackit, 146, &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 14, 15, 17, 18, 19, 20, 21, 22, 23, 25, 26, 27, 28, 29, 31, 32, 33, 34]),
+    // A restored status does not give a Service the address that is kept under another name.
+    (Cloudstack, 186, &[4, 6, 12, 16, 35]),
 ];
 
 /// Failures that are not fixed yet. A fix moves its row to [`REGRESSIONS`].
@@ -66,9 +68,6 @@ const KNOWN: &[(Kind, Provider, u64, &[usize])] = &[
     // After an unanswered request, a Service takes the address that another cluster on the same
     // network has just acquired and not yet tagged.
     (AddressTaken, Cloudstack, 120, &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 13, 14, 15, 16, 17, 18, 20, 21, 22]),
-    // A Service that is restored with its status takes an address that its namespace keeps under
-    // another name.
-    (AddressTaken, Cloudstack, 186, &[4, 6, 12, 16, 35]),
     // A listing omits a firewall rule while its Service is deleted, so it stays on the kept address.
     (Leaked, Cloudstack, 243, &[27, 42, 43]),
     // After a crash a deletion ends before the slow job that tags its address, which `cleanup` lists.

@@ -101,7 +101,7 @@ fn obey(
         _ if is_foreign(claim, address) => Fate::Foreign,
         (Order::HandOver(new), Some(old)) if is_named(&old) => {
             let cluster_name = if claim.owns(new) { old.cluster_name } else { String::new() };
-            Fate::Stays(Some(AddressMark { cluster_name, ..new.clone() }))
+            Fate::Stays(Some(AddressMark { cluster_name, ..*new.clone() }))
         }
         (Order::Release, Some(mark)) if is_named(&mark) && is_idle(&mark) => Fate::Released,
         (Order::Release, Some(mark)) if is_named(&mark) => {
@@ -125,7 +125,9 @@ struct Applicant<'a> {
 
 impl Applicant<'_> {
     fn serve(&self, assignment: &mut Assignment) {
-        let is_foreign = |it: &Address| is_foreign(self.claim, it);
+        let is_foreign = |it: &Address| {
+            it.mark.as_ref().map_or(it.is_anothers, |mark| !self.claim.may_return_to(mark))
+        };
         let is_copied = |it: &Address| it.link == Link::Remembered && is_foreign(it);
         let is_usable = |it: &Address| it.link <= Link::Requested || !is_foreign(it);
         let usable = self.addresses.iter().enumerate().filter(|(_, it)| is_usable(it));

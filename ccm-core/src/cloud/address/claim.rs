@@ -17,7 +17,7 @@ pub(crate) enum Order {
     /// The operator has named it, so it goes even if it is kept or in doubt.
     Release,
     /// Give the named address this mark.
-    HandOver(AddressMark),
+    HandOver(Box<AddressMark>),
 }
 
 #[derive(Clone, Debug)]
@@ -73,6 +73,13 @@ impl AddressClaim {
     pub fn owns(&self, mark: &AddressMark) -> bool {
         mark.cluster_id == self.cluster_id
             && self.service().is_none_or(|it| it.metadata.namespace == mark.namespace)
+    }
+
+    /// Whether the Service may return to an address with this mark when only its status points at it.
+    /// A status can be copied, so the mark must have the name that it asks for, or record the Service.
+    pub fn may_return_to(&self, mark: &AddressMark) -> bool {
+        let is_recorded = self.service().is_some_and(|it| it.metadata.name == mark.service);
+        self.is_for(mark) || (self.owns(mark) && is_recorded)
     }
 
     /// The other live Services that ask for the same address by name.

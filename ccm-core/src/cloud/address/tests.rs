@@ -123,6 +123,7 @@ fn a_service_is_served_on_its_own_address_first_and_on_nobody_elses() {
         (vec![other(Link::Named, mark_of("c2", "shop", "pay b no"))], None, true, ""),
         (vec![other(Link::Remembered, None)], Some(0), true, ""),
         (vec![other(Link::Remembered, elsewhere())], None, true, ""),
+        (vec![other(Link::Remembered, mark("mail b asked"))], None, true, ""),
         (vec![anothers()], None, true, ""),
         (vec![requested(pay())], Some(0), false, ""),
         (vec![requested(elsewhere())], Some(0), false, "another namespace"),
@@ -194,7 +195,7 @@ fn only_the_operator_releases_a_kept_address_and_only_the_one_that_was_named() {
     let stays = || Fate::Stays(kept.clone());
     assert_eq!(fates(Order::Delete), [stays(), stays(), Fate::Foreign]);
     assert_eq!(fates(Order::Release), [Fate::Released, stays(), Fate::Foreign]);
-    let handed_over = fates(Order::HandOver(theirs.clone().unwrap()));
+    let handed_over = fates(Order::HandOver(theirs.clone().unwrap().into()));
     assert_eq!(handed_over, [Fate::Stays(theirs.clone()), stays(), Fate::Foreign]);
 }
 

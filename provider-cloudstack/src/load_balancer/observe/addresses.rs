@@ -185,10 +185,14 @@ impl Search<'_> {
         let Some(ip) = self.former_ip() else { return Ok(None) };
         let mut former = self.by_ip(ip).await?;
         let is_named = |it: &Address| address_name::marks_on(it).next().is_some();
+        let may_return = |it: &Address| {
+            address_name::marks_on(it).any(|mark| self.request.address.may_return_to(&mark))
+        };
         let is_anothers = match &former {
             None => false,
             Some(it) if self.has_foreign_name(it) || self.is_anothers(it) => true,
-            Some(it) if is_named(it) || !it.is_usable() => false,
+            Some(it) if is_named(it) => !may_return(it),
+            Some(it) if !it.is_usable() => false,
             // With no tag, only its rules show that another Service has it.
             Some(it) => {
                 let frontend = self.frontend(it.clone(), Depth::WithNeighbours).await?;
@@ -197,7 +201,7 @@ impl Search<'_> {
         };
         if is_anothers {
             // One with a name of our namespace is found by that name, if the Service asks for it.
-            self.foreign = former.take().filter(|it| self.has_foreign_name(it) || !is_named(it));
+            self.foreign = former.take().filter(|it| self.has_foreign_name(it) || !may_return(it));
         }
         Ok(former)
     }
