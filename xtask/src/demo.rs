@@ -50,7 +50,7 @@ pub async fn run(args: Args) -> Result<()> {
     let (start, controller) = (Instant::now(), stage.run(&[])?);
     let story = async {
         each(&nodes, |node| stage.cluster.initialized(node)).await?;
-        stage.converged().await?;
+        ready(&stage).await?;
         println!("Every Node and Service was done after {:.1?}.\n", start.elapsed());
         show_cluster(&stage).await?;
         if stage.cloud.abilities().removals {
@@ -76,6 +76,16 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
+/// A Service gets its address first, and is Ready once its load balancer has the latest Nodes.
+async fn ready(stage: &Stage) -> Result<()> {
+    let is_ready = |service: &Value| condition(service, "LoadBalancerReady")["status"] == "True";
+    stage.converged().await?;
+    for service in SERVICES {
+        stage.cluster.wait_service(service, "is Ready", is_ready).await?;
+    }
+    Ok(())
+}
+
 async fn lose_machine(stage: &Stage, node: &str) -> Result<()> {
     heading(&format!("Destroying the machine of {node}, whose kubelet goes quiet"));
     let start = Instant::now();
@@ -83,7 +93,7 @@ async fn lose_machine(stage: &Stage, node: &str) -> Result<()> {
     stage.cluster.set_ready(node, false).await?;
     stage.cluster.node_gone(node).await?;
     println!("Its Node was gone after {:.1?}.\n", start.elapsed());
-    stage.converged().await?;
+    ready(stage).await?;
     show_cluster(stage).await
 }
 

@@ -20,9 +20,10 @@ pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud, names: &[String]) ->
     let is_confirmed = survey.setup.flags().boolean("yes");
     let mut held = items.iter().filter(|it| it.state == State::Live && !it.orphan.is_kept());
     if let Some(item) = held.next().filter(|_| is_confirmed && names.is_empty()) {
-        return Err(item
-            .may_be_alive()
-            .remedy("delete its machines first, or name one resource at a time"));
+        return Err(item.may_be_alive().remedy(
+            "run cleanup from its own context with no --cluster-id, or delete its machines first; \
+             a resource that you name by itself is deleted even if it still carries traffic",
+        ));
     }
     let order = if names.is_empty() { Order::Delete } else { Order::Release };
     let mut seen = HashSet::new();
@@ -80,7 +81,7 @@ pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud, names: &[String]) ->
             (false, None) => "deleted".to_owned(),
             (false, Some(note)) => format!("deleted, but {note}"),
             (true, why) => {
-                format!("not deleted: {}", why.as_deref().unwrap_or("delete it by hand"))
+                format!("not deleted: {}", why.as_deref().unwrap_or("something may still use it"))
             }
         });
     }

@@ -23,7 +23,7 @@ type Asks = fn(&str) -> bool;
 const UNLESS_FALSE: Asks = |value| !matches!(value, "" | "false" | "f" | "0");
 const NAMES_INTERNAL: Asks = |value| value == "internal";
 
-const WELL_KNOWN: [(&str, Asks); 9] = [
+const WELL_KNOWN: [(&str, Asks); 12] = [
     ("service.beta.kubernetes.io/cloudstack-load-balancer-internal", UNLESS_FALSE),
     ("lb.stackit.cloud/internal-lb", UNLESS_FALSE),
     ("yawol.stackit.cloud/internalLB", UNLESS_FALSE),
@@ -33,6 +33,9 @@ const WELL_KNOWN: [(&str, Asks); 9] = [
     ("networking.gke.io/load-balancer-type", NAMES_INTERNAL),
     ("cloud.google.com/load-balancer-type", NAMES_INTERNAL),
     ("service.beta.kubernetes.io/openstack-internal-load-balancer", UNLESS_FALSE),
+    ("service.beta.kubernetes.io/oci-load-balancer-internal", UNLESS_FALSE),
+    ("oci-network-load-balancer.oraclecloud.com/internal", UNLESS_FALSE),
+    ("service.beta.kubernetes.io/alibaba-cloud-loadbalancer-address-type", |it| it == "intranet"),
 ];
 
 /// Which addresses a cloud gives to load balancers.
