@@ -155,6 +155,12 @@ pub async fn copied_services(stage: &Stage) -> Result<()> {
         );
         let by_name = annotated(json!({ADDRESS_NAME: "web"}));
         cluster.patch_service("web", &merged(keeping(false), by_name)).await?;
+        // The restored status passes the checks above even before the controller has seen it, and a
+        // Service that was never served has no say in whether an address is kept.
+        until("the address is no longer kept", || async {
+            Ok(listed(stage, "default/web", &[]).await?.is_null())
+        })
+        .await?;
     }
     tear_down(stage, controller).await
 }
