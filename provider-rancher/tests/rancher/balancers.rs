@@ -41,7 +41,11 @@ async fn a_balancer_is_built_as_planned_and_as_go_builds_it_and_then_removed() -
     );
     assert_eq!(world.routes(&web)?, ["80 tcp 192.0.2.1:30080", "80 tcp 192.0.2.2:30080"]);
     for created in world.live("services")? {
-        assert_eq!(created["metadata"], json!({MARK: Harness::CLUSTER_ID}));
+        let mut mark = json!({MARK: Harness::CLUSTER_ID});
+        if created["id"] == balancer["id"] {
+            mark["ccm.k8s.rs/cluster-name"] = json!("kubernetes");
+        }
+        assert_eq!(created["metadata"], mark);
     }
 
     world.remove(&web).await?;

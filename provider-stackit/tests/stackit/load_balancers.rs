@@ -170,7 +170,7 @@ async fn an_update_keeps_what_others_have_set() -> Result<()> {
     let after = rig.balancer();
     assert_eq!(
         after["labels"],
-        json!({"foreign": "kept", "team": "new", MARK: Harness::CLUSTER_ID})
+        json!({"foreign": "kept", "team": "new", MARK: Harness::CLUSTER_ID, "ccm.k8s.rs_cluster-name": "kubernetes"})
     );
     for kept in
         ["/options", "/targetPools/0/activeHealthCheck", "/disableTargetSecurityGroupAssignment"]
