@@ -60,6 +60,7 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     (Stackit, 146, &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 14, 15, 17, 18, 19, 20, 21, 22, 23, 25, 26, 27, 28, 29, 31, 32, 33, 34]),
     // A restored status does not give a Service the address that is kept under another name.
     (Cloudstack, 186, &[4, 6, 12, 16, 35]),
+    (Stackit, 1089, &[15, 20]),
 ];
 
 /// Failures that are not fixed yet. A fix moves its row to [`REGRESSIONS`].
