@@ -100,3 +100,15 @@ async fn halves_that_the_service_lists_are_not_taken_for_a_temporary_rule() -> R
     assert_eq!(world.provider.plan(&web, &world.nodes).await?, NOTHING);
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_firewall_rule_that_cannot_be_read_back_is_not_called_ready() -> Result<()> {
+    let (world, mut web) = (World::new().await?, plain());
+    restrict(&mut web, &[A]);
+    world.traffic().fail("listFirewallRules", 2, sandbox::Fault::EmptyListing);
+    let outcome = world.provider.ensure_once(&mut web, &world.nodes).await.outcome?;
+    assert!(outcome.is_pending(), "{outcome:?}");
+    world.serve(&mut web).await?;
+    assert_eq!(world.admitted(), [A]);
+    Ok(())
+}

@@ -281,6 +281,13 @@ impl Writer<'_> {
         sources: &Sources,
     ) -> Result<()> {
         let stored = self.reader.list(&[("ipaddressid", &self.text(address)?)], true).await?;
+        // A listing without the rule says nothing of whom it admits, so another plan has to look.
+        if port.rules_in(&stored).next().is_none() {
+            self.run.report(Outcome::pending(
+                Duration::from_secs(3),
+                "CloudStack does not list the firewall rule",
+            ));
+        }
         let Some(wrong) = port.rules_in(&stored).find(|rule| !sources.equals(&rule.cidrs)) else {
             return Ok(());
         };
