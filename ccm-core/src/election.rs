@@ -58,29 +58,14 @@ impl Settings {
     }
 }
 
-/// The Lease as last observed. It is kept whole, since a PUT erases whatever it leaves out.
-struct ObservedRecord {
-    lease: Value,
-    changed_at: Instant,
-}
-
-impl ObservedRecord {
-    fn holder(&self) -> &str {
-        self.lease["spec"]["holderIdentity"].as_str().unwrap_or_default()
-    }
-
-    fn has_expired(&self) -> bool {
-        let seconds = self.lease["spec"]["leaseDurationSeconds"].as_u64().unwrap_or(0);
-        self.holder().is_empty() || self.changed_at.elapsed() >= Duration::from_secs(seconds)
-    }
-}
-
 pub(crate) struct Elector {
     kube: Kube,
     settings: Settings,
     identity: String,
     fence: Fence,
-    observed: Option<ObservedRecord>,
+    /// The Lease as last seen, or null. It is kept whole, since a PUT erases whatever it leaves out.
+    lease: Value,
+    changed_at: Instant,
     /// When the last successful attempt began, which is before any rival can have seen its write.
     renewed_at: Instant,
 }
@@ -92,7 +77,8 @@ impl Elector {
             kube: kube.unrestricted((settings.renew_deadline / 2).max(Duration::from_secs(1))),
             identity: format!("{}_{}", host.trim(), crate::random_uuid()),
             fence: fence.clone(),
-            observed: None,
+            lease: Value::Null,
+            changed_at: Instant::now(),
             renewed_at: Instant::now(),
             settings,
         }
@@ -104,10 +90,7 @@ impl Elector {
 
     /// The Lease's metadata, for events about it.
     pub fn lease(&self) -> Meta {
-        self.observed
-            .as_ref()
-            .and_then(|observed| Meta::deserialize(&observed.lease["metadata"]).ok())
-            .unwrap_or_default()
+        Meta::deserialize(&self.lease["metadata"]).unwrap_or_default()
     }
 
     /// Waits until the Lease is ours, and opens the fence.
@@ -116,10 +99,8 @@ impl Elector {
         loop {
             let news = match self.attempt().await {
                 Ok(true) => return,
-                Ok(false) => format!(
-                    "standing by, since {} leads",
-                    self.observed.as_ref().map_or("another", ObservedRecord::holder)
-                ),
+                Ok(false) if self.holder().is_empty() => "standing by, since another leads".into(),
+                Ok(false) => format!("standing by, since {} leads", self.holder()),
                 Err(error) => format!("standing by, since the Lease cannot be taken: {error}"),
             };
             if news != reported {
@@ -158,30 +139,23 @@ impl Elector {
         self.fence.close();
         // A renewal that was cut short may have gone through, so our copy can be stale.
         self.read().await?;
-        let Some(observed) =
-            self.observed.as_ref().filter(|observed| observed.holder() == self.identity)
-        else {
+        if self.holder() != self.identity {
             return Ok(());
-        };
-        let (mut lease, now) = (observed.lease.clone(), micro_time());
-        let released = json!({"holderIdentity": "", "leaseDurationSeconds": 1, "acquireTime": now, "renewTime": now});
-        overlay(&mut lease, released);
-        self.kube.replace::<Value>(&self.path(), &lease).await.map(drop)
+        }
+        let now = micro_time();
+        self.write(json!({"holderIdentity": "", "leaseDurationSeconds": 1, "acquireTime": now, "renewTime": now})).await
     }
 
     async fn attempt(&mut self) -> Result<bool> {
         let start = Instant::now();
         // The holder knows the current version, so a renewal is usually one request.
-        let is_held =
-            self.observed.as_ref().is_some_and(|observed| observed.holder() == self.identity);
-        if !is_held || self.write().await.is_err() {
+        let is_held = self.holder() == self.identity;
+        if !is_held || self.write(self.claim()).await.is_err() {
             self.read().await?;
-            if self.observed.as_ref().is_some_and(|observed| {
-                observed.holder() != self.identity && !observed.has_expired()
-            }) {
+            if self.holder() != self.identity && !self.has_expired() {
                 return Ok(false);
             }
-            match self.write().await {
+            match self.write(self.claim()).await {
                 Err(error) if error.kind() == ErrorKind::Conflict && !is_held => return Ok(false),
                 result => result?,
             }
@@ -191,61 +165,56 @@ impl Elector {
         Ok(true)
     }
 
-    async fn read(&mut self) -> Result<()> {
-        let lease: Option<Value> = self.kube.get(&self.path()).await?;
-        let earlier = self.observed.take();
-        self.observed = lease.map(|lease| {
-            let unchanged = earlier.filter(|earlier| earlier.lease["spec"] == lease["spec"]);
-            ObservedRecord {
-                changed_at: unchanged.map_or_else(Instant::now, |earlier| earlier.changed_at),
-                lease,
-            }
-        });
-        Ok(())
+    fn holder(&self) -> &str {
+        self.lease["spec"]["holderIdentity"].as_str().unwrap_or_default()
     }
 
-    async fn write(&mut self) -> Result<()> {
-        let Settings { namespace, name, lease_duration, .. } = &self.settings;
+    fn has_expired(&self) -> bool {
+        let seconds = self.lease["spec"]["leaseDurationSeconds"].as_u64().unwrap_or(0);
+        self.holder().is_empty() || self.changed_at.elapsed() >= Duration::from_secs(seconds)
+    }
+
+    /// The fields of the spec that take or renew the Lease.
+    fn claim(&self) -> Value {
+        let (duration, now) = (self.settings.lease_duration, micro_time());
         // Rounded up, so that the Lease never looks shorter to a rival than our renew deadline.
-        let seconds = lease_duration.as_secs() + u64::from(lease_duration.subsec_nanos() > 0);
-        let now = micro_time();
+        let seconds = duration.as_secs() + u64::from(duration.subsec_nanos() > 0);
         let mut spec = json!({"holderIdentity": self.identity, "leaseDurationSeconds": seconds, "renewTime": now});
-        let written = match &self.observed {
-            None => {
-                (spec["acquireTime"], spec["leaseTransitions"]) = (json!(now), json!(0));
-                self.kube
-                    .create(
-                        &LEASES.path(namespace, ""),
-                        &json!({"metadata": {"name": name}, "spec": spec}),
-                    )
-                    .await
-            }
-            Some(observed) => {
-                if observed.holder() != self.identity {
-                    let transitions =
-                        observed.lease["spec"]["leaseTransitions"].as_i64().unwrap_or(0);
-                    (spec["acquireTime"], spec["leaseTransitions"]) =
-                        (json!(now), json!(transitions.saturating_add(1)));
-                }
-                let mut lease = observed.lease.clone();
-                overlay(&mut lease, spec);
-                self.kube.replace(&self.path(), &lease).await
-            }
-        };
-        self.observed = Some(ObservedRecord { lease: written?, changed_at: Instant::now() });
+        if self.holder() != self.identity {
+            let before = self.lease["spec"]["leaseTransitions"].as_i64().unwrap_or(0);
+            spec["leaseTransitions"] = before.saturating_add((!self.lease.is_null()).into()).into();
+            spec["acquireTime"] = now.into();
+        }
+        spec
+    }
+
+    async fn read(&mut self) -> Result<()> {
+        let path = LEASES.path(&self.settings.namespace, &self.settings.name);
+        let lease: Value = self.kube.get(&path).await?.unwrap_or_default();
+        if lease["spec"] != self.lease["spec"] {
+            self.changed_at = Instant::now();
+        }
+        self.lease = lease;
         Ok(())
     }
 
-    fn path(&self) -> String {
-        LEASES.path(&self.settings.namespace, &self.settings.name)
-    }
-}
-
-fn overlay(lease: &mut Value, fields: Value) {
-    if let (Some(spec), Value::Object(fields)) =
-        (lease.get_mut("spec").and_then(Value::as_object_mut), fields)
-    {
-        spec.extend(fields);
+    /// Sets these fields of the spec, and creates the Lease if there is none.
+    async fn write(&mut self, fields: Value) -> Result<()> {
+        let Settings { namespace, name, .. } = &self.settings;
+        let mut lease = self.lease.clone();
+        self.lease = if lease.is_null() {
+            let lease = json!({"metadata": {"name": name}, "spec": fields});
+            self.kube.create(&LEASES.path(namespace, ""), &lease).await?
+        } else {
+            if let (Some(Value::Object(spec)), Value::Object(fields)) =
+                (lease.get_mut("spec"), fields)
+            {
+                spec.extend(fields);
+            }
+            self.kube.replace(&LEASES.path(namespace, name), &lease).await?
+        };
+        self.changed_at = Instant::now();
+        Ok(())
     }
 }
 

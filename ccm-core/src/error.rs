@@ -4,6 +4,8 @@ use std::fmt::{self, Display, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
+use tower::BoxError;
+
 use crate::text::{Clipped, one_line, quote};
 
 /// The most that is kept of one text from outside, or of one problem.
@@ -145,18 +147,15 @@ impl Error {
 
     /// As [`from_cause`](Self::from_cause), and keeps the cause as its
     /// [`source`](std::error::Error::source).
-    pub fn from_source(cause: impl std::error::Error + Send + Sync + 'static) -> Self {
-        Self::from_cause(&cause).with_source(cause)
+    pub fn from_source(cause: impl Into<BoxError>) -> Self {
+        let cause = cause.into();
+        Self::from_cause(&*cause).with_source(cause)
     }
 
     /// Keeps the error that led to this one, and leaves the message as it is.
     #[must_use]
-    pub fn with_source(self, cause: impl std::error::Error + Send + Sync + 'static) -> Self {
-        self.with_boxed_source(Box::new(cause))
-    }
-
-    pub(crate) fn with_boxed_source(self, cause: Box<dyn std::error::Error + Send + Sync>) -> Self {
-        Self { source: Source(Some(cause.into())), ..self }
+    pub fn with_source(self, cause: impl Into<BoxError>) -> Self {
+        Self { source: Source(Some(cause.into().into())), ..self }
     }
 
     /// Puts what was being done in front: `<context>: <message>`.

@@ -7,7 +7,6 @@ pub(crate) struct Invocation {
     pub profile: Profile,
     pub flags: Flags,
     pub controllers: Vec<Controller>,
-    pub configz: serde_json::Value,
 }
 
 pub(crate) fn validate(flags: &Flags, profile: &Profile) -> Result<()> {

@@ -20,7 +20,9 @@ use crate::host::in_this_process;
 use crate::metrics::names::{BUILD_INFO, LEADER, RUNNING_CONTROLLERS};
 use crate::panics::spawn_vital;
 use crate::sync::Watched;
-use crate::{Cloud, Context, Controller, Error, Meta, Notice, Result, Setup, serving};
+use crate::{
+    Cloud, Context, Controller, Error, Flags, Meta, Notice, Profile, Result, Setup, serving,
+};
 
 /// With the time to flush and release, this fits a pod's default grace period of 30 s.
 const LONGEST_DRAIN: Duration = Duration::from_secs(20);
@@ -28,7 +30,7 @@ const LONGEST_FLUSH: Duration = Duration::from_millis(500);
 const MANAGER: &str = "cloud-controller-manager";
 
 pub(crate) async fn run(invocation: Invocation, signals: Signals) -> Result<()> {
-    let Invocation { provider, profile, flags, controllers, configz, .. } = invocation;
+    let Invocation { provider, profile, flags, controllers } = invocation;
     let (serving, election) =
         (serving::Options::from_flags(&flags)?, election::Settings::from_flags(&flags)?);
     let connector = Connector::new(provider, flags, false).await;
@@ -59,10 +61,9 @@ pub(crate) async fn run(invocation: Invocation, signals: Signals) -> Result<()> 
 
     let (health, connected) = (Health::default(), CancellationToken::new());
     add_readiness_checks(&health, setup, &connected);
-    let endpoints =
-        serving::Endpoints { health: health.clone(), metrics: setup.metrics.clone(), configz };
-    let _server =
-        spawn_vital(serving::start(serving, endpoints, setup.cluster.kube().options()).await?);
+    let pages = serving::Pages::new(health.clone(), setup.metrics.clone(), configz(&setup.flags)?);
+    let client = setup.cluster.kube().options();
+    let _server = spawn_vital(serving::start(serving, &setup.flags, pages, client).await?);
     let Some(cloud) =
         signals.stop.run_until_cancelled(connector.connect_patiently(first_attempt)).await
     else {
@@ -80,6 +81,12 @@ pub(crate) async fn run(invocation: Invocation, signals: Signals) -> Result<()> 
         result = leader.campaign(election, controllers) => result,
         () = connector.reload_forever(&cloud, |notice| leader.publish_on_lease(notice)) => Ok(()),
     }
+}
+
+/// Only the framework's own flags are shown, since a provider's may hold a secret.
+fn configz(flags: &Flags) -> Result<serde_json::Value> {
+    let shown = crate::flags::sections(&Profile::default(), &[])?;
+    Ok(flags.to_json(shown.iter().flat_map(|section| &section.flags)))
 }
 
 /// A standby is ready too, or a rolling update would wait for it for ever.

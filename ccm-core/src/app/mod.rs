@@ -152,11 +152,8 @@ impl App {
     pub(crate) fn invoke(self, profile: Profile, flags: Flags) -> Result<Invocation> {
         validate(&flags, &profile)?;
         crate::client::install_crypto();
-        // Only the framework's own flags are shown, since a provider's may hold a secret.
-        let shown = crate::flags::sections(&Profile::default(), &[])?;
-        let configz = flags.to_json(shown.iter().flat_map(|section| &section.flags));
         let controllers = self.controllers.select(flags.list("controllers"))?;
-        Ok(Invocation { provider: self.provider, profile, flags, controllers, configz })
+        Ok(Invocation { provider: self.provider, profile, flags, controllers })
     }
 
     fn help(&self, profile: &Profile, sections: &[Section], all: bool) -> String {

@@ -2,21 +2,12 @@
 //! It also measures responses for the limit of a listing.
 
 use std::cell::Cell;
-use std::future::ready;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-
-use futures::StreamExt;
-use http::Response;
-use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, StreamBody};
-use hyper::body::{Bytes, Frame};
 
 use crate::{Error, Result};
 
 pub(super) const MAX_RESPONSE_BYTES: usize = 32 << 20;
-/// Only an error's first words are ever shown, so the rest is left unread.
-pub(super) const MAX_ERROR_BYTES: usize = 256 << 10;
 /// Without this, a server that never ends any response would cost the limit of one for every call.
 const MAX_BYTES_BESIDE: usize = 32 << 20;
 /// A response up to this size is never refused for the sake of others.
@@ -53,7 +44,7 @@ impl ByteBudget {
 }
 
 /// One response's part of the [`ByteBudget`], until it is dropped.
-pub(super) struct Reservation {
+pub(crate) struct Reservation {
     budget: ByteBudget,
     limit: usize,
     length: usize,
@@ -133,37 +124,6 @@ impl std::error::Error for TooLarge {}
 /// Whether asking for less at once would help.
 pub(crate) fn is_too_large(error: &Error) -> bool {
     std::error::Error::source(error).is_some_and(|source| source.is::<TooLarge>())
-}
-
-/// The body of a response.
-pub(crate) type Chunks = UnsyncBoxBody<Bytes, Error>;
-
-/// The limits for a Kubernetes API server. They sit in the transport, since the watcher reads its
-/// lists and events without passing through our code. A watch is endless by design, so there each
-/// line counts as a response.
-pub(super) fn bound(
-    response: Response<Chunks>,
-    budget: ByteBudget,
-    is_watch: bool,
-) -> Response<Chunks> {
-    let (head, body) = response.into_parts();
-    let mut wanted = if head.status.is_success() { usize::MAX } else { MAX_ERROR_BYTES };
-    let mut reservation = budget.reserve(MAX_RESPONSE_BYTES);
-    let chunks = body.into_data_stream().take_while(move |chunk| {
-        let is_wanted = wanted > 0;
-        wanted = wanted.saturating_sub(chunk.as_ref().map_or(0, Bytes::len));
-        ready(is_wanted)
-    });
-    let frames = chunks.map(move |chunk| {
-        let chunk = chunk?;
-        let line_end = is_watch.then(|| chunk.iter().rposition(|&byte| byte == b'\n')).flatten();
-        if line_end.is_some() {
-            reservation = budget.reserve(MAX_RESPONSE_BYTES);
-        }
-        reservation.grow(&chunk[line_end.unwrap_or(0)..])?;
-        Ok(Frame::data(chunk))
-    });
-    Response::from_parts(head, StreamBody::new(frames).boxed_unsync())
 }
 
 #[cfg(test)]

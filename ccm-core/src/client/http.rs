@@ -3,17 +3,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderValue, Response};
 use http_body_util::BodyExt;
+use http_body_util::combinators::UnsyncBoxBody;
+use hyper::body::Bytes;
 use k8s_openapi::jiff::fmt::rfc2822::DateTimeParser;
 use reqwest::{IntoUrl, Method, RequestBuilder};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
 
-use super::budget::{ByteBudget, MAX_ERROR_BYTES, MAX_RESPONSE_BYTES, Reservation};
+use super::budget::{ByteBudget, MAX_RESPONSE_BYTES, Reservation};
 use super::keepalive::{LONGEST_IDLE, PING_AFTER, PING_DEADLINE};
 use super::rate_limiter::{LONGEST_PAUSE, RateLimiter};
-use super::{Chunks, Fence, Proxies, tls};
+use super::{Fence, Proxies, tls};
 use crate::host::if_simulated;
 use crate::metrics::names::{CLOUD_REQUEST_DURATION, CLOUD_REQUESTS};
 use crate::panics::contain_async;
@@ -22,6 +24,11 @@ use crate::{Error, ErrorKind, Metrics, Result};
 const DEADLINE: Duration = Duration::from_secs(30);
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 const IN_FLIGHT: usize = 64;
+/// Only an error's first words are ever shown, so the rest is left unread.
+const MAX_ERROR_BYTES: usize = 256 << 10;
+
+/// The body of a response.
+pub(crate) type Chunks = UnsyncBoxBody<Bytes, Error>;
 
 /// Options for an [`Http`] client, from [`Setup::http`](crate::Setup::http).
 #[must_use]
@@ -173,10 +180,8 @@ impl Call<'_> {
         let Self { http, operation, request, is_write, deadline, limit, heeds_429 } = self;
         let _permit = http.limiter.acquire().await;
         let start = Instant::now();
-        let call = http
-            .fence
-            .guard(is_write, contain_async(exchange(request, http.budget.reserve(limit))));
-        let response = timeout(deadline, call).await.unwrap_or_else(|_| Err(no_response(deadline)));
+        let exchange = async { read(fetch(request).await?, http.budget.reserve(limit)).await };
+        let response = within(deadline, http.fence.guard(is_write, contain_async(exchange))).await;
         let code = response
             .as_ref()
             .map_or_else(|_| "error".to_owned(), |response| response.status.to_string());
@@ -197,8 +202,12 @@ impl Call<'_> {
     }
 }
 
-async fn exchange(request: RequestBuilder, mut reservation: Reservation) -> Result<Answer> {
-    let (head, mut chunks) = fetch(request).await?.into_parts();
+/// Reads a response to its end, within the limits of `reservation`.
+pub(super) async fn read(
+    response: Response<Chunks>,
+    mut reservation: Reservation,
+) -> Result<Answer> {
+    let (head, mut chunks) = response.into_parts();
     let mut body = Vec::new();
     while let Some(frame) = chunks.frame().await {
         let chunk = frame?.into_data().unwrap_or_default();
@@ -212,15 +221,20 @@ async fn exchange(request: RequestBuilder, mut reservation: Reservation) -> Resu
     Ok(Answer { status: head.status.as_u16(), headers: head.headers, body })
 }
 
-async fn fetch(request: RequestBuilder) -> Result<http::Response<Chunks>> {
+async fn fetch(request: RequestBuilder) -> Result<Response<Chunks>> {
     if_simulated!(process => process.fetch(request).await);
     let failed = |cause: reqwest::Error| tls::explain(Error::from_source(cause.without_url()));
-    let response = http::Response::from(request.send().await.map_err(failed)?);
+    let response = Response::from(request.send().await.map_err(failed)?);
     Ok(response.map(|body| body.map_err(failed).boxed_unsync()))
 }
 
-pub(super) fn no_response(deadline: Duration) -> Error {
-    Error::transient(format!("no response within the deadline of {deadline:?}"))
+/// Runs a call, and fails it once `deadline` has passed.
+pub(super) async fn within<T>(
+    deadline: Duration,
+    call: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let late = |_| Error::transient(format!("no response within the deadline of {deadline:?}"));
+    timeout(deadline, call).await.map_err(late)?
 }
 
 /// The pause that a server asks for, in seconds or as a date, up to the longest that we grant.

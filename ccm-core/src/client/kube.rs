@@ -3,28 +3,32 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
-use http::{HeaderValue, Method};
-use http_body_util::BodyExt;
+use http::header::{AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
+use http::{HeaderValue, Method, Request, Response};
 use kube::client::Body;
 use kube::core::Status;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
-use tokio::time::timeout;
+use tokio::time::Instant;
 
-use super::Fence;
-use super::budget::ByteBudget;
-use super::http::{Answer, no_response, retry_after};
-use super::kube_error::{error_from_kube, status_error};
-use super::metered::Metered;
+use super::budget::{ByteBudget, MAX_RESPONSE_BYTES, Reservation};
+use super::http::{Answer, read, retry_after, within};
+use super::kube_error::status_error;
 use super::rate_limiter::{Rate, RateLimiter};
+use super::service_account::ServiceAccount;
 use super::transport::Transport;
+use super::{Chunks, Fence};
+use crate::metrics::names::{CLOUD_REQUEST_DURATION, CLOUD_REQUESTS, KUBERNETES_REQUESTS};
+use crate::panics::contain;
 use crate::{Error, Metrics, Profile, Result};
 
 const JSON: &str = "application/json";
 /// An API server gives a write 34 s, of which a hanging webhook may take 30. A client that gave up
 /// sooner would cancel the write each time.
 pub(crate) const WRITE_DEADLINE: Duration = Duration::from_secs(40);
+const PAGE_DEADLINE: Duration = Duration::from_secs(60);
+/// Each call in flight costs a connection, since only watches use HTTP/2.
+const IN_FLIGHT: usize = 24;
 
 /// A partial update.
 #[derive(Clone, Debug)]
@@ -70,17 +74,6 @@ impl KubeOptions {
         Self { user_agent: named.unwrap_or(self.user_agent), ..self }
     }
 
-    /// The same outside the fence and the rate, with one deadline for reads and writes.
-    pub fn unrestricted(&self, deadline: Duration) -> Self {
-        Self {
-            fence: Fence::opened(),
-            deadline,
-            write_deadline: deadline,
-            rate: None,
-            ..self.clone()
-        }
-    }
-
     /// Applies `--kube-api-qps` and `--kube-api-burst`, where a rate of 0 or less means none.
     pub fn with_rate(self, per_second: f64, burst: i64) -> Self {
         let interval =
@@ -90,45 +83,33 @@ impl KubeOptions {
     }
 }
 
-/// Bearer tokens that come from elsewhere than the kubeconfig.
-#[async_trait]
-pub(super) trait TokenSource: Send + Sync {
-    async fn authorization(&self) -> Result<HeaderValue>;
-
-    /// Forgets a token that the server has refused.
-    async fn discard(&self);
-}
-
 /// A client of one Kubernetes API server. Writes go through a [`Store`](crate::Store), and are
 /// withheld unless this replica is the leader.
 #[derive(Clone)]
 pub struct Kube(Arc<Inner>);
 
+#[derive(Clone)]
 struct Inner {
-    client: kube::Client,
-    config: kube::Config,
+    /// Or why there is no API server.
+    transport: Result<Arc<Transport>>,
+    config: Arc<kube::Config>,
     options: KubeOptions,
+    budget: ByteBudget,
     /// Shared by the clients of one API server, so that the cap holds for the process.
     slots: Arc<RateLimiter>,
-    rate: RateLimiter,
-    tokens: Option<Box<dyn TokenSource>>,
+    rate: Arc<RateLimiter>,
+    /// Whose tokens are sent, in place of the kubeconfig's credentials.
+    account: Option<Arc<ServiceAccount>>,
 }
 
 impl Kube {
-    /// Each call in flight costs a connection, since only watches use HTTP/2.
-    const IN_FLIGHT: usize = 24;
-
     pub(crate) fn new(config: kube::Config, options: KubeOptions) -> Result<Self> {
-        Ok(Self::with_client(connect(&config, &options)?, config, options))
+        Ok(Self::over(Ok(Arc::new(Transport::new(config.clone())?)), config, options))
     }
 
     /// A client of nothing, whose every request fails with `why`.
     pub(crate) fn unavailable(why: Error, options: KubeOptions) -> Self {
-        let refuse = move |_: http::Request<Body>| {
-            std::future::ready(Err::<http::Response<Body>, _>(why.clone()))
-        };
-        let client = kube::Client::new(tower::service_fn(refuse), "default");
-        Self::with_client(client, kube::Config::new(http::Uri::default()), options)
+        Self::over(Err(why), kube::Config::new(http::Uri::default()), options)
     }
 
     /// As [`unavailable`](Self::unavailable), where that is no failure: an optional store starts empty.
@@ -136,71 +117,76 @@ impl Kube {
         Self::unavailable(Error::denied(why), KubeOptions { is_absent: true, ..options })
     }
 
-    fn with_client(client: kube::Client, config: kube::Config, options: KubeOptions) -> Self {
-        let slots = Arc::new(RateLimiter::new(Self::IN_FLIGHT, None));
-        let rate = RateLimiter::new(Self::IN_FLIGHT, options.rate);
-        Self(Arc::new(Inner { client, config, options, slots, rate, tokens: None }))
+    pub(super) fn over(
+        transport: Result<Arc<Transport>>,
+        config: kube::Config,
+        options: KubeOptions,
+    ) -> Self {
+        let (config, budget) = (Arc::new(config), ByteBudget::default());
+        let (slots, rate) = (limiter(None), limiter(options.rate));
+        Self(Arc::new(Inner { transport, config, options, budget, slots, rate, account: None }))
     }
 
-    /// The same identity outside the fence, the rate and the cap: for the Lease and for reviews.
+    /// The same identity outside the fence, the rate and the cap, with one deadline for reads and
+    /// writes: for the Lease and for reviews.
     pub(crate) fn unrestricted(&self, deadline: Duration) -> Self {
-        let options = self.0.options.unrestricted(deadline);
-        Self::with_client(self.0.client.clone(), self.0.config.clone(), options)
+        self.derive(|it| {
+            (it.slots, it.rate, it.options.fence) = (limiter(None), limiter(None), Fence::opened());
+            (it.options.deadline, it.options.write_deadline) = (deadline, deadline);
+        })
     }
 
     /// The same identity with a rate of its own, as each of Go's named clients has.
     pub(crate) fn sibling(&self) -> Self {
-        self.derive(self.0.client.clone(), self.0.slots.clone(), None)
+        self.derive(|it| it.rate = limiter(it.options.rate))
     }
 
-    /// A client that drops these credentials for those of `tokens`.
-    pub(super) fn with_tokens(&self, tokens: impl TokenSource + 'static) -> Result<Self> {
-        let mut anonymous = self.0.config.clone();
+    /// A sibling that drops these credentials for the tokens of a ServiceAccount in `kube-system`.
+    pub(crate) fn as_service_account(&self, name: &str) -> Result<Self> {
+        let mut anonymous = kube::Config::clone(&self.0.config);
         anonymous.auth_info = kube::config::AuthInfo::default();
-        let client = connect(&anonymous, &self.0.options)?;
-        Ok(self.derive(client, self.0.slots.clone(), Some(Box::new(tokens))))
+        let transport = Ok(Arc::new(Transport::new(anonymous)?));
+        // A token must be obtainable while every slot is taken.
+        let issuer = self.sibling().derive(|it| it.slots = limiter(None));
+        let account = Some(Arc::new(ServiceAccount::new(issuer, name)));
+        Ok(self.sibling().derive(|it| (it.transport, it.account) = (transport, account)))
     }
 
-    /// A token must be obtainable while every slot is taken by calls that wait for it.
-    pub(super) fn unrestricted_cap(&self) -> Self {
-        let slots = Arc::new(RateLimiter::new(1, None));
-        self.derive(self.0.client.clone(), slots, None)
+    fn derive(&self, change: impl FnOnce(&mut Inner)) -> Self {
+        let mut inner = Inner::clone(&self.0);
+        change(&mut inner);
+        Self(Arc::new(inner))
     }
 
-    fn derive(
-        &self,
-        client: kube::Client,
-        slots: Arc<RateLimiter>,
-        tokens: Option<Box<dyn TokenSource>>,
-    ) -> Self {
-        let (config, options) = (self.0.config.clone(), self.0.options.clone());
-        let rate = RateLimiter::new(Self::IN_FLIGHT, options.rate);
-        Self(Arc::new(Inner { client, config, options, slots, rate, tokens }))
-    }
-
-    /// For the watcher: a list or a watch, whose body it reads itself. A refusal is an error, with
-    /// the pause that the server asked for.
-    pub(crate) async fn stream(
-        &self,
-        request: http::Request<Body>,
-    ) -> Result<http::Response<Body>> {
+    /// Starts a listing or a watch, outside the rate and the cap. A refusal is an error, with the
+    /// pause that the server asked for.
+    pub(crate) async fn stream(&self, path: &str) -> Result<Response<Chunks>> {
+        let request = self.request(Method::GET, path, JSON, None).await?;
         // A watch may be silent for minutes, but it starts at once. Until then the store is blind.
-        let deadline = self.0.options.deadline;
-        let response = timeout(deadline, self.0.client.send(request)).await;
-        let response = response.map_err(|_| no_response(deadline))?.map_err(error_from_kube)?;
-        if response.status().is_success() {
-            return Ok(response);
-        }
-        let response = read_whole(response).await?;
-        let message = match response.json::<Status>() {
-            Ok(status) => status.message,
-            Err(_) => String::from_utf8_lossy(&response.body).into_owned(),
-        };
-        let error = status_error(response.status, &message);
-        Err(match retry_after(&response.headers) {
-            Some(pause) => error.with_retry_after(pause),
-            None => error,
+        within(self.0.options.deadline, async {
+            let response = self.start(request).await?;
+            if response.status().is_success() {
+                return Ok(response);
+            }
+            let response = read(response, self.reserve()).await?;
+            Err(match retry_after(&response.headers) {
+                Some(pause) => refusal(&response).with_retry_after(pause),
+                None => refusal(&response),
+            })
         })
+        .await
+    }
+
+    /// Reads one page of a listing.
+    pub(crate) async fn page<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        let reading = async { read(self.stream(path).await?, self.reserve()).await };
+        let page = within(PAGE_DEADLINE, reading).await?;
+        contain(|| page.json())
+    }
+
+    /// Room for one response, or for one event of a watch.
+    pub(crate) fn reserve(&self) -> Reservation {
+        self.0.budget.reserve(MAX_RESPONSE_BYTES)
     }
 
     pub(crate) fn options(&self) -> &KubeOptions {
@@ -221,12 +207,8 @@ impl Kube {
     /// The server's URL, without any user name or password.
     pub fn server(&self) -> String {
         let url = &self.0.config.cluster_url;
-        format!(
-            "{}://{}{}",
-            url.scheme_str().unwrap_or("https"),
-            host(url),
-            url.path().trim_end_matches('/')
-        )
+        let scheme = url.scheme_str().unwrap_or("https");
+        format!("{scheme}://{}{}", host(url), url.path().trim_end_matches('/'))
     }
 
     /// Reads from the server. `None` means that the API server itself said that this object does not
@@ -265,14 +247,9 @@ impl Kube {
 
     /// Deletes an object, unless another of that name has replaced it. Gone already is a success.
     pub(crate) async fn delete(&self, path: &str, uid: &str) -> Result<()> {
-        let response = self
-            .send(Method::DELETE, path, JSON, Some(&json!({"preconditions": {"uid": uid}})))
-            .await?;
-        if says_not_found(&response) {
-            Ok(())
-        } else {
-            decode(&response).map(|serde::de::IgnoredAny| ())
-        }
+        let options = json!({"preconditions": {"uid": uid}});
+        let response = self.send(Method::DELETE, path, JSON, Some(&options)).await?;
+        if says_not_found(&response) { Ok(()) } else { decode(&response).map(|IgnoredAny| ()) }
     }
 
     async fn send(
@@ -282,59 +259,71 @@ impl Kube {
         content_type: &str,
         body: Option<&Value>,
     ) -> Result<Answer> {
-        let Inner { client, options, slots, rate, tokens, .. } = &*self.0;
-        let mut request = http::Request::builder()
-            .method(&method)
-            .uri(path)
-            .header(http::header::CONTENT_TYPE, content_type);
-        if let Some(tokens) = tokens {
-            request = request.header(http::header::AUTHORIZATION, tokens.authorization().await?);
-        }
-        let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
-        let request = request.body(body.into()).map_err(Error::from_source)?;
+        let Inner { options, slots, rate, account, .. } = &*self.0;
+        let is_write = method != Method::GET;
+        let request = self.request(method, path, content_type, body).await?;
         drop(rate.acquire().await);
         let _permit = slots.acquire().await;
-        let is_write = method != Method::GET;
         let deadline = if is_write { options.write_deadline } else { options.deadline };
-        let call = options.fence.guard(is_write, exchange(client, request));
-        let response = timeout(deadline, call).await.map_err(|_| no_response(deadline))??;
-        match (response.status, tokens) {
+        let exchange = async { read(self.start(request).await?, self.reserve()).await };
+        let response = within(deadline, options.fence.guard(is_write, exchange)).await?;
+        match (response.status, account) {
             (429, _) => {
-                return Err(refusal(&response)
-                    .with_retry_after(slots.throttle(retry_after(&response.headers))));
+                let pause = slots.throttle(retry_after(&response.headers));
+                return Err(refusal(&response).with_retry_after(pause));
             }
-            (401, Some(tokens)) => tokens.discard().await,
+            (401, Some(account)) => account.discard().await,
             _ => slots.succeed(),
         }
         Ok(response)
     }
+
+    async fn request(
+        &self,
+        method: Method,
+        path: &str,
+        content_type: &str,
+        body: Option<&Value>,
+    ) -> Result<Request<Body>> {
+        let mut request = Request::builder()
+            .method(method)
+            .uri(path)
+            .header(CONTENT_TYPE, content_type)
+            .header(USER_AGENT, &self.0.options.user_agent);
+        if let Some(account) = &self.0.account {
+            request = request.header(AUTHORIZATION, account.authorization().await?);
+        }
+        let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
+        request.body(body.into()).map_err(Error::from_source)
+    }
+
+    /// Sends a request and counts it. The future is boxed, to keep those of all its callers small.
+    async fn start(&self, request: Request<Body>) -> Result<Response<Chunks>> {
+        let Inner { transport, config, options: KubeOptions { metrics, is_cloud, .. }, .. } =
+            &*self.0;
+        let (method, uri, start) =
+            (request.method().clone(), request.uri().clone(), Instant::now());
+        let result = Box::pin(transport.clone()?.send(request)).await;
+        let status = result.as_ref().ok().map(Response::status);
+        let (method, code) = (method.as_str(), status.as_ref().map(http::StatusCode::as_str));
+        tracing::trace!(%method, path = uri.path(), code, elapsed = ?start.elapsed(), "Kubernetes request");
+        if *is_cloud {
+            metrics.increment(&CLOUD_REQUESTS, &[method, code.unwrap_or("error")]);
+            metrics.observe(&CLOUD_REQUEST_DURATION, &[method], start.elapsed());
+        } else {
+            let labels = [code.unwrap_or("<error>"), host(&config.cluster_url), method];
+            metrics.increment(&KUBERNETES_REQUESTS, &labels);
+        }
+        result
+    }
 }
 
-fn connect(config: &kube::Config, options: &KubeOptions) -> Result<kube::Client> {
-    let metered = Metered {
-        transport: Arc::new(Transport::new(config.clone(), &options.user_agent)?),
-        metrics: options.metrics.clone(),
-        budget: ByteBudget::default(),
-        host: (!options.is_cloud).then(|| host(&config.cluster_url).to_owned()),
-    };
-    Ok(kube::Client::new(
-        tower::service_fn(move |request| metered.clone().send(request)),
-        "default",
-    ))
+fn limiter(rate: Option<Rate>) -> Arc<RateLimiter> {
+    Arc::new(RateLimiter::new(IN_FLIGHT, rate))
 }
 
 fn host(url: &http::Uri) -> &str {
     url.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default()
-}
-
-async fn exchange(client: &kube::Client, request: http::Request<Body>) -> Result<Answer> {
-    read_whole(client.send(request).await.map_err(error_from_kube)?).await
-}
-
-async fn read_whole(response: http::Response<Body>) -> Result<Answer> {
-    let (head, body) = response.into_parts();
-    let body = body.collect().await.map_err(error_from_kube)?;
-    Ok(Answer { status: head.status.as_u16(), headers: head.headers, body: body.to_bytes().into() })
 }
 
 fn decode<T: DeserializeOwned>(response: &Answer) -> Result<T> {
@@ -349,27 +338,10 @@ fn says_not_found(response: &Answer) -> bool {
 }
 
 fn refusal(response: &Answer) -> Error {
-    let message = response.json::<Status>().map(|status| status.message).unwrap_or_default();
+    let message = match response.json::<Status>() {
+        Ok(status) => status.message,
+        Err(_) => String::from_utf8_lossy(&response.body).into_owned(),
+    };
     let error = status_error(response.status, &message);
     if says_not_found(response) { error.for_missing_object() } else { error }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test(start_paused = true)]
-    async fn a_write_outlasts_a_webhook_that_hangs_and_a_read_does_not_wait_as_long() {
-        let respond_late = async |_: http::Request<Body>| {
-            tokio::time::sleep(Duration::from_secs(34)).await;
-            Ok::<_, Error>(http::Response::new(Body::from(b"{}".to_vec())))
-        };
-        let kube = Kube::with_client(
-            kube::Client::new(tower::service_fn(respond_late), "default"),
-            kube::Config::new(http::Uri::default()),
-            KubeOptions::new(&Metrics::default(), &Fence::opened()),
-        );
-        assert_eq!(kube.patch("/", &Patch::Merge(json!({}))).await, Ok(json!({})));
-        assert_eq!(kube.get::<Value>("/").await, Err(no_response(Duration::from_secs(30))));
-    }
 }

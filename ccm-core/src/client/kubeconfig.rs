@@ -8,15 +8,14 @@ use std::path::{Path, PathBuf};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use kube::config::{AuthInfo, Cluster, Kubeconfig};
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 use secrecy::ExposeSecret;
 
-use super::Proxies;
+use super::kube_error::invalid;
 use super::pool::unknown_proxy;
+use super::{Proxies, parse_chain};
 use crate::config::file::read_text;
 use crate::config::yaml;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// Parses a kubeconfig that was read from `path`, beside which its relative file names lie.
 pub(crate) fn parse(text: &str, path: &Path) -> Result<Kubeconfig> {
@@ -111,11 +110,8 @@ fn current_context(config: Kubeconfig) -> Option<(Cluster, AuthInfo, Option<Stri
 }
 
 fn certificates(pem: &[u8]) -> Result<Vec<Vec<u8>>> {
-    let found = CertificateDer::pem_slice_iter(pem).map(|der| der.ok().map(|der| der.to_vec()));
-    found
-        .collect::<Option<Vec<_>>>()
-        .filter(|found| !found.is_empty())
-        .ok_or_else(|| Error::invalid("certificate-authority must hold certificates in PEM format"))
+    let chain = parse_chain(pem).map_err(|error| error.context("certificate-authority"))?;
+    Ok(chain.iter().map(|der| der.to_vec()).collect())
 }
 
 /// Go cannot tell an empty field from an absent one.
@@ -202,10 +198,6 @@ pub(crate) async fn find(
             .remedy("give --kubeconfig")
             .with_source(cause)
     })
-}
-
-fn invalid(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
-    Error::from_source(cause).with_kind(ErrorKind::Invalid)
 }
 
 /// Whether a command with this `--kubeconfig` finds only files that are missing or empty.

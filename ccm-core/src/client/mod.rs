@@ -8,7 +8,6 @@ mod keepalive;
 mod kube;
 mod kube_error;
 pub(crate) mod kubeconfig;
-mod metered;
 pub(crate) mod paging;
 mod pool;
 mod proxy;
@@ -21,15 +20,16 @@ mod tls;
 mod token;
 mod transport;
 
-pub(crate) use self::budget::{Chunks, is_too_large};
+pub(crate) use self::budget::is_too_large;
 pub(crate) use self::fence::Fence;
+pub(crate) use self::http::Chunks;
 pub use self::http::{Answer, Call, Http, HttpBuilder};
 pub use self::kube::{Kube, Patch};
 pub(crate) use self::kube::{KubeOptions, WRITE_DEADLINE};
-pub(crate) use self::kube_error::error_from_kube;
+pub(crate) use self::kube_error::status_error;
 pub use self::paging::paginate;
 #[cfg(any(test, feature = "testing"))]
 pub(crate) use self::pool::Connections;
 pub(crate) use self::proxy::Proxies;
 pub use self::snapshot::{Snapshot, ago};
-pub(crate) use self::tls::{crypto, install_crypto};
+pub(crate) use self::tls::{crypto, install_crypto, parse_chain};

@@ -68,7 +68,7 @@ pub(super) fn open(config: &kube::Config) -> Result<Connections> {
     Ok(Connections::new(send.map_response(move |it| it.map(boxed)).map_err(BoxError::from)))
 }
 
-pub(super) fn is_watch(uri: &Uri) -> bool {
+fn is_watch(uri: &Uri) -> bool {
     uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"))
 }
 

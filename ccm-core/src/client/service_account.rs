@@ -2,56 +2,49 @@
 
 use std::time::Duration;
 
-use async_trait::async_trait;
+use futures::future::BoxFuture;
 use http::HeaderValue;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::kube::{Kube, TokenSource};
 use super::token::bearer;
-use crate::{Error, ErrorKind, Resource, Result};
+use crate::{Error, ErrorKind, Kube, Resource, Result};
 
 const ACCOUNTS: Resource = Resource::new("", "v1", "ServiceAccount", "serviceaccounts");
 const NAMESPACE: &str = "kube-system";
 const LIFETIME: Duration = Duration::from_secs(3600);
 
-impl Kube {
-    /// A client that drops these credentials for the tokens of a ServiceAccount in `kube-system`.
-    pub(crate) fn as_service_account(&self, name: &str) -> Result<Self> {
-        let (issuer, name) = (self.unrestricted_cap(), name.to_owned());
-        self.with_tokens(ServiceAccount { issuer, name, token: Mutex::default() })
-    }
-}
-
-struct ServiceAccount {
+/// A ServiceAccount in `kube-system`, and its current token.
+pub(super) struct ServiceAccount {
     issuer: Kube,
     name: String,
     token: Mutex<Option<(HeaderValue, Instant)>>,
 }
 
-#[async_trait]
-impl TokenSource for ServiceAccount {
-    async fn authorization(&self) -> Result<HeaderValue> {
-        let mut token = self.token.lock().await;
-        match &*token {
-            Some((header, renew_at)) if Instant::now() < *renew_at => Ok(header.clone()),
-            _ => {
-                let context = |error: Error| {
-                    error.context(format!("getting a token for {NAMESPACE}/{}", self.name))
-                };
-                Ok(token.insert(self.request_token().await.map_err(context)?).0.clone())
-            }
-        }
+impl ServiceAccount {
+    pub fn new(issuer: Kube, name: &str) -> Self {
+        Self { issuer, name: name.to_owned(), token: Mutex::default() }
     }
 
-    async fn discard(&self) {
+    /// The future is boxed because a request awaits it, and it makes requests itself.
+    pub fn authorization(&self) -> BoxFuture<'_, Result<HeaderValue>> {
+        Box::pin(async {
+            let mut token = self.token.lock().await;
+            if let Some((header, _)) = token.as_ref().filter(|(_, until)| Instant::now() < *until) {
+                return Ok(header.clone());
+            }
+            let doing = format!("getting a token for {NAMESPACE}/{}", self.name);
+            Ok(token.insert(self.request_token().await.map_err(|it| it.context(doing))?).0.clone())
+        })
+    }
+
+    /// Forgets a token that the server has refused.
+    pub async fn discard(&self) {
         *self.token.lock().await = None;
     }
-}
 
-impl ServiceAccount {
     async fn request_token(&self) -> Result<(HeaderValue, Instant)> {
         let path = ACCOUNTS.path(NAMESPACE, &self.name);
         if self.issuer.get::<IgnoredAny>(&path).await?.is_none() {

@@ -2,9 +2,11 @@
 
 use kube::client::RustlsTlsError;
 use rustls::crypto::{CryptoProvider, ring};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use rustls::{AlertDescription, CertificateError, InvalidMessage};
 
-use crate::Error;
+use crate::{Error, Result};
 
 const KEYS: &str = "use RSA of 2048 bits or more, P-256, P-384 or Ed25519; P-521 is not supported";
 
@@ -64,6 +66,14 @@ fn certificate_remedy(fault: &CertificateError) -> Option<&'static str> {
         },
         _ => return None,
     })
+}
+
+/// The certificates in a PEM text, of which there must be one at least. The parser's own error is
+/// dropped, since it quotes its input, which may be a private key.
+pub(crate) fn parse_chain(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
+    let chain = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok();
+    let chain = chain.filter(|chain| !chain.is_empty());
+    chain.ok_or_else(|| Error::invalid("expected certificates in PEM format"))
 }
 
 #[expect(

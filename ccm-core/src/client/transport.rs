@@ -5,13 +5,13 @@
 
 use std::sync::{Arc, Mutex};
 
-use http::header::{AUTHORIZATION, USER_AGENT};
-use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
+use http::header::AUTHORIZATION;
+use http::{HeaderMap, Request, Response, StatusCode};
 use kube::client::{Body, ConfigExt};
 use tower::{ServiceBuilder, ServiceExt};
 
 use super::Chunks;
-use super::kube_error::{error_from_kube, invalid, load_credentials};
+use super::kube_error::{explain, invalid, load_credentials};
 use super::pool::{self, Connections};
 use super::token::Token;
 use crate::host::unblock;
@@ -30,25 +30,21 @@ pub(super) struct Transport {
 
 impl Transport {
     /// Blocks while an exec plugin runs.
-    pub fn new(mut config: kube::Config, user_agent: &HeaderValue) -> Result<Self> {
+    pub fn new(mut config: kube::Config) -> Result<Self> {
         if !matches!(config.cluster_url.scheme_str(), Some("http" | "https")) {
             return Err(Error::invalid("the server's URL must start with https://"));
         }
-        config.headers.push((USER_AGENT, user_agent.clone()));
         let token = Token::take(&mut config.auth_info)?;
         Ok(Self { session: Some(open(&config)?).into(), config, token })
     }
 
-    pub async fn send(self: Arc<Self>, mut request: Request<Body>) -> Result<Response<Chunks>> {
+    pub async fn send(self: &Arc<Self>, mut request: Request<Body>) -> Result<Response<Chunks>> {
         request
             .headers_mut()
             .extend(self.token.iter().map(|token| (AUTHORIZATION, token.header())));
         let session = self.session().await?;
-        let response = contain_async(async {
-            let response = (*session).clone().oneshot(request).await;
-            response.map_err(|cause| error_from_kube(kube::Error::Service(cause)))
-        });
-        let response = response.await?;
+        let sending = (*session).clone().oneshot(request);
+        let response = contain_async(async { sending.await.map_err(explain) }).await?;
         if response.status() == StatusCode::UNAUTHORIZED && self.config.auth_info.exec.is_some() {
             self.session.lock().await.take_if(|current| Arc::ptr_eq(current, &session));
         }
@@ -86,5 +82,33 @@ fn keep_secret(headers: &HeaderMap, in_use: &mut Option<Secret>) {
     let sent = sent.map(|(_scheme, credential)| credential);
     if sent != in_use.as_ref().map(Secret::expose) {
         *in_use = sent.map(Secret::new);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use http_body_util::{BodyExt, Full};
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::client::{Fence, KubeOptions};
+    use crate::{Kube, Metrics, Patch};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_write_outlasts_a_webhook_that_hangs_and_a_read_does_not_wait_as_long() {
+        let respond_late = async |_: Request<Body>| {
+            tokio::time::sleep(Duration::from_secs(34)).await;
+            Ok(Response::new(Full::from("{}").map_err(Error::from_source).boxed_unsync()))
+        };
+        let session = Some(Arc::new(Connections::new(tower::service_fn(respond_late)))).into();
+        let config = kube::Config::new(http::Uri::default());
+        let transport = Arc::new(Transport { config: config.clone(), token: None, session });
+        let options = KubeOptions::new(&Metrics::default(), &Fence::opened());
+        let kube = Kube::over(Ok(transport), config, options);
+        assert_eq!(kube.patch("/", &Patch::Merge(json!({}))).await, Ok(json!({})));
+        let late = Error::transient("no response within the deadline of 30s");
+        assert_eq!(kube.get::<Value>("/").await, Err(late));
     }
 }

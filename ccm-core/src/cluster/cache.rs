@@ -27,8 +27,6 @@ pub struct Change<K> {
 
 pub(super) struct Cache<K> {
     pub objects: BTreeMap<String, Arc<K>>,
-    /// Whether a new version says nothing that the old one did not.
-    pub is_heartbeat: fn(&K, &K) -> bool,
     is_synced: bool,
     /// The keys that the listing in progress has not shown yet.
     unlisted: BTreeSet<String>,
@@ -40,17 +38,8 @@ pub(super) struct Cache<K> {
 
 impl<K> Default for Cache<K> {
     fn default() -> Self {
-        let (objects, unlisted) = (BTreeMap::new(), BTreeSet::new());
-        let (subscribers, indexes) = (Vec::new(), Vec::new());
-        Self {
-            objects,
-            is_heartbeat: |_, _| false,
-            is_synced: false,
-            unlisted,
-            watched_version: 0,
-            subscribers,
-            indexes,
-        }
+        let (objects, unlisted, subscribers, indexes) = Default::default();
+        Self { objects, is_synced: false, unlisted, watched_version: 0, subscribers, indexes }
     }
 }
 
@@ -122,11 +111,8 @@ impl<K: Object> Cache<K> {
     pub fn deleted(&mut self, object: &K) {
         let key = object.meta().key();
         self.note_version(object);
-        if self
-            .objects
-            .get(&key)
-            .is_some_and(|old| old.meta().uid == object.meta().uid || is_newer(object, old))
-        {
+        let is_meant = |old: &Arc<K>| old.meta().uid == object.meta().uid || is_newer(object, old);
+        if self.objects.get(&key).is_some_and(is_meant) {
             self.set(key, None);
         }
     }
@@ -159,7 +145,7 @@ impl<K: Object> Cache<K> {
             index.replace(&key, old.as_ref(), new.as_ref());
         }
         let is_heartbeat =
-            new.as_ref().zip(old.as_ref()).is_some_and(|(new, old)| (self.is_heartbeat)(new, old));
+            new.as_ref().zip(old.as_ref()).is_some_and(|(new, old)| new.is_heartbeat_of(old));
         if self.is_synced && !is_heartbeat && (old.is_some() || new.is_some()) {
             let change = || Change {
                 key: key.clone(),
@@ -242,15 +228,20 @@ mod tests {
         let mut cache = Cache::default();
         list(&mut cache, &[node("a", "1", 1)]);
         let mut changes = cache.subscribe();
-        cache.returned(node("a", "1", 3));
-        cache.watched(node("a", "1", 2));
-        cache.watched(node("a", "1", 3));
+        let edited = |version: u32| {
+            let mut node = Arc::unwrap_or_clone(node("a", "1", version));
+            node.metadata.generation = version.into();
+            Arc::new(node)
+        };
+        cache.returned(edited(3));
+        cache.watched(edited(2));
+        cache.watched(edited(3));
         assert_eq!(drain(&mut changes), ["a@1", "a@3"]);
     }
 
     #[test]
     fn a_heartbeat_moves_the_version_and_wakes_nobody() {
-        let mut cache = Cache { is_heartbeat: Node::is_heartbeat_of, ..Cache::default() };
+        let mut cache = Cache::default();
         list(&mut cache, &[node("a", "1", 1)]);
         let mut changes = cache.subscribe();
         cache.watched(node("a", "1", 2));

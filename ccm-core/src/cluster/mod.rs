@@ -41,7 +41,6 @@ impl Cluster {
     pub(crate) fn new(kube: Kube, flags: &Flags) -> Self {
         let (nodes, services) =
             (Store::new(&kube, Selection::all()), Store::new(&kube, Selection::all()));
-        nodes.ignore_heartbeats(Node::is_heartbeat_of);
         let (node_triggers, service_triggers) = Default::default();
         let (endpoints, classes) = (Endpoints::new(&kube), ClassFilter::from_flags(flags));
         let identity = Arc::new(Identity::new(&kube, &services, flags));

@@ -1,220 +1,236 @@
-//! Feeds a cache from kube's watcher, which does the paging, bookmarks and relisting.
+//! Keeps a cache current: it lists, watches from that version, and lists again after any failure.
+//!
+//! While we were cut off, etcd may have been restored. The API server would then accept our resource
+//! version, which lies in its future, and send nothing. kube's watcher would resume there, and it
+//! has neither a deadline nor a limit for a listing.
 
-use std::borrow::Cow;
-use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures::StreamExt;
-use futures::stream::BoxStream;
-use kube::core::{DynamicResourceScope, ObjectMeta};
-use kube::runtime::watcher::{self, Event};
-use serde::{Deserialize, Deserializer};
-use tokio::time::{Instant, timeout};
+use http_body_util::BodyExt;
+use kube::core::{ListMeta, WatchEvent};
+use serde::Deserialize;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use super::cache::Cache;
 use super::selection::Selection;
 use crate::client::paging::{MAX_ITEMS, MAX_PAGES, over_limit};
-use crate::client::{error_from_kube, is_too_large};
-use crate::panics::contain_async;
-use crate::{Error, ErrorKind, Kube, Object, Result};
+use crate::client::{is_too_large, status_error};
+use crate::panics::contain;
+use crate::sync::Watched;
+use crate::{Backoff, Error, ErrorKind, Kube, Locked, Object, Result, null_as_default};
 
 /// Half the usual page, since a page of full Nodes is the largest thing that we ever hold. It
 /// shrinks whenever a page is over the size limit.
 const PAGE_SIZE: u32 = 250;
-/// While watching, the watcher notices a dead stream by itself; a listing has no such guard.
-const PAGE_DEADLINE: Duration = Duration::from_secs(60);
 /// A watch never shows what its listing left out, so an empty listing is believed only this long.
 const EMPTY_FOR: Duration = Duration::from_secs(240);
+/// The server is asked to end a watch after 290 s, so one that is silent for longer is dead.
+const LONGEST_SILENCE: Duration = Duration::from_secs(295);
+/// Watches start at least this far apart, in case a server ends each one at once.
+const SPACING: Duration = Duration::from_secs(1);
+const RETRY: Backoff =
+    Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(10) };
+const RETRY_WHEN_DENIED: Backoff =
+    Backoff { first: Duration::from_millis(500), longest: Duration::from_secs(120) };
+/// How often a first listing obeys `Retry-After` before it counts as failing.
+const PAUSES_GRANTED: u32 = 5;
+/// A watch that has lasted this long ends a streak of failures.
+const STREAK_GAP: Duration = Duration::from_secs(30);
 
-/// A slim object in the shape that the watcher asks for.
-pub(super) struct Wire<K> {
-    pub object: Arc<K>,
-    meta: ObjectMeta,
+#[derive(Clone, Default)]
+pub(super) struct SyncState {
+    pub is_synced: bool,
+    /// Whether it counts as synced only because it is optional, and has never been listed.
+    pub is_forbidden: bool,
+    pub failure: Option<Error>,
 }
 
-impl<K> Clone for Wire<K> {
-    fn clone(&self) -> Self {
-        Self { object: self.object.clone(), meta: self.meta.clone() }
-    }
-}
-
-impl<K> fmt::Debug for Wire<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.meta.fmt(f)
-    }
-}
-
-impl<'de, K: Object> Deserialize<'de> for Wire<K> {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        let object = K::deserialize(input)?;
-        let meta = ObjectMeta {
-            resource_version: Some(object.meta().resource_version.clone()),
-            ..ObjectMeta::default()
-        };
-        Ok(Self { object: Arc::new(object), meta })
-    }
-}
-
-impl<K: Object> kube::Resource for Wire<K> {
-    type DynamicType = ();
-    type Scope = DynamicResourceScope;
-
-    fn kind((): &()) -> Cow<'_, str> {
-        K::RESOURCE.kind.into()
-    }
-
-    fn group((): &()) -> Cow<'_, str> {
-        K::RESOURCE.group.into()
-    }
-
-    fn version((): &()) -> Cow<'_, str> {
-        K::RESOURCE.version.into()
-    }
-
-    fn plural((): &()) -> Cow<'_, str> {
-        K::RESOURCE.plural.into()
-    }
-
-    fn meta(&self) -> &ObjectMeta {
-        &self.meta
-    }
-
-    fn meta_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.meta
-    }
-}
-
-/// The watcher's events, within our limits. It tries again at once after an error; pausing is up to
-/// its reader.
 pub(super) struct Watch<K> {
     kube: Kube,
     selection: Selection,
-    events: Events<K>,
-    page_size: u32,
-    /// How many objects the listing in progress has shown.
-    listed: Option<usize>,
-    has_doubted: bool,
-    /// When to list again, if the last listing was empty.
-    relist_at: Option<Instant>,
+    pub cache: Mutex<Cache<K>>,
+    pub state: Watched<SyncState>,
 }
 
-type Events<K> = BoxStream<'static, watcher::Result<Event<Wire<K>>>>;
+#[derive(Deserialize)]
+struct Page<K> {
+    metadata: ListMeta,
+    #[serde(deserialize_with = "null_as_default", bound = "K: Deserialize<'de>")]
+    items: Vec<K>,
+}
 
 impl<K: Object> Watch<K> {
     pub fn new(kube: Kube, selection: Selection) -> Self {
-        let events = events(&kube, &selection, PAGE_SIZE);
-        let (page_size, listed, relist_at) = (PAGE_SIZE, None, None);
-        Self { kube, selection, events, page_size, listed, has_doubted: false, relist_at }
+        Self { kube, selection, cache: Mutex::default(), state: Watched::default() }
     }
 
-    pub fn is_listing(&self) -> bool {
-        self.listed.is_some()
-    }
-
-    pub async fn next(&mut self) -> Result<Event<Wire<K>>> {
-        let until_relist =
-            self.relist_at.map_or(Duration::MAX, |at| at.duration_since(Instant::now()));
-        let deadline = if self.is_listing() { PAGE_DEADLINE } else { until_relist };
-        let next = contain_async(async {
-            let event = timeout(deadline, self.events.next()).await.ok().flatten();
-            event.ok_or_else(|| Error::transient(format!("no response within {PAGE_DEADLINE:?}")))
-        });
-        let event = match next.await {
-            Ok(Ok(event)) => event,
-            Ok(Err(failure)) => return self.recover(failure),
-            Err(_) if self.relist_at.is_some_and(|at| at <= Instant::now()) => {
-                self.restart();
-                return Ok(Event::Init);
-            }
-            Err(error) => return Err(self.give_up(error)),
-        };
-        self.listed = match (&event, self.listed) {
-            (Event::Init, _) => Some(0),
-            (Event::InitApply(_), Some(MAX_ITEMS)) => {
-                return Err(self
-                    .give_up(Error::transient(format!("over the limit of {MAX_ITEMS} objects"))));
-            }
-            (Event::InitApply(_), listed) => listed.map(|listed| listed + 1),
+    /// It never returns.
+    pub async fn run(self: Arc<Self>) {
+        let (mut failures, mut page_size) = (0, PAGE_SIZE);
+        loop {
+            let mut listing = self.list(page_size).await;
             // An empty listing would blind the store until the next one, so it is asked for twice.
-            (Event::InitDone, Some(0)) if !self.has_doubted && self.selection.name.is_none() => {
-                self.has_doubted = true;
-                self.restart();
-                return Ok(Event::Init);
+            let is_doubtful = |count| count == 0 && self.selection.name.is_none();
+            if listing.as_ref().is_ok_and(|(_, count)| is_doubtful(*count)) {
+                listing = self.list(page_size).await;
             }
-            (Event::InitDone, Some(0)) if self.selection.name.is_none() => {
-                self.relist_at = Some(Instant::now() + EMPTY_FOR);
-                None
+            let error = match listing {
+                Ok((version, count)) => {
+                    self.cache.locked().end_listing();
+                    self.succeed();
+                    let start = Instant::now();
+                    let lifetime = if is_doubtful(count) { EMPTY_FOR } else { Duration::MAX };
+                    let ended = timeout(lifetime, self.follow(version)).await;
+                    failures = if start.elapsed() > STREAK_GAP { 0 } else { failures };
+                    let Ok(error) = ended else { continue };
+                    error
+                }
+                Err(error) if is_too_large(&error) && page_size > 1 => {
+                    page_size = (page_size / 4).max(1);
+                    let kind = K::RESOURCE.plural;
+                    tracing::info!("watching {kind}: {error}; asking for {page_size} at a time");
+                    continue;
+                }
+                Err(error) => error,
+            };
+            failures += 1;
+            let is_asked_to_wait = error.retry_after().is_some() && !self.state.locked().is_synced;
+            // An expired resource version is routine.
+            if error.status() != Some(410) && (!is_asked_to_wait || failures > PAUSES_GRANTED) {
+                self.fail(error.clone());
             }
-            _ => None,
+            let backoff = if error.kind() == ErrorKind::Denied { RETRY_WHEN_DENIED } else { RETRY };
+            sleep(backoff.after(failures).max(error.retry_after().unwrap_or_default())).await;
+        }
+    }
+
+    /// Puts each page into the cache. Returns the listing's version, and how many objects it had.
+    async fn list(&self, page_size: u32) -> Result<(String, usize)> {
+        self.cache.locked().begin_listing();
+        let (limit, mut position, mut count) = (page_size.to_string(), String::new(), 0);
+        for _ in 0..MAX_PAGES {
+            let path = self.path(&[("limit", &limit), ("continue", &position)]);
+            let Page::<K> { metadata, items } = self.kube.page(&path).await?;
+            count += items.len();
+            if count > MAX_ITEMS {
+                return Err(over_limit(MAX_ITEMS, "objects"));
+            }
+            items.into_iter().for_each(|object| self.cache.locked().listed(Arc::new(object)));
+            position = metadata.continue_.unwrap_or_default();
+            if position.is_empty() {
+                return Ok((given(metadata.resource_version.unwrap_or_default())?, count));
+            }
+        }
+        Err(over_limit(MAX_PAGES, "pages"))
+    }
+
+    /// Opens one watch after another, and returns the first failure.
+    async fn follow(&self, mut version: String) -> Error {
+        loop {
+            let start = Instant::now();
+            if let Err(error) = self.watch(&mut version).await {
+                return error;
+            }
+            sleep_until(start + SPACING).await;
+        }
+    }
+
+    async fn watch(&self, version: &mut String) -> Result<()> {
+        let path = self.path(&[
+            ("watch", "true"),
+            ("timeoutSeconds", "290"),
+            ("allowWatchBookmarks", "true"),
+            ("resourceVersion", version),
+        ]);
+        let mut body = self.kube.stream(&path).await?.into_body();
+        // A watch is endless by design, so each line counts as a response.
+        let (mut line, mut reservation) = (Vec::new(), self.kube.reserve());
+        while let Ok(Some(frame)) = timeout(LONGEST_SILENCE, body.frame()).await {
+            if frame.as_ref().is_err_and(was_closed) {
+                break;
+            }
+            for part in frame?.into_data().unwrap_or_default().split_inclusive(|&it| it == b'\n') {
+                reservation.grow(part)?;
+                line.extend_from_slice(part);
+                if part.ends_with(b"\n") {
+                    match contain(|| Ok(serde_json::from_slice(&line)))? {
+                        Ok(event) => *version = self.apply(event)?,
+                        // A new listing would fail on the same object, so the watch goes on.
+                        Err(cause) if cause.is_data() => self.fail(Error::from_source(cause)),
+                        Err(cause) => return Err(Error::from_source(cause)),
+                    }
+                    (line, reservation) = (Vec::new(), self.kube.reserve());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the event's resource version.
+    fn apply(&self, event: WatchEvent<K>) -> Result<String> {
+        let version = match &event {
+            WatchEvent::Added(it) | WatchEvent::Modified(it) | WatchEvent::Deleted(it) => {
+                given(it.meta().resource_version.clone())?
+            }
+            WatchEvent::Bookmark(bookmark) => given(bookmark.metadata.resource_version.clone())?,
+            WatchEvent::Error(status) => return Err(status_error(status.code, &status.message)),
         };
-        self.has_doubted &= self.is_listing();
-        Ok(event)
-    }
-
-    fn recover(&mut self, failure: watcher::Error) -> Result<Event<Wire<K>>> {
-        let is_one_bad_object =
-            matches!(failure, watcher::Error::WatchFailed(kube::Error::SerdeError(_)));
-        let error = explain(failure).context(format!("watching {}", K::RESOURCE.plural));
-        if self.is_listing() && is_too_large(&error) && self.page_size > 1 {
-            self.page_size = (self.page_size / 4).max(1);
-            tracing::info!("{error}; asking for {} at a time", self.page_size);
-            self.restart();
-            return Ok(Event::Init);
+        match event {
+            WatchEvent::Added(it) | WatchEvent::Modified(it) => {
+                self.cache.locked().watched(Arc::new(it))
+            }
+            WatchEvent::Deleted(it) => self.cache.locked().deleted(&it),
+            _ => {}
         }
-        // While we were cut off, etcd may have been restored. The API server would then accept our
-        // resource version, which lies in its future, and send nothing.
-        if !is_one_bad_object && error.kind() != ErrorKind::Throttled {
-            self.restart();
+        self.succeed();
+        Ok(version)
+    }
+
+    /// The collection's path, with the parameters that have a value.
+    fn path(&self, parameters: &[(&str, &str)]) -> String {
+        let Selection { namespace, name, .. } = &self.selection;
+        let mut query = form_urlencoded::Serializer::new(String::new());
+        query.extend_pairs(parameters.iter().filter(|(_, value)| !value.is_empty()));
+        query.extend_pairs(name.iter().map(|it| ("fieldSelector", format!("metadata.name={it}"))));
+        let collection = K::RESOURCE.path(namespace.as_deref().unwrap_or_default(), "");
+        format!("{collection}?{}", query.finish())
+    }
+
+    pub fn succeed(&self) {
+        self.state.set(SyncState { is_synced: true, ..SyncState::default() });
+    }
+
+    /// A refusal never empties a store: what has been listed stays, as after any other failure.
+    fn fail(&self, error: Error) {
+        let error = error.context(format!("watching {}", K::RESOURCE.plural));
+        let SyncState { is_synced, is_forbidden, failure } = self.state.locked().clone();
+        let is_excused = self.selection.is_optional
+            && (error.is_forbidden() || self.kube.options().is_absent)
+            && (is_forbidden || !is_synced);
+        if failure.as_ref() != Some(&error) {
+            let next = if is_excused { "carrying on without them" } else { "trying again" };
+            tracing::warn!("{error}; {next}");
         }
-        Err(error)
-    }
-
-    fn give_up(&mut self, why: Error) -> Error {
-        self.restart();
-        why.context(format!("listing {}", K::RESOURCE.plural))
-    }
-
-    /// Makes the next event begin a listing.
-    fn restart(&mut self) {
-        self.events = events(&self.kube, &self.selection, self.page_size);
-        self.relist_at = None;
+        if is_excused && !is_synced {
+            let mut cache = self.cache.locked();
+            cache.begin_listing();
+            cache.end_listing();
+        }
+        let (is_synced, is_forbidden) = (is_synced || is_excused, is_forbidden || is_excused);
+        self.state.set(SyncState { is_synced, is_forbidden, failure: Some(error) });
     }
 }
 
-fn events<K: Object>(kube: &Kube, selection: &Selection, page_size: u32) -> Events<K> {
-    let client = with_page_limit(kube.clone());
-    let api = match &selection.namespace {
-        Some(namespace) => kube::Api::namespaced_with(client, namespace, &()),
-        None => kube::Api::all_with(client, &()),
-    };
-    let config = watcher::Config {
-        field_selector: selection.name.as_ref().map(|name| format!("metadata.name={name}")),
-        page_size: Some(page_size),
-        ..watcher::Config::default()
-    };
-    watcher::watcher(api, config).boxed()
+/// A watch from no version would start at the present, and miss what came before.
+fn given(version: String) -> Result<String> {
+    let version = Some(version).filter(|version| !version.is_empty());
+    version.ok_or_else(|| Error::transient("the response has no resource version"))
 }
 
-/// The watcher follows pages without a word, so empty ones can only be counted beneath it.
-fn with_page_limit(kube: Kube) -> kube::Client {
-    let mut pages = 0;
-    let send = move |request: http::Request<kube::client::Body>| {
-        let continues = request.uri().query().is_some_and(|query| query.contains("continue="));
-        pages = if continues { pages + 1 } else { 1 };
-        let (kube, is_over) = (kube.clone(), pages > MAX_PAGES);
-        async move {
-            if is_over { Err(over_limit(MAX_PAGES, "pages")) } else { kube.stream(request).await }
-        }
-    };
-    kube::Client::new(tower::service_fn(send), "default")
-}
-
-fn explain(error: watcher::Error) -> Error {
-    match error {
-        watcher::Error::InitialListFailed(cause)
-        | watcher::Error::WatchStartFailed(cause)
-        | watcher::Error::WatchFailed(cause) => error_from_kube(cause),
-        watcher::Error::WatchError(status) => error_from_kube(kube::Error::Api(status)),
-        other => Error::from_source(other),
-    }
+/// Whether the other side closed the connection in mid-stream, as a proxy does with an old one.
+fn was_closed(error: &Error) -> bool {
+    std::iter::successors(Some(error as &dyn std::error::Error), |cause| cause.source())
+        .filter_map(|cause| cause.downcast_ref::<std::io::Error>())
+        .any(|cause| cause.kind() == std::io::ErrorKind::UnexpectedEof)
 }

@@ -1,11 +1,10 @@
 //! Reads the INI dialect of Go's `gcfg`, in which most cloud-configs are written.
 //!
-//! `rust-ini` misreads parts of that dialect without a word, so each line is first checked and rewritten as
-//! `key="value"`. Errors give the line and the key, never a value: values are credentials.
+//! No library reads that dialect's quotes, escapes and comments as `gcfg` does. Errors give the line
+//! and the key, never a value: values are credentials.
 
+use std::collections::BTreeMap;
 use std::fmt;
-
-use ini::Ini;
 
 use crate::Error;
 
@@ -34,12 +33,12 @@ pub struct Schema {
 }
 
 /// The values that a file gives. Where a key is repeated, the last one counts.
-pub struct Section(Ini);
+pub struct Section(BTreeMap<String, String>);
 
 impl Section {
     /// The value of a text key. `key =` gives an empty one.
     pub fn text(&self, key: &str) -> Option<&str> {
-        self.0.general_section().get_all(key).next_back()
+        self.0.get(&key.to_ascii_lowercase()).map(String::as_str)
     }
 
     /// The value of a boolean key.
@@ -50,7 +49,7 @@ impl Section {
 
 impl fmt::Debug for Section {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.0.general_section().iter().map(|(key, _)| key)).finish()
+        f.debug_list().entries(self.0.keys()).finish()
     }
 }
 
@@ -71,7 +70,7 @@ impl Schema {
         let file = file.trim_start_matches('\u{feff}').replace('\r', "");
         let mut lines = (1..).zip(file.lines());
         let mut in_section = false;
-        let mut normalised = String::new();
+        let mut values = BTreeMap::new();
         while let Some((number, line)) = lines.next() {
             let at_line = |problem: String| Error::invalid(format!("line {number}: {problem}"));
             let line = line.trim_start_matches(BLANKS);
@@ -83,17 +82,13 @@ impl Schema {
                     .setting(line, &mut lines.by_ref().map(|(_, line)| line))
                     .map_err(at_line)?;
                 if !in_section {
-                    return Err(at_line(format!(
-                        "{key} needs the line [{}] above it",
-                        self.section
-                    )));
+                    let section = self.section;
+                    return Err(at_line(format!("{key} needs the line [{section}] above it")));
                 }
-                normalised.push_str(&format!("{key}=\"{value}\"\n"));
+                values.insert(key.to_ascii_lowercase(), value);
             }
         }
-        Ini::load_from_str(&normalised)
-            .map(Section)
-            .map_err(|_| Error::invalid("the file is not valid INI"))
+        Ok(Section(values))
     }
 
     fn check_header(&self, header: &str) -> Result<(), String> {
@@ -114,7 +109,7 @@ impl Schema {
         Ok(())
     }
 
-    /// The key as the schema spells it, and its value ready to be put between double quotes.
+    /// The key as the schema spells it, and its value.
     fn setting<'a>(
         &self,
         line: &'a str,
@@ -164,7 +159,7 @@ fn is_blank_or_comment(text: &str) -> bool {
     matches!(text.trim_start_matches(BLANKS).chars().next(), None | Some(';' | '#'))
 }
 
-/// Drops quotes, the comment and outer blanks, and joins continued lines. Escapes are checked but left in place.
+/// Drops quotes, the comment and outer blanks, joins continued lines, and reads escapes.
 fn unquote<'a>(
     first: &'a str,
     following: &mut impl Iterator<Item = &'a str>,
@@ -179,7 +174,9 @@ fn unquote<'a>(
             '"' => quoted = !quoted,
             ';' | '#' if !quoted => break,
             '\\' => match chars.next() {
-                Some(escaped @ ('\\' | '"' | 'n' | 't')) if quoted => value.extend(['\\', escaped]),
+                Some(escaped @ ('\\' | '"')) if quoted => value.push(escaped),
+                Some('n') if quoted => value.push('\n'),
+                Some('t') if quoted => value.push('\t'),
                 None if !quoted => {
                     chars = following.next().unwrap_or_default().chars();
                     continue;

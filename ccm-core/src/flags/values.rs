@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use serde_json::json;
+
 use super::flag::{Flag, Value, Visibility};
 
 #[derive(Clone, Debug)]
@@ -57,16 +59,9 @@ impl Flags {
         let settings = flags
             .filter(|flag| flag.visibility != Visibility::Ignored)
             .filter_map(|flag| self.0.get(flag.name));
-        let entry = |setting: &Setting| {
-            let value = match &setting.value {
-                Value::Text(text) => text.as_str().into(),
-                Value::Boolean(boolean) => (*boolean).into(),
-                Value::Integer(integer) => (*integer).into(),
-                Value::Number(number) => (*number).into(),
-                Value::Duration(duration) => format!("{duration:?}").into(),
-                Value::List(list) => list.as_slice().into(),
-            };
-            (setting.flag.name.to_owned(), value)
+        let entry = |Setting { flag, value, .. }: &Setting| match value {
+            Value::Duration(duration) => (flag.name.to_owned(), json!(format!("{duration:?}"))),
+            value => (flag.name.to_owned(), json!(value)),
         };
         serde_json::Value::Object(settings.map(entry).collect())
     }

@@ -15,6 +15,11 @@ pub trait Object: DeserializeOwned + Send + Sync + 'static {
 
     /// Its metadata.
     fn meta(&self) -> &Meta;
+
+    /// Whether this version says nothing that `old` did not, so that no subscriber is told of it.
+    fn is_heartbeat_of(&self, _old: &Self) -> bool {
+        false
+    }
 }
 
 /// The place of a kind in the Kubernetes API.
@@ -96,28 +101,6 @@ impl Meta {
     /// A label's value.
     pub fn label(&self, name: &str) -> Option<&str> {
         self.labels.get(name)
-    }
-
-    /// Whether no more than the resource version differs.
-    pub(super) fn is_same_as(&self, other: &Self) -> bool {
-        let Self {
-            name,
-            namespace,
-            uid,
-            resource_version: _,
-            generation,
-            creation_timestamp,
-            deletion_timestamp,
-            labels,
-            annotations,
-            finalizers,
-        } = self;
-        (name, namespace, uid, generation)
-            == (&other.name, &other.namespace, &other.uid, &other.generation)
-            && (creation_timestamp, deletion_timestamp)
-                == (&other.creation_timestamp, &other.deletion_timestamp)
-            && (labels, annotations, finalizers)
-                == (&other.labels, &other.annotations, &other.finalizers)
     }
 
     /// An annotation's value.

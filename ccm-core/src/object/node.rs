@@ -133,6 +133,13 @@ impl Object for Node {
     fn meta(&self) -> &Meta {
         &self.metadata
     }
+
+    fn is_heartbeat_of(&self, old: &Self) -> bool {
+        let resource_version = self.metadata.resource_version.clone();
+        self.status == old.status
+            && self.spec == old.spec
+            && self.metadata == Meta { resource_version, ..old.metadata.clone() }
+    }
 }
 
 impl Node {
@@ -141,13 +148,6 @@ impl Node {
     pub(crate) const UNINITIALIZED: &'static str = "node.cloudprovider.kubernetes.io/uninitialized";
     pub(crate) const SHUTDOWN: &'static str = "node.cloudprovider.kubernetes.io/shutdown";
     pub(crate) const UNMANAGED: &'static str = "ccm.k8s.rs/unmanaged";
-
-    /// Whether all that happened since `old` is that the kubelet reported in.
-    pub(crate) fn is_heartbeat_of(&self, old: &Self) -> bool {
-        self.status == old.status
-            && self.spec == old.spec
-            && self.metadata.is_same_as(&old.metadata)
-    }
 
     pub fn name(&self) -> &str {
         &self.metadata.name

@@ -44,7 +44,7 @@ struct Entry {
     polls: u32,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Limits {
     pub workers: usize,
     /// Of those, how many may do work that is not urgent.
@@ -62,6 +62,7 @@ impl Limits {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Schedule {
     pub limits: Limits,
     entries: BTreeMap<Key, Entry>,
@@ -75,16 +76,7 @@ pub(super) struct Schedule {
 
 impl Schedule {
     pub fn new(limits: Limits) -> Self {
-        let (queued, timers) = (BTreeSet::new(), BTreeSet::new());
-        Self {
-            limits,
-            entries: BTreeMap::new(),
-            queued,
-            timers,
-            active: BTreeMap::new(),
-            items_added: 0,
-            first_round: None,
-        }
+        Self { limits, ..Self::default() }
     }
 
     /// Returns whether the key was not waiting already.
@@ -144,40 +136,32 @@ impl Schedule {
         }
         let Some(entry) = self.entries.get_mut(key) else { return };
         let Entry { failures, polls, .. } = *entry;
-        let (timer, counts) = match result.as_ref().map(|requeue| requeue.0) {
-            Ok(When::AsBefore) => (None, (failures, polls)),
-            Ok(When::Never) => (None, (0, 0)),
-            Ok(When::After(period)) => (Some((jitter(period), Priority::Routine)), (0, 0)),
+        let when = result.as_ref().map(|requeue| requeue.0);
+        (entry.failures, entry.polls) = match when {
+            Ok(When::AsBefore) => (failures, polls),
+            Ok(When::Never | When::After(_) | When::Round(_)) => (0, 0),
+            Ok(When::Recheck(_)) => (0, polls.saturating_add(1)),
+            Ok(When::Resume(_)) => (failures, 0),
+            Ok(When::Poll(_)) => (failures, polls.saturating_add(1)),
+            Err(_) => (failures.saturating_add(1), 0),
+        };
+        let timer = match when {
+            Ok(When::AsBefore | When::Never) => None,
+            Ok(When::After(period)) => Some((jitter(period), Priority::Routine)),
             Ok(When::Round(period)) => {
-                let first = *self.first_round.get_or_insert(now);
-                let passed = (now - first)
-                    .as_nanos()
-                    .checked_rem(period.as_nanos())
-                    .and_then(|it| it.try_into().ok());
-                (
-                    Some((
-                        period.saturating_sub(Duration::from_nanos(passed.unwrap_or(0))),
-                        Priority::Routine,
-                    )),
-                    (0, 0),
-                )
+                let elapsed = now - *self.first_round.get_or_insert(now);
+                let passed = elapsed.as_nanos().checked_rem(period.as_nanos()).unwrap_or(0);
+                Some((period - Duration::from_nanos_u128(passed), Priority::Routine))
             }
-            Ok(When::Recheck(backoff)) => {
-                (Some((backoff.doubled(polls), Priority::Routine)), (0, polls.saturating_add(1)))
-            }
-            Ok(When::Resume(delay)) => (Some((delay, priority)), (failures, 0)),
-            Ok(When::Poll(backoff)) => {
-                (Some((backoff.doubled(polls), priority)), (failures, polls.saturating_add(1)))
-            }
+            Ok(When::Recheck(backoff)) => Some((backoff.doubled(polls), Priority::Routine)),
+            Ok(When::Resume(delay)) => Some((delay, priority)),
+            Ok(When::Poll(backoff)) => Some((backoff.doubled(polls), priority)),
             Err(error) => {
-                let failures = failures.saturating_add(1);
-                let highest =
-                    if failures > PROMPT_RETRIES { Priority::Bulk } else { Priority::Urgent };
-                let delay = retry_delay(error, failures, self.limits.longest_backoff);
-                (Some((delay, priority.max(highest))), (failures, 0))
+                let delay = retry_delay(error, entry.failures, self.limits.longest_backoff);
+                let is_prompt = entry.failures <= PROMPT_RETRIES;
+                Some((delay, if is_prompt { priority } else { priority.max(Priority::Bulk) }))
             }
         };
-        (entry.failures, entry.polls) = counts;
         if let Some((delay, priority)) = timer
             && let Some(at) = now.checked_add(delay)
         {

@@ -2,7 +2,6 @@
 //!
 //! Front-proxy headers are never believed.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use http::HeaderMap;
@@ -11,30 +10,19 @@ use rustls::pki_types::CertificateDer;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::cache::Cache;
 use super::client_ca::ClientCa;
 use super::delegate::{self, Reviews};
 use super::user::{Credential, User};
-use crate::Result;
 use crate::client::KubeOptions;
-
-#[derive(Clone, Debug)]
-pub(super) struct Options {
-    pub(super) kubeconfig: String,
-    pub(super) client_ca_file: Option<PathBuf>,
-    pub(super) skip_lookup: bool,
-    pub(super) tolerate_lookup_failure: bool,
-    pub(super) token_ttl: Duration,
-}
+use crate::{Flags, Result};
 
 pub(super) struct Authenticator {
     client_ca: Option<ClientCa>,
-    reviews: Option<Reviews>,
-    tokens: Cache<Credential>,
+    reviews: Option<Reviews<TokenStatus>>,
     token_ttl: Duration,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 struct TokenStatus {
     authenticated: bool,
@@ -42,21 +30,15 @@ struct TokenStatus {
 }
 
 impl Authenticator {
-    pub(super) async fn new(options: Options, client: &KubeOptions) -> Result<Self> {
-        let delegate =
-            delegate::connect("--authentication-kubeconfig", &options.kubeconfig, client)?;
-        let client_ca = match (options.client_ca_file, &delegate) {
-            (Some(path), _) => Some(ClientCa::from_file(path).await?),
-            (None, Some(delegate)) if !options.skip_lookup => Some(
-                ClientCa::from_cluster(delegate.clone(), options.tolerate_lookup_failure).await?,
-            ),
-            (None, _) => None,
-        };
+    pub(super) async fn new(flags: &Flags, client: &KubeOptions) -> Result<Self> {
+        let delegate = delegate::connect(flags, "authentication-kubeconfig", client)?;
+        let client_ca = ClientCa::new(flags, delegate.clone()).await?;
         let reviews = delegate.map(|delegate| {
             let path = "/apis/authentication.k8s.io/v1/tokenreviews";
             Reviews::new(delegate, path, "callers with a bearer token count as anonymous")
         });
-        Ok(Self { client_ca, reviews, tokens: Cache::new(), token_ttl: options.token_ttl })
+        let token_ttl = flags.duration("authentication-token-webhook-cache-ttl");
+        Ok(Self { client_ca, reviews, token_ttl })
     }
 
     pub(super) fn takes_certificates(&self) -> bool {
@@ -87,18 +69,12 @@ impl Authenticator {
         let (Some(token), Some(reviews)) = (bearer_token(headers), &self.reviews) else {
             return Credential::Absent;
         };
-        if let Some(credential) = self.tokens.get(token) {
-            return credential;
-        }
-        let credential = match reviews.ask(json!({ "token": token })).await {
+        match reviews.ask(json!({ "token": token }), |_| self.token_ttl).await {
             Ok(Some(TokenStatus { authenticated: true, user })) => Credential::Good(user),
             Ok(Some(_)) => Credential::Bad,
             // Go returns 401 here. An anonymous caller gains nothing, and a probe that sends a token keeps working.
-            Ok(None) => Credential::Absent,
-            Err(_) => return Credential::Absent,
-        };
-        self.tokens.put(token, credential.clone(), self.token_ttl);
-        credential
+            Ok(None) | Err(_) => Credential::Absent,
+        }
     }
 }
 

@@ -6,89 +6,57 @@ use http::Method;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::cache::Cache;
 use super::delegate::{self, Reviews};
 use super::user::User;
-use crate::Result;
 use crate::client::KubeOptions;
-
-#[derive(Clone, Debug)]
-pub(super) struct Options {
-    pub(super) kubeconfig: String,
-    pub(super) open_paths: OpenPaths,
-    pub(super) allowed_ttl: Duration,
-    pub(super) denied_ttl: Duration,
-}
-
-/// Paths that anyone may have: exact, or a prefix followed by `*`. The leading slash is optional.
-#[derive(Clone, Debug)]
-pub(super) struct OpenPaths(Vec<String>);
-
-impl OpenPaths {
-    pub(super) fn parse(patterns: &[String]) -> Result<Self, String> {
-        match patterns
-            .iter()
-            .find(|pattern| pattern.strip_suffix('*').unwrap_or(pattern).contains('*'))
-        {
-            Some(pattern) => Err(format!("{pattern:?} may have a * only at its end")),
-            None => Ok(Self(patterns.iter().map(|pattern| relative(pattern).to_owned()).collect())),
-        }
-    }
-
-    pub(super) fn contains(&self, path: &str) -> bool {
-        let path = relative(path);
-        self.0.iter().any(|pattern| {
-            pattern.strip_suffix('*').map_or(pattern == path, |start| path.starts_with(start))
-        })
-    }
-}
-
-fn relative(path: &str) -> &str {
-    path.strip_prefix('/').unwrap_or(path)
-}
+use crate::{Flags, Result};
 
 pub(super) struct Authorizer {
-    options: Options,
-    reviews: Option<Reviews>,
-    decisions: Cache<bool>,
+    open_paths: Vec<String>,
+    reviews: Option<Reviews<AccessStatus>>,
+    allowed_ttl: Duration,
+    denied_ttl: Duration,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 struct AccessStatus {
     allowed: bool,
 }
 
 impl Authorizer {
-    pub(super) fn new(options: Options, client: &KubeOptions) -> Result<Self> {
-        let delegate =
-            delegate::connect("--authorization-kubeconfig", &options.kubeconfig, client)?;
-        let reviews = delegate.map(|delegate| {
+    pub(super) fn new(flags: &Flags, client: &KubeOptions) -> Result<Self> {
+        let reviews = delegate::connect(flags, "authorization-kubeconfig", client)?.map(|kube| {
             let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
-            Reviews::new(delegate, path, "only --authorization-always-allow-paths are served")
+            Reviews::new(kube, path, "only --authorization-always-allow-paths are served")
         });
-        Ok(Self { options, reviews, decisions: Cache::new() })
+        Ok(Self {
+            open_paths: flags.list("authorization-always-allow-paths").to_vec(),
+            reviews,
+            allowed_ttl: flags.duration("authorization-webhook-cache-authorized-ttl"),
+            denied_ttl: flags.duration("authorization-webhook-cache-unauthorized-ttl"),
+        })
     }
 
     /// An error means that the API server gave no decision.
     pub(super) async fn allows(&self, user: &User, method: &Method, path: &str) -> Result<bool> {
-        if user.groups.iter().any(|group| group == "system:masters")
-            || self.options.open_paths.contains(path)
-        {
+        let is_open = self.open_paths.iter().any(|pattern| matches(pattern, path));
+        if is_open || user.groups.iter().any(|group| group == "system:masters") {
             return Ok(true);
         }
         let Some(reviews) = &self.reviews else { return Ok(false) };
         let mut spec = json!(user);
         spec["nonResourceAttributes"] =
             json!({ "path": path, "verb": method.as_str().to_ascii_lowercase() });
-        let question = spec.to_string();
-        if let Some(allowed) = self.decisions.get(&question) {
-            return Ok(allowed);
-        }
-        let allowed = reviews.ask::<AccessStatus>(spec).await?.is_some_and(|status| status.allowed);
-        let ttl = if allowed { self.options.allowed_ttl } else { self.options.denied_ttl };
-        self.decisions.put(&question, allowed, ttl);
-        Ok(allowed)
+        let allows = |status: &Option<AccessStatus>| status.as_ref().is_some_and(|it| it.allowed);
+        let ttl = |status: &_| if allows(status) { self.allowed_ttl } else { self.denied_ttl };
+        Ok(allows(&reviews.ask(spec, ttl).await?))
     }
+}
+
+/// A pattern is a path, or a prefix followed by `*`. The leading slash is optional.
+fn matches(pattern: &str, path: &str) -> bool {
+    let [pattern, path] = [pattern, path].map(|it| it.strip_prefix('/').unwrap_or(it));
+    pattern.strip_suffix('*').map_or(pattern == path, |start| path.starts_with(start))
 }
 
 #[cfg(test)]
@@ -97,13 +65,12 @@ mod tests {
 
     #[test]
     fn open_paths_are_exact_or_prefixes() {
-        let open = OpenPaths::parse(&["/metrics".into(), "healthz/*".into()]).unwrap();
+        let is_open = |path| ["/metrics", "healthz/*"].iter().any(|it| matches(it, path));
         for path in ["/metrics", "/healthz/", "/healthz/ping"] {
-            assert!(open.contains(path), "{path}");
+            assert!(is_open(path), "{path}");
         }
         for path in ["/", "/metrics/slis", "//metrics", "/healthz"] {
-            assert!(!open.contains(path), "{path}");
+            assert!(!is_open(path), "{path}");
         }
-        assert!(OpenPaths::parse(&["/*/slis".into()]).unwrap_err().contains("only at its end"));
     }
 }

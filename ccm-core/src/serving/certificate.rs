@@ -5,16 +5,18 @@ use std::io::Write;
 use std::net::IpAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, KeyPair, SanType};
+use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::sign::CertifiedKey;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
-use crate::client::crypto;
+use super::options::path;
+use crate::client::{crypto, parse_chain};
 use crate::config::file::read_text;
-use crate::{Error, Result};
+use crate::{Error, Flags, Result};
 
 /// The file names in `--cert-dir`, which a Go controller may have filled before us.
 const FILE_STEM: &str = "cloud-controller-manager";
@@ -22,34 +24,26 @@ const VALIDITY: Duration = Duration::from_secs(365 * 24 * 3600);
 /// Clients whose clock is behind must accept a certificate made just now.
 const BACKDATE: Duration = Duration::from_secs(3600);
 
-/// Where the flags say the certificate comes from.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) enum Source {
-    Files(Files),
-    /// Holds the files, or receives a self-signed pair.
-    Directory(PathBuf),
-    Memory,
-}
+pub(super) type Certificate = Arc<SingleCertAndKey>;
 
-#[derive(Clone, Debug, PartialEq)]
+/// A certificate and its key on disk, where their successors will appear too.
 pub(super) struct Files {
-    pub(super) certificate: PathBuf,
-    pub(super) key: PathBuf,
+    certificate: PathBuf,
+    key: PathBuf,
 }
 
-impl Source {
-    /// The certificate to start with, and the files in which its successors will appear.
-    pub(super) fn open(self, address: IpAddr) -> Result<(CertifiedKey, Option<Files>)> {
-        let files = match self {
-            Self::Memory => {
-                let (certificate, key) = self_signed(address)?;
-                return Ok((parse(&certificate, &key).map_err(Error::invalid)?, None));
-            }
-            Self::Files(files) => files,
-            Self::Directory(directory) => Files::generated_in(&directory, address)?,
-        };
-        Ok((files.read()?, Some(files)))
-    }
+/// The certificate to start with, and its files unless it is kept in memory.
+pub(super) fn open(flags: &Flags, address: IpAddr) -> Result<(Certificate, Option<Files>)> {
+    let given = path(flags, "tls-cert-file").zip(path(flags, "tls-private-key-file"));
+    let files = match (given, path(flags, "cert-dir")) {
+        (Some((certificate, key)), _) => Files { certificate, key },
+        (None, Some(directory)) => Files::generated_in(&directory, address)?,
+        (None, None) => {
+            let (certificate, key) = self_signed(address)?;
+            return Ok((parse(&certificate, &key)?, None));
+        }
+    };
+    Ok((files.read()?, Some(files)))
 }
 
 impl Files {
@@ -62,12 +56,9 @@ impl Files {
             let (certificate, key) = self_signed(address)?;
             let write = || {
                 fs::create_dir_all(directory)?;
-                let mut private = fs::File::options()
-                    .write(true)
-                    .create_new(true)
-                    .mode(0o600)
-                    .open(&files.key)?;
-                private.write_all(key.as_bytes())?;
+                let mut private = fs::File::options();
+                private.write(true).create_new(true).mode(0o600);
+                private.open(&files.key)?.write_all(key.as_bytes())?;
                 fs::write(&files.certificate, certificate)
             };
             write().map_err(|error| {
@@ -81,31 +72,26 @@ impl Files {
         Ok(files)
     }
 
-    pub(super) fn read(&self) -> Result<CertifiedKey> {
-        parse(&read_text(&self.certificate)?, &read_text(&self.key)?).map_err(|cause| {
+    pub(super) fn read(&self) -> Result<Certificate> {
+        parse(&read_text(&self.certificate)?, &read_text(&self.key)?).map_err(|error| {
             let (certificate, key) = (self.certificate.display(), self.key.display());
-            Error::invalid(format!(
-                "cannot serve the certificate {certificate} with the key {key}: {cause}"
-            ))
+            error.context(format!("cannot serve the certificate {certificate} with the key {key}"))
         })
     }
 }
 
-/// The certificates in a PEM text, of which there must be one at least.
-pub(super) fn parse_chain(pem: &str) -> Result<Vec<CertificateDer<'static>>, &'static str> {
-    let chain = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
-    chain.ok().filter(|chain| !chain.is_empty()).ok_or("expected certificates in PEM format")
-}
-
 // The PEM parser's own errors quote their input, which here may be the private key.
-fn parse(certificate: &str, key: &str) -> Result<CertifiedKey, String> {
-    let chain = parse_chain(certificate)?;
+fn parse(certificate: &str, key: &str) -> Result<Certificate> {
+    let chain = parse_chain(certificate.as_bytes())?;
     let key = PrivateKeyDer::from_pem_slice(key.as_bytes())
-        .map_err(|_| "expected an unencrypted private key in PEM format")?;
-    CertifiedKey::from_der(chain, key, &crypto()).map_err(|error| match error {
-        rustls::Error::InconsistentKeys(_) => "the key belongs to another certificate".to_owned(),
-        other => other.to_string(),
-    })
+        .map_err(|_| Error::invalid("expected an unencrypted private key in PEM format"))?;
+    let pair = CertifiedKey::from_der(chain, key, &crypto()).map_err(|error| match error {
+        rustls::Error::InconsistentKeys(_) => {
+            Error::invalid("the key belongs to another certificate")
+        }
+        other => Error::invalid(other.to_string()),
+    })?;
+    Ok(Arc::new(pair.into()))
 }
 
 /// A certificate and its key as PEM. The key is P-256: making an RSA key would be most of our start-up time.

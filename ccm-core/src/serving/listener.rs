@@ -6,12 +6,13 @@ use std::io;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
+use futures::FutureExt;
 use http::Request;
 use http::request::Parts;
 use hyper::body::Incoming;
-use hyper::server::conn;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_util::task::AbortOnDropHandle;
@@ -66,41 +67,32 @@ where
     }
 }
 
-/// Answers the requests of one connection over HTTP/1.1.
-pub(super) async fn http1<F>(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
-    response: impl Fn(Parts) -> F,
-) where
-    F: Future<Output = Response>,
-{
-    let mut server = conn::http1::Builder::new();
-    server.max_buf_size(MAX_HEADER_BYTES as usize);
-    let service = service_fn(move |request| infallible(response(head(request))));
+/// Answers the requests of one connection. No page takes a body.
+pub(super) async fn serve<F: Future<Output = Response> + Send + 'static>(
+    stream: impl AsyncRead + AsyncWrite + Unpin + 'static,
+    is_http2: bool,
+    respond: impl Fn(Parts) -> F,
+) {
+    let server = auto::Builder::new(TokioExecutor::new());
+    let mut server = if is_http2 { server.http2_only() } else { server.http1_only() };
+    server.http1().max_buf_size(MAX_HEADER_BYTES as usize);
+    server.http2().max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEADER_BYTES);
+    let service = service_fn(move |request: Request<Incoming>| {
+        respond(request.into_parts().0).map(Ok::<_, Infallible>)
+    });
     if let Err(error) = server.serve_connection(TokioIo::new(stream), service).await {
-        tracing::debug!("HTTP/1.1 connection ended: {error}");
+        tracing::debug!("a connection ended: {error}");
     }
 }
 
-/// Answers the requests of one connection over HTTP/2.
-pub(super) async fn http2<F>(
-    stream: impl AsyncRead + AsyncWrite + Unpin,
-    response: impl Fn(Parts) -> F,
-) where
-    F: Future<Output = Response> + Send + 'static,
-{
-    let mut server = conn::http2::Builder::new(TokioExecutor::new());
-    server.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEADER_BYTES);
-    let service = service_fn(move |request| infallible(response(head(request))));
-    if let Err(error) = server.serve_connection(TokioIo::new(stream), service).await {
-        tracing::debug!("HTTP/2 connection ended: {error}");
-    }
-}
-
-/// No page takes a body.
-fn head(request: Request<Incoming>) -> Parts {
-    request.into_parts().0
-}
-
-async fn infallible(response: impl Future<Output = Response>) -> Result<Response, Infallible> {
-    Ok(response.await)
+/// Answers plain HTTP for ever.
+pub(super) async fn serve_plain(
+    listener: TcpListener,
+    respond: impl Fn(Parts) -> Response + Clone + Send + 'static,
+) {
+    let connect = move |stream| {
+        let respond = respond.clone();
+        serve(stream, false, move |request| std::future::ready(respond(request)))
+    };
+    accept_forever(listener, connect).await;
 }

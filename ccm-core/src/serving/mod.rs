@@ -20,10 +20,13 @@ mod tests;
 mod tls;
 mod user;
 
+use std::fmt::Display;
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use futures::future::OptionFuture;
+use futures::FutureExt;
+use futures::future::join_all;
 use http::StatusCode;
 use http::request::Parts;
 use rustls::pki_types::CertificateDer;
@@ -32,67 +35,55 @@ use tokio::net::{TcpListener, TcpStream};
 use self::authentication::Authenticator;
 use self::authorization::Authorizer;
 pub(crate) use self::options::{FLAGS, Options};
-pub(crate) use self::pages::Endpoints;
-use self::pages::{Pages, Response, text};
+pub(crate) use self::pages::Pages;
+use self::pages::{Response, text};
 use self::tls::Tls;
 use crate::client::KubeOptions;
-use crate::{Error, Result};
+use crate::{Error, Flags, Result};
 
 /// Binds the ports and reads the certificates, then returns the future that serves. That future
 /// never ends; dropping it closes the ports and every connection.
 pub(crate) async fn start(
     options: Options,
-    endpoints: Endpoints,
+    flags: &Flags,
+    pages: Pages,
     client: &KubeOptions,
 ) -> Result<impl Future<Output = ()> + Send + use<>> {
-    let pages = Arc::new(Pages::new(endpoints));
-    let secure = OptionFuture::from(
-        options.secure.map(|secure| start_secure(secure, pages.clone(), client.clone())),
-    );
-    let secure = OptionFuture::from(secure.await.transpose()?);
-    let plain =
-        OptionFuture::from(options.metrics_address.map(|address| start_plain(address, pages)));
-    let plain = OptionFuture::from(plain.await.transpose()?);
-    Ok(async {
-        tokio::join!(secure, plain, std::future::pending::<()>());
-    })
+    let (pages, mut servers) = (Arc::new(pages), vec![std::future::pending().boxed()]);
+    if let Some(address) = options.secure {
+        let listener =
+            listener::bind(address, flags.boolean("permit-port-sharing")).map_err(|error| {
+                cannot_listen(address, error)
+                    .remedy("choose another --bind-address or --secure-port, or 0 for no port")
+            })?;
+        let authenticator = Authenticator::new(flags, client).await?;
+        let authorizer = Authorizer::new(flags, client)?;
+        let tls = Tls::new(flags, address.ip(), authenticator.takes_certificates())?;
+        tracing::info!("serving health checks and metrics on https://{address}");
+        let server =
+            Arc::new(SecureServer { tls, authenticator, authorizer, pages: pages.clone() });
+        servers
+            .push(listener::accept_forever(listener, move |it| server.clone().serve(it)).boxed());
+    }
+    if let Some(address) = options.metrics_address {
+        let listener = bind_by_name(&address).await.map_err(|error| {
+            cannot_listen(&address, error)
+                .remedy("choose another --metrics-address, or leave it empty")
+        })?;
+        tracing::info!("serving metrics on http://{address}");
+        servers.push(listener::serve_plain(listener, move |it| pages.metrics_only(&it)).boxed());
+    }
+    Ok(join_all(servers).map(drop))
 }
 
-async fn start_secure(
-    options: options::Secure,
-    pages: Arc<Pages>,
-    client: KubeOptions,
-) -> Result<impl Future<Output = ()>> {
-    let address = options.address;
-    let listener = listener::bind(address, options.share_port).map_err(|error| {
-        Error::invalid(format!("cannot listen on {address}: {error}"))
-            .with_source(error)
-            .remedy("choose another --bind-address or --secure-port, or 0 for no port")
-    })?;
-    let authenticator = Authenticator::new(options.authentication, &client).await?;
-    let authorizer = Authorizer::new(options.authorization, &client)?;
-    let tls = Tls::new(options.tls, address.ip(), authenticator.takes_certificates())?;
-    tracing::info!("serving health checks and metrics on https://{address}");
-    let server = Arc::new(SecureServer { tls, authenticator, authorizer, pages });
-    Ok(listener::accept_forever(listener, move |stream| server.clone().serve(stream)))
+/// As in Go, a name that has addresses of both families means its IPv4 one.
+async fn bind_by_name(address: &str) -> io::Result<TcpListener> {
+    let found = tokio::net::lookup_host(address).await?.min_by_key(|found| found.is_ipv6());
+    listener::bind(found.ok_or(io::ErrorKind::AddrNotAvailable)?, false)
 }
 
-async fn start_plain(address: String, pages: Arc<Pages>) -> Result<impl Future<Output = ()>> {
-    let bind = async || -> std::io::Result<TcpListener> {
-        // As in Go, a name that has addresses of both families means its IPv4 one.
-        let found = tokio::net::lookup_host(&address).await?.min_by_key(|found| found.is_ipv6());
-        listener::bind(found.ok_or(std::io::ErrorKind::AddrNotAvailable)?, false)
-    };
-    let listener = bind().await.map_err(|error| {
-        Error::invalid(format!("cannot listen on {address}: {error}"))
-            .with_source(error)
-            .remedy("choose another --metrics-address, or leave it empty")
-    })?;
-    tracing::info!("serving metrics on http://{address}");
-    Ok(listener::accept_forever(listener, move |stream| {
-        let pages = pages.clone();
-        listener::http1(stream, move |request| std::future::ready(pages.metrics_only(&request)))
-    }))
+fn cannot_listen(address: impl Display, error: io::Error) -> Error {
+    Error::invalid(format!("cannot listen on {address}: {error}")).with_source(error)
 }
 
 struct SecureServer {
@@ -110,11 +101,8 @@ impl SecureServer {
         };
         let (_, session) = stream.get_ref();
         let chain: Arc<[_]> = session.peer_certificates().unwrap_or_default().into();
-        let respond = move |request| self.clone().respond(chain.clone(), request);
-        match session.alpn_protocol() {
-            Some(b"h2") => listener::http2(stream, respond).await,
-            _ => listener::http1(stream, respond).await,
-        }
+        let is_http2 = session.alpn_protocol() == Some(b"h2");
+        listener::serve(stream, is_http2, move |it| self.clone().respond(chain.clone(), it)).await;
     }
 
     async fn respond(
@@ -141,12 +129,7 @@ impl SecureServer {
 
 /// Responds to every plain HTTP request with this text, for ever.
 pub(crate) async fn serve_text(address: SocketAddr, text: String) -> Result<()> {
-    let listener = listener::bind(address, false)
-        .map_err(|cause| Error::from_source(cause).context(format!("listening on {address}")))?;
-    let serve = |stream| {
-        let text = text.clone();
-        listener::http1(stream, move |_| std::future::ready(http::Response::new(text.clone())))
-    };
-    listener::accept_forever(listener, serve).await;
+    let listener = listener::bind(address, false).map_err(|error| cannot_listen(address, error))?;
+    listener::serve_plain(listener, move |_| Response::new(text.clone())).await;
     Ok(())
 }

@@ -1,11 +1,8 @@
 //! The servers' flags, and their validation.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
-use super::authorization::OpenPaths;
-use super::certificate::{Files, Source};
-use super::{authentication, authorization, tls};
 use crate::{Flag, Flags, Problems, Result};
 
 #[rustfmt::skip]
@@ -41,108 +38,60 @@ pub(crate) const FLAGS: &[Flag] = &[
     Flag::list("requestheader-extra-headers-prefix", "", "").ignored(),
 ];
 
+/// Where the servers listen. The other flags are read where they are used.
 #[derive(Clone, Debug)]
 pub(crate) struct Options {
-    pub(super) secure: Option<Secure>,
+    pub(super) secure: Option<SocketAddr>,
     /// `host:port`, where the host may be a name.
     pub(super) metrics_address: Option<String>,
 }
 
-#[derive(Clone, Debug)]
-pub(super) struct Secure {
-    pub(super) address: SocketAddr,
-    pub(super) share_port: bool,
-    pub(super) tls: tls::Options,
-    pub(super) authentication: authentication::Options,
-    pub(super) authorization: authorization::Options,
-}
-
 impl Options {
-    /// Reads no file, so the subcommands can run on a machine that has none of them.
+    /// Checks every flag of the servers. It reads no file.
     pub(crate) fn from_flags(flags: &Flags) -> Result<Self> {
         crate::host::if_simulated!(_ => Ok(Self { secure: None, metrics_address: None }));
         let mut problems = Problems::default();
-        let secure =
-            Secure::from_flags(flags, &mut problems).filter(|secure| secure.address.port() != 0);
+        let (ip, port) = (flags.text("bind-address"), flags.integer("secure-port"));
+        let not_ip = |_| format!("--bind-address: {ip:?} is not an IP address");
+        let ip = problems.keep(ip.trim().parse::<IpAddr>().map_err(not_ip));
+        let not_port = |_| format!("--secure-port: {port} is not between 0 and 65535");
+        let port = problems.keep(u16::try_from(port).map_err(not_port));
+        for path in flags.list("authorization-always-allow-paths") {
+            if path.strip_suffix('*').unwrap_or(path).contains('*') {
+                problems.add(format!(
+                    "--authorization-always-allow-paths: {path:?} may have a * only at its end"
+                ));
+            }
+        }
+        if path(flags, "tls-cert-file").is_some() != path(flags, "tls-private-key-file").is_some() {
+            problems.add(
+                "--tls-cert-file and --tls-private-key-file go together; give both or neither",
+            );
+        }
+        let version = flags.text("tls-min-version");
+        if !["", "VersionTLS10", "VersionTLS11", "VersionTLS12", "VersionTLS13"].contains(&version)
+        {
+            problems.add(format!(
+                "--tls-min-version: {version:?} is unknown; write VersionTLS12 or VersionTLS13"
+            ));
+        }
         let metrics_address =
             problems.keep(metrics_address(flags.text("metrics-address"))).flatten();
-        problems.finish()?;
-        Ok(Self { secure, metrics_address })
+        let secure = ip.zip(port.filter(|&port| port != 0)).map(SocketAddr::from);
+        problems.finish().map(|()| Self { secure, metrics_address })
     }
 }
 
-impl Secure {
-    fn from_flags(flags: &Flags, problems: &mut Problems) -> Option<Self> {
-        let (ip, port) = (flags.text("bind-address"), flags.integer("secure-port"));
-        let ip = ip
-            .trim()
-            .parse::<IpAddr>()
-            .map_err(|_| format!("--bind-address: {ip:?} is not an IP address"));
-        let port = u16::try_from(port)
-            .map_err(|_| format!("--secure-port: {port} is not between 0 and 65535"));
-        let open_paths = OpenPaths::parse(flags.list("authorization-always-allow-paths"))
-            .map_err(|why| format!("--authorization-always-allow-paths: {why}"));
-        let (ip, port, open_paths) =
-            (problems.keep(ip), problems.keep(port), problems.keep(open_paths));
-        let certificate = problems.keep(certificate(flags));
-        let only_tls13 = problems.keep(only_tls13(flags.text("tls-min-version")));
-        Some(Self {
-            address: SocketAddr::new(ip?, port?),
-            share_port: flags.boolean("permit-port-sharing"),
-            tls: tls::Options {
-                certificate: certificate?,
-                only_tls13: only_tls13?,
-                cipher_suites: flags.list("tls-cipher-suites").to_vec(),
-                http2: !flags.boolean("disable-http2-serving"),
-            },
-            authentication: authentication::Options {
-                kubeconfig: flags.text("authentication-kubeconfig").into(),
-                client_ca_file: path(flags, "client-ca-file"),
-                skip_lookup: flags.boolean("authentication-skip-lookup"),
-                // Go insists on the ConfigMap only for the front proxy's CA, so it runs when given that.
-                tolerate_lookup_failure: flags.boolean("authentication-tolerate-lookup-failure")
-                    || path(flags, "requestheader-client-ca-file").is_some(),
-                token_ttl: flags.duration("authentication-token-webhook-cache-ttl"),
-            },
-            authorization: authorization::Options {
-                kubeconfig: flags.text("authorization-kubeconfig").into(),
-                open_paths: open_paths?,
-                allowed_ttl: flags.duration("authorization-webhook-cache-authorized-ttl"),
-                denied_ttl: flags.duration("authorization-webhook-cache-unauthorized-ttl"),
-            },
-        })
-    }
-}
-
-fn path(flags: &Flags, name: &str) -> Option<PathBuf> {
+/// The value of a flag that names a file, if it is given.
+pub(super) fn path(flags: &Flags, name: &str) -> Option<PathBuf> {
     Some(flags.text(name)).filter(|path| !path.is_empty()).map(PathBuf::from)
-}
-
-fn certificate(flags: &Flags) -> Result<Source, &'static str> {
-    match (path(flags, "tls-cert-file"), path(flags, "tls-private-key-file")) {
-        (Some(certificate), Some(key)) => Ok(Source::Files(Files { certificate, key })),
-        (None, None) => Ok(path(flags, "cert-dir").map_or(Source::Memory, Source::Directory)),
-        _ => Err("--tls-cert-file and --tls-private-key-file go together; give both or neither"),
-    }
-}
-
-fn only_tls13(version: &str) -> Result<bool, String> {
-    match version {
-        "" | "VersionTLS10" | "VersionTLS11" | "VersionTLS12" => Ok(false),
-        "VersionTLS13" => Ok(true),
-        _ => Err(format!(
-            "--tls-min-version: {version:?} is unknown; write VersionTLS12 or VersionTLS13"
-        )),
-    }
 }
 
 /// Go's form, in which the host may be left out. `0` is controller-runtime's word for "none".
 fn metrics_address(text: &str) -> Result<Option<String>, String> {
     match text.rsplit_once(':').map(|(host, port)| (host, port.parse::<u16>())) {
         None if matches!(text, "" | "0") => Ok(None),
-        Some(("", Ok(port))) => {
-            Ok(Some(SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)).to_string()))
-        }
+        Some(("", Ok(port))) => Ok(Some(format!("0.0.0.0:{port}"))),
         Some((_, Ok(_))) => Ok(Some(text.to_owned())),
         _ => Err(format!(
             "--metrics-address: {text:?} has no valid port; write one such as :9090 or 127.0.0.1:9090"

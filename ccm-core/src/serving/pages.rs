@@ -3,7 +3,7 @@
 use http::header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use http::request::Parts;
 use http::{HeaderValue, Method, StatusCode};
-use prometheus_client::encoding::prometheus_text;
+use prometheus_client::encoding::prometheus_text::CONTENT_TYPE as METRICS;
 use serde_json::{Value, json};
 
 use super::probes::Probes;
@@ -13,14 +13,7 @@ use crate::health::{Health, Probe};
 pub(super) type Response = http::Response<String>;
 
 /// What the servers show.
-pub(crate) struct Endpoints {
-    pub(crate) health: Health,
-    pub(crate) metrics: Metrics,
-    /// The effective configuration, which must hold no secret. It is served under upstream's key.
-    pub(crate) configz: Value,
-}
-
-pub(super) struct Pages {
+pub(crate) struct Pages {
     health: Health,
     metrics: Metrics,
     configz: String,
@@ -28,9 +21,10 @@ pub(super) struct Pages {
 }
 
 impl Pages {
-    pub(super) fn new(Endpoints { health, metrics, configz }: Endpoints) -> Self {
+    /// `configz` is the effective configuration, which must hold no secret.
+    pub(crate) fn new(health: Health, metrics: Metrics, configz: Value) -> Self {
         let configz = json!({ "cloudcontrollermanager.config.k8s.io": configz }).to_string();
-        Self { health, metrics, configz, probes: Probes::new() }
+        Self { health, metrics, configz, probes: Probes::default() }
     }
 
     pub(super) fn any(&self, request: &Parts) -> Response {
@@ -38,12 +32,8 @@ impl Pages {
             return text(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD are served\n");
         }
         match request.uri.path() {
-            "/metrics" => {
-                page(StatusCode::OK, prometheus_text::CONTENT_TYPE, self.metrics.render())
-            }
-            "/metrics/slis" => {
-                page(StatusCode::OK, prometheus_text::CONTENT_TYPE, self.probes.slis())
-            }
+            "/metrics" => page(StatusCode::OK, METRICS, self.metrics.render()),
+            "/metrics/slis" => page(StatusCode::OK, METRICS, self.probes.slis.render()),
             "/configz" => page(StatusCode::OK, "application/json", self.configz.clone()),
             path => {
                 self.probe(path, request.uri.query().unwrap_or_default()).unwrap_or_else(not_found)

@@ -3,47 +3,29 @@
 use std::fmt::Write;
 
 use http::StatusCode;
-use prometheus_client::encoding::prometheus_text;
-use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
-use prometheus_client::registry::Registry;
+
+use crate::{Metric, Metrics};
+
+const LATEST: Metric = Metric::gauge(
+    "kubernetes_healthcheck",
+    &["name", "type"],
+    "Whether a health check passed when last run",
+);
+const TOTALS: Metric = Metric::counter(
+    "kubernetes_healthchecks_total",
+    &["name", "status", "type"],
+    "Runs of a health check, by result",
+);
 
 /// A check's name, and why it fails if it does.
 pub(super) type Check = (String, Result<(), String>);
 
-type Labels<const N: usize> = [(&'static str, String); N];
-
+#[derive(Default)]
 pub(super) struct Probes {
-    registry: Registry,
-    latest: Family<Labels<2>, Gauge>,
-    totals: Family<Labels<3>, Counter>,
+    pub slis: Metrics,
 }
 
 impl Probes {
-    pub(super) fn new() -> Self {
-        let (mut registry, latest, totals) =
-            (Registry::default(), Family::default(), Family::default());
-        registry.register(
-            "kubernetes_healthcheck",
-            "Whether a health check passed when last run",
-            latest.clone(),
-        );
-        registry.register(
-            "kubernetes_healthchecks",
-            "Runs of a health check, by result",
-            totals.clone(),
-        );
-        Self { registry, latest, totals }
-    }
-
-    pub(super) fn slis(&self) -> String {
-        let mut text = String::new();
-        // Writing to a String cannot fail.
-        let _ = prometheus_text::encode(&mut text, &self.registry);
-        text
-    }
-
     /// Answers `/<probe>`, with its `verbose` and `exclude` parameters.
     pub(super) fn all(&self, probe: &str, checks: Vec<Check>, query: &str) -> (StatusCode, String) {
         let parameters = || form_urlencoded::parse(query.as_bytes());
@@ -92,10 +74,8 @@ impl Probes {
     }
 
     fn record(&self, probe: &str, name: &str, passed: bool) {
-        let (name, probe) = (("name", name.to_owned()), ("type", probe.to_owned()));
-        let status = ("status", if passed { "success" } else { "error" }.to_owned());
-        self.latest.get_or_create(&[name.clone(), probe.clone()]).set(passed.into());
-        self.totals.get_or_create(&[name, status, probe]).inc();
+        self.slis.set(&LATEST, &[name, probe], u8::from(passed).into());
+        self.slis.increment(&TOTALS, &[name, if passed { "success" } else { "error" }, probe]);
     }
 }
 
@@ -113,14 +93,14 @@ mod tests {
 
     #[test]
     fn a_failure_lists_every_check_and_is_recorded() {
-        let probes = Probes::new();
+        let probes = Probes::default();
         let (status, text) = probes.all("healthz", checks(), "");
         assert_eq!(status, 500);
         assert_eq!(
             text,
             "[+]ping ok\n[+]leaderElection ok\n[-]route failed: stuck\nhealthz check failed\n"
         );
-        let slis = probes.slis();
+        let slis = probes.slis.render();
         for line in [
             r#"kubernetes_healthcheck{name="route",type="healthz"} 0"#,
             r#"kubernetes_healthcheck{name="ping",type="healthz"} 1"#,
@@ -132,7 +112,7 @@ mod tests {
 
     #[test]
     fn an_excluded_check_cannot_fail_the_probe() {
-        let probes = Probes::new();
+        let probes = Probes::default();
         assert_eq!(
             probes.all("livez", checks(), "exclude=ping&exclude=route"),
             (StatusCode::OK, "ok".into())
@@ -146,13 +126,16 @@ mod tests {
 
     #[test]
     fn one_check_can_be_asked_by_name() {
-        let probes = Probes::new();
+        let probes = Probes::default();
         let status =
             |name| probes.one("healthz", checks(), name).map(|(status, _)| status.as_u16());
         assert_eq!(
             [status("leaderElection"), status("route"), status("other")],
             [Some(200), Some(500), None]
         );
-        assert!(!probes.slis().contains("other"), "a caller must not be able to add label values");
+        assert!(
+            !probes.slis.render().contains("other"),
+            "a caller must not be able to add label values"
+        );
     }
 }

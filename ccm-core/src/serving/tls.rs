@@ -1,5 +1,6 @@
 //! The TLS handshake: versions, cipher suites, the current certificate, and asking for the client's.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +10,6 @@ use rustls::crypto::{
 };
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
 use rustls::{
     DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme, SupportedCipherSuite,
@@ -18,40 +18,28 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use super::certificate::{Files, Source};
+use super::certificate::{self, Certificate, Files};
 use super::reloaded::Reloaded;
 use crate::client::crypto;
-use crate::{Error, Result};
+use crate::{Error, Flags, Result};
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 const CERTIFICATE_MAX_AGE: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Debug)]
-pub(super) struct Options {
-    pub(super) certificate: Source,
-    pub(super) only_tls13: bool,
-    /// Go's names; empty for all.
-    pub(super) cipher_suites: Vec<String>,
-    pub(super) http2: bool,
-}
-
 pub(super) struct Tls {
     config: ServerConfig,
     files: Option<Files>,
-    certificate: Reloaded<Arc<SingleCertAndKey>>,
+    certificate: Reloaded<Certificate>,
 }
 
 impl Tls {
-    pub(super) fn new(
-        options: Options,
-        address: std::net::IpAddr,
-        ask_for_certificate: bool,
-    ) -> Result<Self> {
-        let (certificate, files) = options.certificate.open(address)?;
-        let certificate = resolver(certificate);
-        let provider = CryptoProvider { cipher_suites: suites(&options.cipher_suites), ..crypto() };
+    pub(super) fn new(flags: &Flags, address: IpAddr, ask_for_certificate: bool) -> Result<Self> {
+        let (certificate, files) = certificate::open(flags, address)?;
+        let cipher_suites = suites(flags.list("tls-cipher-suites"));
+        let provider = CryptoProvider { cipher_suites, ..crypto() };
         let algorithms = provider.signature_verification_algorithms;
-        let versions: &[_] = if options.only_tls13 { &[&TLS13] } else { &[&TLS13, &TLS12] };
+        let only_tls13 = flags.text("tls-min-version") == "VersionTLS13";
+        let versions: &[_] = if only_tls13 { &[&TLS13] } else { &[&TLS13, &TLS12] };
         let mut config = ServerConfig::builder_with_provider(Arc::new(provider))
             .with_protocol_versions(versions)
             .map_err(|error| {
@@ -60,9 +48,10 @@ impl Tls {
             })?
             .with_client_cert_verifier(Arc::new(ProofOfKey { algorithms, ask_for_certificate }))
             .with_cert_resolver(certificate.clone());
-        let protocols: &[&[u8]] =
-            if options.http2 { &[b"h2", b"http/1.1"] } else { &[b"http/1.1"] };
-        config.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
+        if !flags.boolean("disable-http2-serving") {
+            config.alpn_protocols.push(b"h2".into());
+        }
+        config.alpn_protocols.push(b"http/1.1".into());
         // Probes and scrapers never resume a session, so remembering theirs would only cost memory.
         config.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
@@ -72,36 +61,21 @@ impl Tls {
     pub(super) async fn accept(&self, stream: TcpStream) -> std::io::Result<TlsStream<TcpStream>> {
         let mut config = self.config.clone();
         if let Some(files) = &self.files {
-            config.cert_resolver = self.certificate.get(async { files.read().map(resolver) }).await;
+            config.cert_resolver = self.certificate.get(async { files.read() }).await;
         }
         tokio::time::timeout(HANDSHAKE_DEADLINE, TlsAcceptor::from(Arc::new(config)).accept(stream))
             .await?
     }
 }
 
-fn resolver(certificate: CertifiedKey) -> Arc<SingleCertAndKey> {
-    Arc::new(certificate.into())
-}
-
 /// As in Go, the list narrows TLS 1.2 only.
 fn suites(names: &[String]) -> Vec<SupportedCipherSuite> {
     let mut suites = crypto().cipher_suites;
-    let missing: Vec<_> = names
-        .iter()
-        .filter(|name| !suites.iter().any(|suite| is_named(suite, name)))
-        .map(String::as_str)
-        .collect();
-    if !missing.is_empty() {
-        tracing::warn!(
-            "--tls-cipher-suites: not available, so not offered: {}",
-            missing.join(", ")
-        );
+    for name in names.iter().filter(|name| !suites.iter().any(|suite| is_named(suite, name))) {
+        tracing::warn!("--tls-cipher-suites: not available, so not offered: {name}");
     }
-    if !names.is_empty() {
-        suites.retain(|suite| {
-            suite.tls13().is_some() || names.iter().any(|name| is_named(suite, name))
-        });
-    }
+    let is_wanted = |suite: &_| names.is_empty() || names.iter().any(|name| is_named(suite, name));
+    suites.retain(|suite| suite.tls13().is_some() || is_wanted(suite));
     suites
 }
 

@@ -153,6 +153,5 @@ where
 }
 
 fn broken(cause: impl Into<BoxError>) -> Error {
-    let cause = cause.into();
-    Error::from_cause(&*cause).with_boxed_source(cause)
+    Error::from_source(cause)
 }

@@ -86,7 +86,7 @@ async fn a_watch_that_never_starts_fails_at_the_deadline() {
     let stub = Stub::start(Router::new()).await;
     stub.traffic.fail("*", 1, sandbox::Fault::Hang);
     let kube = stub.kube("").await.unwrap().unrestricted(Duration::from_millis(100));
-    let request = http::Request::get("/api/v1/nodes?watch=true").body(Vec::new().into()).unwrap();
+    let request = "/api/v1/nodes?watch=true";
     let outcome = tokio::time::timeout(sandbox::PATIENCE / 10, kube.stream(request)).await;
     assert!(failure(outcome.expect("it still waits")).contains("deadline"));
 }

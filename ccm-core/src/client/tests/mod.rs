@@ -128,7 +128,7 @@ async fn a_store_refuses_an_endless_response_and_endless_paging_and_doubts_an_em
     assert!(traffic.total() >= 2);
     assert_eq!(
         list(Selection::all()).await.unwrap_err(),
-        "listing nodes: over the limit of 100000 objects"
+        "watching nodes: the listing is over the limit of 100000 objects"
     );
     traffic.inject(|_| Some(Fault::Endless));
     assert_eq!(

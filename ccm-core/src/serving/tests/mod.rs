@@ -49,8 +49,9 @@ impl Server {
         });
         metrics.set(&LEADER, &["lease"], 1.0);
         let client = KubeOptions::new(&metrics, &Fence::default());
-        let endpoints = Endpoints { health, metrics, configz: json!({"cluster-name": "blue"}) };
-        let serve = start(options(&[&place, flags].concat())?, endpoints, &client).await?;
+        let pages = Pages::new(health, metrics, json!({"cluster-name": "blue"}));
+        let (flags, _) = parse(&[Section::new("Serving", FLAGS)], &[&place, flags].concat())?;
+        let serve = start(Options::from_flags(&flags)?, &flags, pages, &client).await?;
         Ok(Self { port, ready, _task: AbortOnDropHandle::new(tokio::spawn(serve)) })
     }
 
@@ -127,6 +128,7 @@ fn every_bad_flag_is_named_at_once() {
     for (name, _) in flags.iter().filter_map(|flag| flag.split_once('=')) {
         assert!(error.contains(name), "{name}: {error}");
     }
+    assert!(error.contains("only at its end"), "{error}");
 }
 
 #[test]
