@@ -1,6 +1,6 @@
 //! The writes that change an address's tags. A tag cannot be edited, only deleted and created.
 
-use ccm_core::{AddressMark, Effect, Step, first_few};
+use ccm_core::{AddressMark, Effect, Step};
 
 use super::operation::{Command, Sequence, Write};
 use crate::api::{Address, Tag};
@@ -13,7 +13,7 @@ pub fn set_owner(address: &Address, owner: Owner<'_>) -> Sequence {
         Vec::from_iter(these.iter().filter(|tag| !those.contains(tag)).cloned())
     };
     let (wrong, missing) = (only_in(&present, &wanted), only_in(&wanted, &present));
-    remove(address, &wrong).into_iter().chain(add(address, &missing)).collect()
+    remove(address, &wrong).into_iter().chain(add(address, &missing, "its owner")).collect()
 }
 
 /// Makes `mark` the address's only name. The new tag comes before the old one goes.
@@ -24,18 +24,23 @@ pub fn set_name(address: &Address, mark: &AddressMark) -> Sequence {
     let (in_the_way, old): (Vec<_>, Vec<_>) =
         others.partition(|tag| wanted.iter().any(|it| it.key == tag.key));
     wanted.retain(|tag| !address.tags.contains(tag));
-    let new = add(address, &wanted);
-    [remove(address, &in_the_way), new, remove(address, &old)].into_iter().flatten().collect()
+    let new = add(address, &wanted, &format!("the name {}", mark.describe()));
+    let [first, last] = [in_the_way, old].map(|tags| delete(address, &tags, "its old name"));
+    [first, new, last].into_iter().flatten().collect()
+}
+
+/// Removes tags that name an owner.
+pub fn remove(address: &Address, tags: &[Tag]) -> Option<Write> {
+    delete(address, tags, "the owner's tags")
 }
 
 /// With their values, `deleteTags` spares tags that someone has replaced meanwhile.
-pub fn remove(address: &Address, tags: &[Tag]) -> Option<Write> {
-    let description = format!("take the tags {} off address {}", list(tags), address.ip);
-    write("deleteTags", address, tags, description)
+fn delete(address: &Address, tags: &[Tag], what: &str) -> Option<Write> {
+    write("deleteTags", address, tags, format!("take {what} off address {}", address.ip))
 }
 
-fn add(address: &Address, tags: &[Tag]) -> Option<Write> {
-    write("createTags", address, tags, format!("tag address {} with {}", address.ip, list(tags)))
+fn add(address: &Address, tags: &[Tag], what: &str) -> Option<Write> {
+    write("createTags", address, tags, format!("tag address {} with {what}", address.ip))
 }
 
 fn write(
@@ -49,10 +54,6 @@ fn write(
             .with_pairs("tags", "key", tags.iter().map(|tag| (&tag.key, &tag.value)));
     let step = Step::update(format!("public address {}", address.ip), description);
     (!tags.is_empty() && address.allocated.is_some()).then(|| command.shown_as(Effect::Other, step))
-}
-
-fn list(tags: &[Tag]) -> String {
-    first_few(tags.iter().map(|tag| format!("{}={}", tag.key, tag.value)))
 }
 
 #[cfg(test)]
