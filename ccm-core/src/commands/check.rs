@@ -4,146 +4,104 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::finding::{Finding, Findings, Status};
-use super::survey::{Survey, count};
+use super::finding::Findings;
+use super::survey::{Report, Survey, count};
 use super::{permissions, plan};
 use crate::controllers::node::observation::{Observation, no_machine};
 use crate::controllers::service::status;
 use crate::controllers::{lifecycle, node, service};
-use crate::{Cloud, Instances, Presence, Profile, Result};
+use crate::{Instances, Presence, Profile, Result};
 
-pub(super) async fn run(survey: &Survey<'_>, profile: &Profile, cloud: Result<Cloud>) -> Findings {
-    let mut checks =
-        vec![Finding::of("config", cloud.as_ref().map(Cloud::describe).map_err(Clone::clone))];
-    let cloud = cloud.ok();
-    if let Some(cloud) = &cloud {
-        checks.extend(check_cloud(cloud).await);
+const NODES: &str = "nodes";
+const SERVICES: &str = "services";
+
+/// `config` describes the cloud, or says why there is none.
+pub(super) async fn run(survey: &Survey, profile: &Profile, config: Result<String>) -> Report {
+    let (mut findings, instances) = (Findings::default(), survey.cloud.instances());
+    findings.conclude("config", config);
+    if let Some(instances) = instances {
+        let machines = instances.list().await.map(|it| count(it.len(), "machine"));
+        findings.conclude("cloud", machines.map(|machines| format!("it shows {machines}")));
     }
-    let has_cloud = checks.iter().all(|finding| finding.status != Status::Failed);
-    let kubernetes = Finding::of("kubernetes", reach_kubernetes(survey).await);
-    let has_kubernetes = kubernetes.status == Status::Ok;
-    checks.push(kubernetes);
-    if has_kubernetes {
-        // Only load balancers carry it, and other roles may not read it.
-        if cloud.as_ref().is_none_or(|cloud| survey.runs(service::NAME, cloud)) {
-            checks.push(Finding::of("cluster-id", survey.cluster_id().await));
-        }
-        checks.extend(permissions::check(survey, profile, cloud.as_ref()).await);
-    }
-    if let Some(cloud) = cloud.filter(|_| has_cloud && has_kubernetes) {
-        let manages_nodes = survey.runs(node::NAME, &cloud) || survey.runs(lifecycle::NAME, &cloud);
-        if let Some(instances) = cloud.instances().filter(|_| manages_nodes) {
-            checks.extend(
-                check_nodes(survey, instances)
-                    .await
-                    .unwrap_or_else(|error| vec![Finding::failed("nodes", error)]),
-            );
-        }
-        if survey.runs(service::NAME, &cloud) {
-            let findings = check_services(survey, &cloud).await;
-            checks
-                .extend(findings.unwrap_or_else(|error| vec![Finding::failed("services", error)]));
+    for diagnostic in &survey.cloud.diagnostics {
+        match (diagnostic.run)().await {
+            Err(error) if !diagnostic.is_required => findings.warn(diagnostic.name, error),
+            result => findings.conclude(diagnostic.name, result),
         }
     }
-    Findings::new(checks)
+    let (has_cloud, kubernetes) = (findings.is_ok(), reach_kubernetes(survey).await);
+    findings.conclude("kubernetes", kubernetes.clone());
+    if kubernetes.is_err() {
+        return findings.report();
+    }
+    // Only load balancers carry it, and other roles may not read it.
+    if survey.runs(service::NAME) {
+        findings.conclude("cluster-id", survey.cluster().read_id().await);
+    }
+    let result = permissions::check(survey, profile, &mut findings).await;
+    findings.conclude(permissions::CHECK, result);
+    let manages_nodes = survey.runs(node::NAME) || survey.runs(lifecycle::NAME);
+    if let Some(instances) = instances.filter(|_| has_cloud && manages_nodes) {
+        let result = check_nodes(survey, instances, &mut findings).await;
+        findings.conclude(NODES, result);
+    }
+    if has_cloud && survey.runs(service::NAME) {
+        let result = check_services(survey, &mut findings).await;
+        findings.conclude(SERVICES, result);
+    }
+    findings.report()
 }
 
-async fn check_cloud(cloud: &Cloud) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    if let Some(instances) = cloud.instances() {
-        let listed = instances
-            .list()
-            .await
-            .map(|machines| format!("it shows {}", count(machines.len(), "machine")));
-        findings.push(Finding::of("cloud", listed));
-    }
-    for diagnostic in &cloud.diagnostics {
-        findings.push(match (diagnostic.run)().await {
-            Err(error) if !diagnostic.is_required => Finding::warning(diagnostic.name, error),
-            result => Finding::of(diagnostic.name, result),
-        });
-    }
-    findings
-}
-
-async fn reach_kubernetes(survey: &Survey<'_>) -> Result<String> {
-    let kube = survey.setup.cluster().kube();
+async fn reach_kubernetes(survey: &Survey) -> Result<String> {
+    let kube = survey.cluster().kube();
     let version: Value = kube.get("/version").await?.unwrap_or_default();
-    Ok(format!(
-        "{} at {}",
-        version["gitVersion"].as_str().unwrap_or("an API server"),
-        kube.server()
-    ))
+    let version = version["gitVersion"].as_str().unwrap_or("an API server");
+    Ok(format!("{version} at {}", kube.server()))
 }
 
-async fn check_nodes(survey: &Survey<'_>, instances: &dyn Instances) -> Result<Vec<Finding>> {
-    const NAME: &str = "nodes";
-    let (mut findings, mut foreign, mut missing) = (Vec::new(), 0, 0);
-    let mut owners: BTreeMap<String, Vec<String>> = BTreeMap::new();
-    for (node, presence) in survey.presences(instances).await? {
-        let problem = match presence {
+async fn check_nodes(survey: &Survey, of: &dyn Instances, found: &mut Findings) -> Result<String> {
+    let presences = survey.presences(of).await?;
+    let has = |is_it: fn(&Presence) -> bool| presences.iter().flat_map(|it| &it.1).any(is_it);
+    if has(|it| matches!(it, Presence::Unlisted | Presence::Gone))
+        && !has(|it| matches!(it, Presence::Found(_)))
+    {
+        found.fail(NODES, "no Node has a machine, so the credentials are probably for the wrong project; correct the cloud-config");
+    }
+    let (mut owners, mut foreign) = (BTreeMap::<_, Vec<_>>::new(), 0);
+    for (node, presence) in presences {
+        let mut fail = |problem| found.fail(NODES, format!("{}: {problem}", node.name()));
+        match presence {
             Ok(Presence::Found(instance)) => {
                 owners.entry(instance.provider_id).or_default().push(node.name().to_owned());
-                let observation =
-                    Observation::make(instances, survey.setup.flags(), &node, survey.since).await;
-                observation.and_then(|observation| observation.steps(&node)).err()
+                let observation = Observation::make(of, survey.flags(), &node, survey.since).await;
+                observation.and_then(|it| it.steps(&node)).map_or_else(fail, drop);
             }
-            Ok(Presence::NotOurs) => {
-                foreign += 1;
-                None
-            }
-            Ok(Presence::Unlisted | Presence::Gone) => {
-                missing += 1;
-                Some(no_machine(&node))
-            }
-            Err(error) => Some(error),
-        };
-        findings.extend(
-            problem.map(|problem| Finding::failed(NAME, format!("{}: {problem}", node.name()))),
-        );
-    }
-    if owners.is_empty() && missing > 0 {
-        let cause = "no Node has a machine, so the credentials are probably for the wrong project; correct the cloud-config";
-        findings.insert(0, Finding::failed(NAME, cause));
+            Ok(Presence::NotOurs) => foreign += 1,
+            Ok(Presence::Unlisted | Presence::Gone) => fail(no_machine(&node)),
+            Err(error) => fail(error),
+        }
     }
     for (id, nodes) in owners.iter().filter(|(_, nodes)| nodes.len() > 1) {
-        findings.push(Finding::failed(
-            NAME,
-            format!("{} all map to machine {id}; delete the stale ones", nodes.join(", ")),
-        ));
+        let nodes = nodes.join(", ");
+        found.fail(NODES, format!("{nodes} all map to machine {id}; delete the stale ones"));
     }
-    if findings.is_empty() {
-        let foreign = if foreign > 0 { format!("; {foreign} not ours") } else { String::new() };
-        findings.push(Finding::ok(
-            NAME,
-            format!("{} with one machine each{foreign}", count(owners.len(), "Node")),
-        ));
-    }
-    Ok(findings)
+    let foreign = if foreign > 0 { format!("; {foreign} not ours") } else { String::new() };
+    Ok(format!("{} with one machine each{foreign}", count(owners.len(), "Node")))
 }
 
 /// Some failures, such as a full address pool, show only on a write. The running controller has
 /// left those in the Service's condition.
-async fn check_services(survey: &Survey<'_>, cloud: &Cloud) -> Result<Vec<Finding>> {
-    const NAME: &str = "services";
-    let plans = plan::plan_services(survey, cloud).await?;
-    let mut findings = Vec::new();
+async fn check_services(survey: &Survey, findings: &mut Findings) -> Result<String> {
+    let plans = plan::plan_services(survey).await?;
     for (service, entry) in &plans {
         let about = |problem: &str| format!("{}: {problem}", entry.name);
         match (&entry.error, status::condition(service).filter(|_| !status::is_ready(service))) {
-            (Some(error), _) => findings.push(Finding::failed(NAME, about(error))),
-            (None, Some(waiting)) if status::is_wait(waiting) => {
-                findings.push(Finding::warning(NAME, about(&waiting.message)))
-            }
-            (None, Some(failure)) => findings.push(Finding::failed(NAME, about(&failure.message))),
+            (Some(error), _) => findings.fail(SERVICES, about(error)),
+            (None, Some(it)) if status::is_wait(it) => findings.warn(SERVICES, about(&it.message)),
+            (None, Some(failure)) => findings.fail(SERVICES, about(&failure.message)),
             (None, None) => {}
         }
-        findings
-            .extend(entry.warnings.iter().map(|warning| Finding::warning(NAME, about(warning))));
+        entry.warnings.iter().for_each(|warning| findings.warn(SERVICES, about(warning)));
     }
-    if findings.is_empty() {
-        findings
-            .push(Finding::ok(NAME, format!("{} with no problem", count(plans.len(), "Service"))));
-    }
-    Ok(findings)
+    Ok(format!("{} with no problem", count(plans.len(), "Service")))
 }

@@ -5,66 +5,77 @@ use std::collections::{HashMap, HashSet};
 use tokio::time::sleep;
 
 use super::inventory::{Inventory, Item, State, called, find, list};
-use super::removal::{LONGEST_POLL, Removal, note, preview, remove};
-use super::survey::{Report, Survey, count, each};
+use super::removal::{LONGEST_POLL, Removal, Steps, add_new, preview, remove};
+use super::survey::{Report, Survey, count, each, exit_code};
 use crate::cloud::address::claim::Order;
-use crate::{Cloud, Error, Orphan, Result};
+use crate::{Error, Orphan, Result};
+
+/// How the removal of each name went.
+type Results = HashMap<Option<String>, Result<Removal>>;
 
 /// With names, only those are listed and deleted.
-pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud, names: &[String]) -> Result<Inventory> {
-    let (cluster_id, mut items) = (survey.cluster_id().await?, list(survey, cloud).await?);
+pub(super) async fn run(survey: &Survey, names: &[String]) -> Result<Report> {
+    let (cluster_id, mut items) = (survey.cluster().read_id().await?, list(survey).await?);
+    let (order, is_confirmed) = (
+        if names.is_empty() { Order::Delete } else { Order::Release },
+        survey.flags().boolean("yes"),
+    );
+    let held = items.iter().find(|it| it.state == State::Live && !it.orphan.is_kept());
     if !names.is_empty() {
         items = pick(items, names)?;
-    }
-    let is_doomed = |item: &Item| !names.is_empty() || item.state == State::Orphan;
-    let is_confirmed = survey.setup.flags().boolean("yes");
-    let mut held = items.iter().filter(|it| it.state == State::Live && !it.orphan.is_kept());
-    if let Some(item) = held.next().filter(|_| is_confirmed && names.is_empty()) {
+    } else if let Some(item) = held.filter(|_| is_confirmed) {
         return Err(item.may_be_alive().remedy(
             "run cleanup from its own context with no --cluster-id, or delete its machines first; \
              a resource that you name by itself is deleted even if it still carries traffic",
         ));
     }
-    let order = if names.is_empty() { Order::Delete } else { Order::Release };
-    let mut seen = HashSet::new();
-    let doomed = items.iter().filter(|item| is_doomed(item)).map(|item| &item.orphan);
-    let doomed: Vec<_> = doomed.filter(|it| it.name.is_some() && seen.insert(&it.name)).collect();
-    let previews =
-        each("orphans", doomed.clone(), async |it| preview(survey, cloud, it, &order).await).await;
-    let mut shown = Vec::new();
-    previews.iter().flatten().flatten().for_each(|step| note(&mut shown, step));
-
-    let (mut steps, mut results) = (Vec::new(), HashMap::new());
-    for (orphan, preview) in doomed.into_iter().zip(previews) {
+    let is_doomed = |item: &&mut Item| !names.is_empty() || item.state == State::Orphan;
+    let mut doomed = Vec::from_iter(items.iter_mut().filter(is_doomed));
+    let (mut seen, mut steps, mut results) = (HashSet::new(), Steps::default(), Results::new());
+    let mut orphans = Vec::from_iter(doomed.iter().map(|item| &item.orphan));
+    orphans.retain(|orphan| orphan.name.is_some() && seen.insert(orphan.name.clone()));
+    let previews = each("orphans", orphans.clone(), async |it| preview(survey, it, &order).await);
+    let previews = previews.await;
+    add_new(&mut steps.shown, previews.iter().flatten().flatten());
+    for (orphan, preview) in orphans.into_iter().zip(previews) {
         let result = match preview {
             Ok(_) if !is_confirmed => continue,
-            Ok(_) => remove(survey, cloud, orphan, &order, &shown, &mut steps).await,
+            Ok(_) => remove(survey, orphan, &order, &mut steps).await,
             Err(error) => Err(error),
         };
         results.insert(orphan.name.clone(), result);
     }
-    if !is_confirmed {
-        for item in items.iter_mut().filter(|item| is_doomed(item)) {
+    let (errors, pending, steps) = if is_confirmed {
+        let (errors, pending) = look_again(survey, &mut doomed, &results).await?;
+        (errors, pending, steps.begun)
+    } else {
+        for item in &mut doomed {
             let error = results.get(&item.orphan.name).and_then(|it| it.as_ref().err());
             item.result = error.map(|error| format!("cannot be deleted: {error}"));
         }
-        let errors = items.iter().filter(|item| item.result.is_some()).count();
-        let pending = items.iter().filter(|item| is_doomed(item)).count() - errors;
-        return Ok(Inventory { cluster_id, pending, errors, items, steps: shown });
-    }
-    // The cloud has the last word on what went, and its listing may lag.
-    let is_in = |left: &[Orphan], item: &Item| {
-        // The name of an address changes when its namesake goes, so the address itself is compared.
-        let case =
-            |it: &Orphan| (it.id.clone(), it.address.clone(), it.is_kept(), it.doubt.is_some());
-        left.iter().any(|it| case(it) == case(&item.orphan))
+        let errors = doomed.iter().filter(|item| item.result.is_some()).count();
+        (errors, doomed.len() - errors, steps.shown)
     };
-    let (mut left, mut pending, mut errors) = (find(survey, cloud).await?.0, 0, 0);
-    if items.iter().any(|item| is_doomed(item) && is_in(&left, item)) {
+    let inventory = Inventory { cluster_id, pending, errors, items, steps };
+    Ok(inventory.report(!is_confirmed, &summary(survey, &inventory), exit_code(errors, pending)))
+}
+
+/// The cloud has the last word on what went. Returns how many items failed, and how many wait.
+async fn look_again(
+    survey: &Survey,
+    items: &mut [&mut Item],
+    results: &Results,
+) -> Result<(usize, usize)> {
+    // The name of an address changes when its namesake goes, so the address itself is compared.
+    let case = |it: &Orphan| (it.id.clone(), it.address.clone(), it.is_kept(), it.doubt.is_some());
+    let look = async || find(survey).await.map(|it| HashSet::<_>::from_iter(it.0.iter().map(case)));
+    let (mut left, mut errors, mut pending) = (look().await?, 0, 0);
+    if items.iter().any(|item| left.contains(&case(&item.orphan))) {
+        // The listing may lag.
         sleep(LONGEST_POLL).await;
-        left = find(survey, cloud).await?.0;
+        left = look().await?;
     }
-    for item in items.iter_mut().filter(|item| is_doomed(item)) {
+    for item in items {
         let why = match results.get(&item.orphan.name) {
             Some(Ok(Removal::Unforeseen(step))) => {
                 pending += 1;
@@ -75,28 +86,26 @@ pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud, names: &[String]) ->
             Some(Err(error)) => Some(error.to_string()),
             None => None,
         };
-        let is_left = is_in(&left, item);
+        let is_left = left.contains(&case(&item.orphan));
         errors += usize::from(is_left);
         item.result = Some(match (is_left, why) {
             (false, None) => "deleted".to_owned(),
             (false, Some(note)) => format!("deleted, but {note}"),
-            (true, why) => {
-                format!("not deleted: {}", why.as_deref().unwrap_or("something may still use it"))
-            }
+            (true, None) => "not deleted: something may still use it".to_owned(),
+            (true, Some(why)) => format!("not deleted: {why}"),
         });
     }
-    Ok(Inventory { cluster_id, pending, errors, items, steps })
+    Ok((errors, pending))
 }
 
 fn pick(mut items: Vec<Item>, names: &[String]) -> Result<Vec<Item>> {
+    let is_alone = names.len() == 1;
     for name in names {
         let problem = match called(&items, name)?.iter().map(|item| item.state).max() {
             None => "is neither an orphan nor a kept address; `cleanup` lists the names",
             Some(State::InUse) => "is in use; delete its Services first",
-            Some(State::Unmarked) if names.len() > 1 => {
-                "may be another cluster's; name it by itself"
-            }
-            Some(State::Live) if names.len() > 1 => "may still be in use; name it by itself",
+            Some(State::Unmarked) if !is_alone => "may be another cluster's; name it by itself",
+            Some(State::Live) if !is_alone => "may still be in use; name it by itself",
             Some(_) => continue,
         };
         return Err(Error::invalid(format!("{name:.200} {problem}")));
@@ -105,30 +114,20 @@ fn pick(mut items: Vec<Item>, names: &[String]) -> Result<Vec<Item>> {
     Ok(items)
 }
 
-impl Report for Inventory {
-    fn to_text(&self) -> String {
-        let has_run = self.items.iter().any(|item| item.result.is_some());
-        let summary = match (self.errors, self.pending) {
-            (0, 0) if has_run => "Done.".to_owned(),
-            (0, 0) if self.items.iter().any(|item| item.state == State::Live) => {
-                "The cluster may be alive, so a resource goes only when you name it by itself."
-                    .to_owned()
-            }
-            (0, 0) => "No orphans.".to_owned(),
-            (0, _) if has_run => {
-                "More steps have come up. Run cleanup again to see them.".to_owned()
-            }
-            (0, pending) => format!("With --yes, {} would be deleted.", count(pending, "resource")),
-            (errors, _) => format!("{} could not be deleted.", count(errors, "resource")),
-        };
-        self.render(&self.steps, &summary)
-    }
-
-    fn exit_code(&self) -> u8 {
-        match (self.errors, self.pending) {
-            (1.., _) => 1,
-            (0, 1..) => 2,
-            (0, 0) => 0,
+fn summary(survey: &Survey, Inventory { items, errors, pending, .. }: &Inventory) -> String {
+    let has_run = items.iter().any(|item| item.result.is_some());
+    let has_nothing = items.iter().all(|item| item.state == State::Unmarked);
+    match (*errors, *pending) {
+        (0, 0) if has_run => "Done.".into(),
+        (0, 0) if items.iter().any(|item| item.state == State::Live) => {
+            "The cluster may be alive, so a resource goes only when you name it by itself.".into()
         }
+        (0, 0) if has_nothing && survey.flags().is_given("cluster-id") => {
+            "The cloud has nothing of that cluster ID. `clusters` lists the IDs that it has.".into()
+        }
+        (0, 0) => "No orphans.".into(),
+        (0, _) if has_run => "More steps have come up. Run cleanup again to see them.".into(),
+        (0, pending) => format!("With --yes, {} would be deleted.", count(pending, "resource")),
+        (errors, _) => format!("{} could not be deleted.", count(errors, "resource")),
     }
 }

@@ -3,75 +3,62 @@
 use std::fmt::Display;
 
 use serde::Serialize;
+use serde_json::json;
 
 use super::survey::Report;
-use super::terminal::{Table, Tone};
+use super::terminal::{MOST_ROWS, Table, Tone, more};
 use crate::Result;
-
-/// The table names this many objects for one check; the JSON has them all.
-const ROWS_PER_CHECK: usize = 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Status {
+enum Status {
     Ok,
     Warning,
     Failed,
 }
 
 #[derive(PartialEq, Eq, Serialize)]
-pub(super) struct Finding {
-    pub check: &'static str,
-    pub status: Status,
-    pub detail: String,
+struct Finding {
+    check: &'static str,
+    status: Status,
+    detail: String,
 }
 
-impl Finding {
-    pub fn ok(check: &'static str, detail: impl Display) -> Self {
-        Self { check, status: Status::Ok, detail: detail.to_string() }
-    }
-
-    pub fn warning(check: &'static str, detail: impl Display) -> Self {
-        Self { status: Status::Warning, ..Self::ok(check, detail) }
-    }
-
-    pub fn failed(check: &'static str, detail: impl Display) -> Self {
-        Self { status: Status::Failed, ..Self::ok(check, detail) }
-    }
-
-    pub fn of(check: &'static str, result: Result<String>) -> Self {
-        result.map_or_else(|error| Self::failed(check, error), |detail| Self::ok(check, detail))
-    }
-}
-
-#[derive(Serialize)]
-pub(super) struct Findings {
-    ok: bool,
-    checks: Vec<Finding>,
-    #[serde(skip)]
-    rows_per_check: usize,
-}
+#[derive(Default)]
+pub(super) struct Findings(Vec<Finding>);
 
 impl Findings {
-    pub fn new(checks: Vec<Finding>) -> Self {
-        Self {
-            ok: checks.iter().all(|finding| finding.status != Status::Failed),
-            checks,
-            rows_per_check: ROWS_PER_CHECK,
+    pub fn warn(&mut self, check: &'static str, detail: impl Display) {
+        self.0.push(Finding { check, status: Status::Warning, detail: detail.to_string() });
+    }
+
+    pub fn fail(&mut self, check: &'static str, detail: impl Display) {
+        self.0.push(Finding { check, status: Status::Failed, detail: detail.to_string() });
+    }
+
+    /// Ends a check. Its words of success are left out if it has found a problem.
+    pub fn conclude(&mut self, check: &'static str, result: Result<String>) {
+        match result {
+            Err(error) => self.fail(check, error),
+            Ok(_) if self.0.iter().any(|it| it.check == check && it.status != Status::Ok) => {}
+            Ok(detail) => self.0.push(Finding { check, status: Status::Ok, detail }),
         }
     }
 
-    /// With every finding in the table too.
-    pub fn unabridged(self) -> Self {
-        Self { rows_per_check: usize::MAX, ..self }
+    pub fn is_ok(&self) -> bool {
+        self.0.iter().all(|finding| finding.status != Status::Failed)
     }
-}
 
-impl Report for Findings {
-    fn to_text(&self) -> String {
+    pub fn report(self) -> Report {
+        self.report_up_to(MOST_ROWS)
+    }
+
+    /// The table has at most this many rows for one check; the JSON has them all.
+    pub fn report_up_to(mut self, rows: usize) -> Report {
+        self.0.dedup();
         let mut table = Table::new(["RESULT", "CHECK", "DETAIL"]);
-        for findings in self.checks.chunk_by(|a, b| a.check == b.check) {
-            for Finding { check, status, detail } in findings.iter().take(self.rows_per_check) {
+        for findings in self.0.chunk_by(|a, b| a.check == b.check) {
+            for Finding { check, status, detail } in findings.iter().take(rows) {
                 let (tone, word) = match status {
                     Status::Ok => (Tone::Good, "ok"),
                     Status::Warning => (Tone::Notable, "warning"),
@@ -79,17 +66,11 @@ impl Report for Findings {
                 };
                 table.row(tone, [word, check, detail]);
             }
-            if let Some(rest @ [first, ..]) = findings.get(self.rows_per_check..) {
-                table.row(
-                    Tone::Plain,
-                    ["", first.check, &format!("and {} more, which -o json lists", rest.len())],
-                );
+            if let Some(rest @ [first, ..]) = findings.get(rows..) {
+                table.row(Tone::Plain, ["", first.check, &more(rest)]);
             }
         }
-        table.render()
-    }
-
-    fn exit_code(&self) -> u8 {
-        u8::from(!self.ok)
+        let json = json!({"ok": self.is_ok(), "checks": self.0});
+        Report { text: table.render(), json, exit_code: u8::from(!self.is_ok()) }
     }
 }

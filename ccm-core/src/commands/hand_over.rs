@@ -5,18 +5,19 @@
 
 use std::net::IpAddr;
 
-use serde::Serialize;
+use serde_json::Value;
 use tokio::time::sleep;
 
 use super::inventory::{Inventory, Item, State, called, item, list, list_steps};
 use super::origin::parse_cluster_id;
-use super::removal::{LONGEST_POLL, Removal, preview, remove};
+use super::removal::{LONGEST_POLL, Removal, Steps, preview, remove};
 use super::survey::{Report, Survey};
 use super::terminal::say;
+use super::verify::objects::NAMESPACES;
 use crate::cloud::address::claim::Order;
 use crate::cloud::address::name::parse_name;
 use crate::controllers::service::orphans::owners;
-use crate::{AddressMark, Cloud, Error, Keep, Orphan, Result};
+use crate::{AddressMark, Error, Keep, Orphan, Result};
 
 /// How many listings may lag behind the last write.
 const LOOKS: usize = 3;
@@ -31,15 +32,12 @@ pub(crate) struct Arguments {
 
 impl Arguments {
     pub fn parse(words: &[&str]) -> Result<Self> {
-        let usage = || {
-            Error::invalid(
-                "write hand-over NAMESPACE/NAME, and then the new NAMESPACE/NAME, the new CLUSTER-ID or both",
-            )
-        };
-        let (address, targets) = words.split_first().ok_or_else(usage)?;
+        let (address, targets) = words.split_first().unwrap_or((&"", &[]));
         let (names, ids): (Vec<&str>, Vec<&str>) = targets.iter().partition(|it| it.contains('/'));
         if targets.is_empty() || names.len() > 1 || ids.len() > 1 {
-            return Err(usage());
+            return Err(Error::invalid(
+                "write hand-over NAMESPACE/NAME, and then the new NAMESPACE/NAME, the new CLUSTER-ID or both",
+            ));
         }
         let name = names.first().map(|key| parse_key(key)).transpose()?;
         let parse_id =
@@ -54,7 +52,11 @@ impl Arguments {
         let present_name = present.map(|it| (it.namespace.clone(), it.name.clone()));
         let (namespace, name) =
             self.name.clone().or(present_name).or_else(|| parse_key(&self.address).ok())?;
-        let [.., service, keep] = present.map_or(["", "", "", &name, "asked"], AddressMark::values);
+        let keep = present.map_or("asked", |it| it.values()[4]);
+        // Only the recorded Service clears `keep-address` by removing it, and the old one does not
+        // come along to a new name.
+        let stays = present.filter(|it| it.namespace == namespace && it.name == name);
+        let service = stays.map_or(&name, |it| &it.service);
         let cluster_id = self.cluster_id.as_deref().unwrap_or(cluster_id);
         AddressMark::from_values([cluster_id, &namespace, &name, service, keep].map(Some))
     }
@@ -73,48 +75,40 @@ fn parse_numbers(text: &str) -> Option<String> {
     Some(text.split(',').map(parse).collect::<Option<Vec<_>>>()?.join(","))
 }
 
-#[derive(Serialize)]
-pub(super) struct HandOver {
-    #[serde(flatten)]
-    inventory: Inventory,
-    #[serde(skip)]
-    summary: String,
-}
-
-pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud, asked: Arguments) -> Result<HandOver> {
-    let (cluster_id, name) = (survey.cluster_id().await?, &asked.address);
-    let (items, all) = (list(survey, cloud).await?, everything(survey, cloud).await?);
-    let report = |items, pending, steps, summary| HandOver {
-        inventory: Inventory { cluster_id: cluster_id.clone(), pending, errors: 0, items, steps },
-        summary,
+pub(super) async fn run(survey: &Survey, asked: Arguments) -> Result<Report> {
+    let (cluster_id, name) = (survey.cluster().read_id().await?, &asked.address);
+    let (items, all) = (list(survey).await?, everything(survey).await?);
+    let inventory = |items, pending, steps| Inventory {
+        cluster_id: cluster_id.clone(),
+        pending,
+        errors: 0,
+        items,
+        steps,
     };
     let unknown = || {
         Error::invalid(format!("{name:.200} is not a kept address of cluster {cluster_id}"))
             .remedy("`cleanup` and `clusters` list the names")
     };
-    let found = called(&items, name)?;
     // A change of marks that was cut off leaves the address with both. The old one is the one to go.
     let is_new = |it: &&Item| asked.mark(&cluster_id, None).is_some_and(|to| has(&it.orphan, &to));
-    let source = found.into_iter().min_by_key(is_new).cloned();
+    let source = called(&items, name)?.into_iter().min_by_key(is_new).cloned();
     let present = source.as_ref().and_then(|it| it.orphan.named.as_ref()).map(|(_, mark)| mark);
     let to = asked.mark(&cluster_id, present).ok_or_else(unknown)?;
     let (target, is_number) = (describe(&to), parse_numbers(name).is_some());
     if to.cluster_id == cluster_id && (to.key() == *name || asked.name.is_none()) {
-        return Err(Error::invalid(format!(
-            "{cluster_id} is this cluster's own ID, and the name is the same"
-        )));
+        let problem = format!("{cluster_id} is this cluster's own ID, and the name is the same");
+        return Err(Error::invalid(problem));
     }
 
     // An earlier run may have been cut off after its last write.
     let is_left = |it: &Orphan| {
         it.cluster_id.as_ref() == Some(&cluster_id) && it.is_called(name) && !has(it, &to)
     };
+    let has_work = all.iter().chain(source.iter().map(|it| &it.orphan)).any(is_left);
     let done = all.iter().find(|it| has(it, &to) && (!is_number || it.is_called(name)));
-    if let Some(done) =
-        done.filter(|_| !all.iter().chain(source.iter().map(|it| &it.orphan)).any(is_left))
-    {
+    if let Some(done) = done.filter(|_| !has_work) {
         let summary = format!("Nothing to do: address {} is {target} already.", done.address);
-        return Ok(report(Vec::new(), 0, Vec::new(), summary));
+        return Ok(inventory(Vec::new(), 0, Vec::new()).report(false, &summary, 0));
     }
     let source = match source {
         Some(source) => source,
@@ -130,60 +124,71 @@ pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud, asked: Arguments) ->
         Some(_) => Order::HandOver(Box::new(to.clone())),
         None => Order::Delete,
     };
-    let mut shown = Vec::new();
+    let mut steps = Steps { is_printed: true, ..Steps::default() };
     for item in &items {
-        match preview(survey, cloud, &item.orphan, &order(item)).await? {
-            steps if steps.is_empty() && !item.orphan.is_kept() && item.orphan.named.is_some() => {
-                return Err(unknown());
-            }
-            steps => shown.extend(steps),
+        let shown = preview(survey, &item.orphan, &order(item)).await?;
+        if shown.is_empty() && !item.orphan.is_kept() && item.orphan.named.is_some() {
+            return Err(unknown());
         }
+        steps.shown.extend(shown);
     }
-    if survey.setup.flags().boolean("dry-run") {
+    if let Some(doubt) = doubt(survey, &all, &to).await {
+        say(&format!("Warning: {doubt}. That can be right before a restore; otherwise check it."));
+    }
+    if survey.flags().boolean("dry-run") {
         let summary = format!("Without --dry-run, address {address} would become {target}.");
-        return Ok(report(items, 1, shown, summary));
+        return Ok(inventory(items, 1, steps.shown).report(true, &summary, 0));
     }
-    say(list_steps(&shown).trim_end());
+    say(list_steps(&steps.shown).trim_end());
 
-    let (mut steps, mut warning) = (Vec::new(), None);
+    let mut error =
+        Error::transient(format!("the cloud does not show address {address} as {target} alone"));
     for item in &mut items {
         let is_address = item.orphan.named.is_some();
         if is_address {
             // The deletions can take minutes, and one listing proves no absence.
-            check_free(survey, &everything(survey, cloud).await?, &address, &to)?;
+            check_free(survey, &everything(survey).await?, &address, &to)?;
         }
-        warning =
-            match remove(survey, cloud, &item.orphan, &order(item), &shown, &mut steps).await? {
-                Removal::Done(warning) => warning,
-                Removal::Unforeseen(step) => {
-                    let problem = format!("the cloud changed meanwhile, and would need: {step}");
-                    return Err(Error::transient(problem).remedy("run the command again"));
-                }
-            };
+        match remove(survey, &item.orphan, &order(item), &mut steps).await? {
+            Removal::Done(Some(warning)) if is_address => error = error.remedy(warning),
+            Removal::Done(_) => {}
+            Removal::Unforeseen(step) => {
+                let problem = format!("the cloud changed meanwhile, and would need: {step}");
+                return Err(Error::transient(problem).remedy("run the command again"));
+            }
+        }
         let handed = || format!("handed to cluster {}, as {}", to.cluster_id, to.key());
         item.result = Some(if is_address { handed() } else { "deleted".to_owned() });
     }
     for _ in 0..LOOKS {
-        let all = everything(survey, cloud).await?;
+        let mut all = everything(survey).await?;
         check_free(survey, &all, &address, &to)?;
-        let mut marks =
-            all.iter().filter(|it| it.named.is_some() && it.is_called(&address)).peekable();
-        if marks.peek().is_some() && marks.all(|it| has(it, &to)) {
-            return Ok(report(items, 0, steps, format!("Done. Address {address} is {target}.")));
+        all.retain(|it| it.named.is_some() && it.is_called(&address));
+        if !all.is_empty() && all.iter().all(|it| has(it, &to)) {
+            let summary = format!("Done. Address {address} is {target}.");
+            return Ok(inventory(items, 0, steps.begun).report(false, &summary, 0));
         }
         sleep(LONGEST_POLL).await;
     }
-    let error =
-        Error::transient(format!("the cloud does not show address {address} as {target} alone"));
-    Err(warning
-        .into_iter()
-        .fold(error, Error::remedy)
-        .remedy("check the credentials' rights, and run the command again"))
+    Err(error.remedy("check the credentials' rights, and run the command again"))
 }
 
 /// What every cluster has in the cloud.
-async fn everything(survey: &Survey<'_>, cloud: &Cloud) -> Result<Vec<Orphan>> {
-    survey.planner(cloud)?.load_balancers.inventory(&[]).await
+async fn everything(survey: &Survey) -> Result<Vec<Orphan>> {
+    survey.planner()?.load_balancers.inventory(&[]).await
+}
+
+/// What suggests that the new owner is mistyped.
+async fn doubt(survey: &Survey, all: &[Orphan], to: &AddressMark) -> Option<String> {
+    let AddressMark { cluster_id, namespace, .. } = to;
+    let context = survey.context.as_ref().unwrap_or(survey.cluster());
+    if context.id().ok()? != *cluster_id {
+        let is_new = all.iter().all(|it| it.cluster_id.as_ref() != Some(cluster_id));
+        return is_new.then(|| format!("no load balancer or address has cluster ID {cluster_id}"));
+    }
+    // The controller's own role may not read namespaces, which is no reason for doubt.
+    let found = context.kube().get::<Value>(&NAMESPACES.path("", namespace)).await.ok()?;
+    found.is_none().then(|| format!("the cluster has no namespace {namespace}"))
 }
 
 fn has(orphan: &Orphan, name: &AddressMark) -> bool {
@@ -198,27 +203,23 @@ fn describe(mark: &AddressMark) -> String {
 
 /// An address that the cloud does not list. Only a provider that holds its records in each cluster
 /// has a step for it, which is how one such cluster receives another's address.
-fn from_outside(survey: &Survey<'_>, address: &str, to: &AddressMark) -> Item {
+fn from_outside(survey: &Survey, address: &str, to: &AddressMark) -> Item {
     let orphan = Orphan::named_address(address, AddressMark { keep: Keep::No, ..to.clone() });
-    let item = item(survey, orphan, &owners(survey.setup.cluster().services().all()));
+    let item = item(survey, orphan, &owners(survey.cluster().services().all()));
     Item { state: if item.state == State::InUse { State::InUse } else { State::Kept }, ..item }
 }
 
 /// Fails if another address has the new name.
-fn check_free(survey: &Survey<'_>, all: &[Orphan], address: &str, to: &AddressMark) -> Result<()> {
+fn check_free(survey: &Survey, all: &[Orphan], address: &str, to: &AddressMark) -> Result<()> {
     let marked = all.iter().find(|it| has(it, to) && !it.is_called(address));
     // Some providers mark an address only if it is kept.
-    let is_here = survey.setup.cluster().id()? == to.cluster_id;
+    let is_here = survey.cluster().id()? == to.cluster_id;
     let served = survey.names.services(&to.key()).into_iter();
     let mut served = served.filter(|it| is_here && !it.is_at(address));
     let other = served.find_map(|it| it.ingress().first()?.ip.clone());
-    match marked.map(|it| it.address.clone()).or(other) {
-        Some(other) => {
-            Err(Error::invalid(format!("the name {} is taken by address {other}", describe(to)))
-                .remedy("choose another name, or release that address"))
-        }
-        None => Ok(()),
-    }
+    let Some(other) = marked.map(|it| it.address.clone()).or(other) else { return Ok(()) };
+    let problem = format!("the name {} is taken by address {other}", describe(to));
+    Err(Error::invalid(problem).remedy("choose another name, or release that address"))
 }
 
 /// The load balancers that are left on the address, whose ports its next Service could not use. It
@@ -254,18 +255,6 @@ fn in_the_way(
     doomed.sort_by_key(|it| it.orphan.id.clone());
     doomed.dedup_by_key(|it| it.orphan.id.clone());
     Ok(doomed)
-}
-
-impl Report for HandOver {
-    fn to_text(&self) -> String {
-        // A run that writes has shown its steps already.
-        let Inventory { pending, steps, .. } = &self.inventory;
-        self.inventory.render(if *pending > 0 { steps } else { &[] }, &self.summary)
-    }
-
-    fn exit_code(&self) -> u8 {
-        0
-    }
 }
 
 #[cfg(test)]

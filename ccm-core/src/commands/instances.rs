@@ -3,97 +3,50 @@
 use std::collections::HashMap;
 
 use regex_lite::Regex;
-use serde::Serialize;
+use serde_json::json;
 
 use super::survey::{Report, Survey};
-use super::terminal::{Table, Tone};
+use super::terminal::{Table, Tone, or_dash};
 use crate::controllers::node::addresses;
-use crate::{AddressKind, Cloud, Error, NodeAddress, Presence, Result};
+use crate::{AddressKind, Error, Presence, Result};
 
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Machine {
-    name: String,
-    #[serde(rename = "providerID")]
-    provider_id: String,
-    state: String,
-    addresses: Vec<NodeAddress>,
-    instance_type: String,
-    zone: String,
-    region: String,
-    node: Option<String>,
-}
-
-#[derive(Serialize)]
-pub(super) struct Machines {
-    instances: Vec<Machine>,
-    /// Why no machine has a Node, when the cluster could not be read.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    warning: Option<String>,
-}
-
-pub(super) async fn run(
-    survey: &Survey<'_>,
-    cloud: &Cloud,
-    pattern: Option<Regex>,
-) -> Result<Machines> {
-    let instances =
-        cloud.instances().ok_or_else(|| Error::invalid("this provider has no instances"))?;
-    let mut listed =
-        instances.list().await.map_err(|error| error.context("listing the machines"))?;
-    listed
-        .retain(|instance| pattern.as_ref().is_none_or(|pattern| pattern.is_match(&instance.name)));
+pub(super) async fn run(survey: &Survey, pattern: Option<Regex>) -> Result<Report> {
+    let instances = survey.cloud.instances();
+    let instances = instances.ok_or_else(|| Error::invalid("this provider has no instances"))?;
+    let mut listed = instances.list().await.map_err(|it| it.context("listing the machines"))?;
+    listed.retain(|it| pattern.as_ref().is_none_or(|pattern| pattern.is_match(&it.name)));
     listed.sort_by(|a, b| (&a.name, &a.provider_id).cmp(&(&b.name, &b.provider_id)));
-    let presences = survey.presences(instances).await;
-    let warning = presences.as_ref().err().map(|error| format!("Nodes are not shown: {error}"));
-    let mut nodes = HashMap::new();
-    for (node, presence) in presences.unwrap_or_default() {
+    let (presences, mut nodes) = (survey.presences(instances).await, HashMap::new());
+    for (node, presence) in presences.iter().flatten() {
         if let Ok(Presence::Found(instance)) = presence {
-            nodes.insert(instance.provider_id, node.name().to_owned());
+            nodes.insert(&instance.provider_id, node.name());
         }
     }
-    let machine = |instance: crate::Instance| Machine {
-        node: nodes.remove(&instance.provider_id),
-        state: match (instance.state.as_str(), instance.is_stopped) {
-            ("", true) => "stopped".to_owned(),
-            ("", false) => "running".to_owned(),
-            _ => instance.state,
-        },
-        name: instance.name,
-        provider_id: instance.provider_id,
-        addresses: instance.addresses,
-        instance_type: instance.instance_type,
-        zone: instance.zone,
-        region: instance.region,
-    };
-    Ok(Machines { instances: listed.into_iter().map(machine).collect(), warning })
-}
-
-impl Report for Machines {
-    fn to_text(&self) -> String {
-        let mut table = Table::new(["NAME", "STATE", "ADDRESSES", "ZONE", "NODE", "PROVIDER ID"]);
-        for Machine { name, provider_id, state, addresses, zone, node, .. } in &self.instances {
-            let ips: Vec<_> = addresses
-                .iter()
-                .filter(|address| address.kind != AddressKind::Hostname)
-                .cloned()
-                .collect();
-            let cells = [
-                name,
-                state,
-                &addresses::list(&ips),
-                zone,
-                node.as_deref().unwrap_or_default(),
-                provider_id,
-            ];
-            table.row(Tone::Plain, cells.map(|cell| if cell.is_empty() { "-" } else { cell }));
-        }
-        let table =
-            if self.instances.is_empty() { "No machines.\n".to_owned() } else { table.render() };
-        table + &self.warning.as_ref().map(|warning| format!("\n{warning}\n")).unwrap_or_default()
+    let mut table = Table::new(["NAME", "STATE", "ADDRESSES", "ZONE", "NODE", "PROVIDER ID"]);
+    let mut machines = Vec::new();
+    for mut it in listed {
+        let node = nodes.remove(&it.provider_id);
+        let state = match it.state.as_str() {
+            "" if it.is_stopped => "stopped",
+            "" => "running",
+            state => state,
+        };
+        machines.push(json!({
+            "name": it.name, "providerID": it.provider_id, "node": node,
+            "state": state, "addresses": it.addresses,
+            "instanceType": it.instance_type, "zone": it.zone, "region": it.region,
+        }));
+        it.addresses.retain(|address| address.kind != AddressKind::Hostname);
+        let (ips, node) = (addresses::list(&it.addresses), node.unwrap_or_default());
+        let cells = [&it.name, state, &ips, &it.zone, node, &it.provider_id];
+        table.row(Tone::Plain, cells.map(or_dash));
     }
-
-    fn exit_code(&self) -> u8 {
-        0
+    let mut text = if machines.is_empty() { "No machines.\n".to_owned() } else { table.render() };
+    let mut json = json!({"instances": machines});
+    if let Err(error) = &presences {
+        let warning = format!("Nodes are not shown: {error}");
+        text += &format!("\n{warning}\n");
+        json["warning"] = warning.into();
     }
+    Ok(Report { text, json, exit_code: 0 })
 }

@@ -4,14 +4,15 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde::Serialize;
+use serde_json::json;
 
-use super::liveness::{self, Life};
-use super::survey::Survey;
-use super::terminal::{Table, Tone};
+use super::liveness;
+use super::survey::{Report, Survey};
+use super::terminal::{Table, Tone, or_dash};
 use crate::controllers::route;
 use crate::controllers::service::orphans::owners;
 use crate::text::one_line;
-use crate::{Cloud, Error, Orphan, Result, Selection, Service, Store};
+use crate::{Error, Orphan, Result, Selection, Service, Store};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -54,48 +55,42 @@ pub(super) struct Inventory {
 
 /// A Service exists before anything is made for it. So what the cloud showed before a direct read
 /// of the Services, and what belongs to none of them, is certainly an orphan.
-pub(super) async fn find(
-    survey: &Survey<'_>,
-    cloud: &Cloud,
-) -> Result<(Vec<Orphan>, Vec<Arc<Service>>)> {
-    let cluster = survey.setup.cluster();
+pub(super) async fn find(survey: &Survey) -> Result<(Vec<Orphan>, Vec<Arc<Service>>)> {
+    let (cluster, mut orphans) = (survey.cluster(), Vec::new());
     let mut services = owners(cluster.services().all());
-    let mut orphans = match cloud.load_balancers {
-        Some(_) => survey.planner(cloud)?.orphans(&services).await?,
-        None => Vec::new(),
-    };
-    if !survey.is_cluster_dead() && !orphans.is_empty() {
-        let fresh = Store::<Service>::new(cluster.kube(), Selection::all());
-        fresh.synced().await?;
-        services = owners(fresh.all());
-        let earlier: HashSet<_> = orphans.into_iter().map(|orphan| orphan.resource).collect();
-        orphans = survey.planner(cloud)?.orphans(&services).await?;
-        orphans.retain(|orphan| earlier.contains(&orphan.resource));
+    if let Ok(planner) = survey.planner() {
+        orphans = planner.orphans(&services).await?;
+        if !survey.flags().is_given("cluster-id") && !orphans.is_empty() {
+            let fresh = Store::<Service>::new(cluster.kube(), Selection::all());
+            fresh.synced().await?;
+            services = owners(fresh.all());
+            let earlier: HashSet<_> = orphans.into_iter().map(|orphan| orphan.resource).collect();
+            orphans = planner.orphans(&services).await?;
+            orphans.retain(|orphan| earlier.contains(&orphan.resource));
+        }
     }
-    orphans.extend(route::orphans(cloud, cluster, survey.setup.flags()).await?);
+    orphans.extend(route::orphans(&survey.cloud, cluster, survey.flags()).await?);
     Ok((orphans, services))
 }
 
-pub(super) async fn list(survey: &Survey<'_>, cloud: &Cloud) -> Result<Vec<Item>> {
-    let (orphans, services) = find(survey, cloud).await?;
-    let (context, mut life) = (&survey.context.services, None);
-    if survey.is_cluster_dead() && !orphans.is_empty() {
-        if cloud.load_balancers.is_some() {
-            life = liveness::of_services(&survey.planner(cloud)?, &orphans, context).await?;
-        }
-        if life.is_none() {
-            let id = survey.cluster_id().await?;
-            life = liveness::of_machines(cloud, &id, &orphans, &survey.context.nodes).await?;
+pub(super) async fn list(survey: &Survey) -> Result<Vec<Item>> {
+    let (orphans, services) = find(survey).await?;
+    let context = survey.context.as_ref().map(|it| (owners(it.services().all()), it.nodes().all()));
+    let ((context, nodes), mut served, mut machine) = (context.unwrap_or_default(), None, None);
+    if survey.flags().is_given("cluster-id") && !orphans.is_empty() {
+        served = liveness::of_services(survey, &orphans, &context).await?;
+        if served.is_none() {
+            let id = survey.cluster().read_id().await?;
+            machine = liveness::of_machines(&survey.cloud, &id, &orphans, &nodes).await?;
         }
     }
-    let mut items: Vec<_> =
-        orphans.into_iter().map(|orphan| item(survey, orphan, &services)).collect();
+    let mut items = Vec::from_iter(orphans.into_iter().map(|it| item(survey, it, &services)));
     for item in items.iter_mut().filter(|item| item.state != State::Unmarked) {
-        item.life = match (survey.names.user(&item.orphan, context), &life) {
-            (Some(user), _) => Some(format!("the context has Service {}", user.key())),
-            // The context is that cluster, and none of its Services uses this address.
-            (None, Some(Life::Service(_))) if item.state == State::Kept => None,
-            (None, life) => life.as_ref().map(Life::to_string),
+        item.life = match survey.names.user(&item.orphan, &context) {
+            Some(user) => Some(format!("the context has Service {}", user.key())),
+            // If the context is that cluster, none of its Services uses this address.
+            None if item.state == State::Kept => machine.clone(),
+            None => served.clone().or(machine.clone()),
         };
         if item.life.is_some() {
             item.state = State::Live;
@@ -106,7 +101,7 @@ pub(super) async fn list(survey: &Survey<'_>, cloud: &Cloud) -> Result<Vec<Item>
     Ok(items)
 }
 
-pub(super) fn item(survey: &Survey<'_>, orphan: Orphan, services: &[Arc<Service>]) -> Item {
+pub(super) fn item(survey: &Survey, orphan: Orphan, services: &[Arc<Service>]) -> Item {
     let user = survey.names.user(&orphan, services).map(Service::key);
     let state = match user {
         Some(_) => State::InUse,
@@ -143,7 +138,8 @@ pub(super) fn list_steps(steps: &[String]) -> String {
 }
 
 impl Inventory {
-    pub fn render(&self, steps: &[String], summary: &str) -> String {
+    /// A run that writes has printed its steps already, so the text has only those of a preview.
+    pub fn report(&self, is_preview: bool, summary: &str, exit_code: u8) -> Report {
         let mut table = Table::new(["STATE", "NAME", "SERVICE", "RESOURCE"]);
         for Item { orphan, state, service, life, result } in &self.items {
             let (tone, word) = match state {
@@ -154,15 +150,14 @@ impl Inventory {
                 State::InUse => (Tone::Good, "in use"),
             };
             let note = result.as_ref().or(life.as_ref()).or(orphan.doubt.as_ref());
-            let resource = format!(
-                "{}{}",
-                orphan.resource,
-                note.map(|it| format!(": {it}")).unwrap_or_default()
-            );
-            let service = if service.is_empty() { "-" } else { service };
-            table.row(tone, [word, orphan.name.as_deref().unwrap_or("-"), service, &resource]);
+            let resource =
+                orphan.resource.clone() + &note.map_or(String::new(), |it| format!(": {it}"));
+            let name = orphan.name.as_deref().unwrap_or("-");
+            table.row(tone, [word, name, or_dash(service), &resource]);
         }
-        let (table, steps) = (table.render(), list_steps(steps));
-        format!("{table}{steps}Cluster ID: {}\n{summary}\n", self.cluster_id)
+        let (table, steps) =
+            (table.render(), list_steps(if is_preview { &self.steps } else { &[] }));
+        let text = format!("{table}{steps}Cluster ID: {}\n{summary}\n", self.cluster_id);
+        Report { text, json: json!(self), exit_code }
     }
 }

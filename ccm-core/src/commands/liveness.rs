@@ -4,51 +4,34 @@
 //! balancer with no member for the moment, shows no life of its own.
 
 use std::collections::HashSet;
-use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::sleep;
 
-use crate::controllers::service::planner::Planner;
+use super::survey::Survey;
 use crate::{Cloud, Instance, Node, Orphan, Result, Route, Service, excerpt};
 
 const SECOND_LOOK: Duration = Duration::from_secs(1);
 
-pub(super) enum Life {
-    /// The context has the Service of this resource, so it is the same cluster under a newer ID.
-    Service(String),
-    /// A load balancer or a route may lead to this machine, which exists.
-    Machine(String),
-}
-
-impl Display for Life {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Service(resource) => write!(f, "the context has the Service of {resource}"),
-            Self::Machine(name) => write!(f, "machine {} still exists", excerpt(name)),
-        }
-    }
-}
-
-/// `orphans` are what the cluster would have left if it had no Services.
+/// Finds a resource whose Service the context has, which shows that the context is the same cluster
+/// under a newer ID. `orphans` are what the cluster would have left if it had no Services.
 pub(super) async fn of_services(
-    planner: &Planner<'_>,
+    survey: &Survey,
     orphans: &[Orphan],
     services: &[Arc<Service>],
-) -> Result<Option<Life>> {
-    if services.is_empty() {
-        return Ok(None);
-    }
+) -> Result<Option<String>> {
+    let (Ok(planner), [_, ..]) = (survey.planner(), services) else { return Ok(None) };
     let unclaimed: HashSet<_> =
         planner.orphans(services).await?.into_iter().map(|orphan| orphan.resource).collect();
     // Any cluster can have a Service that names an address, so a name shows nothing.
     let mut marked = orphans.iter().filter(|it| it.cluster_id.is_some() && it.named.is_none());
     let claimed = marked.find(|orphan| !unclaimed.contains(&orphan.resource));
-    Ok(claimed.map(|orphan| Life::Service(orphan.resource.clone())))
+    Ok(claimed.map(|orphan| format!("the context has the Service of {}", orphan.resource)))
 }
 
-/// One empty listing is no proof of death, so it looks twice.
+/// Finds a machine that a load balancer or a route may lead to. One empty listing is no proof of
+/// death, so it looks twice.
 ///
 /// `others` are the Nodes of a cluster that has none of these load balancers' Services. Their machines
 /// are no members, although a rebuilt cluster often has the names and addresses of the old one.
@@ -57,7 +40,7 @@ pub(super) async fn of_machines(
     cluster_id: &str,
     orphans: &[Orphan],
     others: &[Arc<Node>],
-) -> Result<Option<Life>> {
+) -> Result<Option<String>> {
     let others: HashSet<_> = others.iter().filter_map(|node| node.provider_id()).collect();
     for pause in [Duration::ZERO, SECOND_LOOK] {
         sleep(pause).await;
@@ -76,7 +59,7 @@ pub(super) async fn of_machines(
             (next_hop, _) => next_hop,
         };
         if let Some(name) = machine {
-            return Ok(Some(Life::Machine(name)));
+            return Ok(Some(format!("machine {} still exists", excerpt(&name))));
         }
     }
     Ok(None)

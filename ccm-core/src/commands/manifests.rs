@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::finding::{Finding, Findings};
-use super::survey::count;
+use super::finding::Findings;
+use super::survey::{Report, count};
 use crate::cloud::address::name::Naming;
 use crate::cluster::ClassFilter;
 use crate::config::file::read_limited;
@@ -25,21 +25,16 @@ const OTHER_TYPES: [&str; 4] = ["", "ClusterIP", "NodePort", "ExternalName"];
 const NODE_PORT: u16 = 30_000;
 
 /// Whatever would earn a Service a Warning fails.
-pub(super) fn run(flags: &Flags, profile: &Profile) -> Result<Findings> {
+pub(super) fn run(flags: &Flags, profile: &Profile) -> Result<Report> {
     let mut files = Vec::new();
     for path in flags.list("filename") {
         find_files(path.into(), &mut files)?;
     }
     let classes = ClassFilter::from_flags(flags);
-    let (mut findings, mut objects, mut services) = (Vec::new(), 0, 0);
+    let (mut findings, mut objects, mut services) = (Findings::default(), 0, 0);
     for file in &files {
-        let name = if file == Path::new("-") {
-            "standard input".into()
-        } else {
-            file.display().to_string()
-        };
-        let mut report =
-            |problem: String| findings.push(Finding::failed(CHECK, format!("{name}: {problem}")));
+        let name = if file == Path::new("-") { Path::new("standard input") } else { file };
+        let mut report = |problem| findings.fail(CHECK, format!("{}: {problem}", name.display()));
         let documents = read(file).unwrap_or_else(|error| {
             report(error.to_string());
             Vec::new()
@@ -58,17 +53,13 @@ pub(super) fn run(flags: &Flags, profile: &Profile) -> Result<Findings> {
             problems.iter().for_each(|problem| report(format!("Service {key}: {problem}")));
         }
     }
-    if findings.is_empty() {
-        // A renderer that failed earlier in the pipe must not pass for a clean result.
-        findings.push(match objects {
-            0 => Finding::failed(CHECK, "there is no object in the input"),
-            _ => Finding::ok(
-                CHECK,
-                format!("{} with no problem", count(services, "LoadBalancer Service")),
-            ),
-        });
+    // A renderer that failed earlier in the pipe must not pass for a clean result.
+    if objects == 0 && findings.is_ok() {
+        findings.fail(CHECK, "there is no object in the input");
     }
-    Ok(Findings::new(findings).unabridged())
+    let services = count(services, "LoadBalancer Service");
+    findings.conclude(CHECK, Ok(format!("{services} with no problem")));
+    Ok(findings.report_up_to(usize::MAX))
 }
 
 /// A link to a folder is not followed, since it may lead in a circle.

@@ -20,16 +20,19 @@ mod verify;
 use std::process::ExitCode;
 
 use regex_lite::{Regex, RegexBuilder};
+use serde_json::json;
 pub(crate) use terminal::print;
 use tokio::time::Instant;
 
-use self::origin::Origin;
 use self::survey::{Report, Survey};
 use crate::app::connector::Connector;
 use crate::app::invocation::Invocation;
 use crate::app::signals::Signals;
 use crate::controllers::service::names::Names;
-use crate::{Error, Flags, Profile, Result};
+use crate::{Cloud, Error, Flags, Profile, Result};
+
+const NAMES: [&str; 8] =
+    ["check", "plan", "instances", "cleanup", "clusters", "hand-over", "verify", "completion"];
 
 pub(crate) enum Command {
     Check,
@@ -48,17 +51,7 @@ pub(crate) enum Command {
 
 impl Command {
     pub fn names(profile: &Profile) -> Vec<&'static str> {
-        let common = [
-            "check",
-            "plan",
-            "instances",
-            "cleanup",
-            "clusters",
-            "hand-over",
-            "verify",
-            "completion",
-        ];
-        common.into_iter().chain(profile.commands.iter().map(|(name, _)| *name)).collect()
+        NAMES.into_iter().chain(profile.commands.iter().map(|(name, _)| *name)).collect()
     }
 
     /// `None` for no command, which runs the controller.
@@ -85,9 +78,7 @@ impl Command {
                     Ok(_) => format!("a boolean flag is written --name={stray}"),
                     Err(_) => format!("the commands are {}", Self::names(profile).join(", ")),
                 };
-                return Err(
-                    Error::invalid(format!("unexpected argument \"{stray}\"")).remedy(remedy)
-                );
+                return Err(Error::invalid(format!("unexpected argument \"{stray}\"; {remedy}")));
             }
         };
         Ok(Some(command))
@@ -128,11 +119,8 @@ pub(crate) async fn run(command: Command, invocation: Invocation) -> Result<Exit
         _ => Signals::default(),
     };
     let (text, exit_code) = execute(command, invocation, &signals).await?;
-    Ok(if print(&text) == ExitCode::SUCCESS {
-        ExitCode::from(exit_code)
-    } else {
-        ExitCode::FAILURE
-    })
+    let is_printed = print(&text) == ExitCode::SUCCESS;
+    Ok(if is_printed { exit_code.into() } else { ExitCode::FAILURE })
 }
 
 /// The command's output and exit code.
@@ -141,12 +129,12 @@ pub(crate) async fn execute(
     invocation: Invocation,
     signals: &Signals,
 ) -> Result<(String, u8)> {
-    let Invocation { provider, profile, flags, controllers, .. } = invocation;
+    let Invocation { provider, profile, flags, mut controllers, .. } = invocation;
     if let Command::VerifyBackend(token) = command {
         return verify::backend::serve(token, signals).await.map(|()| (String::new(), 0));
     }
     if flags.is_given("filename") {
-        return Ok(render(&flags, None, &manifests::run(&flags, &profile)?));
+        return Ok(render(&flags, manifests::run(&flags, &profile)?));
     }
     let mut connector = Connector::new(provider, flags, true).await;
     if let Command::Clusters = command {
@@ -157,50 +145,40 @@ pub(crate) async fn execute(
         terminal::say(&format!("Cluster: {cluster}"));
         return Ok((connector.provider.run_command(name, &connector.setup).await?, 0));
     }
-    let survey = Survey {
-        setup: &connector.setup,
-        controllers: &controllers,
-        context,
-        names: Names::new(connector.setup.cluster(), &connector.provider.profile()),
-        since: Instant::now(),
+    let (names, since) = (Names::new(connector.setup.cluster(), &profile), Instant::now());
+    let (connected, setup) = (connector.connect().await, connector.setup);
+    let config = connected.as_ref().map(Cloud::describe).map_err(Error::clone);
+    if let Ok(cloud) = &connected {
+        controllers.retain(|controller| (controller.applies)(cloud, setup.flags()));
+    }
+    // Only `check` goes on without a cloud.
+    let cloud = connected.or_else(|error| match command {
+        Command::Check => Ok(Cloud::new()),
+        _ => Err(error),
+    })?;
+    let survey = &Survey { setup, cloud, controllers, context, names, since };
+    let mut report = match command {
+        Command::Check => check::run(survey, &profile, config.clone()).await,
+        Command::Plan => plan::run(survey).await?,
+        Command::Instances(pattern) => instances::run(survey, pattern).await?,
+        Command::Cleanup(names) => cleanup::run(survey, &names).await?,
+        Command::Clusters => clusters::run(survey).await?,
+        Command::HandOver(arguments) => hand_over::run(survey, arguments).await?,
+        Command::Verify(image) => verify::run(survey, image, signals).await?,
+        Command::VerifyBackend(_) | Command::Provider(_) => return Ok(Default::default()),
     };
-    let (cloud, flags) = (connector.connect().await, survey.setup.flags());
-    let origin = Origin::new(cluster, &cloud);
-    let origin = Some(&origin);
-    Ok(match command {
-        Command::Check => render(flags, origin, &check::run(&survey, &profile, cloud).await),
-        Command::Plan => render(flags, origin, &plan::run(&survey, &cloud?).await?),
-        Command::Instances(pattern) => {
-            render(flags, origin, &instances::run(&survey, &cloud?, pattern).await?)
-        }
-        Command::Cleanup(names) => {
-            render(flags, origin, &cleanup::run(&survey, &cloud?, &names).await?)
-        }
-        Command::Clusters => render(flags, origin, &clusters::run(&survey, &cloud?).await?),
-        Command::HandOver(arguments) => {
-            render(flags, origin, &hand_over::run(&survey, &cloud?, arguments).await?)
-        }
-        Command::Verify(image) => {
-            render(flags, origin, &verify::run(&survey, &profile, &cloud?, image, signals).await?)
-        }
-        Command::VerifyBackend(_) | Command::Provider(_) => (String::new(), 0),
-    })
+    // Against the wrong cluster or cloud a command would look just as sure, so it names both.
+    let cloud = config.as_deref().unwrap_or("none");
+    report.json["read"] = json!({"cluster": cluster, "cloud": cloud});
+    if survey.flags().text("output") != "json" {
+        // Standard output holds the table or the list alone, for a program to read.
+        terminal::say(&format!("Cluster: {cluster}\nCloud: {cloud}"));
+    }
+    Ok(render(survey.flags(), report))
 }
 
-fn render<R: Report>(flags: &Flags, origin: Option<&Origin>, report: &R) -> (String, u8) {
-    let mut json = serde_json::json!(report);
-    let text = match (flags.text("output"), origin, json.as_object_mut()) {
-        ("json", Some(origin), Some(fields)) => {
-            fields.insert("read".to_owned(), serde_json::json!(origin));
-            format!("{json:#}\n")
-        }
-        (output, origin, _) => {
-            // Standard output holds the table or the list alone, for a program to read.
-            origin.inspect(|origin| terminal::say(&origin.to_string()));
-            if output == "json" { format!("{json:#}\n") } else { report.to_text() }
-        }
-    };
-    (text, report.exit_code())
+fn render(flags: &Flags, Report { text, json, exit_code }: Report) -> (String, u8) {
+    (if flags.text("output") == "json" { format!("{json:#}\n") } else { text }, exit_code)
 }
 
 #[cfg(test)]

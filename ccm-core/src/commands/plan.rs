@@ -3,17 +3,17 @@
 use std::sync::Arc;
 
 use serde::Serialize;
+use serde_json::json;
 
-use super::survey::{Report, Survey, count, each};
+use super::survey::{Report, Survey, count, each, exit_code};
 use super::terminal::{Table, Tone};
 use crate::controllers::lifecycle::decision::{Decider, Decision};
 use crate::controllers::node::observation::{Observation, no_machine};
 use crate::controllers::service::orphans::owners;
 use crate::controllers::service::ownership::{self, Duty, PAUSED};
-use crate::controllers::service::planner::Planner;
 use crate::controllers::service::status;
 use crate::controllers::{lifecycle, node, route, service};
-use crate::{Cloud, Effect, Goal, Node, Orphan, Outcome, Read, Result, Service, Step, StepAction};
+use crate::{Effect, Goal, Node, Orphan, Outcome, Read, Result, Service, Step, StepAction};
 
 /// The plan for one object.
 #[derive(Default, Serialize)]
@@ -48,87 +48,71 @@ impl Entry {
     }
 }
 
-/// Objects with nothing to say are counted and left out.
-#[derive(Default, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Preview {
-    #[serde(rename = "clusterID", skip_serializing_if = "Option::is_none")]
-    cluster_id: Option<String>,
-    changes: usize,
-    disruptive: usize,
-    errors: usize,
-    nodes_examined: usize,
-    services_examined: usize,
-    nodes: Vec<Entry>,
-    services: Vec<Entry>,
-    /// Routes, and a failed search for orphans.
-    cloud: Vec<Entry>,
-    orphans: Vec<Orphan>,
-    #[serde(skip)]
-    fails_on_any_change: bool,
-}
-
-pub(super) async fn run(survey: &Survey<'_>, cloud: &Cloud) -> Result<Preview> {
-    let (mut preview, nodes) = (Preview::default(), survey.nodes().await?);
-    let (cluster, flags) = (survey.setup.cluster(), survey.setup.flags());
-    preview.fails_on_any_change = flags.text("fail-on") == "changes";
-    let decider = survey.runs(lifecycle::NAME, cloud).then(|| lifecycle::decider(flags));
-    if decider.is_some() || survey.runs(node::NAME, cloud) {
+pub(super) async fn run(survey: &Survey) -> Result<Report> {
+    let (all_nodes, cluster, flags) = (survey.nodes().await?, survey.cluster(), survey.flags());
+    // `cloud` is for routes, and for a failed search for orphans.
+    let [mut nodes, mut services, mut cloud]: [Vec<Entry>; 3] = Default::default();
+    let (mut cluster_id, mut orphans) = (None, Vec::new());
+    let decider = survey.runs(lifecycle::NAME).then(|| lifecycle::decider(flags));
+    if decider.is_some() || survey.runs(node::NAME) {
         let plan = async |node: Arc<Node>| {
             let mut entry = Entry::new(node.name());
-            let result = plan_node(survey, cloud, decider.as_ref(), &node, &mut entry).await;
+            let result = plan_node(survey, decider.as_ref(), &node, &mut entry).await;
             entry.ending_in(result)
         };
-        preview.nodes = each("Nodes", nodes, plan).await;
+        nodes = each("Nodes", all_nodes, plan).await;
     }
-    if survey.runs(service::NAME, cloud) {
-        preview.cluster_id = Some(survey.cluster_id().await?);
-        let plans = plan_services(survey, cloud).await?;
-        preview.services = plans.into_iter().map(|(_, entry)| entry).collect();
-        let planner = survey.planner(cloud)?;
-        let steps = || preview.services.iter().flat_map(|entry| &entry.details);
+    if survey.runs(service::NAME) {
+        cluster_id = Some(cluster.read_id().await?);
+        services.extend(plan_services(survey).await?.into_iter().map(|(_, entry)| entry));
+        let found = survey.planner()?.orphans(&owners(cluster.services().all())).await;
+        cloud.push(Entry::new("orphans").ending_in(found.map(|found| orphans = found)));
         let is_deleted = |name: &String| {
-            steps().any(|step| step.action == StepAction::Delete && step.resource.ends_with(name))
+            let mut steps = services.iter().flat_map(|entry| &entry.details);
+            steps.any(|step| step.action == StepAction::Delete && step.resource.ends_with(name))
         };
-        let orphans =
-            planner.orphans(&owners(cluster.services().all())).await.map(|mut orphans| {
-                orphans.retain(|it| !it.is_kept() && !it.name.as_ref().is_some_and(is_deleted));
-                orphans
-            });
-        let result = orphans.map(|orphans| preview.orphans = orphans);
-        preview.cloud.push(Entry::new("orphans").ending_in(result));
+        orphans.retain(|it| !it.is_kept() && !it.name.as_ref().is_some_and(is_deleted));
     }
-    if survey.runs(route::NAME, cloud) {
-        let mut entry = Entry::new("routes");
-        let steps = route::preview(cloud, cluster, flags, survey.since).await;
-        let result = steps.and_then(|(steps, obstacle)| {
-            entry.details = steps;
-            obstacle.map_or(Ok(()), Err)
-        });
-        preview.cloud.push(entry.ending_in(result));
+    if survey.runs(route::NAME) {
+        let preview = route::preview(&survey.cloud, cluster, flags, survey.since).await;
+        let (details, error) = preview.unwrap_or_else(|error| (Vec::new(), Some(error)));
+        cloud.push(Entry { details, ..Entry::new("routes") }.ending_in(error.map_or(Ok(()), Err)));
     }
-    (preview.nodes_examined, preview.services_examined) =
-        (preview.nodes.len(), preview.services.len());
-    for entries in [&mut preview.nodes, &mut preview.services, &mut preview.cloud] {
-        entries.retain(Entry::has_news);
-        let steps = || entries.iter().filter(|it| !it.paused).flat_map(|entry| &entry.details);
-        preview.changes += steps().count();
-        preview.disruptive += steps().filter(|step| step.is_disruptive).count();
-        preview.errors += entries.iter().filter(|entry| entry.error.is_some()).count();
+
+    // Objects with nothing to say are counted and left out.
+    let (node_count, service_count) = (nodes.len(), services.len());
+    [&mut nodes, &mut services, &mut cloud].into_iter().for_each(|it| it.retain(Entry::has_news));
+    let entries = || nodes.iter().chain(&services).chain(&cloud);
+    let steps = || entries().filter(|entry| !entry.paused).flat_map(|entry| &entry.details);
+    let (changes, disruptive) = (steps().count(), steps().filter(|it| it.is_disruptive).count());
+    let errors = entries().filter(|entry| entry.error.is_some()).count();
+    let mut json = json!({
+        "changes": changes, "disruptive": disruptive, "errors": errors,
+        "nodesExamined": node_count, "servicesExamined": service_count,
+        "nodes": nodes, "services": services, "cloud": cloud, "orphans": orphans,
+    });
+    let tables = [table("NODE", &nodes), table("SERVICE", &services), table("CLOUD", &cloud)];
+    let tables = tables.into_iter().chain([orphan_table(&orphans)]).filter(|it| !it.is_empty());
+    let mut text = String::from_iter(tables.map(|table| table + "\n"));
+    if let Some(id) = cluster_id {
+        text += &format!("Cluster ID: {id}\n");
+        json["clusterID"] = id.into();
     }
-    Ok(preview)
+    let (nodes, services) = (count(node_count, "Node"), count(service_count, "Service"));
+    text += &format!("{} for {nodes} and {services}.\n", summary(changes, disruptive, errors));
+    let failing = if flags.text("fail-on") == "changes" { changes } else { disruptive };
+    Ok(Report { text, json, exit_code: exit_code(errors, failing) })
 }
 
 async fn plan_node(
-    survey: &Survey<'_>,
-    cloud: &Cloud,
+    survey: &Survey,
     decider: Option<&Decider>,
     node: &Node,
     entry: &mut Entry,
 ) -> Result<()> {
-    let all_nodes = || survey.setup.cluster().nodes().all();
+    let all_nodes = || survey.cluster().nodes().all();
     let decision = match decider {
-        Some(decider) => decider.decide(cloud, node, all_nodes, survey.since).await?,
+        Some(decider) => decider.decide(&survey.cloud, node, all_nodes, survey.since).await?,
         None => Decision::Leave,
     };
     entry.details = decision.steps(node);
@@ -140,9 +124,8 @@ async fn plan_node(
         }
         _ => {}
     }
-    if let Some(instances) = cloud.instances().filter(|_| survey.runs(node::NAME, cloud)) {
-        let observation =
-            Observation::make(instances, survey.setup.flags(), node, survey.since).await?;
+    if let Some(instances) = survey.cloud.instances().filter(|_| survey.runs(node::NAME)) {
+        let observation = Observation::make(instances, survey.flags(), node, survey.since).await?;
         entry.notes.extend(observation.warning(node).map(|warning| warning.message));
         entry.details.extend(observation.steps(node)?);
     }
@@ -150,20 +133,16 @@ async fn plan_node(
 }
 
 /// A plan for each Service that asks something of us.
-pub(super) async fn plan_services(
-    survey: &Survey<'_>,
-    cloud: &Cloud,
-) -> Result<Vec<(Arc<Service>, Entry)>> {
-    let cluster = survey.setup.cluster();
+pub(super) async fn plan_services(survey: &Survey) -> Result<Vec<(Arc<Service>, Entry)>> {
+    let cluster = survey.cluster();
     tokio::try_join!(cluster.services().synced(), cluster.nodes().synced())?;
-    let planner = survey.planner(cloud)?;
     let with_duty =
         |service: Arc<Service>| Some((ownership::duty(&service, &cluster.classes)?, service));
     let services = cluster.services().all().into_iter().filter_map(with_duty).collect();
     let plan = async |(duty, service): (Duty, Arc<Service>)| {
-        let mut entry =
-            Entry { paused: ownership::is_paused(&service), ..Entry::new(service.key()) };
-        let result = plan_service(survey, &planner, &service, duty, &mut entry).await;
+        let mut entry = Entry::new(service.key());
+        entry.paused = ownership::is_paused(&service);
+        let result = plan_service(survey, &service, duty, &mut entry).await;
         (service, entry.ending_in(result))
     };
     Ok(each("Services", services, plan).await)
@@ -171,12 +150,12 @@ pub(super) async fn plan_services(
 
 /// Our own bookkeeping, the finalizer and the condition, is no change.
 async fn plan_service(
-    survey: &Survey<'_>,
-    planner: &Planner<'_>,
+    survey: &Survey,
     service: &Arc<Service>,
     duty: Duty,
     entry: &mut Entry,
 ) -> Result<()> {
+    let planner = survey.planner()?;
     let desired = match duty {
         Duty::Serve => Some(planner.desired(service.clone(), planner.members(service).await?)),
         Duty::Delete | Duty::DeleteDeparted => None,
@@ -216,53 +195,25 @@ async fn plan_service(
     plan.refusal().map_or(Ok(()), Err)
 }
 
-impl Report for Preview {
-    fn to_text(&self) -> String {
-        let mut orphans = Table::new(["ORPHAN (see cleanup)", "OWNER"]);
-        for Orphan { resource, doubt, .. } in &self.orphans {
-            let owner = doubt
-                .as_ref()
-                .map_or_else(|| "this cluster".to_owned(), |doubt| format!("uncertain: {doubt}"));
-            orphans.row(Tone::Notable, [resource, &owner]);
-        }
-        let tables = [
-            table("NODE", &self.nodes),
-            table("SERVICE", &self.services),
-            table("CLOUD", &self.cloud),
-            orphans.render(),
-        ];
-        let mut changes = count(self.changes, "change");
-        if self.disruptive > 0 {
-            changes += &format!(" ({} disruptive)", self.disruptive);
-        }
-        let summary = match (self.changes, self.errors) {
-            (0, 0) => "No changes".to_owned(),
-            (_, 0) => changes,
-            (_, errors) => format!("{changes} and {}", count(errors, "error")),
-        };
-        let id =
-            self.cluster_id.as_ref().map(|id| format!("Cluster ID: {id}\n")).unwrap_or_default();
-        let examined = format!(
-            "{} and {}",
-            count(self.nodes_examined, "Node"),
-            count(self.services_examined, "Service")
-        );
-        let tables: String = tables
-            .into_iter()
-            .filter(|table| !table.is_empty())
-            .map(|table| table + "\n")
-            .collect();
-        format!("{tables}{id}{summary} for {examined}.\n")
+fn summary(changes: usize, disruptive: usize, errors: usize) -> String {
+    let mut counted = count(changes, "change");
+    if disruptive > 0 {
+        counted += &format!(" ({disruptive} disruptive)");
     }
+    match (changes, errors) {
+        (0, 0) => "No changes".to_owned(),
+        (_, 0) => counted,
+        _ => format!("{counted} and {}", count(errors, "error")),
+    }
+}
 
-    fn exit_code(&self) -> u8 {
-        let failing = if self.fails_on_any_change { self.changes } else { self.disruptive };
-        match (self.errors, failing) {
-            (1.., _) => 1,
-            (0, 1..) => 2,
-            (0, 0) => 0,
-        }
+fn orphan_table(orphans: &[Orphan]) -> String {
+    let mut table = Table::new(["ORPHAN (see cleanup)", "OWNER"]);
+    for Orphan { resource, doubt, .. } in orphans {
+        let owner = doubt.as_ref().map_or("this cluster".into(), |it| format!("uncertain: {it}"));
+        table.row(Tone::Notable, [resource, &owner]);
     }
+    table.render()
 }
 
 fn table(heading: &str, entries: &[Entry]) -> String {

@@ -1,5 +1,5 @@
-//! Carries out the operator's order for one orphan, through the controller's own planner, guards
-//! and executor. It keeps no state, so a command can be cut off and run again.
+//! Carries out the operator's orders for orphans, through the controller's own planner, guards and
+//! executor. It stores nothing, so a command can be cut off and run again.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::controllers::service::planner::Planner;
 use crate::executor::locks::Held;
 use crate::executor::{Action, Executor};
 use crate::plan::step;
-use crate::{Cloud, Error, Goal, Orphan, Outcome, Plan, Read, Result};
+use crate::{Error, Goal, Orphan, Outcome, Plan, Read, Result};
 
 /// The slowest cloud's own tools allow a deletion this long.
 const DEADLINE: Duration = Duration::from_secs(15 * 60);
@@ -30,86 +30,90 @@ pub(super) enum Removal {
     Unforeseen(String),
 }
 
-pub(super) fn note(steps: &mut Vec<String>, step: &String) {
-    if !steps.contains(step) {
-        steps.push(step.clone());
+/// The steps of one command.
+#[derive(Default)]
+pub(super) struct Steps {
+    /// Those of the preview. No other is run.
+    pub shown: Vec<String>,
+    pub begun: Vec<String>,
+    /// Whether the preview has been printed, so that a step is not printed again as it begins.
+    pub is_printed: bool,
+}
+
+impl Steps {
+    fn begin(&mut self, plan: &Plan<Action>) {
+        add_new(&mut self.begun, plan.steps().map(|step| &step.description));
+        if plan.has_steps() && !self.is_printed {
+            say(&step::describe(plan.steps()));
+        }
     }
 }
 
-fn route_deletion(cloud: &Cloud, orphan: &Orphan) -> Option<Plan<Action>> {
-    Some(route::deletion(cloud.routes.as_ref()?, *orphan.route.clone()?))
+pub(super) fn add_new<'a>(steps: &mut Vec<String>, more: impl Iterator<Item = &'a String>) {
+    for step in more {
+        steps.extend((!steps.contains(step)).then(|| step.clone()));
+    }
+}
+
+fn route_deletion(survey: &Survey, orphan: &Orphan) -> Option<Plan<Action>> {
+    Some(route::deletion(survey.cloud.routes.as_ref()?, *orphan.route.clone()?))
 }
 
 /// The steps of a removal, with no write.
-pub(super) async fn preview(
-    survey: &Survey<'_>,
-    cloud: &Cloud,
-    orphan: &Orphan,
-    order: &Order,
-) -> Result<Vec<String>> {
-    if let Some(plan) = route_deletion(cloud, orphan) {
+pub(super) async fn preview(survey: &Survey, it: &Orphan, order: &Order) -> Result<Vec<String>> {
+    if let Some(plan) = route_deletion(survey, it) {
         return Ok(plan.steps().map(|step| step.description.clone()).collect());
     }
-    let (planner, start) =
-        (Planner { order: order.clone(), ..survey.planner(cloud)? }, Instant::now());
+    let (planner, start) = (Planner { order: order.clone(), ..survey.planner()? }, Instant::now());
     loop {
-        let (plan, _) = planner.plan(Goal::Discard(orphan), Instant::now(), Read::Normal).await?;
-        let steps =
-            Vec::from_iter(plan.steps().chain(&plan.later_steps).map(|it| it.description.clone()));
+        let (plan, _) = planner.plan(Goal::Discard(it), Instant::now(), Read::Normal).await?;
+        let steps = plan.steps().chain(&plan.later_steps);
+        let steps = Vec::from_iter(steps.map(|step| step.description.clone()));
         match plan.outcome {
-            Outcome::Pending { why, .. }
-                if steps.is_empty() && start.elapsed() > PREVIEW_DEADLINE =>
-            {
-                return Err(Error::transient(why));
+            Outcome::Pending { why, .. } if steps.is_empty() => {
+                wait(start, PREVIEW_DEADLINE, LONGEST_POLL, why).await?;
             }
-            Outcome::Pending { .. } if steps.is_empty() => sleep(LONGEST_POLL).await,
             _ => return plan.refusals.into_iter().next().map_or(Ok(steps), Err),
         }
     }
 }
 
-/// Runs only steps that are among those `shown`, and notes them in `begun`.
 pub(super) async fn remove(
-    survey: &Survey<'_>,
-    cloud: &Cloud,
+    survey: &Survey,
     orphan: &Orphan,
     order: &Order,
-    shown: &[String],
-    begun: &mut Vec<String>,
+    steps: &mut Steps,
 ) -> Result<Removal> {
-    let (start, mut warning) = (Instant::now(), None);
+    let (start, executor, mut warning) = (Instant::now(), Executor::default(), None);
     survey.setup.fence.open();
-    if let Some(plan) = route_deletion(cloud, orphan) {
-        say(&step::describe(plan.steps()));
-        plan.steps().for_each(|step| note(begun, &step.description));
-        return Executor::default().execute(plan).await.map(|_| Removal::Done(None));
+    if let Some(plan) = route_deletion(survey, orphan) {
+        steps.begin(&plan);
+        return executor.execute(plan).await.map(|_| Removal::Done(None));
     }
-    let (planner, executor) =
-        (Planner { order: order.clone(), ..survey.planner(cloud)? }, Executor::default());
+    let planner = Planner { order: order.clone(), ..survey.planner()? };
     let (mut history, mut held) = (History::default(), Held::default());
     loop {
-        let goal = Goal::Discard(orphan);
-        let mut attempt =
-            Attempt::new(&planner, &executor, &mut history, &mut held, goal, Instant::now());
+        let (goal, now) = (Goal::Discard(orphan), Instant::now());
+        let mut attempt = Attempt::new(&planner, &executor, &mut history, &mut held, goal, now);
         let plan = attempt.plan(Read::Normal).await?.plan;
-        if let Some(step) = plan.steps().find(|step| !shown.contains(&step.description)) {
+        if let Some(step) = plan.steps().find(|step| !steps.shown.contains(&step.description)) {
             return Ok(Removal::Unforeseen(step.description.clone()));
         }
-        plan.steps().for_each(|step| note(begun, &step.description));
-        let (warned, refusal) =
-            (plan.notices().iter().find(|notice| notice.is_warning), plan.refusal());
+        steps.begin(&plan);
+        let (warned, refusal) = (plan.notices().iter().find(|it| it.is_warning), plan.refusal());
         warning = warned.map(|notice| notice.message.clone()).or(warning);
-        if plan.has_steps() {
-            say(&step::describe(plan.steps()));
-        }
-        match attempt.execute(plan).await? {
-            Outcome::Pending { why, .. } if start.elapsed() > DEADLINE => {
-                return Err(Error::transient(why).context(format_args!("after {DEADLINE:?}")));
-            }
-            Outcome::Pending { check_in, .. } => {
-                sleep(check_in.max(start.elapsed() / 10).min(LONGEST_POLL)).await;
-            }
-            _ => return refusal.map_or(Ok(Removal::Done(warning)), Err),
-        }
+        let Outcome::Pending { check_in, why } = attempt.execute(plan).await? else {
+            return refusal.map_or(Ok(Removal::Done(warning)), Err);
+        };
+        wait(start, DEADLINE, check_in, why).await?;
     }
+}
+
+/// Waits for the next plan. Past the deadline it fails, with what is being waited for.
+async fn wait(start: Instant, deadline: Duration, check_in: Duration, why: String) -> Result<()> {
+    if start.elapsed() > deadline {
+        return Err(Error::transient(why).context(format_args!("after {deadline:?}")));
+    }
+    sleep(check_in.max(start.elapsed() / 10).min(LONGEST_POLL)).await;
+    Ok(())
 }

@@ -1,90 +1,101 @@
 //! What the commands share: their view of the cluster and the cloud, and the form of their result.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use serde::Serialize;
+use serde_json::Value;
 use tokio::time::Instant;
 
-use super::origin::Context;
-use super::terminal::Progress;
+use super::terminal::redraw;
 use crate::controllers::service::names::Names;
 use crate::controllers::service::planner::Planner;
-use crate::{Cloud, Controller, Freshness, Instances, Node, Presence, Result, Setup};
+use crate::{
+    Cloud, Cluster, Controller, Flags, Freshness, Instances, Node, Presence, Result, Setup,
+};
 
 const AT_ONCE: usize = 32;
+const REDRAW_PERIOD: Duration = Duration::from_millis(200);
 
 /// A command's result, which has a form for people and one for programs.
-pub(super) trait Report: Serialize {
-    fn to_text(&self) -> String;
-    fn exit_code(&self) -> u8;
+pub(super) struct Report {
+    pub text: String,
+    pub json: Value,
+    pub exit_code: u8,
+}
+
+/// An error counts for more than work that is left to do.
+pub(super) fn exit_code(errors: usize, to_do: usize) -> u8 {
+    match (errors, to_do) {
+        (1.., _) => 1,
+        (0, 1..) => 2,
+        (0, 0) => 0,
+    }
 }
 
 /// What a command works with.
-pub(super) struct Survey<'a> {
-    pub setup: &'a Setup,
-    pub controllers: &'a [Controller],
-    /// With `--cluster-id`, what the context has, in whose place `setup` has an empty cluster.
-    pub context: Context,
+pub(super) struct Survey {
+    pub setup: Setup,
+    pub cloud: Cloud,
+    /// Those that are enabled and have something to do.
+    pub controllers: Vec<Controller>,
+    /// The context's cluster, while `setup` has an empty one for `--cluster-id` in its place. It may
+    /// be that cluster's replacement, or the same cluster under a newer ID.
+    pub context: Option<Cluster>,
     pub names: Names,
     /// One listing made after this serves the whole command.
     pub since: Instant,
 }
 
-impl Survey<'_> {
-    /// Whether a built-in controller is enabled and has something to do.
-    pub fn runs(&self, name: &str, cloud: &Cloud) -> bool {
-        self.controllers.iter().any(|controller| {
-            controller.name == name && (controller.applies)(cloud, self.setup.flags())
-        })
+impl Survey {
+    pub fn flags(&self) -> &Flags {
+        self.setup.flags()
     }
 
-    pub fn planner<'a>(&'a self, cloud: &'a Cloud) -> Result<Planner<'a>> {
-        Planner::new(cloud, self.setup.cluster(), self.setup.flags(), &self.names)
+    pub fn cluster(&self) -> &Cluster {
+        self.setup.cluster()
     }
 
-    pub fn is_cluster_dead(&self) -> bool {
-        !self.setup.flags().text("cluster-id").is_empty()
+    pub fn runs(&self, name: &str) -> bool {
+        self.controllers.iter().any(|controller| controller.name == name)
     }
 
-    pub async fn cluster_id(&self) -> Result<String> {
-        self.setup.cluster().read_id().await
+    pub fn planner(&self) -> Result<Planner<'_>> {
+        Planner::new(&self.cloud, self.cluster(), self.flags(), &self.names)
     }
 
     pub async fn nodes(&self) -> Result<Vec<Arc<Node>>> {
-        let nodes = self.setup.cluster().nodes();
+        let nodes = self.cluster().nodes();
         nodes.synced().await.map(|()| nodes.all())
     }
 
     /// Each Node with what the cloud knows of it. An unmanaged one is not asked about.
     pub async fn presences(
         &self,
-        instances: &dyn Instances,
+        of: &dyn Instances,
     ) -> Result<Vec<(Arc<Node>, Result<Presence>)>> {
-        let look_up = async |node: Arc<Node>| {
-            let presence = match node.is_unmanaged() {
-                true => Ok(Presence::NotOurs),
-                false => instances.lookup(&node, Freshness::Since(self.since)).await,
-            };
-            (node, presence)
+        let look_up = async |node: Arc<Node>| match node.is_unmanaged() {
+            true => (node, Ok(Presence::NotOurs)),
+            false => (node.clone(), of.lookup(&node, Freshness::Since(self.since)).await),
         };
         Ok(each("Nodes", self.nodes().await?, look_up).await)
     }
 }
 
-/// Works through `items` side by side, showing progress, and returns the results in order.
-pub(super) async fn each<T, R>(
-    what: &'static str,
-    items: Vec<T>,
-    work: impl AsyncFn(T) -> R,
-) -> Vec<R> {
-    let mut progress = Progress::new(what, items.len());
-    stream::iter(items)
-        .map(|item| work(item))
-        .buffered(AT_ONCE)
-        .inspect(|_| progress.advance())
-        .collect()
-        .await
+/// Works through `items` side by side, and returns the results in order. A counter appears if that
+/// takes a while.
+pub(super) async fn each<T, R>(what: &str, items: Vec<T>, work: impl AsyncFn(T) -> R) -> Vec<R> {
+    let (total, mut results, mut drawn_at) = (items.len(), Vec::new(), Instant::now());
+    let mut pending = stream::iter(items).map(|item| work(item)).buffered(AT_ONCE);
+    while let Some(result) = pending.next().await {
+        results.push(result);
+        if drawn_at.elapsed() > REDRAW_PERIOD {
+            redraw(&format!("{what}: {} of {total}", results.len()));
+            drawn_at = Instant::now();
+        }
+    }
+    redraw("");
+    results
 }
 
 pub(super) fn count(number: usize, noun: &str) -> String {

@@ -2,11 +2,11 @@
 
 use std::io::{ErrorKind, IsTerminal, Write, stderr, stdout};
 use std::process::ExitCode;
-use std::time::Duration;
-
-use tokio::time::Instant;
 
 use crate::host::if_simulated;
+
+/// A table names this many things of one kind; the JSON has them all.
+pub(super) const MOST_ROWS: usize = 10;
 
 /// Writes to standard output. A reader that has seen enough, such as `head`, is no failure.
 pub(crate) fn print(text: &str) -> ExitCode {
@@ -22,6 +22,13 @@ pub(super) fn say(line: &str) {
     let line = line.replace(|c: char| c.is_control() && c != '\n', " ");
     if_simulated!(process => process.say(&line));
     let _ = writeln!(stderr(), "{line}");
+}
+
+/// Replaces the last line of standard error, if that is a terminal.
+pub(super) fn redraw(line: &str) {
+    if is_terminal(&stderr()) {
+        let _ = write!(stderr(), "\r\x1b[K{line}");
+    }
 }
 
 fn is_terminal(stream: &impl IsTerminal) -> bool {
@@ -79,35 +86,13 @@ fn pad(cell: &str, width: usize) -> String {
     cell.to_owned() + &" ".repeat(width.saturating_sub(cell.chars().count()))
 }
 
-/// A counter on standard error, which appears only if the work takes a while.
-pub(super) struct Progress {
-    what: &'static str,
-    done: usize,
-    total: usize,
-    drawn_at: Instant,
-    is_drawn: bool,
+pub(super) fn or_dash(cell: &str) -> &str {
+    if cell.is_empty() { "-" } else { cell }
 }
 
-impl Progress {
-    pub fn new(what: &'static str, total: usize) -> Self {
-        Self { what, done: 0, total, drawn_at: Instant::now(), is_drawn: false }
-    }
-
-    pub fn advance(&mut self) {
-        self.done += 1;
-        if self.drawn_at.elapsed() > Duration::from_millis(200) && is_terminal(&stderr()) {
-            let _ = write!(stderr(), "\r{}: {} of {}", self.what, self.done, self.total);
-            (self.drawn_at, self.is_drawn) = (Instant::now(), true);
-        }
-    }
-}
-
-impl Drop for Progress {
-    fn drop(&mut self) {
-        if self.is_drawn {
-            let _ = write!(stderr(), "\r\x1b[K");
-        }
-    }
+/// Stands for the rows that a table leaves out.
+pub(super) fn more<T>(rest: &[T]) -> String {
+    format!("and {} more, which -o json lists", rest.len())
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::backend;
 use crate::{Error, Flags, Resource, Result};
 
-pub(super) const NAMESPACES: Resource = Resource::new("", "v1", "Namespace", "namespaces");
+pub(crate) const NAMESPACES: Resource = Resource::new("", "v1", "Namespace", "namespaces");
 pub(super) const PODS: Resource = Resource::new("", "v1", "Pod", "pods");
 /// The name of the pod and of the Service.
 pub(super) const NAME: &str = "verify";
@@ -51,14 +51,13 @@ pub(super) fn ports(port: u16) -> Value {
 }
 
 pub(super) fn service(flags: &Flags, port: u16) -> Result<Value> {
-    let annotation = |entry: &String| match entry.split_once('=') {
-        Some((key, value)) => Ok((key.trim().to_owned(), value.into())),
-        None => {
-            Err(Error::invalid(format!("--verify-annotations: write \"{entry}\" as key=value")))
-        }
-    };
-    let annotations: Map<String, Value> =
-        flags.list("verify-annotations").iter().map(annotation).collect::<Result<_>>()?;
+    let mut annotations = Map::new();
+    for entry in flags.list("verify-annotations") {
+        let wrong =
+            || Error::invalid(format!("--verify-annotations: write \"{entry}\" as key=value"));
+        let (key, value) = entry.split_once('=').ok_or_else(wrong)?;
+        annotations.insert(key.trim().to_owned(), value.into());
+    }
     Ok(json!({
         "metadata": {"name": NAME, "labels": labels(), "annotations": annotations},
         "spec": {

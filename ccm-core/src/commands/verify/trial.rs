@@ -7,12 +7,15 @@ use tokio::time::{Instant, sleep};
 
 use super::backend::Client;
 use super::objects::{self, NAME, NAMESPACES, PODS};
-use crate::commands::finding::Finding;
+use crate::client::WRITE_DEADLINE;
+use crate::commands::finding::Findings;
 use crate::commands::survey::Survey;
+use crate::commands::terminal::say;
 use crate::controllers::service::status;
+use crate::text::path_segment;
 use crate::{
-    Cloud, Error, ErrorKind, Goal, Kube, Object, Outcome, Patch, Profile, Read, Result, Service,
-    excerpt, first_few,
+    Error, ErrorKind, Goal, Kube, Object, Outcome, Patch, Profile, Read, Result, Service, excerpt,
+    first_few,
 };
 
 /// Away from the well-known ports, since some load balancers take the port on a host.
@@ -25,131 +28,105 @@ const SERVED: usize = 20;
 const REFUSED: usize = 3;
 const POLL: Duration = Duration::from_millis(500);
 
-#[derive(Clone, Copy)]
-pub(super) enum Step {
-    Backend,
-    Address,
-    Traffic,
-    Ports,
-    SourceRanges,
-    Deletion,
-    Cloud,
-}
-
-impl Step {
-    pub const ALL: [Self; 7] = [
-        Self::Backend,
-        Self::Address,
-        Self::Traffic,
-        Self::Ports,
-        Self::SourceRanges,
-        Self::Deletion,
-        Self::Cloud,
-    ];
-
-    fn words(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Backend => ("backend", "Starting the backend"),
-            Self::Address => ("address", "Creating the Service"),
-            Self::Traffic => ("traffic", "Sending traffic"),
-            Self::Ports => ("ports", "Changing the port"),
-            Self::SourceRanges => ("source-ranges", "Changing the source ranges"),
-            Self::Deletion => ("deletion", "Deleting the Service"),
-            Self::Cloud => ("cloud", "Looking for what is left in the cloud"),
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        self.words().0
-    }
-
-    pub fn title(self) -> &'static str {
-        self.words().1
-    }
-}
-
 pub(super) struct Trial<'a> {
-    survey: &'a Survey<'a>,
-    cloud: &'a Cloud,
+    survey: &'a Survey,
     kube: Kube,
     client: Client,
     image: String,
     /// Also the token that the backend responds with.
     pub namespace: String,
     manifest: Value,
-    /// As it was last seen with its address.
-    service: Service,
+    /// The name of the step that is being taken.
+    pub step: &'static str,
+    step_began: Instant,
 }
 
 impl<'a> Trial<'a> {
     /// Fails before anything is created if the last step could not be taken.
-    pub async fn prepare(
-        survey: &'a Survey<'a>,
-        cloud: &'a Cloud,
-        kube: Kube,
-        image: String,
-    ) -> Result<Self> {
-        let (manifest, client) =
-            (objects::service(survey.setup.flags(), PORTS[0])?, Client::new()?);
+    pub async fn prepare(survey: &'a Survey, image: Option<String>) -> Result<Self> {
+        let (cluster, cloud) = (survey.cluster(), &survey.cloud);
+        let kube = cluster.kube().unrestricted(WRITE_DEADLINE);
+        let image = match image {
+            Some(image) => image,
+            None => running_image(&kube, &cloud.profile).await?,
+        };
+        let (manifest, client) = (objects::service(survey.flags(), PORTS[0])?, Client::new()?);
+        survey.planner()?;
+        tokio::try_join!(cluster.read_id(), survey.nodes(), cloud.probe_load_balancers())?;
         let namespace = format!("ccm-verify-{:08x}", fastrand::u32(..));
-        let service = Service::default();
-        let trial = Self { survey, cloud, kube, client, image, namespace, manifest, service };
-        trial.survey.planner(trial.cloud)?;
-        tokio::try_join!(survey.cluster_id(), survey.nodes(), cloud.probe_load_balancers())?;
-        Ok(trial)
+        let (step, step_began) = ("backend", Instant::now());
+        Ok(Self { survey, kube, client, image, namespace, manifest, step, step_began })
     }
 
-    pub fn introduction(&self, profile: &Profile) -> String {
+    pub fn introduction(&self) -> String {
+        let (Self { namespace, image, .. }, [first, second]) = (self, PORTS);
+        let (server, cloud) = (self.kube.server(), self.survey.cloud.profile.title);
         format!(
-            "In the cluster at {}, this creates and then deletes:\n  \
-             the namespace {}\n  a pod from {}\n  \
-             a LoadBalancer Service on TCP port {} and then {}, open to everyone, \
-             for which {} may charge\nCtrl-C stops it and cleans up.\n",
-            self.kube.server(),
-            self.namespace,
-            self.image,
-            PORTS[0],
-            PORTS[1],
-            profile.title,
+            "In the cluster at {server}, this creates and then deletes:\n  \
+             the namespace {namespace}\n  a pod from {image}\n  \
+             a LoadBalancer Service on TCP port {first} and then {second}, open to everyone, \
+             for which {cloud} may charge\nCtrl-C stops it and cleans up.\n"
         )
     }
 
-    pub async fn take(&mut self, step: Step) -> Result<Finding> {
-        let start = Instant::now();
-        let detail = match step {
-            Step::Backend => self.start_backend().await?,
-            Step::Address => self.create_service().await?,
-            Step::Traffic => {
-                self.until_served(PORTS[0]).await?;
-                format!("{SERVED} requests in a row reached the backend")
-            }
-            Step::Ports => {
-                self.edit(json!({"ports": objects::ports(PORTS[1])})).await?;
-                self.until_served(PORTS[1]).await?;
-                self.until_refused(PORTS[0]).await?;
-                format!("the same address serves port {}, and no longer {}", PORTS[1], PORTS[0])
-            }
-            Step::SourceRanges => {
-                if let Some(why) = self.objection_to_ranges().await {
-                    return Ok(Finding::warning(step.name(), format!("not tested: {why}")));
-                }
-                self.edit(json!({"loadBalancerSourceRanges": [NOBODY]})).await?;
-                self.until_refused(PORTS[1]).await?;
-                self.edit(json!({"loadBalancerSourceRanges": null})).await?;
-                self.until_served(PORTS[1]).await?;
-                "a client outside the ranges is refused, and served once they are cleared".into()
-            }
-            Step::Deletion => {
-                self.delete_service().await?;
-                self.until_refused(PORTS[1]).await?;
-                "the Service is gone, and its address no longer reaches the backend".into()
-            }
-            Step::Cloud => {
-                self.until(async || self.find_nothing().await).await?;
-                "nothing of the Service is left".into()
-            }
-        };
-        Ok(Finding::ok(step.name(), format!("{detail} ({} s)", start.elapsed().as_secs())))
+    /// It ends at the first step that fails.
+    pub async fn take_steps(&mut self, findings: &mut Findings) -> Result<()> {
+        let [first, second] = PORTS;
+        self.begin("backend", "Starting the backend");
+        self.pass(findings, &self.start_backend().await?);
+
+        self.begin("address", "Creating the Service");
+        let created = self.create_service().await?;
+        let host = &created.ingress().first().map(ToString::to_string).unwrap_or_default();
+        self.pass(findings, &format!("the Service is at {}", status::list(created.ingress())));
+
+        self.begin("traffic", "Sending traffic");
+        self.until_served(host, first).await?;
+        self.pass(findings, &format!("{SERVED} requests in a row reached the backend"));
+
+        self.begin("ports", "Changing the port");
+        let edited = self.edit(json!({"ports": objects::ports(second)})).await?;
+        let mut service = Service { status: created.status, ..edited };
+        self.until_served(host, second).await?;
+        self.until_refused(host, first).await?;
+        self.pass(
+            findings,
+            &format!("the same address serves port {second}, and no longer {first}"),
+        );
+
+        self.begin("source-ranges", "Changing the source ranges");
+        if let Some(why) = self.objection_to_ranges(service.clone()).await {
+            findings.warn(self.step, format!("not tested: {why}"));
+        } else {
+            self.edit(json!({"loadBalancerSourceRanges": [NOBODY]})).await?;
+            self.until_refused(host, second).await?;
+            service.metadata = self.edit(json!({"loadBalancerSourceRanges": null})).await?.metadata;
+            self.until_served(host, second).await?;
+            self.pass(
+                findings,
+                "a client outside the ranges is refused, and served once they are cleared",
+            );
+        }
+
+        self.begin("deletion", "Deleting the Service");
+        self.delete_service().await?;
+        self.until_refused(host, second).await?;
+        self.pass(findings, "the Service is gone, and its address no longer reaches the backend");
+
+        self.begin("cloud", "Looking for what is left in the cloud");
+        self.until(async || self.find_nothing(&service).await).await?;
+        self.pass(findings, "nothing of the Service is left");
+        Ok(())
+    }
+
+    fn begin(&mut self, step: &'static str, title: &str) {
+        say(&format!("{title}..."));
+        (self.step, self.step_began) = (step, Instant::now());
+    }
+
+    fn pass(&self, findings: &mut Findings, detail: &str) {
+        let seconds = self.step_began.elapsed().as_secs();
+        findings.conclude(self.step, Ok(format!("{detail} ({seconds} s)")));
     }
 
     /// A create may have been cut off, so this goes by the names alone.
@@ -183,36 +160,30 @@ impl<'a> Trial<'a> {
         .await
     }
 
-    async fn create_service(&mut self) -> Result<String> {
+    /// Returns it once it has an address.
+    async fn create_service(&self) -> Result<Service> {
         let collection = Service::RESOURCE.path(&self.namespace, "");
         self.kube.create::<Service>(&collection, &self.manifest).await?;
-        let served = self.until(async || {
-            let service = self.read_service().await?;
-            if !service.ingress().is_empty() {
-                return Ok(service);
-            }
+        let served = async || {
+            let service = self.kube.get::<Service>(&self.service_path()).await?;
+            let service =
+                service.ok_or(Error::transient("someone else has deleted the Service"))?;
             let why = status::condition(&service).map(|condition| excerpt(&condition.message));
             let why = why.unwrap_or_else(|| "check that a controller is running".into());
-            Err(Error::transient("the Service has no address").remedy(why))
-        });
-        self.service = served.await?;
-        Ok(format!("the Service is at {}", status::list(self.service.ingress())))
+            match service.ingress() {
+                [] => Err(Error::transient("the Service has no address").remedy(why)),
+                _ => Ok(service),
+            }
+        };
+        self.until(served).await
     }
 
     fn service_path(&self) -> String {
         Service::RESOURCE.path(&self.namespace, NAME)
     }
 
-    async fn read_service(&self) -> Result<Service> {
-        let service = self.kube.get(&self.service_path()).await?;
-        service.ok_or_else(|| Error::transient("someone else has deleted the Service"))
-    }
-
-    async fn edit(&mut self, spec: Value) -> Result<()> {
-        let patch = Patch::Merge(json!({"spec": spec}));
-        let edited: Service = self.kube.patch(&self.service_path(), &patch).await?;
-        self.service = Service { status: self.service.status.clone(), ..edited };
-        Ok(())
+    async fn edit(&self, spec: Value) -> Result<Service> {
+        self.kube.patch(&self.service_path(), &Patch::Merge(json!({"spec": spec}))).await
     }
 
     async fn delete(&self, path: &str) -> Result<()> {
@@ -234,15 +205,10 @@ impl<'a> Trial<'a> {
         .await
     }
 
-    async fn call(&self, port: u16) -> Result<()> {
-        let host = self.service.ingress().first().map(ToString::to_string).unwrap_or_default();
-        self.client.call(&host, port, &self.namespace).await
-    }
-
-    async fn until_served(&self, port: u16) -> Result<()> {
+    async fn until_served(&self, host: &str, port: u16) -> Result<()> {
         let served = self.until(async || {
             for _ in 0..SERVED {
-                self.call(port).await?;
+                self.client.call(host, port, &self.namespace).await?;
             }
             Ok(())
         });
@@ -251,10 +217,10 @@ impl<'a> Trial<'a> {
         })
     }
 
-    async fn until_refused(&self, port: u16) -> Result<()> {
+    async fn until_refused(&self, host: &str, port: u16) -> Result<()> {
         self.until(async || {
             for _ in 0..REFUSED {
-                if self.call(port).await.is_ok() {
+                if self.client.call(host, port, &self.namespace).await.is_ok() {
                     return Err(Error::transient(format!("port {port} still reaches the backend")));
                 }
             }
@@ -264,10 +230,9 @@ impl<'a> Trial<'a> {
     }
 
     /// Why the provider would refuse source ranges on the Service, if it would.
-    async fn objection_to_ranges(&self) -> Option<Error> {
-        let mut service = self.service.clone();
+    async fn objection_to_ranges(&self, mut service: Service) -> Option<Error> {
         service.spec.load_balancer_source_ranges = vec![NOBODY.into()];
-        let planner = self.survey.planner(self.cloud).ok()?;
+        let planner = self.survey.planner().ok()?;
         let members = planner.members(&service).await.ok()?;
         let desired = planner.desired(service.into(), members);
         let planned = planner.plan(Goal::Serve(&desired), Instant::now(), Read::Normal).await;
@@ -276,8 +241,8 @@ impl<'a> Trial<'a> {
     }
 
     /// The plan for a deletion shows what is left.
-    async fn find_nothing(&self) -> Result<()> {
-        let (planner, goal) = (self.survey.planner(self.cloud)?, Goal::Delete(&self.service));
+    async fn find_nothing(&self, service: &Service) -> Result<()> {
+        let (planner, goal) = (self.survey.planner()?, Goal::Delete(service));
         let (plan, _) = planner.plan(goal, Instant::now(), Read::Direct).await?;
         let steps = plan.steps().map(|step| &step.description);
         let warnings = plan.notices().iter().filter(|it| it.is_warning).map(|it| &it.message);
@@ -293,7 +258,7 @@ impl<'a> Trial<'a> {
 
     /// Repeats `attempt` until it succeeds. After `--verify-timeout`, its last error stands.
     async fn until<T>(&self, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
-        let (start, limit) = (Instant::now(), self.survey.setup.flags().duration("verify-timeout"));
+        let (start, limit) = (Instant::now(), self.survey.flags().duration("verify-timeout"));
         loop {
             match attempt().await {
                 Err(_) if start.elapsed() < limit => sleep(POLL).await,
@@ -301,4 +266,19 @@ impl<'a> Trial<'a> {
             }
         }
     }
+}
+
+/// The image of the controller that our chart installed.
+async fn running_image(kube: &Kube, profile: &Profile) -> Result<String> {
+    let selector = path_segment("app.kubernetes.io/component=cloud-controller-manager").to_string();
+    let path = format!("{}?labelSelector={selector}&limit=20", PODS.path("", ""));
+    let pods: Value = kube.get(&path).await?.unwrap_or_default();
+    let (pods, name) = (pods["items"].as_array().into_iter().flatten(), profile.binary_name());
+    let mut images = pods.filter_map(|pod| pod["spec"]["containers"][0]["image"].as_str());
+    images.find(|image| image.contains(&name)).map(excerpt).ok_or_else(|| {
+        Error::invalid(format!(
+            "no controller runs an image named {name}, and the backend needs one"
+        ))
+        .remedy(format_args!("name it, as in `{name} verify registry.example/team/{name}:v1`"))
+    })
 }

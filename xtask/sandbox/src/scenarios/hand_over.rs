@@ -42,8 +42,29 @@ pub async fn hand_over_to_another_name(stage: &Stage) -> Result<()> {
     let steps = dry.expect_code(0)?.json()?["steps"].take();
     ensure!(!items(&steps).is_empty() && named(stage).await? == before, "a dry run: {steps}");
 
+    let admin = format!("--kubeconfig={}", stage.cluster.admin_kubeconfig().display());
+    let warnings = async |to: &str| {
+        let dry = stage.command(&["hand-over", "default/web", to, "--dry-run", &admin]).await?;
+        anyhow::Ok(dry.expect_code(0)?.stderr)
+    };
+    let (absent, present) = (warnings("shopp/www").await?, warnings("kube-public/www").await?);
+    ensure!(
+        absent.contains("no namespace shopp") && !present.contains("Warning"),
+        "{absent}{present}"
+    );
+    if stage.cloud.abilities().credentials {
+        let unknown = warnings(OTHER_CLUSTER).await?;
+        ensure!(
+            unknown.contains(&format!("or address has cluster ID {OTHER_CLUSTER}")),
+            "{unknown}"
+        );
+    }
+
     let first = cut_off_at_each_write(stage, &words).await?;
-    ensure!(items(&steps).iter().all(|it| first.contains(text(it))), "{steps} led to {first}");
+    let is_plain = |step: &str| {
+        first.lines().filter(|line| line.trim() == step).count() == 1 && !step.contains('=')
+    };
+    ensure!(items(&steps).iter().map(text).all(is_plain), "{steps} led to {first}");
     let again = stage.command(&words).await?.expect_code(0)?.stdout;
     ensure!(again.contains("Nothing to do"), "{again}");
     let after = named(stage).await?;
@@ -53,10 +74,13 @@ pub async fn hand_over_to_another_name(stage: &Stage) -> Result<()> {
     let elsewhere = json!({"metadata": {"namespace": "kube-public"}});
     stage.add_service("www", merged(elsewhere, annotated(json!({KEEP_ADDRESS: "true"})))).await?;
     served_at(stage, "kube-public/www", &address).await?;
+    stage.cluster.patch_service("kube-public/www", &annotated(json!({KEEP_ADDRESS: null}))).await?;
+    let is_cleared = async || Ok(!named(stage).await?.iter().any(|it| it.contains("www")));
+    until("the address is no longer kept", is_cleared).await?;
     for service in ["kube-public/www", "default/web"] {
         stage.cluster.remove_service(service).await?;
     }
-    let release = ["cleanup", "--yes", "kube-public/www", "default/web", "default/shop"];
+    let release = ["cleanup", "--yes", "default/web", "default/shop"];
     stage.command(&release).await?.expect_code(0)?;
     tear_down(stage, controller).await
 }
@@ -177,6 +201,11 @@ pub async fn clusters(stage: &Stage, name: &str) -> Result<()> {
     let clean = ["cleanup", "--yes", &format!("--cluster-id={id}"), NO_CONTEXT];
     stage.command(&clean).await?.expect_code(0)?;
     lists(&expected[1..]).await?;
+    let again = stage.command(&clean).await?.expect_code(0)?.stdout;
+    ensure!(
+        again.contains("nothing of that cluster ID") && again.contains("`clusters`"),
+        "{again}"
+    );
     if has_names {
         let as_other = format!("--cluster-id={OTHER_CLUSTER}");
         stage.command(&["cleanup", "--yes", &as_other, "default/shop"]).await?.expect_code(0)?;
