@@ -56,13 +56,19 @@ pub struct Desired {
     /// read, and the load balancer keeps those that it has.
     pub source_ranges: Option<Vec<IpNet>>,
     /// Set if a restriction could not be read. The plan must then open no port and widen no range,
-    /// and it refuses with this error if it leaves such a write out.
+    /// and it refuses with this error if it leaves such a write out, and with [`held_back`] for each
+    /// port that it leaves closed.
     pub unread_restriction: Option<Error>,
     /// What the core refuses. A load balancer that exists is kept up all the same.
     pub(crate) refusals: Vec<Error>,
     /// Why no load balancer may be created. For one that exists, this is only a Warning.
     pub(crate) objection: Option<Error>,
     pub(crate) notices: Vec<Notice>,
+}
+
+/// The refusal that names a port which waits for a [restriction](Desired::unread_restriction).
+pub fn held_back(port: u16) -> Error {
+    Error::invalid(format!("held back: port {port}"))
 }
 
 /// How far an observation may rely on what was read for others.

@@ -44,6 +44,8 @@ pub struct World {
     pub keeps_books: bool,
     /// Whether a write that sets the ports loses the members, and the other way round.
     pub alternates: bool,
+    /// How often the members were chosen.
+    pub member_choices: usize,
     pub routes: Vec<Route>,
     pub calls: Vec<String>,
     pub failures: HashMap<String, Error>,
@@ -296,6 +298,12 @@ impl LoadBalancers for Scripted {
 
     fn traits(&self) -> Traits {
         Traits { reads_may_lag: !self.0.locked().is_consistent, ..Traits::default() }
+    }
+
+    fn members(&self, _: &Service, mut nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
+        self.0.locked().member_choices += 1;
+        nodes.retain(|node| node.may_be_member());
+        nodes
     }
 
     async fn observe(&self, request: &Request<'_>) -> Result<Observed> {

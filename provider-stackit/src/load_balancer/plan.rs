@@ -89,8 +89,11 @@ impl Serving<'_> {
             body.labels.remove(MADE_STATIC);
         }
         let restriction = restriction.or(self.desired.unread_restriction.clone());
+        let new = body.listeners.iter().filter(|it| !present.listens(it.port, it.is_udp()));
+        let new_ports = Vec::from_iter(new.map(|it| it.port));
         if restriction.is_some() && hold_openings(&mut body, present) {
             refusals.extend(restriction.clone());
+            refusals.extend(new_ports.into_iter().map(ccm_core::held_back));
         }
         self.set_targets(&mut body);
         // STACKIT needs one listener at least, so the last ports are closed by emptying their pools.

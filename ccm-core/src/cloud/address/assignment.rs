@@ -125,11 +125,12 @@ struct Applicant<'a> {
 
 impl Applicant<'_> {
     fn serve(&self, assignment: &mut Assignment) {
-        let is_foreign = |it: &Address| {
+        // Even an address of the Service's namespace is barred, unless its mark points at the Service.
+        let is_barred = |it: &Address| {
             it.mark.as_ref().map_or(it.is_anothers, |mark| !self.claim.may_return_to(mark))
         };
-        let is_copied = |it: &Address| it.link == Link::Remembered && is_foreign(it);
-        let is_usable = |it: &Address| it.link <= Link::Requested || !is_foreign(it);
+        let is_copied = |it: &Address| it.link == Link::Remembered && is_barred(it);
+        let is_usable = |it: &Address| it.link <= Link::Requested || !is_barred(it);
         let usable = self.addresses.iter().enumerate().filter(|(_, it)| is_usable(it));
         let (position, address) = usable.min_by_key(|(_, it)| it.link).unzip();
         let (mark, notice) = self.mark(address);

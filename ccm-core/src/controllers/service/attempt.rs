@@ -30,6 +30,8 @@ enum Absent {
     OwnAddress,
     /// The named address that another Service has in its status, so that the name would get another.
     SharedAddress,
+    /// The address in the status of a refused Service, so that it would be left with none.
+    RefusedAddress,
     /// An address with the Service's name, or the load balancer of a Service that has a status.
     Resource,
 }
@@ -210,7 +212,9 @@ impl<'a> Attempt<'a> {
         let since =
             self.history.absent_since.insert(first_seen.unwrap_or((absent, Instant::now()))).1;
         let patience = match absent {
-            Absent::OwnAddress | Absent::SharedAddress => address_change_delay,
+            Absent::OwnAddress | Absent::SharedAddress | Absent::RefusedAddress => {
+                address_change_delay
+            }
             Absent::LeftAddress => read_lag,
             Absent::Remains | Absent::Resource => Duration::ZERO,
         };
@@ -232,6 +236,9 @@ impl<'a> Attempt<'a> {
         let others = || names.of(service).into_iter().flat_map(|key| names.services(&key));
         let is_shared = || others().any(|it| it.key() != service.key() && status::is_ready(&it));
         match plan.has(|effect| effect == Effect::Acquires) {
+            _ if plan.outcome == Outcome::Removed => {
+                Some(if had_address { Absent::RefusedAddress } else { Absent::Resource })
+            }
             _ if !plan.has_steps() => None,
             true if had_address => Some(Absent::OwnAddress),
             _ if assignment.gives_name && assignment.chosen.is_none() && is_shared() => {

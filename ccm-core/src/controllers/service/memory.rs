@@ -40,11 +40,16 @@ pub(super) struct Memory {
     pub seen: Option<Fingerprint>,
     /// The digest of the members that the last reconcile had.
     pub members: Option<u64>,
+    /// How many changes of Nodes and endpoints there had been when those were chosen.
+    pub members_as_of: u64,
     pub cloud: Weak<Cloud>,
     /// Why the load balancer may not match the Service, until it does again.
     pub cause: Option<Cause>,
     /// When the work for that cause was queued, once an event has told of it.
     pub began_at: Option<Instant>,
+    /// Whether this process has seen the load balancer match the Service. Until then, a difference
+    /// may come from an edit that was made while no controller ran.
+    pub has_matched: bool,
     /// Whether we, and not another program, wrote the addresses in the status.
     pub writes_addresses: bool,
     /// The notices of the last plan, which are not repeated. `None` before the first plan.

@@ -21,8 +21,11 @@ mod worker;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use futures::future::{OptionFuture, join, join3};
+use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, timeout_at};
 
 use self::fingerprint::Fingerprint;
@@ -146,27 +149,14 @@ fn most_members(context: &Context) -> usize {
 }
 
 async fn follow_nodes(worker: &Worker) {
-    let mut changes = worker.context.cluster().nodes().changes();
-    let matters = |change: &Change<Node>| match (&change.old, &change.new) {
+    let (context, mut changes) = (&worker.context, worker.context.cluster().nodes().changes());
+    let matters = |change: Change<Node>| match (&change.old, &change.new) {
         (Some(old), Some(new)) => members::may_differ(old, new),
         _ => !change.is_initial,
     };
-    while let Some(change) = changes.recv().await {
-        if !matters(&change) {
-            continue;
-        }
-        let latest = Instant::now() + members::LONGEST_DELAY;
-        let mut quiet_at = Instant::now() + members::QUIET;
-        while Instant::now() < quiet_at
-            && let Ok(Some(change)) = timeout_at(quiet_at, changes.recv()).await
-        {
-            if matters(&change) {
-                quiet_at = latest.min(Instant::now() + members::QUIET);
-            }
-        }
-        worker
-            .queue
-            .set_limits(limits::limits(worker.context.flags(), most_members(&worker.context)));
+    loop {
+        gather(worker, &mut changes, members::LONGEST_DELAY, matters).await;
+        worker.queue.set_limits(limits::limits(context.flags(), most_members(context)));
         our_keys(worker).for_each(|key| worker.queue.hint(&key, Priority::Bulk));
     }
 }
@@ -174,17 +164,35 @@ async fn follow_nodes(worker: &Worker) {
 /// Endpoints move together in a rollout, but a large cluster's are never quiet.
 async fn follow_endpoints(worker: &Worker) {
     let mut changes = worker.context.cluster().endpoints.slices.changes_once_started();
-    while let Some(change) = changes.recv().await {
-        let mut keys: BTreeSet<String> = moved_services(&change).collect();
-        let deadline = Instant::now() + members::QUIET;
-        while Instant::now() < deadline
-            && let Ok(Some(change)) = timeout_at(deadline, changes.recv()).await
-        {
-            keys.extend(moved_services(&change));
-        }
-        let ours = keys.iter().filter(|key| worker.remembers(key));
-        ours.for_each(|key| worker.queue.hint(key, Priority::Urgent));
+    loop {
+        let mut keys = BTreeSet::new();
+        let matters = |change| {
+            let ours = Vec::from_iter(moved_services(&change).filter(|key| worker.remembers(key)));
+            keys.extend(ours.iter().cloned());
+            !ours.is_empty()
+        };
+        gather(worker, &mut changes, members::QUIET, matters).await;
+        keys.iter().for_each(|key| worker.queue.hint(key, Priority::Urgent));
     }
+}
+
+/// Waits for a change that matters, and then for a pause in those, but no longer than `longest`.
+async fn gather<T>(
+    worker: &Worker,
+    changes: &mut UnboundedReceiver<T>,
+    longest: Duration,
+    mut matters: impl FnMut(T) -> bool,
+) {
+    // The store outlives the controller, so the channel never closes.
+    let mut next = async || {
+        while changes.recv().await.is_some_and(|change| !matters(change)) {}
+        worker.member_changes.fetch_add(1, Ordering::Relaxed);
+    };
+    next().await;
+    let latest = Instant::now() + longest;
+    while Instant::now() < latest
+        && timeout_at(latest.min(Instant::now() + members::QUIET), next()).await.is_ok()
+    {}
 }
 
 fn our_keys(worker: &Worker) -> impl Iterator<Item = String> {

@@ -15,6 +15,7 @@ use crate::cloud::load_balancers::AnyLoadBalancers;
 use crate::cloud::visibility::HIDDEN_REASON;
 use crate::executor::Action;
 use crate::object::label_value;
+use crate::plan::{Sequence, step};
 use crate::{
     Assignment, Cloud, Cluster, Desired, Effect, Error, Flags, Goal, Node, Orphan, Outcome, Plan,
     Read, Request, Result, Service,
@@ -113,9 +114,10 @@ impl<'a> Planner<'a> {
         let cluster_name = &label_value(self.flags.text("cluster-name"), '-');
         let address = &self.names.claim(goal, &self.order, cluster_id, cluster_name);
         let is_in_order = |(plan, _): &(Plan<_>, _)| !plan.has_writes() && plan.refusals.is_empty();
-        // A routine read serves only to show that a live Service needs nothing.
-        let read =
-            if goal.desired().is_none() && read == Read::Routine { Read::Normal } else { read };
+        // A routine read serves only to show that a live Service needs nothing. Where reads cannot
+        // lag, it is no cheaper than the normal read that would have to confirm it.
+        let is_worthwhile = goal.desired().is_some() && !self.read_lag.is_zero();
+        let read = if read == Read::Routine && !is_worthwhile { Read::Normal } else { read };
         let request =
             Request { goal, read, since, cluster_id, cluster_name, marks_existing, address };
         let mut planned = self.load_balancers.plan(&request).await;
@@ -126,7 +128,8 @@ impl<'a> Planner<'a> {
         plan.locks.extend(assignment.names.iter().cloned().chain(address.key()));
         plan.notices.extend(assignment.notices.iter().cloned());
         if let Goal::Serve(desired) = goal {
-            plan = hold_back_refused(plan, desired, &assignment);
+            let carries_traffic = self.load_balancers.traits().uses_members;
+            plan = hold_back_refused(plan, desired, &assignment, carries_traffic);
         }
         Ok((plan, assignment))
     }
@@ -169,7 +172,12 @@ impl<'a> Planner<'a> {
 
 /// Nothing is created for a Service that is refused, and nothing opens on a restriction that could
 /// not be read. All else runs, so a load balancer that exists keeps following the Nodes.
-fn hold_back_refused<O>(plan: Plan<O>, desired: &Desired, assignment: &Assignment) -> Plan<O> {
+fn hold_back_refused<O>(
+    plan: Plan<O>,
+    desired: &Desired,
+    assignment: &Assignment,
+    carries_traffic: bool,
+) -> Plan<O> {
     let opens = plan.has(Effect::lets_traffic_in);
     let objection = desired.objection.clone().filter(|_| !assignment.is_served);
     let unread = desired.unread_restriction.clone().filter(|_| opens);
@@ -178,15 +186,20 @@ fn hold_back_refused<O>(plan: Plan<O>, desired: &Desired, assignment: &Assignmen
         .refusing(objection.into_iter().chain(unread.clone()))
         .with_notices(desired.notices.iter().cloned());
     if opens && !assignment.is_served && !plan.refusals.is_empty() {
-        // A refusal is reported whatever the outcome, and this one asks for no further plan.
-        (plan.phases, plan.outcome) = (Vec::new(), Outcome::Ready(Vec::new()));
+        // An address in the status was copied or is gone, unless the Service may return to it. Where
+        // the cloud carries no traffic, the provider takes it away from the program that does.
+        let may_return = assignment.chosen.is_some() && !assignment.is_status_foreign;
+        let is_stale = carries_traffic && !may_return && !desired.service.ingress().is_empty();
+        plan.phases.clear();
+        plan.outcome = if is_stale { Outcome::Removed } else { Outcome::Ready(Vec::new()) };
     } else if unread.is_some() {
         if plan.has(Effect::gives_address) {
             plan.outcome = Outcome::Ready(plan.serving_at.clone());
         }
-        for phase in &mut plan.phases {
-            phase.retain(|sequence| !sequence.iter().any(|it| it.effect.lets_traffic_in()));
-        }
+        let opens = |it: &mut Sequence<O>| it.iter().any(|it| it.effect.lets_traffic_in());
+        let held = plan.phases.iter_mut().flat_map(|phase| phase.extract_if(.., opens));
+        let steps = Vec::from_iter(held.flatten().filter_map(|write| write.step));
+        plan.refusals.push(Error::invalid(format!("held back: {}", step::describe(&steps))));
     }
     let moves = plan.phases.iter_mut().flatten().flatten().filter(|it| it.effect.gives_address());
     for step in moves.filter_map(|write| write.step.as_mut()) {

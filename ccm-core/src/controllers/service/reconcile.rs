@@ -1,5 +1,6 @@
 //! One Service's way from an event to its status.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures::future::OptionFuture;
@@ -38,6 +39,7 @@ pub(super) struct Reconcile<'a> {
     pub executor: &'a Executor,
     pub history: &'a mut History,
     pub held: &'a mut Held,
+    pub member_changes: &'a AtomicU64,
     pub report: Report<'a>,
 }
 
@@ -70,6 +72,10 @@ impl Reconcile<'_> {
         let (planner, executor) = (self.planner, self.executor);
 
         // Find out what has changed, if anything has.
+        if self.report.difference == Difference::None && !self.is_due() && self.has_same_nodes() {
+            return Ok(Next::Skip(Requeue::AS_BEFORE));
+        }
+        self.report.memory.members_as_of = self.member_changes.load(Ordering::Relaxed);
         let service = handle.service().await;
         let members = OptionFuture::from((duty == Duty::Serve).then(|| planner.members(&service)));
         let members = members.await.transpose();
@@ -82,6 +88,9 @@ impl Reconcile<'_> {
             return self.report.paused().await.map(|()| Next::Requeue(Requeue::NEVER));
         }
         self.report.add_finalizer().await?;
+        if duty == Duty::Serve && planner.load_balancers.traits().uses_members {
+            members::record_selector(handle).await?;
+        }
 
         // Observe and plan. The attempt's guards may hold the plan back.
         let service = handle.service().await;
@@ -139,15 +148,27 @@ impl Reconcile<'_> {
         if is_routine { Read::Routine } else { Read::Normal }
     }
 
+    /// Whether nothing that bears on members has happened since they were last chosen.
+    fn has_same_nodes(&self) -> bool {
+        self.report.memory.members_as_of == self.member_changes.load(Ordering::Relaxed)
+    }
+
+    /// A Service that has departed looks just as it did when it was last reconciled.
+    fn has_new_duty(&self) -> bool {
+        (self.report.memory.cause == Some(Cause::Deletion)) == (self.report.duty == Duty::Serve)
+    }
+
+    /// Whether there must be a plan even if the Service and its members are as they were.
+    fn is_due(&self) -> bool {
+        self.report.request.is_forced || self.has_new_duty()
+    }
+
     /// Notes why there may be work to do. If there is none now, it returns when to come back.
     async fn find_cause(&mut self, service: &Service, members: Option<u64>) -> Option<Requeue> {
         let Report { request, duty, difference, .. } = self.report;
         let has_new_members =
             std::mem::replace(&mut self.report.memory.members, members) != members;
-        let was_deleting = self.report.memory.cause == Some(Cause::Deletion);
-        // A Service that has departed looks just as it did when it was last reconciled.
-        let has_new_duty = was_deleting == (duty == Duty::Serve);
-        let must_plan = request.is_forced || has_new_members || has_new_duty;
+        let (has_new_duty, must_plan) = (self.has_new_duty(), self.is_due() || has_new_members);
         let skip = match difference {
             Difference::None => Some(Requeue::AS_BEFORE),
             Difference::Overwritten => self.damp_status_repairs().await,
@@ -168,7 +189,7 @@ impl Reconcile<'_> {
             memory.cause.is_none() && memory.notices.is_some() && status::is_ready(service);
         match duty {
             Duty::Delete | Duty::DeleteDeparted => memory.set_cause(Cause::Deletion),
-            Duty::Serve if is_edited || was_deleting => memory.set_cause(Cause::Edit),
+            Duty::Serve if is_edited || has_new_duty => memory.set_cause(Cause::Edit),
             Duty::Serve if has_new_members && was_in_order => memory.set_cause(Cause::Members),
             Duty::Serve => {}
         }
@@ -198,9 +219,10 @@ impl Reconcile<'_> {
             (memory.cause, self.history.recheck_at) = (None, Some(Instant::now() + lag));
         }
         if !status::is_ready(&service) {
-            let members = Some(self.planner.members(&service).await?.digest());
-            let later = (members != self.report.memory.members)
-                .then(|| Requeue::resume(members::LONGEST_DELAY));
+            let is_outdated = !self.has_same_nodes()
+                && Some(self.planner.members(&service).await?.digest())
+                    != self.report.memory.members;
+            let later = is_outdated.then(|| Requeue::resume(members::LONGEST_DELAY));
             if let Some(requeue) = self.recheck().or(later) {
                 self.report.catching_up(ingress).await?;
                 return Ok(requeue);

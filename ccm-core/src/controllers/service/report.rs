@@ -74,7 +74,7 @@ impl Report<'_> {
             let has_drifted = status::is_ready(&service) && !is_recheck;
             let cause =
                 self.memory.cause.unwrap_or(if has_drifted { Cause::Drift } else { Cause::Edit });
-            if self.begin(cause).await && cause == Cause::Drift {
+            if self.begin(cause).await && cause == Cause::Drift && self.memory.has_matched {
                 self.warn_of_drift(&steps).await;
             }
         }
@@ -94,10 +94,12 @@ impl Report<'_> {
         Ok(())
     }
 
-    /// Awaits `work`. If that takes long, the condition says `why` meanwhile.
+    /// Awaits `work`. If that takes long, the condition says `why` meanwhile. The time that the
+    /// Service has spent in the queue does not count, or a backlog would cost a write for each plan.
     pub async fn during<T>(&mut self, why: Option<&str>, work: impl Future<Output = T>) -> T {
         let Some(why) = why else { return work.await };
-        let (due, done) = (self.explain_at().await, CancellationToken::new());
+        let due = self.explain_at().await.max(Instant::now() + BRIEF_WAIT);
+        let done = CancellationToken::new();
         let explain = async {
             if done.run_until_cancelled(sleep_until(due)).await.is_some()
                 && let Err(error) = self.waiting(why.to_owned()).await
@@ -137,7 +139,7 @@ impl Report<'_> {
     pub async fn ready(&mut self, ingress: Option<Vec<Ingress>>) -> Result<()> {
         let service = self.handle.service().await;
         let readiness = Readiness::ready(&service, ingress.as_deref().unwrap_or(service.ingress()));
-        self.memory.writes_addresses = ingress.is_some();
+        (self.memory.has_matched, self.memory.writes_addresses) = (true, ingress.is_some());
         self.write_status(readiness, ingress).await?;
         self.memory.explain_at = None;
         self.end().await;
@@ -170,6 +172,7 @@ impl Report<'_> {
     pub async fn refused(&mut self, refusal: &Error, outcome: &Outcome) -> Result<()> {
         let ingress = match outcome {
             Outcome::Ready(ingress) if !ingress.is_empty() => Some(ingress.clone()),
+            Outcome::Removed if self.duty == Duty::Serve => Some(Vec::new()),
             _ => None,
         };
         self.show("SyncLoadBalancerFailed", Readiness::failed(refusal), ingress).await
@@ -238,13 +241,9 @@ impl Report<'_> {
     }
 
     async fn warn_of_drift(&self, steps: &str) {
-        let cause = match self.difference {
-            Difference::Unseen => "by hand, or while no controller ran",
-            _ => "outside Kubernetes",
-        };
         let message = format!(
-            "The load balancer no longer matches the Service, as after a change {cause}. To keep \
-             such a change, set the annotation {} to \"true\". The repair: {steps}",
+            "The load balancer no longer matches the Service, as after a change outside Kubernetes. \
+             To keep such a change, set the annotation {} to \"true\". The repair: {steps}",
             PAUSED.name(),
         );
         self.warn("DriftDetected", &message).await;
@@ -292,7 +291,8 @@ impl Report<'_> {
         if let Some(new) = ingress.filter(|new| status::loses_address(&service, new))
             && self.difference != Difference::Overwritten
         {
-            let (old, new) = (status::list(service.ingress()), status::list(&new));
+            let old = status::list(service.ingress());
+            let new = if new.is_empty() { "none".to_owned() } else { status::list(&new) };
             self.warn("AddressChanged", &format!("The address changed from {old} to {new}")).await;
         }
         Ok(())

@@ -5,6 +5,7 @@
 
 use serde_json::{Value, json};
 
+use super::members::SERVED_SELECTOR;
 use crate::config::Annotation;
 use crate::text::Clipped;
 use crate::{Condition, Error, ErrorKind, Ingress, Notice, Patch, Result, Service, ServiceHandle};
@@ -194,7 +195,7 @@ pub(super) async fn remove_finalizer(handle: &ServiceHandle, is_anothers: bool) 
     let service = handle.service().await;
     let mut patch = json!({"metadata": {
         "$deleteFromPrimitiveList/finalizers": [FINALIZER],
-        "annotations": {SERVED_CLASS.name(): null},
+        "annotations": {SERVED_CLASS.name(): null, SERVED_SELECTOR.name(): null},
     }});
     if is_anothers {
         // If that controller is another of ours, the finalizer and the condition may be its own now.

@@ -1,6 +1,7 @@
 //! Keeps what is remembered of each Service, and sets up its reconciles.
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
@@ -33,6 +34,9 @@ pub(super) struct Worker {
     pub context: Context,
     pub queue: Queue,
     pub names: Names,
+    /// Counts the changes of Nodes and endpoints that may bear on members. Choosing the members
+    /// visits every Node, so a reconcile leaves that out while this count stands still.
+    pub member_changes: AtomicU64,
     cloud_locks: Arc<Locks>,
     /// Only the key's reconcile takes the inner lock, which keeps what it learned if it is cut off.
     records: Mutex<HashMap<Arc<str>, Arc<tokio::sync::Mutex<Record>>>>,
@@ -53,7 +57,8 @@ impl Reconciler for Worker {
 impl Worker {
     pub fn new(context: Context, queue: Queue) -> Self {
         let names = Names::new(context.cluster(), &context.cloud().profile);
-        Self { context, queue, names, cloud_locks: Arc::default(), records: Mutex::default() }
+        let (member_changes, cloud_locks, records) = Default::default();
+        Self { context, queue, names, member_changes, cloud_locks, records }
     }
 
     /// Notes a Service that may have a load balancer, should it go before it is first reconciled.
@@ -124,7 +129,8 @@ impl Worker {
         };
         let difference = memory.difference(Fingerprint::of(&*handle.service().await), &cloud);
         let report = Report { context, request, handle: &handle, memory, duty, difference };
-        let mut reconcile = Reconcile { planner, executor, history, held, report };
+        let member_changes = &self.member_changes;
+        let mut reconcile = Reconcile { planner, executor, history, held, member_changes, report };
         let next = reconcile.run().await;
         // A failure for a Service that has been edited since may have a cause that is gone.
         if let Err(error) = &next

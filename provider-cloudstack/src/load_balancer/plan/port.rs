@@ -54,7 +54,7 @@ impl Ports<'_> {
             let mut writes = self.sequences(number, port, Some(&filters.firewall), &filters.rule);
             let opens = writes.iter().flatten().any(|write| write.effect != Effect::Other);
             if let Some(error) = restriction.as_ref().filter(|_| opens) {
-                refusals.push(error.clone());
+                refusals.extend([error.clone(), ccm_core::held_back(number)]);
                 writes = self.no_wider(number, port, &filters);
             }
             sequences.extend(writes.into_iter().filter(|sequence| !sequence.is_empty()));

@@ -16,8 +16,8 @@ mod writes;
 use std::time::Duration;
 
 use ccm_core::{
-    Desired, Effect, Error, Notice, Outcome, Plan, Request, Result, ServicePort, Step, StepAction,
-    Write, excerpt,
+    Desired, Effect, Notice, Outcome, Plan, Request, Result, ServicePort, Step, StepAction, Write,
+    excerpt,
 };
 use tokio::time::Instant;
 
@@ -40,10 +40,7 @@ pub fn plan(
     let refusals = [observed.spec.refusal.clone(), observed.left_out.refusal()];
     let notices = [observed.left_out.notice(), unprobed(desired)];
     let plan = match observed.balancer.take() {
-        None => match refusals.iter().flatten().cloned().reduce(Error::remedy) {
-            Some(refusal) => return Err(refusal),
-            None => creation(observed, request, timeout),
-        },
+        None => creation(observed, request, timeout),
         Some(balancer) => {
             observed.spec.ports.retain(|it| !taken_ports.iter().any(|taken| taken.port == it.port));
             let is_restricted = observed.spec.is_restricted || desired.unread_restriction.is_some();

@@ -41,6 +41,9 @@ impl Update<'_> {
         let is_serving = state::is_serving(&routing.ports, targets, balancer);
         let is_stopped = balancer.state == "inactive";
         let unread = unread.filter(|_| !closed.is_empty() || is_stopped).cloned();
+        let held =
+            closed.iter().filter(|_| unread.is_some()).map(|it| ccm_core::held_back(it.port));
+        let unread = Vec::from_iter(unread.clone().into_iter().chain(held));
         let may_write = targets::accepts_updates(balancer) && !self.observed.is_target_swept;
         let may_repair =
             !self.observed.is_target_swept && (may_write || state::is_mid_upgrade(balancer));

@@ -16,7 +16,8 @@ const OFFICE: &str = "192.0.2.0/24";
 /// A served Service gains something that is refused, and its load balancer still follows the Nodes.
 /// With no eligible Node, a port still closes and the source ranges still narrow.
 pub async fn refusals(stage: &Stage) -> Result<()> {
-    let (cluster, controller) = (&stage.cluster, stage.run(&["--leader-elect=false"])?);
+    let flags = ["--leader-elect=false", "--address-change-delay=2s"];
+    let (cluster, controller) = (&stage.cluster, stage.run(&flags)?);
     let node = |number: usize| format!("generation-{number}");
     populate(stage, &[&node(0)], &["web"]).await?;
     let (first, served) = (first_port(stage).await?, stage.balancer("web").await?);
@@ -37,6 +38,8 @@ pub async fn refusals(stage: &Stage) -> Result<()> {
         cluster.patch_service("web", patch).await?;
         let refusal = reason_becomes(stage, "web", "InvalidConfiguration").await?;
         ensure!(refusal.contains(word), "the refusal does not name {word}: {refusal}");
+        let held_back = format!("held back: port {}", second("TCP")["port"]);
+        ensure!(*word != "is unknown" || refusal.contains(&held_back), "no port in: {refusal}");
 
         let successor = node(number + 1);
         stage.join(&successor).await?;
@@ -57,6 +60,7 @@ pub async fn refusals(stage: &Stage) -> Result<()> {
         stage.converged().await?;
     }
     if served.members.is_some() {
+        refused_copy_gives_up_the_status(stage).await?;
         closes_with_no_node(stage, &node(cases.len()), &first).await?;
     }
     stage.planned_nothing().await?;
@@ -65,6 +69,18 @@ pub async fn refusals(stage: &Stage) -> Result<()> {
         stage.cloud.remove_machine(&node(number)).await?;
     }
     Ok(())
+}
+
+async fn refused_copy_gives_up_the_status(stage: &Stage) -> Result<()> {
+    let (cluster, original) = (&stage.cluster, stage.cluster.service("web").await?);
+    let ports =
+        json!([{"name": "a", "port": 7001}, {"name": "b", "port": 7002, "protocol": "SCTP"}]);
+    stage.add_service("copy", json!({"spec": {"ports": ports}})).await?;
+    reason_becomes(stage, "copy", "InvalidConfiguration").await?;
+    let status = json!({"status": {"loadBalancer": original["status"]["loadBalancer"]}});
+    cluster.patch(&format!("{}/copy/status", crate::SERVICES), &status).await?;
+    cluster.wait_service("copy", "has no address", |it| objects::ingress(it).is_empty()).await?;
+    cluster.remove_service("copy").await
 }
 
 async fn closes_with_no_node(stage: &Stage, node: &str, first: &Value) -> Result<()> {

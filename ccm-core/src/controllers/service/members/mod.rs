@@ -10,7 +10,9 @@ use std::time::Duration;
 use crate::cluster::endpoints::NodeNames;
 use crate::config::{Annotation, parse_bool};
 use crate::hash::hash;
-use crate::{Error, Flags, Node, Notice, Permission, Result, Selector, Service, Traits};
+use crate::{
+    Error, Flags, Node, Notice, Permission, Result, Selector, Service, ServiceHandle, Traits,
+};
 
 /// Changes of the Nodes are acted on once there has been none for this long, and changes of
 /// endpoints this long after the first.
@@ -23,6 +25,14 @@ const NODE_SELECTOR: Annotation = Annotation::new(
     "label selector",
     "every Node",
     "Only Nodes whose labels match every entry are members",
+);
+
+/// Services hold it, so it never changes.
+pub(super) const SERVED_SELECTOR: Annotation = Annotation::new(
+    "ccm.k8s.rs/served-node-selector",
+    "label selector",
+    "written by the controller",
+    "The last `node-selector` that could be read. It holds while the present one cannot",
 );
 
 const DRAIN: Annotation = Annotation::new(
@@ -46,7 +56,8 @@ const MAX_MEMBERS: Annotation = Annotation::new(
     "Under `externalTrafficPolicy: Cluster`, no more Nodes than this are members",
 );
 
-pub(crate) const ANNOTATIONS: [Annotation; 4] = [NODE_SELECTOR, DRAIN, FOLLOW, MAX_MEMBERS];
+pub(crate) const ANNOTATIONS: [Annotation; 5] =
+    [NODE_SELECTOR, SERVED_SELECTOR, DRAIN, FOLLOW, MAX_MEMBERS];
 
 /// What a Service needs if it [depends on its endpoints](Policy::needs_endpoints).
 pub(crate) const WATCH_ENDPOINTS: Permission =
@@ -80,8 +91,8 @@ pub(crate) struct Policy {
     drains: bool,
     follows: bool,
     limit: usize,
-    /// The annotations that cannot be read. Each counts as absent, so that the members still
-    /// follow the Nodes.
+    /// The annotations that cannot be read. The members still follow the Nodes, by the last
+    /// selector that could be read and by the flags.
     pub refusals: Vec<Error>,
 }
 
@@ -100,11 +111,14 @@ impl Policy {
         let asked = readable(MAX_MEMBERS.parse(meta, number), &mut refusals)
             .unwrap_or(usize::try_from(flags.integer("max-members")).unwrap_or_default());
         let cloud_limit = traits.max_members.unwrap_or(usize::MAX);
+        let selector = NODE_SELECTOR.parse(meta, str::parse).or_else(|error| {
+            refusals.push(error);
+            SERVED_SELECTOR.parse(meta, str::parse)
+        });
         Self {
             uses_members: traits.uses_members,
             is_foreign: traits.is_foreign,
-            selector: readable(NODE_SELECTOR.parse(meta, str::parse), &mut refusals)
-                .unwrap_or_default(),
+            selector: selector.ok().flatten().unwrap_or_default(),
             is_local,
             drains,
             follows,
@@ -199,6 +213,14 @@ impl Policy {
             notices.push(Notice::warning("UnAvailableLoadBalancer", message));
         }
         notices
+    }
+}
+
+/// Notes the Service's selector on it, so that a later typo does not make every Node a member.
+pub(super) async fn record_selector(handle: &ServiceHandle) -> Result<()> {
+    match NODE_SELECTOR.get(&handle.service().await.metadata) {
+        Some(text) if text.parse::<Selector>().is_err() => Ok(()),
+        text => handle.annotate(&[(SERVED_SELECTOR.name(), text)]).await,
     }
 }
 
