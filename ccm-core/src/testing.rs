@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use reqwest::Certificate;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
@@ -24,6 +25,7 @@ use crate::controllers::service::names::Names;
 use crate::controllers::service::planner::Planner;
 use crate::executor::Executor;
 use crate::executor::locks::Held;
+use crate::flags::{parser::parse, sections};
 use crate::{
     Cloud, Desired, Error, Freshness, Goal, Instance, Kube, Metrics, Node, Notice, Orphan, Outcome,
     Presence, Provider, Read, Result, Service, ServiceHandle, Setup, Step,
@@ -85,7 +87,7 @@ impl Harness {
         arguments: &[impl AsRef<str>],
         env: &[(&str, &str)],
     ) -> Result<Self> {
-        Self::start(provider, arguments, env, Vec::new()).await
+        Self::connect_with_ca(provider, arguments, env, "").await
     }
 
     /// As [`connect`](Self::connect), and every client from [`Setup::http`] also trusts the
@@ -96,29 +98,17 @@ impl Harness {
         env: &[(&str, &str)],
         pem: &str,
     ) -> Result<Self> {
-        let roots =
-            reqwest::Certificate::from_pem_bundle(pem.as_bytes()).map_err(Error::from_source)?;
-        Self::start(provider, arguments, env, roots).await
-    }
-
-    async fn start(
-        provider: &impl Provider,
-        arguments: &[impl AsRef<str>],
-        env: &[(&str, &str)],
-        roots: Vec<reqwest::Certificate>,
-    ) -> Result<Self> {
         crate::client::install_crypto();
-        let (flags, _) = crate::flags::parser::parse(
-            &crate::flags::sections(&provider.profile(), &[])?,
-            arguments,
-        )?;
-        let options = KubeOptions::new(&Metrics::default(), &Fence::opened())
-            .with_profile(&provider.profile());
+        let profile = provider.profile();
+        let roots = Certificate::from_pem_bundle(pem.as_bytes()).map_err(Error::from_source)?;
+        let (flags, _) = parse(&sections(&profile, &[])?, arguments)?;
+        let options =
+            KubeOptions::new(&Metrics::default(), &Fence::opened()).with_profile(&profile);
         let kube = Kube::absent("this test has no API server", options);
         let environment = env.iter().map(|&(name, value)| (name.to_owned(), value.to_owned()));
         let setup = Setup { roots, ..Setup::new(flags, environment.collect(), kube) };
         let (cloud, names) =
-            (connect(provider, &setup).await?, Names::new(setup.cluster(), &provider.profile()));
+            (connect(provider, &setup).await?, Names::new(setup.cluster(), &profile));
         let harness = Self { cloud, setup, names, executor: Executor::default() };
         harness.set_cluster(&[], &[]);
         harness.set_cluster_id(Self::CLUSTER_ID);
@@ -230,16 +220,23 @@ impl Harness {
     /// The steps that would bring the routes in line with these Nodes, which replace those in the
     /// cluster's store. It needs `--cluster-cidr`.
     pub async fn plan_routes(&self, nodes: &[Arc<Node>]) -> Result<Vec<Step>> {
-        self.setup.cluster.nodes().fill(nodes.iter().cloned());
-        route::preview(&self.cloud, &self.setup.cluster, &self.setup.flags, Instant::now())
-            .await
-            .map(|(steps, _)| steps)
+        Ok(self.route_planner(nodes).preview(Instant::now()).await?.0)
     }
 
     /// As [`plan_routes`](Self::plan_routes), and carries the steps out, but for a Node's condition.
     pub async fn ensure_routes(&self, nodes: &[Arc<Node>]) -> Result<Vec<Step>> {
+        let changes = self.route_planner(nodes).plan(Instant::now()).await?;
+        let (steps, mut failure) = (changes.iter().flat_map(|it| it.steps()).collect(), None);
+        for change in changes {
+            let executed = self.executor.execute(change.plan).await;
+            failure = failure.or(executed.err()).or(change.node.and_then(|it| it.obstacle));
+        }
+        failure.map_or(Ok(steps), Err)
+    }
+
+    fn route_planner(&self, nodes: &[Arc<Node>]) -> route::Planner<'_> {
         self.setup.cluster.nodes().fill(nodes.iter().cloned());
-        route::apply_once(&self.cloud, &self.setup.cluster, &self.setup.flags).await
+        route::Planner::new(&self.cloud, &self.setup.cluster, &self.setup.flags)
     }
 
     /// With no Nodes given, the goal is a deletion.
@@ -298,10 +295,8 @@ impl Harness {
         }
         let (plan, refusal) = (&guarded.plan, guarded.plan.refusal());
         report.steps.extend(plan.steps().cloned());
-        let news = Vec::from_iter(
-            plan.notices().iter().filter(|it| !report.notices.contains(it)).cloned(),
-        );
-        report.notices.extend(news);
+        let news = plan.notices().iter().filter(|it| !report.notices.contains(it));
+        report.notices.extend(Vec::from_iter(news.cloned()));
         if let Some(ingress) = plan.early_ingress(service.ingress()) {
             service.status.load_balancer.ingress = ingress;
         }

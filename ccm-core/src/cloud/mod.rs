@@ -61,6 +61,7 @@ type Tasks = Mutex<Vec<BoxFuture<'static, ()>>>;
 
 /// A connected cloud. A controller whose capability is absent stays idle and starts no watch.
 #[derive(Default)]
+#[must_use]
 pub struct Cloud {
     pub(crate) instances: Option<Arc<dyn Instances>>,
     pub(crate) load_balancers: Option<Box<dyn AnyLoadBalancers>>,
@@ -81,21 +82,18 @@ impl Cloud {
     }
 
     /// Enables the node and node lifecycle controllers.
-    #[must_use]
     pub fn with_instances(mut self, instances: impl Instances) -> Self {
         self.instances = Some(Arc::new(instances));
         self
     }
 
     /// Enables the service controller.
-    #[must_use]
     pub fn with_load_balancers(mut self, load_balancers: impl LoadBalancers) -> Self {
         self.load_balancers = Some(Box::new(Arc::new(load_balancers)));
         self
     }
 
     /// Enables the route controller.
-    #[must_use]
     pub fn with_routes(mut self, routes: impl Routes) -> Self {
         self.routes = Some(Arc::new(routes));
         self
@@ -103,7 +101,6 @@ impl Cloud {
 
     /// Says in words where machines are looked for, such as `project 42 in eu01`. A reload that
     /// changes it is refused, since every Node would look gone.
-    #[must_use]
     pub fn with_scope(mut self, scope: impl Into<String>) -> Self {
         self.scope = scope.into();
         self
@@ -111,7 +108,6 @@ impl Cloud {
 
     /// Adds background work. It runs on the leader only, until a reload replaces this cloud or the
     /// process stops.
-    #[must_use]
     pub fn with_task(self, task: impl Future<Output = ()> + Send + 'static) -> Self {
         self.tasks.locked().push(task.boxed());
         self
@@ -120,40 +116,34 @@ impl Cloud {
     /// As [`with_task`](Self::with_task), for work that writes to load balancers or Services. It
     /// runs only if the service controller is enabled. Ask [`Cluster::may_let_go`] before it deletes
     /// anything of a Service.
-    #[must_use]
     pub fn with_service_task(self, task: impl Future<Output = ()> + Send + 'static) -> Self {
         self.service_tasks.locked().push(task.boxed());
         self
     }
 
     /// Adds a line to the `check` command: what was found, or an error that fails the command.
-    #[must_use]
-    pub fn with_check<F>(
-        self,
+    pub fn with_check<F: Future<Output = Result<String>> + Send + 'static>(
+        mut self,
         name: &'static str,
         check: impl Fn() -> F + Send + Sync + 'static,
-    ) -> Self
-    where
-        F: Future<Output = Result<String>> + Send + 'static,
-    {
-        self.with_diagnostic(name, true, move || check().boxed())
+    ) -> Self {
+        let run = Box::new(move || check().boxed());
+        self.diagnostics.push(Diagnostic { name, is_required: true, run });
+        self
     }
 
     /// As [`with_check`](Self::with_check), but an error is only a warning.
-    #[must_use]
-    pub fn with_optional_check<F>(
-        self,
+    pub fn with_optional_check<F: Future<Output = Result<String>> + Send + 'static>(
+        mut self,
         name: &'static str,
         check: impl Fn() -> F + Send + Sync + 'static,
-    ) -> Self
-    where
-        F: Future<Output = Result<String>> + Send + 'static,
-    {
-        self.with_diagnostic(name, false, move || check().boxed())
+    ) -> Self {
+        let run = Box::new(move || check().boxed());
+        self.diagnostics.push(Diagnostic { name, is_required: false, run });
+        self
     }
 
     /// Keeps a value, such as the provider's own client, for added controllers to find by its type.
-    #[must_use]
     pub fn with_extension(mut self, value: impl Any + Send + Sync) -> Self {
         self.extensions.push(Box::new(value));
         self
@@ -208,15 +198,5 @@ impl Cloud {
         let mut tasks = std::mem::take(&mut *self.tasks.locked());
         tasks.extend(self.service_tasks.locked().drain(..).filter(|_| runs_for_services));
         tasks
-    }
-
-    fn with_diagnostic(
-        mut self,
-        name: &'static str,
-        is_required: bool,
-        run: impl Fn() -> BoxFuture<'static, Result<String>> + Send + Sync + 'static,
-    ) -> Self {
-        self.diagnostics.push(Diagnostic { name, is_required, run: Box::new(run) });
-        self
     }
 }

@@ -13,6 +13,7 @@ use crate::text::excerpt;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
+#[must_use]
 pub struct Orphan {
     /// What and where it is, so that a person can find it.
     pub resource: String,
@@ -79,26 +80,22 @@ impl Orphan {
 
     /// Lets `cleanup` discard it under this name, which is also its [`id`](Self::id). Orphans with
     /// one name go together.
-    #[must_use]
     pub fn called(self, name: impl Into<String>) -> Self {
         let id = name.into();
         Self { name: Some(excerpt(&id)), id, ..self }
     }
 
     /// Gives the cluster's name that it carries beside the ID. An empty one counts as none.
-    #[must_use]
     pub fn in_cluster(self, name: &str) -> Self {
         Self { cluster_name: (!name.is_empty()).then(|| excerpt(name)), ..self }
     }
 
     /// Gives the `namespace/name` of the Service that it was made for.
-    #[must_use]
     pub fn left_by(self, service: impl Into<String>) -> Self {
         Self { service: service.into(), ..self }
     }
 
     /// Gives the address that it is on. `hand-over` deletes it before it gives that address away.
-    #[must_use]
     pub fn on(self, address: impl Into<String>) -> Self {
         Self { address: address.into(), ..self }
     }

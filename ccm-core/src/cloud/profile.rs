@@ -9,6 +9,7 @@ type ServiceCheck = fn(&Service) -> Result<Vec<Notice>>;
 
 /// What the framework must know before it reads the command line.
 #[derive(Clone, Debug, Default)]
+#[must_use]
 pub struct Profile {
     pub(crate) name: &'static str,
     pub(crate) binary: Option<&'static str>,
@@ -40,13 +41,11 @@ impl Profile {
     }
 
     /// The binary's version, when it is not the framework's.
-    #[must_use]
     pub fn with_version(self, version: &'static str) -> Self {
         Self { version, ..self }
     }
 
     /// The binary's name, when it is not `ccm-<name>`.
-    #[must_use]
     pub fn with_binary_name(self, binary: &'static str) -> Self {
         Self { binary: Some(binary), ..self }
     }
@@ -56,21 +55,18 @@ impl Profile {
     }
 
     /// Another value that `--cloud-provider` may have.
-    #[must_use]
     pub fn with_alias(mut self, alias: &'static str) -> Self {
         self.aliases.push(alias);
         self
     }
 
     /// The provider's own flags.
-    #[must_use]
     pub fn with_flags(mut self, flags: &[Flag]) -> Self {
         self.flags.extend(flags);
         self
     }
 
     /// Adds a boolean flag of this name, which prints every flag after a start-up error.
-    #[must_use]
     pub fn with_help_on_error(self, flag: &'static str) -> Self {
         let help = "Print every flag after a start-up error";
         Self { help_on_error: Some(flag), ..self }
@@ -78,28 +74,24 @@ impl Profile {
     }
 
     /// Another default for one of the framework's flags.
-    #[must_use]
     pub fn with_default(mut self, flag: &'static str, value: &'static str) -> Self {
         self.defaults.push((flag, value));
         self
     }
 
     /// The annotations that it reads or writes, for the reference page and for telling typos.
-    #[must_use]
     pub fn with_annotations(mut self, annotations: &[Annotation]) -> Self {
         self.annotations.extend(annotations);
         self
     }
 
     /// A prefix under which any annotation that it does not know earns a Warning.
-    #[must_use]
     pub fn with_annotation_prefix(mut self, prefix: &'static str) -> Self {
         self.prefixes.push(prefix);
         self
     }
 
     /// Keys under its prefixes that are no typos, though they have no effect.
-    #[must_use]
     pub fn with_ignored_annotations(mut self, keys: &[&'static str]) -> Self {
         self.ignored_annotations.extend(keys);
         self
@@ -107,41 +99,35 @@ impl Profile {
 
     /// What `check -f` runs on each Service, with no cloud: the error and the notices that a plan
     /// for a new Service would give.
-    #[must_use]
     pub fn with_service_check(self, check: fn(&Service) -> Result<Vec<Notice>>) -> Self {
         Self { service_check: Some(check), ..self }
     }
 
     /// Makes a Service that needs an IPv6 address earn a Warning.
-    #[must_use]
     pub fn without_ipv6(self) -> Self {
         Self { lacks_ipv6: true, ..self }
     }
 
     /// Says that it has internal load balancers, and obeys [`Exposure`](crate::Exposure) beside its
     /// `own` annotation for them. Otherwise a new Service that asks to be internal is refused.
-    #[must_use]
     pub fn with_internal(self, own: Annotation) -> Self {
         Self { addresses: Addresses::PublicOrPrivate(own), ..self }
     }
 
     /// Says that its addresses come from the operator's own pools. Another provider's key for
     /// "internal" then earns a Warning, and the Service is served.
-    #[must_use]
     pub fn with_address_pools(self) -> Self {
         Self { addresses: Addresses::FromPools, ..self }
     }
 
     /// Says that it leaves source ranges to the service proxy, which reads only the Service's
     /// field. A new Service that has them only in the annotation is refused.
-    #[must_use]
     pub fn with_source_ranges_by_proxy(self) -> Self {
         Self { proxy_filters_sources: true, ..self }
     }
 
     /// Says that it stores the mark that an [`Assignment`](crate::Assignment) gives. Otherwise a Service that
     /// asks for a named address is refused. `keep_aliases` are other names for `keep-address`.
-    #[must_use]
     pub fn with_named_addresses(self, keep_aliases: &'static [&'static str]) -> Self {
         Self { keep_aliases: Some(keep_aliases), ..self }
     }
@@ -151,21 +137,18 @@ impl Profile {
     }
 
     /// A command of its own, which [`Provider::run_command`](crate::Provider::run_command) carries out.
-    #[must_use]
     pub fn with_command(mut self, name: &'static str, help: &'static str) -> Self {
         self.commands.push((name, help));
         self
     }
 
     /// Metrics for the reference page.
-    #[must_use]
     pub fn with_metrics(mut self, metrics: &[Metric]) -> Self {
         self.metrics.extend(metrics);
         self
     }
 
     /// Kubernetes permissions that it needs beyond the controllers' own.
-    #[must_use]
     pub fn with_permissions(mut self, permissions: &[Permission]) -> Self {
         self.permissions.extend(permissions);
         self
@@ -174,6 +157,7 @@ impl Profile {
 
 /// Verbs on a Kubernetes resource.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
 pub struct Permission {
     pub(crate) verbs: &'static [&'static str],
     pub(crate) group: &'static str,
@@ -194,13 +178,11 @@ impl Permission {
     }
 
     /// Only in one namespace and, unless `name` is empty, on one object.
-    #[must_use]
     pub const fn on(self, namespace: &'static str, name: &'static str) -> Self {
         Self { namespace, name, ..self }
     }
 
     /// Makes its absence a warning. `loss` completes "without it, ...".
-    #[must_use]
     pub const fn optional(self, loss: &'static str) -> Self {
         Self { loss: Some(loss), ..self }
     }

@@ -70,11 +70,7 @@ impl Route {
         destination: impl Into<String>,
         node: impl Into<String>,
     ) -> Self {
-        Self {
-            name: name.into(),
-            destination: destination.into(),
-            node: node.into(),
-            ..Self::default()
-        }
+        let (name, destination, node) = (name.into(), destination.into(), node.into());
+        Self { name, destination, node, ..Self::default() }
     }
 }

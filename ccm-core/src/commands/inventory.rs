@@ -69,7 +69,7 @@ pub(super) async fn find(survey: &Survey) -> Result<(Vec<Orphan>, Vec<Arc<Servic
             orphans.retain(|orphan| earlier.contains(&orphan.resource));
         }
     }
-    orphans.extend(route::orphans(&survey.cloud, cluster, survey.flags()).await?);
+    orphans.extend(route::Planner::new(&survey.cloud, cluster, survey.flags()).orphans().await?);
     Ok((orphans, services))
 }
 

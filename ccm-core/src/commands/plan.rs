@@ -74,7 +74,8 @@ pub(super) async fn run(survey: &Survey) -> Result<Report> {
         orphans.retain(|it| !it.is_kept() && !it.name.as_ref().is_some_and(is_deleted));
     }
     if survey.runs(route::NAME) {
-        let preview = route::preview(&survey.cloud, cluster, flags, survey.since).await;
+        let preview =
+            route::Planner::new(&survey.cloud, cluster, flags).preview(survey.since).await;
         let (details, error) = preview.unwrap_or_else(|error| (Vec::new(), Some(error)));
         cloud.push(Entry { details, ..Entry::new("routes") }.ending_in(error.map_or(Ok(()), Err)));
     }

@@ -49,20 +49,17 @@ impl Breakers {
 #[derive(Default)]
 pub(crate) struct Breaker(Watched<State>);
 
-enum State {
-    Closed { failures: u32 },
-    Open { error: Error, trial_at: Instant },
-}
-
-impl Default for State {
-    fn default() -> Self {
-        Self::Closed { failures: 0 }
-    }
+#[derive(Default)]
+struct State {
+    /// How many calls in a row have failed.
+    failures: u32,
+    /// While the breaker is open: the probe's error, and when a real call is next let through.
+    outage: Option<(Error, Instant)>,
 }
 
 impl Breaker {
     pub fn is_open(&self) -> bool {
-        matches!(*self.0.locked(), State::Open { .. })
+        self.0.locked().outage.is_some()
     }
 
     /// Makes a call or, during an outage, fails at once with the probe's error.
@@ -71,18 +68,14 @@ impl Breaker {
         let result = call.await;
         match &result {
             Ok(_) => *self.0.locked() = State::default(),
-            Err(error) if is_outage(error) => self.0.update(|state| {
-                if let State::Closed { failures } = state {
-                    *failures += 1;
-                }
-            }),
+            Err(error) if is_outage(error) => self.0.update(|state| state.failures += 1),
             Err(_) => {}
         }
         result
     }
 
     fn admit(&self) -> Result<()> {
-        if let State::Open { error, trial_at } = &mut *self.0.locked() {
+        if let Some((error, trial_at)) = &mut self.0.locked().outage {
             if Instant::now() < *trial_at {
                 return Err(error.clone());
             }
@@ -95,16 +88,13 @@ impl Breaker {
     where
         F: Future<Output = Result<()>>,
     {
-        let is_failing =
-            |state: &State| matches!(state, State::Closed { failures: FAILURES_BEFORE_PROBE.. });
         loop {
-            self.0.wait_for(is_failing).await;
+            self.0.wait_for(|state| state.failures >= FAILURES_BEFORE_PROBE).await;
             let mut probes = 0;
             while let Some(error) = probe().await.err().filter(is_outage) {
                 if probes == 0 {
                     tracing::warn!("work on {api} waits, since the cloud is down: {error}");
-                    let trial_at = Instant::now() + TRIAL_INTERVAL;
-                    self.0.set(State::Open { error, trial_at });
+                    self.0.locked().outage = Some((error, Instant::now() + TRIAL_INTERVAL));
                 } else if !self.is_open() {
                     break;
                 }

@@ -72,15 +72,17 @@ impl Context {
         self.stop.run_until_cancelled(work).await
     }
 
-    /// Waits for a cloud that has a capability, which a reload may bring. False if shutdown comes first.
-    pub(crate) async fn wait_for_capability(
-        &self,
-        what: &str,
-        has: impl Fn(&Cloud) -> bool,
-    ) -> bool {
+    /// Waits for a cloud that has a capability, which a reload may bring.
+    pub(crate) async fn wait_for_capability(&self, what: &str, has: impl Fn(&Cloud) -> bool) {
         if !has(&self.cloud()) {
             tracing::info!("{} is idle, since the cloud offers no {what}", self.name);
         }
-        self.until_stopped(self.cloud.wait_for(|cloud| has(cloud))).await.is_some()
+        self.cloud.wait_for(|cloud| has(cloud)).await;
+    }
+
+    /// Waits until the Nodes' machines can be looked up.
+    pub(crate) async fn wait_for_nodes(&self) {
+        self.wait_for_capability("instances", |cloud| cloud.instances.is_some()).await;
+        self.cluster.nodes().ready().await;
     }
 }

@@ -9,6 +9,7 @@ use crate::{Cloud, Flags, Permission, Result};
 type Run = Box<dyn FnOnce(Context) -> BoxFuture<'static, Result<()>> + Send>;
 
 /// A control loop that runs on the leader, if `--controllers` allows it.
+#[must_use]
 pub struct Controller {
     pub(crate) name: &'static str,
     pub(crate) aliases: Vec<&'static str>,
@@ -42,20 +43,17 @@ impl Controller {
     }
 
     /// Another name for it in `--controllers`. The first one also labels its metrics.
-    #[must_use]
     pub fn with_alias(mut self, alias: &'static str) -> Self {
         self.aliases.push(alias);
         self
     }
 
     /// Its ServiceAccount under `--use-service-account-credentials`, in place of its name.
-    #[must_use]
     pub fn with_client_name(self, client_name: &'static str) -> Self {
         Self { client_name, ..self }
     }
 
     /// The Kubernetes permissions that `check` tests for it.
-    #[must_use]
     pub fn with_permissions(mut self, permissions: &[Permission]) -> Self {
         self.permissions.extend(permissions);
         self

@@ -73,12 +73,10 @@ impl Executor {
                 Vec::from_iter(phase.into_iter().map(|it| self.run(it, &findings, start)));
             let results: Vec<_> = iter(sequences).buffered(SEQUENCES_AT_ONCE).collect().await;
             if results.into_iter().collect::<Result<Vec<_>>>()?.contains(&false) {
-                let changed = || Outcome::pending(Duration::ZERO, "The goal has changed");
                 let reported = findings.locked().outcome.take().filter(Outcome::is_pending);
-                return Ok(Executed {
-                    outcome: reported.unwrap_or_else(changed),
-                    is_complete: false,
-                });
+                let outcome =
+                    reported.unwrap_or(Outcome::pending(Duration::ZERO, "The goal has changed"));
+                return Ok(Executed { outcome, is_complete: false });
             }
         }
         let outcome = findings.locked().outcome.take().unwrap_or(plan.outcome);

@@ -38,17 +38,9 @@ pub struct Plan<O> {
 impl<O> Plan<O> {
     /// A plan with no writes yet. `outcome` is how things stand once all of its writes have run.
     pub fn new(outcome: Outcome) -> Self {
-        let (phases, refusals, notices, serving_at, later_steps, locks) = Default::default();
-        Self {
-            phases,
-            outcome,
-            refusals,
-            notices,
-            serving_at,
-            later_steps,
-            locks,
-            transition: None,
-        }
+        let (phases, refusals, notices, serving_at, later_steps, locks, transition) =
+            Default::default();
+        Self { phases, outcome, refusals, notices, serving_at, later_steps, locks, transition }
     }
 
     /// Adds a phase of writes that run in order.

@@ -16,6 +16,7 @@ pub enum StepAction {
 /// One write of a plan, as people see it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 #[non_exhaustive]
+#[must_use]
 pub struct Step {
     /// What it does.
     pub action: StepAction,
@@ -55,7 +56,6 @@ impl Step {
     }
 
     /// Says whether it is [disruptive](Self::is_disruptive).
-    #[must_use]
     pub fn disruptive(self, is_disruptive: bool) -> Self {
         Self { is_disruptive, ..self }
     }

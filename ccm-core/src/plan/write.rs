@@ -31,6 +31,7 @@ impl Effect {
 
 /// One write: what the provider needs in order to make it, and what the core must know of it.
 #[derive(Debug)]
+#[must_use]
 pub struct Write<O> {
     /// What [`execute`](crate::LoadBalancers::execute) is given.
     pub operation: O,
@@ -58,14 +59,12 @@ impl<O> Write<O> {
 
     /// Names what the cloud locks for it, such as `address 192.0.2.1`. Of all Services' writes with
     /// one lock, the executor sends one at a time.
-    #[must_use]
     pub fn locking(self, lock: impl Into<String>) -> Self {
         Self { lock: Some(lock.into()), ..self }
     }
 
     /// Says that it finishes the write before it, as a tag does for what cannot be created with
     /// one. A change of the goal does not come between the two.
-    #[must_use]
     pub fn finishing(self) -> Self {
         Self { is_finishing: true, ..self }
     }

@@ -34,6 +34,7 @@ type Stderr = Arc<dyn Fn(&str) + Send + Sync>;
 /// provider must take the time from [`now`](crate::now), its files from
 /// [`Setup`](crate::Setup), and its tasks from [`spawn_vital`](crate::spawn_vital).
 #[derive(Clone)]
+#[must_use]
 pub struct Host {
     network: Network,
     files: Arc<Mutex<BTreeMap<PathBuf, Bytes>>>,
@@ -68,7 +69,6 @@ impl Host {
     }
 
     /// Sets an environment variable.
-    #[must_use]
     pub fn with_env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.environment.insert(name.into(), value.into());
         self
@@ -76,7 +76,6 @@ impl Host {
 
     /// Hands over each line of standard error. Log lines have no timestamp, and are lost if the
     /// program has installed a `tracing` subscriber of its own.
-    #[must_use]
     pub fn with_stderr(self, receive: impl Fn(&str) + Send + Sync + 'static) -> Self {
         Self { stderr: Some(Arc::new(receive)), ..self }
     }

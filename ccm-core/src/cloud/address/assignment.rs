@@ -52,13 +52,10 @@ pub(crate) fn assign(claim: &AddressClaim, addresses: &[Address]) -> Assignment 
     let names = marks.filter(|mark| claim.owns(mark)).map(AddressMark::key).collect();
     let has_unlisted = addresses.iter().any(|address| address.is_unlisted);
     let mut assignment = Assignment { names, has_unlisted, ..Assignment::default() };
+    let applicant = |service, naming| Applicant { claim, service, naming, addresses };
     match &claim.claimant {
-        Claimant::Live(service, naming) => {
-            Applicant { claim, service, naming, addresses }.serve(&mut assignment);
-        }
-        Claimant::Leaving(service, naming) => {
-            Applicant { claim, service, naming, addresses }.leave(&mut assignment);
-        }
+        Claimant::Live(service, naming) => applicant(service, naming).serve(&mut assignment),
+        Claimant::Leaving(service, naming) => applicant(service, naming).leave(&mut assignment),
         Claimant::Operator(order, named) => {
             let fate = |address| obey(claim, order, named.as_ref(), address);
             assignment.fates = addresses.iter().map(fate).collect();

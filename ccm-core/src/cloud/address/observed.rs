@@ -9,7 +9,7 @@ use crate::object::{Protocol, Service, ServicePort};
 pub(crate) const PORT_CONFLICT: &str = "PortConflict";
 
 /// Why an address concerns a Service. The first that is true is the one to report.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Link {
     /// The cloud shows that the Service is served there, or that it was acquired for the Service.
@@ -17,13 +17,14 @@ pub enum Link {
     /// The Service asks for it by number.
     Requested,
     /// The Service's status or one of our notes points at it. Those can be copied, and prove nothing.
+    #[default]
     Remembered,
     /// It has the name that the Service asks for.
     Named,
 }
 
 /// An address that concerns a Service or an orphan.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Address {
     /// Empty while the cloud has not chosen it yet.
@@ -45,16 +46,7 @@ pub struct Address {
 impl Address {
     /// One that nobody else has or uses; set the other fields afterwards.
     pub fn new(ip: impl Into<String>, link: Link, mark: Option<AddressMark>) -> Self {
-        let (ip, neighbours) = (ip.into(), Vec::new());
-        Self {
-            ip,
-            link,
-            mark,
-            is_borrowed: false,
-            is_anothers: false,
-            is_unlisted: false,
-            neighbours,
-        }
+        Self { ip: ip.into(), link, mark, ..Self::default() }
     }
 }
 

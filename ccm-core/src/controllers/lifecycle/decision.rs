@@ -89,33 +89,22 @@ impl Decider {
     }
 
     fn taints(&self, node: &Node, stopped: Option<&Instance>) -> Decision {
-        let is_stopped = stopped.is_some();
         let mut taints = node.spec.taints.clone();
-        let has = |taints: &[Taint], key, effect| {
-            taints.iter().any(|taint| taint.key == key && taint.effect == effect)
+        let mut add = |key: &str, value: &str, effect: &str, time_added| {
+            if !taints.iter().any(|taint| taint.key == key && taint.effect == effect) {
+                let (key, value, effect) = (key.into(), value.into(), effect.into());
+                taints.push(Taint { key, value, effect, time_added });
+            }
         };
-        if !is_stopped {
+        if let Some(machine) = stopped {
+            add(Node::SHUTDOWN, "", "NoSchedule", None);
+            if machine.is_paused {
+                taints.retain(|taint| taint.key != OUT_OF_SERVICE || !is_ours(taint));
+            } else if self.taints_out_of_service {
+                add(OUT_OF_SERVICE, OUR_MARK, "NoExecute", Some(format!("{:.0}", crate::now())));
+            }
+        } else {
             taints.retain(|taint| !is_ours(taint));
-        } else if !has(&taints, Node::SHUTDOWN, "NoSchedule") {
-            taints.push(Taint {
-                key: Node::SHUTDOWN.into(),
-                effect: "NoSchedule".into(),
-                ..Taint::default()
-            });
-        }
-        if stopped.is_some_and(|machine| machine.is_paused) {
-            taints.retain(|taint| taint.key != OUT_OF_SERVICE || !is_ours(taint));
-        } else if is_stopped
-            && self.taints_out_of_service
-            && !has(&taints, OUT_OF_SERVICE, "NoExecute")
-        {
-            let time_added = Some(format!("{:.0}", crate::now()));
-            taints.push(Taint {
-                key: OUT_OF_SERVICE.into(),
-                value: OUR_MARK.into(),
-                effect: "NoExecute".into(),
-                time_added,
-            });
         }
         if taints == node.spec.taints { Decision::Leave } else { Decision::Retaint(taints) }
     }
@@ -133,17 +122,15 @@ impl Decision {
     /// The writes that it leads to.
     pub fn steps(&self, node: &Node) -> Vec<Step> {
         let resource = format!("Node {}", node.name());
-        let missing_from = |these: &[Taint], those: &[Taint], verb: &str| -> Vec<Step> {
-            let step =
-                |taint: &Taint| Step::update(&resource, format!("{verb} taint {}", taint.key));
-            these.iter().filter(|taint| !those.contains(taint)).map(step).collect()
-        };
         match self {
-            Self::Retaint(taints) => [
-                missing_from(taints, &node.spec.taints, "add"),
-                missing_from(&node.spec.taints, taints, "remove"),
-            ]
-            .concat(),
+            Self::Retaint(new) => {
+                let old = &node.spec.taints;
+                let added = new.iter().filter(|it| !old.contains(it)).map(|it| ("add", it));
+                let removed = old.iter().filter(|it| !new.contains(it)).map(|it| ("remove", it));
+                let texts =
+                    added.chain(removed).map(|(verb, it)| format!("{verb} taint {}", it.key));
+                texts.map(|text| Step::update(&resource, text)).collect()
+            }
             Self::Delete => {
                 let why =
                     format!("delete the Node, since machine {} is gone", node.spec.provider_id);

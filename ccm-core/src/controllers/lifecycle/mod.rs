@@ -40,11 +40,7 @@ pub(super) fn controller() -> Controller {
 }
 
 async fn run(context: Context) -> Result<()> {
-    if !context.wait_for_capability("instances", |cloud| cloud.instances.is_some()).await
-        || context.until_stopped(context.cluster().nodes().ready()).await.is_none()
-    {
-        return Ok(());
-    }
+    let Some(()) = context.until_stopped(context.wait_for_nodes()).await else { return Ok(()) };
     context.metrics().declare(&NODE_DELETIONS, &["deleted", "held", "failed"]);
     let limits = Limits::new(count_flag(context.flags(), "concurrent-node-syncs"), LONGEST_BACKOFF);
     let runner = Runner::named(&context, "node_lifecycle", limits);
@@ -141,11 +137,8 @@ impl Worker {
         let message = format!("Deleting the Node, since machine {} is gone", node.spec.provider_id);
         self.context.publish(node, Notice::normal("DeletingNode", message));
         let Err(error) = nodes.delete(node).await else {
-            tracing::info!(
-                object = node.name(),
-                provider_id = node.spec.provider_id,
-                "deleted, since its machine is gone"
-            );
+            let (object, provider_id) = (node.name(), &node.spec.provider_id);
+            tracing::info!(object, provider_id, "deleted, since its machine is gone");
             self.context.metrics().increment(&NODE_DELETIONS, &["deleted"]);
             return Ok(());
         };

@@ -25,11 +25,7 @@ pub(super) fn desired(node: &Node, from_cloud: &[NodeAddress]) -> Result<Vec<Nod
     addresses.retain(|address| provided.iter().all(|chosen| chosen.kind != address.kind));
     // The API server refuses a list with a repeated entry.
     let mut seen = std::collections::HashSet::new();
-    Ok(provided
-        .into_iter()
-        .chain(addresses)
-        .filter(|address| seen.insert(address.clone()))
-        .collect())
+    Ok(provided.into_iter().chain(addresses).filter(|it| seen.insert(it.clone())).collect())
 }
 
 /// The first InternalIP, by which the cluster reaches the Node.

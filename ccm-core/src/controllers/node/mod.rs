@@ -36,21 +36,12 @@ pub(super) fn controller() -> Controller {
 }
 
 async fn run(context: Context) -> Result<()> {
-    let nodes = context.cluster().nodes();
-    if !context.wait_for_capability("instances", |cloud| cloud.instances.is_some()).await
-        || context.until_stopped(nodes.ready()).await.is_none()
-    {
-        return Ok(());
-    }
+    let Some(()) = context.until_stopped(context.wait_for_nodes()).await else { return Ok(()) };
     let mut limits =
         Limits::new(count_flag(context.flags(), "concurrent-node-syncs"), LONGEST_BACKOFF);
     if let refreshers @ 1.. = count_flag(context.flags(), "concurrent-node-status-updates") {
-        limits = Limits {
-            bulk_workers: refreshers,
-            routine_workers: refreshers,
-            workers: limits.workers.max(refreshers),
-            ..limits
-        };
+        (limits.bulk_workers, limits.routine_workers) = (refreshers, refreshers);
+        limits.workers = limits.workers.max(refreshers);
     }
     let runner = Runner::named(&context, "Nodes", limits);
     let queue = &runner.queue;
@@ -66,11 +57,8 @@ async fn run(context: Context) -> Result<()> {
 
 fn handle_change(queue: &Queue, change: &Change<Node>) {
     let Some(new) = &change.new else { return };
-    let priority = if change.is_initial && !new.is_uninitialized() {
-        Priority::Routine
-    } else {
-        Priority::Urgent
-    };
+    let is_routine = change.is_initial && !new.is_uninitialized();
+    let priority = if is_routine { Priority::Routine } else { Priority::Urgent };
     let is_same_case = |old: &&Arc<Node>| {
         old.metadata.uid == new.metadata.uid
             && old.is_unmanaged() == new.is_unmanaged()

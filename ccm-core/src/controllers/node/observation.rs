@@ -11,8 +11,6 @@ pub(crate) struct Observation {
 }
 
 impl Observation {
-    pub const NOT_ASKED: Self = Self { presence: Presence::Unlisted, refresh: Refresh::Nothing };
-
     pub async fn make(
         instances: &dyn Instances,
         flags: &Flags,

@@ -5,13 +5,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 use tokio::time::Instant;
 
 use super::addresses;
 use super::observation::Observation;
-use super::plan::Update;
+use super::plan::{self, Refresh, Update};
 use crate::controllers::{Context, Reconciler};
 use crate::metrics::names::{INITIAL_NODE_SYNC_DELAY, TAINT_REMOVAL_DELAY};
 use crate::plan::step;
@@ -36,13 +35,7 @@ impl Reconciler for Worker {
             self.family_lost_at.locked().remove(&request.key);
             return Ok(Requeue::NEVER);
         };
-        let result = match request.is_forced || node.is_uninitialized() {
-            true => self.refresh(&node, request).await,
-            false => self
-                .update(&node, |node| Observation::NOT_ASKED.plan(node))
-                .await
-                .map(|()| Requeue::AS_BEFORE),
-        };
+        let result = self.sync(&node, request).await;
         match result {
             Err(error) if error.is_not_found() && nodes.get(&request.key).is_none() => {
                 Ok(Requeue::NEVER)
@@ -57,7 +50,11 @@ impl Worker {
         Self { context, family_lost_at: Mutex::default() }
     }
 
-    async fn refresh(&self, node: &Node, request: &ReconcileRequest) -> Result<Requeue> {
+    async fn sync(&self, node: &Node, request: &ReconcileRequest) -> Result<Requeue> {
+        if !request.is_forced && !node.is_uninitialized() {
+            self.update(node, |node| plan::maintain(node, None, Refresh::Nothing)).await?;
+            return Ok(Requeue::AS_BEFORE);
+        }
         let cloud = self.context.cloud();
         let Some(instances) = cloud.instances() else { return Ok(Requeue::NEVER) };
         let lookup = Observation::make(instances, self.context.flags(), node, request.since);
@@ -106,10 +103,8 @@ impl Worker {
         if let Some(addresses) = &update.addresses {
             // A strategic patch would merge the list by `type`, which is not unique.
             let patch = Patch::Merge(json!({"status": {"addresses": addresses}}));
-            node = nodes
-                .patch_status(&node, patch)
-                .await
-                .map_err(|error| error.context("writing the addresses"))?;
+            let written = nodes.patch_status(&node, patch).await;
+            node = written.map_err(|error| error.context("writing the addresses"))?;
         }
         if update.changes_spec_or_labels() {
             let mut patch = json!({"metadata": {"labels": update.labels}});
@@ -117,20 +112,13 @@ impl Worker {
                 patch["spec"]["providerID"] = id.as_str().into();
             }
             if update.removes_taint {
-                let kept: Vec<_> = node
-                    .spec
-                    .taints
-                    .iter()
-                    .filter(|taint| taint.key != Node::UNINITIALIZED)
-                    .collect();
-                patch["spec"]["taints"] = json!(kept);
+                let kept = node.spec.taints.iter().filter(|it| it.key != Node::UNINITIALIZED);
+                patch["spec"]["taints"] = json!(Vec::from_iter(kept));
                 patch["metadata"]["resourceVersion"] =
                     node.metadata.resource_version.as_str().into();
             }
-            node = nodes
-                .patch(&node, Patch::Merge(patch))
-                .await
-                .map_err(|error| error.context("updating the Node"))?;
+            let written = nodes.patch(&node, Patch::Merge(patch)).await;
+            node = written.map_err(|error| error.context("updating the Node"))?;
         }
         if update.removes_taint {
             self.record_initialization(&node);
@@ -146,13 +134,8 @@ impl Worker {
             node,
             Notice::normal("Synced", "The Node has its provider ID, addresses and labels"),
         );
-        let created = node
-            .metadata
-            .creation_timestamp
-            .as_ref()
-            .and_then(|time| time.parse::<Timestamp>().ok());
-        if let Some(age) =
-            created.and_then(|created| crate::now().duration_since(created).try_into().ok())
+        if let Some(Ok(created)) = node.metadata.creation_timestamp.as_deref().map(str::parse)
+            && let Ok(age) = crate::now().duration_since(created).try_into()
         {
             self.context.metrics().observe(&TAINT_REMOVAL_DELAY, &[], age);
             self.context.metrics().observe(&INITIAL_NODE_SYNC_DELAY, &[], age);

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -16,8 +16,11 @@ use crate::sync::Locked;
 /// Far longer than any cloud's job for a route.
 const MEMORY: Duration = Duration::from_secs(3600);
 
-#[derive(Default)]
-pub(super) struct Attempts(Mutex<HashMap<(String, Option<IpAddr>), Instant>>);
+/// A route's destination and next hop.
+type Key = (String, Option<IpAddr>);
+
+#[derive(Clone, Default)]
+pub(super) struct Attempts(Arc<Mutex<HashMap<Key, Instant>>>);
 
 impl Attempts {
     pub fn failed(&self, routes: &[Route]) {

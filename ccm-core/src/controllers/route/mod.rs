@@ -15,9 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::plan::cluster_cidrs;
-#[cfg(any(test, feature = "testing"))]
-pub(crate) use self::planner::apply_once;
-pub(crate) use self::planner::{orphans, preview};
+pub(crate) use self::planner::Planner;
 use self::worker::{Worker, needs_same_routes};
 pub(crate) use self::writes::deletion;
 use crate::queue::Limits;
@@ -42,17 +40,16 @@ fn applies(cloud: &Cloud, flags: &Flags) -> bool {
 }
 
 async fn run(context: Context) -> Result<()> {
-    let has_routes = |cloud: &Cloud| cloud.routes.is_some();
-    if !context.flags.boolean("configure-cloud-routes")
-        || !context.wait_for_capability("routes", has_routes).await
-    {
+    if !context.flags.boolean("configure-cloud-routes") {
         return Ok(());
     }
+    let has_routes = context.wait_for_capability("routes", |cloud| cloud.routes.is_some());
+    let Some(()) = context.until_stopped(has_routes).await else { return Ok(()) };
     cluster_cidrs(context.flags.text("cluster-cidr"))?;
     // A pass over an empty cache would delete every route.
-    if context.until_stopped(context.cluster.nodes().ready()).await.is_none() {
+    let Some(()) = context.until_stopped(context.cluster.nodes().ready()).await else {
         return Ok(());
-    }
+    };
     let runner = Runner::named(&context, "Routes", Limits::new(1, LONGEST_BACKOFF));
     let worker = Arc::new(Worker::new(context, runner.clone()));
     runner.run(worker.clone(), trigger(&worker)).await;

@@ -13,7 +13,7 @@ pub(super) const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
 
 /// A state of a Node's `NetworkUnavailable` condition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Reachability {
+pub(crate) struct Reachability {
     pub status: &'static str,
     pub reason: &'static str,
     pub message: &'static str,
@@ -32,12 +32,8 @@ impl Reachability {
     };
 
     pub fn is_shown_by(self, node: &Node) -> bool {
-        let mut conditions = node.status.conditions.iter();
-        conditions.any(|has| {
-            has.kind == NETWORK_UNAVAILABLE
-                && has.status == self.status
-                && has.reason == self.reason
-        })
+        let own = node.status.conditions.iter().find(|it| it.kind == NETWORK_UNAVAILABLE);
+        own.is_some_and(|it| it.status == self.status && it.reason == self.reason)
     }
 }
 
@@ -54,13 +50,20 @@ pub(super) struct Difference {
 }
 
 #[derive(Debug)]
-pub(super) struct NodePlan {
+pub(crate) struct NodePlan {
     pub node: Arc<Node>,
     pub missing: Vec<Route>,
     /// Why it cannot have one of its routes.
     pub obstacle: Option<Error>,
     /// What it should show once those exist.
     pub goal: Reachability,
+}
+
+impl NodePlan {
+    /// Its obstacle, with the Node's name.
+    pub fn blame(&self) -> Option<Error> {
+        Some(self.obstacle.clone()?.context(format_args!("Node {}", self.node.name())))
+    }
 }
 
 impl Difference {

@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout};
 
 use super::attempts::Attempts;
 use super::plan::{NETWORK_UNAVAILABLE, NodePlan, Reachability};
-use super::planner::make_plans;
+use super::planner::Planner;
 use super::writes::Change;
 use crate::cloud::READ_LAG;
 use crate::cloud::visibility::HIDDEN_REASON;
@@ -74,9 +74,9 @@ impl Reconciler for Worker {
         context.metrics.increment(&ROUTE_SYNCS, &[]);
         let (busy, may_be_stale) = passes.locked().begin();
         let is_beside_another = !busy.is_empty();
-        let planned =
-            make_plans(cloud, &context.cluster, &context.flags, request.since, attempts, busy)
-                .await;
+        let mut planner = Planner::new(cloud, &context.cluster, &context.flags);
+        (planner.attempts, planner.busy) = (attempts.clone(), busy);
+        let planned = planner.plan(request.since).await;
         if let Some(error) = planned.as_ref().err().filter(|error| error.has_reason(HIDDEN_REASON))
             && let Some(node) = context.cluster.nodes().all().first()
         {

@@ -11,7 +11,7 @@ use crate::executor::Action;
 use crate::{Effect, Outcome, Plan, Result, Route, Routes, Step, Write};
 
 /// The writes for one Node, or for one route that concerns none. No change waits for another.
-pub(super) struct Change {
+pub(crate) struct Change {
     pub node: Option<NodePlan>,
     pub plan: Plan<Action>,
     /// The destinations that it writes. They count as busy until this is dropped.

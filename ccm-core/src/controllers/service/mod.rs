@@ -55,18 +55,8 @@ pub(super) fn controller() -> Controller {
 }
 
 async fn run(context: Context) -> Result<()> {
-    if !context.wait_for_capability("load balancers", |cloud| cloud.load_balancers.is_some()).await
-    {
-        return Ok(());
-    }
+    let Some(uses_members) = context.until_stopped(prepare(&context)).await else { return Ok(()) };
     let cluster = context.cluster();
-    let uses_members =
-        context.cloud().load_balancers.as_ref().is_some_and(|it| it.traits().uses_members);
-    // An empty cache of Nodes would empty every load balancer.
-    let nodes_ready = OptionFuture::from(uses_members.then(|| cluster.nodes().ready()));
-    if context.until_stopped(join(cluster.services().ready(), nodes_ready)).await.is_none() {
-        return Ok(());
-    }
     let measured = cluster.clone();
     context.metrics().before_render(move |metrics| {
         let mut pending = measured.services().all();
@@ -80,17 +70,20 @@ async fn run(context: Context) -> Result<()> {
     let worker = Arc::new(Worker::new(context.clone(), runner.queue.clone()));
     let services = cluster.follow_services(|trigger| handle_trigger(&worker, trigger));
     let members = uses_members.then(|| join(follow_nodes(&worker), follow_endpoints(&worker)));
-    runner
-        .run(
-            worker.clone(),
-            join3(
-                services,
-                OptionFuture::from(members),
-                orphans::count_periodically(&context, &worker.names),
-            ),
-        )
-        .await;
+    let orphans = orphans::count_periodically(&context, &worker.names);
+    runner.run(worker.clone(), join3(services, OptionFuture::from(members), orphans)).await;
     Ok(())
+}
+
+/// Waits for all that a reconcile needs, and returns whether the load balancers have members.
+async fn prepare(context: &Context) -> bool {
+    context.wait_for_capability("load balancers", |cloud| cloud.load_balancers.is_some()).await;
+    let (cluster, cloud) = (context.cluster(), context.cloud());
+    let uses_members = cloud.load_balancers.as_ref().is_some_and(|it| it.traits().uses_members);
+    // An empty cache of Nodes would empty every load balancer.
+    let nodes = OptionFuture::from(uses_members.then(|| cluster.nodes().ready()));
+    join(cluster.services().ready(), nodes).await;
+    uses_members
 }
 
 fn handle_trigger(worker: &Worker, trigger: Trigger<Service>) {

@@ -9,7 +9,7 @@ use super::names::Names;
 use super::planner::Planner;
 use super::status;
 use crate::metrics::names::ORPHANS;
-use crate::{Context, Orphan, Result, Service};
+use crate::{Context, Result, Service};
 
 /// A count lists the whole cloud, so a short `--drift-check-period` does not make it frequent.
 const SHORTEST_PERIOD: Duration = Duration::from_secs(10);
@@ -37,13 +37,10 @@ async fn count(context: &Context, names: &Names) -> Result<()> {
     let services = owners(cluster.services().all());
     let mut orphans = planner.orphans(&services).await?;
     orphans.retain(|it| !it.is_unlisted && (it.is_kept() || names.user(it, &services).is_none()));
-    let kind = |orphan: &Orphan| match orphan.doubt {
-        _ if orphan.is_kept() => "kept",
-        None => "marked",
-        Some(_) => "unmarked",
-    };
-    for label in ["marked", "unmarked", "kept"] {
-        let count = orphans.iter().filter(|orphan| kind(orphan) == label).count();
+    let kept = orphans.extract_if(.., |it| it.is_kept()).count();
+    let marked = orphans.iter().filter(|it| it.doubt.is_none()).count();
+    for (label, count) in [("marked", marked), ("unmarked", orphans.len() - marked), ("kept", kept)]
+    {
         context.metrics().set(&ORPHANS, &[label], count as f64);
     }
     Ok(())

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::future::OptionFuture;
 use tokio::time::Instant;
 
-use super::attempt::{Attempt, Guarded, History};
+use super::attempt::{Attempt, History};
 use super::members::{self, Members};
 use super::memory::{Cause, Difference};
 use super::ownership::{self, Duty};
@@ -41,29 +41,6 @@ pub(super) struct Reconcile<'a> {
     pub held: &'a mut Held,
     pub member_changes: &'a AtomicU64,
     pub report: Report<'a>,
-}
-
-/// What is still needed of a plan once it has run.
-struct Summary {
-    has_steps: bool,
-    /// Whether the condition tells of a problem that a guard has found.
-    has_problem: bool,
-    refusal: Option<Error>,
-}
-
-impl Summary {
-    fn of(Guarded { plan, problem }: &Guarded) -> Self {
-        Self {
-            has_steps: plan.has_steps(),
-            has_problem: problem.is_some(),
-            refusal: plan.refusal(),
-        }
-    }
-
-    /// Whether the condition is free to say what we are waiting for.
-    fn is_sound(&self) -> bool {
-        !self.has_problem && self.refusal.is_none()
-    }
 }
 
 impl Reconcile<'_> {
@@ -103,39 +80,39 @@ impl Reconcile<'_> {
         self.report.planned(&guarded, is_recheck).await?;
 
         // Execute. An edit ends that between two writes.
-        let summary = Summary::of(&guarded);
-        let why = (summary.has_steps && summary.is_sound()).then_some(WORKING);
+        let (has_problem, refusal) = (guarded.problem.is_some(), guarded.plan.refusal());
+        let is_sound = !has_problem && refusal.is_none();
+        let why = (guarded.plan.has_steps() && is_sound).then_some(WORKING);
         let outcome = self.report.during(why, attempt.execute(guarded.plan)).await?;
         if executor.has_goal_changed().await {
             return Ok(Next::Requeue(Requeue::resume(Duration::ZERO)));
         }
 
         // Write the status.
+        if let Some(refusal) = refusal.as_ref().filter(|_| !has_problem) {
+            self.report.refused(refusal, &outcome).await?;
+        }
         let is_timed = attempt.is_timed;
-        self.conclude(outcome, summary, is_timed).await
+        match (outcome, refusal) {
+            (Outcome::Pending { check_in, why }, _) => {
+                self.wait(is_sound.then_some(why), check_in, is_timed).await.map(Next::Requeue)
+            }
+            (_, Some(refusal)) => Ok(self.recheck().map_or(Next::Refused(refusal), Next::Requeue)),
+            (outcome, None) => self.conclude(outcome).await,
+        }
     }
 
     /// Publishes the outcome of a plan that was made for the Service as it still is.
-    async fn conclude(&mut self, outcome: Outcome, plan: Summary, is_timed: bool) -> Result<Next> {
-        let (duty, is_sound) = (self.report.duty, plan.is_sound());
-        if let Some(refusal) = plan.refusal.as_ref().filter(|_| !plan.has_problem) {
-            self.report.refused(refusal, &outcome).await?;
-        }
-        let requeue = match (duty, outcome, plan.refusal) {
-            (_, Outcome::Pending { check_in, why }, _) => {
-                self.wait(is_sound.then_some(why), check_in, is_timed).await?
-            }
-            (_, _, Some(refusal)) => {
-                return Ok(self.recheck().map_or(Next::Refused(refusal), Next::Requeue));
-            }
-            (Duty::Serve, Outcome::Ready(ingress), _) => self.publish(Some(ingress)).await?,
-            (Duty::Serve, Outcome::Delegated { to }, _) => self.delegate(to).await?,
-            (Duty::Delete | Duty::DeleteDeparted, Outcome::Removed, _) => {
+    async fn conclude(&mut self, outcome: Outcome) -> Result<Next> {
+        let requeue = match (self.report.duty, outcome) {
+            (Duty::Serve, Outcome::Ready(ingress)) => self.publish(Some(ingress)).await?,
+            (Duty::Serve, Outcome::Delegated { to }) => self.delegate(to).await?,
+            (Duty::Delete | Duty::DeleteDeparted, Outcome::Removed) => {
                 self.report.removed().await?;
                 self.planner.load_balancers.forget(&*self.report.handle.service().await);
                 return Ok(Next::Forget);
             }
-            (_, outcome, _) => {
+            (duty, outcome) => {
                 let problem = format!("the provider responded to {duty:?} with {outcome:?}");
                 return Err(Error::transient(problem));
             }
