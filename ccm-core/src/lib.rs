@@ -59,6 +59,7 @@ mod flags;
 mod hash;
 mod health;
 mod host;
+pub mod kube_vip;
 mod metrics;
 mod object;
 mod panics;

@@ -4,30 +4,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ccm_core::config::{parse_bool, yaml};
-use ccm_core::{Error, Problems, Result, Selector, is_label_value, null_as_default};
+use ccm_core::{
+    Error, Instance, NodeAddress, Problems, Result, Selector, is_label_value, null_as_default,
+};
 use serde::Deserialize;
 
+use crate::instances::instance_named;
 use crate::pool::{self, Pool};
 use crate::quote::quote;
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Config {
     /// By Node name.
-    pub(crate) machines: BTreeMap<String, Machine>,
+    pub(crate) machines: BTreeMap<String, Instance>,
     pub(crate) pools: Vec<Pool>,
     /// Which of the Nodes that have no provider ID yet are ours.
     pub(crate) node_selector: Selector,
-}
-
-/// What the operator says about one machine.
-#[derive(Debug, Default, PartialEq)]
-pub(crate) struct Machine {
-    pub(crate) internal_ips: Vec<IpAddr>,
-    pub(crate) external_ips: Vec<IpAddr>,
-    pub(crate) zone: Option<String>,
-    pub(crate) region: Option<String>,
-    pub(crate) instance_type: Option<String>,
-    pub(crate) labels: BTreeMap<String, String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -88,9 +80,7 @@ impl Config {
 
     fn check_machines_in_pools(&self, problems: &mut Problems) {
         let owners: BTreeMap<IpAddr, &String> = (self.machines.iter())
-            .flat_map(|(name, machine)| {
-                machine.internal_ips.iter().chain(&machine.external_ips).map(move |ip| (*ip, name))
-            })
+            .flat_map(|(name, it)| it.addresses.iter().filter_map(move |it| Some((it.ip()?, name))))
             .collect();
         for pool in &self.pools {
             let owned = pool.ranges.iter().find_map(|range| owners.range(range.addresses()).next());
@@ -117,7 +107,7 @@ fn check_names<'a>(list: &str, names: impl Iterator<Item = &'a String>, problems
 }
 
 impl MachineEntry {
-    fn read(self, problems: &mut Problems) -> (String, Machine) {
+    fn read(self, problems: &mut Problems) -> (String, Instance) {
         let name = self.name.trim().to_owned();
         let quoted = quote(&name);
         let mut complain =
@@ -125,37 +115,33 @@ impl MachineEntry {
         if !is_dns_name(&name) {
             complain("no Node can have this name; use lower-case letters, digits, - and .".into());
         }
-        let [internal_ips, external_ips] = [self.internal_ips, self.external_ips].map(|texts| {
+        let mut machine = instance_named(&name, "in inventory");
+        let [internal, external] = [self.internal_ips, self.external_ips].map(|texts| {
             let parse = |text: &String| {
-                text.trim()
-                    .parse()
-                    .map_err(|_| complain(format!("{} is not an IP address", quote(text))))
-                    .ok()
+                let not_ip = |_| complain(format!("{} is not an IP address", quote(text)));
+                text.trim().parse::<IpAddr>().map_err(not_ip).ok()
             };
-            texts.iter().flatten().filter_map(parse).collect()
+            Vec::from_iter(texts.iter().flatten().filter_map(parse))
         });
+        machine.has_configured_order = !internal.is_empty();
+        machine.addresses.extend(internal.iter().map(NodeAddress::internal));
+        machine.addresses.extend(external.iter().map(NodeAddress::external));
         let mut label_value = |key: &str, value: Option<String>| {
-            let value = value.as_deref().map(str::trim).filter(|value| !value.is_empty())?;
+            let value = value.as_deref().unwrap_or_default().trim();
             if !is_label_value(value) {
                 complain(format!(
                     "{key:.80} {} cannot be a label's value; {LABEL_RULE}",
                     quote(value)
                 ));
             }
-            Some(value.to_owned())
+            value.to_owned()
         };
-        let machine = Machine {
-            internal_ips,
-            external_ips,
-            zone: label_value("zone", self.zone),
-            region: label_value("region", self.region),
-            instance_type: label_value("type", self.instance_type),
-            labels: (self.labels.into_iter().flatten())
-                .map(|(key, value)| {
-                    (key.trim().to_owned(), label_value(&key, value).unwrap_or_default())
-                })
-                .collect(),
-        };
+        machine.zone = label_value("zone", self.zone);
+        machine.region = label_value("region", self.region);
+        machine.instance_type = label_value("type", self.instance_type);
+        for (key, value) in self.labels.into_iter().flatten() {
+            machine.labels.insert(key.trim().to_owned(), label_value(&key, value));
+        }
         machine.labels.keys().filter_map(|key| label_key_problem(key)).for_each(complain);
         (name, machine)
     }
@@ -184,26 +170,14 @@ impl PoolEntry {
             text.parse().map_err(|why| complain(format!("serviceSelectors: {why}"))).ok()
         };
         let selectors = self.service_selectors.iter().flatten().filter_map(selector).collect();
-        let auto_assign = self.auto_assign.is_none_or(|text| {
-            parse_bool(text.trim())
-                .map_err(|why| complain(format!("autoAssign: {why}")))
-                .unwrap_or(true)
-        });
-        let priority = self.priority.and_then(|text| {
-            text.trim()
-                .parse()
-                .map_err(|_| complain(format!("priority {} is not a whole number", quote(&text))))
-                .ok()
-        });
+        let auto_assign = parse_bool(self.auto_assign.as_deref().map_or("true", str::trim));
+        let auto_assign =
+            auto_assign.map_err(|why| complain(format!("autoAssign: {why}"))) != Ok(false);
+        let text = self.priority.as_deref().unwrap_or("0");
+        let not_whole = |_| complain(format!("priority {} is not a whole number", quote(text)));
         // In MetalLB, 0 means none.
-        Pool {
-            name,
-            ranges,
-            namespaces,
-            selectors,
-            auto_assign,
-            priority: priority.filter(|it| *it > 0),
-        }
+        let priority = text.trim().parse().map_err(not_whole).ok().filter(|it| *it > 0);
+        Pool { name, ranges, namespaces, selectors, auto_assign, priority }
     }
 }
 
@@ -274,12 +248,9 @@ nodeSelector: metal
     fn values_that_look_like_numbers_stay_as_written() {
         let config = Config::parse(SAMPLE).unwrap();
         let machine = &config.machines["edge-1"];
-        assert_eq!(
-            (machine.zone.as_deref(), machine.instance_type.as_deref()),
-            (Some("01"), Some("2.50"))
-        );
+        assert_eq!((&*machine.zone, &*machine.instance_type), ("01", "2.50"));
         assert_eq!((&*machine.labels["example.com/gpu"], &*machine.labels["spare"]), ("true", ""));
-        assert_eq!((machine.internal_ips.len(), config.pools[0].ranges.len()), (2, 2));
+        assert_eq!((machine.addresses.len(), config.pools[0].ranges.len()), (3, 2));
     }
 
     #[test]

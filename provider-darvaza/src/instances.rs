@@ -9,13 +9,11 @@ use ccm_core::{
     Result, Selector, async_trait,
 };
 
-use crate::config::Machine;
-
 /// Frozen: Nodes carry it for life.
 const PROVIDER_ID_PREFIX: &str = "darvaza://";
 
 pub(crate) struct Inventory {
-    pub(crate) machines: BTreeMap<String, Machine>,
+    pub(crate) machines: BTreeMap<String, Instance>,
     pub(crate) node_selector: Selector,
     pub(crate) cluster: Cluster,
 }
@@ -62,25 +60,14 @@ impl Instances for Inventory {
 
 impl Inventory {
     fn describe(&self, name: &str, node: &Node) -> Result<Instance> {
-        let mut instance = Instance::new(format!("{PROVIDER_ID_PREFIX}{name}"), name);
-        let Some(machine) = self.machines.get(name) else {
-            instance.state = "self-reported".into();
-            instance.addresses = reported_addresses(node)?;
-            return Ok(instance);
-        };
-        instance.state = "in inventory".into();
-        instance.has_configured_order = !machine.internal_ips.is_empty();
-        instance.addresses = match &machine.internal_ips[..] {
-            [] => reported_addresses(node)?,
-            ips => ips.iter().map(NodeAddress::internal).collect(),
-        };
-        // An ExternalIP on the Node came from here, and must go when the inventory drops it.
-        instance.addresses.retain(|address| address.kind != AddressKind::ExternalIp);
-        instance.addresses.extend(machine.external_ips.iter().map(NodeAddress::external));
-        instance.zone = machine.zone.clone().unwrap_or_default();
-        instance.region = machine.region.clone().unwrap_or_default();
-        instance.instance_type = machine.instance_type.clone().unwrap_or_default();
-        instance.labels = machine.labels.clone();
+        let listed = self.machines.get(name);
+        let mut instance = listed.cloned().unwrap_or_else(|| instance_named(name, "self-reported"));
+        if !instance.has_configured_order {
+            let mut reported = reported_addresses(node)?;
+            // An ExternalIP on the Node came from the inventory, and must go when that drops it.
+            reported.retain(|address| listed.is_none() || address.kind != AddressKind::ExternalIp);
+            instance.addresses.splice(..0, reported);
+        }
         Ok(instance)
     }
 
@@ -91,6 +78,12 @@ impl Inventory {
             None => self.node_selector.matches(&node.metadata).then(|| node.name()),
         }
     }
+}
+
+pub(crate) fn instance_named(name: &str, state: &str) -> Instance {
+    let mut instance = Instance::new(format!("{PROVIDER_ID_PREFIX}{name}"), name);
+    instance.state = state.into();
+    instance
 }
 
 fn reported_addresses(node: &Node) -> Result<Vec<NodeAddress>> {

@@ -77,6 +77,7 @@ impl Provider for Darvaza {
         }
         let checked = pools.clone();
         Ok(cloud
+            .with_service_task(pools.clone().follow())
             .with_service_task(pools.clone().guard_records())
             .with_optional_check("pools", move || usage::check(checked.clone()))
             .with_load_balancers(pools))

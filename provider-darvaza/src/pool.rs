@@ -1,13 +1,12 @@
 //! Address pools. They are kept as ranges, so a /64 costs no more than a /24.
 
 use std::collections::BTreeSet;
-use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use ccm_core::{Meta, Problems, Selector};
-use ipnet::IpNet;
+use ipnet::{IpAddrRange, IpNet, Ipv4AddrRange, Ipv6AddrRange};
 
 use crate::quote::quote;
 
@@ -83,19 +82,12 @@ impl Range {
         floor: IpAddr,
         is_taken: impl Fn(IpAddr) -> bool,
     ) -> Option<IpAddr> {
-        let candidates = std::iter::successors(Some(floor), |address| after(*address));
-        candidates.take_while(|address| *address <= self.last).find(|address| !is_taken(*address))
-    }
-}
-
-fn after(address: IpAddr) -> Option<IpAddr> {
-    match address {
-        IpAddr::V4(address) => {
-            address.to_bits().checked_add(1).map(|bits| Ipv4Addr::from_bits(bits).into())
-        }
-        IpAddr::V6(address) => {
-            address.to_bits().checked_add(1).map(|bits| Ipv6Addr::from_bits(bits).into())
-        }
+        let mut candidates: IpAddrRange = match (floor, self.last) {
+            (IpAddr::V4(floor), IpAddr::V4(last)) => Ipv4AddrRange::new(floor, last).into(),
+            (IpAddr::V6(floor), IpAddr::V6(last)) => Ipv6AddrRange::new(floor, last).into(),
+            _ => return None,
+        };
+        candidates.find(|address| !is_taken(*address))
     }
 }
 
@@ -141,20 +133,8 @@ impl FromStr for Range {
 
 /// Leaves out what a LAN reserves: IPv4's network and broadcast addresses, and IPv6's subnet-router address.
 fn hosts(network: IpNet) -> Option<(IpAddr, IpAddr)> {
-    if network.max_prefix_len() - network.prefix_len() < 2 {
-        return Some((network.network(), network.broadcast()));
-    }
-    let last = match network.broadcast() {
-        IpAddr::V4(broadcast) => Ipv4Addr::from_bits(broadcast.to_bits() - 1).into(),
-        last => last,
-    };
-    Some((after(network.network())?, last))
-}
-
-impl fmt::Display for Range {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.text)
-    }
+    let has_subnet_router = network.addr().is_ipv6() && network.prefix_len() < 127;
+    network.hosts().nth(has_subnet_router.into()).zip(network.hosts().next_back())
 }
 
 /// Names each range that shares an address with one that starts no later.
@@ -169,7 +149,8 @@ pub(crate) fn check_overlaps(pools: &[Pool], problems: &mut Problems) {
         if let Some((other_pool, other)) = furthest.filter(|(_, other)| range.first <= other.last) {
             let (pool, other_pool) = (quote(pool), quote(other_pool));
             problems.add(format_args!(
-                "{range} of pool {pool} overlaps {other} of pool {other_pool}; narrow one"
+                "{} of pool {pool} overlaps {} of pool {other_pool}; narrow one",
+                range.text, other.text
             ));
         }
         if furthest.is_none_or(|(_, other)| range.last > other.last) {

@@ -4,13 +4,12 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::task::Poll;
 use std::time::Duration;
 
-use ccm_core::{AddressClaim, Change, Cluster, Locked, Node, Result, Service};
+use ccm_core::{AddressClaim, Change, Cluster, Locked, Node, Result, Service, Store};
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::task::JoinSet;
 
+use super::annotations::sharing_key;
 use super::index::Index;
 use super::kept::{ConfigMap, Kept, Record, Records};
 use super::site::Site;
@@ -31,7 +30,7 @@ pub(crate) struct Pools {
 #[derive(Default)]
 pub(crate) struct Allocator {
     records: OnceLock<Records>,
-    state: OnceLock<(Arc<Mutex<Allocations>>, JoinSet<()>)>,
+    state: OnceLock<Mutex<Allocations>>,
     /// The labels of the metrics that have been reported, which outlive a pool.
     pub(super) reported: Mutex<BTreeSet<(String, &'static str)>>,
 }
@@ -40,9 +39,9 @@ pub(super) struct Allocations {
     pub(super) index: Index,
     pub(super) kept: Kept,
     nodes_by_address: ccm_core::Index<Node>,
+    services_by_sharing_key: ccm_core::Index<Service>,
     service_changes: UnboundedReceiver<Change<Service>>,
     kept_changes: UnboundedReceiver<Change<ConfigMap>>,
-    cluster: Cluster,
 }
 
 impl Pools {
@@ -57,28 +56,14 @@ impl Pools {
     /// Runs `work` alone, on an index that has every change that the caches have.
     pub(super) async fn with<T>(&self, work: impl FnOnce(&mut Allocations) -> T) -> Result<T> {
         let (cluster, store) = (&self.cluster, &self.records().store);
-        tokio::try_join!(cluster.read_id(), cluster.nodes().synced(), store.synced())?;
+        let (id, ..) =
+            tokio::try_join!(cluster.read_id(), cluster.nodes().synced(), store.synced())?;
         self.records().check_readable(cluster)?;
-        let (allocations, _follower) = self.allocator.state.get_or_init(|| {
-            let allocations = Arc::new(Mutex::new(Allocations {
-                index: Index::default(),
-                kept: Kept::default(),
-                nodes_by_address: cluster.nodes().index(addresses_of),
-                service_changes: cluster.services().changes(),
-                kept_changes: store.changes(),
-                cluster: cluster.clone(),
-            }));
-            (allocations.clone(), ccm_core::spawn_vital(follow(allocations)))
-        });
-        let mut allocations = allocations.locked();
-        while let Ok(change) = allocations.service_changes.try_recv() {
-            allocations.handle_service(change);
-        }
-        while let Ok(change) = allocations.kept_changes.try_recv() {
-            allocations.handle_kept(change);
-        }
+        let start = || Mutex::new(Allocations::new(cluster, store));
+        let mut allocations = self.allocator.state.get_or_init(start).locked();
+        allocations.catch_up(&id);
         let result = work(&mut allocations);
-        allocations.wake_the_waiting();
+        allocations.index.take_due().iter().for_each(|key| cluster.wake_service(key));
         Ok(result)
     }
 
@@ -90,11 +75,14 @@ impl Pools {
         work: impl FnOnce(&mut Site<'_>) -> T,
     ) -> Result<T> {
         let (pools, name) = (&self.pools, claim.name().map(|(_, name)| name));
-        let at_site = |Allocations { index, kept, nodes_by_address, .. }: &mut Allocations| {
+        let at_site = |it: &mut Allocations| {
             let node_at = &|address: IpAddr| {
-                nodes_by_address.find(&address.to_string()).first().map(|it| it.name().to_owned())
+                Some(it.nodes_by_address.find(&address.to_string()).first()?.name().to_owned())
             };
-            work(&mut Site { service, name, sharers: claim.sharers(), pools, index, kept, node_at })
+            let key_sharers = sharing_key(service).map(|key| it.services_by_sharing_key.find(key));
+            let (sharers, key_sharers) = (claim.sharers(), key_sharers.unwrap_or_default());
+            let (index, kept) = (&mut it.index, &it.kept);
+            work(&mut Site { service, name, sharers, key_sharers, pools, index, kept, node_at })
         };
         self.with(at_site).await
     }
@@ -108,14 +96,29 @@ impl Pools {
         self.records().write(&self.cluster, last.as_deref(), remove, put).await
     }
 
+    /// Wakes the waiting Services when another Service or a record lets an address go. It never
+    /// returns.
+    pub(crate) async fn follow(self) {
+        let (mut services, mut maps) =
+            (self.cluster.services().changes(), self.records().store.changes());
+        loop {
+            tokio::select! {
+                biased;
+                _ = services.recv() => {}
+                _ = maps.recv() => {}
+            }
+            // Every plan meets the same failure, and reports it.
+            self.with(|_| ()).await.ok();
+        }
+    }
+
     /// Restores the ConfigMap if it is deleted, and keeps its records declared: they may have been
     /// restored or written by an earlier release. It never returns.
     pub(crate) async fn guard_records(self) {
         let store = &self.records().store;
         tokio::join!(store.ready(), self.cluster.services().ready());
         loop {
-            if (self.is_started() || !store.all().is_empty())
-                && !store.is_forbidden()
+            if !store.is_forbidden()
                 && let Err(error) = self.write_records(None, None).await
             {
                 tracing::warn!("{error}");
@@ -130,41 +133,30 @@ fn addresses_of(node: &Node) -> Vec<String> {
     reported.chain(node.provided_ips().unwrap_or_default()).map(|ip| ip.to_string()).collect()
 }
 
-/// A change is received and handled under one lock, so that [`Pools::with`] never misses one
-/// that is on its way in.
-async fn follow(allocations: Arc<Mutex<Allocations>>) {
-    std::future::poll_fn(|context| {
-        let mut allocations = allocations.locked();
-        while let Poll::Ready(Some(change)) = allocations.service_changes.poll_recv(context) {
-            allocations.handle_service(change);
-        }
-        while let Poll::Ready(Some(change)) = allocations.kept_changes.poll_recv(context) {
-            allocations.handle_kept(change);
-        }
-        allocations.wake_the_waiting();
-        Poll::Pending
-    })
-    .await
-}
-
 impl Allocations {
-    fn handle_service(&mut self, Change { old, new, .. }: Change<Service>) {
-        let is_replaced = |old: &Arc<Service>| {
-            new.as_ref().is_none_or(|new| new.metadata.uid != old.metadata.uid)
-        };
-        old.filter(is_replaced).inspect(|old| self.index.forget(old));
-        new.inspect(|new| self.index.observe(new));
+    fn new(cluster: &Cluster, records: &Store<ConfigMap>) -> Self {
+        let keys = |it: &Service| Vec::from_iter(sharing_key(it).map(str::to_owned));
+        Self {
+            index: Index::default(),
+            kept: Kept::default(),
+            nodes_by_address: cluster.nodes().index(addresses_of),
+            services_by_sharing_key: cluster.services().index(keys),
+            service_changes: cluster.services().changes(),
+            kept_changes: records.changes(),
+        }
     }
 
-    /// The records of a ConfigMap that is deleted stay in force, and are written again.
-    fn handle_kept(&mut self, change: Change<ConfigMap>) {
-        if let Some(map) = change.new {
-            self.kept = Kept::read(map, &self.cluster.id().unwrap_or_default());
+    fn catch_up(&mut self, cluster_id: &str) {
+        while let Ok(Change { old, new, .. }) = self.service_changes.try_recv() {
+            let uid = new.as_ref().map(|new| &new.metadata.uid);
+            old.filter(|old| Some(&old.metadata.uid) != uid).inspect(|old| self.index.forget(old));
+            new.inspect(|new| self.index.observe(new));
+        }
+        // The records of a ConfigMap that is deleted stay in force, and are written again.
+        let changes = std::iter::from_fn(|| self.kept_changes.try_recv().ok());
+        if let Some(map) = changes.filter_map(|change| change.new).last() {
+            self.kept = Kept::read(map, cluster_id);
             self.index.loosen();
         }
-    }
-
-    fn wake_the_waiting(&mut self) {
-        self.index.take_due().iter().for_each(|key| self.cluster.wake_service(key));
     }
 }

@@ -3,12 +3,12 @@
 use std::net::IpAddr;
 
 use ccm_core::config::Annotation;
-use ccm_core::{Error, Result, Service};
+use ccm_core::{Error, Result, Service, kube_vip};
 
 const ADDRESSES: &str = "an IP address, or one of each family joined by a comma";
 
 pub(crate) const KUBE_VIP_ADDRESSES: Annotation = Annotation::new(
-    "kube-vip.io/loadbalancerIPs",
+    kube_vip::ADDRESSES,
     ADDRESSES,
     "the lowest free address of each family",
     "The Service's addresses, which kube-vip announces. Set it yourself to ask for particular ones",
@@ -55,11 +55,15 @@ pub(super) const ASSIGNED: Annotation = Annotation::new(
     "The addresses that the Service was given, with its UID. It tells the Service from a copy, and what the controller wrote from what you did",
 );
 
-/// kube-vip writes the announcing Node here, before it writes the status.
-pub(super) const VIP_HOST: &str = "kube-vip.io/vipHost";
-
-pub(crate) const ALL: &[Annotation] =
-    &[KUBE_VIP_ADDRESSES, POOL, METALLB_ADDRESSES, SHARING_KEY, HANDLED_REQUEST, ASSIGNED];
+pub(crate) const ALL: &[Annotation] = &[
+    KUBE_VIP_ADDRESSES,
+    POOL,
+    METALLB_ADDRESSES,
+    SHARING_KEY,
+    HANDLED_REQUEST,
+    ASSIGNED,
+    kube_vip::REFUSED_PORTS,
+];
 
 /// MetalLB's controller writes these.
 pub(crate) const IGNORED: &[&str] =
@@ -91,15 +95,12 @@ pub(super) fn asked_text(service: &Service) -> &str {
 pub(super) fn asked(service: &Service) -> Result<Vec<IpAddr>> {
     let annotated =
         METALLB_ADDRESSES.parse(&service.metadata, parse_addresses)?.unwrap_or_default();
-    match service.spec.load_balancer_ip.trim() {
-        text if text.is_empty() || !annotated.is_empty() => Ok(annotated),
-        text => match text.parse() {
-            Ok(address) => Ok(vec![address]),
-            Err(_) => Err(Error::invalid(
-                "spec.loadBalancerIP is not an IP address; correct or remove it",
-            )),
-        },
+    let text = service.spec.load_balancer_ip.trim();
+    if text.is_empty() || !annotated.is_empty() {
+        return Ok(annotated);
     }
+    let problem = "spec.loadBalancerIP is not an IP address; correct or remove it";
+    Ok(vec![text.parse().map_err(|_| Error::invalid(problem))?])
 }
 
 pub(super) fn pool(service: &Service) -> Option<&str> {

@@ -6,10 +6,11 @@
 
 use std::net::IpAddr;
 
+use ccm_core::kube_vip::published;
 use ccm_core::{Error, Notice, Result, Service, first_few};
 
 use super::annotations::{self, HANDLED_REQUEST, KUBE_VIP_ADDRESSES};
-use super::history::{Assigned, is_in_our_care, published, written};
+use super::history::{Assigned, is_in_our_care, written};
 use super::index::Hold;
 use super::site::Site;
 use crate::pool::family_of;

@@ -3,12 +3,10 @@
 
 use std::time::Duration;
 
-use ccm_core::{AddressClaim, Result, Run};
+use ccm_core::{AddressClaim, Result, Run, kube_vip};
 
 use super::allocator::Pools;
-use super::annotations::{
-    ASSIGNED, HANDLED_REQUEST, KUBE_VIP_ADDRESSES, VIP_HOST, announced, join, parse_addresses,
-};
+use super::annotations::{ASSIGNED, HANDLED_REQUEST, announced, join, parse_addresses};
 use super::desired::{Desired, choose, is_same};
 use super::history::Assigned;
 use super::plan::{Operation, outcome};
@@ -27,10 +25,7 @@ pub(super) async fn execute(pools: &Pools, operation: Operation, run: &Run) -> R
             let assigned = parse_addresses(&assigned).unwrap_or_default();
             pools.write_records(remove, put.map(|it| it.with(&assigned))).await
         }
-        Operation::Annotate(edits) => {
-            let edits = Vec::from_iter(edits.iter().map(|(key, value)| (*key, value.as_deref())));
-            run.service()?.annotate(&edits).await
-        }
+        Operation::Annotate(edits) => kube_vip::write(run, &edits, &[]).await,
     }
 }
 
@@ -57,9 +52,9 @@ async fn assign(
     // The order and spelling of an annotation that a user wrote are kept.
     let before = announced(&service)?;
     if !is_same(&before, &addresses) {
-        edits.push((KUBE_VIP_ADDRESSES.name(), Some(&list)));
+        edits.push((kube_vip::ADDRESSES, Some(&list)));
         // It tells of the old address, and kube-vip writes it again with the new one.
-        edits.extend((!before.is_empty()).then_some((VIP_HOST, None)));
+        edits.extend((!before.is_empty()).then_some((kube_vip::HOST, None)));
     }
     run.service()?.annotate(&edits).await?;
     run.set_id(ADDRESSES, list);

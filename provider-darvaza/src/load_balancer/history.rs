@@ -3,12 +3,11 @@
 
 use std::net::IpAddr;
 
+use ccm_core::kube_vip::{self, Edit, published, reason};
 use ccm_core::{Service, serde_json};
 use serde::{Deserialize, Serialize};
 
-use super::annotations::{
-    ASSIGNED, HANDLED_REQUEST, KUBE_VIP_ADDRESSES, VIP_HOST, announced, join,
-};
+use super::annotations::{ASSIGNED, HANDLED_REQUEST, KUBE_VIP_ADDRESSES, announced, join};
 
 /// The value of [`ASSIGNED`]. Services hold it, so its form never changes.
 #[derive(Default, Deserialize, Serialize)]
@@ -43,17 +42,6 @@ impl Assigned {
         let (uid, addresses) = (service.metadata.uid.clone(), addresses.to_vec());
         serde_json::json!(Self { uid, addresses, written, former, name }).to_string()
     }
-}
-
-/// The reason of the controller's condition.
-pub(super) fn reason(service: &Service) -> Option<&str> {
-    let mut conditions = service.status.conditions.iter();
-    conditions.find(|it| it.kind == "LoadBalancerReady").map(|it| it.reason.as_str())
-}
-
-/// The addresses in a Service's status.
-pub(super) fn published(service: &Service) -> impl Iterator<Item = IpAddr> {
-    service.ingress().iter().filter_map(|ingress| ingress.ip.as_ref()?.parse().ok())
 }
 
 /// The addresses that we have given the Service or, if there are none, that another controller has.
@@ -108,11 +96,13 @@ pub(super) fn written(service: &Service) -> Vec<IpAddr> {
 }
 
 /// The edits that take back what we wrote on a Service, and the addresses that they release.
-pub(super) fn take_back(service: &Service) -> (Vec<(&'static str, Option<String>)>, Vec<IpAddr>) {
+pub(super) fn take_back(service: &Service) -> (Vec<Edit>, Vec<IpAddr>) {
     let (announced, written) = (announced(service).unwrap_or_default(), written(service));
     let (ours, users): (Vec<_>, Vec<_>) =
         announced.into_iter().partition(|it| written.contains(it));
-    let mut edits = vec![(ASSIGNED.name(), None), (HANDLED_REQUEST.name(), None), (VIP_HOST, None)];
+    let keys =
+        [ASSIGNED.name(), HANDLED_REQUEST.name(), kube_vip::REFUSED_PORTS.name(), kube_vip::HOST];
+    let mut edits = Vec::from(keys.map(|key| (key, None)));
     edits.retain(|(key, _)| service.metadata.annotation(key).is_some());
     if !ours.is_empty() {
         edits.push((KUBE_VIP_ADDRESSES.name(), (!users.is_empty()).then(|| join(&users))));

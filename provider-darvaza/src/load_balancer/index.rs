@@ -3,14 +3,15 @@
 //! It adds one thing, the addresses just handed out, since a write takes time to show in the watch
 //! and may land although it seemed to fail.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use ccm_core::Service;
+use ccm_core::kube_vip::{self, published};
 
-use super::annotations::{KUBE_VIP_ADDRESSES, asked_text, sharing_key};
-use super::history::{self, published, served};
+use super::annotations::{asked_text, sharing_key};
+use super::history::{self, served};
 use crate::pool::Range;
 
 /// How firmly a Service has an address, weakest first.
@@ -28,10 +29,8 @@ pub(super) enum Hold {
 pub(super) struct Index {
     /// By UID.
     entries: HashMap<String, Entry>,
-    /// The UIDs of the Services that have any hold on an address.
-    holders: BTreeMap<IpAddr, Vec<String>>,
-    /// Each sharing key, with the UID of a Service that has it.
-    sharers: BTreeSet<(String, String)>,
+    /// Each address that a Service has any hold on, with that Service's UID.
+    holders: BTreeSet<(IpAddr, String)>,
     /// For the start of a range, an address below which none is free. It keeps drawing linear.
     floors: HashMap<IpAddr, IpAddr>,
     has_loosened: bool,
@@ -48,10 +47,8 @@ struct Entry {
 
 impl Entry {
     fn holds(&self) -> impl Iterator<Item = (IpAddr, Hold)> {
-        self.recorded
-            .iter()
-            .copied()
-            .chain(self.handed_out.iter().map(|&address| (address, Hold::Given)))
+        let handed_out = self.handed_out.iter().map(|&address| (address, Hold::Given));
+        self.recorded.iter().copied().chain(handed_out)
     }
 
     fn hold_on(&self, address: IpAddr) -> Option<Hold> {
@@ -63,7 +60,7 @@ impl Entry {
 fn recorded(service: &Service) -> Vec<(IpAddr, Hold)> {
     let asked =
         service.spec.external_ips.iter().map(String::as_str).chain(asked_text(service).split(','));
-    let announced = KUBE_VIP_ADDRESSES.get(&service.metadata).unwrap_or_default().split(',');
+    let announced = kube_vip::told(service).unwrap_or_default().split(',');
     (asked.map(|text| (text, Hold::Asked)))
         .chain(announced.map(|text| (text, Hold::Announced)))
         .filter_map(|(text, hold)| Some((text.trim().parse().ok()?, hold)))
@@ -141,28 +138,22 @@ impl Index {
         address: IpAddr,
         hold: Hold,
     ) -> impl Iterator<Item = &Service> {
-        let others = self
-            .holders
-            .get(&address)
-            .into_iter()
-            .flatten()
-            .filter(|uid| **uid != service.metadata.uid);
-        let entries = others.filter_map(|uid| self.entries.get(uid));
+        let holders = self.held_from(address).take_while(move |(held, _)| *held == address);
+        let others = holders.filter(|(_, uid)| *uid != service.metadata.uid);
+        let entries = others.filter_map(|(_, uid)| self.entries.get(uid));
         entries
             .filter(move |entry| entry.hold_on(address) > Some(hold))
             .map(|entry| &*entry.service)
     }
 
-    /// The Services that have this sharing key.
-    pub(super) fn sharers(&self, key: &str) -> impl Iterator<Item = &Service> {
-        let found =
-            self.sharers.range((key.to_owned(), String::new())..).take_while(move |it| it.0 == key);
-        found.filter_map(|(_, uid)| Some(&*self.entries.get(uid)?.service))
-    }
-
     /// The addresses of a range that any Service has a hold on.
     pub(super) fn held_in(&self, range: &Range) -> impl Iterator<Item = &IpAddr> {
-        self.holders.range(range.addresses()).map(|(address, _)| address)
+        let (first, last) = range.addresses().into_inner();
+        self.held_from(first).map(|(address, _)| address).take_while(move |it| **it <= last)
+    }
+
+    fn held_from(&self, first: IpAddr) -> impl Iterator<Item = &(IpAddr, String)> {
+        self.holders.range((first, String::new())..)
     }
 
     /// The lowest address that is not reserved, and that no Service so much as asks for.
@@ -173,7 +164,8 @@ impl Index {
     ) -> Option<IpAddr> {
         let first = *range.addresses().start();
         let floor = self.floors.remove(&first).unwrap_or(first);
-        let is_taken = |address| self.holders.contains_key(&address) || is_reserved(address);
+        let is_held = |address| self.held_from(address).next().is_some_and(|it| it.0 == address);
+        let is_taken = |address| is_held(address) || is_reserved(address);
         // Nothing tells when a Node gives up an address, so a range is full only from its start.
         let free =
             range.first_free(floor, is_taken).or_else(|| range.first_free(first, is_taken))?;
@@ -183,27 +175,14 @@ impl Index {
 
     fn replace(&mut self, uid: &str, new: Option<Entry>) {
         let old = self.entries.remove(uid).unwrap_or_default();
-        let sharer =
-            |entry: &Entry| sharing_key(&entry.service).map(|key| (key.to_owned(), uid.to_owned()));
-        sharer(&old).map(|sharer| self.sharers.remove(&sharer));
         for (address, hold) in old.holds() {
             if new.as_ref().and_then(|new| new.hold_on(address)) < Some(hold) {
                 self.loosen();
             }
-            let holders = self.holders.entry(address).or_default();
-            holders.retain(|holder| holder != uid);
-            if holders.is_empty() {
-                self.holders.remove(&address);
-            }
+            self.holders.remove(&(address, uid.to_owned()));
         }
         let Some(new) = new else { return };
-        for address in BTreeSet::from_iter(new.holds().map(|(address, _)| address)) {
-            self.holders
-                .entry(address)
-                .or_insert_with(|| Vec::with_capacity(1))
-                .push(uid.to_owned());
-        }
-        self.sharers.extend(sharer(&new));
+        self.holders.extend(new.holds().map(|(address, _)| (address, uid.to_owned())));
         self.entries.insert(uid.to_owned(), new);
     }
 }

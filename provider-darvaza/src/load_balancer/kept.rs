@@ -183,20 +183,11 @@ impl Records {
         remove: Option<Record>,
         put: Option<Record>,
     ) -> Result<()> {
-        let entry = |it: Record| {
-            let key = it.key();
-            (
-                key,
-                Some(
-                    json!(Stored { addresses: it.addresses, service: it.mark.service }).to_string(),
-                ),
-            )
-        };
+        let text = |it: Record| json!(Stored { addresses: it.addresses, service: it.mark.service });
+        let put = put.map(|it| (it.key(), Some(text(it).to_string())));
         let batch = {
             let next = self.next.locked();
-            next.data
-                .locked()
-                .extend(remove.map(|it| (it.key(), None)).into_iter().chain(put.map(entry)));
+            next.data.locked().extend(remove.map(|it| (it.key(), None)).into_iter().chain(put));
             next.clone()
         };
         let send = async || {
@@ -215,7 +206,8 @@ impl Records {
         last: Option<&ConfigMap>,
         mut data: BTreeMap<String, Option<String>>,
     ) -> Result<()> {
-        if data.values().any(Option::is_some) || last.is_some_and(|map| !map.data.is_empty()) {
+        let had_records = last.is_some_and(|map| !map.data.is_empty());
+        if had_records || data.values().any(Option::is_some) {
             declare_records(cluster).await?;
         }
         if let Some(map) = self.store.get(&format!("{NAMESPACE}/{NAME}")) {
@@ -228,7 +220,7 @@ impl Records {
             data.entry(key.clone()).or_insert_with(|| Some(value.clone()));
         }
         data.retain(|_, value| value.is_some());
-        if last.is_some_and(|map| !map.data.is_empty()) {
+        if had_records {
             tracing::warn!("the ConfigMap {NAMESPACE}/{NAME} was deleted, so it is being restored");
         } else if data.is_empty() {
             return Ok(());
@@ -239,10 +231,8 @@ impl Records {
 }
 
 fn forbidden() -> Error {
-    Error::from_status(
-        403,
-        format!("the ConfigMap {NAMESPACE}/{NAME} of kept addresses may not be listed"),
-    )
+    let problem = format!("the ConfigMap {NAMESPACE}/{NAME} of kept addresses may not be listed");
+    Error::from_status(403, problem)
 }
 
 async fn declare_records(cluster: &Cluster) -> Result<()> {

@@ -2,7 +2,9 @@
 
 use std::net::IpAddr;
 
-use ccm_core::{Address, AddressMark, Error, Goal, Keep, Link, Notice, Orphan, Request, Result};
+use ccm_core::{
+    Address, AddressMark, Error, Goal, Keep, Link, Notice, Orphan, Request, Result, ServicePort,
+};
 
 use super::allocator::{Allocations, Pools};
 use super::annotations::{join, parse_addresses};
@@ -25,6 +27,8 @@ pub(crate) struct Observed {
     pub(super) addresses: Vec<Address>,
     /// Why no record can be added.
     pub(super) cannot_keep: Option<Error>,
+    /// The ports that other Services had first on those addresses.
+    pub(super) taken_ports: Vec<ServicePort>,
     pub(super) notices: Vec<Notice>,
 }
 
@@ -84,6 +88,7 @@ fn at_site(site: &mut Site<'_>, request: &Request<'_>) -> Observed {
         is_handed_out: site.index.handed_out(service) == held,
         record: record.cloned(),
         cannot_keep: site.kept.check_room().err(),
+        taken_ports: held.iter().flat_map(|it| site.taken_ports(*it)).collect(),
         notices: desired::notices(site, &held),
         desired,
         held,

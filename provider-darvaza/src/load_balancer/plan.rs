@@ -3,14 +3,15 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use ccm_core::kube_vip::{self, Edit, HANDED_OVER, published};
 use ccm_core::{
     AddressClaim, AddressMark, Assignment, Effect, Error, Fate, Ingress, IngressPort, Keep, Link,
     Notice, Outcome, Result, Service, Step, Write, first_few,
 };
 
-use super::annotations::{ASSIGNED, HANDLED_REQUEST, VIP_HOST, announced, join};
+use super::annotations::{ASSIGNED, HANDLED_REQUEST, announced, join};
 use super::desired::{Choice, Desired, is_same};
-use super::history::{Assigned, published, take_back};
+use super::history::{Assigned, take_back};
 use super::kept::Record;
 use super::observe::Observed;
 use crate::pool::family_of;
@@ -18,7 +19,6 @@ use crate::quote::quote;
 
 /// This is only a safety net, since kube-vip's write wakes the Service at once.
 const CHECK_IN: Duration = Duration::from_secs(10);
-const HANDED_OVER: Outcome = Outcome::Delegated { to: "kube-vip" };
 
 pub(super) type Plan = ccm_core::Plan<Operation>;
 
@@ -35,7 +35,7 @@ pub(crate) enum Operation {
         remove: Option<Record>,
         put: Option<Record>,
     },
-    Annotate(Vec<(&'static str, Option<String>)>),
+    Annotate(Vec<Edit>),
 }
 
 pub(super) fn serve(
@@ -78,7 +78,10 @@ pub(super) fn serve(
         // kube-vip may have copied the refused address into the status, and would do so again.
         refused => Plan::new(HANDED_OVER).refusing(refused.err()),
     };
-    Ok(plan.refusing(keeping.as_ref().err().cloned()).then(keeping.ok().flatten()))
+    let (key, ports) = kube_vip::refused_ports(&observed.taken_ports);
+    let note = (service.metadata.annotation(key) != ports.as_deref())
+        .then(|| Write::bookkeeping(Operation::Annotate(vec![(key, ports)])));
+    Ok(plan.refusing(keeping.as_ref().err().cloned()).then(keeping.ok().flatten()).then(note))
 }
 
 /// All that changes of a Service's addresses is one write, and so one step.
@@ -196,7 +199,7 @@ pub(super) fn outcome(
     waits_for_kube_vip: bool,
 ) -> Outcome {
     let is_announced =
-        service.metadata.annotation(VIP_HOST).is_some() && has_status(service, addresses);
+        service.metadata.annotation(kube_vip::HOST).is_some() && has_status(service, addresses);
     match waits_for_kube_vip {
         false => Outcome::Ready(ingress(service, addresses)),
         true if is_announced || service.ingress().is_empty() => HANDED_OVER,
@@ -219,11 +222,10 @@ fn ingress(service: &Service, addresses: &[IpAddr]) -> Vec<Ingress> {
     if has_status(service, addresses) {
         return service.ingress().to_vec();
     }
+    let ports = service.spec.ports.iter().map(|it| IngressPort::new(it.port, it.protocol));
     let with_ports = |address| {
         let mut ingress = Ingress::ip(address);
-        ingress
-            .ports
-            .extend(service.spec.ports.iter().map(|it| IngressPort::new(it.port, it.protocol)));
+        ingress.ports.extend(ports.clone());
         ingress
     };
     addresses.iter().map(with_ports).collect()

@@ -3,10 +3,11 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use ccm_core::{Error, Neighbour, Result, Service, first_few};
+use ccm_core::kube_vip::{self, reason};
+use ccm_core::{Error, Result, Service, ServicePort, first_few};
 
 use super::annotations::{self, KUBE_VIP_ADDRESSES, POOL, sharing_key};
-use super::history::{Assigned, is_in_our_care, reason, written};
+use super::history::{Assigned, is_in_our_care, written};
 use super::index::{Hold, Index};
 use super::kept::{Kept, Record};
 use crate::pool::{self, Pool, family_of};
@@ -22,6 +23,8 @@ pub(super) struct Site<'a> {
     pub(super) name: Option<&'a str>,
     /// The other live Services that ask for that name.
     pub(super) sharers: Vec<Arc<Service>>,
+    /// The Services that have its sharing key.
+    pub(super) key_sharers: Vec<Arc<Service>>,
     pub(super) pools: &'a [Pool],
     pub(super) index: &'a mut Index,
     pub(super) kept: &'a Kept,
@@ -117,16 +120,25 @@ impl<'a> Site<'a> {
     /// Two Services may have one address in their statuses, as kube-vip's cloud provider allows. On
     /// one port, it is the Service's that we confirmed it for first.
     pub(super) fn may_stay(&self, address: IpAddr) -> Result<()> {
+        self.staying(address).try_for_each(|rival| self.check_ports(rival, address))
+    }
+
+    /// The Service's ports that another had first on an address of its own.
+    pub(super) fn taken_ports(&self, address: IpAddr) -> Vec<ServicePort> {
+        let taken =
+            self.staying(address).flat_map(|it| kube_vip::neighbours(it, Some(self.service)));
+        let (taken, ports) = (Vec::from_iter(taken), self.service.spec.ports.iter());
+        ports.filter(|port| taken.iter().any(|it| it.has(port))).cloned().collect()
+    }
+
+    fn staying(&self, address: IpAddr) -> impl Iterator<Item = &Service> {
         let rivals = self.index.rivals(self.service, address, Hold::Announced);
-        let mut staying =
-            rivals.filter(|it| self.index.is_confirmed(it) && destination(it, address).is_none());
-        staying.try_for_each(|rival| self.check_ports(rival, address))
+        rivals.filter(move |it| self.index.is_confirmed(it) && destination(it, address).is_none())
     }
 
     /// An address that Services with the same sharing key have, and that has room for this one.
     pub(super) fn shared_by_key(&self, family: &str) -> Option<IpAddr> {
-        let addresses =
-            self.index.sharers(sharing_key(self.service)?).flat_map(|it| self.index.given(it));
+        let addresses = self.key_sharers.iter().flat_map(|it| self.index.given(it));
         let is_automatic = |address: &IpAddr| {
             self.drawable().is_ok_and(|pools| pools.iter().any(|it| it.contains(*address)))
         };
@@ -182,7 +194,7 @@ impl<'a> Site<'a> {
     fn check_ports(&self, other: &Service, address: IpAddr) -> Result<()> {
         let ports = &self.service.spec.ports;
         let is_there = self.index.given(self.service).contains(&address);
-        for neighbour in Neighbour::ports_of(other, is_there.then_some(self.service)) {
+        for neighbour in kube_vip::neighbours(other, is_there.then_some(self.service)) {
             if let Some(port) = ports.iter().find(|port| neighbour.has(port)) {
                 return Err(neighbour.conflict(&address.to_string(), port));
             }

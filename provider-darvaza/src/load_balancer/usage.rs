@@ -62,9 +62,6 @@ pub(crate) async fn check(pools: Pools) -> Result<String> {
         format!("{} uses {used} of {size} {family} addresses", quote(pool))
     });
     let text = Vec::from_iter(lines).join("; ");
-    if usage.values().any(|(used, size)| used >= size) {
-        Err(Error::invalid(text))
-    } else {
-        Ok(text)
-    }
+    let is_full = usage.values().any(|(used, size)| used >= size);
+    if is_full { Err(Error::invalid(text)) } else { Ok(text) }
 }

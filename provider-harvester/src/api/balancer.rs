@@ -13,7 +13,9 @@ const FINALIZER: &str = "wrangler.cattle.io/harvester-lb-controller";
 #[serde(try_from = "Value")]
 pub struct Balancer {
     pub meta: Meta,
-    pub ipam: String,
+    /// `pool` or `dhcp`.
+    #[serde(skip)]
+    pub ipam: &'static str,
     /// `status.address`: the Service's address, which we copy there.
     pub address: String,
     /// What Harvester reserved, or `0.0.0.0` for DHCP. Empty until then.
@@ -64,7 +66,7 @@ impl TryFrom<Value> for Balancer {
             metadata.remove("managedFields");
         }
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        let (spec, status) = (&object["spec"], &object["status"]);
+        let status = &object["status"];
         let allocated_ip = text(&status["allocatedAddress"]["ip"]);
         let mut conditions = status["conditions"].as_array().into_iter().flatten();
         let ready = conditions.find(|condition| condition["type"] == "Ready");
@@ -73,7 +75,7 @@ impl TryFrom<Value> for Balancer {
         Ok(Self {
             awaits_finalizer: ready.is_some() && !meta.finalizers.iter().any(|it| it == FINALIZER),
             meta,
-            ipam: text(&spec["ipam"]),
+            ipam: if object["spec"]["ipam"] == "dhcp" { "dhcp" } else { "pool" },
             address: text(&status["address"]),
             refusal: failure
                 .filter(|_| allocated_ip.is_empty())

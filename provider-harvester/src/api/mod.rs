@@ -13,7 +13,8 @@ use ccm_core::{
 };
 pub use machine::{Nic, Vm, Vmi};
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 const GUEST_AGENT: Resource = Resource::new(
     "subresources.kubevirt.io",
@@ -21,6 +22,8 @@ const GUEST_AGENT: Resource = Resource::new(
     "VirtualMachineInstance",
     "virtualmachineinstances",
 );
+
+pub const BALANCER_API: &str = "loadbalancer.harvesterhci.io/v1beta1";
 
 const PAGE_SIZE: usize = 250;
 
@@ -85,9 +88,9 @@ impl Host {
         Ok(names.map_err(|error| self.explain(error.context("listing VMs")))?.into_iter().collect())
     }
 
-    /// Adds to the cache the load balancers with this label that it lacks.
-    pub async fn refresh_balancers(&self, label: &str, value: &str) -> Result<()> {
-        let listed = self.list::<Balancer>(&format!("{label}={value}")).await;
+    /// Adds to the cache the load balancers that match the label selector and that it lacks.
+    pub async fn refresh_balancers(&self, selector: &str) -> Result<()> {
+        let listed = self.list::<Balancer>(selector).await;
         let listed = listed.map_err(|it| self.explain(it.context("listing load balancers")))?;
         for (_, name) in &listed {
             if self.cached(&self.balancers, name).is_none() {
@@ -97,11 +100,13 @@ impl Host {
         Ok(())
     }
 
-    /// Whether Harvester lists a VM now. The watch would not show that its listings have gone empty.
-    pub async fn lists_any_vm(&self) -> Result<bool> {
-        let path = format!("{}?limit=1", Vm::RESOURCE.path(self.namespace(), ""));
+    /// Whether Harvester lists any of these `things` now. A watch would not show that its listings
+    /// have gone empty.
+    pub async fn lists_any<K: Object>(&self, things: &str) -> Result<bool> {
+        let path = format!("{}?limit=1", K::RESOURCE.path(self.namespace(), ""));
         let page = self.read::<Page>(&path).await;
-        Ok(!page.map_err(|error| self.explain(error.context("listing VMs")))?.items.is_empty())
+        let page = page.map_err(|it| self.explain(it.context(format_args!("listing {things}"))))?;
+        Ok(!page.items.is_empty())
     }
 
     /// The UID and name of each object that the label selector matches.
@@ -122,40 +127,20 @@ impl Host {
         paginate(String::new(), fetch).await
     }
 
-    /// The smallest read of the load balancers' API.
-    pub async fn probe_balancers(&self) -> Result<()> {
-        let path = format!("{}?limit=1", Balancer::RESOURCE.path(self.namespace(), ""));
-        let result = self.read(&path).await.map(|IgnoredAny| ());
-        result.map_err(|error| self.explain(error.context("listing load balancers")))
-    }
-
-    /// Whether `error` came of a Harvester that has no load balancer API. A proxy can respond with
-    /// 404 too, so the proof is a list of APIs that has KubeVirt's and not that one.
-    pub async fn lacks_balancer_api(&self, error: &Error) -> bool {
-        #[derive(Deserialize)]
-        struct Groups {
-            groups: Vec<Group>,
-        }
-        #[derive(Deserialize)]
-        struct Group {
-            versions: Vec<Version>,
-        }
-        #[derive(Deserialize)]
-        #[serde(rename_all = "camelCase")]
-        struct Version {
-            group_version: String,
-        }
-
-        if !matches!(error.status(), Some(403 | 404)) {
-            return false;
-        }
-        let Ok(Groups { groups }) = self.read("/apis").await else { return false };
-        let serves = |resource: Resource| {
-            let (path, mut served) =
-                (resource.path("", ""), groups.iter().flat_map(|it| &it.versions));
-            served.any(|it| path.starts_with(&format!("/apis/{}/", it.group_version)))
+    /// The result of a read of load balancers, or `None` if Harvester has no API for them. A proxy
+    /// can respond with 404 too, so the proof is a list of APIs that has KubeVirt's and not that one.
+    pub async fn if_served<T>(&self, result: Result<T>) -> Result<Option<T>> {
+        let lacks_api = |apis: Value| {
+            let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
+            let versions = items(&apis["groups"]).into_iter().flat_map(|it| items(&it["versions"]));
+            let served = Vec::from_iter(versions.map(|mut it| it["groupVersion"].take()));
+            served.contains(&"kubevirt.io/v1".into()) && !served.contains(&BALANCER_API.into())
         };
-        serves(Vm::RESOURCE) && !serves(Balancer::RESOURCE)
+        let is_missing = result.as_ref().is_err_and(|it| matches!(it.status(), Some(403 | 404)));
+        match is_missing && self.read("/apis").await.is_ok_and(lacks_api) {
+            true => Ok(None),
+            false => result.map(Some),
+        }
     }
 
     async fn read<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
@@ -164,15 +149,9 @@ impl Host {
 
     /// What the guest agent inside a running VM calls the machine.
     pub async fn fetch_hostname(&self, vm: &str) -> Result<String> {
-        #[derive(Deserialize)]
-        struct GuestOsInfo {
-            #[serde(default)]
-            hostname: String,
-        }
-
         let path = format!("{}/guestosinfo", GUEST_AGENT.path(self.namespace(), vm));
-        let info = self.kube.get::<GuestOsInfo>(&path).await?;
-        let hostname = info.map(|info| info.hostname).filter(|hostname| !hostname.is_empty());
+        let info: Value = self.kube.get(&path).await?.unwrap_or_default();
+        let hostname = info["hostname"].as_str().filter(|it| !it.is_empty()).map(str::to_owned);
         hostname.ok_or_else(|| Error::transient("the guest agent gave no hostname"))
     }
 

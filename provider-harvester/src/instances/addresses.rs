@@ -4,12 +4,13 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 
 use ccm_core::config::Annotation;
-use ccm_core::{AddressKind, Error, Node, NodeAddress, Result, Service, excerpt, first_few};
+use ccm_core::{
+    AddressKind, Error, Node, NodeAddress, Result, Service, excerpt, first_few, kube_vip,
+};
 use ipnet::IpNet;
 
 use crate::api::{Nic, Vmi};
 use crate::config::{Config, is_node_address};
-use crate::load_balancer::annotations::{LEASE, VIP};
 
 /// Despite its name, it makes nothing internal.
 pub const HIDDEN_IPS: Annotation = Annotation::new(
@@ -77,10 +78,10 @@ pub fn ip_addresses(
 
 /// The addresses that kube-vip binds for a Service, or is about to, each spelt in one way.
 pub fn service_ips(service: &Service) -> Vec<String> {
-    let asked = [VIP.get(&service.metadata), service.metadata.annotation(LEASE)];
+    let asked = [kube_vip::told(service), service.metadata.annotation(kube_vip::FROM_DHCP)];
     let asked = asked.into_iter().flatten().flat_map(|list| list.split(','));
-    let published = service.ingress().iter().filter_map(|ingress| ingress.ip.as_deref());
-    let ips = asked.chain(published).filter(|_| service.is_load_balancer()).filter_map(parse_ip);
+    let ips = asked.filter_map(parse_ip).chain(kube_vip::published(service));
+    let ips = ips.filter(|_| service.is_load_balancer());
     ips.take(MAX_SERVICE_IPS).map(|ip| ip.to_string()).collect()
 }
 

@@ -59,11 +59,10 @@ impl Deref for Machines {
 #[async_trait]
 impl Instances for Machines {
     async fn lookup(&self, node: &Node, freshness: Freshness) -> Result<Presence> {
-        let uid = match node.provider_id().map(|id| id.strip_prefix(ID_PREFIX)) {
-            Some(None) => return Ok(Presence::NotOurs),
-            Some(uid) => uid,
-            None => None,
-        };
+        let uid = node.provider_id().and_then(|id| id.strip_prefix(ID_PREFIX));
+        if uid.is_none() && node.provider_id().is_some() {
+            return Ok(Presence::NotOurs);
+        }
         self.synced().await?;
         let vm = match (uid, freshness) {
             (None, _) => self.find_by_name(node.name()).await?,
@@ -105,7 +104,7 @@ impl Instances for Machines {
     }
 
     async fn lists_any(&self) -> Result<bool> {
-        self.host.lists_any_vm().await
+        self.host.lists_any::<Vm>("VMs").await
     }
 
     fn is_watched(&self) -> bool {
@@ -145,31 +144,27 @@ impl Machines {
         if change.is_initial {
             return;
         }
-        [&change.old, &change.new].into_iter().flatten().for_each(|vm| self.wake_node_of(vm));
+        change.old.iter().chain(&change.new).for_each(|vm| self.wake_node_of(vm));
         if change.new.is_none() {
             self.links.locked().retain(|_, link| self.cluster.nodes().get(&link.node).is_some());
         }
     }
 
     fn vmi_changed(&self, change: Change<Vmi>) {
-        let Some(vm) = self.host.vms.get(&change.key).filter(|_| !change.is_initial) else {
-            return;
-        };
-        self.wake_node_of(&vm);
+        if let Some(vm) = self.host.vms.get(&change.key).filter(|_| !change.is_initial) {
+            self.wake_node_of(&vm);
+        }
     }
 
     fn wake_node_of(&self, vm: &Vm) {
-        if let Some(link) = self.links.locked().get(&vm.meta.uid) {
+        let links = self.links.locked();
+        if let Some(link) = links.get(&vm.meta.uid) {
             return self.cluster.wake_node(&link.node);
         }
         self.cluster.wake_node(&vm.meta.name);
         // The Node of an earlier VM of this name may go by another.
-        let earlier = |link: &&Link| link.vm == vm.meta.name;
-        self.links
-            .locked()
-            .values()
-            .filter(earlier)
-            .for_each(|it| self.cluster.wake_node(&it.node));
+        let earlier = links.values().filter(|link| link.vm == vm.meta.name);
+        earlier.for_each(|link| self.cluster.wake_node(&link.node));
         let mut unmatched = self.unmatched.locked();
         unmatched.retain(|name, _| {
             self.cluster.nodes().get(name).is_some_and(|node| node.provider_id().is_none())

@@ -2,6 +2,7 @@
 //! kube-vip, Rancher's UI and the Go controller read them.
 
 use ccm_core::config::Annotation;
+use ccm_core::kube_vip;
 
 pub const PREFIX: &str = "cloudprovider.harvesterhci.io/";
 
@@ -37,7 +38,7 @@ pub const NAMESPACE: Annotation = Annotation::new(
     "Passed to Harvester, which overwrites it",
 );
 pub const VIP: Annotation = Annotation::new(
-    "kube-vip.io/loadbalancerIPs",
+    kube_vip::ADDRESSES,
     "an IP, or `0.0.0.0` for DHCP",
     "none",
     "Written by the controller: the address for kube-vip to announce",
@@ -49,13 +50,24 @@ pub const INTERFACE: Annotation = Annotation::new(
     "The guest interface for the address. Written by the controller when the network is mapped",
 );
 
-pub const ANNOTATIONS: &[Annotation] =
-    &[IPAM, NETWORK, PRIMARY, PROJECT, NAMESPACE, VIP, INTERFACE];
+pub const ASSIGNED: Annotation = Annotation::new(
+    "ccm.k8s.rs/harvester-assigned",
+    "written by the controller",
+    "none",
+    "The Service's UID, and the load balancer whose address it was given. It tells the Service from a copy",
+);
 
-/// What Harvester allocates for DHCP, and what tells kube-vip to get a lease.
-pub const DHCP_ADDRESS: &str = "0.0.0.0";
-/// Where kube-vip keeps a Service's lease.
-pub const LEASE: &str = "kube-vip.io/requestedIP";
+pub const ANNOTATIONS: &[Annotation] = &[
+    IPAM,
+    NETWORK,
+    PRIMARY,
+    PROJECT,
+    NAMESPACE,
+    VIP,
+    INTERFACE,
+    ASSIGNED,
+    kube_vip::REFUSED_PORTS,
+];
 
 /// Labels of a `LoadBalancer`.
 pub mod label {

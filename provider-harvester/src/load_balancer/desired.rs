@@ -1,11 +1,12 @@
 //! What a Service's `LoadBalancer` object should say, and how an existing one differs.
 
+use ccm_core::kube_vip::{DHCP, Edit};
 use ccm_core::{AddressMark, Error, Result, Service, excerpt};
 use serde_json::{Value, json};
 
-use super::annotations::{self, DHCP_ADDRESS, annotation, label};
+use super::annotations::{self, annotation, label};
 use super::ownership::{address_of, made_under, name_mark, name_under};
-use crate::api::Balancer;
+use crate::api::{BALANCER_API, Balancer};
 use crate::config::Config;
 
 /// The field of the object's status that mirrors the Service's address.
@@ -13,9 +14,6 @@ pub const ADDRESS: &str = "address";
 
 const LABELS: &[&str] = &["metadata", "labels"];
 const ANNOTATIONS: &[&str] = &["metadata", "annotations"];
-
-/// A key, with its new value or `None` to remove it.
-pub type Edit = (&'static str, Option<String>);
 
 /// The object with corrections made and all else kept, and those corrections.
 pub type Corrected = (Value, Vec<Edit>);
@@ -60,7 +58,7 @@ pub fn check_network(balancer: &Balancer, wanted: &str) -> Result<()> {
 /// Fails if `balancer` could only become what the Service asks for by giving up its address.
 pub fn check_fits(balancer: &Balancer, service: &Service) -> Result<()> {
     let (key, ipam) = (annotations::IPAM.name(), ipam_of(service)?);
-    if (balancer.ipam == "dhcp") == (ipam == "dhcp") {
+    if balancer.ipam == ipam {
         return check_network(balancer, network_of(service));
     }
     Err(Error::invalid(format!(
@@ -89,7 +87,7 @@ impl<'a> Owner<'a> {
         let given = |key: ccm_core::config::Annotation| key.get(&service.metadata).unwrap_or("");
         let name = name_under(&self.config.cluster_name, service);
         let object = json!({
-            "apiVersion": "loadbalancer.harvesterhci.io/v1beta1",
+            "apiVersion": BALANCER_API,
             "kind": "LoadBalancer",
             "metadata": {
                 "name": name,
@@ -113,16 +111,15 @@ impl<'a> Owner<'a> {
         service: &Service,
         mark: Option<&AddressMark>,
     ) -> Option<Corrected> {
-        let ipam = if balancer.ipam == "dhcp" { "dhcp" } else { "pool" };
         let mut fields = match made_under(balancer, service, self.config) {
             // The label must go on matching the name, whatever --cluster-name has become.
-            Some(cluster_name) => self.own_fields(service, cluster_name, ipam),
+            Some(cluster_name) => self.own_fields(service, cluster_name, balancer.ipam),
             None => cluster_fields(Some(&self.config.cluster_name)).into(),
         };
         // Harvester's UI shows the address, and after a rollback the Go controller deletes only
         // objects that have one. It is never cleared, and never one that the object does not hold.
         let held = balancer.allocated_ip.as_str();
-        let address = address_of(service).filter(|ip| held == *ip || held == DHCP_ADDRESS);
+        let address = address_of(service).filter(|ip| held == *ip || held == DHCP);
         fields.extend(address.map(|ip| (&["status"][..], ADDRESS, Some(ip))));
         fields.extend(mark_fields(mark));
         let object = balancer.whole();

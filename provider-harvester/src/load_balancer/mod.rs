@@ -27,7 +27,7 @@ use self::observe::{Observed, Observer};
 use self::ownership::{bears_cluster_name, mark_of, name_mark, service_of};
 use self::plan::{Plan, Planner};
 use self::write::Operation;
-use crate::api::Host;
+use crate::api::{BALANCER_API, Balancer, Host};
 use crate::config::Config;
 use crate::network_mapping::NetworkMapping;
 
@@ -42,11 +42,9 @@ impl LoadBalancers for Balancers {
     type Operation = Operation;
 
     async fn observe(&self, request: &Request<'_>) -> Result<Observed> {
-        match self.observer.observe(request).await {
-            Err(error) if self.observer.host.lacks_balancer_api(&error).await => {
-                request.goal.desired().map_or(Ok(Observed::default()), |_| Err(no_api()))
-            }
-            observed => observed,
+        match self.observer.host.if_served(self.observer.observe(request).await).await? {
+            None if request.goal.desired().is_some() => Err(no_api()),
+            observed => Ok(observed.unwrap_or_default()),
         }
     }
 
@@ -88,10 +86,7 @@ impl LoadBalancers for Balancers {
 
     async fn inventory(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
         let Observer { host, config, .. } = &*self.observer;
-        match host.synced(&host.balancers).await {
-            Err(error) if host.lacks_balancer_api(&error).await => return Ok(Vec::new()),
-            synced => synced?,
-        }
+        host.if_served(host.synced(&host.balancers).await).await?;
         let owned =
             services.iter().flat_map(|it| self.observer.balancers_of(it).into_iter().zip(0..));
         let ranks: HashMap<_, usize> = owned.map(|(it, rank)| (it.meta.key(), rank)).collect();
@@ -109,11 +104,8 @@ impl LoadBalancers for Balancers {
 
     async fn probe(&self) -> Option<Result<()>> {
         let host = &self.observer.host;
-        Some(match host.probe_balancers().await {
-            // That is no outage, and Services must still be able to go.
-            Err(error) if host.lacks_balancer_api(&error).await => Ok(()),
-            result => result,
-        })
+        // A missing API is no outage, and Services must still be able to go.
+        Some(host.if_served(host.lists_any::<Balancer>("load balancers").await).await.map(drop))
     }
 
     /// A load balancer that the cache lacks is read from Harvester's API server itself.
@@ -140,10 +132,7 @@ impl Balancers {
     /// For `check`: whether the load balancers can be read, and whether each has its address.
     pub async fn diagnose(self) -> Result<String> {
         let Observer { host, config, cluster, .. } = &*self.observer;
-        match host.synced(&host.balancers).await {
-            Err(error) if host.lacks_balancer_api(&error).await => return Err(no_api()),
-            synced => synced?,
-        }
+        host.if_served(host.synced(&host.balancers).await).await?.ok_or_else(no_api)?;
         // `check` reports by itself if the cluster cannot be read.
         let id = cluster.read_id().await.ok();
         let mut balancers = host.balancers.all();
@@ -179,6 +168,6 @@ pub fn check(service: &Service) -> Result<Vec<Notice>> {
 }
 
 fn no_api() -> Error {
-    Error::transient("Harvester does not serve the API loadbalancer.harvesterhci.io/v1beta1")
+    Error::transient(format!("Harvester does not serve the API {BALANCER_API}"))
         .remedy("install its load balancer controller, or give the Service a loadBalancerClass")
 }

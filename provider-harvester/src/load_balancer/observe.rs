@@ -4,15 +4,16 @@ use std::sync::{Arc, Mutex};
 
 use ccm_core::{
     Address, AddressClaim, AddressMark, Cluster, Error, Goal, Index, Link, Locked, Neighbour, Read,
-    Request, Result, Service,
+    Request, Result, Service, kube_vip,
 };
 use tokio::time::Instant;
 
-use super::annotations::{DHCP_ADDRESS, PRIMARY, VIP};
+use super::annotations::PRIMARY;
 use super::booking::Clock;
 use super::desired::network_of;
 use super::ownership::{
-    address_of, is_handed_over, made_under, mark_of, name_mark, name_under, owned_by, service_of,
+    address_of, is_copy, is_handed_over, made_under, mark_of, name_mark, name_under, owned_by,
+    service_of, was_given,
 };
 use super::sharing::{self, Primary};
 use crate::api::{Balancer, Host};
@@ -66,7 +67,7 @@ impl Observer {
             secondaries_by_primary: cluster.services().index(sharing::primaries_of),
             users_by_address: cluster.services().index(|service| {
                 let is_live = service.is_load_balancer() && !service.metadata.is_terminating();
-                Vec::from_iter(announced(service).filter(|_| is_live).map(str::to_owned))
+                Vec::from_iter(kube_vip::told(service).filter(|_| is_live).map(str::to_owned))
             }),
             balancers_by_service: host.balancers.index(|it| Vec::from_iter(service_of(it))),
             balancers_by_address: host.balancers.index(|it| vec![it.allocated_ip.clone()]),
@@ -152,8 +153,14 @@ impl Observer {
         if let Some(namespace) = namespace
             && found.iter().all(|(_, address)| address.link == Link::Remembered)
         {
-            let [_, label, ..] = AddressMark::LABELS;
-            host.refresh_balancers(label, namespace).await?;
+            let [_, namespace_label, name_label, ..] = AddressMark::LABELS;
+            let mut selector = format!("{namespace_label}={namespace}");
+            // Only a Service that has an address can be at one of another name.
+            let is_new = goal.service().and_then(address_of).is_none();
+            if let Some((_, name)) = request.address.name().filter(|_| is_new) {
+                selector += &format!(",{name_label}={name}");
+            }
+            host.refresh_balancers(&selector).await?;
         }
         Ok(())
     }
@@ -198,8 +205,10 @@ impl Observer {
         let mut linked =
             Vec::from_iter(own.into_iter().zip(links).map(|(it, link)| (it, link, false)));
         for holder in self.holders(service).into_iter().chain(lost) {
-            // A Service stays on a named address of its namespace, whatever its annotations name.
-            let is_own = linked.is_empty() && name_mark(&holder).is_some_and(|it| claim.owns(&it));
+            // A Service stays on a named address that it was given, whatever it names now.
+            let is_own = linked.is_empty()
+                && name_mark(&holder).is_some_and(|it| claim.owns(&it))
+                && was_given(service, &holder);
             linked.push((holder, if is_own { Link::Own } else { Link::Remembered }, !is_own));
         }
         linked
@@ -208,7 +217,8 @@ impl Observer {
     /// The load balancers that have the address at which a Service is announced, unless it has that
     /// address from a primary.
     fn holders(&self, service: &Service) -> Vec<Arc<Balancer>> {
-        let address = announced(service).or(address_of(service)).filter(|it| *it != DHCP_ADDRESS);
+        let address =
+            kube_vip::told(service).or(address_of(service)).filter(|it| *it != kube_vip::DHCP);
         let address = address.filter(|_| sharing::attached_to(service).is_none());
         address.map(|it| self.balancers_by_address.find(it)).unwrap_or_default()
     }
@@ -219,6 +229,7 @@ impl Observer {
         let mut users = self.users_by_address.find(&balancer.allocated_ip);
         users.retain(|user| {
             user.metadata.namespace == mark.namespace
+                && !is_copy(user, balancer)
                 && service.is_none_or(|it| {
                     it.metadata.uid != user.metadata.uid && !sharing::is_attached(user, &it.key())
                 })
@@ -230,14 +241,11 @@ impl Observer {
     fn neighbours(&self, balancer: &Balancer, goal: Goal<'_>) -> Vec<Neighbour> {
         // A Service that becomes a secondary leaves the address, and must see all that stay on it.
         let holder = goal.desired().map(|it| &*it.service).filter(|it| {
-            announced(it) == Some(balancer.allocated_ip.as_str())
+            kube_vip::told(it) == Some(balancer.allocated_ip.as_str())
+                && !is_copy(it, balancer)
                 && PRIMARY.get(&it.metadata).is_none()
         });
         let users = self.sharers(balancer, goal.service());
-        users.iter().flat_map(|user| Neighbour::ports_of(user, holder)).collect()
+        users.iter().flat_map(|user| kube_vip::neighbours(user, holder)).collect()
     }
-}
-
-fn announced(service: &Service) -> Option<&str> {
-    VIP.get(&service.metadata).filter(|address| !address.is_empty())
 }

@@ -6,9 +6,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use ccm_core::{AddressClaim, AddressMark, Orphan, Service};
+use ccm_core::{AddressClaim, AddressMark, Orphan, Service, kube_vip};
 
-use super::annotations::{self, label};
+use super::annotations::{ASSIGNED, label};
 use super::name::balancer_name;
 use crate::api::{Balancer, Vm};
 use crate::config::Config;
@@ -52,6 +52,25 @@ pub fn is_handed_over(balancer: &Balancer, claim: &AddressClaim, config: &Config
         && !(bears_cluster_name(balancer, config) && service_of(balancer).is_some())
 }
 
+/// The value of [`ASSIGNED`] for a Service that is given this load balancer's address.
+pub fn assignment(service: &Service, balancer: &Balancer) -> String {
+    format!("{}/{}", service.metadata.uid, balancer.meta.name)
+}
+
+/// Whether the Service's annotations were written for another Service or another load balancer, as
+/// after a copy or a restore. It may be announced at the address, but it was not given that.
+pub fn is_copy(service: &Service, balancer: &Balancer) -> bool {
+    ASSIGNED.get(&service.metadata).is_some_and(|it| it != assignment(service, balancer))
+}
+
+/// Whether we gave the Service the address. Releases up to 0.2.0 left only the condition to say so.
+pub fn was_given(service: &Service, balancer: &Balancer) -> bool {
+    match ASSIGNED.get(&service.metadata) {
+        Some(text) => text == assignment(service, balancer),
+        None => !matches!(kube_vip::reason(service), None | Some("Provisioning")),
+    }
+}
+
 /// What a named load balancer says of itself. It is then no longer one Service's.
 pub fn name_mark(balancer: &Balancer) -> Option<AddressMark> {
     AddressMark::from_values(AddressMark::LABELS.map(|key| balancer.meta.label(key)))
@@ -78,7 +97,7 @@ pub fn owned_by(
         let lacks = |address| address != Some(balancer.allocated_ip.as_str());
         (
             lacks(address_of(service)),
-            lacks(annotations::VIP.get(&service.metadata)),
+            lacks(kube_vip::told(service)),
             !bears_cluster_name(balancer, config),
             balancer.meta.name.clone(),
         )

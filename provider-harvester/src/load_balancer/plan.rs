@@ -6,15 +6,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use ccm_core::kube_vip::{self, HANDED_OVER};
 use ccm_core::{
     Address, Assignment, Effect, Error, Fate, Keep, Link, Notice, Outcome, Result, Service,
 };
 
-use super::annotations::{INTERFACE, IPAM, NETWORK, PRIMARY, VIP, label};
+use super::annotations::{ASSIGNED, INTERFACE, IPAM, NETWORK, PRIMARY, VIP, label};
 use super::booking::{Clock, explain_refusal, is_recorded};
 use super::desired::{ADDRESS, Owner, check_fits, check_network, ipam_of, network_of};
 use super::observe::Observed;
-use super::ownership::{address_of, bears_cluster_name, made_under};
+use super::ownership::{address_of, assignment, bears_cluster_name, made_under};
 use super::sharing;
 use super::write::{self, Operation, Write};
 use crate::api::Balancer;
@@ -23,7 +24,6 @@ pub type Plan = ccm_core::Plan<Operation>;
 
 /// This is only a safety net, since the watches wake a waiting Service at once.
 const CHECK_IN: Duration = Duration::from_secs(5);
-const HANDED_OVER: Outcome = Outcome::Delegated { to: "kube-vip" };
 const RESERVING: &str = "waiting for Harvester to reserve an address";
 
 pub struct Planner<'a> {
@@ -58,9 +58,7 @@ impl Planner<'_> {
     pub fn delete(&self, service: Option<&Service>) -> Result<Plan> {
         // Go leaves the address there, for kube-vip to announce again if the type ever changes back.
         // By then it may be another Service's.
-        let letting_go = service
-            .filter(|_| self.observed.lives_on)
-            .and_then(|it| write::edit(it, vec![(VIP.name(), None)], None, Effect::Other));
+        let letting_go = service.filter(|_| self.observed.lives_on).and_then(write::take_back);
         let (writes, wait) = self.release(service, &self.assignment.fates, "")?;
         Ok(Plan::new(wait.unwrap_or(Outcome::Removed)).then(letting_go).then(writes))
     }
@@ -69,9 +67,8 @@ impl Planner<'_> {
     fn give_way(&self, service: &Service, name: &str) -> Plan {
         let problem = format!("its load balancer {name} was handed over");
         let remedy = "hand the address back, or delete and create the Service";
-        let letting_go = write::edit(service, vec![(VIP.name(), None)], None, Effect::Other);
-        let plan = self.begin(HANDED_OVER).then(letting_go).then(write::clear_status(service));
-        plan.refusing([Error::invalid(problem).remedy(remedy)])
+        let plan = self.begin(HANDED_OVER).then(write::take_back(service));
+        plan.then(write::clear_status(service)).refusing([Error::invalid(problem).remedy(remedy)])
     }
 
     /// Every plan first deletes the predecessors, since one may hold the pool's last address.
@@ -113,12 +110,18 @@ impl Planner<'_> {
                 .with_notices(edit.as_ref().and_then(|_| self.warn_of_move(service, ip)))
                 .then(edit.into_iter().chain(update))
         };
-        plan.refusing(misfit).refusing(self.refuse_name(&balancer.ipam))
+        plan.refusing(misfit).refusing(self.refuse_name(balancer.ipam))
     }
 
     /// Tells kube-vip the load balancer's address and, if the network `fits`, its interface.
     fn announce(&self, service: &Service, balancer: &Balancer, fits: bool) -> Option<Write> {
-        let mut annotations = vec![(VIP.name(), Some(balancer.allocated_ip.clone()))];
+        let (ip, taken) = (&balancer.allocated_ip, &self.assignment.taken_ports);
+        let mut annotations = vec![(VIP.name(), Some(ip.clone())), kube_vip::refused_ports(taken)];
+        // Only a named address needs this record, so a takeover does not write it on other Services.
+        let is_due = self.assignment.mark.is_some() || kube_vip::told(service) != Some(ip);
+        if is_due && taken.is_empty() {
+            annotations.push((ASSIGNED.name(), Some(assignment(service, balancer))));
+        }
         let interface = self.observed.interface.clone().filter(|_| fits);
         annotations.extend(interface.map(|name| (INTERFACE.name(), Some(name))));
         // It has stopped sharing an address, or goes back to its own after someone edited the annotation.
@@ -127,7 +130,7 @@ impl Planner<'_> {
         let of_move = if is_asked { Effect::Moves } else { Effect::Acquires };
         // kube-vip announces all of a Service's ports or none.
         write::edit(service, annotations, Some(String::new()), of_move)
-            .filter(|edit| edit.effect == Effect::Other || self.assignment.taken_ports.is_empty())
+            .filter(|edit| edit.effect == Effect::Other || taken.is_empty())
     }
 
     /// kube-vip writes the status, so the core cannot tell that the Service leaves another's address.
@@ -144,7 +147,7 @@ impl Planner<'_> {
         let (object, edits) = self.owner.correct(balancer, service, mark)?;
         // Copying a new address onto the load balancer ends every provisioning, and deserves no events
         // of its own. For a Service that the Go controller left, it is a repair that `plan` must show.
-        let is_routine = service.status.conditions.iter().any(|it| it.kind == "LoadBalancerReady")
+        let is_routine = kube_vip::reason(service).is_some()
             && matches!(edits[..], [(ADDRESS, _)] | [(ADDRESS, _), (label::CLUSTER_ID, _)]);
         let write = write::update(balancer, (object, edits));
         Some(if is_routine { Write::bookkeeping(write.operation) } else { write })
@@ -181,6 +184,8 @@ impl Planner<'_> {
             (VIP.name(), Some(address.to_owned())),
             (INTERFACE.name(), None),
             (IPAM.name(), None),
+            (ASSIGNED.name(), None),
+            kube_vip::refused_ports(&self.assignment.taken_ports),
         ];
         let network = Some(network_of(&primary.service)).filter(|network| !network.is_empty());
         annotations.extend(network.map(|network| (NETWORK.name(), Some(network.to_owned()))));
@@ -249,7 +254,7 @@ fn waiting(why: impl Into<String>) -> Outcome {
 
 /// Harvester chooses every address itself. `given` is the one that it has chosen, if any.
 pub fn ignored_addresses(service: &Service, given: &str) -> Vec<Notice> {
-    let annotated = VIP.get(&service.metadata).filter(|_| sharing::attached_to(service).is_none());
+    let annotated = kube_vip::told(service).filter(|_| sharing::attached_to(service).is_none());
     let requests = [
         ("FieldIgnored", "spec.loadBalancerIP", service.spec.load_balancer_ip.as_str()),
         ("AnnotationIgnored", VIP.name(), annotated.unwrap_or_default()),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ccm_core::{Address, Error, Link, Neighbour, Result, Service, first_few};
+use ccm_core::{Address, Error, Link, Result, Service, first_few, kube_vip};
 
 use super::annotations::PRIMARY;
 use super::ownership::{address_of, name_mark};
@@ -34,9 +34,8 @@ impl Primary {
         let attached = self.secondaries.iter().filter(|it| is_attached(it, &key));
         let others = attached.chain(&self.sharers).filter(|it| it.key() != secondary.key());
         let holder = (address.link == Link::Own).then_some(secondary);
-        let ports = others.flat_map(|other| Neighbour::ports_of(other, holder));
-        address.neighbours =
-            Neighbour::ports_of(&self.service, None).into_iter().chain(ports).collect();
+        let ports = others.flat_map(|other| kube_vip::neighbours(other, holder));
+        address.neighbours = kube_vip::neighbours(&self.service, None).chain(ports).collect();
         Some(address)
     }
 }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use ccm_core::{Change, Service};
+use ccm_core::{Change, Service, kube_vip};
 
 use super::desired::network_of;
 use super::observe::Observer;
-use super::ownership::{address_of, made_under, mark_of, name_mark, service_of};
+use super::ownership::{address_of, made_under, mark_of, service_of};
 use super::{annotations, sharing};
 use crate::api::Balancer;
 
@@ -36,9 +36,9 @@ fn balancer_changed(observer: &Observer, change: Change<Balancer>) {
     let (cluster, id) = (&observer.cluster, observer.cluster.id().ok());
     // The old state too, in case someone changed the labels that name the Service.
     for balancer in [change.old, change.new].into_iter().flatten() {
-        let users =
-            name_mark(&balancer).map(|_| observer.users_by_address.find(&balancer.allocated_ip));
-        users.iter().flatten().for_each(|user| cluster.wake_service(&user.key()));
+        let users = observer.users_by_address.find(&balancer.allocated_ip);
+        let is_from_pool = balancer.ipam == "pool";
+        users.iter().filter(|_| is_from_pool).for_each(|user| cluster.wake_service(&user.key()));
         let Some(service) = service_of(&balancer).and_then(|key| cluster.services().get(&key))
         else {
             continue;
@@ -64,13 +64,9 @@ fn service_changed(observer: &Observer, change: &Change<Service>) {
         // A secondary that is Ready is not woken, or it would be refused its port along with the
         // Service that has just asked for it.
         let siblings = observer.secondaries_by_primary.find(&primary);
-        concerned.extend(siblings.into_iter().filter(|it| !is_ready(it)));
+        concerned.extend(siblings.into_iter().filter(|it| kube_vip::reason(it) != Some("Ready")));
     }
     concerned.iter().for_each(|secondary| observer.cluster.wake_service(&secondary.key()));
-}
-
-fn is_ready(service: &Service) -> bool {
-    service.status.conditions.iter().any(|it| it.kind == "LoadBalancerReady" && it.status == "True")
 }
 
 fn mapping_changed(observer: &Observer) {

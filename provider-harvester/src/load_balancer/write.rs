@@ -2,13 +2,17 @@
 
 use std::sync::Arc;
 
+use ccm_core::kube_vip::{self, Edit};
 use ccm_core::{Cluster, Effect, ErrorKind, Patch, Result, Run, Service, Step, excerpt};
 use serde_json::{Value, json};
 
-use super::annotations::{DHCP_ADDRESS, INTERFACE, LEASE, PRIMARY, VIP};
-use super::desired::{Corrected, Edit};
+use super::annotations::{ASSIGNED, INTERFACE, PRIMARY, VIP};
+use super::desired::Corrected;
 use super::ownership::address_of;
 use crate::api::{Balancer, Host};
+
+/// Annotations that only the controller reads. Writing them is no step of a plan.
+const BOOKKEEPING: [&str; 2] = [ASSIGNED.name(), kube_vip::REFUSED_PORTS.name()];
 
 pub type Write = ccm_core::Write<Operation>;
 
@@ -39,7 +43,7 @@ pub fn update(balancer: &Arc<Balancer>, (object, edits): Corrected) -> Write {
 
 pub fn delete(service: Option<&Service>, balancer: &Arc<Balancer>, why: &str) -> Write {
     let resource = resource(&balancer.meta.name);
-    let served = service.and_then(|it| address_of(it).or(VIP.get(&it.metadata)));
+    let served = service.and_then(|it| address_of(it).or(kube_vip::told(it)));
     let step = Step::delete(&resource, format!("delete {resource}{why}"))
         .disruptive(served.is_some_and(|ip| balancer.allocated_ip == ip || balancer.address == ip));
     Write::new(Effect::Releases, step, Operation::Delete(balancer.clone()))
@@ -61,12 +65,23 @@ pub fn edit(
     labels.retain(|(key, wanted)| differs(service.metadata.label(key), wanted));
     let moves = annotations.iter().any(|(key, it)| *key == VIP.name() && moves(service, it));
     let rebinds = annotations.iter().any(|(key, _)| *key == INTERFACE.name());
-    let edits = Some(describe(annotations.iter().chain(&labels))).filter(|it| !it.is_empty())?;
+    let is_shown = |(key, _): &&Edit| !BOOKKEEPING.contains(key);
+    let edits = describe(annotations.iter().chain(&labels).filter(is_shown));
+    let is_due = !annotations.is_empty();
+    let operation = Operation::EditService { annotations, labels };
+    if edits.is_empty() {
+        return is_due.then(|| Write::bookkeeping(operation));
+    }
     let step =
         Step::update(format!("Service {}", service.key()), format!("edit the Service: {edits}"))
             .disruptive(address_of(service).is_some() && (rebinds || moves));
-    let effect = if moves { of_move } else { Effect::Other };
-    Some(Write::new(effect, step, Operation::EditService { annotations, labels }))
+    Some(Write::new(if moves { of_move } else { Effect::Other }, step, operation))
+}
+
+/// Takes back what we told kube-vip, and our bookkeeping.
+pub fn take_back(service: &Service) -> Option<Write> {
+    let keys = [VIP.name()].into_iter().chain(BOOKKEEPING);
+    edit(service, keys.map(|key| (key, None)).collect(), None, Effect::Other)
 }
 
 /// kube-vip leaves an address in the status when its annotation goes.
@@ -79,7 +94,7 @@ pub fn clear_status(service: &Service) -> Option<Write> {
 fn moves(service: &Service, announced: &Option<String>) -> bool {
     // kube-vip keeps a lease on the Service, so asking for DHCP again gives the same address.
     let next = match announced.as_deref() {
-        Some(DHCP_ADDRESS) => service.metadata.annotation(LEASE),
+        Some(kube_vip::DHCP) => service.metadata.annotation(kube_vip::FROM_DHCP),
         address => address,
     };
     next.is_none() || next != address_of(service)
@@ -106,7 +121,7 @@ pub async fn execute(
     let store = &host.balancers;
     let (name, result) = match operation {
         Operation::EditService { annotations, labels } => {
-            return run.service()?.edit(&borrowed(annotations), &borrowed(labels)).await;
+            return kube_vip::write(run, annotations, labels).await;
         }
         Operation::ClearStatus => {
             let patch = Patch::Merge(json!({"status": {"loadBalancer": {"ingress": null}}}));
@@ -128,8 +143,4 @@ pub async fn execute(
         host.fetch(store, name).await?;
     }
     result.map_err(|error| host.explain(error))
-}
-
-fn borrowed(edits: &[Edit]) -> Vec<(&str, Option<&str>)> {
-    edits.iter().map(|(key, value)| (*key, value.as_deref())).collect()
 }

@@ -9,7 +9,7 @@ use sandbox_harvester::{BALANCERS, CLUSTER, NETWORK, Pool, Tenant, Vm};
 use serde_json::{Value, json};
 
 use crate::identity::inherit;
-use crate::{VIP, annotated, cluster_id, go_stage, marked, settled, simulated_stage};
+use crate::{VIP, annotated, cluster_id, go_stage, marked, settled};
 
 const CLUSTER_LABEL: &str = "cloudprovider.harvesterhci.io/cluster";
 
@@ -25,16 +25,22 @@ async fn a_copied_service_leaves_the_originals_address_at_once() -> Result<()> {
     controller.stop().await?;
     for (name, address) in &originals {
         let annotations = cluster.service(name).await?["metadata"]["annotations"].take();
-        let copy = json!({"metadata": {"namespace": "kube-public", "annotations": annotations}});
-        stage.add_service(name, copy).await?;
-        let is_announced = |it: &Value| ingress(it) == [address];
-        cluster.wait_service(&format!("kube-public/{name}"), "is announced", is_announced).await?;
+        for (namespace, name) in
+            [("kube-public", name.to_string()), ("default", format!("{name}-2"))]
+        {
+            let copy = json!({"metadata": {"namespace": namespace, "annotations": annotations}});
+            stage.add_service(&name, copy).await?;
+            let (key, is_announced) =
+                (format!("{namespace}/{name}"), |it: &Value| ingress(it) == [address]);
+            cluster.wait_service(&key, "is announced", is_announced).await?;
+        }
     }
 
     let controller = stage.run(&flags)?;
     for (name, address) in &originals {
-        let copy = format!("kube-public/{name}");
-        cluster.wait_service(&copy, "has moved", |it| ingress(it) != [address]).await?;
+        for copy in [format!("kube-public/{name}"), format!("default/{name}-2")] {
+            cluster.wait_service(&copy, "has moved", |it| ingress(it) != [address]).await?;
+        }
         assert_eq!(cluster.wait_event(name, "AddressChanged").await?.kind, "Warning");
         assert_eq!(cluster.service(name).await?["metadata"]["annotations"][VIP], *address);
     }
@@ -43,7 +49,7 @@ async fn a_copied_service_leaves_the_originals_address_at_once() -> Result<()> {
 
 #[tokio::test]
 async fn an_address_that_was_handed_over_outlives_its_former_cluster() -> Result<()> {
-    let stage = simulated_stage(4).await?;
+    let stage = go_stage(4).await?;
     let (cluster, id) = (&stage.cluster, cluster_id(&stage).await?);
     let controller = stage.run(&["--leader-elect=false", "--cluster-name=former"])?;
     stage.add_service("web", annotated(json!({KEEP_ADDRESS: "true"}))).await?;

@@ -43,6 +43,10 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     (Rancher, 15, &[29, 31, 36]),
     // A restored status does not prove whose an address is.
     (Darvaza, 1107, &[2, 4]),
+    // A copy does not share the named address of an original in its own namespace.
+    (Harvester, 86, &[32, 33]),
+    // Restored Services of one name leave an address that has gone to another, with no delay.
+    (Harvester, 1027, &[1, 2, 3, 5, 13, 14, 20, 39, 42, 43]),
     // A status that could not be written for a while is written in the end.
     (Darvaza, 14, &[1, 2, 3, 4, 6, 8, 9, 10, 11, 12]),
     // A restored etcd has another object under a version that the cache has seen.
@@ -73,9 +77,6 @@ const KNOWN: &[(Kind, Provider, u64, &[usize])] = &[
     (Leaked, Cloudstack, 243, &[27, 42, 43]),
     // After a crash a deletion ends before the slow job that tags its address, which `cleanup` lists.
     (Leaked, Cloudstack, 255, &[0, 2, 3, 4, 9, 12]),
-    // A copy of a Service with `keep-address` stays on the original's address, since nothing tells
-    // it from a sharer that has dropped the name.
-    (AddressTaken, Harvester, 86, &[32, 33]),
 ];
 
 #[test]

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use super::mark::AddressMark;
 use crate::error::Error;
-use crate::object::{Protocol, Service, ServicePort};
+use crate::object::{Protocol, ServicePort};
 
 pub(crate) const PORT_CONFLICT: &str = "PortConflict";
 
@@ -62,26 +62,6 @@ pub struct Neighbour {
 }
 
 impl Neighbour {
-    /// Another Service's ports, for a cloud that does not know of ports itself.
-    ///
-    /// `holder` is the Service that asks, if it is at the address already. A Service that was refused
-    /// a port gives way to it and, if both were refused, the younger does. None gives way to a
-    /// newcomer, since one that has just got the address may still show its refusal.
-    pub fn ports_of(other: &Service, holder: Option<&Service>) -> Vec<Self> {
-        let is_refused =
-            |it: &Service| it.status.conditions.iter().any(|it| it.reason == PORT_CONFLICT);
-        let birth = |it: &Service| (it.metadata.creation_timestamp.clone(), it.key());
-        let winner =
-            holder.filter(|it| is_refused(other) && (!is_refused(it) || birth(it) < birth(other)));
-        let given_up = winner.map_or(&[][..], |it| &it.spec.ports[..]);
-        let ports = other.spec.ports.iter().map(|it| Self {
-            name: format!("Service {}", other.key()),
-            ports: it.port..=it.port,
-            protocol: Some(it.protocol),
-        });
-        ports.filter(|it| !given_up.iter().any(|port| it.has(port))).collect()
-    }
-
     /// Whether it takes this port of a Service.
     pub fn has(&self, port: &ServicePort) -> bool {
         self.ports.contains(&port.port) && self.protocol.is_none_or(|it| it == port.protocol)

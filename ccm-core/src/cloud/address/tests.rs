@@ -160,28 +160,6 @@ fn a_port_that_a_neighbour_has_is_refused_and_the_neighbour_keeps_the_address() 
 }
 
 #[test]
-fn a_refused_service_gives_way_but_two_never_do_to_each_other() {
-    let on_80 = |name: &str, year: u16, reason: &str| {
-        crate::testing::service(json!({
-            "metadata": {"name": name, "creationTimestamp": format!("{year}-01-01T00:00:00Z")},
-            "spec": {"ports": [{"port": 80}]},
-            "status": {"conditions": [{"reason": reason}]},
-        }))
-    };
-    for (of_old, of_young, winners) in [
-        ("Ready", "Ready", (false, false)),
-        ("Ready", PORT_CONFLICT, (true, false)),
-        (PORT_CONFLICT, "Ready", (false, true)),
-        (PORT_CONFLICT, PORT_CONFLICT, (true, false)),
-    ] {
-        let (old, young) = (on_80("b", 2024, of_old), on_80("a", 2025, of_young));
-        let wins = |it: &Service, other: &Service| Neighbour::ports_of(other, Some(it)).is_empty();
-        assert_eq!((wins(&old, &young), wins(&young, &old)), winners, "{of_old} {of_young}");
-        assert_eq!(Neighbour::ports_of(&young, None).len(), 1, "none gives way to a newcomer");
-    }
-}
-
-#[test]
 fn only_the_operator_releases_a_kept_address_and_only_the_one_that_was_named() {
     let (kept, theirs) = (mark("pay a asked"), mark_of("c2", "shop", "pay a asked"));
     let fates = |order| {

@@ -234,7 +234,12 @@ impl<'a> Attempt<'a> {
         let has_address = |it: &Service| !it.ingress().is_empty();
         let had_address = has_address(service) && !assignment.is_status_foreign;
         let others = || names.of(service).into_iter().flat_map(|key| names.services(&key));
-        let is_shared = || others().any(|it| it.key() != service.key() && status::is_ready(&it));
+        // After a restore of etcd, all that share a name can be at an address that is another's now.
+        let is_displaced = |it: &Service| {
+            assignment.is_status_foreign && !status::loses_address(it, service.ingress())
+        };
+        let is_served = |it: &Service| status::is_ready(it) && !is_displaced(it);
+        let is_shared = || others().any(|it| it.key() != service.key() && is_served(&it));
         match plan.has(|effect| effect == Effect::Acquires) {
             _ if plan.outcome == Outcome::Removed => {
                 Some(if had_address { Absent::RefusedAddress } else { Absent::Resource })

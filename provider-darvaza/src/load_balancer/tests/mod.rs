@@ -307,6 +307,7 @@ fn a_plan_that_gives_a_first_or_another_address_says_why() {
             service: &service,
             name: None,
             sharers: Vec::new(),
+            key_sharers: Vec::new(),
             pools: &pools,
             index: &mut index,
             kept: &kept,

@@ -79,3 +79,26 @@ async fn services_that_ask_for_each_others_addresses_all_get_them() {
         assert_eq!(site.ensure(name).await, wanted);
     }
 }
+
+#[tokio::test]
+async fn a_service_that_is_refused_one_port_keeps_its_others() {
+    let mut site = Site::new(POOLS).await;
+    for (name, port) in [("a", 80), ("b", 443), ("c", 8080)] {
+        let ports = json!({"spec": {"ports": [{"port": port}]}});
+        let sharer = merged(with("metallb.io/allow-shared-ip", "web"), ports);
+        assert_eq!(site.serve(name, sharer).await, "192.0.2.1");
+    }
+    for (name, port, owner) in [("b", 80, "a"), ("c", 443, "b")] {
+        let mut service = site.services[name].clone();
+        service.spec.ports.push(service.spec.ports[0].clone());
+        service.spec.ports[1].port = port;
+        site.store(service.clone());
+        let refusal = site.harness.ensure_once(&mut service, &[]).await.outcome.unwrap_err();
+        assert_says(&refusal.to_string(), &format!("taken by Service default/{owner}"));
+        site.store(service);
+        assert_eq!(site.ensure("a").await, "192.0.2.1", "the first keeps its port");
+    }
+    site.edit("b", |it| it.spec.ports.truncate(1));
+    assert_eq!(site.ensure("b").await, "192.0.2.1");
+    assert_eq!(ccm_core::kube_vip::REFUSED_PORTS.get(&site.services["b"].metadata), None);
+}

@@ -202,7 +202,7 @@ fn a_services_address_is_internal_only_if_it_is_so_already_or_is_the_node_ip() {
 fn a_services_addresses_are_those_asked_for_leased_or_published() {
     let ips = |kind| {
         service_ips(&parse(json!({
-            "metadata": {"annotations": {VIP.name(): format!("{A}, FD00:0::5,x"), LEASE: B}},
+            "metadata": {"annotations": {kube_vip::ADDRESSES: format!("{A}, FD00:0::5,x"), kube_vip::FROM_DHCP: B}},
             "spec": {"type": kind},
             "status": {"loadBalancer": {"ingress": [{"ip": SERVICES}]}},
         })))

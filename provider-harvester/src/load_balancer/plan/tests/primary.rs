@@ -197,7 +197,7 @@ fn a_served_service_moves_only_under_the_address_guard() {
     assert_eq!(plan(bare, Some(json!({}))), (update, false, Effect::Other));
     let edited = served(merged(annotations(json!({VIP: "192.0.2.9"})), ingress("192.0.2.9")));
     assert_eq!(plan(edited, Some(json!({}))), (update, true, Effect::Moves));
-    let leased = served(annotations(json!({IPAM: "dhcp", VIP: null, annotations::LEASE: IP})));
+    let leased = served(annotations(json!({IPAM: "dhcp", VIP: null, kube_vip::FROM_DHCP: IP})));
     let dhcp = json!({"spec": {"ipam": "dhcp"}, "status": {"allocatedAddress": {"ip": "0.0.0.0"}}});
     assert_eq!(plan(leased, Some(dhcp)), (update, false, Effect::Other));
 }
