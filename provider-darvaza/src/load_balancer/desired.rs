@@ -70,7 +70,9 @@ pub(super) fn choose(site: &mut Site<'_>) -> Result<Desired> {
     // What we wrote on the original of a copied Service is nothing that its owner asks for.
     let written = Assigned::of(service).map(|_| written(service)).unwrap_or_default();
     let is_copied = |it: &IpAddr| {
-        written.contains(it) && !own.contains(it) && site.may_take(*it, Hold::Announced).is_err()
+        written.contains(it)
+            && !own.contains(it)
+            && (site.is_kept_for_another(*it) || site.may_take(*it, Hold::Announced).is_err())
     };
     let announced = Vec::from_iter(announced.into_iter().filter(|it| !is_copied(it)));
     let announced = announced.into_iter().map(|address| (address, Hold::Announced));

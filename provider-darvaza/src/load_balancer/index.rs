@@ -92,6 +92,12 @@ impl Index {
         self.waiting.remove(&service.key());
     }
 
+    /// Counts the Services that hold `address` among the waiting.
+    pub(super) fn await_at(&mut self, address: IpAddr) {
+        let keys = self.entries_at(address).map(|entry| entry.service.key());
+        self.waiting.extend(Vec::from_iter(keys));
+    }
+
     /// Says that an address may have become free.
     pub(super) fn loosen(&mut self) {
         self.has_loosened = true;
@@ -138,12 +144,13 @@ impl Index {
         address: IpAddr,
         hold: Hold,
     ) -> impl Iterator<Item = &Service> {
+        let firmer = self.entries_at(address).filter(move |it| it.hold_on(address) > Some(hold));
+        firmer.map(|it| &*it.service).filter(|it| it.metadata.uid != service.metadata.uid)
+    }
+
+    fn entries_at(&self, address: IpAddr) -> impl Iterator<Item = &Entry> {
         let holders = self.held_from(address).take_while(move |(held, _)| *held == address);
-        let others = holders.filter(|(_, uid)| *uid != service.metadata.uid);
-        let entries = others.filter_map(|(_, uid)| self.entries.get(uid));
-        entries
-            .filter(move |entry| entry.hold_on(address) > Some(hold))
-            .map(|entry| &*entry.service)
+        holders.filter_map(|(_, uid)| self.entries.get(uid))
     }
 
     /// The addresses of a range that any Service has a hold on.

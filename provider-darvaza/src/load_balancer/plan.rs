@@ -61,8 +61,9 @@ pub(super) fn serve(
                 && ASSIGNED.get(&service.metadata) == Some(&assigned);
             // kube-vip rewrites the status only while the Service has endpoints. With no kube-vip, a
             // step that lacks only the status would be repeated in vain if that awaited its success.
+            let is_own = observed.addresses.iter().any(|it| it.link == Link::Own);
             let is_due = (waits_for_kube_vip || is_recorded)
-                && observed.addresses.iter().any(|it| it.link == Link::Own)
+                && is_own
                 && desired.choices.iter().all(|it| it.drawn_from.is_none());
             let (step, effect) =
                 (step(service, &desired, waits_for_kube_vip), effect(service, &desired));
@@ -70,6 +71,7 @@ pub(super) fn serve(
             Plan::new(outcome(service, wanted, waits_for_kube_vip))
                 .with_notices(observed.notices.clone())
                 .serving_at(if is_due { ingress(service, wanted) } else { Vec::new() })
+                .then(mark.filter(|_| !is_own).and_then(|mark| mark_first(observed, mark)))
                 .then(match step {
                     Some(step) => Some(Write::new(effect, step, operation)),
                     None => (!is_recorded).then(|| Write::bookkeeping(operation)),
@@ -131,6 +133,15 @@ pub(super) fn effect(service: &Service, desired: &Desired) -> Effect {
 /// How many of the addresses in the Service's status are among `wanted`.
 fn staying(service: &Service, wanted: &[IpAddr]) -> usize {
     published(service).filter(|address| wanted.contains(address)).count()
+}
+
+/// The mark for a Service that arrives at a kept address can differ from the one that it would get
+/// once it is there, so the mark is written before the address is given.
+fn mark_first(observed: &Observed, mark: &AddressMark) -> Option<Write<Operation>> {
+    let old = observed.record.as_ref().filter(|it| it.mark.key() == mark.key())?;
+    let put = Some(Record { mark: mark.clone(), ..old.clone() });
+    let is_due = mark.keep != Keep::No && old.mark.service != mark.service;
+    is_due.then(|| Write::bookkeeping(Operation::Keep { remove: None, put }))
 }
 
 /// The write that makes the records agree with `mark`. It fails if a record cannot be added.

@@ -64,6 +64,13 @@ impl<'a> Site<'a> {
         self.named_record().iter().flat_map(|it| it.addresses.clone()).chain(shared).collect()
     }
 
+    /// Whether it is kept under a name that the Service does not ask for, and at another's wish.
+    pub(super) fn is_kept_for_another(&self, address: IpAddr) -> bool {
+        self.kept.at(address).is_some_and(|Record { mark, .. }| {
+            Some(&*mark.name) != self.name && mark.service != self.service.metadata.name
+        })
+    }
+
     fn is_kept_elsewhere(&self, address: IpAddr) -> bool {
         self.kept.at(address).is_some_and(|it| it.mark.namespace != self.service.metadata.namespace)
     }

@@ -105,10 +105,14 @@ impl Planner<'_> {
         } else {
             let update = self.correct(service, balancer).filter(|_| is_recorded(balancer));
             let edit = self.announce(service, balancer, misfit.is_none());
+            let warning = edit.as_ref().and_then(|_| self.warn_of_move(service, ip));
+            // The mark for a Service that arrives at a named address can differ from the one that it
+            // would get once it is there, so the mark is written first.
+            let is_own = self.observed.balancers.iter().any(|(_, it)| it.link == Link::Own);
+            let writes = if is_own { [edit, update] } else { [update, edit] };
             self.begin(HANDED_OVER)
-                .with_notices(ignored_addresses(service, ip))
-                .with_notices(edit.as_ref().and_then(|_| self.warn_of_move(service, ip)))
-                .then(edit.into_iter().chain(update))
+                .with_notices(ignored_addresses(service, ip).into_iter().chain(warning))
+                .then(writes.into_iter().flatten())
         };
         plan.refusing(misfit).refusing(self.refuse_name(balancer.ipam))
     }

@@ -45,6 +45,13 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     (Darvaza, 1107, &[2, 4]),
     // A copy does not share the named address of an original in its own namespace.
     (Harvester, 86, &[32, 33]),
+    (Harvester, 2032, &[26, 60]),
+    (Darvaza, 2363, &[0, 3, 4, 7, 10, 20]),
+    // A failed write does not make a Service that arrives at a kept address release it.
+    (Harvester, 2068, &[2, 3, 6, 7, 28, 30, 31, 32, 33, 34, 42]),
+    (Darvaza, 2232, &[21, 22, 34, 40, 52, 56, 59]),
+    // A record that a restore of etcd has undone is written again.
+    (Darvaza, 2356, &[3, 18, 22, 23, 24, 99]),
     // Restored Services of one name leave an address that has gone to another, with no delay.
     (Harvester, 1027, &[1, 2, 3, 5, 13, 14, 20, 39, 42, 43]),
     // A status that could not be written for a while is written in the end.
