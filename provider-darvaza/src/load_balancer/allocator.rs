@@ -157,7 +157,8 @@ impl Allocations {
         if let Some(map) = changes.filter_map(|change| change.new).last() {
             let old = std::mem::replace(&mut self.kept, Kept::read(map, cluster_id));
             // A restore of etcd, or an edit by hand, may have undone what a Service asks for.
-            let undone = old.by_key.iter().filter(|(key, it)| self.kept.by_key.get(*key) != Some(*it));
+            let undone =
+                old.by_key.iter().filter(|(key, it)| self.kept.by_key.get(*key) != Some(*it));
             undone.flat_map(|(_, it)| &it.addresses).for_each(|it| self.index.await_at(*it));
             self.index.loosen();
         }
