@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use ccm_core::config::{ini, parse_duration};
+use ccm_core::config::{ini, parse_duration, parse_url};
 use ccm_core::{Error, Problems, Result, Secret, Setup};
 use reqwest::Url;
 
@@ -18,7 +18,7 @@ const SECRET_KEY: Setting = Setting { variable: "CATTLE_SECRET_KEY", key: "cattl
 const METADATA_URL: Setting = Setting { variable: "RANCHER_METADATA_URL", key: "metadata-url" };
 const BALANCER_TIMEOUT: Setting =
     Setting { variable: "RANCHER_BALANCER_TIMEOUT", key: "balancer-timeout" };
-/// The Go client library's variable, in whole seconds.
+/// The Go client library's variable, in whole seconds. As in Go, 0 means the default.
 const REQUEST_TIMEOUT: &str = "RANCHER_CLIENT_TIMEOUT";
 
 const GLOBAL: ini::Schema = ini::Schema::new(
@@ -26,7 +26,7 @@ const GLOBAL: ini::Schema = ini::Schema::new(
     &[CATTLE_URL.key, ACCESS_KEY.key, SECRET_KEY.key, METADATA_URL.key, BALANCER_TIMEOUT.key],
 );
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Config {
     /// The root of the `v2-beta` API, or the schemas of one environment.
     pub cattle_url: Url,
@@ -51,18 +51,6 @@ struct Setting {
     key: &'static str,
 }
 
-/// A setting's text, and the name under which the user gave it.
-struct Given {
-    name: &'static str,
-    text: String,
-}
-
-impl Given {
-    fn parse<T>(&self, parse: impl Fn(&str) -> Result<T>) -> Result<T> {
-        parse(&self.text).map_err(|error| error.context(self.name))
-    }
-}
-
 impl Config {
     pub fn load(setup: &Setup) -> Result<Self> {
         let variable = |name: &str| {
@@ -81,69 +69,57 @@ impl Config {
     fn parse(file: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let file = GLOBAL.parse(file)?;
         // A Secret made with `echo` ends in a newline, which is never part of the value.
-        let given = |name, text: Option<&str>| {
-            text.map(|text| Given { name, text: text.trim().to_owned() })
-        };
+        let given = |name, text: Option<&str>| Some((name, text?.trim().to_owned()));
         let from_environment = |name| given(name, variable(name).as_deref());
-        let given = |Setting { variable, key }| match from_environment(variable) {
-            Some(given) if !given.text.is_empty() => Some(given),
+        let is_filled = |(_, text): &Given| !text.is_empty();
+        let find = |Setting { variable, key }| match from_environment(variable) {
+            Some(given) if is_filled(&given) => Some(given),
             empty => given(key, file.text(key)).or(empty),
         };
-        let filled = |setting| given(setting).filter(|given| !given.text.is_empty());
+        let filled = |setting| find(setting).filter(is_filled);
 
         let mut problems = Problems::default();
-        let cattle_url = problems.keep(match filled(CATTLE_URL) {
-            Some(given) => given.parse(api_root),
-            None => Err(Error::invalid(
-                "no Cattle URL: set CATTLE_URL, or cattle-url in the cloud-config",
-            )),
-        });
-        let key = match (filled(ACCESS_KEY), filled(SECRET_KEY)) {
-            (Some(access), Some(secret)) => {
-                Some(ApiKey { access: Secret::new(access.text), secret: Secret::new(secret.text) })
-            }
-            (None, None) => None,
-            (access, _) => {
-                let Setting { variable, key } =
-                    if access.is_none() { ACCESS_KEY } else { SECRET_KEY };
-                problems.add(format_args!(
-                    "half of the API key is missing: set {variable}, or {key} in the cloud-config"
-                ));
-                None
-            }
-        };
-        let metadata_url = match given(METADATA_URL) {
-            None => problems.keep(http_url(DEFAULT_METADATA_URL)),
-            Some(given) if given.text.is_empty() => None,
-            Some(given) => problems.keep(given.parse(http_url)),
-        };
-        let request_timeout =
-            from_environment(REQUEST_TIMEOUT).and_then(|given| problems.keep(given.parse(seconds)));
-        let balancer_timeout =
-            filled(BALANCER_TIMEOUT).and_then(|given| problems.keep(given.parse(parse_duration)));
+        let missing =
+            || Error::invalid("no Cattle URL: set CATTLE_URL, or cattle-url in the cloud-config");
+        let cattle_url = read(filled(CATTLE_URL), api_root).and_then(|url| url.ok_or_else(missing));
+        problems.keep(cattle_url.as_ref());
+        let [access, secret] = [ACCESS_KEY, SECRET_KEY].map(|it| Some(Secret::new(filled(it)?.1)));
+        if access.is_some() != secret.is_some() {
+            let Setting { variable, key } = if access.is_none() { ACCESS_KEY } else { SECRET_KEY };
+            problems.add(format_args!(
+                "half of the API key is missing: set {variable}, or {key} in the cloud-config"
+            ));
+        }
+        let metadata_url = find(METADATA_URL).or(given("", Some(DEFAULT_METADATA_URL)));
+        let metadata_url = problems.keep(read(metadata_url.filter(is_filled), http_url)).flatten();
+        let request_timeout = read(from_environment(REQUEST_TIMEOUT).filter(is_filled), seconds);
+        let request_timeout = problems.keep(request_timeout).flatten().filter(|it| !it.is_zero());
+        let balancer_timeout = problems.keep(read(filled(BALANCER_TIMEOUT), parse_duration));
         problems.finish()?;
         Ok(Self {
-            cattle_url: cattle_url.ok_or_else(|| Error::invalid("no Cattle URL"))?,
-            key,
+            cattle_url: cattle_url?,
+            key: access.zip(secret).map(|(access, secret)| ApiKey { access, secret }),
             request_timeout: request_timeout.unwrap_or(DEFAULT_REQUEST_TIMEOUT),
             metadata_url,
-            balancer_timeout: balancer_timeout.unwrap_or(DEFAULT_BALANCER_TIMEOUT),
+            balancer_timeout: balancer_timeout.flatten().unwrap_or(DEFAULT_BALANCER_TIMEOUT),
         })
     }
 }
 
+/// The name under which the user gave a setting, and its text.
+type Given = (&'static str, String);
+
+fn read<T>(given: Option<Given>, parse: fn(&str) -> Result<T>) -> Result<Option<T>> {
+    given.map(|(name, text)| parse(&text).map_err(|error| error.context(name))).transpose()
+}
+
 fn http_url(text: &str) -> Result<Url> {
-    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    match url {
-        None => Err(Error::invalid("this is not a URL that starts with http:// or https://")),
-        Some(url) if !url.username().is_empty() || url.password().is_some() => Err(Error::invalid(
-            "the URL holds a user or password; give the API key in its own settings",
-        )),
-        Some(url) if url.query().is_some() || url.fragment().is_some() => Err(Error::invalid(
-            "the URL has a query or fragment; to select an environment, end it in /v2-beta/projects/<id>",
-        )),
-        Some(url) => Ok(url),
+    let url = parse_url(text)?;
+    if url.query().is_some() || url.fragment().is_some() {
+        return Err(Error::invalid("the URL has a query or fragment")
+            .remedy("to select an environment, end it in /v2-beta/projects/<id>"));
     }
+    Ok(url)
 }
 
 /// Cattle injects a URL that ends in `/v1`, an API whose balancers have no port rules.
@@ -167,14 +143,9 @@ fn project_path(url: &Url) -> Option<(&str, &str)> {
     Some(below.split_once('/').unwrap_or((below, "")))
 }
 
-/// As in Go, nothing and 0 mean the default.
 fn seconds(text: &str) -> Result<Duration> {
-    match text.parse::<u16>() {
-        Ok(seconds @ 1..) => Ok(Duration::from_secs(seconds.into())),
-        Ok(0) => Ok(DEFAULT_REQUEST_TIMEOUT),
-        Err(_) if text.is_empty() => Ok(DEFAULT_REQUEST_TIMEOUT),
-        Err(_) => Err(Error::invalid("this is not a number of seconds; write one such as 10")),
-    }
+    let refusal = |_| Error::invalid("this is not a number of seconds; write one such as 10");
+    Ok(Duration::from_secs(text.parse::<u16>().map_err(refusal)?.into()))
 }
 
 /// These tests only parse: nothing here connects to any of the URLs.

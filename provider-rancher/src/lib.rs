@@ -11,9 +11,7 @@ mod load_balancer;
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
-use ccm_core::{Cloud, Profile, Provider, Result, Setup};
-use tokio::time::Instant;
+use ccm_core::{Cloud, Profile, Provider, Result, Setup, async_trait};
 
 use crate::api::Cattle;
 use crate::config::Config;
@@ -42,51 +40,21 @@ impl Provider for Rancher {
         let config = Config::load(setup)?;
         let cattle = Arc::new(Cattle::discover(setup.http().build()?, &config).await?);
         let hosts = Arc::new(Hosts::new(cattle.clone()));
-        let metadata = match config.metadata_url {
-            Some(url) => Some(Arc::new(Metadata::new(
-                setup.http().without_proxy().build()?,
-                url,
-                config.request_timeout,
-            ))),
-            None => None,
-        };
+        let metadata = Metadata::new(setup, &config)?.map(Arc::new);
+        let (shared, cluster) = (self.shared.clone(), setup.cluster().clone());
         let cloud = Cloud::new()
             .with_scope(cattle.scope())
             .with_instances(HostInstances { hosts: hosts.clone(), metadata: metadata.clone() })
-            .with_load_balancers(Balancers {
-                cattle: cattle.clone(),
-                hosts: hosts.clone(),
-                shared: self.shared.clone(),
-                timeout: config.balancer_timeout,
-            })
-            .with_check("environment", with(&hosts, has_hosts))
-            .with_task(load_balancer::follow_moves(
-                hosts.clone(),
-                self.shared.clone(),
-                setup.cluster().clone(),
-            ))
-            .with_check("role", with(&cattle, may_write))
-            .with_optional_check(
-                "balancer image",
-                with(&cattle, |cattle| async move { Balancers::image(&cattle).await }),
-            );
+            .with_task(load_balancer::follow_moves(hosts.clone(), shared.clone(), cluster.clone()))
+            .with_check("environment", with(&hosts, Hosts::check))
+            .with_check("role", with(&cattle, Cattle::check_role))
+            .with_optional_check("balancer image", with(&cattle, Cattle::balancer_image))
+            .with_load_balancers(Balancers { cattle, hosts: hosts.clone(), shared, config });
         let Some(metadata) = metadata else { return Ok(cloud) };
         Ok(cloud
-            .with_optional_check(
-                "metadata",
-                with(&metadata, |it| async move { it.describe_own_host().await }),
-            )
-            .with_task(metadata.watch(hosts, setup.cluster().clone())))
+            .with_optional_check("metadata", with(&metadata, Metadata::check))
+            .with_task(metadata.watch(hosts, cluster)))
     }
-}
-
-async fn has_hosts(hosts: Arc<Hosts>) -> Result<String> {
-    let listing = hosts.since(Instant::now()).await?;
-    hosts.require_any(&listing).map(|()| "the key sees its hosts".to_owned())
-}
-
-async fn may_write(cattle: Arc<Cattle>) -> Result<String> {
-    cattle.require_write_access().map(|()| "the key may create balancers".to_owned())
 }
 
 /// A check that gets its own handle on `subject` each time it runs.

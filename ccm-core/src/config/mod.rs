@@ -8,4 +8,4 @@ mod values;
 pub mod yaml;
 
 pub use annotation::Annotation;
-pub use values::{parse_bool, parse_duration};
+pub use values::{parse_bool, parse_duration, parse_url};

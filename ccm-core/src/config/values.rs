@@ -1,6 +1,8 @@
-//! Booleans and durations as Go spells them.
+//! Booleans and durations as Go spells them, and URLs.
 
 use std::time::Duration;
+
+use reqwest::Url;
 
 use crate::panics::contain;
 use crate::text::Clipped;
@@ -34,6 +36,17 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
                 Clipped(text, 40)
             ))
         })
+}
+
+/// Reads the URL of an API. The error leaves the text out, since it may hold a password.
+pub fn parse_url(text: &str) -> Result<Url> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    match url {
+        None => Err(Error::invalid("this is not a URL that starts with http:// or https://")),
+        Some(url) if url.username().is_empty() && url.password().is_none() => Ok(url),
+        Some(_) => Err(Error::invalid("the URL holds a user or password")
+            .remedy("give the credentials in their own settings")),
+    }
 }
 
 #[cfg(test)]

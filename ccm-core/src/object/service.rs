@@ -225,7 +225,7 @@ impl Service {
     }
 
     /// Whether its status has one of these addresses, which commas separate.
-    pub(crate) fn is_at(&self, addresses: &str) -> bool {
+    pub fn is_at(&self, addresses: &str) -> bool {
         let mut published = self.ingress().iter().filter_map(|it| it.ip.as_deref());
         published.any(|ip| addresses.split(',').any(|it| it == ip))
     }

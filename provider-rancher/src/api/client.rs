@@ -1,7 +1,5 @@
 //! How any call reaches Cattle: the key, the origin, paging, and what a refusal means.
 
-use std::time::Duration;
-
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use ccm_core::{Answer, Error, ErrorKind, Http, Result, Secret, excerpt, paginate};
@@ -26,15 +24,16 @@ const OUTDATED: [&str; 6] = [
 /// Ten times the Services that Kubernetes itself is tested with.
 const MOST_VISITED: usize = 100_000;
 
+/// What the metrics and the errors call an operation.
+pub type Name = &'static str;
+
 pub const WRITING_KEY: &str = "use an API key of the cluster's environment that is not read-only";
 
 pub struct Client {
     http: Http,
-    root: Url,
-    key: Option<ApiKey>,
+    config: Config,
     /// The key as it is sent, held so that it is redacted from a response that quotes the request.
     _login: Option<Secret>,
-    timeout: Duration,
 }
 
 impl Client {
@@ -42,60 +41,43 @@ impl Client {
         let login = |ApiKey { access, secret }: &ApiKey| {
             Secret::new(STANDARD.encode([access.expose(), secret.expose()].join(":")))
         };
-        Self {
-            http,
-            _login: config.key.as_ref().map(login),
-            root: config.cattle_url.clone(),
-            key: config.key.clone(),
-            timeout: config.request_timeout,
-        }
+        Self { http, config: config.clone(), _login: config.key.as_ref().map(login) }
     }
 
     /// A link's path and query on the configured origin, so that the key goes nowhere else. Behind a
     /// proxy, Cattle's links often name an origin that does not work anyway.
     pub fn rebase(&self, link: Option<&str>) -> Result<Url> {
-        let link = link.and_then(|link| self.root.join(link).ok());
+        let mut url = self.config.cattle_url.clone();
+        let link = link.and_then(|link| url.join(link).ok());
         let link =
             link.ok_or_else(|| Error::transient("Cattle's response lacks a link that is needed"))?;
-        let mut url = self.root.clone();
         url.set_path(link.path());
         url.set_query(link.query());
         Ok(url)
     }
 
     pub async fn get_root(&self) -> Result<Answer> {
-        accept(self.send_read("getRoot", self.root.clone()).await?)
-            .map_err(|error| error.context("getRoot"))
+        let response = self.read("getRoot", self.config.cattle_url.clone()).await?;
+        accept(&response).map_err(|error| error.context("getRoot"))?;
+        Ok(response)
     }
 
     /// One resource, or `None` if Cattle itself, and not a proxy, says that there is none.
-    pub async fn get<T: DeserializeOwned>(
-        &self,
-        operation: &'static str,
-        url: Url,
-    ) -> Result<Option<T>> {
-        let response = self.send_read(operation, url).await?;
-        if response.status == 404 && problem(&response).is_some() {
-            return Ok(None);
-        }
-        accept(response)
-            .and_then(|response| response.json())
-            .map_err(|error| error.context(operation))
+    pub async fn get<T: DeserializeOwned>(&self, operation: Name, url: Url) -> Result<Option<T>> {
+        let response = self.read(operation, url).await?;
+        let is_absent = response.status == 404 && problem(&response).is_some();
+        if is_absent { Ok(None) } else { decode(operation, &response) }
     }
 
     /// Every item of a collection.
-    pub async fn list<T: DeserializeOwned>(
-        &self,
-        operation: &'static str,
-        url: Url,
-    ) -> Result<Vec<T>> {
+    pub async fn list<T: DeserializeOwned>(&self, operation: Name, url: Url) -> Result<Vec<T>> {
         paginate(url, |url| self.page(url, operation)).await
     }
 
     /// Hands over a collection's items, holding one page at a time.
     pub async fn visit<T: DeserializeOwned, F: FnMut(T)>(
         &self,
-        operation: &'static str,
+        operation: Name,
         url: Url,
         take: F,
     ) -> Result<()> {
@@ -116,52 +98,45 @@ impl Client {
     async fn page<T: DeserializeOwned>(
         &self,
         url: Url,
-        operation: &'static str,
+        operation: Name,
     ) -> Result<(Vec<T>, Option<Url>)> {
-        let response = accept(self.send_read(operation, url).await?);
-        let page: Page<T> =
-            response.and_then(|it| it.json()).map_err(|it| it.context(operation))?;
+        let page: Page<T> = decode(operation, &self.read(operation, url).await?)?;
         let next = page.pagination.next.filter(|next| !next.is_empty());
         Ok((page.data, next.map(|next| self.rebase(Some(&next))).transpose()?))
     }
 
     /// Sends a write once. If it rested on an outdated read, the error is a [conflict](ErrorKind::Conflict).
-    pub async fn write(
+    pub async fn write<T: DeserializeOwned>(
         &self,
-        operation: &'static str,
+        operation: Name,
         method: Method,
         url: Url,
         body: Option<impl Serialize>,
-    ) -> Result<Answer> {
+    ) -> Result<T> {
         // The body may have a rule for every node, so only its text is held while Cattle works.
         let request = self.request(method, url);
         let request = body.into_iter().fold(request, |request, body| request.json(&body));
-        let response =
-            self.http.write(operation, request).with_deadline(self.timeout).send().await?;
-        let is_outdated =
-            problem(&response).is_some_and(|problem| OUTDATED.contains(&problem.code.as_str()));
-        let error = match accept(response) {
-            // A proxy's page that says 200 does not mean that Cattle did anything.
-            Ok(response) => match response.json::<serde::de::IgnoredAny>() {
-                Ok(_) => return Ok(response),
-                Err(error) => error,
-            },
-            Err(error) if is_outdated => error.with_kind(ErrorKind::Conflict),
-            Err(error) => error,
-        };
-        Err(error.context(operation))
+        let call = self.http.write(operation, request).with_deadline(self.config.request_timeout);
+        let response = call.send().await?;
+        // The body is decoded even if nobody reads it: a proxy's page may say 200 too.
+        decode(operation, &response).map_err(|error| match problem(&response) {
+            Some(it) if OUTDATED.contains(&it.code.as_str()) => {
+                error.with_kind(ErrorKind::Conflict)
+            }
+            _ => error,
+        })
     }
 
-    async fn send_read(&self, operation: &'static str, url: Url) -> Result<Answer> {
+    async fn read(&self, operation: Name, url: Url) -> Result<Answer> {
         let call = self.http.read(operation, self.request(Method::GET, url));
         // The call's future takes kilobytes, and each layer above would hold another copy.
-        Box::pin(call.with_deadline(self.timeout).send()).await
+        Box::pin(call.with_deadline(self.config.request_timeout).send()).await
     }
 
     fn request(&self, method: Method, url: Url) -> RequestBuilder {
         // Without this header Cattle may respond with its HTML browser.
         let request = self.http.request(method, url).header(ACCEPT, "application/json");
-        match &self.key {
+        match &self.config.key {
             // With access control off, Cattle would otherwise take a wrong key for the administrator's.
             Some(key) => request
                 .basic_auth(key.access.expose(), Some(key.secret.expose()))
@@ -176,11 +151,15 @@ fn problem(response: &Answer) -> Option<Problem> {
     if response.is_success() { None } else { response.json().ok() }
 }
 
-fn accept(response: Answer) -> Result<Answer> {
+fn decode<T: DeserializeOwned>(operation: Name, response: &Answer) -> Result<T> {
+    accept(response).and_then(|()| response.json()).map_err(|error| error.context(operation))
+}
+
+fn accept(response: &Answer) -> Result<()> {
     if response.is_success() {
-        return Ok(response);
+        return Ok(());
     }
-    let cause = problem(&response).map_or("the response is not Cattle's".to_owned(), |problem| {
+    let cause = problem(response).map_or("the response is not Cattle's".to_owned(), |problem| {
         let details = [problem.field_name, problem.message].into_iter().flatten();
         details.fold(problem.code, |cause, detail| format!("{cause}, {detail}"))
     });

@@ -7,23 +7,25 @@ mod client;
 pub mod partial;
 pub mod wire;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
-use ccm_core::{Error, ErrorKind, Http, Result, path_segment};
+use ccm_core::{Error, ErrorKind, Http, Result};
 use reqwest::{Method, Url};
 use serde::Serialize;
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use self::client::{Client, WRITING_KEY};
-use self::partial::Partial;
+use self::client::{Client, Name, WRITING_KEY};
 use self::wire::{
-    Actions, Balancer, Created, External, Host, IpAddress, Links, Metadata, Resource, Schema,
-    Setting, Stack,
+    Balancer, Created, External, Host, IpAddress, Links, Resource, Schema, Setting, Stack,
 };
 use crate::config::Config;
 
+const WRITTEN_TYPES: [&str; 3] = ["stack", "loadBalancerService", "externalService"];
+const IMAGE_SETTING: &str = "lb.instance.image";
 /// Cattle allows 3000, but a real host's JSON is several kilobytes.
 const PAGE_SIZE: usize = 1000;
 
@@ -39,61 +41,15 @@ pub struct Cattle {
     externals: Url,
 }
 
-pub struct NewBalancer {
-    pub name: String,
-    pub image: String,
-    pub ports: Vec<String>,
-    pub cluster_id: String,
-    pub cluster_name: String,
-}
-
-/// The fields of a balancer to replace.
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct BalancerUpdate {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub lb_config: Option<Box<RawValue>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub launch_config: Option<Box<RawValue>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub metadata: Option<Box<RawValue>>,
-}
-
-/// What we put on a node's external service.
-pub struct ExternalFields<'a> {
-    pub address: IpAddr,
-    pub description: &'a str,
-    pub cluster_id: &'a str,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct ExternalUpdate<'a> {
-    external_ip_addresses: [IpAddr; 1],
-    #[serde(skip_serializing_if = "Option::is_none")]
-    description: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    metadata: Option<Box<RawValue>>,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct ServiceLinks<'a> {
-    service_links: Vec<ServiceLink<'a>>,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct ServiceLink<'a> {
-    service_id: &'a str,
-}
+/// The fields of a service that an update replaces.
+pub type Fields = BTreeMap<&'static str, Box<RawValue>>;
 
 fn filtered(collection: &Url, page_size: usize, filter: Option<(&str, &str)>) -> Url {
     let mut url = collection.clone();
+    let limit = page_size.to_string();
     url.query_pairs_mut()
         .extend_pairs(filter)
-        .append_pair("removed_null", "1")
-        .append_pair("limit", &page_size.to_string());
+        .extend_pairs([("removed_null", "1"), ("limit", &limit)]);
     url
 }
 
@@ -108,25 +64,21 @@ impl Cattle {
         };
         let root = client.get_root().await?;
         let project = account::environment(&root, config.environment())?;
-        let link = root
-            .header("X-API-Schemas")
-            .ok_or_else(|| not_cattle("its response has no X-API-Schemas header"))?;
+        let link = root.header("X-API-Schemas");
+        let link = link.ok_or_else(|| not_cattle("its response has no X-API-Schemas header"))?;
         let schemas: Vec<Schema> = client.list("listSchemas", client.rebase(Some(link))?).await?;
         let schema = |id: &str| schemas.iter().find(|schema| schema.id == id);
         let collection = |id: &str| {
             let link = schema(id).and_then(|schema| schema.links.collection.as_deref());
-            client.rebase(Some(
-                link.ok_or_else(|| not_cattle(&format!("it has no collection of type {id}")))?,
-            ))
+            let lack = || not_cattle(&format!("it has no collection of type {id}"));
+            client.rebase(Some(link.ok_or_else(lack)?))
         };
         let may_create = |id| {
             schema(id).is_some_and(|it| it.collection_methods.iter().any(|method| method == "POST"))
         };
         Ok(Self {
             project,
-            may_write: ["stack", "loadBalancerService", "externalService"]
-                .into_iter()
-                .all(may_create),
+            may_write: WRITTEN_TYPES.into_iter().all(may_create),
             hosts: collection("host")?,
             stacks: collection("stack")?,
             settings: collection("setting")?,
@@ -137,16 +89,14 @@ impl Cattle {
     }
 
     /// Fails if the key's role was read-only when we connected.
-    pub fn require_write_access(&self) -> Result<()> {
-        let denied = || Error::denied("the key may not create balancers").remedy(WRITING_KEY);
-        self.may_write.then_some(()).ok_or_else(denied)
+    pub async fn check_role(self: Arc<Self>) -> Result<String> {
+        self.may_write.then(|| "the key may create balancers".to_owned()).ok_or_else(read_only)
     }
 
     /// The project in words, such as `environment 1a5`.
     pub fn scope(&self) -> String {
-        self.project
-            .as_ref()
-            .map_or("the key's environment".to_owned(), |id| format!("environment {id:.40}"))
+        let named = self.project.as_ref().map(|id| format!("environment {id:.40}"));
+        named.unwrap_or("the key's environment".to_owned())
     }
 
     /// The hosts that are not being removed.
@@ -161,12 +111,8 @@ impl Cattle {
     pub async fn host(&self, uuid: &str) -> Result<Option<Host>> {
         let mut url = self.hosts.clone();
         url.query_pairs_mut().append_pair("uuid", uuid);
-        Ok(self
-            .client
-            .list::<Host>("findHost", url)
-            .await?
-            .into_iter()
-            .find(|host| host.uuid == uuid))
+        let hosts: Vec<Host> = self.client.list("findHost", url).await?;
+        Ok(hosts.into_iter().find(|host| host.uuid == uuid))
     }
 
     /// The distinct addresses behind a host's `ipAddresses` link.
@@ -179,34 +125,28 @@ impl Cattle {
         Ok(live.filter(|address| seen.insert(*address)).collect())
     }
 
-    /// A setting's value, unless it is absent or empty.
-    pub async fn setting(&self, name: &str) -> Result<Option<String>> {
+    /// The image of new balancers, which is the server's choice.
+    pub async fn balancer_image(self: Arc<Self>) -> Result<String> {
         let mut url = self.settings.clone();
-        url.set_path(&format!(
-            "{}/{}",
-            self.settings.path().trim_end_matches('/'),
-            path_segment(name)
-        ));
-        let setting = self.client.get::<Setting>("getSetting", url).await?;
-        let value = setting
-            .filter(|setting| setting.name.eq_ignore_ascii_case(name))
-            .and_then(|setting| setting.value);
-        Ok(value.filter(|value| !value.is_empty()))
+        url.set_path(&format!("{}/{IMAGE_SETTING}", url.path().trim_end_matches('/')));
+        let setting: Option<Setting> = self.client.get("getSetting", url).await?;
+        let setting = setting.filter(|it| it.name.eq_ignore_ascii_case(IMAGE_SETTING));
+        setting.and_then(|it| it.value).filter(|image| !image.is_empty()).ok_or_else(|| {
+            Error::invalid(format!("Cattle's setting {IMAGE_SETTING} is missing or empty, so no balancer can be created"))
+                .remedy("set it under Admin, Settings, Advanced Settings")
+        })
     }
 
     /// The stack that holds this name, even if it is being removed.
     pub async fn stack(&self, name: &str) -> Result<Option<Stack>> {
         let url = filtered(&self.stacks, PAGE_SIZE, Some(("name", name)));
-        let stacks = self.client.list::<Stack>("findStack", url).await?;
-        Ok(stacks
-            .into_iter()
-            .find(|stack| stack.name.eq_ignore_ascii_case(name) && !stack.is_removed()))
+        let stacks: Vec<Stack> = self.client.list("findStack", url).await?;
+        Ok(stacks.into_iter().find(|it| it.name.eq_ignore_ascii_case(name) && !it.is_removed()))
     }
 
     /// Returns its ID.
-    pub async fn create_stack(&self, name: &str, external_id: &str) -> Result<String> {
-        self.create("createStack", &self.stacks, json!({"name": name, "externalId": external_id}))
-            .await
+    pub async fn create_stack(&self, body: Value) -> Result<String> {
+        self.create("createStack", &self.stacks, body).await
     }
 
     /// The balancers that hold this name in any stack, even if they are being removed.
@@ -217,37 +157,28 @@ impl Cattle {
         Ok(found)
     }
 
-    pub async fn visit_balancers(
-        &self,
-        page_size: usize,
-        take: impl FnMut(Balancer),
-    ) -> Result<()> {
-        self.client.visit("listBalancers", filtered(&self.balancers, page_size, None), take).await
+    pub async fn visit_balancers(&self, per_page: usize, take: impl FnMut(Balancer)) -> Result<()> {
+        self.client.visit("listBalancers", filtered(&self.balancers, per_page, None), take).await
     }
 
     pub async fn balancer_at(&self, link: &str) -> Result<Option<Balancer>> {
         self.client.get("getBalancer", self.client.rebase(Some(link))?).await
     }
 
-    pub async fn create_balancer(&self, stack: &str, balancer: NewBalancer) -> Result<()> {
-        let NewBalancer { name, image, ports, cluster_id, cluster_name } = balancer;
-        let launch = json!({"imageUuid": format!("docker:{image}"), "ports": ports});
-        let body = json!({
-            "name": name, "stackId": stack, "lbConfig": {}, "launchConfig": launch,
-            "metadata": Partial::<Metadata>::of_cluster(&cluster_id, &cluster_name),
-        });
+    pub async fn create_balancer(&self, body: Value) -> Result<()> {
         self.create("createBalancer", &self.balancers, body).await.map(drop)
-    }
-
-    pub async fn update_balancer(&self, link: Option<&str>, update: BalancerUpdate) -> Result<()> {
-        let url = self.client.rebase(link)?;
-        self.client.write("updateBalancer", Method::PUT, url, Some(update)).await.map(drop)
     }
 
     /// Replaces all of a balancer's links.
     pub async fn set_links(&self, action: Option<&str>, ids: &[String]) -> Result<()> {
-        let service_links = ids.iter().map(|service_id| ServiceLink { service_id }).collect();
-        self.act("setServiceLinks", action, ServiceLinks { service_links }).await
+        // There is one for each node, and a JSON value would take 40 times the memory.
+        #[derive(Serialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Link<'a> {
+            service_id: &'a str,
+        }
+        let links = Vec::from_iter(ids.iter().map(|service_id| Link { service_id }));
+        self.act("setServiceLinks", action, BTreeMap::from([("serviceLinks", links)])).await
     }
 
     /// The external services of every stack, with those that are being removed.
@@ -258,48 +189,25 @@ impl Cattle {
         Ok(externals)
     }
 
-    /// Returns its ID. Cattle goes on to activate it, which saves a call for each node.
-    pub async fn create_external(
-        &self,
-        name: &str,
-        stack: &str,
-        fields: ExternalFields<'_>,
-    ) -> Result<String> {
-        let ExternalFields { address, description, cluster_id } = fields;
-        let body = json!({
-            "name": name, "stackId": stack, "externalIpAddresses": [address], "description": description,
-            "metadata": Partial::<Metadata>::default().marked(cluster_id)?, "startOnCreate": true,
-        });
+    /// Returns its ID.
+    pub async fn create_external(&self, body: Value) -> Result<String> {
         self.create("createExternalService", &self.externals, body).await
     }
 
-    /// A description that it has already is kept.
-    pub async fn update_external(
-        &self,
-        external: &External,
-        fields: ExternalFields<'_>,
-    ) -> Result<()> {
-        let body = ExternalUpdate {
-            external_ip_addresses: [fields.address],
-            description: external.description.is_empty().then_some(fields.description),
-            metadata: external.metadata.marked(fields.cluster_id)?,
-        };
-        let url = self.client.rebase(external.links.own.as_deref())?;
-        self.client.write("updateExternalService", Method::PUT, url, Some(body)).await.map(drop)
-    }
-
     /// The services of any kind that link an external one.
-    pub async fn visit_consumers(
-        &self,
-        external: &Links,
-        take: impl FnMut(Balancer),
-    ) -> Result<()> {
-        let url = self.client.rebase(external.consumers.as_deref())?;
+    pub async fn visit_consumers(&self, of: &External, take: impl FnMut(Balancer)) -> Result<()> {
+        let url = self.client.rebase(of.links.consumers.as_deref())?;
         self.client.visit("listConsumers", url, take).await
     }
 
-    pub async fn activate(&self, service: &Actions) -> Result<()> {
-        self.act("activateService", service.activate.as_deref(), json!({})).await
+    /// Updates a service of either kind.
+    pub async fn update(&self, operation: Name, service: &Links, fields: Fields) -> Result<()> {
+        let url = self.client.rebase(service.own.as_deref())?;
+        self.client.write(operation, Method::PUT, url, Some(fields)).await.map(|IgnoredAny| ())
+    }
+
+    pub async fn activate(&self, action: Option<&str>) -> Result<()> {
+        self.act("activateService", action, json!({})).await
     }
 
     /// Starts removing a service of either kind. One that is already on its way out is a success.
@@ -311,32 +219,30 @@ impl Cattle {
                 let left = self.client.get::<External>("getService", url).await?;
                 if left.is_some_and(|service| service.is_live()) { Err(error) } else { Ok(()) }
             }
-            outcome => outcome.map(drop),
+            outcome => outcome.map(|IgnoredAny| ()),
         }
     }
 
     /// Returns the new resource's ID.
-    async fn create(&self, operation: &'static str, to: &Url, body: Value) -> Result<String> {
-        let response = self.client.write(operation, Method::POST, to.clone(), Some(body)).await?;
-        response.json().map(|Created { id }| id)
+    async fn create(&self, operation: Name, to: &Url, body: Value) -> Result<String> {
+        let created = self.client.write(operation, Method::POST, to.clone(), Some(body)).await;
+        created.map(|Created { id }| id)
     }
 
-    async fn act(
-        &self,
-        operation: &'static str,
-        link: Option<&str>,
-        body: impl Serialize,
-    ) -> Result<()> {
-        let Some(link) = link else {
+    async fn act(&self, operation: Name, link: Option<&str>, body: impl Serialize) -> Result<()> {
+        let url = match link {
+            Some(_) => self.client.rebase(link),
+            None if self.may_write => {
+                Err(Error::conflict("Cattle does not offer it in this state"))
+            }
             // A read-only role is offered no action in any state.
-            self.require_write_access().map_err(|error| error.context(operation))?;
-            return Err(Error::conflict(format!(
-                "{operation}: Cattle does not offer it in this state"
-            )));
+            None => Err(read_only()),
         };
-        self.client
-            .write(operation, Method::POST, self.client.rebase(Some(link))?, Some(body))
-            .await
-            .map(drop)
+        let url = url.map_err(|error| error.context(operation))?;
+        self.client.write(operation, Method::POST, url, Some(body)).await.map(|IgnoredAny| ())
     }
+}
+
+fn read_only() -> Error {
+    Error::denied("the key may not create balancers").remedy(WRITING_KEY)
 }

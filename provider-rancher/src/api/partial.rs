@@ -17,29 +17,25 @@ pub struct Partial<T> {
 }
 
 impl<T> Partial<T> {
-    /// The same text as another type.
-    pub fn reread<U: DeserializeOwned>(&self) -> Result<U> {
-        serde_json::from_str(self.text()).map_err(unreadable)
+    /// The same text as another type. A failure's cause may quote the object, whose settings may be
+    /// secret, so the message leaves it out.
+    pub fn reread<'a, U: Deserialize<'a>>(&'a self) -> Result<U> {
+        let problem = "a setting in Cattle's response is not the object that was expected";
+        let text = self.as_read.as_deref().map_or("{}", RawValue::get);
+        serde_json::from_str(text).map_err(|cause| Error::transient(problem).with_source(cause))
     }
 
     /// The object as it was read, but for one field.
     pub fn with(&self, field: &str, value: impl Serialize) -> Result<Box<RawValue>> {
-        let value = to_raw_value(&value).map_err(Error::from_source)?;
-        let mut fields: BTreeMap<Box<str>, &RawValue> =
-            serde_json::from_str(self.text()).map_err(unreadable)?;
+        let value = to_json(value)?;
+        let mut fields: BTreeMap<Box<str>, &RawValue> = self.reread()?;
         fields.insert(field.into(), &value);
-        to_raw_value(&fields).map_err(Error::from_source)
-    }
-
-    fn text(&self) -> &str {
-        self.as_read.as_deref().map_or("{}", RawValue::get)
+        to_json(fields)
     }
 }
 
-/// The cause may quote the object, whose settings may be secret.
-fn unreadable(cause: serde_json::Error) -> Error {
-    Error::transient("a setting in Cattle's response is not the object that was expected")
-        .with_source(cause)
+pub fn to_json(value: impl Serialize) -> Result<Box<RawValue>> {
+    to_raw_value(&value).map_err(Error::from_source)
 }
 
 impl<T> Deref for Partial<T> {

@@ -2,13 +2,13 @@
 //!
 //! Cattle may send any field as `null` or leave it out, so all but the ids default to empty.
 
-use std::fmt;
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use ccm_core::null_as_default;
-use serde::de::{IgnoredAny, MapAccess, Visitor};
+use ccm_core::{Result, null_as_default};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
+use tokio::sync::OnceCell;
 
 use super::partial::Partial;
 
@@ -25,26 +25,7 @@ fn text_or_none<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D:
 
 /// The values of a map of links. There is one for each node, and nothing reads their names.
 fn link_ids<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
-    struct Ids;
-
-    impl<'de> Visitor<'de> for Ids {
-        type Value = Vec<String>;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("service ids by link name")
-        }
-
-        fn visit_unit<E>(self) -> Result<Self::Value, E> {
-            Ok(Vec::new())
-        }
-
-        fn visit_map<A: MapAccess<'de>>(self, mut links: A) -> Result<Self::Value, A::Error> {
-            let entries = std::iter::from_fn(|| links.next_entry().transpose());
-            entries.map(|entry| entry.map(|(IgnoredAny, id)| id)).collect()
-        }
-    }
-
-    from.deserialize_any(Ids)
+    null_as_default(from).map(|links: BTreeMap<String, String>| links.into_values().collect())
 }
 
 #[derive(Deserialize)]
@@ -166,6 +147,9 @@ pub struct Host {
     pub public_endpoints: Vec<Endpoint>,
     #[serde(default, deserialize_with = "null_as_default")]
     pub links: Links,
+    /// What the `ipAddresses` link has given, once it has been followed.
+    #[serde(skip)]
+    pub linked_addresses: OnceCell<Vec<IpAddr>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -281,59 +265,44 @@ pub struct LaunchConfig {
     pub ports: Vec<String>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase", bound = "R: Deserialize<'de>")]
 pub struct LbConfig<R = Route> {
     #[serde(default, deserialize_with = "null_as_default")]
     pub port_rules: Vec<R>,
 }
 
-impl Default for LbConfig {
-    fn default() -> Self {
-        Self { port_rules: Vec::new() }
-    }
-}
-
 impl Partial<LbConfig> {
     /// The object as it was read, but for what `edit` does to its rules.
     pub fn with_rules(
         &self,
-        edit: impl FnOnce(Vec<PortRule>) -> Vec<PortRule>,
-    ) -> ccm_core::Result<Box<RawValue>> {
+        edit: impl Fn(Vec<PortRule>) -> Vec<PortRule>,
+    ) -> Result<Box<RawValue>> {
         self.with("portRules", edit(self.reread::<LbConfig<PortRule>>()?.port_rules))
     }
 }
 
-/// A service's `metadata`: any JSON under any keys, which Cattle stores and returns.
-#[derive(Debug, Default, Deserialize)]
+/// A service's `metadata`: any JSON under any keys, which Cattle stores and returns. Cattle holds
+/// our two keys, so they never change.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Metadata {
     #[serde(default, rename = "ccm.k8s.rs/cluster-id", deserialize_with = "text_or_none")]
-    cluster_id: Option<String>,
+    pub cluster_id: Option<String>,
     #[serde(default, rename = "ccm.k8s.rs/cluster-name", deserialize_with = "text_or_none")]
-    cluster_name: Option<String>,
+    pub cluster_name: Option<String>,
+}
+
+impl Metadata {
+    pub fn is_of(&self, cluster_id: &str) -> bool {
+        self.cluster_id.as_deref() == Some(cluster_id)
+    }
 }
 
 impl Partial<Metadata> {
-    /// Frozen: Cattle holds it.
-    const CLUSTER_ID: &str = "ccm.k8s.rs/cluster-id";
-
-    pub fn cluster_id(&self) -> Option<&str> {
-        self.cluster_id.as_deref()
-    }
-
-    pub fn cluster_name(&self) -> &str {
-        self.cluster_name.as_deref().unwrap_or_default()
-    }
-
-    /// The metadata of a new balancer.
-    pub fn of_cluster(id: &str, name: &str) -> ccm_core::serde_json::Value {
-        ccm_core::serde_json::json!({Self::CLUSTER_ID: id, "ccm.k8s.rs/cluster-name": name})
-    }
-
     /// The metadata with this cluster ID, unless it has that already.
-    pub fn marked(&self, cluster_id: &str) -> ccm_core::Result<Option<Box<RawValue>>> {
-        let is_news = self.cluster_id() != Some(cluster_id);
-        is_news.then(|| self.with(Self::CLUSTER_ID, cluster_id)).transpose()
+    pub fn marked(&self, cluster_id: &str) -> Result<Option<Box<RawValue>>> {
+        let is_news = !self.is_of(cluster_id);
+        is_news.then(|| self.with("ccm.k8s.rs/cluster-id", cluster_id)).transpose()
     }
 }
 

@@ -1,7 +1,5 @@
 //! Which host a Node is: by provider ID, or else by name.
 
-use std::collections::HashMap;
-
 use ccm_core::{Error, Result};
 
 /// Frozen: Nodes hold it.
@@ -13,54 +11,33 @@ pub fn provider_id(uuid: &str) -> String {
 
 /// The host's uuid, or `None` for another provider's ID.
 pub fn uuid(provider_id: &str) -> Result<Option<&str>> {
-    match provider_id.strip_prefix(SCHEME) {
-        Some(uuid)
-            if uuid.is_empty()
-                || !uuid.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') =>
-        {
-            Err(Error::invalid(format!(
-                "provider ID {provider_id:.80} is not of the form {SCHEME}<host uuid>"
-            ))
-            .remedy("delete the Node and let its kubelet register again"))
-        }
-        uuid => Ok(uuid),
+    let Some(uuid) = provider_id.strip_prefix(SCHEME) else { return Ok(None) };
+    if uuid.is_empty() || !uuid.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
+        let problem =
+            format!("provider ID {provider_id:.80} is not of the form {SCHEME}<host uuid>");
+        return Err(
+            Error::invalid(problem).remedy("delete the Node and let its kubelet register again")
+        );
     }
+    Ok(Some(uuid))
 }
 
-/// Things by hostname. The packaged kubelet registers under the machine's FQDN while Cattle often has
-/// the short name, or the other way round.
-pub struct Hostnames<T>(HashMap<String, Vec<(String, T)>>);
-
-fn first_label(name: &str) -> String {
+pub fn first_label(name: &str) -> String {
     name.split('.').next().unwrap_or_default().to_ascii_lowercase()
 }
 
-impl<'a, T> FromIterator<(&'a str, T)> for Hostnames<T> {
-    fn from_iter<I: IntoIterator<Item = (&'a str, T)>>(items: I) -> Self {
-        let mut by_label: HashMap<_, Vec<_>> = HashMap::new();
-        for (hostname, item) in items {
-            by_label
-                .entry(first_label(hostname))
-                .or_insert_with(|| Vec::with_capacity(1))
-                .push((hostname.to_owned(), item));
-        }
-        Self(by_label)
-    }
-}
-
-impl<T> Hostnames<T> {
-    /// The exact matches or, if there are none, those by first label where just one side has dots.
-    pub fn matching(&self, name: &str) -> Vec<&T> {
-        let alike = self.0.get(&first_label(name)).map(Vec::as_slice).unwrap_or_default();
-        let pick = |fits: &dyn Fn(&str) -> bool| -> Vec<&T> {
-            alike.iter().filter(|(hostname, _)| fits(hostname)).map(|(_, item)| item).collect()
-        };
-        let exact = pick(&|hostname| hostname.eq_ignore_ascii_case(name));
-        if exact.is_empty() {
-            pick(&|hostname| hostname.contains('.') != name.contains('.'))
-        } else {
-            exact
-        }
+/// The hosts of exactly this name or, if there are none, those with its first label where just one
+/// side has dots. The packaged kubelet registers under the machine's FQDN while Cattle often has the
+/// short name, or the other way round.
+pub fn matching<'a, T>(name: &str, hosts: &'a [T], hostname: fn(&T) -> &str) -> Vec<&'a T> {
+    let is_alike = |other: &str| {
+        other.contains('.') != name.contains('.') && first_label(other) == first_label(name)
+    };
+    let exact = Vec::from_iter(hosts.iter().filter(|it| hostname(it).eq_ignore_ascii_case(name)));
+    if exact.is_empty() {
+        hosts.iter().filter(|it| is_alike(hostname(it))).collect()
+    } else {
+        exact
     }
 }
 
@@ -71,8 +48,7 @@ mod tests {
     use super::*;
 
     fn matching<'a>(node: &str, hosts: &[&'a str]) -> Vec<&'a str> {
-        let index: Hostnames<&str> = hosts.iter().map(|host| (*host, *host)).collect();
-        index.matching(node).into_iter().copied().collect()
+        super::matching(node, hosts, |host| host).into_iter().copied().collect()
     }
 
     #[test]

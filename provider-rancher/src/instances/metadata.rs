@@ -2,13 +2,13 @@
 //!
 //! Cattle is the authority. The metadata leaves out some hosts that exist, so absence here means nothing.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ccm_core::{
-    Backoff, Cluster, Error, Http, Instance, Result, Snapshot, excerpt, null_as_default,
+    Backoff, Cluster, Error, Http, Instance, Result, Setup, Snapshot, excerpt, null_as_default,
 };
 use reqwest::header::ACCEPT;
 use reqwest::{Method, Url};
@@ -20,6 +20,7 @@ use super::describe::instance;
 use super::hosts::Hosts;
 use super::identity;
 use crate::api::wire::{self, HostLabels};
+use crate::config::Config;
 
 const LONG_POLL: Duration = Duration::from_secs(60);
 /// The server checks for expiry only every 5 s.
@@ -64,47 +65,40 @@ impl Host {
 }
 
 impl Metadata {
-    pub fn new(http: Http, url: Url, timeout: Duration) -> Self {
-        Self { http, url, timeout, hosts: Snapshot::default(), own_host: Snapshot::default() }
+    /// `None` if it is turned off.
+    pub fn new(setup: &Setup, config: &Config) -> Result<Option<Self>> {
+        let Some(url) = config.metadata_url.clone() else { return Ok(None) };
+        let (http, timeout) = (setup.http().without_proxy().build()?, config.request_timeout);
+        Ok(Some(Self {
+            http,
+            url,
+            timeout,
+            hosts: Snapshot::default(),
+            own_host: Snapshot::default(),
+        }))
     }
 
-    /// Where the controller itself runs, in words.
-    pub async fn describe_own_host(&self) -> Result<String> {
+    /// For the `check` command: where the controller itself runs.
+    pub async fn check(self: Arc<Self>) -> Result<String> {
         let remedy = "host changes are then noticed only at the next periodic look-up; \
             set metadata-url to nothing if this does not run on a Rancher host";
-        let own = self
-            .own_host(Instant::now())
-            .await
-            .map_err(|error| error.remedy(remedy))?
-            .as_instance();
-        Ok(format!(
-            "this is host {} in zone {}, region {}",
-            excerpt(&own.name),
-            own.zone,
-            own.region
-        ))
+        let own = self.own_host(Instant::now()).await.map_err(|error| error.remedy(remedy))?;
+        let Instance { name, zone, region, .. } = own.as_instance();
+        Ok(format!("this is host {} in zone {zone}, region {region}", excerpt(&name)))
     }
 
-    /// A Node's host, if it is in the controller's own environment. Without a uuid only the exact
+    /// A Node's host, if it is in the controller's own environment. Without its `id` only the exact
     /// hostname will do: a looser match might lose to a host that the metadata leaves out.
-    pub async fn look_up(
-        &self,
-        node: &str,
-        uuid: Option<&str>,
-        since: Instant,
-    ) -> Option<Instance> {
+    pub async fn look_up(&self, node: &str, id: Option<&str>, since: Instant) -> Option<Instance> {
         let (own, hosts) = tokio::try_join!(self.own_host(since), self.hosts(since)).ok()?;
-        let is_local = |host: &&Host| {
-            own.environment_uuid.is_some() && host.environment_uuid == own.environment_uuid
+        let mut candidates = match id {
+            Some(id) => Vec::from_iter(hosts.get(id)),
+            None => {
+                hosts.values().filter(|host| host.hostname.eq_ignore_ascii_case(node)).collect()
+            }
         };
-        let candidates: Vec<&Host> = match uuid {
-            Some(uuid) => hosts.get(uuid).filter(is_local).into_iter().collect(),
-            None => hosts
-                .values()
-                .filter(|host| host.hostname.eq_ignore_ascii_case(node))
-                .filter(is_local)
-                .collect(),
-        };
+        let environment = own.environment_uuid.as_ref()?;
+        candidates.retain(|host| host.environment_uuid.as_ref() == Some(environment));
         let [host] = candidates[..] else { return None };
         tracing::debug!(node, "Cattle is unreachable; using the metadata service");
         Some(host.as_instance())
@@ -163,9 +157,8 @@ impl Metadata {
     }
 
     async fn own_host(&self, since: Instant) -> Result<Arc<Host>> {
-        self.own_host
-            .since(since, self.get("metadataOwnHost", "self/host", &[], self.timeout))
-            .await
+        let fetch = self.get("metadataOwnHost", "self/host", &[], self.timeout);
+        self.own_host.since(since, fetch).await
     }
 
     async fn get<T: DeserializeOwned>(
@@ -179,36 +172,24 @@ impl Metadata {
         let request =
             self.http.request(Method::GET, url).query(query).header(ACCEPT, "application/json");
         let response = self.http.read(operation, request).with_deadline(deadline).send().await?;
-        let value = if response.is_success() {
-            response.json()
-        } else {
-            Err(Error::from_status(response.status, path))
-        };
-        value.map_err(|error| error.context(operation))
+        if !response.is_success() {
+            return Err(Error::from_status(response.status, path).context(operation));
+        }
+        response.json().map_err(|error| error.context(operation))
     }
 }
 
 fn wake(cluster: &Cluster, old: &HostsByUuid, new: &HostsByUuid) {
     let has_changed = |uuid: &str| old.get(uuid) != new.get(uuid);
-    for node in cluster.nodes().all() {
-        // A Node with no provider ID may have been waiting for any new host.
-        if node
-            .provider_id()
-            .is_none_or(|id| matches!(identity::uuid(id), Ok(Some(uuid)) if has_changed(uuid)))
-        {
-            cluster.wake_node(node.name());
-        }
+    let is_changed = |id: &str| matches!(identity::uuid(id), Ok(Some(uuid)) if has_changed(uuid));
+    // A Node with no provider ID may have been waiting for any new host.
+    for node in cluster.nodes().all().iter().filter(|it| it.provider_id().is_none_or(is_changed)) {
+        cluster.wake_node(node.name());
     }
     // A balancer has its host's address, whether or not that host is a member.
     let changed = old.values().filter(|host| has_changed(&host.uuid));
-    let addresses: HashSet<String> =
-        changed.filter_map(|host| Some(host.agent_ip?.to_string())).collect();
-    for service in cluster.services().all() {
-        if service
-            .ingress()
-            .iter()
-            .any(|ingress| ingress.ip.as_ref().is_some_and(|ip| addresses.contains(ip)))
-        {
+    for address in changed.filter_map(|host| Some(host.agent_ip?.to_string())) {
+        for service in cluster.services().all().iter().filter(|it| it.is_at(&address)) {
             cluster.wake_service(&service.key());
         }
     }

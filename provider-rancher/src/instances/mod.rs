@@ -7,13 +7,13 @@ pub mod metadata;
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
-use ccm_core::{ErrorKind, Freshness, Instance, Instances, Node, Presence, Result};
+use ccm_core::{ErrorKind, Freshness, Instance, Instances, Node, Presence, Result, async_trait};
 use tokio::time::Instant;
 
 use self::describe::instance;
-use self::hosts::{Host, Hosts};
+use self::hosts::Hosts;
 use self::metadata::Metadata;
+use crate::api::wire::Host;
 
 pub struct HostInstances {
     pub hosts: Arc<Hosts>,
@@ -36,23 +36,22 @@ impl Instances for HostInstances {
         };
         let listing = match (self.hosts.since(since).await, &self.metadata) {
             (Err(error), Some(metadata)) if error.kind() == ErrorKind::Transient => {
-                return metadata
-                    .look_up(node.name(), uuid, since)
-                    .await
-                    .map(Presence::from)
-                    .ok_or(error);
+                let stand_in = metadata.look_up(node.name(), uuid, since).await;
+                return stand_in.map(Presence::from).ok_or(error);
             }
             (listing, _) => listing?,
         };
         self.hosts.require_any(&listing)?;
-        let host =
-            uuid.map_or_else(|| listing.named(node.name()), |uuid| Ok(listing.with_uuid(uuid)))?;
+        let host = match uuid {
+            Some(uuid) => listing.by_uuid.get(uuid).cloned(),
+            None => listing.named(node.name())?,
+        };
         self.presence(host, Presence::Unlisted).await
     }
 
     async fn list(&self) -> Result<Vec<Instance>> {
         let mut instances = Vec::new();
-        for host in self.hosts.since(Instant::now()).await?.all() {
+        for host in self.hosts.since(Instant::now()).await?.by_uuid.values() {
             instances.push(self.describe(host).await?);
         }
         Ok(instances)
@@ -68,13 +67,7 @@ impl HostInstances {
     }
 
     async fn describe(&self, host: &Host) -> Result<Instance> {
-        let row = &host.row;
-        Ok(instance(
-            &row.uuid,
-            &row.hostname,
-            &row.state,
-            self.hosts.addresses(host).await?,
-            &row.labels,
-        ))
+        let addresses = self.hosts.addresses(host).await?;
+        Ok(instance(&host.uuid, &host.hostname, &host.state, addresses, &host.labels))
     }
 }

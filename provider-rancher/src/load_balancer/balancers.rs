@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use ccm_core::{Error, Locked, Result, Snapshot, excerpt, first_few};
 use futures::StreamExt;
@@ -12,9 +11,9 @@ use super::shared_writes::SharedWrites;
 use super::usage::Usage;
 use crate::api::Cattle;
 use crate::api::wire::{Balancer, External, Resource};
+use crate::config::Config;
 use crate::instances::hosts::Hosts;
 
-const IMAGE_SETTING: &str = "lb.instance.image";
 /// A balancer has a rule per node, so pages shrink as the cluster grows.
 const NODES_PER_PAGE: usize = 10_000;
 /// Calls in flight while many external services are made or deleted.
@@ -30,8 +29,7 @@ pub struct Balancers {
     pub cattle: Arc<Cattle>,
     pub hosts: Arc<Hosts>,
     pub shared: Arc<Shared>,
-    /// How long Cattle may stay in one stage of a change.
-    pub timeout: Duration,
+    pub config: Config,
 }
 
 /// It outlives a reload, during which two clients are at work.
@@ -59,14 +57,6 @@ impl Externals {
 }
 
 impl Balancers {
-    /// The image of new balancers, which is the server's choice.
-    pub async fn image(cattle: &Cattle) -> Result<String> {
-        cattle.setting(IMAGE_SETTING).await?.ok_or_else(|| {
-            Error::invalid(format!("Cattle's setting {IMAGE_SETTING} is missing or empty, so no balancer can be created"))
-                .remedy("set it under Admin, Settings, Advanced Settings")
-        })
-    }
-
     pub(super) async fn externals(&self, since: Instant) -> Result<Arc<Externals>> {
         let list = async {
             self.shared.writes.forget_old();
@@ -93,13 +83,9 @@ impl Balancers {
                 .remedy("remove or rename all but one"));
         }
         let balancer = live.pop().or(leaving.pop());
-        let mut usage = self.shared.usage.locked();
         match &balancer {
-            None => usage.record_removal(name),
-            Some(balancer) => {
-                usage.record(balancer, start);
-                usage.adopt(balancer);
-            }
+            None => self.shared.usage.locked().record_removal(name),
+            Some(balancer) => self.shared.usage.locked().record(balancer, start),
         }
         Ok(balancer)
     }
@@ -127,8 +113,7 @@ impl Balancers {
             Ok(Mutex::new(listed))
         };
         let named = self.shared.listed.since(since, list).await?.locked().remove(name);
-        let only = named.filter(|named| named.len() == 1).and_then(|mut named| named.pop());
-        Ok(only.inspect(|balancer| self.shared.usage.locked().adopt(balancer)))
+        Ok(named.filter(|named| named.len() == 1).and_then(|mut named| named.pop()))
     }
 
     /// Brings the record of every balancer in the project up to `since`.

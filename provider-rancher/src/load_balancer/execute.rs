@@ -2,62 +2,54 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use ccm_core::{ErrorKind, Locked, Result, Run};
+use ccm_core::{Locked, Result, Run};
+use serde_json::json;
 
 use super::balancers::{Balancers, run_all};
 use super::names;
-use super::plan::operation::{CHECK_IN, Operation, Repairs};
+use super::plan::operation::{Operation, Repairs};
 use super::targets::{self, Repair, Target};
-use crate::api::ExternalFields;
+use crate::api::Fields;
+use crate::api::partial::{Partial, to_json};
+use crate::api::wire::Metadata;
 
 /// What a plan calls the stack that it creates. No external service can have this name.
 const NEW_STACK: &str = "the stack";
 
 impl Balancers {
-    /// A conflict means that the plan rested on something which has changed, so another follows.
-    pub(super) async fn write_or_postpone(&self, operation: Operation, run: &Run) -> Result<()> {
-        match self.write(operation, run).await {
-            Err(error) if error.kind() == ErrorKind::Conflict => {
-                self.shared.externals.invalidate();
-                run.postpone(CHECK_IN, error.to_string());
-                Ok(())
-            }
-            outcome => outcome,
-        }
-    }
-
-    async fn write(&self, operation: Operation, run: &Run) -> Result<()> {
+    pub(super) async fn write(&self, operation: Operation, run: &Run) -> Result<()> {
         let cattle = &self.cattle;
         match operation {
-            Operation::CreateStack { observed_at } => {
-                let create = cattle.create_stack(names::STACK, names::STACK_EXTERNAL_ID);
+            Operation::CreateStack(observed_at) => {
+                let body = json!({"name": names::STACK, "externalId": names::STACK_EXTERNAL_ID});
+                let create = cattle.create_stack(body);
                 let id = self.shared.writes.once(NEW_STACK.to_owned(), observed_at, create).await?;
                 run.set_id(NEW_STACK, id);
                 Ok(())
             }
-            Operation::CreateBalancer { stack, balancer } => {
-                let stack = stack.map_or_else(|| run.id(NEW_STACK), Ok)?;
-                cattle.create_balancer(&stack, balancer).await
+            Operation::CreateBalancer(stack, mut body) => {
+                body["stackId"] = stack.map_or_else(|| run.id(NEW_STACK), Ok)?.into();
+                cattle.create_balancer(body).await
             }
             Operation::Repair(repairs) => self.repair_all(&repairs, run).await,
             Operation::SetLinks(action, routing) => {
                 cattle.set_links(action.as_deref(), &routing.resolve(run)?.ids).await
             }
-            Operation::Update { link, mut update, rules } => {
+            Operation::Update(links, mut fields, rules) => {
                 // The old rules are dropped here, so that they are not held while Cattle works.
                 if let Some((config, routing)) = rules {
                     let routing = routing.resolve(run)?;
-                    update.lb_config = Some(config.with_rules(|it| routing.port_rules(it))?);
+                    fields.insert("lbConfig", config.with_rules(|it| routing.port_rules(it))?);
                 }
-                cattle.update_balancer(link.as_deref(), update).await
+                cattle.update("updateBalancer", &links, fields).await
             }
-            Operation::Activate(actions) => cattle.activate(&actions).await,
-            Operation::Delete { name, links } => {
+            Operation::Activate(action) => cattle.activate(action.as_deref()).await,
+            Operation::Delete(name, links) => {
                 cattle.delete(&links).await?;
                 self.shared.usage.locked().record_removal(&name);
                 Ok(())
             }
-            Operation::Sweep { balancer, ids } => self.sweep(&balancer, &ids).await,
+            Operation::Sweep(balancer, ids) => self.sweep(&balancer, &ids).await,
         }
     }
 
@@ -85,18 +77,26 @@ impl Balancers {
     /// Returns the external service's ID.
     async fn repair(&self, repairs: &Repairs, target: &Target) -> Result<String> {
         let Target { member, name, existing } = target;
-        let description = &targets::description(&member.node);
-        let fields = ExternalFields {
-            address: member.address,
-            description,
-            cluster_id: &repairs.cluster_id,
-        };
+        let (description, addresses) = (targets::description(&member.node), [member.address]);
         let Some(external) = existing else {
-            return self.cattle.create_external(name, &repairs.stack, fields).await;
+            // Cattle goes on to activate it, which saves a call for each node.
+            let body = json!({
+                "name": name, "stackId": repairs.stack, "externalIpAddresses": addresses,
+                "description": description, "startOnCreate": true,
+                "metadata": Partial::<Metadata>::default().marked(&repairs.cluster_id)?,
+            });
+            return self.cattle.create_external(body).await;
         };
-        match repairs.repair {
-            Repair::Activate => self.cattle.activate(&external.actions).await?,
-            _ => self.cattle.update_external(external, fields).await?,
+        if repairs.repair == Repair::Activate {
+            self.cattle.activate(external.actions.activate.as_deref()).await?;
+        } else {
+            let mut fields = Fields::from([("externalIpAddresses", to_json(addresses)?)]);
+            fields
+                .extend(external.metadata.marked(&repairs.cluster_id)?.map(|it| ("metadata", it)));
+            if external.description.is_empty() {
+                fields.insert("description", to_json(description)?);
+            }
+            self.cattle.update("updateExternalService", &external.links, fields).await?;
         }
         Ok(external.id.clone())
     }

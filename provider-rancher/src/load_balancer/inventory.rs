@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use ccm_core::{Instance, Locked, Orphan, Result, Service, excerpt};
+use ccm_core::{Instance, Locked, Orphan, Result, Service};
 use tokio::time::Instant;
 
 use super::balancers::Balancers;
 use super::{names, targets};
-use crate::api::wire::{External, Resource};
+use crate::api::wire::{External, Metadata, Resource};
 
 impl Balancers {
     pub(super) async fn find_orphans(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
@@ -19,24 +19,21 @@ impl Balancers {
         let wanted: HashSet<String> = services.iter().map(|it| names::balancer(it)).collect();
         let usage = self.shared.usage.locked();
 
-        let mut abandoned: Vec<_> = usage.balancers().collect();
-        abandoned.retain(|it| names::is_balancer(it.name) && !wanted.contains(it.name));
-        abandoned.sort_by_key(|it| it.name);
-        let abandoned = abandoned.iter().map(|it| {
-            classify(format!("balancer {}", it.name), it.cluster_id)
-                .in_cluster(it.cluster_name)
-                .called(it.name)
-        });
+        let mut abandoned = Vec::from_iter(usage.balancers().map(|(_, it)| it));
+        abandoned.retain(|it| names::is_balancer(&it.name) && !wanted.contains(&it.name));
+        abandoned.sort_by_key(|it| &it.name);
+        let abandoned = abandoned
+            .iter()
+            .map(|it| orphan(format!("balancer {}", it.name), &it.name, &it.metadata));
 
         let is_unused = |external: &&Arc<External>| {
             stack.as_ref().is_some_and(|stack| stack.id == external.stack_id)
                 && external.is_live()
                 && stands_for_a_node(external)
-                && !usage.is_used(&external.id, "")
+                && usage.users(&external.id).next().is_none()
         };
         let unused = externals.rows.iter().filter(is_unused).map(|it| {
-            let resource = excerpt(&format!("external service {} ({})", it.name, it.id));
-            classify(resource, it.metadata.cluster_id()).called(&it.id)
+            orphan(format!("external service {} ({})", it.name, it.id), &it.id, &it.metadata)
         });
         Ok(abandoned.chain(unused).collect())
     }
@@ -52,9 +49,8 @@ impl Balancers {
         self.survey(now, &externals).await?;
         let usage = self.shared.usage.locked();
         let is_its = |it: &&Arc<External>| {
-            it.is_live()
-                && (it.metadata.cluster_id() == Some(cluster_id)
-                    || usage.is_used_by(&it.id, cluster_id))
+            let is_used = || usage.users(&it.id).any(|user| user.metadata.is_of(cluster_id));
+            it.is_live() && (it.metadata.is_of(cluster_id) || is_used())
         };
         let addresses =
             externals.rows.iter().filter(is_its).flat_map(|it| &it.external_ip_addresses);
@@ -64,11 +60,12 @@ impl Balancers {
     }
 }
 
-fn classify(resource: String, cluster_id: Option<&str>) -> Orphan {
-    match cluster_id {
+fn orphan(resource: String, name: &str, metadata: &Metadata) -> Orphan {
+    let orphan = match &metadata.cluster_id {
         Some(id) => Orphan::marked(resource, id),
         None => Orphan::uncertain(resource, "it carries no cluster ID"),
-    }
+    };
+    orphan.in_cluster(metadata.cluster_name.as_deref().unwrap_or_default()).called(name)
 }
 
 /// Whether it has the shape that this provider or the Go one gives a node's external service.

@@ -19,16 +19,15 @@ mod usage;
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use ccm_core::{
-    Address, Assignment, Instance, LoadBalancers, Node, Orphan, Plan, Request, Result, Run,
-    Service, Traits,
+    Address, Assignment, ErrorKind, Instance, LoadBalancers, Node, Orphan, Plan, Request, Result,
+    Run, Service, Traits, async_trait,
 };
 
 pub use self::balancers::{Balancers, Shared};
 pub use self::moves::follow_moves;
 use self::observe::Observed;
-use self::plan::operation::Operation;
+use self::plan::operation::{CHECK_IN, Operation};
 pub use self::spec::check;
 use crate::instances::identity;
 
@@ -38,10 +37,7 @@ impl LoadBalancers for Balancers {
     type Operation = Operation;
 
     async fn observe(&self, request: &Request<'_>) -> Result<Observed> {
-        match request.goal.desired() {
-            Some(desired) => self.observe_service(request, desired).await,
-            None => self.observe_remains(request).await,
-        }
+        self.read(request).await
     }
 
     fn addresses(&self, _: &Request<'_>, observed: &Observed) -> Vec<Address> {
@@ -54,11 +50,19 @@ impl LoadBalancers for Balancers {
         observed: Observed,
         assignment: &Assignment,
     ) -> Result<Plan<Operation>> {
-        plan::plan(request, observed, &assignment.taken_ports, self.timeout)
+        plan::plan(request, observed, &assignment.taken_ports, self.config.balancer_timeout)
     }
 
     async fn execute(&self, operation: Operation, run: &mut Run) -> Result<()> {
-        self.write_or_postpone(operation, run).await
+        match self.write(operation, run).await {
+            // The plan rested on something which has changed, so another follows.
+            Err(error) if error.kind() == ErrorKind::Conflict => {
+                run.postpone(CHECK_IN, error.to_string())
+            }
+            outcome => return outcome,
+        }
+        self.shared.externals.invalidate();
+        Ok(())
     }
 
     async fn inventory(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {

@@ -60,19 +60,15 @@ pub async fn follow_moves(hosts: Arc<Hosts>, shared: Arc<Shared>, cluster: Clust
 /// The Services that have an address, each with the id of its balancer.
 fn served(shared: &Shared, cluster: &Cluster) -> Vec<(Arc<Service>, String)> {
     let usage = shared.usage.locked();
-    let ids: HashMap<&str, &str> = usage.balancers().map(|it| (it.name, it.id)).collect();
-    let with_id = |service: Arc<Service>| {
-        let id = ids.get(names::balancer(&service).as_str())?;
-        Some((service, (*id).to_owned()))
-    };
-    let services = cluster.services().all().into_iter();
-    services.filter(|service| !service.ingress().is_empty()).filter_map(with_id).collect()
+    let ids: HashMap<_, _> = usage.balancers().map(|(id, it)| (&it.name, id)).collect();
+    let services = cluster.services().all().into_iter().filter(|it| !it.ingress().is_empty());
+    services.filter_map(|it| ids.get(&names::balancer(&it)).map(|id| (it, (*id).clone()))).collect()
 }
 
 /// By the id of a Cattle service.
 fn published(listing: &Listing) -> HashMap<&str, Addresses> {
     let mut published = HashMap::<_, Addresses>::new();
-    for endpoint in listing.all().flat_map(|host| &host.row.public_endpoints) {
+    for endpoint in listing.by_uuid.values().flat_map(|host| &host.public_endpoints) {
         published.entry(endpoint.service_id.as_str()).or_default().extend(endpoint.ip_address);
     }
     published

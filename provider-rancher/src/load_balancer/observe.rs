@@ -1,20 +1,17 @@
 //! Reads what Cattle holds for a goal. It writes nothing.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 use std::time::Duration;
 
-use ccm_core::{
-    Address, Desired, Goal, Link, Locked, Neighbour, Read, Request, Result, ago, excerpt,
-};
+use ccm_core::{Address, Goal, Link, Locked, Neighbour, Read, Request, Result, ago, excerpt};
 use tokio::time::Instant;
 
 use super::balancers::{Balancers, Externals};
-use super::members::{self, LeftOut};
-use super::names;
 use super::spec::Spec;
 use super::targets::{self, Target};
-use crate::api::wire::{Balancer, External, Resource, Stack};
+use super::usage::Rows;
+use super::{members, names};
+use crate::api::wire::{Balancer, Endpoint, External, Resource, Stack};
 use crate::instances::hosts::Listing;
 
 /// How old a shared listing may be for a Service that is new, or whose balancer is being polled.
@@ -30,7 +27,11 @@ pub struct Observed {
     pub image: Option<String>,
     pub spec: Spec,
     pub targets: Vec<Target>,
-    pub left_out: LeftOut,
+    /// The Nodes that have no host with an address, each with its reason.
+    pub left_out: Vec<String>,
+    /// All Nodes dropping out together is more likely a wrong key than a cluster with no machines,
+    /// so the balancer then keeps its members.
+    pub keeps_members: bool,
     /// When the listing that `targets` come from began.
     pub listed_at: Option<Instant>,
     /// Whether a sweep is deleting the external service of one of the targets.
@@ -38,7 +39,7 @@ pub struct Observed {
     /// Those that have taken a new port of the Service on a host that runs the balancer.
     pub neighbours: Vec<Neighbour>,
     /// The external services that are ours to delete, and that nothing is known to use.
-    pub unused: Vec<Arc<External>>,
+    pub unused: Rows,
 }
 
 impl Observed {
@@ -53,11 +54,8 @@ impl Observed {
 }
 
 impl Balancers {
-    pub(super) async fn observe_service(
-        &self,
-        request: &Request<'_>,
-        desired: &Desired,
-    ) -> Result<Observed> {
+    pub(super) async fn read(&self, request: &Request<'_>) -> Result<Observed> {
+        let Goal::Serve(desired) = request.goal else { return self.read_remains(request).await };
         // Our own writes invalidate the listings, so a poll need not list again. Nor need a Service
         // that has no traffic to lose, since Cattle refuses a write that is outdated.
         let is_new = request.read != Read::Direct && desired.service.ingress().is_empty();
@@ -74,27 +72,25 @@ impl Balancers {
         };
         let found = if listed.is_some() { listed } else { self.find(&name).await? };
         let mut observed = Observed { name, spec, left_out, listed_at, ..Observed::default() };
+        observed.keeps_members = members.is_empty() && !desired.members.is_empty();
         let Some(mut balancer) = found else {
             if observed.spec.refusal.is_none() {
-                let (image, stack) =
-                    tokio::try_join!(Self::image(&self.cattle), self.cattle.stack(names::STACK))?;
+                let (image, stack) = tokio::try_join!(
+                    self.cattle.clone().balancer_image(),
+                    self.cattle.stack(names::STACK)
+                )?;
                 (observed.image, observed.stack) = (Some(image), stack);
             }
             return Ok(observed);
         };
+        self.shared.usage.locked().adopt(&balancer);
         observed.neighbours = neighbours(&observed.spec, &balancer, &hosts);
         correct_endpoints(&mut balancer, &hosts);
 
-        let assign = |externals: &Externals| {
-            let is_adopted = |it: &External| self.shared.usage.locked().is_adopted(&it.id);
-            targets::assign(
-                request.cluster_id,
-                &members,
-                &externals.rows,
-                &balancer.stack_id,
-                is_adopted,
-            )
-        };
+        let (cluster_id, stack) = (request.cluster_id, &balancer.stack_id);
+        let is_adopted = |it: &External| self.shared.usage.locked().is_adopted(&it.id);
+        let assign =
+            |it: &Externals| targets::assign(cluster_id, &members, &it.rows, stack, is_adopted);
         let (mut targets, mut externals) = (assign(&externals), externals);
         if targets::accepts_updates(&balancer) && targets.iter().any(Target::is_in_transition) {
             externals = self.externals(Instant::now()).await?;
@@ -105,27 +101,27 @@ impl Balancers {
         observed.is_target_swept =
             !self.shared.usage.locked().reserve(&observed.name, unlinked.map(|it| &*it.name));
         if targets.iter().all(|it| it.id().is_some_and(|id| used.contains(id))) {
-            let mut unused = self.deletable(request, &[&balancer.stack_id], &externals);
-            unused.retain(|external| !used.contains(external.id.as_str()));
-            observed.unused = self.unused(&observed.name, unused, &externals).await?;
+            let is_spare = |it: &External| it.stack_id == *stack && !used.contains(&*it.id);
+            observed.unused = self.unused(request, &observed.name, &externals, is_spare).await?;
         }
         let listed_at = Some(externals.listed_at);
         Ok(Observed { balancer: Some(balancer), targets, listed_at, ..observed })
     }
 
     /// What is left of a Service or an orphan.
-    pub(super) async fn observe_remains(&self, request: &Request<'_>) -> Result<Observed> {
+    async fn read_remains(&self, request: &Request<'_>) -> Result<Observed> {
         let name = match request.goal {
             Goal::Discard(orphan) => orphan.id.clone(),
             goal => goal.service().map(names::balancer).unwrap_or_default(),
         };
         let balancer = self.find(&name).await?;
-        self.shared.usage.locked().reserve(&name, []);
+        self.shared.usage.locked().reserve(&name, [].into_iter());
+        balancer.iter().for_each(|it| self.shared.usage.locked().adopt(it));
         let (stack, externals) =
             tokio::try_join!(self.cattle.stack(names::STACK), self.externals(request.since))?;
-        let stacks = balancer.iter().map(|it| &it.stack_id).chain(stack.iter().map(|it| &it.id));
-        let deletable = self.deletable(request, &Vec::from_iter(stacks), &externals);
-        let unused = self.unused(&name, deletable, &externals).await?;
+        let stacks = [balancer.as_ref().map(|it| &it.stack_id), stack.as_ref().map(|it| &it.id)];
+        let is_near = |it: &External| stacks.contains(&Some(&it.stack_id));
+        let unused = self.unused(request, &name, &externals, is_near).await?;
         Ok(Observed { name, balancer, unused, ..Observed::default() })
     }
 }
@@ -147,10 +143,9 @@ fn neighbours(spec: &Spec, balancer: &Balancer, hosts: &Listing) -> Vec<Neighbou
     let taken = |port: u16| {
         let mut carriers =
             balancer.public_endpoints.iter().filter_map(|it| hosts.with_id(&it.host_id));
-        let host = carriers.find(|host| {
-            let mut endpoints = host.public_endpoints.iter();
-            endpoints.any(|it| it.port == u32::from(port) && it.service_id != balancer.id)
-        })?;
+        let is_anothers =
+            |it: &Endpoint| it.port == u32::from(port) && it.service_id != balancer.id;
+        let host = carriers.find(|host| host.public_endpoints.iter().any(is_anothers))?;
         let name = format!("another container on host {}", excerpt(&host.hostname));
         Some(Neighbour { name, ports: port..=port, protocol: None })
     };

@@ -4,47 +4,36 @@
 //! [usage](super::usage), a fresh survey of the balancers and its own list of consumers all agree.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::time::Duration;
 
 use ccm_core::{Goal, Locked, Request, Result, ago, excerpt};
 use tokio::time::Instant;
 
 use super::balancers::{Balancers, Externals, run_all};
+use super::usage::Rows;
 use crate::api::wire::{Balancer, External, Resource};
 
 /// How long a survey may stand for the balancers that none of our Services reads.
 const SURVEY_LIFETIME: Duration = Duration::from_secs(600);
 
-type Rows = Vec<Arc<External>>;
-
 impl Balancers {
-    /// Those in `stacks` that carry this cluster's ID, that one of its Services' balancers has used,
-    /// or that the operator has named.
-    pub(super) fn deletable(
-        &self,
-        request: &Request<'_>,
-        stacks: &[&String],
-        externals: &Externals,
-    ) -> Rows {
-        let usage = self.shared.usage.locked();
-        let is_ours = |it: &External| {
-            it.metadata.cluster_id() == Some(request.cluster_id)
-                || usage.is_adopted(&it.id)
-                || matches!(request.goal, Goal::Discard(orphan) if orphan.id == it.id)
-        };
-        let live =
-            externals.rows.iter().filter(|it| it.is_live() && stacks.contains(&&it.stack_id));
-        live.filter(|it| is_ours(it)).cloned().collect()
-    }
-
-    /// Those of `candidates` that, by the record, no other balancer than `balancer` needs.
+    /// The candidates that are ours to delete and that, by the record, no other balancer than
+    /// `balancer` needs. Ours are those that carry this cluster's ID, that one of its Services'
+    /// balancers has used, or that the operator has named.
     pub(super) async fn unused(
         &self,
+        request: &Request<'_>,
         balancer: &str,
-        mut candidates: Rows,
         externals: &Externals,
+        is_candidate: impl Fn(&External) -> bool,
     ) -> Result<Rows> {
+        let is_ours = |it: &External| {
+            it.metadata.is_of(request.cluster_id)
+                || self.shared.usage.locked().is_adopted(&it.id)
+                || matches!(request.goal, Goal::Discard(orphan) if orphan.id == it.id)
+        };
+        let candidates = externals.rows.iter().filter(|it| it.is_live() && is_candidate(it));
+        let mut candidates = Vec::from_iter(candidates.filter(|it| is_ours(it)).cloned());
         if !candidates.is_empty() {
             self.survey(ago(SURVEY_LIFETIME), externals).await?;
         }
@@ -77,7 +66,7 @@ impl Balancers {
                 self.shared.usage.locked().record(&consumer, start);
             }
         };
-        self.cattle.visit_consumers(&external.links, record).await?;
+        self.cattle.visit_consumers(external, record).await?;
         if !is_linked {
             let outcome = self.cattle.delete(&external.links).await;
             outcome.map_err(|error| error.context(excerpt(&external.name)))?;

@@ -5,13 +5,22 @@
 //! service that we create or repoint says in its description whose it is.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::members::Member;
 use super::names;
 use crate::api::wire::{External, Resource};
 
+const BUSY_STATES: [&str; 7] = [
+    "requested",
+    "registering",
+    "updating-inactive",
+    "deactivating",
+    "restarting",
+    "upgraded",
+    "canceled-upgrade",
+];
 const DESCRIPTION: &str = "Kubernetes node ";
 
 /// The description of this node's external service.
@@ -53,7 +62,7 @@ impl Target {
         } else if external.state == "inactive" {
             Some(Repair::Activate)
         } else {
-            (marks_existing && external.metadata.cluster_id().is_none()).then_some(Repair::Mark)
+            (marks_existing && external.metadata.cluster_id.is_none()).then_some(Repair::Mark)
         }
     }
 
@@ -63,9 +72,7 @@ impl Target {
     }
 
     pub fn is_serving(&self) -> bool {
-        self.existing
-            .as_deref()
-            .is_some_and(|it| it.state == "active" && points_at(it, &self.member))
+        matches!(&self.existing, Some(it) if it.state == "active" && points_at(it, &self.member))
     }
 
     pub fn is_in_transition(&self) -> bool {
@@ -75,31 +82,14 @@ impl Target {
 
 /// Whether a service of either kind may be sent a PUT. Where this is too hopeful, Cattle gives 409.
 pub fn accepts_updates(service: &impl Resource) -> bool {
-    let (state, _) = service.life();
-    service.is_live()
-        && !matches!(
-            state,
-            "requested"
-                | "registering"
-                | "updating-inactive"
-                | "deactivating"
-                | "restarting"
-                | "upgraded"
-                | "canceled-upgrade"
-        )
+    service.is_live() && !BUSY_STATES.contains(&service.life().0)
 }
 
 fn points_at(external: &External, member: &Member) -> bool {
     matches!(&external.external_ip_addresses[..], [address] if address.parse() == Ok(member.address))
 }
 
-/// What stands under a name. Cattle compares names in any case.
-enum Place<'a> {
-    Empty,
-    Held(&'a Arc<External>),
-    Claimed,
-}
-
+/// Cattle compares names in any case.
 fn lower_case(name: Cow<'_, str>) -> Cow<'_, str> {
     let has_capitals = name.bytes().any(|byte| byte.is_ascii_uppercase());
     if has_capitals { name.to_ascii_lowercase().into() } else { name }
@@ -115,51 +105,36 @@ pub fn assign<'a>(
     is_adopted: impl Fn(&External) -> bool,
 ) -> Vec<Target> {
     // Another cluster may have a node of the same name, and must never find its own repointed.
-    let may_use = |found: &External, member| match found.metadata.cluster_id() {
+    let may_use = |found: &External, member| match &found.metadata.cluster_id {
         Some(id) => id == cluster_id || (points_at(found, member) && is_adopted(found)),
         None => points_at(found, member) || is_adopted(found),
     };
-    let in_stack = externals.iter().filter(|external| external.stack_id == stack);
-    let mut places = HashMap::with_capacity(externals.len().max(members.len()));
-    places
-        .extend(in_stack.map(|found| (lower_case(found.name.as_str().into()), Place::Held(found))));
-    let mut claim =
-        |member: &'a Member, name: Cow<'a, str>, fits: &dyn Fn(Option<&External>) -> bool| {
-            let place = places.entry(lower_case(name.clone())).or_insert(Place::Empty);
-            let existing = match *place {
-                Place::Claimed => return None,
-                Place::Empty => None,
-                Place::Held(found) => Some(found),
-            };
-            (fits(existing.map(|found| &**found))
-                && existing.is_none_or(|found| may_use(found, member)))
-            .then(|| {
-                *place = Place::Claimed;
-                let name = existing.map_or_else(|| name.into_owned(), |found| found.name.clone());
-                Target { member: member.clone(), name, existing: existing.cloned() }
-            })
-        };
-
-    // Members that an external service already belongs to go first, so that a newcomer cannot take it.
-    let mut settled = |member: &'a Member| {
-        let is_own = |found: &External| {
-            described_node(found)
-                .map_or_else(|| points_at(found, member), |node| node == member.node)
-        };
-        names::external_candidates(&member.node)
-            .take(2)
-            .find_map(|name| claim(member, name, &|found| found.is_some_and(is_own)))
+    let is_own = |found: &External, member: &Member| {
+        described_node(found).map_or_else(|| points_at(found, member), |node| node == member.node)
     };
-    let settled: Vec<_> = members.iter().map(&mut settled).collect();
-
-    let newcomer = |(member, settled): (&'a Member, Option<Target>)| {
-        let is_free = |found: &External| {
-            described_node(found).map_or(found.hostname.is_empty(), |node| node == member.node)
-        };
-        settled.or_else(|| {
-            names::external_candidates(&member.node)
-                .find_map(|name| claim(member, name, &|found| found.is_none_or(is_free)))
+    let is_free = |found: &External| described_node(found).is_none() && found.hostname.is_empty();
+    let in_stack = externals.iter().filter(|external| external.stack_id == stack);
+    let held: HashMap<_, _> =
+        in_stack.map(|it| (lower_case(it.name.as_str().into()), it)).collect();
+    let mut claimed = HashSet::with_capacity(members.len());
+    let mut claim = |member: &'a Member, name: Cow<'a, str>, only_own: bool| {
+        let key = lower_case(name.clone());
+        let existing = held.get(&key).copied();
+        let fits = existing.map_or(!only_own, |found| {
+            may_use(found, member) && (is_own(found, member) || (!only_own && is_free(found)))
+        });
+        (fits && claimed.insert(key)).then(|| {
+            let name = existing.map_or_else(|| name.into_owned(), |found| found.name.clone());
+            Target { member: member.clone(), name, existing: existing.cloned() }
         })
     };
-    members.iter().zip(settled).filter_map(newcomer).collect()
+
+    // Members that an external service already belongs to go first, so that a newcomer cannot take it.
+    let names = |member: &'a Member| names::external_candidates(&member.node);
+    let settle = |member| names(member).take(2).find_map(|name| claim(member, name, true));
+    let settled = Vec::from_iter(members.iter().map(settle));
+    let place = |(member, settled): (&'a Member, Option<Target>)| {
+        settled.or_else(|| names(member).find_map(|name| claim(member, name, false)))
+    };
+    members.iter().zip(settled).filter_map(place).collect()
 }

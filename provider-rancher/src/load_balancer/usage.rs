@@ -13,7 +13,9 @@ use std::sync::{Arc, Weak};
 
 use tokio::time::Instant;
 
-use crate::api::wire::{Balancer, External, Resource};
+use crate::api::wire::{Balancer, External, Metadata, Resource};
+
+pub type Rows = Vec<Arc<External>>;
 
 /// Ids are kept as hashes, because there is one per node and balancer. A collision can only make an
 /// unused external service look used.
@@ -29,23 +31,15 @@ pub struct Usage {
     sweeping: Weak<HashSet<u64>>,
 }
 
-struct Consumer {
-    name: String,
-    cluster_id: Option<String>,
-    cluster_name: String,
+/// A balancer, or another service that links an external one.
+pub struct Consumer {
+    pub name: String,
+    pub metadata: Metadata,
     /// `None` once it is known to be removed.
     url: Option<String>,
     /// When the read that this comes from began.
     seen: Instant,
     used: Arc<[u64]>,
-}
-
-/// A consumer that still exists.
-pub struct Known<'a> {
-    pub id: &'a str,
-    pub name: &'a str,
-    pub cluster_id: Option<&'a str>,
-    pub cluster_name: &'a str,
 }
 
 impl Usage {
@@ -55,19 +49,14 @@ impl Usage {
             return;
         }
         let used = self.hashes(consumer.consumed().filter(|_| consumer.is_live()));
-        let (name, url) =
-            (consumer.name.clone(), consumer.links.own.clone().filter(|_| consumer.is_live()));
-        let cluster_id = consumer.metadata.cluster_id().map(str::to_owned);
-        let cluster_name = consumer.metadata.cluster_name().to_owned();
-        self.consumers.insert(
-            consumer.id.clone(),
-            Consumer { name, cluster_id, cluster_name, url, seen, used },
-        );
+        let url = consumer.links.own.clone().filter(|_| consumer.is_live());
+        let (name, metadata) = (consumer.name.clone(), consumer.metadata.clone());
+        self.consumers.insert(consumer.id.clone(), Consumer { name, metadata, url, seen, used });
     }
 
     /// Sorted, and shared with any balancer that has the same ones, as most do.
-    fn hashes<'a>(&self, texts: impl IntoIterator<Item = &'a str>) -> Arc<[u64]> {
-        let mut hashes = Vec::from_iter(texts.into_iter().map(|it| self.hasher.hash_one(it)));
+    fn hashes<'a>(&self, texts: impl Iterator<Item = &'a str>) -> Arc<[u64]> {
+        let mut hashes = Vec::from_iter(texts.map(|it| self.hasher.hash_one(it)));
         hashes.sort_unstable();
         hashes.dedup();
         let mut others = self.consumers.values().map(|it| &it.used).chain(self.reserved.values());
@@ -76,11 +65,7 @@ impl Usage {
 
     /// Keeps sweeps from the external services of these names, in place of those that the balancer
     /// reserved before. Returns false if a sweep is deleting one of them already.
-    pub fn reserve<'a>(
-        &mut self,
-        balancer: &str,
-        names: impl IntoIterator<Item = &'a str>,
-    ) -> bool {
+    pub fn reserve<'a>(&mut self, balancer: &str, names: impl Iterator<Item = &'a str>) -> bool {
         let names = self.hashes(names);
         let is_swept =
             self.sweeping.upgrade().is_some_and(|it| names.iter().any(|name| it.contains(name)));
@@ -91,11 +76,7 @@ impl Usage {
 
     /// Takes those that are needed out of `doomed`. Nobody can reserve the rest until the result is
     /// dropped.
-    pub fn begin_sweep(
-        &mut self,
-        doomed: &mut Vec<Arc<External>>,
-        except: &str,
-    ) -> Arc<HashSet<u64>> {
+    pub fn begin_sweep(&mut self, doomed: &mut Rows, except: &str) -> Arc<HashSet<u64>> {
         doomed.retain(|external| !self.is_needed(external, except));
         let names = Arc::new(doomed.iter().map(|it| self.hasher.hash_one(&it.name)).collect());
         self.sweeping = Arc::downgrade(&names);
@@ -105,7 +86,7 @@ impl Usage {
     /// Whether it is reserved, or any consumer but the balancer named `except` uses it.
     pub fn is_needed(&self, external: &External, except: &str) -> bool {
         let name = self.hasher.hash_one(&external.name);
-        self.is_used(&external.id, except)
+        self.users(&external.id).any(|it| it.name != except)
             || self.reserved.values().any(|it| it.binary_search(&name).is_ok())
     }
 
@@ -129,30 +110,15 @@ impl Usage {
         self.adopted.remove(&self.hasher.hash_one(id));
     }
 
-    /// Whether any consumer but the balancer named `except` uses this external service.
-    pub fn is_used(&self, id: &str, except: &str) -> bool {
+    /// The consumers of this external service.
+    pub fn users(&self, id: &str) -> impl Iterator<Item = &Consumer> {
         let id = self.hasher.hash_one(id);
-        self.consumers
-            .values()
-            .any(|consumer| consumer.used.binary_search(&id).is_ok() && consumer.name != except)
+        self.consumers.values().filter(move |it| it.used.binary_search(&id).is_ok())
     }
 
-    /// Whether a balancer with this cluster ID uses this external service.
-    pub fn is_used_by(&self, id: &str, cluster_id: &str) -> bool {
-        let id = self.hasher.hash_one(id);
-        let mut own =
-            self.consumers.values().filter(|it| it.cluster_id.as_deref() == Some(cluster_id));
-        own.any(|consumer| consumer.used.binary_search(&id).is_ok())
-    }
-
-    pub fn balancers(&self) -> impl Iterator<Item = Known<'_>> {
-        let live = self.consumers.iter().filter(|(_, consumer)| consumer.url.is_some());
-        live.map(|(id, it)| Known {
-            id,
-            name: &it.name,
-            cluster_id: it.cluster_id.as_deref(),
-            cluster_name: &it.cluster_name,
-        })
+    /// The consumers that still exist, each with its id.
+    pub fn balancers(&self) -> impl Iterator<Item = (&String, &Consumer)> {
+        self.consumers.iter().filter(|(_, consumer)| consumer.url.is_some())
     }
 
     /// The URL at which a balancer of this name was last seen.
@@ -187,6 +153,12 @@ mod tests {
         )
     }
 
+    impl Usage {
+        fn is_used(&self, id: &str, except: &str) -> bool {
+            self.is_needed(&fixture(json!({"id": id})), except)
+        }
+    }
+
     #[test]
     fn a_link_or_a_rule_of_another_live_balancer_is_a_use() {
         let mut usage = Usage::default();
@@ -202,13 +174,18 @@ mod tests {
         let mut usage = Usage::default();
         let mut doomed =
             ["a", "b"].map(|it| Arc::new(fixture(json!({"id": it, "name": it})))).to_vec();
-        assert!(usage.reserve("first", ["a"]));
+        assert!(usage.reserve("first", ["a"].into_iter()));
         let sweep = usage.begin_sweep(&mut doomed, "sweeper");
         assert_eq!(Vec::from_iter(doomed.iter().map(|it| &it.name)), ["b"]);
-        assert!(usage.reserve("second", ["a"]) && !usage.reserve("second", ["a", "b"]));
+        assert!(
+            usage.reserve("second", ["a"].into_iter())
+                && !usage.reserve("second", ["a", "b"].into_iter())
+        );
         drop(sweep);
-        assert!(usage.reserve("second", ["b"]) && usage.is_needed(&doomed[0], "sweeper"));
-        assert!(usage.reserve("second", []) && !usage.is_needed(&doomed[0], "sweeper"));
+        assert!(
+            usage.reserve("second", ["b"].into_iter()) && usage.is_needed(&doomed[0], "sweeper")
+        );
+        assert!(usage.reserve("second", [].into_iter()) && !usage.is_needed(&doomed[0], "sweeper"));
     }
 
     #[test]

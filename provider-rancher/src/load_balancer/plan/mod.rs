@@ -16,9 +16,10 @@ mod writes;
 use std::time::Duration;
 
 use ccm_core::{
-    Desired, Effect, Notice, Outcome, Plan, Request, Result, ServicePort, Step, StepAction, Write,
-    excerpt,
+    Desired, Effect, Error, Notice, Outcome, Plan, Request, Result, ServicePort, Step, StepAction,
+    Write, excerpt, first_few,
 };
+use serde_json::json;
 use tokio::time::Instant;
 
 use self::operation::{CHECK_IN, Operation};
@@ -26,8 +27,7 @@ use self::update::Update;
 use super::names::STACK;
 use super::observe::Observed;
 use super::spec::Port;
-use crate::api::NewBalancer;
-use crate::api::wire::Resource;
+use crate::api::wire::{Metadata, Resource};
 
 /// `timeout` is how long Cattle may stay in one stage of a change.
 pub fn plan(
@@ -37,8 +37,9 @@ pub fn plan(
     timeout: Duration,
 ) -> Result<Plan<Operation>> {
     let Some(desired) = request.goal.desired() else { return Ok(deletion(observed)) };
-    let refusals = [observed.spec.refusal.clone(), observed.left_out.refusal()];
-    let notices = [observed.left_out.notice(), unprobed(desired)];
+    let (refusal, notice) = left_out(&observed);
+    let (refusals, notices) =
+        ([observed.spec.refusal.clone(), refusal], [notice, unprobed(desired)]);
     let plan = match observed.balancer.take() {
         None => creation(observed, request, timeout),
         Some(balancer) => {
@@ -50,6 +51,17 @@ pub fn plan(
         }
     };
     Ok(plan.refusing(refusals.into_iter().flatten()).with_notices(notices.into_iter().flatten()))
+}
+
+/// What to say of the Nodes that cannot be members.
+fn left_out(observed: &Observed) -> (Option<Error>, Option<Notice>) {
+    let nodes = first_few(&observed.left_out);
+    if observed.keeps_members {
+        let message = format!("no node can be a member, so the members stay as they are: {nodes}");
+        return (Some(Error::transient(message).with_reason("NoEligibleNodes")), None);
+    }
+    let notice = Notice::warning("NodesLeftOut", format!("Left out of the balancer: {nodes}"));
+    (None, (!nodes.is_empty()).then_some(notice))
 }
 
 fn unprobed(desired: &Desired) -> Option<Notice> {
@@ -70,17 +82,24 @@ fn creation(observed: Observed, request: &Request<'_>, timeout: Duration) -> Pla
     }
     let create_stack = stack.is_none().then(|| {
         let step = Step::create(format!("stack {STACK}"), format!("create stack {STACK}"));
-        let observed_at = listed_at.unwrap_or_else(Instant::now);
-        Write::new(Effect::Other, step, Operation::CreateStack { observed_at })
+        Write::new(
+            Effect::Other,
+            step,
+            Operation::CreateStack(listed_at.unwrap_or_else(Instant::now)),
+        )
     });
     let (image, ports) = (image.unwrap_or_default(), Port::all_published(&spec.ports));
     let description =
         format!("create balancer {name} from {}, publishing {}", excerpt(&image), ports.join(", "));
     let step = writes::on_balancer(StepAction::Create, &name, description);
     let plan = pending(format!("balancer {name} is registering"));
-    let (cluster_id, cluster_name) = (request.cluster_id.into(), request.cluster_name.into());
-    let balancer = NewBalancer { name, image, ports, cluster_id, cluster_name };
-    let create = Operation::CreateBalancer { stack: stack.map(|it| it.id), balancer };
+    let [cluster_id, cluster_name] =
+        [request.cluster_id, request.cluster_name].map(|it| Some(it.into()));
+    let body = json!({
+        "name": name, "metadata": Metadata { cluster_id, cluster_name }, "lbConfig": {},
+        "launchConfig": {"imageUuid": format!("docker:{image}"), "ports": ports},
+    });
+    let create = Operation::CreateBalancer(stack.map(|it| it.id), body);
     // Cattle chooses the host, so an earlier balancer's address cannot be asked for.
     plan.then(create_stack).then([Write::new(Effect::Acquires, step, create)])
 }
@@ -90,8 +109,7 @@ fn deletion(Observed { name, balancer, unused, .. }: Observed) -> Plan<Operation
     let delete = balancer.filter(Resource::is_live).map(|balancer| {
         let step =
             writes::on_balancer(StepAction::Delete, &name, format!("delete balancer {name}"));
-        let delete = Operation::Delete { name, links: balancer.links };
-        Write::new(Effect::Other, step.disruptive(true), delete)
+        Write::new(Effect::Other, step.disruptive(true), Operation::Delete(name, balancer.links))
     });
     Plan::new(Outcome::Removed).then(delete).then(sweep)
 }

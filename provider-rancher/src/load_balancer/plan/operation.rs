@@ -4,45 +4,34 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde_json::Value;
 use tokio::time::Instant;
 
 use super::routing::Routing;
+use crate::api::Fields;
 use crate::api::partial::Partial;
-use crate::api::wire::{Actions, LbConfig, Links};
-use crate::api::{BalancerUpdate, NewBalancer};
+use crate::api::wire::{LbConfig, Links};
 use crate::load_balancer::targets::{Repair, Target};
 
 /// How soon after a write Cattle is first asked how far it has come.
 pub const CHECK_IN: Duration = Duration::from_millis(200);
 
 pub enum Operation {
-    CreateStack {
-        observed_at: Instant,
-    },
-    /// With no `stack`, it goes into the one that the plan creates.
-    CreateBalancer {
-        stack: Option<String>,
-        balancer: NewBalancer,
-    },
+    /// With the time at which the stack was seen to be missing.
+    CreateStack(Instant),
+    /// The stack's ID and the balancer. With no ID, it goes into the stack that the plan creates.
+    CreateBalancer(Option<String>, Value),
     Repair(Repairs),
     /// With the URL of the balancer's action.
     SetLinks(Option<String>, Arc<Routing>),
     /// The new rules may name external services that the plan creates, so they are put in last.
-    Update {
-        link: Option<String>,
-        update: BalancerUpdate,
-        rules: Option<(Partial<LbConfig>, Arc<Routing>)>,
-    },
-    Activate(Actions),
-    Delete {
-        name: String,
-        links: Links,
-    },
-    /// Deletes external services. Their use by `balancer` does not count.
-    Sweep {
-        balancer: String,
-        ids: BTreeSet<String>,
-    },
+    Update(Links, Fields, Option<(Partial<LbConfig>, Arc<Routing>)>),
+    /// With the URL of the balancer's action.
+    Activate(Option<String>),
+    /// Deletes the balancer of this name.
+    Delete(String, Links),
+    /// Deletes the external services with these IDs. Their use by the named balancer does not count.
+    Sweep(String, BTreeSet<String>),
 }
 
 /// One kind of write to any number of external services.

@@ -28,13 +28,10 @@ pub struct Delta {
 }
 
 impl Delta {
-    fn between<T: Ord>(
-        present: impl Iterator<Item = T>,
-        wanted: usize,
-        is_wanted: impl Fn(&T) -> bool,
-    ) -> Self {
+    /// Between what is `present`, and the `wanted` number of things that `fit`.
+    fn between<T: Ord>(present: &[T], wanted: usize, fit: impl Fn(&T) -> bool) -> Self {
         let present = BTreeSet::from_iter(present);
-        let kept = present.iter().filter(|it| is_wanted(it)).count();
+        let kept = present.iter().filter(|it| fit(it)).count();
         Self { added: wanted.saturating_sub(kept), kept, dropped: present.len() - kept }
     }
 
@@ -70,17 +67,11 @@ impl Routing {
 
     /// How the balancer's links differ, and how its rules do.
     pub fn compare(&self, balancer: &Balancer) -> (Delta, Delta) {
-        let (ids, members) =
-            (HashSet::<&String>::from_iter(&self.ids), self.ids.len() + self.new.len());
-        let is_wanted = |route: &&Route| self.has_port(route) && ids.contains(&route.service_id);
-        (
-            Delta::between(balancer.linked_services.iter(), members, |id| ids.contains(*id)),
-            Delta::between(
-                balancer.lb_config.port_rules.iter(),
-                members * self.ports.len(),
-                is_wanted,
-            ),
-        )
+        let ids = HashSet::<&String>::from_iter(&self.ids);
+        let (rules, members) = (&balancer.lb_config.port_rules, self.ids.len() + self.new.len());
+        let fits = |route: &Route| self.has_port(route) && ids.contains(&route.service_id);
+        let links = Delta::between(&balancer.linked_services, members, |id| ids.contains(id));
+        (links, Delta::between(rules, members * self.ports.len(), fits))
     }
 
     /// Whether a rule leads from one of the ports to its node port.

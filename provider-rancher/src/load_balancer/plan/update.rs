@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::operation::{CHECK_IN, Operation, Repairs};
 use super::routing::{Delta, Routing};
 use super::{state, writes};
-use crate::api::BalancerUpdate;
+use crate::api::Fields;
 use crate::api::wire::Balancer;
 use crate::load_balancer::observe::Observed;
 use crate::load_balancer::spec::Port;
@@ -32,7 +32,7 @@ impl Update<'_> {
         let (Observed { name, spec, targets, .. }, balancer) = (&self.observed, &self.balancer);
         let (ports, closed): (Vec<_>, Vec<_>) =
             spec.ports.iter().partition(|port| !self.is_restricted || is_open(port, balancer));
-        let routing = match self.observed.left_out.is_everyone {
+        let routing = match self.observed.keeps_members {
             true => Routing::keeping_members(ports, balancer),
             false => Routing::new(ports, targets),
         };
@@ -117,16 +117,15 @@ impl Update<'_> {
         }
         if !changes.is_empty() {
             let step = step(changes.join(", and ")).disruptive(routing.closes_port(balancer));
-            let launch_config =
-                publishes.then(|| balancer.launch_config.with("ports", ports)).transpose()?;
-            let update = Operation::Update {
-                link: balancer.links.own.take(),
-                update: BalancerUpdate { lb_config: None, launch_config, metadata },
-                rules: rules.is_change().then(|| (take(&mut balancer.lb_config), routing)),
-            };
+            let mut fields = Fields::from_iter(metadata.map(|it| ("metadata", it)));
+            if publishes {
+                fields.insert("launchConfig", balancer.launch_config.with("ports", ports)?);
+            }
+            let rules = rules.is_change().then(|| (take(&mut balancer.lb_config), routing));
+            let update = Operation::Update(take(&mut balancer.links), fields, rules);
             edits.push(Write::new(if opens { Effect::Opens } else { Effect::Other }, step, update));
         } else if may_start && balancer.state == "inactive" {
-            let activate = Operation::Activate(take(&mut balancer.actions));
+            let activate = Operation::Activate(balancer.actions.activate.take());
             let step = step(format!("activate balancer {name}"));
             edits.push(Write::new(Effect::Opens, step, activate));
         }

@@ -23,33 +23,27 @@ pub fn repair(repairs: Repairs) -> Option<Write<Operation>> {
         Repair::Create | Repair::Readdress => format!("{} ({})", it.name, it.member.address),
         Repair::Activate | Repair::Mark => it.name.clone(),
     };
-    let step = on_externals(action, verb, &repairs.targets, |it| &it.name, describe)?;
+    let names = repairs.targets.iter().map(|it| &it.name);
+    let step = on_externals(action, verb, names, first_few(repairs.targets.iter().map(describe)))?;
     Some(Write::new(Effect::Other, step, Operation::Repair(repairs)))
 }
 
 pub fn sweep(balancer: &str, unused: &[Arc<External>]) -> Option<Write<Operation>> {
-    let step = on_externals(
-        StepAction::Delete,
-        "delete unused",
-        unused,
-        |it| &it.name,
-        |it| it.name.clone(),
-    )?;
-    let (balancer, ids) = (balancer.to_owned(), unused.iter().map(|it| it.id.clone()).collect());
-    Some(Write::new(Effect::Other, step, Operation::Sweep { balancer, ids }).locking("sweep"))
+    let names = || unused.iter().map(|it| &it.name);
+    let step = on_externals(StepAction::Delete, "delete unused", names(), first_few(names()))?;
+    let ids = unused.iter().map(|it| it.id.clone()).collect();
+    Some(Write::new(Effect::Other, step, Operation::Sweep(balancer.into(), ids)).locking("sweep"))
 }
 
-/// One step for any number of external services.
-fn on_externals<T>(
+/// One step for any number of external services, or `None` for none.
+fn on_externals<'a>(
     action: StepAction,
     verb: &str,
-    externals: &[T],
-    name: impl Fn(&T) -> &String,
-    describe: impl Fn(&T) -> String,
+    names: impl ExactSizeIterator<Item = &'a String>,
+    details: String,
 ) -> Option<Step> {
-    let kind = if externals.len() > 1 { "external services" } else { "external service" };
-    let resource = format!("{kind} {}", excerpt(&first_few(externals.iter().map(name))));
-    let description =
-        format!("{verb} {kind} {}", excerpt(&first_few(externals.iter().map(describe))));
-    (!externals.is_empty()).then(|| Step::new(action, resource, description))
+    let count = names.len();
+    let kind = if count > 1 { "external services" } else { "external service" };
+    let resource = format!("{kind} {}", excerpt(&first_few(names)));
+    (count > 0).then(|| Step::new(action, resource, format!("{verb} {kind} {}", excerpt(&details))))
 }
