@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ccm_core::config::parse_duration;
 use ccm_core::config::yaml::{self, UnknownKeys};
-use ccm_core::{Error, Problems, Result, is_label_value};
+use ccm_core::{Error, Problems, Result, is_label_value, path_segment};
 use reqwest::Url;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -35,9 +35,10 @@ pub(crate) struct Config {
 /// Where the pods' routes go.
 #[derive(Debug, PartialEq)]
 pub(crate) struct RoutingTable {
-    pub organization_id: String,
-    pub area_id: String,
-    pub id: String,
+    /// Its place in the IaaS API.
+    pub path: String,
+    /// The keys from which that is made.
+    pub scope: &'static str,
 }
 
 type Text = Option<String>;
@@ -100,13 +101,15 @@ impl Config {
         };
         let project_id = required("global.projectId", &[&global.project_id, &file.project_id]);
         let region = required("global.region", &[&global.region, &file.region]);
-        let routing_table = first(&[&file.route.routing_table_id]).map(|id| RoutingTable {
-            organization_id: required(
-                "with route.routingTableId, global.organizationId",
-                &[&global.organization_id],
-            ),
-            area_id: required("with route.routingTableId, global.areaId", &[&global.area_id]),
-            id,
+        let routing_table = first(&[&file.route.routing_table_id]).map(|id| {
+            let mut needed =
+                |key, it| required(&format!("with route.routingTableId, global.{key}"), &[it]);
+            let organization = needed("organizationId", &global.organization_id);
+            let parts = [&organization, &needed("areaId", &global.area_id), &region, &id];
+            let [organization, area, region, id] = parts.map(|it| path_segment(it));
+            let area = format!("organizations/{organization}/network-areas/{area}");
+            let scope = "global.organizationId, global.areaId and route.routingTableId";
+            RoutingTable { path: format!("{area}/regions/{region}/routing-tables/{id}"), scope }
         });
         let network_id = first(&[&balancer.network_id, &file.network_id])
             .ok_or_else(|| Error::invalid("loadBalancer.networkId must be set"));
@@ -121,9 +124,11 @@ impl Config {
         }
         problems.finish()?;
 
-        let iaas_api = first(&[&endpoints.iaas_api, &file.instances.api]);
-        let load_balancer_api =
-            first(&[&endpoints.load_balancer_api, &balancer.api, &file.load_balancer_api.url]);
+        let url = |key, places: &[&Text], default: &str| {
+            let text = first(places).unwrap_or(default.to_owned());
+            parse_url(&format!("global.apiEndpoints.{key}"), &text)
+        };
+        let places = [&endpoints.load_balancer_api, &balancer.api, &file.load_balancer_api.url];
         let sections = [
             ("", &file.unknown),
             ("global.", &global.unknown),
@@ -141,15 +146,8 @@ impl Config {
             region,
             network_id: network_id.map_err(in_file),
             extra_labels: extra_labels.map_err(in_file),
-            iaas_api: parse_url(
-                "global.apiEndpoints.iaasApi",
-                iaas_api.as_deref().unwrap_or(IAAS_API),
-            )?,
-            load_balancer_api: parse_url(
-                "global.apiEndpoints.loadBalancerApi",
-                load_balancer_api.as_deref().unwrap_or(LOAD_BALANCER_API),
-            )
-            .map_err(in_file),
+            iaas_api: url("iaasApi", &[&endpoints.iaas_api, &file.instances.api], IAAS_API)?,
+            load_balancer_api: url("loadBalancerApi", &places, LOAD_BALANCER_API).map_err(in_file),
             default_network: first(&[&file.instance.default_network]),
             routing_table,
             unknown_keys: sections.iter().flat_map(|(path, keys)| keys.with_prefix(path)).collect(),
@@ -175,17 +173,8 @@ fn first(places: &[&Text]) -> Option<String> {
     values.map(str::trim).find(|value| !value.is_empty()).map(str::to_owned)
 }
 
-/// Reads the URL of `setting`. The error leaves the text out, since it may hold a password.
 pub(crate) fn parse_url(setting: &str, text: &str) -> Result<Url> {
-    let is_usable = |url: &Url| {
-        matches!(url.scheme(), "http" | "https")
-            && url.username().is_empty()
-            && url.password().is_none()
-    };
-    Url::parse(text).ok().filter(is_usable).ok_or_else(|| {
-        Error::invalid(format!("{setting} is not usable"))
-            .remedy("write a URL that starts with https:// and holds no user name")
-    })
+    ccm_core::config::parse_url(text).map_err(|it| it.context(format!("{setting} is not usable")))
 }
 
 fn check_labels(labels: BTreeMap<String, String>) -> Result<BTreeMap<String, String>> {

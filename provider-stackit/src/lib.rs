@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use ccm_core::{Cloud, Error, Profile, Provider, Result, Setup, async_trait};
 
-use crate::api::{Apis, transport};
+use crate::api::{Project, transport};
 use crate::config::Config;
 use crate::instances::Servers;
 use crate::load_balancer::{Balancers, RemoteWrite, annotations};
@@ -44,45 +44,35 @@ impl Provider for Stackit {
     }
 
     async fn connect(&self, setup: &Setup) -> Result<Cloud> {
-        let config = Arc::new(setup.cloud_config(Config::parse)?.ok_or_else(|| {
+        let config = setup.cloud_config(Config::parse)?.ok_or_else(|| {
             Error::invalid("--cloud-config is missing")
                 .remedy("give it a YAML file with the project, region and network")
-        })?);
+        })?;
         for key in &config.unknown_keys {
             tracing::warn!("the cloud-config's key {key} is unknown, and has no effect");
         }
         let remote_write = RemoteWrite::from_environment(setup, &config.project_id);
-        let Apis { iaas, nlb, table, authenticator } = Apis::connect(setup, &config)?;
-        let servers = Servers::new(iaas.clone(), config.clone());
-        let balancers = Balancers::new(
-            nlb.clone(),
-            iaas.clone(),
-            servers.clone(),
-            config.clone(),
-            remote_write,
-        );
+        let scope = format!("project {} in {}", config.project_id, config.region);
+        let project = Arc::new(Project::connect(setup, config)?);
+        let servers = Servers::new(project.clone());
+        let balancers = Balancers::new(project.clone(), servers.clone(), remote_write);
         let settings = balancers.check_settings().map(|()| "they are valid".to_owned());
         if let Err(error) = &settings {
             tracing::error!("load balancers cannot be created or edited: {error}");
         }
-        let quota = nlb.clone();
-        let mut cloud = Cloud::new();
-        if let Some(table) = table {
-            let (cluster, cluster_name) =
-                (setup.cluster().clone(), setup.cluster_name().to_owned());
-            cloud = cloud
-                .with_routes(routes::PodRoutes { table, cluster_name })
-                .with_check("pod traffic", move || {
-                    routes::check_interfaces(iaas.clone(), cluster.clone())
-                });
+        let mut cloud = Cloud::new().with_scope(scope).with_instances(servers);
+        if let Some(table) = project.table.clone() {
+            let (project, cluster) = (project.clone(), setup.cluster().clone());
+            let check = move || routes::check_interfaces(project.clone(), cluster.clone());
+            let routes = routes::PodRoutes { table, cluster_name: setup.cluster_name().into() };
+            cloud = cloud.with_routes(routes).with_check("pod traffic", check);
         }
+        let (authenticator, quota) = (project.authenticator.clone(), project.clone());
         Ok(cloud
-            .with_scope(format!("project {} in {}", config.project_id, config.region))
             .with_check("authentication", move || authenticator.clone().check())
             .with_check("load balancer settings", move || std::future::ready(settings.clone()))
-            .with_check("load balancer API", move || nlb.clone().check())
+            .with_check("load balancer API", move || project.clone().check())
             .with_optional_check("load balancer quota", move || quota.clone().check_quota())
-            .with_instances(servers)
             .with_load_balancers(balancers))
     }
 }

@@ -1,13 +1,30 @@
 //! Pod routes, in a routing table of a STACKIT Network Area.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
-use ccm_core::{Cluster, Error, Node, Result, Route, Routes, async_trait, first_few, label_value};
+use ccm_core::{
+    Cluster, Error, Node, Result, Route, Routes, async_trait, first_few, label_value, path_segment,
+};
 use ipnet::IpNet;
+use reqwest::Method;
+use serde::de::IgnoredAny;
+use serde_json::json;
 
-use crate::api::wire::{self, Labels, NicFilter, Typed};
-use crate::api::{Iaas, Table};
+use crate::api::Project;
+use crate::api::client::{Client, Operation};
+use crate::api::wire::{self, Labels, Listing, Nic, Typed};
+
+const LIST: Operation =
+    Operation::list("ListRoutesOfRoutingTable", "iaas.network-area.rt.route.list", 8);
+const ADD: Operation =
+    Operation::new("AddRoutesToRoutingTable", Method::POST, "iaas.network-area.rt.route.create");
+const UPDATE: Operation =
+    Operation::new("UpdateRouteOfRoutingTable", Method::PATCH, "iaas.network-area.rt.route.update");
+const DELETE: Operation = Operation::new(
+    "DeleteRouteFromRoutingTable",
+    Method::DELETE,
+    "iaas.network-area.rt.route.delete",
+);
 
 // Tables hold these keys, so none may ever change. The first three are those of the route controller
 // that STACKIT has drafted.
@@ -20,21 +37,15 @@ const CLUSTER_ID: &str = "ccm.k8s.rs_cluster-id";
 const BATCH_SIZE: usize = 100;
 
 pub(crate) struct PodRoutes {
-    pub table: Table,
+    pub table: Client,
     pub cluster_name: String,
 }
 
 impl PodRoutes {
     fn labels(&self, route: &Route) -> Labels {
-        let labels = [
-            (CLUSTER_NAME, &self.cluster_name),
-            (NODE_NAME, &route.node),
-            (CLUSTER_ID, &route.cluster_id),
-        ];
-        labels
-            .into_iter()
-            .map(|(key, value)| (key.to_owned(), Some(label_value(value, '-'))))
-            .collect()
+        let keys = [CLUSTER_NAME, NODE_NAME, CLUSTER_ID].map(str::to_owned);
+        let values = [&self.cluster_name, &route.node, &route.cluster_id];
+        keys.into_iter().zip(values.map(|value| Some(label_value(value, '-')))).collect()
     }
 
     fn to_wire(&self, route: &Route) -> Result<wire::Route> {
@@ -62,7 +73,7 @@ impl Routes for PodRoutes {
             route.is_blackhole = route.next_hop.is_none();
             route
         };
-        Ok(self.table.routes().await?.into_iter().map(read).collect())
+        Ok(self.table.list(&LIST, "routes").await?.into_iter().map(read).collect())
     }
 
     async fn create(&self, route: &Route) -> Result<()> {
@@ -70,7 +81,7 @@ impl Routes for PodRoutes {
     }
 
     async fn delete(&self, route: &Route) -> Result<()> {
-        self.table.delete(&route.name).await
+        self.table.delete(&DELETE, &path(route), "route").await
     }
 
     fn is_shared(&self) -> bool {
@@ -78,7 +89,8 @@ impl Routes for PodRoutes {
     }
 
     async fn mark(&self, route: &Route) -> Result<()> {
-        self.table.label(&route.name, &self.labels(route)).await
+        let body = json!({"labels": self.labels(route)});
+        self.table.write::<wire::Route>(&UPDATE, &path(route), &body).await.map(drop)
     }
 
     fn batch_size(&self) -> usize {
@@ -86,41 +98,34 @@ impl Routes for PodRoutes {
     }
 
     async fn create_batch(&self, routes: &[Route]) -> Result<()> {
-        self.table
-            .add(&routes.iter().map(|route| self.to_wire(route)).collect::<Result<Vec<_>>>()?)
-            .await
+        let items = routes.iter().map(|route| self.to_wire(route)).collect::<Result<Vec<_>>>()?;
+        let body = json!({"items": items});
+        self.table.write::<Listing<IgnoredAny>>(&ADD, "routes", &body).await.map(drop)
     }
+}
+
+fn path(route: &Route) -> String {
+    format!("routes/{}", path_segment(&route.name))
 }
 
 /// For `check`: a route is of no use while the Node's interface drops its pods' packets.
-pub(crate) async fn check_interfaces(iaas: Arc<Iaas>, cluster: Cluster) -> Result<String> {
-    let (nics, ()) = tokio::try_join!(iaas.nic_filters(), cluster.nodes().synced())?;
-    let dropping = Vec::from_iter(
-        cluster
-            .nodes()
-            .all()
-            .iter()
-            .filter_map(|node| Some(format!("{} ({})", node.name(), dropped(node, &nics)?))),
-    );
-    if dropping.is_empty() {
+pub(crate) async fn check_interfaces(project: Arc<Project>, cluster: Cluster) -> Result<String> {
+    let (servers, ()) = tokio::try_join!(project.iaas.servers(), cluster.nodes().synced())?;
+    let nics = Vec::from_iter(servers.into_iter().flat_map(|server| server.nics));
+    let describe = |node: &Arc<Node>| Some(format!("{} ({})", node.name(), dropped(node, &nics)?));
+    let nodes = first_few(cluster.nodes().all().iter().filter_map(describe));
+    if nodes.is_empty() {
         return Ok("every Node's interface allows its pod network".to_owned());
     }
-    Err(Error::invalid(format!(
-        "the interfaces of these Nodes drop their pods' packets: {}",
-        first_few(dropping)
-    ))
-    .remedy("add the pod network to each interface's allowedAddresses"))
+    Err(Error::invalid(format!("the interfaces of these Nodes drop their pods' packets: {nodes}"))
+        .remedy("add the pod network to each interface's allowedAddresses"))
 }
 
 /// A pod network of the Node that its interface does not allow.
-fn dropped(node: &Node, nics: &[NicFilter]) -> Option<IpNet> {
-    let is_its = |text: &String| {
-        text.parse::<IpAddr>()
-            .is_ok_and(|ip| node.status.addresses.iter().any(|it| it.ip() == Some(ip)))
-    };
-    let own =
-        Vec::from_iter(nics.iter().filter(|nic| nic.ipv4.iter().chain(&nic.ipv6).any(is_its)));
-    let allows = |nic: &&NicFilter, pods: &IpNet| {
+fn dropped(node: &Node, nics: &[Nic]) -> Option<IpNet> {
+    let is_its = |ip| node.status.addresses.iter().any(|it| it.ip() == Some(ip));
+    let own = Vec::from_iter(nics.iter().filter(|nic| nic.private_ips().any(is_its)));
+    let allows = |nic: &Nic, pods: &IpNet| {
         let mut allowed = nic.allowed_addresses.iter().filter_map(|it| it.parse::<IpNet>().ok());
         nic.nic_security == Some(false) || allowed.any(|range| range.contains(pods))
     };

@@ -4,16 +4,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ccm_core::{Answer, Error, Result};
-use reqwest::header::CONTENT_TYPE;
-use reqwest::{Method, Url};
+use reqwest::{Method, RequestBuilder, Url};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::transport::{Transport, explanation, refusal};
+use super::wire::Listing;
 use crate::auth::{Authenticator, Token};
 
+const NO_BODY: Option<&()> = None;
+
 /// One operation of an API, under the name that the Go controller's metrics give it.
-pub(super) struct Operation {
+pub(crate) struct Operation {
     pub name: &'static str,
     method: Method,
     permission: &'static str,
@@ -32,7 +34,7 @@ impl Operation {
     }
 }
 
-pub(super) struct Response<'a> {
+pub(crate) struct Response<'a> {
     pub http: Answer,
     operation: &'a Operation,
     /// A secret is redacted only while it exists, and a refused token has no other holder.
@@ -40,7 +42,8 @@ pub(super) struct Response<'a> {
 }
 
 /// One API, within our project or routing table.
-pub(super) struct Client {
+#[derive(Clone)]
+pub(crate) struct Client {
     pub transport: Transport,
     pub authenticator: Arc<Authenticator>,
     /// An error if the configured URL is not usable.
@@ -53,7 +56,16 @@ pub(super) struct Client {
 
 impl Client {
     pub async fn read<T: DeserializeOwned>(&self, operation: &Operation, path: &str) -> Result<T> {
-        self.decode(&self.send(operation, path, None).await?)
+        self.decode(&self.send(operation, path, NO_BODY).await?)
+    }
+
+    /// For a listing of the IaaS API, which has no pages.
+    pub async fn list<T: DeserializeOwned>(
+        &self,
+        operation: &Operation,
+        path: &str,
+    ) -> Result<Vec<T>> {
+        self.read(operation, path).await.map(|Listing { items }| items)
     }
 
     pub async fn write<T: DeserializeOwned>(
@@ -62,7 +74,7 @@ impl Client {
         path: &str,
         body: &impl Serialize,
     ) -> Result<T> {
-        self.decode(&self.send(operation, path, Some(encode(body)?)).await?)
+        self.decode(&self.send(operation, path, Some(body)).await?)
     }
 
     /// `None` for a 404 that `may_be_absence` accepts. It is not yet proof: a gateway says the same
@@ -73,7 +85,7 @@ impl Client {
         path: &str,
         may_be_absence: fn(&Answer) -> bool,
     ) -> Result<Option<T>> {
-        let response = self.send(operation, path, None).await?;
+        let response = self.send(operation, path, NO_BODY).await?;
         if response.http.status == 404 && may_be_absence(&response.http) {
             return Ok(None);
         }
@@ -82,13 +94,11 @@ impl Client {
 
     /// For a deletion whose response has no body. A 404 counts only if it is about the thing itself.
     pub async fn delete(&self, operation: &Operation, path: &str, thing: &str) -> Result<()> {
-        let response = self.send(operation, path, None).await?;
-        let is_about_it = || {
-            explanation(&response.http).is_some_and(|text| text.to_lowercase().starts_with(thing))
-        };
+        let response = self.send(operation, path, NO_BODY).await?;
+        let is_about_it = |text: String| text.to_lowercase().starts_with(thing);
         match response.http.status {
             204 => Ok(()),
-            404 if is_about_it() => Ok(()),
+            404 if explanation(&response.http).is_some_and(is_about_it) => Ok(()),
             _ => self.decode(&response),
         }
     }
@@ -98,19 +108,18 @@ impl Client {
         &self,
         operation: &'a Operation,
         path: &str,
-        json: Option<Vec<u8>>,
+        body: Option<&impl Serialize>,
     ) -> Result<Response<'a>> {
         let url = format!("{}/{path}", self.prefix.clone()?);
         let url = Url::parse(&url).map_err(Error::from_source)?;
-        let (Operation { name, method, mebibytes, .. }, http) = (operation, self.transport.http());
+        let (Operation { name, method, mebibytes, .. }, http) = (operation, &self.transport.http);
         let mut is_retry = false;
         loop {
             let token = self.authenticator.token().await?;
-            let prepare = |request: reqwest::RequestBuilder| {
-                let mut request = request.bearer_auth(token.expose());
-                if let Some(json) = &json {
-                    request = request.header(CONTENT_TYPE, "application/json").body(json.clone());
-                }
+            let prepare = |request: RequestBuilder| {
+                let request = body
+                    .into_iter()
+                    .fold(request.bearer_auth(token.expose()), RequestBuilder::json);
                 let call = match *method {
                     Method::GET => http.read(name, request),
                     Method::POST => {
@@ -146,14 +155,10 @@ impl Client {
             404 => error.remedy(format!("{scope}, and global.apiEndpoints.{}", self.setting)),
             429 => {
                 let seconds = http.header("retry-after").and_then(|it| it.parse().ok());
-                let pause = self.transport.http().throttle(seconds.map(Duration::from_secs));
+                let pause = self.transport.http.throttle(seconds.map(Duration::from_secs));
                 error.with_retry_after(pause)
             }
             _ => error,
         })
     }
-}
-
-pub(super) fn encode(body: &impl Serialize) -> Result<Vec<u8>> {
-    serde_json::to_vec(body).map_err(Error::from_source)
 }

@@ -1,13 +1,12 @@
 //! The calls of the IaaS API.
 
-use ccm_core::{Answer, Result, null_as_default, path_segment};
+use ccm_core::{Answer, Result, path_segment};
 use reqwest::Method;
-use serde::Deserialize;
 use serde_json::json;
 
 use super::client::{Client, Operation};
 use super::transport::explanation;
-use super::wire::{Labels, NicFilter, PublicIp, Server};
+use super::wire::{Labels, PublicIp, Server};
 
 const GET: Operation = Operation::new("GetServer", Method::GET, "iaas.server.get");
 /// A listing of servers cannot be paged, and carries each one's user data.
@@ -20,11 +19,6 @@ const UPDATE_IP: Operation =
 const DELETE_IP: Operation =
     Operation::new("DeletePublicIP", Method::DELETE, "iaas.public-ip.delete");
 
-#[derive(Deserialize)]
-pub(super) struct Listing<T> {
-    pub items: Vec<T>,
-}
-
 pub(crate) struct Iaas(pub(super) Client);
 
 impl Iaas {
@@ -34,22 +28,11 @@ impl Iaas {
     }
 
     pub async fn servers(&self) -> Result<Vec<Server>> {
-        Ok(self.0.read::<Listing<_>>(&LIST, "servers?details=true").await?.items)
-    }
-
-    /// Only `check` needs these, so the listing that is kept does without them.
-    pub async fn nic_filters(&self) -> Result<Vec<NicFilter>> {
-        #[derive(Deserialize)]
-        struct Server {
-            #[serde(default, deserialize_with = "null_as_default")]
-            nics: Vec<NicFilter>,
-        }
-        let servers = self.0.read::<Listing<Server>>(&LIST, "servers?details=true").await?.items;
-        Ok(servers.into_iter().flat_map(|server| server.nics).collect())
+        self.0.list(&LIST, "servers?details=true").await
     }
 
     pub async fn public_ips(&self) -> Result<Vec<PublicIp>> {
-        Ok(self.0.read::<Listing<_>>(&LIST_IPS, "public-ips").await?.items)
+        self.0.list(&LIST_IPS, "public-ips").await
     }
 
     pub async fn create_public_ip(&self, labels: &Labels) -> Result<PublicIp> {
@@ -73,8 +56,6 @@ fn public_ip_path(id: &str) -> String {
 
 /// An unknown project gets a 404 too.
 fn is_about_the_server(response: &Answer) -> bool {
-    match explanation(response) {
-        Some(text) => !text.to_lowercase().starts_with("project"),
-        None => response.body.is_empty(),
-    }
+    let names_no_project = |text: String| !text.to_lowercase().starts_with("project");
+    explanation(response).map_or(response.body.is_empty(), names_no_project)
 }

@@ -1,9 +1,8 @@
 //! STACKIT's IaaS and network load balancer APIs: the wire, and no decisions.
 
-mod client;
+pub(crate) mod client;
 mod iaas;
 mod nlb;
-mod table;
 pub(crate) mod transport;
 pub(crate) mod wire;
 
@@ -13,25 +12,28 @@ use ccm_core::{Result, Setup, path_segment};
 use reqwest::Url;
 
 use self::client::Client;
-pub(crate) use self::iaas::Iaas;
-pub(crate) use self::nlb::{EPHEMERAL_ADDRESS, Login, Nlb};
-pub(crate) use self::table::Table;
+use self::iaas::Iaas;
+pub(crate) use self::nlb::EPHEMERAL_ADDRESS;
+use self::nlb::Nlb;
 use self::transport::Transport;
 use crate::auth::Authenticator;
 use crate::config::Config;
 
 const EMERGENCY_TOKEN: &str = "STACKIT_LB_API_EMERGENCY_TOKEN";
 
-pub(crate) struct Apis {
-    pub iaas: Arc<Iaas>,
-    pub nlb: Arc<Nlb>,
-    pub table: Option<Table>,
+/// The project's settings, and a client for each API.
+pub(crate) struct Project {
+    pub config: Config,
     pub authenticator: Arc<Authenticator>,
+    pub iaas: Iaas,
+    pub nlb: Nlb,
+    /// For the routing table of the pods' routes, if there is one.
+    pub table: Option<Client>,
 }
 
-impl Apis {
+impl Project {
     /// Finds the credentials, without a call.
-    pub fn connect(setup: &Setup, config: &Config) -> Result<Self> {
+    pub fn connect(setup: &Setup, config: Config) -> Result<Self> {
         let transport = Transport::new(setup)?;
         let authenticator = Arc::new(Authenticator::discover(setup, transport.clone())?);
         let emergency = setup.env(EMERGENCY_TOKEN).map(|token| {
@@ -40,33 +42,40 @@ impl Apis {
             Arc::new(Authenticator::fixed(EMERGENCY_TOKEN, token, transport.clone()))
         });
         let (project, region) = (path_segment(&config.project_id), path_segment(&config.region));
-        let client = |base: Result<Url>, setting, authenticator: &Arc<Authenticator>| Client {
-            transport: transport.clone(),
+        let prefix =
+            |base: &Url, path: &str| format!("{}/v2/{path}", base.as_str().trim_end_matches('/'));
+        let in_project = format!("projects/{project}/regions/{region}");
+        let iaas = Client {
+            transport,
             authenticator: authenticator.clone(),
-            prefix: base.map(|base| {
-                let base = base.as_str().trim_end_matches('/');
-                format!("{base}/v2/projects/{project}/regions/{region}")
-            }),
-            setting,
+            prefix: Ok(prefix(&config.iaas_api, &in_project)),
+            setting: "iaasApi",
             scope: "global.projectId and global.region",
         };
-        let table = config.routing_table.as_ref().map(|table| {
-            let [organization, area, id] = [&table.organization_id, &table.area_id, &table.id].map(|it| path_segment(it));
-            let base = config.iaas_api.as_str().trim_end_matches('/');
-            Table(Client {
-                prefix: Ok(format!("{base}/v2/organizations/{organization}/network-areas/{area}/regions/{region}/routing-tables/{id}")),
-                scope: "global.organizationId, global.areaId and route.routingTableId",
-                ..client(Ok(config.iaas_api.clone()), "iaasApi", &authenticator)
-            })
+        let nlb = Client {
+            authenticator: emergency.unwrap_or(authenticator.clone()),
+            prefix: config.load_balancer_api.clone().map(|base| prefix(&base, &in_project)),
+            setting: "loadBalancerApi",
+            ..iaas.clone()
+        };
+        let table = config.routing_table.as_ref().map(|table| Client {
+            prefix: Ok(prefix(&config.iaas_api, &table.path)),
+            scope: table.scope,
+            ..iaas.clone()
         });
-        let nlb_authenticator = emergency.as_ref().unwrap_or(&authenticator);
-        let nlb = client(config.load_balancer_api.clone(), "loadBalancerApi", nlb_authenticator);
-        Ok(Self {
-            iaas: Arc::new(Iaas(client(Ok(config.iaas_api.clone()), "iaasApi", &authenticator))),
-            nlb: Arc::new(Nlb(nlb)),
-            table,
-            authenticator,
-        })
+        Ok(Self { config, authenticator, iaas: Iaas(iaas), nlb: Nlb(nlb), table })
+    }
+
+    /// For the `check` command: also makes the read that every sync starts with.
+    pub async fn check(self: Arc<Self>) -> Result<String> {
+        self.nlb.load_balancer(nlb::UNUSED_NAME).await?;
+        self.nlb.probe().await.map(|()| "it responds for this project".to_owned())
+    }
+
+    /// For the `check` command: fails if no further load balancer or credential would fit.
+    pub async fn check_quota(self: Arc<Self>) -> Result<String> {
+        let quota = self.nlb.quota().await?;
+        Ok(format!("{} and {} in use", quota.load_balancers()?, quota.credentials()?))
     }
 }
 

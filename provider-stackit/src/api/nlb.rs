@@ -6,8 +6,9 @@ use ccm_core::{Answer, Error, ErrorKind, Result, null_as_default, paginate, path
 use reqwest::Method;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use super::client::{Client, Operation, encode};
+use super::client::{Client, Operation};
 use super::transport::{explanation, refusal};
 use super::wire::{Credential, LoadBalancer, Pool, Summary};
 
@@ -35,19 +36,10 @@ const QUOTA: Operation = Operation::new("GetQuota", Method::GET, "nlb.quota.get"
 /// Go controller sends such updates, and its Gardener extension says that they are refused.
 pub(crate) const EPHEMERAL_ADDRESS: &str = "EphemeralAddress";
 /// The name of no load balancer.
-const UNUSED_NAME: &str = "ccm-check";
+pub(super) const UNUSED_NAME: &str = "ccm-check";
 const LONGEST_PAGE_ID: usize = 4096;
 const QUOTA_REMEDY: &str =
     "delete what the project no longer uses, or ask STACKIT for a higher quota";
-
-/// The body of a credential's create or update.
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct Login<'a> {
-    pub display_name: &'a str,
-    pub username: &'a str,
-    pub password: &'a str,
-}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", bound = "T: DeserializeOwned")]
@@ -60,7 +52,7 @@ struct Page<T> {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Quota {
+pub(super) struct Quota {
     used_load_balancers: Option<i64>,
     max_load_balancers: Option<i64>,
     used_credentials: Option<i64>,
@@ -68,11 +60,11 @@ struct Quota {
 }
 
 impl Quota {
-    fn load_balancers(&self) -> Result<String> {
+    pub fn load_balancers(&self) -> Result<String> {
         usage(self.used_load_balancers, self.max_load_balancers, "load balancers")
     }
 
-    fn credentials(&self) -> Result<String> {
+    pub fn credentials(&self) -> Result<String> {
         usage(self.used_credentials, self.max_credentials, "credentials")
     }
 }
@@ -82,8 +74,8 @@ fn usage(used: Option<i64>, most: Option<i64>, what: &str) -> Result<String> {
     match (used.unwrap_or(0), most.unwrap_or(-1)) {
         (used, ..0) => Ok(format!("{used} {what}")),
         (used, most) if used < most => Ok(format!("{used} of {most} {what}")),
-        (_, most) => {
-            Err(Error::invalid(format!("all {most} {what} are in use")).remedy(QUOTA_REMEDY))
+        (_, all) => {
+            Err(Error::invalid(format!("all {all} {what} are in use")).remedy(QUOTA_REMEDY))
         }
     }
 }
@@ -104,11 +96,10 @@ impl Nlb {
         let share_targets = |page: &mut [LoadBalancer]| {
             let mut last = Arc::default();
             for pool in page.iter_mut().flat_map(|balancer| &mut balancer.target_pools) {
-                if pool.targets == last {
-                    pool.targets = Arc::clone(&last)
-                } else {
-                    last = pool.targets.clone()
+                if pool.targets != last {
+                    last = pool.targets.clone();
                 }
+                pool.targets = Arc::clone(&last);
             }
         };
         self.list(&LIST_WHOLE, share_targets).await
@@ -123,22 +114,14 @@ impl Nlb {
             let mut page: Page<T> =
                 self.0.read(operation, &format!("load-balancers?pageSize=100{query}")).await?;
             shrink(&mut page.load_balancers);
-            let next = match page.next_page_id.len() {
-                0 => None,
-                1..=LONGEST_PAGE_ID => {
-                    Some(format!("&pageId={}", path_segment(&page.next_page_id)))
-                }
-                _ => {
-                    return Err(Error::transient(format!(
-                        "nextPageId is over the limit of {LONGEST_PAGE_ID} bytes"
-                    )));
-                }
-            };
-            Ok((page.load_balancers, next))
+            let Page { load_balancers, next_page_id: id } = page;
+            if id.len() > LONGEST_PAGE_ID {
+                let problem = format!("nextPageId is over the limit of {LONGEST_PAGE_ID} bytes");
+                return Err(Error::transient(problem));
+            }
+            Ok((load_balancers, (!id.is_empty()).then(|| format!("&pageId={}", path_segment(&id)))))
         };
-        paginate(String::new(), fetch)
-            .await
-            .map_err(|error| error.context("listing load balancers"))
+        paginate(String::new(), fetch).await.map_err(|it| it.context("listing load balancers"))
     }
 
     pub async fn create(&self, body: &LoadBalancer) -> Result<LoadBalancer> {
@@ -147,7 +130,7 @@ impl Nlb {
 
     pub async fn update(&self, body: &LoadBalancer) -> Result<LoadBalancer> {
         let (operation, path) = (UPDATE, balancer_path(&body.name));
-        let response = self.0.send(&operation, &path, Some(encode(body)?)).await?;
+        let response = self.0.send(&operation, &path, Some(body)).await?;
         let is_about_it = |text: String| text.to_lowercase().contains("ephemeral");
         let is_barred = body.options.ephemeral_address
             && matches!(response.http.status, 400 | 409)
@@ -175,7 +158,7 @@ impl Nlb {
     }
 
     /// Returns the new credential's reference.
-    pub async fn create_credential(&self, login: &Login<'_>) -> Result<String> {
+    pub async fn create_credential(&self, login: &Value) -> Result<String> {
         #[derive(Deserialize)]
         struct Created {
             credential: Credential,
@@ -185,7 +168,7 @@ impl Nlb {
         Ok(created.credential.credentials_ref)
     }
 
-    pub async fn update_credential(&self, reference: &str, login: &Login<'_>) -> Result<()> {
+    pub async fn update_credential(&self, reference: &str, login: &Value) -> Result<()> {
         let path = credential_path(reference);
         self.0.write::<IgnoredAny>(&UPDATE_CREDENTIAL, &path, login).await.map(drop)
     }
@@ -204,17 +187,8 @@ impl Nlb {
         }
     }
 
-    /// For the `check` command: also makes the read that every sync starts with.
-    pub async fn check(self: Arc<Self>) -> Result<String> {
-        self.load_balancer(UNUSED_NAME).await?;
-        self.probe().await?;
-        Ok("it responds for this project".to_owned())
-    }
-
-    /// For the `check` command: fails if no further load balancer or credential would fit.
-    pub async fn check_quota(self: Arc<Self>) -> Result<String> {
-        let quota: Quota = self.0.read(&QUOTA, "quota").await?;
-        Ok(format!("{} and {} in use", quota.load_balancers()?, quota.credentials()?))
+    pub(super) async fn quota(&self) -> Result<Quota> {
+        self.0.read(&QUOTA, "quota").await
     }
 
     /// A create. Its 429 is a rate limit, unless the message or the quota says that nothing fits.
@@ -225,12 +199,12 @@ impl Nlb {
         body: &impl Serialize,
         usage: fn(&Quota) -> Result<String>,
     ) -> Result<T> {
-        let response = self.0.send(operation, path, Some(encode(body)?)).await?;
+        let response = self.0.send(operation, path, Some(body)).await?;
         let http = &response.http;
         let is_full = http.status == 429
             && http.header("retry-after").is_none()
             && (explanation(http).is_some_and(|text| names_the_quota(&text))
-                || self.0.read(&QUOTA, "quota").await.is_ok_and(|quota| usage(&quota).is_err()));
+                || self.quota().await.is_ok_and(|quota| usage(&quota).is_err()));
         if is_full {
             let error = refusal(http).context(operation.name);
             return Err(error.with_kind(ErrorKind::Invalid).remedy(QUOTA_REMEDY));

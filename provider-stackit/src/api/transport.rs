@@ -27,17 +27,13 @@ pub(crate) const METRICS: &[Metric] = &[REQUESTS, ERRORS, DURATION];
 
 #[derive(Clone)]
 pub(crate) struct Transport {
-    http: Http,
+    pub http: Http,
     metrics: Metrics,
 }
 
 impl Transport {
     pub fn new(setup: &Setup) -> Result<Self> {
         Ok(Self { http: setup.http().build()?, metrics: setup.metrics().clone() })
-    }
-
-    pub fn http(&self) -> &Http {
-        &self.http
     }
 
     /// Sends the call that `prepare` makes of a request to `url`.

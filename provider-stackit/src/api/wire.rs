@@ -13,6 +13,11 @@ use serde::{Deserialize, Deserializer, Serialize};
 /// Twice what the APIs allow in a name.
 const LONGEST_NAME: usize = 128;
 
+#[derive(Deserialize)]
+pub(crate) struct Listing<T> {
+    pub items: Vec<T>,
+}
+
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Server {
@@ -45,6 +50,16 @@ pub(crate) struct Nic {
     pub ipv6: String,
     #[serde(deserialize_with = "clipped")]
     pub public_ip: String,
+    /// Unless this is off, the interface sends only from its own and its allowed addresses.
+    pub nic_security: Option<bool>,
+    #[serde(deserialize_with = "null_as_default")]
+    pub allowed_addresses: Vec<String>,
+}
+
+impl Nic {
+    pub fn private_ips(&self) -> impl Iterator<Item = IpAddr> {
+        [&self.ipv4, &self.ipv6].into_iter().filter_map(|address| address.parse().ok())
+    }
 }
 
 /// A static public address of the project.
@@ -60,17 +75,6 @@ pub(crate) struct PublicIp {
     /// Empty unless something uses it.
     #[serde(default, deserialize_with = "clipped")]
     pub network_interface: String,
-}
-
-/// Which source addresses an interface may send from.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct NicFilter {
-    pub ipv4: Option<String>,
-    pub ipv6: Option<String>,
-    pub nic_security: Option<bool>,
-    #[serde(deserialize_with = "null_as_default")]
-    pub allowed_addresses: Vec<String>,
 }
 
 /// An entry of a routing table.
@@ -101,17 +105,9 @@ pub(crate) struct Summary {
     #[serde(deserialize_with = "clipped")]
     pub name: String,
     #[serde(default, deserialize_with = "null_as_default")]
-    pub labels: KnownLabels,
+    pub labels: BTreeMap<String, String>,
     #[serde(default, rename = "externalAddress", deserialize_with = "clipped")]
     pub external_address: String,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-pub(crate) struct KnownLabels {
-    #[serde(default, rename = "ccm.k8s.rs_cluster-id", deserialize_with = "clipped")]
-    pub cluster_id: String,
-    #[serde(default, rename = "ccm.k8s.rs_cluster-name", deserialize_with = "clipped")]
-    pub cluster_name: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -156,11 +152,8 @@ impl LoadBalancer {
 
     /// Where clients connect. It is empty until STACKIT has assigned it.
     pub fn address(&self) -> &str {
-        if self.options.private_network_only {
-            &self.private_address
-        } else {
-            &self.external_address
-        }
+        let is_private = self.options.private_network_only;
+        if is_private { &self.private_address } else { &self.external_address }
     }
 
     pub fn is_static(&self) -> bool {

@@ -3,14 +3,15 @@
 use std::collections::HashMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use ccm_core::{Error, Result, Setup};
+use ccm_core::{Error, Result, Secret, Setup};
+use reqwest::Url;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::flow::Flow;
-use super::jwt::{self, Signer};
+use super::jwt::{self, Credentials};
 use crate::config::parse_url;
 
 const EMAIL: &str = "STACKIT_SERVICE_ACCOUNT_EMAIL";
@@ -20,6 +21,31 @@ const TOKEN: &str = "STACKIT_SERVICE_ACCOUNT_TOKEN";
 const FEDERATED_TOKEN_FILE: &str = "/var/run/secrets/stackit.cloud/serviceaccount/token";
 const IDP_URL: &str = "https://accounts.stackit.cloud/oauth/v2/token";
 const KEY_URL: &str = "https://service-account.api.stackit.cloud/token";
+
+const JWT_BEARER: &str = "urn:ietf:params:oauth:grant-type:jwt-bearer";
+const WORKLOAD_JWT: &str = "urn:schwarz:params:oauth:client-assertion-type:workload-jwt";
+
+/// A way to a bearer token.
+pub(super) struct Flow {
+    /// The credentials in words.
+    pub name: String,
+    pub source: Source,
+}
+
+pub(super) enum Source {
+    Fixed(Arc<Secret>),
+    /// A token endpoint, which takes a form. The function gives a new assertion for the named field.
+    Endpoint(Url, Vec<(&'static str, String)>, &'static str, Box<Assert>),
+}
+
+type Assert = dyn Fn() -> Result<String> + Send + Sync;
+
+impl Flow {
+    pub fn fixed(variable: &str, token: &str) -> Self {
+        let source = Source::Fixed(Arc::new(Secret::new(token.trim())));
+        Self { name: format!("the static token in {variable}"), source }
+    }
+}
 
 /// The first flow that can be set up. Each one before it that was configured is reported.
 pub(super) fn flow(setup: &Setup) -> Result<Flow> {
@@ -93,15 +119,23 @@ fn credentials_file(setup: &Setup) -> Result<HashMap<String, Value>> {
 
 fn workload_identity(Places { setup, .. }: &Places) -> Result<Option<Flow>> {
     let Some(account) = setup.env(EMAIL) else { return Ok(None) };
-    let file = setup.env("STACKIT_FEDERATED_TOKEN_FILE").unwrap_or(FEDERATED_TOKEN_FILE).into();
+    let file = setup.env("STACKIT_FEDERATED_TOKEN_FILE").unwrap_or(FEDERATED_TOKEN_FILE).to_owned();
     let url = setup.env("STACKIT_IDP_TOKEN_ENDPOINT").unwrap_or(IDP_URL);
     let url = parse_url("STACKIT_IDP_TOKEN_ENDPOINT", url)?;
-    read_federated_token(Path::new(&file))?;
-    Ok(Some(Flow::WorkloadIdentity { url, account: account.trim().to_owned(), file }))
+    // The kubelet keeps renewing the cluster's token in that file.
+    let assert = Box::new(move || read_federated_token(&file));
+    assert()?;
+    let form = vec![
+        ("grant_type", "client_credentials".to_owned()),
+        ("client_id", account.trim().to_owned()),
+        ("client_assertion_type", WORKLOAD_JWT.to_owned()),
+    ];
+    let source = Source::Endpoint(url, form, "client_assertion", assert);
+    Ok(Some(Flow { name: format!("the workload identity of {}", account.trim()), source }))
 }
 
 /// Read directly and not through [`Setup`], since the hourly renewal is no reason to reload.
-pub(super) fn read_federated_token(path: &Path) -> Result<String> {
+fn read_federated_token(path: &str) -> Result<String> {
     let mut text = String::new();
     let read = std::fs::File::open(path).and_then(|it| it.take(1 << 20).read_to_string(&mut text));
     let problem = match read {
@@ -109,7 +143,7 @@ pub(super) fn read_federated_token(path: &Path) -> Result<String> {
         Ok(_) => "holds no JWT".to_owned(),
         Err(cause) => format!("cannot be read: {cause}"),
     };
-    Err(Error::denied(format!("{} {problem}", path.display()))
+    Err(Error::denied(format!("{path} {problem}"))
         .remedy("project a token there, or set STACKIT_FEDERATED_TOKEN_FILE"))
 }
 
@@ -118,21 +152,12 @@ fn service_account_key(places: &Places) -> Result<Option<Flow>> {
     struct KeyFile {
         credentials: Credentials,
     }
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Credentials {
-        kid: String,
-        iss: String,
-        sub: String,
-        aud: String,
-        private_key: Option<String>,
-        token_endpoint: Option<String>,
-    }
 
     let Some((text, source)) = places.text(KEY)? else { return Ok(None) };
     let expected = "a key file with credentials.kid, .iss, .sub and .aud";
-    let KeyFile { credentials } = parse_json(&text, expected).map_err(|it| it.context(&source))?;
-    let embedded = credentials.private_key.map(|pem| (pem, source.clone()));
+    let KeyFile { mut credentials } =
+        parse_json(&text, expected).map_err(|it| it.context(&source))?;
+    let embedded = credentials.private_key.take().map(|pem| (pem, source.clone()));
     let (pem, pem_source) = match (places.text(PRIVATE_KEY), embedded) {
         (Ok(Some(separate)), _) if !separate.0.is_empty() => separate,
         (Ok(_), Some(embedded)) => embedded,
@@ -151,14 +176,11 @@ fn service_account_key(places: &Places) -> Result<Option<Flow>> {
         Some(url) => parse_url("STACKIT_TOKEN_BASEURL", url)?,
         None => parse_url("credentials.tokenEndpoint", in_key.unwrap_or(KEY_URL))?,
     };
-    let signer = Signer {
-        key: jwt::parse_private_key(&pem).map_err(|error| error.context(pem_source))?,
-        key_id: credentials.kid,
-        issuer: credentials.iss,
-        subject: credentials.sub,
-        audience: credentials.aud,
-    };
-    Ok(Some(Flow::Key { url, signer: Box::new(signer) }))
+    let key = jwt::parse_private_key(&pem).map_err(|error| error.context(pem_source))?;
+    let name = format!("the service account key {} of {}", credentials.kid, credentials.iss);
+    let form = vec![("grant_type", JWT_BEARER.to_owned())];
+    let assert = Box::new(move || credentials.assertion(&key));
+    Ok(Some(Flow { name, source: Source::Endpoint(url, form, "assertion", assert) }))
 }
 
 fn static_token(places: &Places) -> Result<Option<Flow>> {

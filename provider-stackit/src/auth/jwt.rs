@@ -7,34 +7,37 @@ use ring::rand::SystemRandom;
 use ring::signature::{RSA_PKCS1_SHA512, RsaKeyPair};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-/// A service account's key, with the names under which STACKIT knows it.
-pub(super) struct Signer {
-    pub key: RsaKeyPair,
-    pub key_id: String,
-    pub issuer: String,
-    pub subject: String,
-    pub audience: String,
+/// The part of a service account's key file that says who it is.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Credentials {
+    pub kid: String,
+    pub iss: String,
+    sub: String,
+    aud: String,
+    pub private_key: Option<String>,
+    pub token_endpoint: Option<String>,
 }
 
-impl Signer {
+impl Credentials {
     /// A new RS512 JWT that is good for an hour.
-    pub fn assertion(&self) -> Result<String> {
+    pub fn assertion(&self, key: &RsaKeyPair) -> Result<String> {
         let now = unix_time();
-        let header = json!({"alg": "RS512", "typ": "JWT", "kid": self.key_id});
+        let header = json!({"alg": "RS512", "typ": "JWT", "kid": self.kid});
         let claims = json!({
-            "iss": self.issuer,
-            "sub": self.subject,
-            "aud": self.audience,
+            "iss": self.iss,
+            "sub": self.sub,
+            "aud": self.aud,
             "jti": ccm_core::random_uuid().to_string(),
             "iat": now,
             "exp": now + 3600,
         });
         let message = [header, claims].map(|it| URL_SAFE_NO_PAD.encode(it.to_string())).join(".");
-        let mut signature = vec![0; self.key.public().modulus_len()];
-        self.key
-            .sign(&RSA_PKCS1_SHA512, &SystemRandom::new(), message.as_bytes(), &mut signature)
+        let mut signature = vec![0; key.public().modulus_len()];
+        key.sign(&RSA_PKCS1_SHA512, &SystemRandom::new(), message.as_bytes(), &mut signature)
             .map_err(|_| Error::denied("the private key cannot sign"))?;
         Ok(format!("{message}.{}", URL_SAFE_NO_PAD.encode(signature)))
     }

@@ -1,21 +1,21 @@
 //! Bearer tokens: one exchange serves every caller, and a token that was refused is not used again.
 
 mod discover;
-mod flow;
 mod jwt;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use ccm_core::{Error, ErrorKind, Result, Secret, Setup, excerpt};
-use reqwest::{Method, Url};
+use reqwest::Method;
 use serde::Deserialize;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use self::flow::Flow;
-pub(crate) use self::flow::Token;
+use self::discover::{Flow, Source};
 use crate::api::transport::{Transport, explanation, refusal};
+
+pub(crate) type Token = Arc<Secret>;
 
 const OPERATION: &str = "GetAccessToken";
 /// Shorter than that of other calls, since all of them wait for this one.
@@ -41,10 +41,9 @@ pub(crate) struct Authenticator {
 impl Authenticator {
     /// Picks the first flow that can be set up.
     pub fn discover(setup: &Setup, transport: Transport) -> Result<Self> {
-        let authenticator =
-            Self { flow: discover::flow(setup)?, transport, last: Mutex::default() };
-        tracing::info!("authenticating with {}", authenticator.name());
-        Ok(authenticator)
+        let flow = discover::flow(setup)?;
+        tracing::info!("authenticating with {}", excerpt(&flow.name));
+        Ok(Self { flow, transport, last: Mutex::default() })
     }
 
     /// Always sends `token`, which comes from the variable `source`.
@@ -54,13 +53,7 @@ impl Authenticator {
 
     /// The flow in words.
     pub fn name(&self) -> String {
-        excerpt(&match &self.flow {
-            Flow::WorkloadIdentity { account, .. } => format!("the workload identity of {account}"),
-            Flow::Key { signer, .. } => {
-                format!("the service account key {} of {}", signer.key_id, signer.issuer)
-            }
-            Flow::Fixed { source, .. } => format!("the static token in {source}"),
-        })
+        excerpt(&self.flow.name)
     }
 
     pub async fn token(&self) -> Result<Token> {
@@ -81,7 +74,7 @@ impl Authenticator {
         let is_refused =
             |it: &mut Exchange| it.token.as_ref().is_ok_and(|it| Arc::ptr_eq(it, refused));
         self.last.lock().await.take_if(is_refused);
-        !matches!(self.flow, Flow::Fixed { .. })
+        !matches!(self.flow.source, Source::Fixed(_))
     }
 
     /// For the `check` command.
@@ -91,50 +84,26 @@ impl Authenticator {
 
     /// A token, and how long to use it.
     async fn obtain(&self) -> Result<(Token, Duration)> {
-        match &self.flow {
-            Flow::Fixed { token, .. } => Ok((token.clone(), LONGEST_USE)),
-            Flow::Key { url, signer } => {
-                let grant = [("grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer")];
-                self.exchange(url, &grant, ("assertion", Secret::new(signer.assertion()?))).await
-            }
-            Flow::WorkloadIdentity { url, account, file } => {
-                let grant = [
-                    ("grant_type", "client_credentials"),
-                    ("client_id", account.as_str()),
-                    (
-                        "client_assertion_type",
-                        "urn:schwarz:params:oauth:client-assertion-type:workload-jwt",
-                    ),
-                ];
-                let assertion = discover::read_federated_token(file)?;
-                self.exchange(url, &grant, ("client_assertion", Secret::new(assertion))).await
-            }
-        }
-    }
-
-    async fn exchange(
-        &self,
-        url: &Url,
-        grant: &[(&str, &str)],
-        (field, assertion): (&str, Secret),
-    ) -> Result<(Token, Duration)> {
         #[derive(Deserialize)]
         struct Reply {
             access_token: Secret,
         }
-        let (form, http) =
-            ([grant, &[(field, assertion.expose())]].concat(), self.transport.http());
+        let (url, form, field, assertion) = match &self.flow.source {
+            Source::Fixed(token) => return Ok((token.clone(), LONGEST_USE)),
+            Source::Endpoint(url, form, field, assert) => {
+                (url, form, field, Secret::new(assert()?))
+            }
+        };
+        let form = [form, &[(*field, assertion.expose().to_owned())][..]].concat();
+        let http = &self.transport.http;
         let prepare = |request: reqwest::RequestBuilder| {
             http.read(OPERATION, request.form(&form)).with_limit(1 << 20).with_deadline(DEADLINE)
         };
         let response = self.transport.send(OPERATION, &Method::POST, url, prepare).await?;
         if response.status != 200 {
             // Made anew without the status, which a caller would take for its own API's.
-            let kind = if response.status < 500 && explanation(&response).is_some() {
-                ErrorKind::Denied
-            } else {
-                ErrorKind::Transient
-            };
+            let is_denied = response.status < 500 && explanation(&response).is_some();
+            let kind = if is_denied { ErrorKind::Denied } else { ErrorKind::Transient };
             let error = Error::new(kind, refusal(&response).to_string());
             let remedy = format!("check {}, and this machine's clock", self.name());
             return Err(error.context(OPERATION).remedy(remedy));

@@ -12,7 +12,7 @@ use ccm_core::{
 };
 use tokio::time::Instant;
 
-use crate::api::Iaas;
+use crate::api::Project;
 use crate::api::wire::{Nic, Server};
 use crate::config::Config;
 
@@ -28,20 +28,19 @@ pub(crate) struct Listing {
 /// Clones share the listing.
 #[derive(Clone)]
 pub(crate) struct Servers {
-    api: Arc<Iaas>,
-    config: Arc<Config>,
+    project: Arc<Project>,
     listing: Arc<Snapshot<Listing>>,
 }
 
 impl Servers {
-    pub fn new(api: Arc<Iaas>, config: Arc<Config>) -> Self {
-        Self { api, config, listing: Arc::default() }
+    pub fn new(project: Arc<Project>) -> Self {
+        Self { project, listing: Arc::default() }
     }
 
     /// A listing begun at or after `since`.
     pub async fn listing(&self, since: Instant) -> Result<Arc<Listing>> {
-        let network = self.config.network_id.as_deref().ok();
-        let fetch = async { Ok(Listing::new(self.api.servers().await?, network)) };
+        let network = self.project.config.network_id.as_deref().ok();
+        let fetch = async { Ok(Listing::new(self.project.iaas.servers().await?, network)) };
         self.listing.since(since, fetch).await
     }
 
@@ -51,12 +50,12 @@ impl Servers {
     }
 
     fn presence(&self, server: Option<&Server>) -> Presence {
-        server.map_or(Presence::Unlisted, |server| instance(server, &self.config).into())
+        server.map_or(Presence::Unlisted, |server| instance(server, &self.project.config).into())
     }
 
     /// A 404 alone could come from a wrong URL, so a working listing has to agree with it.
     async fn confirm(&self, id: &str) -> Result<Presence> {
-        if let Some(server) = self.api.server(id).await? {
+        if let Some(server) = self.project.iaas.server(id).await? {
             return Ok(self.presence(Some(&server)));
         }
         Ok(match self.listing(Instant::now()).await?.by_id.get(id) {
@@ -76,7 +75,7 @@ impl Instances for Servers {
         let Some(provider_id) = node.provider_id() else {
             return Ok(self.presence(self.listing(since).await?.by_name(node)?));
         };
-        let Some(id) = provider_id::parse(provider_id, &self.config.region)? else {
+        let Some(id) = provider_id::parse(provider_id, &self.project.config.region)? else {
             return Ok(Presence::NotOurs);
         };
         if freshness == Freshness::Direct {
@@ -85,7 +84,7 @@ impl Instances for Servers {
         match self.listing(since).await {
             // The Go controller needs no right to list while every Node has a provider ID.
             Err(error) if error.is_forbidden() => {
-                Ok(self.presence(self.api.server(id).await?.as_ref()))
+                Ok(self.presence(self.project.iaas.server(id).await?.as_ref()))
             }
             listing => Ok(self.presence(listing?.by_id.get(id))),
         }
@@ -93,7 +92,7 @@ impl Instances for Servers {
 
     async fn list(&self) -> Result<Vec<Instance>> {
         let listing = self.listing(Instant::now()).await?;
-        Ok(listing.by_id.values().map(|server| instance(server, &self.config)).collect())
+        Ok(listing.by_id.values().map(|server| instance(server, &self.project.config)).collect())
     }
 }
 
@@ -102,7 +101,7 @@ impl Listing {
         let mut listing = Self::default();
         for server in servers {
             let nics = server.nics.iter().filter(|nic| Some(&*nic.network_id) == target_network);
-            listing.on_target_network.extend(nics.flat_map(private_ips));
+            listing.on_target_network.extend(nics.flat_map(Nic::private_ips));
             listing.ids_by_name.entry(server.name.clone()).or_default().push(server.id.clone());
             listing.by_id.insert(server.id.clone(), server);
         }
@@ -115,23 +114,15 @@ impl Listing {
         let mut servers: Vec<_> = ids.iter().filter_map(|id| self.by_id.get(id)).collect();
         if servers.len() > 1 {
             let reported = node.provided_ips()?;
-            servers
-                .retain(|it| it.nics.iter().flat_map(private_ips).any(|ip| reported.contains(&ip)));
-            if servers.len() != 1 {
-                return Err(Error::invalid(format!(
-                    "{} servers are named {}",
-                    ids.len(),
-                    node.name()
-                ))
+            let is_reported = |nic: &Nic| nic.private_ips().any(|ip| reported.contains(&ip));
+            servers.retain(|it| it.nics.iter().any(is_reported));
+        }
+        if ids.len() > 1 && servers.len() != 1 {
+            return Err(Error::invalid(format!("{} servers are named {}", ids.len(), node.name()))
                 .remedy("rename the others, or give the kubelet --node-ip or --provider-id"));
-            }
         }
         Ok(servers.pop())
     }
-}
-
-fn private_ips(nic: &Nic) -> impl Iterator<Item = IpAddr> {
-    [&nic.ipv4, &nic.ipv6].into_iter().filter_map(|address| address.parse().ok())
 }
 
 fn instance(server: &Server, config: &Config) -> Instance {
@@ -167,7 +158,7 @@ fn addresses(server: &Server, default_network: Option<&str>) -> Vec<NodeAddress>
     let mut addresses = Vec::new();
     for nic in nics {
         let public = Some(&nic.public_ip).filter(|it| !it.is_empty()).map(NodeAddress::external);
-        for address in private_ips(nic).map(NodeAddress::internal).chain(public) {
+        for address in nic.private_ips().map(NodeAddress::internal).chain(public) {
             if !addresses.contains(&address) {
                 addresses.push(address);
             }

@@ -175,11 +175,6 @@ pub(crate) const UNSUPPORTED: [&str; 12] = [
 /// Gardener sets it on Services, and the Go controller once chose its Services by it.
 pub(crate) const YAWOL_CLASS: &str = "yawol.stackit.cloud/className";
 
-/// The yawol annotations on a Service that have no effect.
-pub(super) fn unsupported(service: &Meta) -> Vec<&'static str> {
-    UNSUPPORTED.into_iter().filter(|name| service.annotation(name).is_some()).collect()
-}
-
 /// Reads an annotation whose alias, if both are present, must be the same text.
 pub(super) fn same_text<'a>(annotation: &Annotation, service: &'a Meta) -> Result<Option<&'a str>> {
     match annotation.entries(service).collect::<Vec<_>>()[..] {

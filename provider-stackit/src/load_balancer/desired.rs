@@ -64,7 +64,7 @@ impl Wanted {
         reader.warn_of_what_has_no_effect();
 
         let balancer = LoadBalancer {
-            name: names::load_balancer(&service.metadata.uid, &service.metadata.name),
+            name: names::of_service(service),
             plan_id,
             disable_target_security_group_assignment: Some(true),
             external_address: address.clone().unwrap_or_default(),
@@ -157,24 +157,18 @@ impl<'a> Reader<'a> {
     }
 
     fn plan(&mut self) -> Result<&'static str> {
-        let known = |text: &str| {
-            let plan = PLANS.into_iter().find(|plan| *plan == text);
-            plan.ok_or(format!("not a plan; write one of {}", PLANS.join(", ")))
-        };
-        if let Some(plan) = annotation::PLAN.parse(self.meta(), known)? {
+        if let Some(plan) = annotation::PLAN.parse(self.meta(), parse_plan)? {
             return Ok(plan);
         }
         let instead = format!("choose the plan with the annotation {}", annotation::PLAN.name());
-        let selected =
-            annotation::FLAVOR.parse(self.meta(), |flavor| match plan_for_flavor(flavor) {
-                Some(plan) => {
-                    Ok((plan, format!("selected plan {plan} for flavor {flavor}; {instead}")))
-                }
-                None => Err(format!("no plan matches this flavor; {instead}")),
-            })?;
-        let Some((plan, text)) = selected else { return Ok(PLANS[0]) };
-        self.notices.push(Notice::warning("SelectedPlanID", text));
-        Ok(plan)
+        let select = |flavor: &str| {
+            let plan =
+                plan_for_flavor(flavor).ok_or(format!("no plan matches this flavor; {instead}"))?;
+            let text = format!("selected plan {plan} for flavor {flavor}; {instead}");
+            self.notices.push(Notice::warning("SelectedPlanID", text));
+            Ok::<_, String>(plan)
+        };
+        Ok(annotation::FLAVOR.parse(&self.service.metadata, select)?.unwrap_or(PLANS[0]))
     }
 
     fn static_address(&mut self, internal: bool) -> Result<Option<Ipv4Addr>> {
@@ -282,21 +276,14 @@ impl<'a> Reader<'a> {
 
         let serve = |port: &ServicePort| {
             let name = names::port(&port.name, &port.protocol.to_string(), port.port);
-            let (protocol, tcp, udp) = match port.protocol {
-                Protocol::Udp => (Listener::UDP, Timeout::default(), udp.clone()),
-                _ if proxied.contains(&port.port) => {
-                    (Listener::PROXY, tcp.clone(), Timeout::default())
-                }
-                _ => (Listener::TCP, tcp.clone(), Timeout::default()),
+            let (protocol, tcp, udp) = match (port.protocol, proxied.contains(&port.port)) {
+                (Protocol::Udp, _) => (Listener::UDP.into(), Timeout::default(), udp.clone()),
+                (_, true) => (Listener::PROXY.into(), tcp.clone(), Timeout::default()),
+                (_, false) => (Listener::TCP.into(), tcp.clone(), Timeout::default()),
             };
-            let listener = Listener {
-                display_name: name.clone(),
-                port: port.port,
-                protocol: protocol.to_owned(),
-                target_pool: name.clone(),
-                tcp,
-                udp,
-            };
+            let (display_name, target_pool) = (name.clone(), name.clone());
+            let listener =
+                Listener { display_name, port: port.port, protocol, target_pool, tcp, udp };
             let pool = Pool {
                 name,
                 target_port: port.node_port,
@@ -337,12 +324,18 @@ impl<'a> Reader<'a> {
         if let Err(error) = switch(&annotation::IP_MODE_PROXY, self.meta()) {
             self.ignore(error);
         }
-        let unsupported = annotation::unsupported(self.meta());
+        let mut unsupported = annotation::UNSUPPORTED.to_vec();
+        unsupported.retain(|name| self.meta().annotation(name).is_some());
         if !unsupported.is_empty() {
             let text = format!("these annotations have no effect: {}", unsupported.join(", "));
             self.notices.push(Notice::warning("YawolAnnotationPresent", text));
         }
     }
+}
+
+fn parse_plan(text: &str) -> Result<&'static str, String> {
+    let plan = PLANS.into_iter().find(|plan| *plan == text);
+    plan.ok_or(format!("not a plan; write one of {}", PLANS.join(", ")))
 }
 
 fn check_port(ServicePort { protocol, port, node_port, .. }: &ServicePort) -> Result<(), String> {

@@ -1,37 +1,28 @@
 //! Makes one write.
 
-use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ccm_core::{Error, ErrorKind, Locked, Outcome, Result, Run};
+use serde_json::{Value, json};
 
 use super::annotations::NAMED_ADDRESS;
+use super::balancers::Balancers;
 use super::difference::describe;
 use super::operation::{Body, Operation};
 use super::public_ip::labels;
 use super::remote_write::RemoteWrite;
 use super::status;
 use crate::api::wire::LoadBalancer;
-use crate::api::{EPHEMERAL_ADDRESS, Iaas, Login, Nlb};
+use crate::api::{EPHEMERAL_ADDRESS, Project};
 
 /// How long to wait before repeating an update that a pending load balancer refused.
 const BUSY_WAIT: Duration = Duration::from_secs(10);
 const NEW_ADDRESS: &str = "the public IP";
 const NEW_CREDENTIAL: &str = "the credential";
 
-/// STACKIT's APIs, and the login that we store there.
-pub(crate) struct Project {
-    pub nlb: Arc<Nlb>,
-    pub iaas: Arc<Iaas>,
-    pub remote_write: Result<Option<RemoteWrite>>,
-    /// The load balancers that STACKIT would not update while their address is ephemeral.
-    pub barred: Mutex<HashSet<String>>,
-}
-
-impl Project {
-    pub(super) async fn execute(&self, operation: Operation, run: &Run) -> Result<()> {
-        let Self { nlb, iaas, .. } = self;
+impl Balancers {
+    pub(super) async fn write(&self, operation: Operation, run: &Run) -> Result<()> {
+        let Project { nlb, iaas, .. } = &*self.project;
         match operation {
             Operation::Annotate(key, value) => {
                 run.service()?.annotate(&[(key, value.as_deref())]).await
@@ -47,7 +38,7 @@ impl Project {
                 run.set_id(NEW_CREDENTIAL, nlb.create_credential(&self.login(&name)?).await?);
                 Ok(())
             }
-            Operation::UpdateCredential { reference, name } => {
+            Operation::UpdateCredential(reference, name) => {
                 nlb.update_credential(&reference, &self.login(&name)?).await
             }
             Operation::DeleteCredential(reference) => nlb.delete_credential(&reference).await,
@@ -67,11 +58,11 @@ impl Project {
         }
     }
 
-    fn login<'a>(&'a self, display_name: &'a str) -> Result<Login<'a>> {
+    fn login(&self, name: &str) -> Result<Value> {
         let Ok(Some(RemoteWrite { username, password, .. })) = &self.remote_write else {
             return Err(Error::invalid("remote write is off"));
         };
-        Ok(Login { display_name, username, password: password.expose() })
+        Ok(json!({"displayName": name, "username": username, "password": password.expose()}))
     }
 
     /// Which status an update of a stale, missing or busy load balancer gets is not documented, so
@@ -84,7 +75,13 @@ impl Project {
         if !matches!(error.status(), Some(400 | 404 | 409)) {
             return Err(error);
         }
-        match self.nlb.load_balancer(&body.name).await?.filter(|now| now.version == body.version) {
+        match self
+            .project
+            .nlb
+            .load_balancer(&body.name)
+            .await?
+            .filter(|now| now.version == body.version)
+        {
             None => Err(error.with_kind(ErrorKind::Conflict)),
             Some(now) if now.status == LoadBalancer::PENDING => {
                 let why = "the load balancer accepts no update while it is pending";

@@ -1,12 +1,14 @@
 //! The names of what we create. Live load balancers carry them, so none may ever change.
 
+use ccm_core::Service;
 use sha2::{Digest, Sha256};
 
 const PREFIX: &str = "k8s-svc-";
 const MAX_LENGTH: usize = 63;
 
 /// The name of a Service's load balancer and of its credential: the only link between them.
-pub(super) fn load_balancer(uid: &str, service: &str) -> String {
+pub(super) fn of_service(service: &Service) -> String {
+    let (uid, service) = (&service.metadata.uid, &service.metadata.name);
     let name: String = format!("{PREFIX}{uid}-{service}").chars().take(MAX_LENGTH).collect();
     name.trim_end_matches('-').to_owned()
 }
@@ -58,7 +60,8 @@ mod tests {
             ("ske-meets-stackit-lb", "ske-meets-stackit"),
             ("gateway-internal--blue", "gateway-internal"),
         ] {
-            let name = load_balancer(UID, service);
+            let metadata = serde_json::json!({"metadata": {"uid": UID, "name": service}});
+            let name = of_service(&ccm_core::testing::service(metadata));
             assert_eq!(name, format!("k8s-svc-{UID}-{kept}"));
             assert_eq!(service_uid(&name), Some(UID));
         }

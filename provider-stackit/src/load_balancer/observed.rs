@@ -2,12 +2,15 @@
 
 use ccm_core::Result;
 
+use super::desired::Wanted;
 use crate::api::wire::{Credential, LoadBalancer, PublicIp, Target};
 
 pub(crate) struct Observed {
     /// The name of the load balancer and of its credentials.
     pub name: String,
     pub balancer: Option<LoadBalancer>,
+    /// What the Service asks for, unless the goal is a deletion.
+    pub wanted: Option<Wanted>,
     /// Whether STACKIT lists the load balancer although reading it gives a 404.
     pub is_only_listed: bool,
     /// Whether STACKIT has refused to update it while its address is ephemeral.

@@ -17,10 +17,8 @@ pub(crate) enum Operation {
     DeleteIp(String),
     /// It gets this name, and its reference goes into the write of the load balancer.
     CreateCredential(String),
-    UpdateCredential {
-        reference: String,
-        name: String,
-    },
+    /// With its reference and its name.
+    UpdateCredential(String, String),
     DeleteCredential(String),
     Create(Body),
     Update(Body),
@@ -69,7 +67,7 @@ pub(super) fn create_credential(name: &str) -> Write<Operation> {
 pub(super) fn update_credential(reference: String, name: &str) -> Write<Operation> {
     let resource = format!("credential {}", excerpt(&reference));
     let step = Step::update(&resource, format!("update {resource}: the login"));
-    Write::new(Effect::Other, step, Operation::UpdateCredential { reference, name: name.into() })
+    Write::new(Effect::Other, step, Operation::UpdateCredential(reference, name.to_owned()))
 }
 
 pub(super) fn delete_credential(reference: &str) -> Write<Operation> {

@@ -3,40 +3,43 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use ccm_core::{Instance, Orphan, Service};
+use ccm_core::{Instance, Orphan, Service, excerpt};
 
-use super::{labels, names, public_ip};
+use super::labels::{CLUSTER_ID, CLUSTER_NAME};
+use super::{names, public_ip};
 use crate::api::wire::{Credential, LoadBalancer, PublicIp, Summary};
 
 const UNMARKED: &str = "it carries no cluster ID, so another cluster in this project may own it";
 
-pub(super) fn find(
+pub(super) fn strays(
     services: &[Arc<Service>],
     balancers: &[Summary],
-    credentials: &[Credential],
-    ips: &[PublicIp],
+    logins: &[Credential],
 ) -> Vec<Orphan> {
     let uids: HashSet<_> = services.iter().map(|it| it.metadata.uid.as_str()).collect();
     // A credential has no labels, so it is whose its load balancer is.
     let marks: HashMap<_, _> = balancers.iter().map(|it| (&it.name, &it.labels)).collect();
-    let balancers = balancers
-        .iter()
-        .map(|it| (&it.name, format!("load balancer {}", it.name), &*it.external_address));
-    let credentials =
-        credentials.iter().map(|Credential { display_name, credentials_ref, .. }| {
-            (display_name, format!("credential {display_name} ({credentials_ref})"), "")
-        });
-    let strays = balancers.chain(credentials).filter_map(|(name, resource, address)| {
+    let stray = |name: &String, resource: String| {
         names::service_uid(name).filter(|uid| !uids.contains(uid))?;
-        let orphan = match marks.get(name).filter(|it| !it.cluster_id.is_empty()) {
-            Some(it) => Orphan::marked(resource, &it.cluster_id).in_cluster(&it.cluster_name),
-            None => Orphan::uncertain(resource, UNMARKED),
+        let label = |key| marks.get(name).and_then(|it| it.get(key)).map_or("", String::as_str);
+        let orphan = match label(CLUSTER_ID) {
+            "" => Orphan::uncertain(resource, UNMARKED),
+            id => Orphan::marked(resource, excerpt(id)).in_cluster(label(CLUSTER_NAME)),
         };
-        Some(orphan.called(name).on(address).left_by(names::service_name(name)))
+        Some(orphan.called(name).left_by(names::service_name(name)))
+    };
+    let balancers = balancers.iter().filter_map(|Summary { name, external_address, .. }| {
+        Some(stray(name, format!("load balancer {name}"))?.on(external_address))
     });
-    let named =
-        ips.iter().filter_map(|ip| Some(Orphan::named_address(&ip.ip, public_ip::mark_on(ip)?)));
-    strays.chain(named).collect()
+    let logins =
+        logins.iter().filter_map(|Credential { display_name, credentials_ref, .. }| {
+            stray(display_name, format!("credential {display_name} ({credentials_ref})"))
+        });
+    balancers.chain(logins).collect()
+}
+
+pub(super) fn named_address(ip: &PublicIp) -> Option<Orphan> {
+    Some(Orphan::named_address(&ip.ip, public_ip::mark_on(ip)?))
 }
 
 /// A server that has the address or the name of a target of this cluster's.
@@ -45,8 +48,7 @@ pub(super) fn live_member(
     cluster_id: &str,
     machines: &[Instance],
 ) -> Option<String> {
-    let is_its =
-        |it: &&LoadBalancer| it.labels.get(labels::CLUSTER_ID).is_some_and(|id| id == cluster_id);
+    let is_its = |it: &&LoadBalancer| it.labels.get(CLUSTER_ID).is_some_and(|id| id == cluster_id);
     let pools = balancers.iter().filter(is_its).flat_map(|it| &it.target_pools);
     let targets: BTreeSet<_> = pools.flat_map(|pool| pool.targets.iter()).collect();
     let is_target = |machine: &&Instance| {

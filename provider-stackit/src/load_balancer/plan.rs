@@ -37,7 +37,7 @@ impl Serving<'_> {
         let mut writes = Vec::new();
         let effect = match chosen {
             None => Effect::Acquires,
-            Some(address) if public_ip::is_in_status(service, address) => Effect::Opens,
+            Some(address) if service.is_at(address) => Effect::Opens,
             Some(_) => Effect::Moves,
         };
         if let Some(address) = chosen {
@@ -114,10 +114,8 @@ impl Serving<'_> {
             _ => Vec::new(),
         };
         let login = self.login(&mut body);
-        let updates = self.updates(body, present, &mut notices).unwrap_or_else(|refusal| {
-            refusals.push(refusal);
-            Vec::new()
-        });
+        let updates = self.updates(body, present, &mut notices);
+        let updates = updates.map_err(|refusal| refusals.push(refusal)).unwrap_or_default();
         let outcome = match outcome {
             _ if !updates.is_empty() => status::applying(),
             Ok(outcome) => outcome,

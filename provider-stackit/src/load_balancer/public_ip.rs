@@ -53,7 +53,7 @@ pub(super) fn link(request: &Request<'_>, name: &str, ip: &PublicIp) -> Option<L
     let mark = mark_on(ip)?;
     let is_recorded = recorded(request.goal) == Some(&ip.ip);
     let is_remembered = match request.goal {
-        Goal::Serve(desired) => is_recorded && is_in_status(&desired.service, &ip.ip),
+        Goal::Serve(desired) => is_recorded && desired.service.is_at(&ip.ip),
         _ => is_recorded || names::service_uid(name) == Some(&mark.name),
     };
     match is_remembered {
@@ -62,13 +62,10 @@ pub(super) fn link(request: &Request<'_>, name: &str, ip: &PublicIp) -> Option<L
     }
 }
 
-pub(super) fn is_in_status(service: &Service, address: &str) -> bool {
-    service.ingress().iter().any(|it| it.ip.as_deref() == Some(address))
-}
-
-/// The address of a load balancer that exists comes first. `requested` is the one that the Service
-/// asks for by number, or empty.
-pub(super) fn report(request: &Request<'_>, observed: &Observed, requested: &str) -> Vec<Address> {
+/// The address of a load balancer that exists comes first, and otherwise the one that the Service
+/// asks for by number.
+pub(super) fn report(request: &Request<'_>, observed: &Observed) -> Vec<Address> {
+    let requested = observed.wanted.as_ref().map_or("", |it| &it.balancer.external_address);
     let unused = |address: &str, link| {
         let ip = observed.public_ip(address);
         let mut reported = Address::new(address, link, ip.and_then(mark_on));
