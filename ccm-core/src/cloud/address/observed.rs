@@ -69,11 +69,11 @@ impl Neighbour {
 
     /// The refusal of a port that it takes. Nothing tells us when it lets go, so that is retried.
     pub fn conflict(&self, ip: &str, ServicePort { port, protocol, .. }: &ServicePort) -> Error {
-        Error::transient(format!(
-            "port {port}/{protocol} of address {ip} is taken by {}",
-            self.name
-        ))
-        .remedy("choose another port or address")
-        .with_reason(PORT_CONFLICT)
+        let problem = format!("port {port}/{protocol} of address {ip} is taken by {}", self.name);
+        let has_every_port = self.ports == (0..=u16::MAX) && self.protocol.is_none();
+        let other = if has_every_port { "address" } else { "port or address" };
+        Error::transient(problem)
+            .remedy(format!("choose another {other}"))
+            .with_reason(PORT_CONFLICT)
     }
 }

@@ -155,7 +155,7 @@ async fn sharing(stage: &Stage) -> Result<()> {
         stage.converged().await?;
     } else {
         let refusal = reason_becomes(stage, "shop-b", "PortConflict").await?;
-        ensure!(refusal.contains("one load balancer only"), "{refusal}");
+        ensure!(refusal.contains("one load balancer only; choose another address"), "{refusal}");
     }
     stage.cluster.remove_service("shop-a").await?;
     let heir = ready(stage, "shop-b").await?;
