@@ -4,7 +4,7 @@ use ccm_core::config::ini::Schema;
 use ccm_core::{Error, Result, Secret};
 use reqwest::Url;
 
-use crate::api::{Endpoint, Version, is_uuid};
+use crate::api::{Endpoint, is_uuid};
 
 /// `zone` is accepted and not used: in the Go controller it has no effect on any Node or Service.
 const TEXTS: &[&str] = &[
@@ -22,11 +22,7 @@ const GLOBAL: Schema = Schema::new("Global", TEXTS).with_booleans(&["ssl-no-veri
 pub struct Config {
     pub endpoint: Endpoint,
     pub ssl_no_verify: bool,
-    /// A project's UUID or name.
-    pub project: Option<String>,
     pub region: Option<String>,
-    /// The server's, for a key that may not ask for it.
-    pub version: Option<Version>,
     /// The VPC whose static routes lead to the pods.
     pub route_vpc: Option<String>,
 }
@@ -35,13 +31,9 @@ impl Config {
     pub fn parse(text: &str) -> Result<Self> {
         let global = GLOBAL.parse(text)?;
         let value = |key: &str| global.text(key).filter(|value| !value.is_empty());
-        let (Some(url), Some(key), Some(secret)) =
-            (value("api-url"), value("api-key"), value("secret-key"))
-        else {
-            let missing: Vec<_> = ["api-url", "api-key", "secret-key"]
-                .into_iter()
-                .filter(|key| value(key).is_none())
-                .collect();
+        let required = ["api-url", "api-key", "secret-key"];
+        let [Some(url), Some(key), Some(secret)] = required.map(value) else {
+            let missing = Vec::from_iter(required.into_iter().filter(|key| value(key).is_none()));
             return Err(Error::invalid("no cloud provider config given")
                 .remedy(format_args!("set {} in [Global]", missing.join(", "))));
         };
@@ -53,10 +45,9 @@ impl Config {
                 "the value of {key} is in single or curly quotes; use \" or no quotes"
             )));
         }
-        let url = Url::parse(url)
-            .ok()
-            .filter(|url| matches!(url.scheme(), "http" | "https") && url.query().is_none());
-        let url = url.ok_or_else(|| {
+        let is_plain =
+            |url: &Url| matches!(url.scheme(), "http" | "https") && url.query().is_none();
+        let url = Url::parse(url).ok().filter(is_plain).ok_or_else(|| {
             Error::invalid("api-url is not a URL such as https://cloud.example.com/client/api")
         })?;
         let version = value("version").map(str::parse).transpose();
@@ -66,14 +57,11 @@ impl Config {
         if !route_vpc.as_deref().is_none_or(is_uuid) {
             return Err(Error::invalid("route-vpc-id is not the UUID of a VPC"));
         }
-        Ok(Self {
-            route_vpc,
-            version,
-            endpoint: Endpoint { url, key: Secret::new(key), secret: Secret::new(secret) },
-            ssl_no_verify: global.boolean("ssl-no-verify").unwrap_or(false),
-            project: value("project-id").map(str::to_owned),
-            region: value("region").map(str::to_owned),
-        })
+        let [project, region] = ["project-id", "region"].map(|key| value(key).map(str::to_owned));
+        let (key, secret) = (Secret::new(key), Secret::new(secret));
+        let endpoint = Endpoint { url, key, secret, project, version };
+        let ssl_no_verify = global.boolean("ssl-no-verify").unwrap_or(false);
+        Ok(Self { endpoint, ssl_no_verify, region, route_vpc })
     }
 }
 
@@ -97,13 +85,12 @@ mod tests {
             full.replace(" = ", "=\"").replace('\n', "\" ; note\n").replacen("]\"", "]", 1),
         ];
         for text in saved {
-            let Config { endpoint, ssl_no_verify, project, region, version, .. } =
-                Config::parse(&text).unwrap();
-            assert_eq!(version, Some(Version(4, 20, 1)));
+            let Config { endpoint, ssl_no_verify, region, .. } = Config::parse(&text).unwrap();
+            assert_eq!(endpoint.version, Some(crate::api::Version(4, 20, 1)));
             assert_eq!(endpoint.url.as_str(), "https://cloud.example.com/client/api");
             assert_eq!((endpoint.key.expose(), endpoint.secret.expose()), ("k3y", "s3cret=="));
             assert_eq!(
-                (ssl_no_verify, project.as_deref(), region.as_deref()),
+                (ssl_no_verify, endpoint.project.as_deref(), region.as_deref()),
                 (true, Some("shop"), Some("eu"))
             );
         }
@@ -112,7 +99,10 @@ mod tests {
     #[test]
     fn an_empty_value_is_no_value() {
         let config = Config::parse(&format!("{CLEAN}project-id =\nregion =\n")).unwrap();
-        assert_eq!((config.ssl_no_verify, config.project, config.region), (false, None, None));
+        assert_eq!(
+            (config.ssl_no_verify, config.endpoint.project, config.region),
+            (false, None, None)
+        );
     }
 
     #[test]

@@ -49,32 +49,24 @@ impl Provider for CloudStack {
         };
         let config = setup.cloud_config(Config::parse)?.ok_or_else(missing)?;
         let http = setup.http().accept_invalid_certificates(config.ssl_no_verify).build()?;
-        let scope = config
-            .project
-            .as_ref()
-            .map_or_else(|| "the key's account".to_owned(), |project| format!("project {project}"));
-        let api = Arc::new(Api::new(http, config.endpoint, config.project));
+        let scope = config.endpoint.project.as_ref().map(|project| format!("project {project}"));
+        let source = if config.endpoint.version.is_some() { ", as configured" } else { "" };
+        let api = Arc::new(Api::new(http, config.endpoint));
         let inventory = Arc::new(Inventory::new(api.clone()));
-        let (version, nodes) = (config.version, setup.cluster().nodes().clone());
-        let balancers =
-            Balancers::new(api.clone(), version, inventory.clone(), self.memory.clone(), nodes);
+        let (memory, nodes) = (self.memory.clone(), setup.cluster().nodes().clone());
+        let balancers = Balancers::new(api.clone(), inventory.clone(), memory, nodes);
         let machines = Machines { api: api.clone(), inventory, region: config.region };
         let forwarding = api.clone();
-        let routes = config.route_vpc.map(|vpc| routes::VpcRoutes::new(api.clone(), vpc, version));
+        let routes = config.route_vpc.map(|vpc| routes::VpcRoutes { api: api.clone(), vpc });
         Ok(routes
             .into_iter()
             .fold(Cloud::new(), Cloud::with_routes)
-            .with_scope(scope)
+            .with_scope(scope.as_deref().unwrap_or("the key's account"))
             .with_instances(machines)
             .with_load_balancers(balancers)
             .with_optional_check("CloudStack version", move || {
                 let api = api.clone();
-                async move {
-                    match version {
-                        Some(version) => Ok(format!("{version}, as configured")),
-                        None => Ok(api.version().await?.to_string()),
-                    }
-                }
+                async move { Ok(format!("{}{source}", api.version().await?)) }
             })
             .with_optional_check("Port forwarding", move || {
                 let api = forwarding.clone();

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use ccm_core::{Error, Result, Route, Routes, async_trait, await_job};
-use tokio::sync::OnceCell;
 
 use crate::api::{self, Api, Queued, StaticRoute, Version};
 
@@ -13,29 +12,15 @@ const NEXT_HOPS: Version = Version(4, 21, 0);
 const CLUSTER_TAG: &str = "ccm.k8s.rs/cluster-id";
 
 pub struct VpcRoutes {
-    api: Arc<Api>,
-    vpc: String,
-    version: OnceCell<Version>,
+    pub api: Arc<Api>,
+    pub vpc: String,
 }
 
 impl VpcRoutes {
-    pub fn new(api: Arc<Api>, vpc: String, configured_version: Option<Version>) -> Self {
-        Self { api, vpc, version: OnceCell::new_with(configured_version) }
-    }
-
-    async fn check_version(&self) -> Result<()> {
-        let read = async || self.api.version().await.and_then(check);
-        self.version.get_or_try_init(read).await.copied().and_then(check).map(drop)
-    }
-
     async fn tag(&self, id: &str, cluster_id: &str) -> Result<Queued> {
+        let route = [("resourcetype", "StaticRoute"), ("resourceids", id)];
         let tag = [("tags[0].key", CLUSTER_TAG), ("tags[0].value", cluster_id)];
-        self.api
-            .submit(
-                "createTags",
-                &[&[("resourcetype", "StaticRoute"), ("resourceids", id)], &tag[..]].concat(),
-            )
-            .await
+        self.api.submit("createTags", &[route, tag].concat()).await
     }
 
     async fn finish(&self, Queued { job, .. }: Queued) -> Result<()> {
@@ -43,30 +28,23 @@ impl VpcRoutes {
     }
 }
 
-fn check(version: Version) -> Result<Version> {
-    match version >= NEXT_HOPS {
-        true => Ok(version),
-        false => Err(Error::invalid(format!("CloudStack {version} cannot route to a Node"))
-            .remedy(format_args!(
-                "upgrade to {NEXT_HOPS}, or remove route-vpc-id from the cloud-config"
-            ))),
-    }
-}
-
 #[async_trait]
 impl Routes for VpcRoutes {
     async fn list(&self) -> Result<Vec<Route>> {
-        self.check_version().await?;
+        let version = self.api.version().await?;
+        if version < NEXT_HOPS {
+            let remedy =
+                format!("upgrade to {NEXT_HOPS}, or remove route-vpc-id from the cloud-config");
+            let problem = format!("CloudStack {version} cannot route to a Node");
+            return Err(Error::invalid(problem).remedy(remedy));
+        }
         let read = |StaticRoute { id, cidr, nexthop, state, tags }| {
             let mut route = Route::new(id, cidr, "");
             route.next_hop = nexthop.parse().ok();
             route.is_blackhole =
                 route.next_hop.is_none() || [api::DELETING, "Revoke"].contains(&state.as_str());
-            route.cluster_id = tags
-                .into_iter()
-                .find(|tag| tag.key == CLUSTER_TAG)
-                .map(|tag| tag.value)
-                .unwrap_or_default();
+            let mark = tags.into_iter().find(|tag| tag.key == CLUSTER_TAG);
+            route.cluster_id = mark.unwrap_or_default().value;
             route
         };
         Ok(self.api.list(&[("vpcid", &self.vpc)]).await?.into_iter().map(read).collect())
@@ -89,13 +67,7 @@ impl Routes for VpcRoutes {
     async fn delete(&self, route: &Route) -> Result<()> {
         match self.api.submit("deleteStaticRoute", &[("id", &route.name)]).await {
             Ok(queued) => self.finish(queued).await,
-            // "Already gone" has the same code as many other refusals, so it is looked up.
-            Err(error)
-                if error.status() == Some(431)
-                    && self.api.get::<StaticRoute>(&route.name, &[]).await?.is_none() =>
-            {
-                Ok(())
-            }
+            Err(error) if self.api.is_gone::<StaticRoute>(&route.name, &error).await? => Ok(()),
             Err(error) => Err(error),
         }
     }

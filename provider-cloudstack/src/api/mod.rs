@@ -8,7 +8,7 @@ mod types;
 use std::collections::HashSet;
 use std::time::Duration;
 
-use ccm_core::{Error, ErrorKind, Http, Result, Secret, paginate};
+use ccm_core::{Error, ErrorKind, Http, Result, Secret, Snapshot, ago, paginate};
 use k8s_openapi::jiff::SignedDuration;
 use reqwest::header::CONTENT_TYPE;
 use reqwest::{Method, Url};
@@ -18,52 +18,59 @@ use tokio::sync::OnceCell;
 
 use self::permissions::Permissions;
 pub use self::permissions::{TAGGING, acl_permission};
-pub use self::response::{Cause, Queued, is_forbidden, is_refusal};
+pub use self::response::{Cause, Job, Queued, is_forbidden, is_refusal};
 use self::response::{Page, parse};
 pub use self::types::*;
 
 /// A server may refuse more than 15 min, so this leaves room for a clock that is off either way.
 const SIGNATURE_LIFETIME: SignedDuration = SignedDuration::from_mins(10);
-/// Listing VMs is the one slow thing that a management server does within a call.
-const VM_LISTING_DEADLINE: Duration = Duration::from_secs(60);
+/// A listing of VMs is slow, and a request for an address may wait for the account's lock.
+const SLOW_COMMANDS: [&str; 3] = [Vm::COMMAND, Member::COMMAND, "associateIpAddress"];
+const SLOW_DEADLINE: Duration = Duration::from_secs(60);
+/// A network's services and ACL list, and the server's version, hardly ever change.
+pub const SETTINGS_LIFETIME: Duration = Duration::from_secs(60);
 /// A throttled call was not executed, so it is safe to repeat after the shared pause.
 const ATTEMPTS_WHILE_THROTTLED: usize = 4;
 /// The core's limit on a listing. The first page gives the total, so it is refused at once.
 const MAX_ITEMS: usize = 100_000;
+
+const FORM: &str = "application/x-www-form-urlencoded";
 
 /// From 4.17, only addresses in state `Allocated` are listed without this filter, even by id or tag.
 /// With it and no other filter, the whole free pool is listed too.
 pub const IN_ANY_STATE: (&str, &str) = ("allocatedonly", "false");
 
 type Parameters<'a> = [(&'a str, &'a str)];
+/// The parameter `projectid`, or none for the key's own account.
+type Scope<'a> = Option<(&'a str, &'a str)>;
 
 pub struct Endpoint {
     pub url: Url,
     pub key: Secret,
     pub secret: Secret,
+    /// A project's UUID or name.
+    pub project: Option<String>,
+    /// The server's, for a key that may not ask for it.
+    pub version: Option<Version>,
 }
 
 pub struct Api {
     pub permissions: Permissions,
     http: Http,
     endpoint: Endpoint,
-    /// As configured: a UUID or a name.
-    project: Option<String>,
-    resolved_project: OnceCell<String>,
+    project_id: OnceCell<String>,
+    /// Holds the error if the key's role may not ask.
+    version: Snapshot<Result<Version>>,
 }
 
 impl Api {
-    pub fn new(http: Http, endpoint: Endpoint, project: Option<String>) -> Self {
-        Self {
-            permissions: Permissions::default(),
-            http,
-            endpoint,
-            project,
-            resolved_project: OnceCell::new(),
-        }
+    pub fn new(http: Http, endpoint: Endpoint) -> Self {
+        let (permissions, project_id, version) = Default::default();
+        Self { permissions, http, endpoint, project_id, version }
     }
 
-    /// Unlike the Go controller's probe, this one is open to the User role.
+    /// The configured version, or the server's. Unlike the Go controller's probe, this one is open
+    /// to the User role.
     pub async fn version(&self) -> Result<Version> {
         #[derive(Deserialize)]
         struct Capabilities {
@@ -73,25 +80,30 @@ impl Api {
         struct Capability {
             cloudstackversion: String,
         }
-        let read =
-            |value: &RawValue| parse::<Capabilities>(value)?.capability.cloudstackversion.parse();
-        self.call(Method::GET, "listCapabilities", &[], read).await
+        if let Some(version) = self.endpoint.version {
+            return Ok(version);
+        }
+        let read = |it: &RawValue| parse::<Capabilities>(it)?.capability.cloudstackversion.parse();
+        let ask = async {
+            match self.call(Method::GET, "listCapabilities", &[], read).await {
+                Err(error) if !is_forbidden(&error) => Err(error),
+                answer => Ok(answer),
+            }
+        };
+        Result::clone(&*self.version.since(ago(SETTINGS_LIFETIME), ask).await?)
     }
 
-    /// The parameter `projectid`, if a project is configured.
-    pub async fn project(&self) -> Result<Option<(&str, &str)>> {
-        let id = match &self.project {
+    pub async fn project(&self) -> Result<Scope<'_>> {
+        let id = match &self.endpoint.project {
             None => return Ok(None),
             Some(id) if is_uuid(id) => id,
-            Some(name) => {
-                self.resolved_project.get_or_try_init(|| self.project_named(name)).await?
-            }
+            Some(name) => self.project_id.get_or_try_init(|| self.project_named(name)).await?,
         };
         Ok(Some(("projectid", id)))
     }
 
     async fn project_named(&self, name: &str) -> Result<String> {
-        let mut projects = self.all_pages::<Project>(&[("name", name)]).await?;
+        let mut projects = self.all_pages::<Project>(&[("name", name)], None).await?;
         projects.retain(|project| project.name.eq_ignore_ascii_case(name));
         match <[Project; 1]>::try_from(projects) {
             Ok([project]) => Ok(project.id),
@@ -106,51 +118,32 @@ impl Api {
     /// Every match in the configured project or account. Items can shift between pages, so absence
     /// from a long listing proves nothing.
     pub async fn list<T: Listed>(&self, filters: &Parameters<'_>) -> Result<Vec<T>> {
-        self.all_pages(&self.scoped::<T>(filters).await?).await
+        self.all_pages(filters, self.project().await?).await
     }
 
     /// A listing that the Go controller does without, so that a role cut to its needs may lack it.
-    pub async fn optional<T: Listed>(
-        &self,
-        listing: impl Future<Output = Result<Vec<T>>>,
-    ) -> Result<Vec<T>> {
-        Ok(self.permissions.optional(T::COMMAND, listing).await?.unwrap_or_default())
+    pub async fn list_if_allowed<T: Listed>(&self, filters: &Parameters<'_>) -> Result<Vec<T>> {
+        Ok(self.permissions.optional(T::COMMAND, self.list(filters)).await?.unwrap_or_default())
     }
 
     /// The cheapest call of a listing's command, to learn whether it works.
     pub async fn probe<T: Listed>(&self) -> Result<()> {
-        let parameters = self.scoped::<T>(&[("page", "1"), ("pagesize", "1")]).await?;
-        self.page::<T>(&parameters).await.map(drop)
-    }
-
-    async fn scoped<'a, T: Listed>(
-        &'a self,
-        filters: &Parameters<'a>,
-    ) -> Result<Vec<(&'a str, &'a str)>> {
-        let mut parameters = filters.to_vec();
-        if T::SCOPED {
-            parameters.push(("listall", "true"));
-            parameters.extend(self.project().await?);
-        }
-        Ok(parameters)
+        self.page::<T>(&[("page", "1"), ("pagesize", "1")], self.project().await?).await.map(drop)
     }
 
     /// One entity; `None` only if the server says plainly that it has none with this id.
     pub async fn get<T: Listed>(&self, id: &str, details: &Parameters<'_>) -> Result<Option<T>> {
         let mut filters = [details, &[("id", id)]].concat();
         filters.extend((T::COMMAND == Address::COMMAND).then_some(IN_ANY_STATE));
-        match self.list::<T>(&filters).await {
-            Ok(items) if items.is_empty() => Ok(None),
-            Ok(items) => match items.into_iter().find(|item| item.id() == id) {
-                None => Err(Error::transient(format!(
-                    "{}: the response is about another id than {id}",
-                    T::COMMAND
-                ))),
-                found => Ok(found),
-            },
-            Err(error) if Cause::of(&error) == Some(Cause::UnknownId) => Ok(None),
-            Err(error) => Err(error),
+        let items = match self.list::<T>(&filters).await {
+            Err(error) if Cause::of(&error) == Some(Cause::UnknownId) => return Ok(None),
+            items => items?,
+        };
+        if items.iter().all(|item| item.id() != id) && !items.is_empty() {
+            let problem = format!("{}: the response is about another id than {id}", T::COMMAND);
+            return Err(Error::transient(problem));
         }
+        Ok(items.into_iter().find(|item| item.id() == id))
     }
 
     /// An entity that something else has just pointed to.
@@ -161,44 +154,51 @@ impl Api {
     }
 
     /// The server's page size is unknown and may not be exceeded, so the first response sets it.
-    async fn all_pages<T: Listed>(&self, parameters: &Parameters<'_>) -> Result<Vec<T>> {
+    async fn all_pages<T: Listed>(
+        &self,
+        filters: &Parameters<'_>,
+        project: Scope<'_>,
+    ) -> Result<Vec<T>> {
         paginate(Cursor::default(), |cursor| async move {
             let (number, size) = ((cursor.pages + 1).to_string(), cursor.size.to_string());
             let paging = [("page", number.as_str()), ("pagesize", &size)];
             let paging = if cursor.pages == 0 { &[] } else { &paging[..] };
-            let page = self.page::<T>(&[parameters, paging].concat()).await?;
+            let page = self.page::<T>(&[filters, paging].concat(), project).await?;
             cursor.advance(page).map_err(|error| error.context(T::COMMAND))
         })
         .await
     }
 
-    async fn page<T: Listed>(&self, parameters: &Parameters<'_>) -> Result<Page<T>> {
-        self.call(Method::GET, T::COMMAND, parameters, Page::read).await
+    async fn page<T: Listed>(&self, filters: &Parameters<'_>, scope: Scope<'_>) -> Result<Page<T>> {
+        let scope = [("listall", "true")].into_iter().chain(scope).filter(|_| T::SCOPED);
+        let parameters = Vec::from_iter(filters.iter().copied().chain(scope));
+        self.call(Method::GET, T::COMMAND, &parameters, Page::read).await
+    }
+
+    /// Whether a deletion failed only because its entity is gone. That has the same code as many
+    /// other refusals, so it is looked up.
+    pub async fn is_gone<T: Listed>(&self, id: &str, error: &Error) -> Result<bool> {
+        Ok(error.status() == Some(431) && !id.is_empty() && self.get::<T>(id, &[]).await?.is_none())
     }
 
     /// Sends a changing command, all of which run as jobs.
-    pub async fn submit(
-        &self,
-        command: &'static str,
-        parameters: &Parameters<'_>,
-    ) -> Result<Queued> {
-        self.call(Method::POST, command, parameters, |value| parse(value)).await
+    pub async fn submit(&self, command: &'static str, with: &Parameters<'_>) -> Result<Queued> {
+        self.call(Method::POST, command, with, |value| parse(value)).await
     }
 
     /// [`submit`](Self::submit) for a command that records an entity before it responds.
-    pub async fn create(
-        &self,
-        command: &'static str,
-        parameters: &Parameters<'_>,
-    ) -> Result<Queued> {
-        let queued =
-            Some(self.submit(command, parameters).await?).filter(|queued| !queued.id.is_empty());
+    pub async fn create(&self, command: &'static str, with: &Parameters<'_>) -> Result<Queued> {
+        let queued = Some(self.submit(command, with).await?).filter(|it| !it.id.is_empty());
         queued.ok_or_else(|| Error::transient(format!("{command}: the response has no id")))
     }
 
+    pub async fn job(&self, id: &str) -> Result<Job> {
+        self.call(Method::GET, "queryAsyncJobResult", &[("jobid", id)], Job::read).await
+    }
+
     /// A job's result, or `None` while it runs.
-    pub async fn poll(&self, job: &str) -> Result<Option<Result<()>>> {
-        self.call(Method::GET, "queryAsyncJobResult", &[("jobid", job)], response::job_result).await
+    pub async fn poll(&self, id: &str) -> Result<Option<Result<()>>> {
+        Ok(self.job(id).await?.result)
     }
 
     async fn call<T>(
@@ -208,19 +208,15 @@ impl Api {
         parameters: &Parameters<'_>,
         read: impl FnOnce(&RawValue) -> Result<T>,
     ) -> Result<T> {
-        let mut attempts = 1;
+        let mut attempts = 1..ATTEMPTS_WHILE_THROTTLED;
         // An error may quote the query, and a signature is redacted only while its `Secret` exists.
         let (response, _signature) = loop {
             let (call, signature) = self.prepare(&method, command, parameters);
             // Every read of a plan nests this future, and unboxed they would fill a thread's stack.
-            match Box::pin(call.send()).await {
-                Err(error)
-                    if error.kind() == ErrorKind::Throttled
-                        && attempts < ATTEMPTS_WHILE_THROTTLED =>
-                {
-                    attempts += 1
-                }
-                response => break (response?, signature),
+            let response = Box::pin(call.send()).await;
+            let is_throttled = response.as_ref().is_err_and(|it| it.kind() == ErrorKind::Throttled);
+            if !is_throttled || attempts.next().is_none() {
+                break (response?, signature);
             }
         };
         response::unwrap(command, response.status, &response.body)
@@ -235,7 +231,7 @@ impl Api {
         command: &'static str,
         parameters: &Parameters<'_>,
     ) -> (ccm_core::Call<'_>, Secret) {
-        let Endpoint { url, key, secret } = &self.endpoint;
+        let Endpoint { url, key, secret, .. } = &self.endpoint;
         let expires =
             (ccm_core::now() + SIGNATURE_LIFETIME).strftime("%Y-%m-%dT%H:%M:%SZ").to_string();
         let envelope = [
@@ -247,20 +243,15 @@ impl Api {
         ];
         let (query, signature) = signing::signed_query([parameters, &envelope].concat(), secret);
         let mut url = url.clone();
-        if method == Method::POST {
-            let request = self
-                .http
-                .request(Method::POST, url)
-                .header(CONTENT_TYPE, "application/x-www-form-urlencoded");
-            return (self.http.write(command, request.body(query)), signature);
-        }
-        url.set_query(Some(&query));
-        let call = self.http.read(command, self.http.request(Method::GET, url));
-        if [Vm::COMMAND, Member::COMMAND].contains(&command) {
-            (call.with_deadline(VM_LISTING_DEADLINE), signature)
+        let call = if method == Method::POST {
+            let request = self.http.request(Method::POST, url).body(query);
+            self.http.write(command, request.header(CONTENT_TYPE, FORM))
         } else {
-            (call, signature)
-        }
+            url.set_query(Some(&query));
+            self.http.read(command, self.http.request(Method::GET, url))
+        };
+        let is_slow = SLOW_COMMANDS.contains(&command);
+        (if is_slow { call.with_deadline(SLOW_DEADLINE) } else { call }, signature)
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use ccm_core::{Error, ErrorKind, Result, excerpt};
+use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -159,29 +160,43 @@ pub struct Queued {
     pub id: String,
 }
 
-/// A job's result, or `None` while it runs.
-pub fn job_result(value: &RawValue) -> Result<Option<Result<()>>> {
-    #[derive(Deserialize)]
-    struct Job<'a> {
-        jobstatus: u8,
-        #[serde(borrow)]
-        jobresult: Option<&'a RawValue>,
+/// A job, which the server remembers for a day after its end.
+#[derive(Debug)]
+pub struct Job {
+    /// `None` while it runs.
+    pub result: Option<Result<()>>,
+    /// The id of the entity that it works on.
+    pub entity: Option<String>,
+    pub created: Option<Timestamp>,
+}
+
+impl Job {
+    pub fn read(value: &RawValue) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Wire<'a> {
+            jobstatus: u8,
+            #[serde(borrow)]
+            jobresult: Option<&'a RawValue>,
+            jobinstanceid: Option<String>,
+            created: Option<String>,
+        }
+        #[derive(Deserialize)]
+        struct Status {
+            success: bool,
+        }
+        let Wire { jobstatus, jobresult, jobinstanceid, created } = parse(value)?;
+        let result = jobresult.unwrap_or(RawValue::NULL);
+        let is_unsuccessful = || parse(result).is_ok_and(|Status { success }| !success);
+        let result = match jobstatus {
+            0 => None,
+            1 if !is_unsuccessful() => Some(Ok(())),
+            _ => Some(Err(match parse::<Refusal>(result) {
+                Ok(refusal) => refusal.into_error("queryAsyncJobResult"),
+                Err(_) => Error::transient(format!("the job failed: {}", excerpt(result.get()))),
+            })),
+        };
+        Ok(Self { result, entity: jobinstanceid, created: created.and_then(|at| at.parse().ok()) })
     }
-    #[derive(Deserialize)]
-    struct Status {
-        success: bool,
-    }
-    let Job { jobstatus, jobresult } = parse(value)?;
-    let result = jobresult.unwrap_or(RawValue::NULL);
-    let is_unsuccessful = || parse(result).is_ok_and(|Status { success }| !success);
-    Ok(match jobstatus {
-        0 => None,
-        1 if !is_unsuccessful() => Some(Ok(())),
-        _ => Some(Err(match parse::<Refusal>(result) {
-            Ok(refusal) => refusal.into_error("queryAsyncJobResult"),
-            Err(_) => Error::transient(format!("the job failed: {}", excerpt(result.get()))),
-        })),
-    })
 }
 
 #[cfg(test)]
@@ -202,15 +217,8 @@ mod tests {
     }
 
     fn job(fields: &str) -> Option<Result<()>> {
-        job_result(
-            unwrap(
-                "listZones",
-                200,
-                format!(r#"{{"queryasyncjobresultresponse":{{{fields}}}}}"#).as_bytes(),
-            )
-            .unwrap(),
-        )
-        .unwrap()
+        let body = format!(r#"{{"queryasyncjobresultresponse":{{{fields}}}}}"#);
+        Job::read(unwrap("listZones", 200, body.as_bytes()).unwrap()).unwrap().result
     }
 
     #[test]

@@ -3,34 +3,24 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ccm_core::Secret;
 use hmac::{Hmac, KeyInit, Mac};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use sha1::Sha1;
+
+/// Java's `URLEncoder` with `%20` for a space. Unlike in RFC 3986, `*` stays and `~` does not.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'*').remove(b'_');
 
 /// The parameters and their signature, as a query string or a form body, and the signature alone.
 pub fn signed_query(mut parameters: Vec<(&str, &str)>, secret: &Secret) -> (String, Secret) {
     parameters.sort_unstable();
-    let pairs: Vec<_> =
-        parameters.iter().map(|(name, value)| format!("{name}={}", encode(value))).collect();
-    let text = pairs.join("&");
+    let pair = |(name, value)| format!("{name}={}", utf8_percent_encode(value, ESCAPED));
+    let text = Vec::from_iter(parameters.into_iter().map(pair)).join("&");
     let mut mac = Hmac::<Sha1>::new_from_slice(secret.expose().as_bytes())
         .expect("HMAC takes a key of any length");
     mac.update(text.to_ascii_lowercase().as_bytes());
     let signature = Secret::new(BASE64_STANDARD.encode(mac.finalize().into_bytes()));
     // Names are signed bare, but the brackets of `tags[0].key` are not valid in a URL.
     let text = text.replace('[', "%5B").replace(']', "%5D");
-    (format!("{text}&signature={}", encode(signature.expose())), signature)
-}
-
-/// Java's `URLEncoder` with `%20` for a space. Unlike in RFC 3986, `*` stays and `~` does not.
-fn encode(value: &str) -> String {
-    let mut encoded = String::with_capacity(value.len());
-    for byte in value.bytes() {
-        if byte.is_ascii_alphanumeric() || b".-*_".contains(&byte) {
-            encoded.push(byte.into());
-        } else {
-            encoded.push_str(&format!("%{byte:02X}"));
-        }
-    }
-    encoded
+    (format!("{text}&{}", pair(("signature", signature.expose()))), signature)
 }
 
 #[cfg(test)]

@@ -78,6 +78,11 @@ impl Vm {
     pub fn is_destroyed(&self) -> bool {
         matches!(self.state.as_str(), "Destroyed" | "Expunging")
     }
+
+    /// The id of its first NIC's network.
+    pub fn network(&self) -> Option<&str> {
+        self.nics.first().map(|nic| nic.network.as_str())
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -110,10 +115,13 @@ impl Network {
         self.services.iter().any(|offered| offered.name == service)
     }
 
+    pub fn has_firewall(&self) -> bool {
+        self.offers("Firewall")
+    }
+
     /// A capability of the service `Lb`, as the provider words it; empty if it has none of this name.
     pub fn lb_capability(&self, name: &str) -> &str {
-        let mut all =
-            self.services.iter().filter(|it| it.name == "Lb").flat_map(|it| &it.capabilities);
+        let mut all = self.lb().flat_map(|it| &it.capabilities);
         all.find(|capability| capability.name == name).map_or("", |capability| &capability.value)
     }
 
@@ -125,33 +133,31 @@ impl Network {
         }
     }
 
-    /// The names of what provides a service, such as `VirtualRouter`.
-    pub fn providers(&self, service: &str) -> Vec<&str> {
-        let offered = self.services.iter().filter(|offered| offered.name == service);
-        offered.flat_map(|offered| &offered.providers).map(|it| it.name.as_str()).collect()
+    /// The names of what provides the service `Lb`, such as `VirtualRouter`.
+    pub fn lb_providers(&self) -> Vec<&str> {
+        self.lb().flat_map(|it| &it.providers).map(|it| it.name.as_str()).collect()
+    }
+
+    fn lb(&self) -> impl Iterator<Item = &NetworkService> {
+        self.services.iter().filter(|service| service.name == "Lb")
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
 pub struct NetworkService {
     pub name: String,
-    #[serde(default, rename = "provider")]
-    pub providers: Vec<ServiceProvider>,
-    #[serde(default, rename = "capability")]
-    pub capabilities: Vec<Capability>,
+    #[serde(rename = "provider")]
+    providers: Vec<Property>,
+    #[serde(rename = "capability")]
+    capabilities: Vec<Property>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct Capability {
-    pub name: String,
-    pub value: String,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct ServiceProvider {
-    pub name: String,
+struct Property {
+    name: String,
+    value: String,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -172,7 +178,6 @@ pub enum AddressState {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Allocation {
     pub id: String,
-    pub ip: String,
     /// In UTC, whatever the server's time zone.
     pub time: String,
 }
@@ -213,12 +218,17 @@ impl Address {
     pub fn allocation(&self) -> Option<Allocation> {
         let time =
             self.allocated_at().map(|at| at.to_string()).or_else(|| self.allocated.clone())?;
-        Some(Allocation { id: self.id.clone(), ip: self.ip.clone(), time })
+        Some(Allocation { id: self.id.clone(), time })
     }
 
     /// Whether it takes rules.
     pub fn is_usable(&self) -> bool {
         self.state == AddressState::Allocated
+    }
+
+    /// Whether it can be asked for by number.
+    pub fn is_available(&self) -> bool {
+        matches!(self.state, AddressState::Free | AddressState::Reserved)
     }
 
     /// Whether it is in a state that only a job ends.
@@ -248,7 +258,7 @@ pub struct Tag {
     pub value: String,
 }
 
-/// A load balancer rule.
+/// A load balancer rule, public or internal.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Rule {
@@ -258,7 +268,7 @@ pub struct Rule {
     pub algorithm: String,
     /// In any case, and empty for TCP.
     pub protocol: String,
-    #[serde(rename = "publicip")]
+    #[serde(rename = "publicip", alias = "sourceipaddress")]
     pub ip: String,
     #[serde(rename = "publicipid")]
     pub address: String,
@@ -271,6 +281,13 @@ pub struct Rule {
     #[serde(rename = "cidrlist")]
     pub cidrs: String,
     pub state: String,
+    /// For a public rule, this and the next two each take a call of their own.
+    #[serde(rename = "loadbalancerinstance")]
+    pub members: Vec<Member>,
+    #[serde(skip)]
+    pub policies: Vec<Policy>,
+    #[serde(skip)]
+    pub certificate: Option<String>,
 }
 
 /// A VM behind a rule.
@@ -341,32 +358,31 @@ pub struct StaticRoute {
     pub tags: Vec<Tag>,
 }
 
-/// One port of an internal load balancer.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+/// One port of an internal load balancer, which is listed in a shape of its own.
+#[derive(Clone, Debug, Deserialize)]
 pub struct Internal {
-    pub id: String,
-    pub name: String,
-    pub description: String,
-    pub algorithm: String,
-    #[serde(rename = "networkid")]
-    pub network: String,
-    #[serde(rename = "sourceipaddress")]
-    pub ip: String,
-    #[serde(rename = "loadbalancerrule")]
-    pub ports: Vec<InternalPort>,
-    #[serde(rename = "loadbalancerinstance")]
-    pub members: Vec<Member>,
+    id: String,
+    #[serde(flatten)]
+    rule: Rule,
+    #[serde(default, rename = "loadbalancerrule")]
+    ports: Vec<InternalPort>,
+}
+
+impl From<Internal> for Rule {
+    fn from(Internal { id, rule, mut ports }: Internal) -> Self {
+        let InternalPort { source, instance, state } = ports.pop().unwrap_or_default();
+        Self { id, public_port: source, private_port: instance, state, ..rule }
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct InternalPort {
+struct InternalPort {
     #[serde(rename = "sourceport", deserialize_with = "port")]
-    pub source: u16,
+    source: u16,
     #[serde(rename = "instanceport", deserialize_with = "port")]
-    pub instance: u16,
-    pub state: String,
+    instance: u16,
+    state: String,
 }
 
 /// The stickiness policies of a rule.
@@ -421,13 +437,10 @@ impl FromStr for Version {
 
     fn from_str(text: &str) -> Result<Self> {
         let mut numbers = text.split(['.', '-']).map_while(|part| part.parse().ok());
-        match (numbers.next(), numbers.next()) {
-            (Some(major), Some(minor)) => Ok(Self(major, minor, numbers.next().unwrap_or(0))),
-            _ => Err(Error::transient(format!(
-                "\"{:.40}\" is not a CloudStack version",
-                excerpt(text)
-            ))),
-        }
+        let invalid = || format!("\"{:.40}\" is not a CloudStack version", excerpt(text));
+        let (major, minor) =
+            numbers.next().zip(numbers.next()).ok_or_else(|| Error::transient(invalid()))?;
+        Ok(Self(major, minor, numbers.next().unwrap_or(0)))
     }
 }
 

@@ -32,6 +32,7 @@ impl Inventory {
     }
 }
 
+#[derive(Default)]
 pub struct Vms {
     by_id: BTreeMap<String, Arc<Vm>>,
     /// By name in lower case, without the destroyed, whose names can be used again.
@@ -40,13 +41,11 @@ pub struct Vms {
 
 impl Vms {
     pub fn new(listed: Vec<Vm>) -> Self {
-        let mut vms = Self { by_id: BTreeMap::new(), by_name: BTreeMap::new() };
+        let mut vms = Self::default();
         for vm in listed.into_iter().map(Arc::new) {
             if !vm.is_destroyed() {
-                vms.by_name
-                    .entry(vm.name.to_lowercase())
-                    .or_insert_with(|| Vec::with_capacity(1))
-                    .push(vm.clone());
+                let namesakes = vms.by_name.entry(vm.name.to_lowercase());
+                namesakes.or_insert_with(|| Vec::with_capacity(1)).push(vm.clone());
             }
             vms.by_id.insert(vm.id.to_ascii_lowercase(), vm);
         }
@@ -60,27 +59,16 @@ impl Vms {
     /// A Node's VM. Names are compared here, since an older server would match any part of one.
     /// RKE2 and k3s give Nodes IDs of their own, so a foreign Node's VM is found by name too.
     pub fn of_node(&self, node: &Node) -> Result<Option<&Arc<Vm>>> {
-        match Reference::parse(&node.spec.provider_id) {
-            Reference::Id(id) => Ok(self.by_id.get(&id.to_ascii_lowercase())),
-            Reference::NodeName | Reference::Foreign => match vm_names(node)
-                .iter()
-                .find_map(|name| self.by_name.get(name))
-                .map(Vec::as_slice)
-            {
-                None | Some([]) => Ok(None),
-                Some([vm]) => Ok(Some(vm)),
-                Some(several @ [first, second, ..]) => Err(Error::invalid(format!(
-                    "{} VMs are named {}, such as {} and {}",
-                    several.len(),
-                    first.name,
-                    first.id,
-                    second.id
-                ))
-                .remedy(
-                    "rename one, or give the kubelet --provider-id=external-cloudstack://<id>",
-                )),
-            },
+        if let Reference::Id(id) = Reference::parse(&node.spec.provider_id) {
+            return Ok(self.by_id.get(&id.to_ascii_lowercase()));
         }
+        let named = vm_names(node).iter().find_map(|name| self.by_name.get(name));
+        let Some(several @ [first, second, ..]) = named.map(Vec::as_slice) else {
+            return Ok(named.and_then(|vms| vms.first()));
+        };
+        let (count, Vm { name, id, .. }) = (several.len(), &**first);
+        Err(Error::invalid(format!("{count} VMs are named {name}, such as {id} and {}", second.id))
+            .remedy("rename one, or give the kubelet --provider-id=external-cloudstack://<id>"))
     }
 }
 

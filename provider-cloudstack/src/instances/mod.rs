@@ -57,10 +57,8 @@ impl Machines {
         if vm.is_destroyed() {
             Ok(Presence::Gone)
         } else if vm.nics.is_empty() {
-            Err(Error::transient(format!(
-                "VM {} has no NIC, so its Node can have no address",
-                vm.name
-            )))
+            let name = &vm.name;
+            Err(Error::transient(format!("VM {name} has no NIC, so its Node can have no address")))
         } else {
             // The controller reports an annotation that cannot be read.
             let node_ips = node.provided_ips().unwrap_or_default();

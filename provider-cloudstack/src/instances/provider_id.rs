@@ -27,16 +27,14 @@ impl<'a> Reference<'a> {
             None if provider_id.contains([':', '/']) => return Self::Foreign,
             None => return Self::Id(provider_id),
         };
-        match path.rsplit('/').next() {
-            Some(id)
-                if is_uuid(id)
-                    || (!id.is_empty() && provider_id.strip_prefix(PREFIX) == Some(id)) =>
-            {
-                Self::Id(id)
-            }
-            _ => Self::NodeName,
-        }
+        let id = path.rsplit('/').next().unwrap_or_default();
+        let is_as_written = !id.is_empty() && provider_id.strip_prefix(PREFIX) == Some(id);
+        if is_uuid(id) || is_as_written { Self::Id(id) } else { Self::NodeName }
     }
+}
+
+pub fn is_foreign(provider_id: &str) -> bool {
+    Reference::parse(provider_id) == Reference::Foreign
 }
 
 pub fn of_vm(id: &str) -> String {

@@ -2,6 +2,7 @@
 
 use ccm_core::Service;
 use ccm_core::config::Annotation;
+use k8s_openapi::jiff::Timestamp;
 
 pub const PREFIX: &str = "service.beta.kubernetes.io/cloudstack-";
 
@@ -38,7 +39,7 @@ pub const ACQUIRING_SINCE: Annotation = Annotation::new(
     "ccm.k8s.rs/cloudstack-acquiring-since",
     "RFC 3339 time",
     "none",
-    "Set by the controller while it acquires an address, so that the address is found after a crash",
+    "Set by the controller while it acquires an address. It leads to the request's job, and so to the address, after a crash",
 );
 
 pub const INTERNAL: Annotation = Annotation::new(
@@ -122,6 +123,16 @@ pub const ALL: &[Annotation] = &[
     ACQUIRING_SINCE,
     APPLIED,
 ];
+
+/// When the Service asked for an address, unless it has been served since.
+pub fn asked_at(service: &Service) -> Option<Timestamp> {
+    ACQUIRING_SINCE.get(&service.metadata)?.parse().ok()
+}
+
+/// The entries of [`APPLIED`].
+pub fn applied(service: &Service) -> impl Iterator<Item = &str> {
+    APPLIED.get(&service.metadata).unwrap_or_default().split(',').filter(|it| !it.is_empty())
+}
 
 /// The address that the Service asks for by number, as it is written; empty if none.
 pub fn requested(service: &Service) -> &str {

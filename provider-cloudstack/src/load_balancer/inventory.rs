@@ -14,66 +14,48 @@ const DOUBT: &str = "another cluster in the same account or project may own it";
 const UNPROVEN: &str = "only an unanswered request or the status of the Service pointed at it";
 
 pub async fn find(reader: &Reader, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
-    let live: HashSet<String> =
-        services.iter().map(|service| service.default_load_balancer_name()).collect();
-    let is_ownerless = |base: &BaseName| !live.contains(base.as_str());
+    let live = HashSet::<_>::from_iter(services.iter().map(|service| BaseName::of(service)));
     let orphan = |resource: String, cluster: Option<&str>| match cluster {
         Some(cluster) => Orphan::marked(resource, cluster),
         None => Orphan::uncertain(resource, DOUBT),
     };
-    let (rules, addresses, internals) = tokio::try_join!(
-        reader.api.list::<Rule>(&[]),
-        reader.addresses(false),
-        reader.api.optional(reader.api.list::<Internal>(&[]))
-    )?;
+    let (rules, addresses) = tokio::try_join!(all_rules(reader), reader.addresses())?;
 
-    let used: HashSet<&str> = rules.iter().map(|rule| rule.address.as_str()).collect();
-    let is_bare = |it: &&Address| {
-        !used.contains(it.id.as_str()) && address_name::marks_on(it).next().is_none()
+    let of_rule = |rule @ Rule { name, ip, description, .. }: &Rule| {
+        let base = BaseName::of_rule(rule).filter(|base| !live.contains(base))?;
+        let resource = format!("load balancer rule {name} on {ip}");
+        let orphan = orphan(resource, owner::cluster_of(description))
+            .in_cluster(owner::cluster_name_of(description).unwrap_or_default())
+            .left_by(owner::service_of(description).unwrap_or_default());
+        Some(orphan.called(base.as_str()).on(ip))
     };
-    let bare = addresses.iter().filter(is_bare).filter_map(|address| {
+    let of_address = |address: &Address| {
         let owner = Owner::of(address)?;
-        let base = BaseName::starting(owner.base).filter(is_ownerless)?;
-        let mut orphan = orphan(
-            format!("public address {}, acquired for {}", address.ip, owner.base),
-            owner.cluster,
-        );
+        let base = BaseName::starting(owner.base).filter(|base| !live.contains(base))?;
+        let resource = format!("public address {}, acquired for {}", address.ip, owner.base);
+        let mut orphan = orphan(resource, owner.cluster);
         orphan.doubt = orphan.doubt.or((!owner.is_proven).then(|| UNPROVEN.to_owned()));
         Some(orphan.called(base.as_str()))
-    });
-    let all_rules = rules.iter().map(|it| (&it.name, &it.ip, &it.description));
-    let rules = all_rules
-        .chain(internals.iter().map(|it| (&it.name, &it.ip, &it.description)))
-        .filter_map(|(name, ip, description)| {
-            let base = BaseName::starting(name)
-                .filter(|base| base.layout_named(name).is_some() && is_ownerless(base))?;
-            let orphan = orphan(
-                format!("load balancer rule {name} on {ip}"),
-                owner::cluster_of(description),
-            );
-            Some(
-                orphan
-                    .in_cluster(owner::cluster_name_of(description).unwrap_or_default())
-                    .called(base.as_str())
-                    .on(ip)
-                    .left_by(owner::service_of(description).unwrap_or_default()),
-            )
-        });
+    };
+    let used: HashSet<&String> = rules.iter().map(|rule| &rule.address).collect();
+    let bare = addresses.iter().filter(|it| !used.contains(&it.id) && !address_name::is_named(it));
     let named = addresses.iter().flat_map(|address| {
         address_name::marks_on(address).map(|mark| Orphan::named_address(&address.ip, mark))
     });
-    Ok(rules.chain(bare).chain(named).collect())
+    Ok(rules.iter().filter_map(of_rule).chain(bare.filter_map(of_address)).chain(named).collect())
 }
 
 /// A VM behind a rule of this cluster's. CloudStack takes a VM out of every rule when it expunges it.
 pub async fn live_member(reader: &Reader, cluster_id: &str) -> Result<Option<String>> {
-    let is_its = |description: &str| owner::cluster_of(description) == Some(cluster_id);
-    let (mut rules, internals) = tokio::try_join!(
-        reader.api.list::<Rule>(&[]),
-        reader.api.optional(reader.api.list::<Internal>(&[]))
-    )?;
-    rules.retain(|rule| is_its(&rule.description));
-    let internals = internals.into_iter().filter(|it| is_its(&it.description));
-    let members = reader.members(&rules).await?.into_values().flatten();
-    Ok(members.chain(internals.flat_map(|it| it.members)).map(|member| member.name).min())
+    let mut rules = all_rules(reader).await?;
+    rules.retain(|rule| owner::cluster_of(&rule.description) == Some(cluster_id));
+    reader.add_members(&mut rules).await?;
+    Ok(rules.into_iter().flat_map(|rule| rule.members).map(|member| member.name).min())
+}
+
+/// The account's public and internal rules.
+async fn all_rules(Reader { api, .. }: &Reader) -> Result<Vec<Rule>> {
+    let (public, internal) =
+        tokio::try_join!(api.list::<Rule>(&[]), api.list_if_allowed::<Internal>(&[]))?;
+    Ok(public.into_iter().chain(internal.into_iter().map(Rule::from)).collect())
 }

@@ -12,7 +12,8 @@ mod observe;
 mod plan;
 mod write;
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
 
 use ccm_core::{
     Address, Assignment, Error, Instance, LoadBalancers, Node, Notice, Orphan, Plan, Request,
@@ -22,24 +23,34 @@ use ccm_core::{
 use self::desired::Settings;
 use self::marks::BaseName;
 pub use self::observe::Memory;
-use self::observe::{Observation, Observer, Reader};
+use self::observe::{Observation, Reader};
 use self::write::{Operation, Writer};
-use crate::api::{Api, Rule, Version};
-use crate::instances::Inventory;
-use crate::instances::provider_id::Reference;
+use crate::api::{Api, Rule};
+use crate::instances::{Inventory, provider_id};
 
-pub struct Balancers(Observer);
+pub struct Balancers {
+    reader: Reader,
+    inventory: Arc<Inventory>,
+    memory: Arc<Memory>,
+    nodes: Store<Node>,
+    /// The Nodes that the last fresh listing had no VM for.
+    unmatched: Mutex<HashSet<String>>,
+}
 
 impl Balancers {
     pub fn new(
         api: Arc<Api>,
-        version: Option<Version>,
-        inventory: Arc<Inventory>,
+        vms: Arc<Inventory>,
         memory: Arc<Memory>,
         nodes: Store<Node>,
     ) -> Self {
-        let reader = Reader::new(api, version);
-        Self(Observer { reader, inventory, memory, nodes, unmatched: Default::default() })
+        Self {
+            reader: Reader::new(api),
+            inventory: vms,
+            memory,
+            nodes,
+            unmatched: Mutex::default(),
+        }
     }
 }
 
@@ -49,7 +60,7 @@ impl LoadBalancers for Balancers {
     type Operation = Operation;
 
     async fn observe(&self, request: &Request<'_>) -> Result<Observation> {
-        self.0.observe(request).await
+        self.read(request).await
     }
 
     fn addresses(&self, _: &Request<'_>, observed: &Observation) -> Vec<Address> {
@@ -66,28 +77,28 @@ impl LoadBalancers for Balancers {
     }
 
     async fn execute(&self, operation: Operation, run: &mut Run) -> Result<()> {
-        let Observer { reader, inventory, memory, .. } = &self.0;
+        let Self { reader, inventory, memory, .. } = self;
         Writer { api: &reader.api, reader, inventory, memory, run }.execute(operation).await
     }
 
     async fn inventory(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {
-        inventory::find(&self.0.reader, services).await
+        inventory::find(&self.reader, services).await
     }
 
     fn traits(&self) -> Traits {
-        Traits { is_foreign: |id| Reference::parse(id) == Reference::Foreign, ..Traits::default() }
+        Traits { is_foreign: provider_id::is_foreign, ..Traits::default() }
     }
 
     async fn live_member(&self, cluster_id: &str, _: &[Instance]) -> Result<Option<String>> {
-        inventory::live_member(&self.0.reader, cluster_id).await
+        inventory::live_member(&self.reader, cluster_id).await
     }
 
     async fn probe(&self) -> Option<Result<()>> {
-        Some(self.0.reader.api.probe::<Rule>().await)
+        Some(self.reader.api.probe::<Rule>().await)
     }
 
     fn forget(&self, service: &Service) {
-        self.0.memory.forget(&BaseName::of(service));
+        self.memory.forget(&BaseName::of(service));
     }
 }
 

@@ -23,22 +23,11 @@ async fn keep_waiting(world: &World, service: &mut Service) -> Result<String> {
 
 #[tokio::test(start_paused = true)]
 async fn a_lost_response_under_a_wrong_clock_acquires_nothing_more() -> Result<()> {
-    for (behind, is_served) in [(10, true), (300, false)] {
-        let (world, mut web) = (World::new().await?, plain());
-        world.cloud().settings.clock_behind = SignedDuration::from_secs(behind);
-        world.traffic().fail("associateIpAddress", usize::MAX, Fault::LostAnswer);
-        world.refusal(&mut web).await?;
-        let ip = world.acquired().remove(0);
-        for _ in 0..2 {
-            match world.ensure(&mut web).await.outcome {
-                Ok(_) => assert!(is_served),
-                Err(error) => assert_says(error, &[&ip, "spec.loadBalancerIP"]),
-            }
-        }
-        assert_eq!((world.acquired(), web.ingress().len()), (vec![ip.clone()], is_served.into()));
-        web.spec.load_balancer_ip.clone_from(&ip);
-        assert_eq!(world.serve(&mut web).await?, ip);
-    }
+    let (world, mut web) = (World::new().await?, plain());
+    world.cloud().settings.clock_behind = SignedDuration::from_secs(280);
+    world.traffic().fail("associateIpAddress", usize::MAX, Fault::LostAnswer);
+    world.refusal(&mut web).await?;
+    assert_eq!(vec![world.serve(&mut web).await?], world.acquired());
     Ok(())
 }
 
@@ -72,10 +61,7 @@ async fn an_earlier_holders_tags_are_replaced_and_ours_go_before_the_release() -
         assert_eq!(world.acquired(), [ip.as_str()]);
         assert!(world.address(&ip).tags[OWNER_TAG].starts_with(&web.default_load_balancer_name()));
         world.remove(&mut web).await?;
-        assert_eq!(
-            (world.acquired().is_empty(), world.address(&ip).tags.is_empty()),
-            (!is_lost, !is_lost)
-        );
+        assert!(world.acquired().is_empty() && world.address(&ip).tags.is_empty());
     }
     Ok(())
 }
@@ -182,9 +168,9 @@ async fn a_stop_while_tags_are_being_written_warns_nobody() -> Result<()> {
     let mut services: Vec<_> = (1..=3).map(|number| service(number, json!({}))).collect();
     world.cloud().held_jobs.push("createTags".into());
     for service in &mut services {
-        world.crash_during("createTags", world.ensure(service)).await;
-        // A Service in a cluster would have kept this annotation through the crash.
-        annotate(service, "ccm.k8s.rs/cloudstack-acquiring-since", &ccm_core::now().to_string());
+        // The job is queued, and the controller stops before it has heard of that.
+        world.traffic().fail("createTags", 1, Fault::LostAnswer);
+        world.refusal(service).await?;
     }
     world.restart().await?;
     let let_tags_land = async {

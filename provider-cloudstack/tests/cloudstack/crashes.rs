@@ -7,6 +7,7 @@ use ccm_core::{Outcome, Service};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use sandbox::{Fault, Moment};
+use sandbox_cloudstack::Variety;
 use serde_json::json;
 
 use crate::world::*;
@@ -28,7 +29,7 @@ async fn recover(world: &mut World) -> Result<()> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_crash_at_any_write_of_a_creation_or_deletion_leaks_nothing_unreported() -> Result<()> {
+async fn a_crash_at_any_write_of_a_creation_or_deletion_leaks_nothing() -> Result<()> {
     for requested in ["", "198.18.0.200"] {
         for survivors in 0..=5 {
             let (mut world, mut web) =
@@ -43,19 +44,12 @@ async fn a_crash_at_any_write_of_a_creation_or_deletion_leaks_nothing_unreported
                 (vec![ip.clone()], 2),
                 "{survivors}"
             );
-
-            // Only an unanswered request for any address leaves no proof.
-            let is_unproven = survivors == 1 && requested.is_empty();
-            assert_eq!(notices.contains(&ip), is_unproven, "{survivors}: {notices}");
+            assert_eq!(notices, "", "{survivors}");
             cut_off_after(&world, survivors % 4);
             let interrupted = warnings(&world.provider.delete(&mut web).await);
             recover(&mut world).await?;
             let notices = interrupted + &world.remove(&mut web).await?;
-            assert_eq!(
-                (world.acquired().len() == 1, notices.contains(&ip)),
-                (is_unproven, is_unproven),
-                "{survivors}: {notices}"
-            );
+            assert_eq!((world.acquired().len(), notices.as_str()), (0, ""), "{survivors}");
             assert_eq!((world.rules().len(), world.firewall().len()), (0, 0));
         }
     }
@@ -76,26 +70,57 @@ async fn two_lost_addresses_go_to_two_services_and_a_reserved_one_to_none() -> R
         [lose_an_address(&world, &mut first).await?, lose_an_address(&world, &mut second).await?];
     world.restart().await?;
     world.traffic().fail("listPublicIpAddresses", 3, Fault::EmptyListing);
-    let mut served =
+    let served =
         <[String; 2]>::from(tokio::try_join!(world.serve(&mut first), world.serve(&mut second))?);
-    served.sort();
     assert_eq!((served, world.acquired().len()), (lost, 3));
     Ok(())
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_lost_address_that_is_not_reused_is_named_and_kept() -> Result<()> {
-    for case in ["deleted", "pinned elsewhere"] {
+async fn a_lost_address_that_is_not_wanted_any_more_is_released() -> Result<()> {
+    for variety in [Variety::V4_22, Variety::KubernetesService] {
+        let (mut world, mut deleted, mut pinned) =
+            (World::of(variety).await?, plain(), service(2, json!({})));
+        lose_an_address(&world, &mut deleted).await?;
+        lose_an_address(&world, &mut pinned).await?;
+        world.restart().await?;
+        pinned.spec.load_balancer_ip = FREE.into();
+        assert_eq!(world.remove(&mut deleted).await?, "");
+        assert_eq!(world.serve(&mut pinned).await?, FREE);
+        assert_eq!(world.acquired(), [FREE]);
+    }
+    Ok(())
+}
+
+/// The other request stands for that of another cluster on the same network.
+#[tokio::test(start_paused = true)]
+async fn neither_a_copy_nor_a_request_that_never_arrived_takes_anothers_address() -> Result<()> {
+    let (mut world, mut web, mut other) = (World::new().await?, plain(), service(2, json!({})));
+    world.traffic().fail("associateIpAddress", 1, Fault::Disconnect);
+    world.refusal(&mut web).await?;
+    let theirs = lose_an_address(&world, &mut other).await?;
+    let mut copy = service(3, json!({"metadata": {"annotations": other.metadata.annotations}}));
+    world.restart().await?;
+    assert_ne!(world.serve(&mut web).await?, theirs);
+    assert_ne!(world.serve(&mut copy).await?, theirs);
+    assert_eq!(world.serve(&mut other).await?, theirs);
+    Ok(())
+}
+
+/// So it is after a day, and for a request of release 0.2.0.
+#[tokio::test(start_paused = true)]
+async fn the_address_of_a_request_that_has_no_job_is_named_and_left_alone() -> Result<()> {
+    for is_deleted in [false, true] {
         let (world, mut web) = (World::new().await?, plain());
         let ip = lose_an_address(&world, &mut web).await?;
-        let report = if case == "deleted" {
-            world.provider.delete(&mut web).await
-        } else {
-            web.spec.load_balancer_ip = FREE.into();
-            world.ensure(&mut web).await
+        world.cloud().expire_jobs();
+        let report = match is_deleted {
+            true => world.provider.delete(&mut web).await,
+            false => world.ensure(&mut web).await,
         };
         assert_says(warnings(&report), &["PublicAddressUnproven", &ip]);
-        assert!(report.outcome.is_ok() && world.acquired().contains(&ip), "{case}");
+        assert!(report.outcome.is_ok() && world.acquired().contains(&ip));
+        assert!(world.address(&ip).tags.is_empty());
     }
     Ok(())
 }
@@ -104,7 +129,8 @@ async fn a_lost_address_that_is_not_reused_is_named_and_kept() -> Result<()> {
 #[tokio::test(start_paused = true)]
 async fn a_deletion_waits_for_a_lost_request_only_once() -> Result<()> {
     let (world, mut web) = (World::new().await?, plain());
-    lose_an_address(&world, &mut web).await?;
+    world.traffic().fail("associateIpAddress", 1, Fault::Disconnect);
+    world.refusal(&mut web).await?;
     assert_eq!(world.provider.delete(&mut web).await.outcome?, Outcome::Removed);
     assert_eq!(world.provider.delete_once(&mut web).await.outcome?, Outcome::Removed);
     Ok(())
@@ -119,9 +145,16 @@ async fn a_failed_job_or_poll_acquires_no_second_address() -> Result<()> {
         .extend(["associateIpAddress", "createTags", "createTags"].map(str::to_owned));
     world.refusal(&mut web).await?;
     world.refusal(&mut web).await?;
-    world.traffic().fail("queryAsyncJobResult", 3, Fault::Status(503));
+    // The first query of an attempt is its observation's, for the job of the request.
+    let fail_polls = |times, fault| {
+        let mut faults = std::iter::once(None).chain(std::iter::repeat_n(Some(fault), times));
+        world.traffic().inject(move |call| {
+            if call.operation == "queryAsyncJobResult" { faults.next()? } else { None }
+        });
+    };
+    fail_polls(3, Fault::Status(503));
     assert_says(world.refusal(&mut web).await?, &["queryAsyncJobResult", "503"]);
-    world.traffic().fail("queryAsyncJobResult", 2, Fault::Disconnect);
+    fail_polls(2, Fault::Disconnect);
     assert_eq!(vec![world.serve(&mut web).await?], world.acquired());
     assert_eq!(world.remove(&mut web).await?, "");
     assert_eq!(world.acquired(), NOTHING);

@@ -7,7 +7,7 @@ use sandbox::{Access, Fault, Moment, Options, Simulator, Stage, objects, scenari
 use sandbox_cloudstack::{CloudStack, Variety};
 use serde_json::{Value, json};
 
-use crate::world::{ACQUIRED, assert_says};
+use crate::world::{ACQUIRED, NOTHING, assert_says};
 
 async fn stage_with(variety: Variety, options: Options) -> Result<Stage<CloudStack>> {
     let stage =
@@ -234,8 +234,7 @@ async fn an_address_survives_a_kill_and_a_full_pool_is_explained() -> Result<()>
     traffic.heal();
     let controller = stage.run(&flags)?;
     let ip = cluster.served("web").await?;
-    assert_says(cluster.wait_event("web", "PublicAddressUnproven").await?.message, &[&ip]);
-    assert_eq!(traffic.count("associateIpAddress"), 1);
+    assert_eq!((traffic.count("associateIpAddress"), crate::harm::acquired(&stage)), (1, vec![ip]));
 
     stage.cloud.state().settings.address_limit = 1;
     stage.add_service("pinned", json!({"spec": {"loadBalancerIP": "198.18.0.200"}})).await?;
@@ -254,12 +253,7 @@ async fn an_address_survives_a_kill_and_a_full_pool_is_explained() -> Result<()>
 
     cluster.remove_service("pinned").await?;
     cluster.remove_service("web").await?;
-    assert_says(cluster.wait_event("web", "PublicAddressKept").await?.message, &[&ip]);
-    until("only the unproven address is left", || async {
-        Ok(stage.cloud.leftovers().await? == [ip.as_str()])
-    })
-    .await?;
-    assert_says(stage.command(&["plan"]).await?.text(), &[&ip]);
+    assert_eq!(stage.cloud.leftovers().await?, NOTHING);
     controller.stop().await
 }
 

@@ -65,8 +65,8 @@ async fn expect_one_acquisition(stage: &Stage<CloudStack>, ip: &str) -> Result<(
         // After a lost response, the condition may go on showing that failure.
         let mut since_loss = traffic.calls().into_iter().skip_while(|call| call.fault.is_none());
         Ok(asked() > 1
-            || objects::text(message).contains("in state Allocating")
-            || since_loss.any(|call| call.uri.contains("state=Allocating")))
+            || objects::text(message).contains("still acquiring")
+            || since_loss.any(|call| call.operation == "queryAsyncJobResult"))
     })
     .await?;
     assert_eq!(asked(), 1);

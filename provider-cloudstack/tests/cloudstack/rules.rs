@@ -176,7 +176,7 @@ async fn an_invalid_edit_leaves_no_port_half_changed() -> Result<()> {
     let (world, mut web) = (World::new().await?, plain());
     world.serve(&mut web).await?;
     restrict(&mut web, &["192.0.2.0/24"]);
-    world.provider.ensure_partly(&mut web, &world.nodes, 2).await.outcome?;
+    world.provider.ensure_partly(&mut web, &world.nodes, 1).await.outcome?;
     assert_eq!(world.firewall().len(), 2);
     annotate(&mut web, CIDRS, "nonsense");
     assert_says(world.refusal(&mut web).await?, &[CIDRS, "nonsense"]);

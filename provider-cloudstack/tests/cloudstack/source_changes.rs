@@ -50,12 +50,11 @@ async fn no_client_of_both_lists_is_refused_and_none_of_neither_admitted() -> Re
             world.serve(&mut web).await?;
             let mut seen = vec![clients_in(&world)?];
             allow(&mut web, new);
-            // The first write of a plan is bookkeeping.
-            let partial = world.provider.ensure_partly(&mut web, &world.nodes, 1 + crash_at).await;
+            let partial = world.provider.ensure_partly(&mut web, &world.nodes, crash_at).await;
             seen.push(clients_in(&world)?);
             world.restart().await?;
             let mut steps = partial.steps;
-            for writes in 2.. {
+            for writes in 1.. {
                 let report = world.provider.ensure_partly(&mut web, &world.nodes, writes).await;
                 steps.extend(report.steps);
                 seen.push(clients_in(&world)?);

@@ -1,6 +1,5 @@
 //! Runs that have failed. A change to the generator gives their numbers other events.
 
-use crate::oracle::Kind::{self, AddressTaken, Leaked};
 use crate::provider::Provider::{self, *};
 use crate::replay_command;
 use crate::run::run;
@@ -63,6 +62,17 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     (Harvester, 64, &[17, 28, 52, 56, 60, 61]),
     // An address stays kept under a new Service that is named like the one that asked to keep it.
     (Stackit, 2, &[10, 59, 81]),
+    // After an unanswered request, a Service does not take the address that another cluster on the
+    // same network has just acquired and not yet tagged.
+    (Cloudstack, 120, &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 13, 14, 15, 16, 17, 18, 20, 21, 22]),
+    // A firewall rule that a listing omits while its Service is deleted does not stay on the kept address.
+    (Cloudstack, 243, &[27, 42, 43]),
+    (Cloudstack, 1046, &[31, 34, 36, 37]),
+    // If every listing omits it, the release of the address takes it along.
+    (Cloudstack, 243, &[27, 42, 43, 44]),
+    // After a crash, a deletion finds its address before the slow job that tags it has ended.
+    (Cloudstack, 255, &[0, 2, 3, 4, 9, 12]),
+    (Cloudstack, 290, &[31, 42, 49, 50]),
     // A port that is removed while its rule is being replaced leaves no firewall rule.
     (Cloudstack, 101, &[10, 14, 15, 18]),
     // A Service that was paused from its start holds no named address.
@@ -74,18 +84,6 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     (Stackit, 1089, &[15, 20]),
 ];
 
-/// Failures that are not fixed yet. A fix moves its row to [`REGRESSIONS`].
-#[rustfmt::skip]
-const KNOWN: &[(Kind, Provider, u64, &[usize])] = &[
-    // After an unanswered request, a Service takes the address that another cluster on the same
-    // network has just acquired and not yet tagged.
-    (AddressTaken, Cloudstack, 120, &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 13, 14, 15, 16, 17, 18, 20, 21, 22]),
-    // A listing omits a firewall rule while its Service is deleted, so it stays on the kept address.
-    (Leaked, Cloudstack, 243, &[27, 42, 43]),
-    // After a crash a deletion ends before the slow job that tags its address, which `cleanup` lists.
-    (Leaked, Cloudstack, 255, &[0, 2, 3, 4, 9, 12]),
-];
-
 #[test]
 fn every_regression_passes() {
     let mut failures = Vec::new();
@@ -95,12 +93,4 @@ fn every_regression_passes() {
         }
     }
     assert!(failures.is_empty(), "{failures:#?}");
-}
-
-#[test]
-fn every_known_failure_still_fails() {
-    for &(kind, provider, seed, events) in KNOWN {
-        let has_failed = run(&Script::new(provider, seed), events).unwrap().has(kind);
-        assert!(has_failed, "no {kind} from `{}`", replay_command(provider, seed, events));
-    }
 }

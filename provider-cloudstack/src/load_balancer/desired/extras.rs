@@ -4,15 +4,12 @@ use std::collections::BTreeSet;
 
 use ccm_core::{Error, Problems, Protocol, Service};
 
-use super::port::{PublicPort, REPLACING};
-use super::port::{SSL, protocol_of};
+use super::port::{PublicPort, REPLACING, SSL, protocol_of};
 use super::stickiness::Stickiness;
 use crate::api::{Rule, is_uuid};
-use crate::load_balancer::annotations::{
-    APPLIED, CERTIFICATE, PROXY_PROTOCOL, STICKINESS, TLS_PORTS,
-};
+use crate::load_balancer::annotations::{self, CERTIFICATE, PROXY_PROTOCOL, STICKINESS, TLS_PORTS};
 
-/// The entries of the annotation [`APPLIED`]. The port follows the second.
+/// The entries of the annotation [`annotations::APPLIED`]. The port follows the second.
 const STICKY: &str = "stickiness";
 const TLS: &str = "tls:";
 
@@ -38,15 +35,13 @@ impl Extras {
         }
         let stickiness_refusal = std::mem::take(&mut problems).finish().err();
         let id = |text: &str| {
-            Some(text.trim().to_ascii_lowercase())
-                .filter(|id| is_uuid(id))
-                .ok_or("it is not the UUID of a certificate")
+            let id = text.trim().to_ascii_lowercase();
+            if is_uuid(&id) { Ok(id) } else { Err("it is not the UUID of a certificate") }
         };
         let certificate = problems.keep(CERTIFICATE.parse(meta, id)).flatten().unwrap_or_default();
         let tls_ports = tls_ports(service, &mut problems);
-        let applied = APPLIED.get(meta).unwrap_or_default().split(',').filter(|it| !it.is_empty());
-        let (applied, tls_refusal) =
-            (applied.map(str::to_owned).collect(), problems.finish().err());
+        let tls_refusal = problems.finish().err();
+        let applied = annotations::applied(service).map(str::to_owned).collect();
         Self { stickiness, certificate, tls_ports, stickiness_refusal, tls_refusal, applied }
     }
 
@@ -84,7 +79,7 @@ impl Extras {
             && !self.applied.contains(&format!("{TLS}{}", rule.public_port))
     }
 
-    /// The value of [`APPLIED`]. While the rules are being changed, it keeps its earlier entries too.
+    /// The value of [`annotations::APPLIED`]. While the rules are being changed, it keeps its earlier entries too.
     pub fn applied(&self, is_changing: bool, replaced: &[PublicPort]) -> Option<String> {
         let is_refused = |entry: &String| match entry == STICKY {
             true => self.stickiness_refusal.is_some(),
@@ -101,34 +96,25 @@ impl Extras {
 
 fn tls_ports(service: &Service, problems: &mut Problems) -> BTreeSet<u16> {
     let (meta, listed) = (&service.metadata, TLS_PORTS.get(&service.metadata));
+    let [ports, certificate, proxy] = [TLS_PORTS, CERTIFICATE, PROXY_PROTOCOL].map(|it| it.name());
     if CERTIFICATE.get(meta).is_none() {
         if listed.is_some() {
-            problems.add(format_args!(
-                "annotation {} needs {}",
-                TLS_PORTS.name(),
-                CERTIFICATE.name()
-            ));
+            problems.add(format_args!("annotation {ports} needs {certificate}"));
         }
         return BTreeSet::new();
     }
     if PROXY_PROTOCOL.get(meta) == Some("true") {
-        let name = PROXY_PROTOCOL.name();
-        problems.add(format_args!(
-            "a rule that ends TLS cannot send the PROXY protocol; remove {name}"
-        ));
+        problems
+            .add(format!("a rule that ends TLS cannot send the PROXY protocol; remove {proxy}"));
     }
     let find = |entry: &str| {
         let mut tcp = service.spec.ports.iter().filter(|port| port.protocol == Protocol::Tcp);
         let port =
             tcp.find(|it| entry.parse() == Ok(it.port) || (it.name == entry && !entry.is_empty()));
-        let name = TLS_PORTS.name();
         port.map(|it| it.port).ok_or(format!(
-            "the Service has no TCP port \"{entry:.20}\" to end TLS on; correct {name}"
+            "the Service has no TCP port \"{entry:.20}\" to end TLS on; correct {ports}"
         ))
     };
-    listed
-        .unwrap_or("443")
-        .split(',')
-        .filter_map(|entry| problems.keep(find(entry.trim())))
-        .collect()
+    let entries = listed.unwrap_or("443").split(',');
+    entries.filter_map(|entry| problems.keep(find(entry.trim()))).collect()
 }

@@ -9,22 +9,24 @@ mod stickiness;
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use ccm_core::config::parse_bool;
+use ccm_core::config::{Annotation, parse_bool};
 use ccm_core::{
     Error, Exposure, Ingress, IpMode, Notice, Problems, Protocol, Result, Service, ServicePort,
 };
 use ipnet::IpNet;
 
 pub use self::extras::Extras;
-pub use self::port::{Port, PublicPort, SSL, Transport, protocol_of};
+pub use self::port::{PublicPort, SSL, protocol_of};
 pub use self::sources::{Sources, cidr_list, entries};
 use super::annotations::{ADDRESS, HOSTNAME, INTERNAL, PROXY_PROTOCOL, SOURCE_CIDRS, requested};
 use crate::api::Rule;
 
+/// By public port, of which an address has one for TCP and UDP together.
+type Ports = BTreeMap<u16, ServicePort>;
+
 #[derive(Debug)]
 pub struct Settings {
-    /// By public port, of which an address has one for TCP and UDP together.
-    pub ports: BTreeMap<u16, Port>,
+    pub ports: Ports,
     pub algorithm: &'static str,
     /// `None` if the annotation says neither yes nor no.
     proxy_protocol: Option<bool>,
@@ -48,21 +50,18 @@ impl Settings {
         let (meta, mut problems) = (&service.metadata, Problems::default());
         let proxy_protocol =
             PROXY_PROTOCOL.get(meta).map_or(Some(false), |value| value.parse().ok());
-        let mut warnings = Vec::new();
+        let mut notices = Vec::new();
+        let mut warn = |key: Annotation, text| {
+            let text = format!("annotation {} {text}", key.name());
+            notices.push(Notice::warning("AmbiguousAnnotation", text));
+        };
         if proxy_protocol.is_none() {
-            warnings.push(format!(
-                "annotation {} must be true or false; existing rules keep their protocol, and new ones use plain TCP",
-                PROXY_PROTOCOL.name()
-            ));
+            let text = "must be true or false; existing rules keep their protocol, and new ones use plain TCP";
+            warn(PROXY_PROTOCOL, text);
         }
         if SOURCE_CIDRS.get(meta).is_some_and(|value| value.trim().is_empty()) {
-            warnings.push(format!(
-                "annotation {} is empty, which admits everyone rather than no one",
-                SOURCE_CIDRS.name()
-            ));
+            warn(SOURCE_CIDRS, "is empty, which admits everyone rather than no one");
         }
-        let warnings =
-            warnings.into_iter().map(|text| Notice::warning("AmbiguousAnnotation", text));
         let exposure = Exposure::of(service, &INTERNAL, !rules.is_empty());
         let mut unread = Problems::default();
         let is_internal = unread.keep(INTERNAL.parse(meta, |text| parse_bool(text.trim())));
@@ -70,9 +69,7 @@ impl Settings {
         let published = || service.ingress().first()?.hostname.clone();
         let mut settings = Self {
             ports: ports(&service.spec.ports, rules, &mut problems),
-            algorithm: problems
-                .keep(algorithm(&service.spec.session_affinity))
-                .unwrap_or("roundrobin"),
+            algorithm: problems.keep(algorithm(service)).unwrap_or("roundrobin"),
             proxy_protocol,
             source_ranges: Sources::new(source_ranges.iter().copied()),
             source_cidrs: Sources::new(source_cidrs.unwrap_or_default()),
@@ -82,7 +79,7 @@ impl Settings {
                 .map_or_else(published, Option::flatten),
             is_internal: is_internal.flatten() == Some(true) || exposure.is_internal,
             extras: Extras::of(service),
-            notices: warnings.chain(exposure.warning).collect(),
+            notices: notices.into_iter().chain(exposure.warning).collect(),
             refusals: Vec::from_iter(problems.finish().err()),
             unmet_restriction: None,
         };
@@ -102,37 +99,32 @@ impl Settings {
             self.refuse_restriction(cannot("restrict its sources"));
         }
         let features = [
-            (self.ports.values().any(|port| port.transport == Transport::Udp), "carry UDP"),
+            (self.public_ports().any(|port| port.is_udp), "carry UDP"),
             (self.proxy_protocol == Some(true), "send the PROXY protocol"),
             (!self.extras.is_empty(), "end TLS or have a stickiness policy"),
         ];
         let asked = features.into_iter().filter(|(is_asked, _)| *is_asked);
         self.refusals.extend(asked.map(|(_, what)| cannot(what)));
-        self.ports.retain(|_, port| port.transport == Transport::Tcp);
+        self.ports.retain(|_, port| port.protocol == Protocol::Tcp);
     }
 
     pub fn refusals(&self) -> impl Iterator<Item = Error> {
-        self.refusals
-            .iter()
-            .chain(&self.extras.stickiness_refusal)
-            .chain(&self.extras.tls_refusal)
-            .cloned()
+        let Extras { stickiness_refusal, tls_refusal, .. } = &self.extras;
+        self.refusals.iter().chain(stickiness_refusal).chain(tls_refusal).cloned()
     }
 
     /// The `protocol` for a port, given the rule that serves it now.
-    pub fn protocol(&self, port: Port, present: Option<&Rule>) -> &'static str {
-        let is_proxied = self
-            .proxy_protocol
-            .unwrap_or_else(|| present.is_some_and(|rule| protocol_of(rule) == "tcp-proxy"));
-        if is_proxied && port.transport == Transport::Tcp {
-            "tcp-proxy"
-        } else {
-            port.transport.name()
+    pub fn protocol(&self, port: PublicPort, present: Option<&Rule>) -> &'static str {
+        let was_proxied = present.is_some_and(|rule| protocol_of(rule) == "tcp-proxy");
+        match port.transport() {
+            "tcp" if self.extras.ends_tls(port.number, present) => SSL,
+            "tcp" if self.proxy_protocol.unwrap_or(was_proxied) => "tcp-proxy",
+            plain => plain,
         }
     }
 
     pub fn public_ports(&self) -> impl Iterator<Item = PublicPort> {
-        self.ports.iter().map(|(&number, port)| PublicPort { transport: port.transport, number })
+        self.ports.values().map(PublicPort::asked)
     }
 
     /// With the PROXY protocol, kube-proxy must not send pods' connections past the load balancer.
@@ -146,29 +138,21 @@ impl Settings {
 }
 
 /// Of TCP and UDP on one port, the one that has a rule stays, or else TCP.
-fn ports(asked: &[ServicePort], rules: &[Rule], problems: &mut Problems) -> BTreeMap<u16, Port> {
+fn ports(asked: &[ServicePort], rules: &[Rule], problems: &mut Problems) -> Ports {
     if asked.is_empty() {
         problems.add("the Service has no ports");
     }
-    let mut ports = BTreeMap::<u16, Port>::new();
-    for &ServicePort { port, node_port, protocol, .. } in asked {
-        let transport = match protocol {
-            Protocol::Tcp => Transport::Tcp,
-            Protocol::Udp => Transport::Udp,
-            _ => {
-                problems.add(format_args!(
-                    "port {port} uses {protocol}, but CloudStack balances only TCP and UDP"
-                ));
-                continue;
-            }
-        };
-        if node_port == 0 {
+    let mut ports = Ports::new();
+    for asked @ &ServicePort { port, node_port, protocol, .. } in asked {
+        if !matches!(protocol, Protocol::Tcp | Protocol::Udp) {
+            problems.add(format_args!(
+                "port {port} uses {protocol}, but CloudStack balances only TCP and UDP"
+            ));
+        } else if node_port == 0 {
             problems.add(format_args!("port {port} has no node port to forward to; set allocateLoadBalancerNodePorts to true"));
-            continue;
-        }
-        if let Some(other) = ports.insert(port, Port { transport, node_port }) {
-            let served = rules.iter().find(|rule| rule.public_port == port);
-            if other.transport == served.map_or(Transport::Tcp, Transport::of) {
+        } else if let Some(other) = ports.insert(port, asked.clone()) {
+            let served = rules.iter().find(|rule| rule.public_port == port).map(PublicPort::of);
+            if PublicPort::asked(&other).is_udp == served.is_some_and(|it| it.is_udp) {
                 ports.insert(port, other);
             }
             problems.add(format_args!(
@@ -180,13 +164,11 @@ fn ports(asked: &[ServicePort], rules: &[Rule], problems: &mut Problems) -> BTre
     ports
 }
 
-fn algorithm(affinity: &str) -> Result<&'static str> {
-    match affinity {
+fn algorithm(service: &Service) -> Result<&'static str, String> {
+    match service.spec.session_affinity.as_str() {
         "" | "None" => Ok("roundrobin"),
         "ClientIP" => Ok("source"),
-        other => {
-            Err(Error::invalid(format!("sessionAffinity {other:.40} is neither None nor ClientIP")))
-        }
+        other => Err(format!("sessionAffinity {other:.40} is neither None nor ClientIP")),
     }
 }
 
@@ -213,14 +195,10 @@ fn hostname(text: &str) -> Result<Option<String>, String> {
             |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
         !label.is_empty() && label.trim_matches('-') == label && label.bytes().all(is_allowed)
     };
+    let is_name = |name: &str| name.len() <= 253 && name.split('.').all(is_label);
     match text.trim() {
         "" => Ok(None),
-        name if name.len() <= 253
-            && name.split('.').all(is_label)
-            && name.parse::<Ipv4Addr>().is_err() =>
-        {
-            Ok(Some(name.to_owned()))
-        }
+        name if is_name(name) && name.parse::<Ipv4Addr>().is_err() => Ok(Some(name.to_owned())),
         name => Err(format!("\"{name:.60}\" is not a DNS name in lower case")),
     }
 }
@@ -246,17 +224,17 @@ mod tests {
     #[test]
     fn the_proxy_protocol_needs_exactly_true_and_tcp() {
         let proxied = Rule { protocol: "tcp-proxy".into(), ..Rule::default() };
-        for (value, transport, present, protocol) in [
-            ("true", Transport::Tcp, None, "tcp-proxy"),
-            ("true", Transport::Udp, None, "udp"),
-            ("false", Transport::Tcp, Some(&proxied), "tcp"),
-            ("enabled", Transport::Tcp, Some(&proxied), "tcp-proxy"),
-            ("enabled", Transport::Tcp, None, "tcp"),
-            ("", Transport::Tcp, None, "tcp"),
+        for (value, is_udp, present, protocol) in [
+            ("true", false, None, "tcp-proxy"),
+            ("true", true, None, "udp"),
+            ("false", false, Some(&proxied), "tcp"),
+            ("enabled", false, Some(&proxied), "tcp-proxy"),
+            ("enabled", false, None, "tcp"),
+            ("", false, None, "tcp"),
         ] {
             let desired = desired(annotated(PROXY_PROTOCOL, value)).unwrap();
             assert_eq!(
-                desired.protocol(Port { transport, node_port: 1 }, present),
+                desired.protocol(PublicPort { is_udp, number: 80 }, present),
                 protocol,
                 "{value}"
             );
@@ -321,8 +299,8 @@ mod tests {
         let ports = ["UDP", "TCP"].map(|it| json!({"port": 53, "nodePort": 30053, "protocol": it}));
         let both = service(json!({"spec": {"ports": ports}}));
         let udp = Rule { protocol: "udp".into(), public_port: 53, ..Rule::default() };
-        let kept = |rules: &[Rule]| Settings::of(&both, &[], rules).ports[&53].transport;
-        assert_eq!((kept(&[]), kept(&[udp])), (Transport::Tcp, Transport::Udp));
+        let kept = |rules: &[Rule]| Settings::of(&both, &[], rules).ports[&53].protocol;
+        assert_eq!((kept(&[]), kept(&[udp])), (Protocol::Tcp, Protocol::Udp));
     }
 
     proptest! {

@@ -2,62 +2,45 @@
 
 use std::fmt::{self, Display};
 
-use ccm_core::Service;
+use ccm_core::{Protocol, Service, ServicePort};
 
 use crate::api::{FirewallRule, Rule};
-use crate::load_balancer::annotations::APPLIED;
+use crate::load_balancer::annotations;
 
-/// The entry of [`APPLIED`] for a port whose rule is being replaced. The port follows it.
+/// The entry of [`annotations::APPLIED`] for a port whose rule is being replaced. The port follows it.
 pub const REPLACING: &str = "replacing:";
 
 /// The protocol of a rule that ends TLS.
 pub const SSL: &str = "ssl";
 
-/// What the firewall sees of a protocol.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Transport {
-    Tcp,
-    Udp,
-}
-
-impl Transport {
-    pub fn of(rule: &Rule) -> Self {
-        if Self::Udp.is(&rule.protocol) { Self::Udp } else { Self::Tcp }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Tcp => "tcp",
-            Self::Udp => "udp",
-        }
-    }
-
-    pub fn is(self, protocol: &str) -> bool {
-        protocol.eq_ignore_ascii_case(self.name())
-    }
-}
-
 /// A port as clients and the firewall see it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PublicPort {
-    pub transport: Transport,
+    pub is_udp: bool,
     pub number: u16,
 }
 
 impl PublicPort {
     pub fn of(rule: &Rule) -> Self {
-        Self { transport: Transport::of(rule), number: rule.public_port }
+        Self { is_udp: protocol_of(rule) == "udp", number: rule.public_port }
+    }
+
+    pub fn asked(port: &ServicePort) -> Self {
+        Self { is_udp: port.protocol == Protocol::Udp, number: port.port }
     }
 
     /// The ports whose rule an unfinished plan was replacing. Between the old rule and the new
     /// one, only this record shows whose the port's firewall rules are.
     pub fn being_replaced(service: &Service) -> Vec<Self> {
         let parse = |entry: &str| {
-            let (name, number) = entry.strip_prefix(REPLACING)?.split_once('/')?;
-            let transport = [Transport::Tcp, Transport::Udp].into_iter().find(|it| it.is(name))?;
-            Some(Self { transport, number: number.parse().ok()? })
+            let (transport, number) = entry.strip_prefix(REPLACING)?.split_once('/')?;
+            Some(Self { is_udp: transport == "udp", number: number.parse().ok()? })
         };
-        APPLIED.get(&service.metadata).unwrap_or_default().split(',').filter_map(parse).collect()
+        annotations::applied(service).filter_map(parse).collect()
+    }
+
+    pub fn transport(self) -> &'static str {
+        if self.is_udp { "udp" } else { "tcp" }
     }
 
     /// The firewall rules for exactly this port. A rule for a range of ports is the operator's.
@@ -67,20 +50,14 @@ impl PublicPort {
 
     /// Whether a listed range of ports is just this one.
     pub fn is(self, protocol: &str, start: u16, end: u16) -> bool {
-        self.transport.is(protocol) && (start, end) == (self.number, self.number)
+        protocol.eq_ignore_ascii_case(self.transport()) && [start, end] == [self.number; 2]
     }
 }
 
 impl Display for PublicPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.transport.name(), self.number)
+        write!(f, "{}/{}", self.transport(), self.number)
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Port {
-    pub transport: Transport,
-    pub node_port: u16,
 }
 
 /// A rule's protocol as it would be written today.

@@ -1,26 +1,23 @@
 //! Sets of client ranges, compared as CloudStack means them.
 
-use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 
 use ipnet::{IpNet, Ipv4Net};
 
-/// Who may connect. Merged as far as can be, and never empty: to CloudStack an empty list admits everyone.
+/// Who may connect. Sorted, merged as far as can be, and never empty: to CloudStack an empty list
+/// admits everyone.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Sources(BTreeSet<IpNet>);
+pub struct Sources(Vec<IpNet>);
 
 impl Sources {
     pub fn everyone() -> Self {
-        Self(BTreeSet::from([Ipv4Net::default().into()]))
+        Self(vec![Ipv4Net::default().into()])
     }
 
     pub fn new(ranges: impl IntoIterator<Item = IpNet>) -> Self {
-        let ranges = BTreeSet::from_iter(IpNet::aggregate(&ranges.into_iter().collect()));
-        if ranges.is_empty() || ranges.contains(&Ipv4Net::default().into()) {
-            Self::everyone()
-        } else {
-            Self(ranges)
-        }
+        let ranges = IpNet::aggregate(&ranges.into_iter().collect());
+        let is_open = ranges.is_empty() || ranges.contains(&Ipv4Net::default().into());
+        if is_open { Self::everyone() } else { Self(ranges) }
     }
 
     /// A listed `cidrlist`; `None` if it cannot be read.
@@ -28,50 +25,38 @@ impl Sources {
         entries(cidrs).map(|entry| entry.parse().ok()).collect::<Option<Vec<_>>>().map(Self::new)
     }
 
-    pub fn ranges(&self) -> Vec<IpNet> {
-        self.0.iter().copied().collect()
+    pub fn ranges(&self) -> &[IpNet] {
+        &self.0
     }
 
     pub fn is_everyone(&self) -> bool {
         *self == Self::everyone()
     }
 
-    pub fn is_one_range(&self) -> bool {
-        self.0.len() == 1
-    }
-
     pub fn equals(&self, cidrs: &str) -> bool {
         Self::listed(cidrs).as_ref() == Some(self)
     }
 
-    /// Whether each range of `other` lies in one of these.
-    pub fn covers(&self, other: &Self) -> bool {
-        self.is_everyone()
-            || other.0.iter().all(|inner| self.0.iter().any(|outer| outer.contains(inner)))
+    fn contains(&self, range: &IpNet) -> bool {
+        self.is_everyone() || self.0.iter().any(|outer| outer.contains(range))
     }
 
-    /// The clients in both; `None` if there are none.
+    /// Whether each range of `other` lies in one of these.
+    pub fn covers(&self, other: &Self) -> bool {
+        other.0.iter().all(|range| self.contains(range))
+    }
+
+    /// The clients in both; `None` if there are none. Two CIDRs are either nested or disjoint.
     pub fn intersection(&self, other: &Self) -> Option<Self> {
-        if self.is_everyone() || other.is_everyone() {
-            return Some(if self.is_everyone() { other } else { self }.clone());
-        }
-        // Two CIDRs are either nested or disjoint.
-        let nested = |inner: &Self, outer: &Self| -> Vec<IpNet> {
-            inner
-                .0
-                .iter()
-                .copied()
-                .filter(|range| outer.0.iter().any(|around| around.contains(range)))
-                .collect()
-        };
-        let both = [nested(self, other), nested(other, self)].concat();
+        let all = self.0.iter().chain(&other.0).copied();
+        let both = Vec::from_iter(all.filter(|it| self.contains(it) && other.contains(it)));
         (!both.is_empty()).then(|| Self::new(both))
     }
 }
 
 impl Display for Sources {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&cidr_list(&self.ranges()))
+        f.write_str(&cidr_list(&self.0))
     }
 }
 

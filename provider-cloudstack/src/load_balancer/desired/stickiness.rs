@@ -17,6 +17,9 @@ const SOURCE: &str = "SourceBased";
 const LONGEST_EXPIRY: u64 = 24 * 86_400;
 /// A larger table could use up the memory of a router that others share.
 const LARGEST_TABLE: u64 = 1 << 20;
+/// The units that HAProxy knows.
+const SIZES: &[(&str, u64)] = &[("k", 1 << 10), ("m", 1 << 20), ("", 1)];
+const TIMES: &[(&str, u64)] = &[("s", 1), ("m", 60), ("h", 3600), ("d", 86_400)];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stickiness {
@@ -45,15 +48,12 @@ impl Stickiness {
     }
 
     pub fn check_offered(&self, network: &Network) -> Result<()> {
-        match network
-            .lb_capability("SupportedStickinessMethods")
-            .contains(&format!("\"{}\"", self.method))
-        {
-            true => Ok(()),
-            false => Err(Error::invalid(format!(
-                "the Nodes' network does not offer the stickiness method {}",
-                self.method
-            ))),
+        let (method, offered) = (self.method, network.lb_capability("SupportedStickinessMethods"));
+        let problem = format!("the Nodes' network does not offer the stickiness method {method}");
+        if offered.contains(&format!("\"{method}\"")) {
+            Ok(())
+        } else {
+            Err(Error::invalid(problem))
         }
     }
 }
@@ -61,9 +61,8 @@ impl Stickiness {
 fn parameters(method: &str, text: &str) -> Result<BTreeMap<String, String>, String> {
     let mut parameters = BTreeMap::new();
     for entry in text.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
-        let (key, value) = entry
-            .split_once('=')
-            .map_or((entry, "true"), |(key, value)| (key.trim(), value.trim()));
+        let (key, value) = entry.split_once('=').unwrap_or((entry, "true"));
+        let (key, value) = (key.trim(), value.trim());
         let is_flag = method == COOKIE && ["nocache", "indirect", "postonly"].contains(&key);
         let (is_valid, form) = match (method, key) {
             _ if is_flag => (parse_bool(value).is_ok(), "true or false"),
@@ -72,18 +71,12 @@ fn parameters(method: &str, text: &str) -> Result<BTreeMap<String, String>, Stri
                 (["insert", "rewrite", "prefix"].contains(&value), "insert, rewrite or prefix")
             }
             (COOKIE, "domain") => (is_domain(value), "a DNS name such as example.com"),
-            (SOURCE, "tablesize") => (
-                is_within(value, &[("k", 1 << 10), ("m", 1 << 20), ("", 1)], LARGEST_TABLE),
-                "a number such as 200k, up to 1m",
-            ),
-            (SOURCE, "expire") => (
-                is_within(
-                    value,
-                    &[("s", 1), ("m", 60), ("h", 3600), ("d", 86_400)],
-                    LONGEST_EXPIRY,
-                ),
-                "a time such as 30m, up to 24d",
-            ),
+            (SOURCE, "tablesize") => {
+                (is_within(value, SIZES, LARGEST_TABLE), "a number such as 200k, up to 1m")
+            }
+            (SOURCE, "expire") => {
+                (is_within(value, TIMES, LONGEST_EXPIRY), "a time such as 30m, up to 24d")
+            }
             _ => return Err(format!("{method} has no parameter \"{key:.40}\"")),
         };
         if !is_valid {
@@ -94,17 +87,14 @@ fn parameters(method: &str, text: &str) -> Result<BTreeMap<String, String>, Stri
             parameters.insert(key.to_owned(), if is_flag { "true" } else { value }.to_owned());
         }
     }
-    if parameters.contains_key("indirect")
-        && parameters.get("mode").is_some_and(|mode| mode == "rewrite")
-    {
-        return Err("indirect does not go with the mode rewrite".to_owned());
+    let mode = parameters.get("mode").map_or("insert", String::as_str);
+    if parameters.contains_key("indirect") && mode == "rewrite" {
+        Err("indirect does not go with the mode rewrite".to_owned())
+    } else if parameters.contains_key("postonly") && mode != "insert" {
+        Err("postonly goes only with the mode insert".to_owned())
+    } else {
+        Ok(parameters)
     }
-    if parameters.contains_key("postonly")
-        && parameters.get("mode").is_some_and(|mode| mode != "insert")
-    {
-        return Err("postonly goes only with the mode insert".to_owned());
-    }
-    Ok(parameters)
 }
 
 fn is_word(text: &str, marks: &str) -> bool {

@@ -25,6 +25,10 @@ pub fn marks_on(address: &Address) -> impl Iterator<Item = AddressMark> {
     })
 }
 
+pub fn is_named(address: &Address) -> bool {
+    marks_on(address).next().is_some()
+}
+
 /// Of two marks, the one that the Service asks for, or else the one that keeps the address.
 pub fn mark_on(address: &Address, claim: &AddressClaim) -> Option<AddressMark> {
     marks_on(address)
@@ -39,9 +43,7 @@ pub fn tags(mark: &AddressMark, time: String) -> Vec<Tag> {
     [Tag { key, value: time }, name].into_iter().filter(|tag| !tag.value.is_empty()).collect()
 }
 
-pub fn tags_on(address: &Address) -> impl Iterator<Item = &Tag> {
-    address
-        .tags
-        .iter()
-        .filter(|tag| tag.key.starts_with(PREFIX) || tag.key.starts_with(CLUSTER_NAME))
+pub fn tags_on(address: &Address) -> Vec<Tag> {
+    let is_ours = |tag: &&Tag| tag.key.starts_with(PREFIX) || tag.key.starts_with(CLUSTER_NAME);
+    address.tags.iter().filter(is_ours).cloned().collect()
 }

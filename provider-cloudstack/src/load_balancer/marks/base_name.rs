@@ -1,6 +1,8 @@
 //! The names that tie cloud resources to a Service. Clouds hold them, so they never change.
 
 use ccm_core::{Goal, Service};
+use k8s_openapi::jiff::Timestamp;
+use sha1::{Digest, Sha1};
 
 use crate::api::Rule;
 
@@ -8,7 +10,7 @@ use crate::api::Rule;
 const ACL_REASON: &str = "Kubernetes load balancer ";
 
 /// `a` and the first 31 digits of the Service's UID.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BaseName(String);
 
 /// The two shapes of a rule's name.
@@ -61,11 +63,7 @@ impl BaseName {
 
     /// `None` for someone else's rule, even one that a search for this name finds.
     pub fn layout_of(&self, rule: &Rule) -> Option<Layout> {
-        self.layout_named(&rule.name)
-    }
-
-    pub fn layout_named(&self, name: &str) -> Option<Layout> {
-        let (prefix, port) = name.strip_prefix(&self.0)?.rsplit_once('-')?;
+        let (prefix, port) = rule.name.strip_prefix(&self.0)?.rsplit_once('-')?;
         port.parse::<u16>().ok()?;
         match prefix {
             "" => Some(Layout::InTree),
@@ -76,6 +74,13 @@ impl BaseName {
 
     pub fn owns(&self, rule: &Rule) -> bool {
         self.layout_of(rule).is_some()
+    }
+
+    /// The ID that we give the job of the request for an address that was made at this time. A copy
+    /// of the Service has another UID, so its annotation leads to no job.
+    pub fn job_id(&self, asked_at: Timestamp) -> String {
+        let digest = Sha1::digest(format!("{}@{asked_at}", self.0));
+        uuid::Builder::from_sha1_bytes(std::array::from_fn(|at| digest[at])).into_uuid().to_string()
     }
 
     pub fn acl_reason(&self) -> String {
@@ -91,6 +96,14 @@ pub fn is_acl_reason(reason: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// A later release has to find the jobs of this one.
+    #[test]
+    fn a_job_id_never_changes() {
+        let id =
+            BaseName(crate::tests::BASE.into()).job_id("2030-01-01T12:00:00.5Z".parse().unwrap());
+        assert_eq!(id, "884b2621-9aee-57bd-9a9c-8a9ae1cbcef7");
+    }
 
     #[test]
     fn only_the_two_shapes_are_ours() {

@@ -41,9 +41,7 @@ impl<'a> Owner<'a> {
     pub fn of(address: &'a Address) -> Option<Self> {
         let (value, allocation) = (address.tag(OWNER_TAG)?, address.allocation()?);
         let cluster = match address.tag(CLUSTER_TAG) {
-            Some(mark) => {
-                Some(mark.rsplit_once('@').filter(|(_, time)| *time == allocation.time)?.0)
-            }
+            Some(mark) => Some(mark.strip_suffix(&allocation.time)?.strip_suffix('@')?),
             None => None,
         };
         let base = value.strip_suffix(UNPROVEN).unwrap_or(value);

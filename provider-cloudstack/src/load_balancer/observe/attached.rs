@@ -3,56 +3,34 @@
 //! That costs calls and rights that the Go controller does without. So they are read only for a
 //! Service that asks for them, or whose annotation says that it has had them.
 
-use std::collections::BTreeMap;
-
 use ccm_core::{Error, Result};
 
-use crate::api::{self, Api, Certificate, Network, Policies, Policy, Rule};
+use crate::api::{self, Api, Certificate, Network, Policies, Rule};
 use crate::load_balancer::desired::{Extras, SSL, protocol_of};
 
-/// What the rules have, by rule id.
-#[derive(Default)]
-pub struct Attached {
-    pub policies: BTreeMap<String, Vec<Policy>>,
-    pub certificates: BTreeMap<String, String>,
-}
-
-impl Attached {
-    /// What the network, the role or the cloud lacks becomes a refusal in `extras`.
-    pub async fn read(
-        api: &Api,
-        extras: &mut Extras,
-        network: &Network,
-        rules: &[Rule],
-    ) -> Result<Self> {
-        let mut attached = Self::default();
-        if let Some(Err(error)) = extras.stickiness.as_ref().map(|it| it.check_offered(network)) {
-            extras.stickiness_refusal.get_or_insert(error);
-        }
-        for rule in rules {
-            let filter = [("lbruleid", rule.id.as_str())];
-            if extras.may_be_sticky() {
-                match api.list::<Policies>(&filter).await {
-                    Err(error) if api::is_forbidden(&error) => {
-                        extras.stickiness_refusal = Some(error)
-                    }
-                    listed => {
-                        let policies = listed?.into_iter().flat_map(|it| it.policies);
-                        attached.policies.insert(rule.id.clone(), policies.collect());
-                    }
-                }
-            }
-            if protocol_of(rule) == SSL {
-                let bound = api.optional(api.list::<Certificate>(&filter)).await?;
-                attached.certificates.extend(bound.into_iter().map(|it| (rule.id.clone(), it.id)));
-            }
-        }
-        let is_bound = attached.certificates.values().any(|id| *id == extras.certificate);
-        if !extras.tls_ports.is_empty() && extras.tls_refusal.is_none() && !is_bound {
-            extras.tls_refusal = check_certificate(api, &extras.certificate, network).await.err();
-        }
-        Ok(attached)
+/// What the network, the role or the cloud lacks becomes a refusal in `extras`.
+pub async fn read(api: &Api, extras: &mut Extras, on: &Network, rules: &mut [Rule]) -> Result<()> {
+    if let Some(Err(error)) = extras.stickiness.as_ref().map(|it| it.check_offered(on)) {
+        extras.stickiness_refusal.get_or_insert(error);
     }
+    for rule in &mut *rules {
+        let filter = [("lbruleid", rule.id.as_str())];
+        if extras.may_be_sticky() {
+            match api.list::<Policies>(&filter).await {
+                Err(error) if api::is_forbidden(&error) => extras.stickiness_refusal = Some(error),
+                listed => rule.policies = listed?.into_iter().flat_map(|it| it.policies).collect(),
+            }
+        }
+        if protocol_of(rule) == SSL {
+            let bound = api.list_if_allowed::<Certificate>(&filter).await?.pop();
+            rule.certificate = bound.map(|it| it.id);
+        }
+    }
+    let is_bound = rules.iter().any(|rule| rule.certificate.as_ref() == Some(&extras.certificate));
+    if !extras.tls_ports.is_empty() && extras.tls_refusal.is_none() && !is_bound {
+        extras.tls_refusal = check_certificate(api, &extras.certificate, on).await.err();
+    }
+    Ok(())
 }
 
 async fn check_certificate(api: &Api, id: &str, network: &Network) -> Result<()> {

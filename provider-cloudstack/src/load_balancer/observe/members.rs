@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use ccm_core::{Error, Node, Result, first_few};
 
-use crate::api::{Member, Vm};
+use crate::api::{Member, Rule, Vm};
 use crate::instances::inventory::{Vms, vm_names};
-use crate::instances::provider_id::Reference;
+use crate::instances::provider_id::{Reference, is_foreign};
 
 #[derive(Debug, Default)]
 pub struct Members {
@@ -19,27 +19,17 @@ pub struct Members {
 
 impl Members {
     pub fn of(nodes: &[Arc<Node>], listing: &Vms) -> Self {
-        let mut members = Self::default();
-        let mut seen = HashSet::with_capacity(nodes.len());
-        let is_foreign =
-            |node: &&Arc<Node>| Reference::parse(&node.spec.provider_id) == Reference::Foreign;
-        let (foreign, own): (Vec<_>, Vec<_>) = nodes.iter().partition(is_foreign);
-        let network_of = |vm: &Vm| vm.nics.first().map(|nic| nic.network.clone());
+        let is_own = |node: &Node| !is_foreign(&node.spec.provider_id);
+        let vm_of = |node: &Node| {
+            listing.of_node(node).ok()?.filter(|vm| vm.network().is_some() && !vm.is_destroyed())
+        };
         // A VM on another network that only shares a foreign Node's name is not that Node's.
-        let mut home = None;
-        for (index, node) in own.iter().chain(&foreign).enumerate() {
-            let is_own = index < own.len();
-            let is_member = |vm: &Vm| {
-                !vm.nics.is_empty()
-                    && !vm.is_destroyed()
-                    && (is_own || home.is_none() || home == network_of(vm))
-            };
-            match listing.of_node(node) {
-                Ok(Some(vm)) if is_member(vm) => {
-                    home = home.or_else(|| network_of(vm).filter(|_| is_own));
-                    members.vms.extend(seen.insert(&vm.id).then(|| vm.clone()));
-                }
-                _ => members.unmatched.push(Arc::clone(node)),
+        let home = nodes.iter().filter(|it| is_own(it)).find_map(|node| vm_of(node)?.network());
+        let (mut members, mut seen) = (Self::default(), HashSet::with_capacity(nodes.len()));
+        for node in nodes {
+            match vm_of(node).filter(|vm| is_own(node) || home.is_none() || vm.network() == home) {
+                Some(vm) => members.vms.extend(seen.insert(&vm.id).then(|| vm.clone())),
+                None => members.unmatched.push(node.clone()),
             }
         }
         members
@@ -47,13 +37,12 @@ impl Members {
 
     /// The ids of the networks that any of them is on.
     pub fn networks(&self) -> BTreeSet<&str> {
-        self.vms.iter().filter_map(|vm| Some(vm.nics.first()?.network.as_str())).collect()
+        self.vms.iter().filter_map(|vm| vm.network()).collect()
     }
 
     /// The id of the network that all of them are on.
     pub fn network(&self) -> Result<&str> {
-        let mut placed =
-            self.vms.iter().filter_map(|vm| Some((&vm.name, &vm.nics.first()?.network)));
+        let mut placed = self.vms.iter().filter_map(|vm| Some((&vm.name, vm.network()?)));
         let Some((first, network)) = placed.next() else {
             return Err(match first_few(self.unmatched.iter().map(|node| node.name())).as_str() {
                 "" => {
@@ -73,18 +62,15 @@ impl Members {
         }
     }
 
-    /// Drops the VMs that a rule on this network cannot have. If none is left, the `present`
-    /// members stay.
-    pub fn confine<'a>(&mut self, network: &str, present: impl Iterator<Item = &'a Member>) {
-        self.vms.retain(|vm| vm.nics.first().is_some_and(|nic| nic.network == network));
+    /// Drops the VMs that a rule on this network cannot have. If none is left, the members
+    /// of `rules` stay.
+    pub fn confine(&mut self, network: &str, rules: &[Rule]) {
+        self.vms.retain(|vm| vm.network() == Some(network));
         if self.vms.is_empty() {
-            let vm = |(id, name): (&String, &String)| Vm {
-                id: id.clone(),
-                name: name.clone(),
-                ..Vm::default()
-            };
-            let present = BTreeMap::from_iter(present.map(|member| (&member.id, &member.name)));
-            self.vms = present.into_iter().map(vm).map(Arc::new).collect();
+            let present = rules.iter().flat_map(|rule| &rule.members);
+            let present = BTreeMap::from_iter(present.map(|it| (it.id.clone(), it.name.clone())));
+            let vm = |(id, name)| Arc::new(Vm { id, name, ..Vm::default() });
+            self.vms = present.into_iter().map(vm).collect();
         }
     }
 
@@ -100,12 +86,11 @@ impl Members {
 
     pub fn surplus(&self, present: &[Member]) -> Vec<Member> {
         let wanted: HashSet<&str> = self.vms.iter().map(|vm| vm.id.as_str()).collect();
-        let spared =
-            self.unmatched.iter().flat_map(|node| match Reference::parse(&node.spec.provider_id) {
-                Reference::Id(id) => vec![id.to_ascii_lowercase()],
-                _ => vm_names(node).into(),
-            });
-        let spared: HashSet<String> = spared.collect();
+        let names = |node: &Arc<Node>| match Reference::parse(&node.spec.provider_id) {
+            Reference::Id(id) => vec![id.to_ascii_lowercase()],
+            _ => vm_names(node).into(),
+        };
+        let spared: HashSet<String> = self.unmatched.iter().flat_map(names).collect();
         let is_surplus = |member: &&Member| {
             !wanted.contains(member.id.as_str())
                 && !spared.contains(&member.id)

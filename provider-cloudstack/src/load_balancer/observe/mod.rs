@@ -2,33 +2,33 @@
 
 mod addresses;
 mod attached;
+mod last_request;
 mod members;
 mod memory;
 mod ownership;
 mod reader;
-mod recovery;
 mod search;
 
-use std::collections::{BTreeMap, HashSet};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ccm_core::config::parse_bool;
-use ccm_core::{Desired, Error, Link, Locked, Node, Read, Request, Result, Service, Store, ago};
+use ccm_core::{Desired, Error, Link, Locked, Node, Read, Request, Result, Service, ago};
+use futures::future::try_join_all;
 use tokio::time::Instant;
 
-pub use self::addresses::{Acquisition, Target};
-use self::attached::Attached;
 pub use self::members::Members;
-pub use self::memory::{Acquired, Memory};
+pub use self::memory::Memory;
 pub use self::ownership::Ownership;
-pub use self::reader::{Depth, Frontend, Reader, Topology};
+pub use self::reader::{Depth, Frontend, Reader};
 pub use self::search::{Held, Obstacle, Search};
+use super::Balancers;
 use super::annotations::INTERNAL;
 use super::desired::{Settings, Sources};
 use super::marks::{address_name, owner};
-use crate::api::{AclItem, Address, Internal, Member, Network, TAGGING, Version, acl_permission};
-use crate::instances::Inventory;
+use crate::api::{
+    AclItem, Address, Internal, Listed, Network, Rule, TAGGING, Version, acl_permission,
+};
 
 /// From here on, a release takes an address's tags with it.
 const RELEASE_DROPS_TAGS: Version = Version(4, 17, 1);
@@ -67,15 +67,13 @@ pub struct Tagging {
 pub struct Public {
     pub settings: Settings,
     pub members: Members,
-    pub topology: Arc<Topology>,
-    pub target: Target,
+    pub network: Arc<Network>,
+    /// Its rules have their members, policies and certificates.
+    pub target: Held,
     /// The address that the Service had last.
     pub former_ip: Option<String>,
     /// Other addresses with rules of the Service.
     pub strays: Vec<Frontend>,
-    /// The members of the target's rules, by rule id.
-    pub present: BTreeMap<String, Vec<Member>>,
-    pub attached: Attached,
     pub acl_items: Vec<AclItem>,
     pub may_edit_acl: bool,
     /// Known whenever a rule has or needs a `cidrlist`.
@@ -86,39 +84,32 @@ pub struct Internals {
     pub settings: Settings,
     pub members: Members,
     pub network: Arc<Network>,
-    pub present: Vec<Internal>,
+    pub present: Vec<Rule>,
 }
 
 /// What is left of a load balancer that is to go.
 pub struct Remains {
     pub held: Vec<Held>,
     pub acl_items: Vec<AclItem>,
-    pub internals: Vec<Internal>,
+    pub internals: Vec<Rule>,
 }
 
-pub struct Observer {
-    pub reader: Reader,
-    pub inventory: Arc<Inventory>,
-    pub memory: Arc<Memory>,
-    pub nodes: Store<Node>,
-    /// The Nodes that the last fresh listing had no VM for.
-    pub unmatched: Mutex<HashSet<String>>,
-}
-
-impl Observer {
-    pub async fn observe(&self, request: &Request<'_>) -> Result<Observation> {
+impl Balancers {
+    pub(super) async fn read(&self, request: &Request<'_>) -> Result<Observation> {
+        let members = async {
+            let Some(desired) = request.goal.desired() else { return Ok(None) };
+            Ok(Some((desired, self.members_of(&desired.members, request.since).await?)))
+        };
         let start = Search::start(&self.reader, &self.memory, *request);
-        let (subject, search) = if let Some(desired) = request.goal.desired() {
-            let (members, mut search) =
-                tokio::try_join!(self.members(&desired.members, request.since), start)?;
-            (self.served(desired, members, &mut search).await?, search)
-        } else {
-            let mut search = start.await?;
-            (self.remains(&mut search).await?, search)
+        let (members, mut search) = tokio::try_join!(members, start)?;
+        let subject = match (search.settle_request().await?, members) {
+            (Some(obstacle), _) => Subject::Obstacle(obstacle),
+            (None, Some((desired, members))) => self.served(desired, members, &mut search).await?,
+            (None, None) => self.remains(&mut search).await?,
         };
         let may_release = match &subject {
             Subject::Remains(remains) => remains.held.iter().any(|it| it.ownership.may_release()),
-            other => matches!(other, Subject::Obstacle(Obstacle::Stuck(_))),
+            other => matches!(other, Subject::Obstacle(Obstacle::Useless(_))),
         };
         // The version is read only before a release, and one that cannot be read holds up none.
         let is_allowed = self.reader.api.permissions.allow(TAGGING);
@@ -141,11 +132,9 @@ impl Observer {
         let mut settings = Settings::of(&desired.service, ranges, &search.rules);
         settings.unmet_restriction =
             settings.unmet_restriction.or(desired.unread_restriction.clone());
-        let topology =
-            reader.topology(&self.network(search, &members, &mut settings).await?).await?;
-        let network = &topology.network;
+        let network = reader.network(&self.network(search, &members, &mut settings).await?).await?;
         let internals = match network.has_scheme("Internal") {
-            true => reader.own_internals(&search.base).await?,
+            true => reader.own_rules::<Internal>(&search.base).await?,
             false => Vec::new(),
         };
         let is_internal = !is_public && (settings.is_internal || !internals.is_empty());
@@ -155,50 +144,42 @@ impl Observer {
             let problem = "a load balancer cannot change between public and internal";
             settings.refuse_restriction(Error::invalid(problem).remedy(remedy));
         }
-        check_offered(network, is_internal)?;
+        check_offered(&network, is_internal)?;
         if is_internal {
             settings.make_internal();
-            members.confine(&network.id, internals.iter().flat_map(|it| &it.members));
-            let internals =
-                Internals { settings, members, network: network.clone(), present: internals };
+            members.confine(&network.id, &internals);
+            let internals = Internals { settings, members, network, present: internals };
             return Ok(Subject::Internal(Box::new(internals)));
         }
-        let target = match search.target(&settings, network).await? {
+        let mut target = match search.target(&settings, &network).await? {
             Ok(target) => target,
             Err(obstacle) => return Ok(Subject::Obstacle(obstacle)),
         };
-        let frontend = target.held().map(|held| &held.frontend);
-        let rules = frontend.map_or(&[][..], |frontend| &frontend.rules);
+        let Frontend { address, rules, .. } = &mut target.frontend;
         let needs_cidrs = rules.iter().any(|rule| !Sources::everyone().equals(&rule.cidrs))
             || !settings.source_cidrs.is_everyone()
-            || !(topology.has_firewall || settings.source_ranges.is_everyone());
+            || !(network.has_firewall() || settings.source_ranges.is_everyone());
         let version = if needs_cidrs { Some(reader.version().await?) } else { None };
-        let (attached, strays, present, acl_items) = tokio::try_join!(
-            Attached::read(&reader.api, &mut settings.extras, network, rules),
-            search.strays(frontend.map(|it| &it.address)),
-            reader.members(rules),
-            reader.acl_items(&topology)
+        attached::read(&reader.api, &mut settings.extras, &network, rules).await?;
+        let (strays, acl_items, ()) = tokio::try_join!(
+            search.strays(address),
+            reader.acl_items(&network),
+            reader.add_members(rules)
         )?;
-        members.confine(&network.id, present.values().flatten());
+        members.confine(&network.id, rules);
         if is_public && strays.is_empty() {
-            self.memory.record_served(&search.base, target.ip());
+            self.memory.record_served(&search.base, &address.ip);
         }
-        let may_edit_acl = topology
-            .acl
-            .as_ref()
-            .is_some_and(|list| reader.api.permissions.allow(&acl_permission(list)));
-        let former_ip = search.former_ip().map(str::to_owned);
+        let may_edit = |list: &String| reader.api.permissions.allow(&acl_permission(list));
         Ok(Subject::Public(Box::new(Public {
+            may_edit_acl: network.acl.as_ref().is_some_and(may_edit),
+            former_ip: search.former_ip().map(str::to_owned),
             settings,
             members,
-            topology,
+            network,
             target,
-            former_ip,
             strays,
-            present,
-            attached,
             acl_items,
-            may_edit_acl,
             version,
         })))
     }
@@ -218,7 +199,7 @@ impl Observer {
             (Ok(id), _) => return Ok(id.to_owned()),
             (Err(error), Some(rule)) => (error, rule.network.clone()),
             (Err(error), None) if settings.is_internal => {
-                let internal = self.reader.own_internals(&search.base).await?.pop();
+                let internal = self.reader.own_rules::<Internal>(&search.base).await?.pop();
                 (error, internal.map(|it| it.network).unwrap_or_default())
             }
             (Err(error), None) => return Err(error),
@@ -234,32 +215,30 @@ impl Observer {
             Err(obstacle) => return Ok(Subject::Obstacle(obstacle)),
         };
         let acl_items = match held.iter().find_map(|it| it.frontend.network()) {
-            Some(network) => reader.acl_items(&*reader.topology(network).await?).await?,
+            Some(network) => reader.acl_items(&*reader.network(network).await?).await?,
             None => Vec::new(),
         };
         // A Service has one kind or the other.
-        let listing = reader.own_internals(&search.base);
-        let internals = match held.is_empty() {
-            true if goal.service().is_some_and(may_have_been_internal) => listing.await?,
-            true => reader.api.optional(listing).await?,
-            false => Vec::new(),
+        let listing = reader.own_rules::<Internal>(&search.base);
+        let internals = if !held.is_empty() {
+            Vec::new()
+        } else if goal.service().is_some_and(may_have_been_internal) {
+            listing.await?
+        } else {
+            reader.api.permissions.optional(Internal::COMMAND, listing).await?.unwrap_or_default()
         };
         Ok(Subject::Remains(Remains { held, acl_items, internals }))
     }
 
     /// A deletion has no members, so it goes by all of the cluster's Nodes.
-    async fn networks_of_nodes(&self, since: Instant) -> Result<Vec<Network>> {
+    async fn networks_of_nodes(&self, since: Instant) -> Result<Vec<Arc<Network>>> {
         self.nodes.synced().await?;
-        let (members, mut networks) =
-            (Members::of(&self.nodes.all(), &*self.inventory.since(since).await?), Vec::new());
-        for id in members.networks() {
-            networks.push(Network::clone(&self.reader.topology(id).await?.network));
-        }
-        Ok(networks)
+        let members = Members::of(&self.nodes.all(), &*self.inventory.since(since).await?);
+        try_join_all(members.networks().into_iter().map(|id| self.reader.network(id))).await
     }
 
     /// A VM's id and network hardly ever change, so only a Node without a VM is worth a new listing.
-    async fn members(&self, nodes: &[Arc<Node>], since: Instant) -> Result<Members> {
+    async fn members_of(&self, nodes: &[Arc<Node>], since: Instant) -> Result<Members> {
         let listed =
             async |since| self.inventory.since(since).await.map(|vms| Members::of(nodes, &vms));
         let members = listed(ago(COMPLETE_LISTING_AGE)).await?;
@@ -297,29 +276,17 @@ fn addresses(subject: &Subject, search: &Search<'_>) -> Vec<ccm_core::Address> {
         Subject::Obstacle(_) => return Vec::new(),
         Subject::Remains(remains) => return remains.held.iter().map(of_held).collect(),
         Subject::Internal(internals) => {
-            return Vec::from_iter(
-                internals.present.first().map(|it| ccm_core::Address::new(&it.ip, Link::Own, None)),
-            );
+            let own = |rule: &Rule| ccm_core::Address::new(&rule.ip, Link::Own, None);
+            return Vec::from_iter(internals.present.first().map(own));
         }
     };
-    let target = match &public.target {
-        Target::Held(held) => Some(of_held(held)),
-        Target::Missing(acquisition) => acquisition.ip().map(|ip| {
-            let link =
-                if search.requested_ip().is_some() { Link::Requested } else { Link::Remembered };
-            let mut address = ccm_core::Address::new(ip, link, None);
-            address.is_borrowed = acquisition.is_reserved();
-            address
-        }),
-    };
-    let named = search.named.as_ref().filter(|it| it.ip != public.target.ip());
+    let ip = &public.target.frontend.address.ip;
+    let target = (!ip.is_empty()).then(|| of_held(&public.target));
+    let named = search.named.as_ref().filter(|it| it.ip != *ip);
     // A Service may have shared it, and its rules be missing from one listing, so that takes two looks.
-    let foreign =
-        search.foreign.as_ref().filter(|_| search.request.read == Read::Direct).map(|it| {
-            let mut address = report(it, Link::Remembered);
-            address.is_anothers = true;
-            address
-        });
+    let foreign = search.foreign.as_ref().filter(|_| search.request.read == Read::Direct);
+    let mut foreign = foreign.map(|it| report(it, Link::Remembered));
+    foreign.iter_mut().for_each(|it| it.is_anothers = true);
     target.into_iter().chain(named.map(|it| report(it, Link::Named))).chain(foreign).collect()
 }
 

@@ -6,13 +6,12 @@
 use ccm_core::Service;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
-use super::memory::Acquired;
-use crate::api::{Address, AddressState, Rule};
+use crate::api::{Address, Rule};
 use crate::load_balancer::annotations::{self, ACQUIRED};
 use crate::load_balancer::marks::{BaseName, OWNER_TAG, Owner, address_name, owner};
 
 /// How far the server's clock may be from ours. Much further off, it refuses every signature.
-const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(15);
+pub const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ownership {
@@ -22,8 +21,8 @@ pub enum Ownership {
     Shared,
     /// Only the Service's status still points to it: enough to rebuild the rules, not to release it.
     Advertised,
-    /// It fitted a request whose response was lost. It is used and reported, but never released.
-    Recovered,
+    /// Its tag says that it is only probably the Service's. It is used and reported, but never released.
+    Likely,
     /// It has the Service's rules, but may have been the user's before. It is kept and reported.
     Unproven,
     /// Someone else's, or one that the user wants kept.
@@ -35,12 +34,10 @@ pub enum Ownership {
 pub struct Evidence<'a> {
     /// The Service's rules on it.
     pub rules: &'a [Rule],
-    /// What this process recorded of this very allocation.
-    pub acquired: Option<&'a Acquired>,
+    /// The job of the Service's request names this very allocation, or this process knows it as ours.
+    pub is_acquired: bool,
     /// It is the address that the Service had last.
     pub is_former: bool,
-    /// When the Service asked for an address, unless it has been served since.
-    pub asked_at: Option<Timestamp>,
     pub cluster: &'a str,
 }
 
@@ -51,7 +48,7 @@ impl Ownership {
 
     /// Whether it is probably the Service's. Its tag then says that this is not proven.
     pub fn is_likely(self) -> bool {
-        matches!(self, Self::Advertised | Self::Recovered)
+        matches!(self, Self::Advertised | Self::Likely)
     }
 
     /// An orphan has no `service`.
@@ -65,26 +62,19 @@ impl Ownership {
             (service.map(|it| &it.metadata), service.map(annotations::requested));
         let is_pinned = requested == Some(&address.ip);
         let is_annotated = meta.and_then(|meta| ACQUIRED.get(meta)) == Some("true");
-        let by_proof = |is_proven| if is_proven { Self::Ours } else { Self::Recovered };
-        // It was asked for by name just now, so whatever tag it has is an earlier holder's.
-        let is_just_acquired = evidence
-            .asked_at
-            .is_some_and(|at| is_pinned || (evidence.is_former && Fit::of(address, at).is_some()));
-        match (Owner::of(address), evidence.acquired) {
+        // It was asked for by number just now, so whatever tag it has is an earlier holder's.
+        let is_just_acquired = is_pinned && service.and_then(annotations::asked_at).is_some();
+        let is_left = |it: Owner<'_>| it.is_shared && it.cluster == Some(evidence.cluster);
+        match Owner::of(address) {
             _ if address.is_source_nat || address.is_system => return Self::Borrowed,
-            (Some(owner), _)
-                if owner.is_shared
-                    && owner.cluster == Some(evidence.cluster)
-                    && owner.base != base.as_str() =>
-            {
-                return Self::Shared;
-            }
+            Some(owner) if is_left(owner) && owner.base != base.as_str() => return Self::Shared,
             _ if is_pinned && !is_annotated => return Self::Borrowed,
-            (Some(owner), _) if owner.base == base.as_str() => return by_proof(owner.is_proven),
-            _ if address_name::marks_on(address).next().is_some() => return Self::Shared,
-            (Some(owner), _) if owner.cluster.is_some() => return Self::Borrowed,
-            (_, Some(acquired)) => return by_proof(acquired.is_proven),
-            (Some(_), _) if !is_just_acquired => return Self::Borrowed,
+            Some(owner) if owner.base == base.as_str() && owner.is_proven => return Self::Ours,
+            Some(owner) if owner.base == base.as_str() => return Self::Likely,
+            _ if address_name::is_named(address) => return Self::Shared,
+            Some(owner) if owner.cluster.is_some() => return Self::Borrowed,
+            _ if evidence.is_acquired => return Self::Ours,
+            Some(_) if !is_just_acquired => return Self::Borrowed,
             _ => {}
         }
 
@@ -109,33 +99,11 @@ impl Ownership {
     }
 }
 
-/// How well an address fits a request whose response was lost.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Fit {
-    /// Allocated while the request could have been under way, by a clock that is at most a minute behind.
-    Likely,
-    /// The same, but only if the clocks disagree by more.
-    Possible,
-}
-
-impl Fit {
-    pub fn of(address: &Address, asked_at: Timestamp) -> Option<Self> {
-        if address.is_system || address.is_static_nat || address.state == AddressState::Reserved {
-            return None;
-        }
-        match address.allocated_at()?.duration_since(asked_at) {
-            delay if (-60..=120).contains(&delay.as_secs()) => Some(Self::Likely),
-            delay if delay.abs() <= CLOCK_SKEW => Some(Self::Possible),
-            _ => None,
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};
 
-    use super::Ownership::{Advertised, Borrowed, Ours, Recovered, Unproven};
+    use super::Ownership::{Advertised, Borrowed, Likely, Ours, Unproven};
     use super::*;
     use crate::api::Tag;
     use crate::load_balancer::annotations::ACQUIRING_SINCE;
@@ -181,7 +149,7 @@ mod tests {
                 &address("12:00:01", Some(&format!("{BASE}-unproven"))),
                 json!({}),
                 &rule,
-                Recovered,
+                Likely,
             ),
             (
                 "source NAT",
@@ -208,23 +176,12 @@ mod tests {
         for (case, address, patch, rules, ownership) in cases {
             let mut service = service(patch);
             service.metadata.creation_timestamp = Some("2030-01-01T12:00:00Z".into());
-            let asked_at = ACQUIRING_SINCE.get(&service.metadata).map(|at| at.parse().unwrap());
-            let evidence =
-                Evidence { rules, acquired: None, is_former: true, asked_at, cluster: "c1" };
+            let evidence = Evidence { rules, is_acquired: false, is_former: true, cluster: "c1" };
             assert_eq!(
                 Ownership::of(address, &BaseName::of(&service), Some(&service), evidence),
                 ownership,
                 "{case}"
             );
         }
-    }
-
-    #[test]
-    fn only_an_address_of_the_right_moment_fits_a_lost_request() {
-        let fit =
-            |allocated| Fit::of(&address(allocated, None), "2030-01-01T12:00:00Z".parse().unwrap());
-        assert_eq!(fit("11:59:50"), Some(Fit::Likely));
-        assert_eq!(fit("11:58:00"), Some(Fit::Possible));
-        assert_eq!(fit("11:00:00"), None);
     }
 }

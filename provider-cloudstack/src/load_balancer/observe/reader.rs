@@ -2,33 +2,20 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use ccm_core::{Locked, Neighbour, Result, Snapshot, ago};
 use futures::future::try_join_all;
 use tokio::time::Instant;
 
 use crate::api::{
-    AclItem, AclList, Address, Api, FirewallRule, Internal, Listed, Member, Network, PortForward,
-    Rule, Version,
+    AclItem, AclList, Address, Api, FirewallRule, Listed, Member, Network, PortForward, Rule,
+    SETTINGS_LIFETIME, Version,
 };
+use crate::load_balancer::desired::PublicPort;
 use crate::load_balancer::marks::BaseName;
 
-/// A network's services and ACL list, and the server's version, hardly ever change.
-const SETTINGS_LIFETIME: Duration = Duration::from_secs(60);
 /// The Kubernetes service's role may not ask for the version, and exists only from this one on.
 const OLDEST_WITH_SERVICE_ROLE: Version = Version(4, 19, 3);
-
-/// A guest network, and how ports are opened on it.
-#[derive(Debug, Default)]
-pub struct Topology {
-    pub network: Arc<Network>,
-    pub has_firewall: bool,
-    /// False on Netris, which refuses any algorithm in an update.
-    pub can_update_algorithm: bool,
-    /// The id of its ACL list, unless there is a firewall or the list is a built-in one.
-    pub acl: Option<String>,
-}
 
 /// A public address and what is on it.
 #[derive(Clone, Debug, Default)]
@@ -44,6 +31,12 @@ pub struct Frontend {
 }
 
 impl Frontend {
+    /// `known` are the Service's rules on any address.
+    pub fn new(address: Address, known: &[Rule]) -> Self {
+        let rules = known.iter().filter(|rule| rule.address == address.id).cloned().collect();
+        Self { address, rules, ..Self::default() }
+    }
+
     pub fn is_idle(&self) -> bool {
         self.rules.is_empty() && self.firewall.is_empty() && self.neighbours.is_empty()
     }
@@ -53,10 +46,7 @@ impl Frontend {
     }
 
     pub fn network(&self) -> Option<&str> {
-        self.address
-            .network
-            .as_deref()
-            .or_else(|| self.rules.first().map(|rule| rule.network.as_str()))
+        self.address.network.as_ref().or(self.rules.first().map(|it| &it.network)).map(|id| &**id)
     }
 }
 
@@ -69,101 +59,63 @@ pub enum Depth {
 }
 
 /// All of the account's rules and addresses, for a routine check of every Service.
-#[derive(Default)]
 pub struct Listing {
-    rules: BTreeMap<BaseName, Vec<Rule>>,
-    addresses: HashMap<String, (Address, Vec<FirewallRule>)>,
-}
-
-impl Listing {
-    pub fn own_rules(&self, base: &BaseName) -> Vec<Rule> {
-        self.rules.get(base).cloned().unwrap_or_default()
-    }
-
-    /// The address of one of `known`, which are the Service's rules.
-    pub fn frontend(&self, id: &str, known: &[Rule]) -> Option<Frontend> {
-        let (address, firewall) = self.addresses.get(id)?.clone();
-        let rules = known.iter().filter(|rule| rule.address == id).cloned().collect();
-        Some(Frontend { address, rules, firewall, ..Frontend::default() })
-    }
+    pub rules: BTreeMap<BaseName, Vec<Rule>>,
+    /// Each address by its id, and its firewall rules.
+    pub addresses: HashMap<String, (Address, Vec<FirewallRule>)>,
 }
 
 pub struct Reader {
     pub api: Arc<Api>,
-    configured_version: Option<Version>,
-    version: Snapshot<Version>,
     listing: Snapshot<Listing>,
-    topologies: Mutex<HashMap<String, Arc<Snapshot<Topology>>>>,
+    networks: Mutex<HashMap<String, Arc<Snapshot<Network>>>>,
 }
 
 impl Reader {
-    pub fn new(api: Arc<Api>, configured_version: Option<Version>) -> Self {
-        Self {
-            api,
-            configured_version,
-            version: Snapshot::default(),
-            listing: Snapshot::default(),
-            topologies: Mutex::default(),
-        }
+    pub fn new(api: Arc<Api>) -> Self {
+        Self { api, listing: Snapshot::default(), networks: Mutex::default() }
     }
 
     pub async fn version(&self) -> Result<Version> {
-        if let Some(version) = self.configured_version {
-            return Ok(version);
-        }
+        let version = self.api.permissions.optional("listCapabilities", self.api.version());
+        Ok(version.await?.unwrap_or(OLDEST_WITH_SERVICE_ROLE))
+    }
+
+    /// A guest network. It has an ACL list only if ports need items in it, and it takes them.
+    pub async fn network(&self, id: &str) -> Result<Arc<Network>> {
         let read = async {
-            let version = self.api.permissions.optional("listCapabilities", self.api.version());
-            Ok(version.await?.unwrap_or(OLDEST_WITH_SERVICE_ROLE))
+            let mut it: Network =
+                self.api.require(id).await.map_err(|error| error.remedy("check project-id"))?;
+            it.acl = it.acl.take().filter(|_| !it.has_firewall() && it.offers("NetworkACL"));
+            if let (Some(id), None) = (&it.acl, &it.acl_name) {
+                let list = self.api.list_if_allowed::<AclList>(&[("id", id)]).await?.pop();
+                it.acl_name = list.map(|list| list.name);
+            }
+            it.acl.take_if(|_| {
+                matches!(it.acl_name.as_deref(), Some("default_allow" | "default_deny"))
+            });
+            Ok(it)
         };
-        Ok(*self.version.since(ago(SETTINGS_LIFETIME), read).await?)
-    }
-
-    pub async fn topology(&self, network: &str) -> Result<Arc<Topology>> {
-        let snapshot = self.topologies.locked().entry(network.to_owned()).or_default().clone();
-        snapshot.since(ago(SETTINGS_LIFETIME), self.read_topology(network)).await
-    }
-
-    async fn read_topology(&self, id: &str) -> Result<Topology> {
-        let network: Network =
-            self.api.require(id).await.map_err(|error| error.remedy("check project-id"))?;
-        let has_firewall = network.offers("Firewall");
-        let acl = network.acl.clone().filter(|_| !has_firewall && network.offers("NetworkACL"));
-        let acl_name = match (&acl, &network.acl_name) {
-            (Some(id), None) => self
-                .api
-                .optional(self.api.list::<AclList>(&[("id", id)]))
-                .await?
-                .pop()
-                .map(|list| list.name),
-            (_, name) => name.clone(),
-        };
-        let acl =
-            acl.filter(|_| !matches!(acl_name.as_deref(), Some("default_allow" | "default_deny")));
-        let can_update_algorithm = !network.providers("Lb").contains(&"Netris");
-        Ok(Topology { network: Arc::new(network), has_firewall, can_update_algorithm, acl })
+        let snapshot = self.networks.locked().entry(id.to_owned()).or_default().clone();
+        snapshot.since(ago(SETTINGS_LIFETIME), read).await
     }
 
     pub async fn listing(&self, since: Instant) -> Result<Arc<Listing>> {
         let read = async {
-            let (api, mut listing) = (&self.api, Listing::default());
             let (rules, addresses, firewall) = tokio::try_join!(
-                api.list::<Rule>(&[]),
-                api.list::<Address>(&[]),
-                self.api.optional(api.list::<FirewallRule>(&[]))
+                self.api.list::<Rule>(&[]),
+                self.api.list::<Address>(&[]),
+                self.api.list_if_allowed::<FirewallRule>(&[])
             )?;
-            for (base, rule) in
-                rules.into_iter().filter_map(|rule| Some((BaseName::of_rule(&rule)?, rule)))
-            {
-                listing.rules.entry(base).or_default().push(rule);
+            let addresses = addresses.into_iter().map(|it| (it.id.clone(), (it, Vec::new())));
+            let mut listing = Listing { rules: BTreeMap::new(), addresses: addresses.collect() };
+            for rule in rules {
+                if let Some(base) = BaseName::of_rule(&rule) {
+                    listing.rules.entry(base).or_default().push(rule);
+                }
             }
-            listing
-                .addresses
-                .extend(addresses.into_iter().map(|it| (it.id.clone(), (it, Vec::new()))));
             for rule in firewall {
-                listing
-                    .addresses
-                    .entry(rule.address.clone())
-                    .and_modify(|(_, rules)| rules.push(rule));
+                listing.addresses.entry(rule.address.clone()).and_modify(|it| it.1.push(rule));
             }
             Ok(listing)
         };
@@ -172,53 +124,38 @@ impl Reader {
 
     /// The account's addresses, with those that a job has yet to give to a network. Those are listed
     /// first, so that an address whose job ends meanwhile is in one of the two listings.
-    pub async fn addresses(&self, expects_some: bool) -> Result<Vec<Address>> {
+    pub async fn addresses(&self) -> Result<Vec<Address>> {
         let mut allocating: Vec<Address> = self.api.list(&[("state", "Allocating")]).await?;
-        let mut addresses: Vec<Address> = self.list(&[], expects_some).await?;
+        let addresses: Vec<Address> = self.api.list(&[]).await?;
         allocating.retain(|early| addresses.iter().all(|late| late.id != early.id));
-        addresses.extend(allocating);
-        Ok(addresses)
+        Ok(addresses.into_iter().chain(allocating).collect())
     }
 
-    pub async fn own_internals(&self, base: &BaseName) -> Result<Vec<Internal>> {
-        let mut found: Vec<Internal> =
-            self.api.list(&[("keyword", base.as_str()), ("scheme", "Internal")]).await?;
-        found.retain(|it| base.layout_named(&it.name).is_some());
-        Ok(found)
+    /// The Service's rules of one kind: [`Rule`] or [`Internal`](crate::api::Internal).
+    pub async fn own_rules<T: Listed + Into<Rule>>(&self, base: &BaseName) -> Result<Vec<Rule>> {
+        let found = self.api.list::<T>(&[("keyword", base.as_str())]).await?;
+        Ok(found.into_iter().map(T::into).filter(|rule| base.owns(rule)).collect())
     }
 
-    pub async fn own_rules(&self, base: &BaseName) -> Result<Vec<Rule>> {
-        let mut rules: Vec<Rule> = self.api.list(&[("keyword", base.as_str())]).await?;
-        rules.retain(|rule| base.owns(rule));
-        Ok(rules)
-    }
-
-    /// `known` are the Service's rules on any address.
-    pub async fn frontend(
-        &self,
-        base: &BaseName,
-        address: Address,
-        known: &[Rule],
-        depth: Depth,
-    ) -> Result<Frontend> {
-        let rules = known.iter().filter(|rule| rule.address == address.id).cloned().collect();
-        let mut frontend = Frontend { address, rules, ..Frontend::default() };
-        if !frontend.address.is_usable() {
-            return Ok(frontend);
+    /// Reads what else is on an address.
+    pub async fn fill(&self, mut it: Frontend, base: &BaseName, depth: Depth) -> Result<Frontend> {
+        if !it.address.is_usable() {
+            return Ok(it);
         }
         if depth == Depth::WithNeighbours {
-            self.add_neighbours(&mut frontend, base).await?;
+            self.add_neighbours(&mut it, base).await?;
         }
-        let filter = [("ipaddressid", frontend.address.id.as_str())];
-        let listing = || self.list(&filter, !frontend.rules.is_empty());
-        let firewall = match frontend.network() {
-            Some(network) if self.topology(network).await?.has_firewall => listing().await?,
-            Some(_) => Vec::new(),
-            // From 4.23 an address of a VPC can have firewall rules before it has a tier.
-            None => self.api.optional(listing()).await?,
+        let filter = [("ipaddressid", it.address.id.as_str())];
+        let is_complete = |firewall: &[FirewallRule]| {
+            it.rules.iter().all(|rule| PublicPort::of(rule).rules_in(firewall).next().is_some())
         };
-        frontend.firewall = firewall;
-        Ok(frontend)
+        it.firewall = match it.network() {
+            Some(id) if !self.network(id).await?.has_firewall() => Vec::new(),
+            Some(_) => self.list(&filter, is_complete).await?,
+            // From 4.23 an address of a VPC can have firewall rules before it has a tier.
+            None => self.api.list_if_allowed(&filter).await?,
+        };
+        Ok(it)
     }
 
     async fn add_neighbours(&self, frontend: &mut Frontend, base: &BaseName) -> Result<()> {
@@ -227,16 +164,14 @@ impl Reader {
             |name, ports| frontend.neighbours.push(Neighbour { name, ports, protocol: None });
         for rule in self.api.list::<Rule>(&[("publicipid", id)]).await? {
             if !base.owns(&rule) {
-                add(
-                    format!("load balancer rule {}", rule.name),
-                    rule.public_port..=rule.public_port,
-                );
+                let Rule { name, public_port, .. } = &rule;
+                add(format!("load balancer rule {name}"), *public_port..=*public_port);
                 frontend.is_shared |= BaseName::of_rule(&rule).is_some();
             } else if frontend.rules.iter().all(|known| known.id != rule.id) {
                 frontend.rules.push(rule);
             }
         }
-        let forwards = self.api.optional(self.api.list(&[("ipaddressid", id)])).await?;
+        let forwards = self.api.list_if_allowed(&[("ipaddressid", id)]).await?;
         for PortForward { id, start_port, end_port } in forwards {
             add(format!("port forwarding rule {id}"), start_port..=end_port.max(start_port));
         }
@@ -246,31 +181,36 @@ impl Reader {
         Ok(())
     }
 
-    /// The members of each rule, by its id.
-    pub async fn members(&self, rules: &[Rule]) -> Result<BTreeMap<String, Vec<Member>>> {
-        let of_rule = async |rule: &Rule| {
-            Ok((rule.id.clone(), self.list(&[("id", &rule.id)], rule.state == "Active").await?))
-        };
-        try_join_all(rules.iter().map(of_rule)).await.map(BTreeMap::from_iter)
+    /// Reads the members of each public rule. An internal one is listed with them.
+    pub async fn add_members(&self, rules: &mut [Rule]) -> Result<()> {
+        let public = rules.iter_mut().filter(|rule| !rule.address.is_empty());
+        let reads = public.map(|rule| async move {
+            let is_plausible = |it: &[Member]| !it.is_empty() || rule.state != "Active";
+            rule.members = self.list(&[("id", &rule.id)], is_plausible).await?;
+            Ok(())
+        });
+        try_join_all(reads).await.map(drop)
     }
 
-    pub async fn acl_items(&self, topology: &Topology) -> Result<Vec<AclItem>> {
-        match &topology.acl {
+    pub async fn acl_items(&self, network: &Network) -> Result<Vec<AclItem>> {
+        match &network.acl {
             Some(list) => self.api.list(&[("aclid", list)]).await,
             None => Ok(Vec::new()),
         }
     }
 
-    /// If `expects_some`, an empty listing is confirmed before it is believed: acting on a false one
-    /// would leave a wider firewall rule, an old member or an address behind.
+    /// Lists once more if something is missing that should be there. Acting on a false absence would
+    /// leave a firewall rule, an old member or an address behind.
     pub async fn list<T: Listed>(
         &self,
         filters: &[(&str, &str)],
-        expects_some: bool,
+        is_complete: impl FnOnce(&[T]) -> bool,
     ) -> Result<Vec<T>> {
-        match self.api.list(filters).await? {
-            none if none.is_empty() && expects_some => self.api.list(filters).await,
-            items => Ok(items),
+        let first = self.api.list(filters).await?;
+        if is_complete(&first) {
+            return Ok(first);
         }
+        let second = self.api.list(filters).await?;
+        Ok(if second.len() < first.len() { first } else { second })
     }
 }

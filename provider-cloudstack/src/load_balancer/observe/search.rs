@@ -3,19 +3,17 @@
 use std::sync::Arc;
 
 use ccm_core::{Error, Link, Read, Request, Result};
-use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use k8s_openapi::jiff::Timestamp;
 
 use super::memory::{Facts, Memory};
 use super::ownership::{Evidence, Ownership};
 use super::reader::{Depth, Frontend, Listing, Reader};
-use crate::api::{Address, AddressState, IN_ANY_STATE, Rule};
-use crate::load_balancer::annotations::{self, ACQUIRING_SINCE};
+use crate::api::{Address, IN_ANY_STATE, Rule};
+use crate::load_balancer::annotations;
 use crate::load_balancer::marks::{BaseName, OWNER_TAG, Owner, address_name, owner};
 
-/// A listing shows only the caller's own jobs, so for this long after a request one is assumed.
-const UNLISTED_JOB_TIME: SignedDuration = SignedDuration::from_mins(2);
-
-/// An address that the account has, and how it concerns the goal.
+/// An address and how it concerns the goal. One that is not usable has yet to be acquired, and has
+/// no IP if any will do.
 #[derive(Debug)]
 pub struct Held {
     pub frontend: Frontend,
@@ -28,16 +26,8 @@ pub struct Held {
 pub enum Obstacle {
     /// Nothing can be decided yet, for this reason.
     Waiting(String),
-    /// The Service's own address is in a state that takes no rules, and has to be released.
-    Stuck(Box<Address>),
-    /// This address fits a request whose response was lost, and has yet to be claimed.
-    Recovered(Box<Address>),
-}
-
-impl Obstacle {
-    pub fn busy(Address { ip, state, .. }: &Address) -> Self {
-        Self::Waiting(format!("CloudStack is working on address {ip}, which is in state {state:?}"))
-    }
+    /// An address of the Service's own takes no rules, or is not wanted, and has to be released.
+    Useless(Box<Address>),
 }
 
 /// What a search ends with, unless a read fails.
@@ -56,8 +46,6 @@ pub struct Search<'a> {
     pub named: Option<Address>,
     /// The address in the Service's status, if the cloud shows that it is someone else's.
     pub foreign: Option<Address>,
-    /// Whether the last request is known to have left the Service nothing.
-    is_request_settled: bool,
     /// Addresses that a lost request may have acquired, and that are not going to be used.
     pub suspects: Vec<String>,
 }
@@ -71,25 +59,13 @@ impl<'a> Search<'a> {
         let base = BaseName::of_goal(request.goal);
         let (rules, listing) = if request.read == Read::Routine {
             let listing = reader.listing(request.since).await?;
-            (listing.own_rules(&base), Some(listing))
+            (listing.rules.get(&base).cloned().unwrap_or_default(), Some(listing))
         } else {
-            (reader.own_rules(&base).await?, None)
+            (reader.own_rules::<Rule>(&base).await?, None)
         };
         let facts = memory.of(&base, |facts| facts.clone());
-        let (named, foreign, suspects, is_request_settled) = Default::default();
-        Ok(Self {
-            reader,
-            memory,
-            request,
-            base,
-            facts,
-            rules,
-            listing,
-            named,
-            foreign,
-            is_request_settled,
-            suspects,
-        })
+        let (named, foreign, suspects) = Default::default();
+        Ok(Self { reader, memory, request, base, facts, rules, listing, named, foreign, suspects })
     }
 
     /// A rule on the address that the Service is to stay on.
@@ -99,7 +75,7 @@ impl<'a> Search<'a> {
     }
 
     pub async fn frontend(&self, address: Address, depth: Depth) -> Result<Frontend> {
-        self.reader.frontend(&self.base, address, &self.rules, depth).await
+        self.reader.fill(Frontend::new(address, &self.rules), &self.base, depth).await
     }
 
     /// The address with the Service's name. There is no need to look if `at_hand` has it.
@@ -107,19 +83,20 @@ impl<'a> Search<'a> {
         let claim = self.request.address;
         let has_name = |it: &Address| address_name::marks_on(it).any(|mark| claim.is_for(&mark));
         if self.named.is_none() && claim.name().is_some() && !at_hand.is_some_and(has_name) {
-            self.named = self.reader.addresses(false).await?.into_iter().find(has_name);
+            self.named = self.reader.addresses().await?.into_iter().find(has_name);
         }
         Ok(self.named.clone())
     }
 
     /// What to do about an address that takes no rules, unless only a person may do anything.
     pub fn obstacle(&self, Held { frontend, ownership, .. }: &Held) -> Option<Obstacle> {
-        let address = &frontend.address;
-        if self.is_busy(address) {
-            return Some(Obstacle::busy(address));
+        let address @ Address { ip, state, .. } = &frontend.address;
+        if address.has_job() {
+            let why = format!("CloudStack is working on address {ip}, which is in state {state:?}");
+            return Some(Obstacle::Waiting(why));
         }
         (ownership.may_release() && address.is_in_transition())
-            .then(|| Obstacle::Stuck(Box::new(address.clone())))
+            .then(|| Obstacle::Useless(Box::new(address.clone())))
     }
 
     /// Decides whose an address is, and why it concerns the goal.
@@ -131,53 +108,32 @@ impl<'a> Search<'a> {
             true => Ownership::Borrowed,
             false => self.ownership(&frontend),
         };
+        // Once its rules are gone, this may be all that shows whose it is.
+        if ownership == Ownership::Ours && self.request.read != Read::Routine {
+            self.memory.record_acquired(&self.base, address);
+        }
         // An owner's tag says when it has left an address with no name to the Services that share it.
-        let is_inherited =
-            ownership == Ownership::Shared && address_name::marks_on(address).next().is_none();
-        let link = if is_on_it
-            || is_inherited
-            || matches!(ownership, Ownership::Ours | Ownership::Recovered)
-        {
-            Link::Own
-        } else if self.requested_ip() == Some(&address.ip) {
-            Link::Requested
-        } else if self.is_former(address) {
-            Link::Remembered
-        } else {
-            Link::Named
+        let is_inherited = ownership == Ownership::Shared && !address_name::is_named(address);
+        let link = match ownership {
+            Ownership::Ours | Ownership::Likely => Link::Own,
+            _ if is_on_it || is_inherited => Link::Own,
+            _ if self.requested_ip() == Some(&address.ip) => Link::Requested,
+            _ if self.is_former(address) => Link::Remembered,
+            _ => Link::Named,
         };
         Held { frontend, ownership, link }
     }
 
-    pub fn is_busy(&self, address: &Address) -> bool {
-        let has_failed =
-            self.facts.acquired.as_ref().is_some_and(|it| it.has_failed_job && it.is(address));
-        let is_recent = self.asked_at().is_some_and(is_recent);
-        address.has_job() || (address.state == AddressState::Allocating && is_recent && !has_failed)
-    }
-
     fn ownership(&self, Frontend { address, rules, .. }: &Frontend) -> Ownership {
-        let acquired = self.facts.acquired.as_ref().filter(|acquired| acquired.is(address));
+        let (is_acquired, cluster) = (self.is_acquired(address), self.request.cluster_id);
         let is_former = self.is_former(address) && !self.memory.is_anothers(&self.base, address);
-        let evidence = Evidence {
-            rules,
-            acquired,
-            is_former,
-            asked_at: self.asked_at(),
-            cluster: self.request.cluster_id,
-        };
+        let evidence = Evidence { rules, is_acquired, is_former, cluster };
         let has_rules_beside = self.rules.iter().any(|rule| rule.address != address.id);
+        let stands_out = is_former || is_acquired || Owner::of(address).is_some();
         match Ownership::of(address, &self.base, self.request.goal.service(), evidence) {
             // A Service has one address; of several with untagged rules, nothing tells which it is.
-            Ownership::Ours
-                if has_rules_beside
-                    && !is_former
-                    && acquired.is_none()
-                    && Owner::of(address).is_none() =>
-            {
-                Ownership::Unproven
-            }
-            Ownership::Recovered if self.request.address.is_forced() => Ownership::Ours,
+            Ownership::Ours if has_rules_beside && !stands_out => Ownership::Unproven,
+            Ownership::Likely if self.request.address.is_forced() => Ownership::Ours,
             ownership => ownership,
         }
     }
@@ -192,21 +148,17 @@ impl<'a> Search<'a> {
         Ok(addresses)
     }
 
-    /// Those with the Service's tag, or else the one that this process knows to be its own.
-    pub async fn marked(&mut self) -> Result<Vec<Address>> {
+    /// Those with the Service's tag, and the one that is known to be its own.
+    pub async fn marked(&self) -> Result<Vec<Address>> {
         let filter =
             [("tags[0].key", OWNER_TAG), ("tags[0].value", self.base.as_str()), IN_ANY_STATE];
-        let mut addresses: Vec<Address> =
-            self.reader.list(&filter, self.asked_at().is_some()).await?;
+        let is_plausible = |it: &[Address]| !it.is_empty() || self.asked_at().is_none();
+        let mut addresses = self.reader.list(&filter, is_plausible).await?;
         addresses.retain(|address| self.has_own_tag(address));
-        if let Some(acquired) = self.facts.acquired.as_ref().filter(|_| addresses.is_empty())
-            && let Some(address) = self.reader.api.get::<Address>(&acquired.id, &[]).await?
-        {
-            if acquired.is(&address) && !owner::is_anothers(&address, &self.base) {
-                addresses.push(address);
-            } else {
-                self.is_request_settled = acquired.is_proven;
-            }
+        let known = self.facts.acquired.as_ref();
+        if let Some(known) = known.filter(|known| addresses.iter().all(|it| it.id != known.id)) {
+            let is_own = |it: &Address| self.is_acquired(it) && !owner::is_anothers(it, &self.base);
+            addresses.extend(self.reader.api.get(&known.id, &[]).await?.filter(is_own));
         }
         Ok(addresses)
     }
@@ -229,8 +181,11 @@ impl<'a> Search<'a> {
 
     /// False if all that speaks for a marked address is a tag that may have outlived its release.
     pub fn is_certain(&self, address: &Address) -> bool {
-        Owner::of(address).is_some_and(|owner| owner.cluster.is_some())
-            || self.facts.acquired.as_ref().is_some_and(|acquired| acquired.is(address))
+        Owner::of(address).is_some_and(|owner| owner.cluster.is_some()) || self.is_acquired(address)
+    }
+
+    pub fn is_acquired(&self, address: &Address) -> bool {
+        self.facts.acquired.is_some() && self.facts.acquired == address.allocation()
     }
 
     pub fn is_anothers(&self, address: &Address) -> bool {
@@ -254,23 +209,11 @@ impl<'a> Search<'a> {
     }
 
     pub fn former_ip(&self) -> Option<&str> {
-        self.facts
-            .last_ip
-            .as_deref()
-            .or_else(|| self.request.goal.service()?.ingress().first()?.ip.as_deref())
+        let shown = || self.request.goal.service()?.ingress().first()?.ip.as_deref();
+        self.facts.last_ip.as_deref().or_else(shown)
     }
 
     pub fn asked_at(&self) -> Option<Timestamp> {
-        ACQUIRING_SINCE.get(&self.request.goal.service()?.metadata)?.parse().ok()
+        annotations::asked_at(self.request.goal.service()?)
     }
-
-    /// When the Service made a request whose result is unknown.
-    pub fn unanswered_at(&self) -> Option<Timestamp> {
-        self.asked_at().filter(|_| !self.is_request_settled)
-    }
-}
-
-/// Whether the job of a request made at this time may still be under way.
-pub fn is_recent(asked_at: Timestamp) -> bool {
-    ccm_core::now().duration_since(asked_at).abs() < UNLISTED_JOB_TIME
 }

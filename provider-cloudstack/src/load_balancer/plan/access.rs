@@ -1,15 +1,12 @@
 //! The part of a plan that decides who gets in: what the firewall and a rule's own `cidrlist` each
 //! admit, and ACL items.
 
-use std::collections::BTreeMap;
-
 use ccm_core::{Error, Result};
 
-use crate::api::{AclItem, DELETING, Version};
+use crate::api::{AclItem, DELETING, Network, Version};
 use crate::load_balancer::annotations::SOURCE_CIDRS;
-use crate::load_balancer::desired::{Port, PublicPort, Settings, Sources};
+use crate::load_balancer::desired::{PublicPort, Settings, Sources};
 use crate::load_balancer::marks::{BaseName, is_acl_reason};
-use crate::load_balancer::observe::Topology;
 use crate::load_balancer::write::{Sequence, Write, commands};
 
 /// From here on `createLoadBalancerRule` takes `cidrlist`.
@@ -29,18 +26,15 @@ pub struct Filters {
 impl Filters {
     /// Where one of the two cannot filter, the other does it all. An ACL never counts, since it
     /// does not apply to load balancer traffic.
-    pub fn of(settings: &Settings, topology: &Topology, version: Option<Version>) -> Result<Self> {
+    pub fn of(settings: &Settings, network: &Network, version: Option<Version>) -> Result<Self> {
         let (ranges, cidrs) = (&settings.source_ranges, &settings.source_cidrs);
         let both = || {
-            let problem = format!(
-                "no client is in both the source ranges and the annotation {}",
-                SOURCE_CIDRS.name()
-            );
-            ranges
-                .intersection(cidrs)
-                .ok_or_else(|| Error::invalid(problem).remedy("use only one of them"))
+            let name = SOURCE_CIDRS.name();
+            let problem =
+                format!("no client is in both the source ranges and the annotation {name}");
+            ranges.intersection(cidrs).ok_or(Error::invalid(problem).remedy("use only one of them"))
         };
-        let (firewall, rule) = match (topology.has_firewall, why_rules_admit_all(topology, version))
+        let (firewall, rule) = match (network.has_firewall(), why_rules_admit_all(network, version))
         {
             (true, None) => (ranges.clone(), cidrs.clone()),
             (true, Some(_)) => (both()?, Sources::everyone()),
@@ -59,7 +53,7 @@ impl Filters {
 }
 
 /// Why a rule's `cidrlist` would keep nobody out, as the refusal for a network with no firewall.
-fn why_rules_admit_all(topology: &Topology, version: Option<Version>) -> Option<Error> {
+fn why_rules_admit_all(network: &Network, version: Option<Version>) -> Option<Error> {
     let refusal = |culprit: String, remedy: String| {
         Error::invalid(format!(
             "the network has no firewall, and {culprit} cannot restrict a load balancer rule's sources"
@@ -69,17 +63,13 @@ fn why_rules_admit_all(topology: &Topology, version: Option<Version>) -> Option<
     if let Some(old) = version.filter(|&it| it < CIDRS_ON_CREATE) {
         return Some(refusal(format!("CloudStack {old}"), format!("upgrade to {CIDRS_ON_CREATE}")));
     }
-    let providers = topology.network.providers("Lb");
+    let mut providers = network.lb_providers();
     // `InternalLbVm` serves only internal load balancers, so it says nothing about a public rule.
-    let mut public = providers.iter().filter(|&&name| name != "InternalLbVm").peekable();
-    let provider = match public.peek() {
-        Some(_) => public.find(|name| !APPLY_CIDRS.contains(name))?,
-        None => "(unnamed)",
-    };
-    Some(refusal(
-        format!("its load balancer provider {provider:.40}"),
-        "use a network with the Firewall service".to_owned(),
-    ))
+    providers.retain(|name| *name != "InternalLbVm");
+    let unable = providers.iter().copied().find(|name| !APPLY_CIDRS.contains(name));
+    let provider = if providers.is_empty() { "(unnamed)" } else { unable? };
+    let remedy = "use a network with the Firewall service".to_owned();
+    Some(refusal(format!("its load balancer provider {provider:.40}"), remedy))
 }
 
 pub fn allows(item: &AclItem, port: PublicPort) -> bool {
@@ -91,29 +81,28 @@ pub fn allows(item: &AclItem, port: PublicPort) -> bool {
 
 /// The item that the port lacks, if any. Another Service's does not count, since it goes with that one.
 pub fn acl_item(
-    topology: &Topology,
+    network: &Network,
     items: &[AclItem],
     base: &BaseName,
     port: PublicPort,
 ) -> Option<Write> {
-    let (list, ours) = (topology.acl.as_ref()?, base.acl_reason());
+    let (list, ours) = (network.acl.as_ref()?, base.acl_reason());
     let counts = |item: &AclItem| {
         allows(item, port) && (item.reason == ours || !is_acl_reason(&item.reason))
     };
-    (!items.iter().any(counts))
-        .then(|| commands::add_acl_item(list, &topology.network.id, base, port))
+    (!items.iter().any(counts)).then(|| commands::add_acl_item(list, &network.id, base, port))
 }
 
 /// Deletes the items that carry the Service's mark and serve none of `ports`.
 pub fn obsolete_acl_items(
     items: &[AclItem],
     base: &BaseName,
-    ports: &BTreeMap<u16, Port>,
+    ports: &[PublicPort],
 ) -> Vec<Sequence> {
     let ours = base.acl_reason();
     let is_needed = |item: &AclItem| {
-        item.state != DELETING
-            && ports.get(&item.start_port).is_some_and(|port| port.transport.is(&item.protocol))
+        let serves = |port: &PublicPort| port.is(&item.protocol, item.start_port, item.start_port);
+        item.state != DELETING && ports.iter().any(serves)
     };
     let obsolete = items.iter().filter(|item| item.reason == ours && !is_needed(item));
     obsolete.map(|item| vec![commands::delete_acl_item(item)]).collect()

@@ -6,11 +6,11 @@
 
 use std::collections::BTreeSet;
 
-use ccm_core::{Effect, Protocol, Service};
+use ccm_core::{Effect, Service};
 use ipnet::IpNet;
 
 use crate::api::{DELETING, FirewallRule, Rule};
-use crate::load_balancer::desired::{PublicPort, Sources, Transport, entries};
+use crate::load_balancer::desired::{PublicPort, Sources, entries};
 use crate::load_balancer::observe::Frontend;
 use crate::load_balancer::write::{AddressRef, Operation, Sequence, Write, commands};
 
@@ -22,10 +22,9 @@ fn close_all(frontend: &Frontend, port: PublicPort) -> Sequence {
 /// Closes a rule's port and deletes it. The firewall rule goes first, since only the rule behind it
 /// shows whose it is.
 pub fn retire(frontend: &Frontend, rule: &Rule) -> Sequence {
-    close_all(frontend, PublicPort::of(rule))
-        .into_iter()
-        .chain([commands::delete_rule(rule)])
-        .collect()
+    let mut sequence = close_all(frontend, PublicPort::of(rule));
+    sequence.push(commands::delete_rule(rule));
+    sequence
 }
 
 /// Whether the port's firewall rules admit all of `sources` already.
@@ -56,7 +55,7 @@ pub fn plan(
     behind: Behind,
 ) -> (Sequence, Sequence) {
     let effect = if admits(frontend, port, sources) { Effect::Other } else { Effect::Opens };
-    let open = address.open(effect, port, &sources.ranges());
+    let open = address.open(effect, port, sources.ranges());
     let present = || port.rules_in(&frontend.firewall);
     let right = present().find(|rule| {
         rule.state != DELETING && sources.equals(&rule.cidrs) && !is_temporary(rule, listed)
@@ -71,11 +70,8 @@ pub fn plan(
         None => replace(address, &Vec::from_iter(wrong), open, port, sources, behind),
     };
     if !sources.is_everyone() && before.len() + after.len() > 0 {
-        after.push(Write::bookkeeping(Operation::VerifyFirewall(
-            address.id.clone(),
-            port,
-            sources.clone(),
-        )));
+        let verify = Operation::VerifyFirewall(address.id.clone(), port, sources.clone());
+        after.push(Write::bookkeeping(verify));
     }
     (before, after)
 }
@@ -99,11 +95,12 @@ fn replace(
     taken.extend(old.iter().flat_map(|rule| entries(&rule.cidrs)).map(str::to_owned));
 
     let admitted = |rule: &&FirewallRule| Sources::listed(&rule.cidrs);
-    let held: Vec<IpNet> = staying.iter().filter_map(admitted).flat_map(|it| it.ranges()).collect();
+    let held: Vec<IpNet> =
+        staying.iter().filter_map(admitted).flat_map(|it| it.ranges().to_vec()).collect();
     let held = IpNet::aggregate(&held);
     let in_both = leaving.iter().filter_map(|rule| admitted(rule)?.intersection(sources));
     let (mut temporary, mut has_gap) = (Vec::new(), false);
-    let mut unspelled = IpNet::aggregate(&in_both.flat_map(|it| it.ranges()).collect());
+    let mut unspelled = IpNet::aggregate(&in_both.flat_map(|it| it.ranges().to_vec()).collect());
     while let Some(range) = unspelled.pop() {
         if held.iter().any(|around| around.contains(&range)) {
             continue;
@@ -146,20 +143,23 @@ pub fn wider_range<'a>(
             || (rule.start_port < rule.end_port
                 && (rule.start_port..=rule.end_port).contains(&port.number));
         has_port
-            && port.transport.is(&rule.protocol)
+            && rule.protocol.eq_ignore_ascii_case(port.transport())
             && Sources::listed(&rule.cidrs).is_some_and(|theirs| !sources.covers(&theirs))
     })
 }
 
 /// Closes the Service's ports that have no rule behind them, as when one was deleted by hand.
 pub fn left_by_deleted_rules(service: &Service, frontend: &Frontend) -> Vec<Sequence> {
-    let ports = service.spec.ports.iter().map(|port| {
-        let transport =
-            if port.protocol == Protocol::Udp { Transport::Udp } else { Transport::Tcp };
-        PublicPort { transport, number: port.port }
-    });
+    let ports = service.spec.ports.iter().map(PublicPort::asked);
     let replaced = PublicPort::being_replaced(service);
     close_bare(frontend, ports.filter(|port| !replaced.contains(port)))
+}
+
+/// The first port of each firewall rule. Any of them may be one that a Service has left open.
+pub fn open_ports(frontend: &Frontend) -> BTreeSet<PublicPort> {
+    let port =
+        |it: &FirewallRule| PublicPort { is_udp: it.protocol == "udp", number: it.start_port };
+    frontend.firewall.iter().map(port).filter(|port| port.number != 0).collect()
 }
 
 /// Closes those of `ports` that have no rule behind them.

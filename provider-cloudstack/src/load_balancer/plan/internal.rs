@@ -9,7 +9,7 @@ use ccm_core::{Effect, Error, Outcome, Plan, Request, Service};
 use ipnet::IpNet;
 
 use super::notices;
-use crate::api::{DELETING, Internal};
+use crate::api::{DELETING, Rule};
 use crate::load_balancer::marks::{BaseName, Layout, owner};
 use crate::load_balancer::observe::Internals;
 use crate::load_balancer::write::{NewRule, Operation, RuleRef, commands};
@@ -30,12 +30,12 @@ pub fn plan(request: &Request<'_>, service: &Service, observed: &Internals) -> P
     let former = service.ingress().first().and_then(|it| it.ip.as_deref()).filter(is_on_tier);
     let held = present.iter().map(|it| it.ip.as_str()).min_by_key(|ip| Some(*ip) != former);
     let ip = held.or(former).or(settings.requested.as_deref()).unwrap_or_default();
+    let (algorithm, cluster) = (settings.algorithm, (request.cluster_id, request.cluster_name));
     let delete = |it| commands::delete_internal(Effect::Other, it);
     let (mut sequences, mut used) = (Vec::new(), Vec::new());
     // Each create that names no address would pick another.
-    for (&number, port) in settings.ports.iter().take(if ip.is_empty() { 1 } else { usize::MAX }) {
-        let old =
-            present.iter().find(|it| it.ip == ip && it.ports.iter().any(|it| it.source == number));
+    for port in settings.ports.values().take(if ip.is_empty() { 1 } else { usize::MAX }) {
+        let old = present.iter().find(|it| it.ip == ip && it.public_port == port.port);
         let effect = match (old, &settings.unmet_restriction) {
             (Some(_), _) => Effect::Other,
             (None, Some(error)) => {
@@ -45,26 +45,12 @@ pub fn plan(request: &Request<'_>, service: &Service, observed: &Internals) -> P
             (None, None) if ip.is_empty() => Effect::Acquires,
             (None, None) => Effect::Opens,
         };
-        let fits = |it: &&Internal| {
-            it.algorithm == settings.algorithm
-                && it.ports.iter().all(|it| it.instance == port.node_port && it.state != DELETING)
-        };
-        let kept = old.filter(fits);
-        let rule =
-            RuleRef::new(base.rule_name(Layout::External, "tcp", number), kept.map(|it| &it.id));
-        let new = NewRule {
-            name: &rule.name,
-            description: owner::description(
-                "",
-                &service.key(),
-                (request.cluster_id, request.cluster_name),
-                false,
-            ),
-            algorithm: settings.algorithm,
-            port: number,
-            node_port: port.node_port,
-            network: &network.id,
-        };
+        let kept = old.filter(|it: &&Rule| {
+            it.algorithm == algorithm && it.private_port == port.node_port && it.state != DELETING
+        });
+        let rule = RuleRef::new(base.rule_name(Layout::External, "tcp", port.port), kept);
+        let description = owner::description("", &service.key(), cluster, false);
+        let new = NewRule { name: &rule.name, description, algorithm, port, network: &network.id };
         let mut sequence = Vec::from_iter(old.filter(|_| kept.is_none()).map(delete));
         sequence.extend(kept.is_none().then(|| new.internal(effect, ip)));
         sequence.extend(rule.set_members(members, kept.map_or(&[], |it| &it.members)));

@@ -3,14 +3,12 @@
 use ccm_core::{Assignment, Desired, Effect, Notice, Outcome, Plan, Request, Result, Step};
 
 use super::port::Ports;
-use super::{access, firewall, notices, removal};
+use super::{access, firewall, notices};
 use crate::load_balancer::annotations::{ACQUIRING_SINCE, APPLIED};
 use crate::load_balancer::desired::PublicPort;
 use crate::load_balancer::marks::{BaseName, Owner, address_name};
-use crate::load_balancer::observe::{
-    Acquisition, Frontend, Held, Ownership, Public, Target, on_another_network,
-};
-use crate::load_balancer::write::{AddressRef, Operation, Sequence, Write, tags};
+use crate::load_balancer::observe::{Held, Ownership, Public, on_another_network};
+use crate::load_balancer::write::{AddressRef, Operation, Write, tags};
 
 pub fn plan(
     request: &Request<'_>,
@@ -19,19 +17,17 @@ pub fn plan(
     assignment: &Assignment,
     may_tag: bool,
 ) -> Result<Plan<Operation>> {
-    let (Public { settings, topology, target, .. }, service) = (observed, &*desired.service);
-    let (base, empty, network) = (&BaseName::of(service), Frontend::default(), &topology.network);
-    let frontend = target.held().map_or(&empty, |held| &held.frontend);
+    let (Public { settings, network, target, .. }, service) = (observed, &*desired.service);
+    let (base, frontend) = (&BaseName::of(service), &target.frontend);
+    let (ip, is_held) = (frontend.address.ip.as_str(), frontend.address.is_usable());
     if frontend.address.is_outside(network) || frontend.network().is_some_and(|id| id != network.id)
     {
-        return Err(on_another_network(target.ip()));
+        return Err(on_another_network(ip));
     }
-    let (address, owns_address, new_port) = match target {
-        Target::Missing(it) => (AddressRef::acquired_for(base), !it.is_reserved(), Effect::Opens),
-        Target::Held(held) => {
-            let is_own = held.ownership == Ownership::Ours;
-            (AddressRef::of(&frontend.address), is_own, arrival(desired, observed))
-        }
+    let owns_address = target.ownership == Ownership::Ours;
+    let (address, new_port) = match is_held {
+        true => (AddressRef::of(&frontend.address), arrival(desired, observed)),
+        false => (AddressRef::acquired_for(base), Effect::Opens),
     };
     let ports =
         Ports { request, desired, base, observed, frontend, address, owns_address, new_port };
@@ -44,7 +40,8 @@ pub fn plan(
     let deleted =
         Vec::from_iter(deleted.filter_map(|it| it.operation.subject_of("deleteLoadBalancerRule")));
     let may_be_ruleless = deleted.len() >= frontend.rules.len();
-    let is_wanted = |port: &PublicPort| settings.public_ports().any(|it| it == *port);
+    let wanted = Vec::from_iter(settings.public_ports());
+    let is_wanted = |port: &PublicPort| wanted.contains(port);
     let replaced = frontend.rules.iter().filter(|rule| deleted.iter().any(|id| *id == rule.id));
     let replaced = Vec::from_iter(replaced.map(PublicPort::of).filter(is_wanted));
     let abandoned = PublicPort::being_replaced(service).into_iter().filter(|it| !is_wanted(it));
@@ -52,9 +49,9 @@ pub fn plan(
     for stray in &observed.strays {
         sequences.extend(stray.rules.iter().map(|rule| firewall::retire(stray, rule)));
     }
-    sequences.extend(access::obsolete_acl_items(&observed.acl_items, base, &settings.ports));
+    sequences.extend(access::obsolete_acl_items(&observed.acl_items, base, &wanted));
 
-    let ingress = settings.ingress(target.ip(), ports.is_proxied());
+    let ingress = settings.ingress(ip, ports.is_proxied());
     let during = settings.extras.applied(true, &replaced);
     let after = settings.extras.applied(false, &[]);
     let is_recorded = APPLIED.get(&service.metadata) == during.as_deref();
@@ -66,46 +63,32 @@ pub fn plan(
         .with_notices(notices(&ports, assignment, may_tag))
         .refusing(refusals)
         .then((!is_recorded).then(|| Write::bookkeeping(record)));
-    if !target.ip().is_empty() {
-        plan = plan.holding(format!("address {}", target.ip()));
+    if !ip.is_empty() {
+        plan = plan.holding(format!("address {ip}"));
     }
-    Ok(match target {
-        Target::Missing(acquisition) => acquire(plan, &ports, acquisition, assignment, may_tag)
-            .then_each(sequences)
-            .then([tidy, Operation::Publish(base.clone(), ingress)].map(Write::bookkeeping)),
-        Target::Held(held) => {
-            let remember = removal::remember(base, &frontend.address, true);
-            let tags = may_tag.then(|| retag(&ports, held, assignment, may_be_ruleless));
-            plan.then(remember.filter(|_| owns_address && !sequences.is_empty()))
-                .then_each(tags.unwrap_or_default())
-                .then_each(sequences)
-                .then((!is_tidy).then(|| Write::bookkeeping(tidy)))
-        }
-    })
-}
-
-/// An address that `may_be_ruleless` for a moment needs the owner's tags, or it could not be found
-/// again after a crash.
-fn retag(
-    ports: &Ports<'_>,
-    held: &Held,
-    assignment: &Assignment,
-    may_be_ruleless: bool,
-) -> Vec<Sequence> {
-    let (&Ports { request, base, owns_address, .. }, address) = (ports, &held.frontend.address);
-    let is_claimed = owns_address || held.ownership.is_likely();
-    let is_due = is_claimed && (may_be_ruleless || request.marks_existing);
+    if !is_held {
+        let last = [tidy, Operation::Publish(base.clone(), ingress)].map(Write::bookkeeping);
+        return Ok(acquire(plan, &ports, assignment, may_tag).then_each(sequences).then(last));
+    }
+    // An address that has no rule for a moment needs the owner's tags, or it could not be found
+    // again after a crash.
+    let is_claimed = owns_address || target.ownership.is_likely();
     let owner = Owner { is_proven: owns_address, ..Owner::new(base, request.cluster_id) };
-    let name = assignment.mark.as_ref().map(|mark| tags::set_name(address, mark));
-    is_due.then(|| tags::set_owner(address, owner)).into_iter().chain(name).collect()
+    let is_due = is_claimed && (may_be_ruleless || request.marks_existing);
+    let owner = is_due.then(|| tags::set_owner(&frontend.address, owner));
+    let name = assignment.mark.as_ref().map(|mark| tags::set_name(&frontend.address, mark));
+    Ok(plan
+        .then_each([owner, name].into_iter().flatten().filter(|_| may_tag))
+        .then_each(sequences)
+        .then((!is_tidy).then(|| Write::bookkeeping(tidy))))
 }
 
 /// The effect of the first write that serves the Service on its target.
 fn arrival(desired: &Desired, Public { target, former_ip, settings, .. }: &Public) -> Effect {
-    let is_own = target.held().is_some_and(|held| {
-        !held.frontend.rules.is_empty() || held.ownership == Ownership::Ours || former_ip.is_none()
-    });
-    if is_own || former_ip.as_deref() == Some(target.ip()) {
+    let Held { frontend, ownership, .. } = target;
+    let is_own = !frontend.rules.is_empty() || *ownership == Ownership::Ours || former_ip.is_none();
+    if (is_own && frontend.address.is_usable()) || former_ip.as_ref() == Some(&frontend.address.ip)
+    {
         Effect::Opens
     } else if settings.requested.is_some() && desired.service.ingress().is_empty() {
         Effect::Moves
@@ -115,60 +98,58 @@ fn arrival(desired: &Desired, Public { target, former_ip, settings, .. }: &Publi
     }
 }
 
-/// The server locks the account while it records the address. Tagging that at once, and not after
-/// its job, leaves a crash the least time in which to lose it.
+/// The server locks the account while it records the address, which is then tagged while its job runs.
 fn acquire(
     plan: Plan<Operation>,
     &Ports { request, desired, base, observed, owns_address, .. }: &Ports<'_>,
-    acquisition: &Acquisition,
     assignment: &Assignment,
     may_tag: bool,
 ) -> Plan<Operation> {
-    let (resource, description) = match acquisition.ip() {
-        Some(ip) => (format!("public address {ip}"), format!("acquire public address {ip}")),
-        None => ("public address".into(), "acquire a public address".into()),
+    let Held { frontend, link, .. } = &observed.target;
+    let (resource, description) = match frontend.address.ip.as_str() {
+        "" => ("public address".into(), "acquire a public address".into()),
+        ip => (format!("public address {ip}"), format!("acquire public address {ip}")),
     };
-    let acquire =
-        Operation::Acquire(base.clone(), acquisition.clone(), observed.topology.network.clone())
-            .shown_as(arrival(desired, observed), Step::create(&resource, description))
-            .locking("account");
-    let cluster = (may_tag && owns_address).then(|| request.cluster_id.to_owned());
+    let (address, network) = (Box::new(frontend.address.clone()), observed.network.clone());
+    let acquire = Operation::Acquire(base.clone(), address, *link, network)
+        .shown_as(arrival(desired, observed), Step::create(&resource, description))
+        .locking("account");
+    let cluster = owns_address.then(|| request.cluster_id.to_owned());
     let mark = assignment.mark.clone().filter(|_| may_tag);
-    let step = match (&cluster, mark.as_ref().map(|mark| mark.describe())) {
-        (Some(_), Some(name)) => Some(format!("its owner and the name {name}")),
-        (Some(_), None) => Some("its owner".to_owned()),
-        (None, name) => name.map(|name| format!("the name {name}")),
+    let step = match (may_tag && owns_address, mark.as_ref().map(|mark| mark.describe())) {
+        (true, Some(name)) => Some(format!("its owner and the name {name}")),
+        (true, None) => Some("its owner".to_owned()),
+        (false, name) => name.map(|name| format!("the name {name}")),
     };
     let step = step.map(|tags| Step::update(resource, format!("tag the new address with {tags}")));
-    let claim = Write {
-        step,
-        ..Write::bookkeeping(Operation::Claim { base: base.clone(), cluster, mark })
-    };
-    let job = Write::bookkeeping(Operation::AwaitAcquisition(base.clone()));
+    let claim = Operation::Claim { base: base.clone(), cluster, mark };
+    let claim = Write { step, ..Write::bookkeeping(claim) };
+    let job = Write::bookkeeping(Operation::AwaitAcquisition);
     plan.then([acquire]).then_each([job, claim].map(|write| vec![write.finishing()]))
 }
 
 fn notices(ports: &Ports<'_>, assignment: &Assignment, may_tag: bool) -> Vec<Notice> {
-    let (Public { settings, topology, strays, target, may_edit_acl, .. }, frontend) =
+    let (Public { settings, network, strays, target, may_edit_acl, .. }, frontend) =
         (ports.observed, ports.frontend);
     let mut told = settings.notices.clone();
     told.extend(strays.iter().map(|stray| notices::address_left(&stray.address.ip)));
     let lacks_item = settings.public_ports().any(|port| ports.missing_acl_item(port).is_some());
-    told.extend(
-        topology.acl.as_deref().filter(|_| lacks_item && !may_edit_acl).map(notices::acl_read_only),
-    );
-    let (Some(held), ip) = (target.held(), target.ip()) else { return told };
+    let read_only = network.acl.as_deref().filter(|_| lacks_item && !may_edit_acl);
+    told.extend(read_only.map(notices::acl_read_only));
+    let ip = frontend.address.ip.as_str();
+    if !frontend.address.is_usable() {
+        return told;
+    }
 
-    if !may_tag
-        && assignment.mark != address_name::mark_on(&frontend.address, ports.request.address)
-    {
+    let mark = address_name::mark_on(&frontend.address, ports.request.address);
+    if !may_tag && assignment.mark != mark {
         told.push(notices::untaggable(ip, Some(&ports.desired.service)));
     }
     let by_hand = frontend.rules.iter().filter(|rule| settings.extras.is_set_by_hand(rule));
     told.extend(by_hand.map(|rule| notices::tls_set_by_hand(rule.public_port)));
     let other = settings.requested.as_ref().filter(|requested| *requested != ip);
     told.extend(other.map(|requested| notices::request_ignored(ip, requested)));
-    told.extend(held.ownership.is_likely().then(|| notices::unproven(ip, ports.base)));
+    told.extend(target.ownership.is_likely().then(|| notices::unproven(ip, ports.base)));
     if let Ok(filters) = ports.filters() {
         for port in settings.public_ports() {
             let wider = firewall::wider_range(frontend, port, &filters.firewall);

@@ -1,5 +1,6 @@
 //! The plan for a load balancer that is to go. It reads no setting that can be invalid.
 
+use ccm_core::config::Annotation;
 use ccm_core::{Assignment, Effect, Fate, Keep, Link, Outcome, Plan, Request, Step};
 
 use super::{access, firewall, notices};
@@ -7,7 +8,7 @@ use crate::api::{AclItem, Address, Tag};
 use crate::load_balancer::annotations::{ACQUIRED, ACQUIRING_SINCE, APPLIED};
 use crate::load_balancer::desired::PublicPort;
 use crate::load_balancer::marks::{BaseName, Owner, address_name, owner};
-use crate::load_balancer::observe::{Acquired, Frontend, Held, Ownership, Remains, Tagging};
+use crate::load_balancer::observe::{Frontend, Held, Ownership, Remains, Tagging};
 use crate::load_balancer::write::{Operation, Sequence, Write, commands, tags};
 
 pub fn plan(
@@ -19,7 +20,7 @@ pub fn plan(
     let (base, service) = (BaseName::of_goal(request.goal), request.goal.service());
     let mut plan = Plan::new(Outcome::Removed);
     // Only a rule shows which tier's ACL list to look in, so the items go before the rules.
-    let mut first = access::obsolete_acl_items(&remains.acl_items, &base, &Default::default());
+    let mut first = access::obsolete_acl_items(&remains.acl_items, &base, &[]);
     let (mut rules, mut last, mut told) = (Vec::new(), Vec::new(), Vec::new());
     for (Held { frontend, ownership, link }, fate) in remains.held.iter().zip(&assignment.fates) {
         let (address, mut own_tags) = (&frontend.address, owner::tags_on(&frontend.address));
@@ -28,20 +29,21 @@ pub fn plan(
             frontend.rules.iter().map(|it| firewall::retire(frontend, it)).collect();
         let replaced = service.filter(|_| *fate != Fate::Foreign).map(PublicPort::being_replaced);
         own.extend(firewall::close_bare(frontend, replaced.unwrap_or_default()));
-        if *ownership == Ownership::Ours && !own.is_empty() {
-            first.push(Vec::from_iter(remember(&base, address, true)));
-        }
         told.extend(frontend.rules.iter().filter_map(|rule| {
             let is_for_rule =
                 |it: &&AclItem| it.reason.is_empty() && access::allows(it, PublicPort::of(rule));
             remains.acl_items.iter().find(is_for_rule).map(notices::acl_item_kept)
         }));
         let has_own_tag = Owner::of(address).is_some_and(|owner| owner.base == base.as_str());
-        let untag = Vec::from_iter(
-            tags::remove(address, &own_tags).filter(|_| has_own_tag && tagging.is_allowed),
-        );
-        let bare_ports =
-            service.map(|it| firewall::left_by_deleted_rules(it, frontend)).unwrap_or_default();
+        let untag = tags::remove(address, &own_tags).filter(|_| has_own_tag && tagging.is_allowed);
+        let untag = Vec::from_iter(untag);
+        let bare_ports = match service {
+            Some(service) => firewall::left_by_deleted_rules(service, frontend),
+            None if request.address.is_forced() && *fate == Fate::Released => {
+                firewall::close_bare(frontend, firewall::open_ports(frontend))
+            }
+            None => Vec::new(),
+        };
         // An address that stays only for its neighbours is treated like one with no name.
         let is_for_neighbours =
             !frontend.neighbours.is_empty() && request.address.sharers().is_empty();
@@ -54,17 +56,17 @@ pub fn plan(
                 } else if is_new {
                     told.push(notices::untaggable(&address.ip, service));
                 }
-                own.extend(bare_ports.into_iter().filter(|_| has_own_tag));
+                // A listing may have omitted a firewall rule while the rule behind it was deleted.
+                let was_served = matches!(link, Link::Own | Link::Remembered);
+                own.extend(bare_ports.into_iter().filter(|_| was_served));
                 last.push(untag);
             }
             (_, Ownership::Ours | Ownership::Shared) => {
                 own.extend(bare_ports);
                 let is_shared = tagging.is_allowed && frontend.is_shared;
                 // With the tags, a retry finds the address although its rules are gone.
-                if *ownership == Ownership::Ours
-                    && tagging.is_allowed
-                    && (is_shared || !frontend.rules.is_empty())
-                {
+                let needs_tags = is_shared || (tagging.is_allowed && !frontend.rules.is_empty());
+                if *ownership == Ownership::Ours && needs_tags {
                     let owner = Owner { is_shared, ..Owner::new(&base, request.cluster_id) };
                     first.push(tags::set_owner(address, owner));
                     own_tags = owner.tags(address);
@@ -86,24 +88,15 @@ pub fn plan(
         }
         rules.extend(own);
     }
-    last.extend(
-        remains.internals.iter().map(|it| vec![commands::delete_internal(Effect::Releases, it)]),
-    );
+    let delete = |it| vec![commands::delete_internal(Effect::Releases, it)];
+    last.extend(remains.internals.iter().map(delete));
     // Should the Service become a load balancer again, none of these would be true.
-    let mut stale = vec![ACQUIRING_SINCE, ACQUIRED, APPLIED];
-    stale.retain(|key| {
-        service.is_some_and(|it| !it.metadata.is_terminating() && key.get(&it.metadata).is_some())
-    });
-    let edits = Vec::from_iter(stale.iter().map(|key| (key.name(), None)));
+    let staying = service.map(|it| &it.metadata).filter(|it| !it.is_terminating());
+    let is_set = |key: &&Annotation| staying.is_some_and(|meta| key.get(meta).is_some());
+    let stale = [ACQUIRING_SINCE, ACQUIRED, APPLIED];
+    let edits = Vec::from_iter(stale.iter().filter(is_set).map(|key| (key.name(), None)));
     let annotate = (!edits.is_empty()).then(|| Write::bookkeeping(Operation::Annotate(edits)));
     plan.then_each(first).then_each(rules).then_each(last).then(annotate).with_notices(told)
-}
-
-/// Records that the address is the Service's, which may be all that shows it once its rules are gone.
-pub fn remember(base: &BaseName, address: &Address, is_proven: bool) -> Option<Write> {
-    let allocation = address.allocation()?;
-    let acquired = Acquired { is_proven, ..Acquired::new(&allocation.id, Some(&allocation.time)) };
-    Some(Write::bookkeeping(Operation::Remember(base.clone(), acquired)))
 }
 
 /// Releases an address that will have `own_tags` by then.

@@ -5,11 +5,11 @@
 
 use std::collections::BTreeMap;
 
-use ccm_core::{Effect, Step, first_few};
+use ccm_core::{Effect, ServicePort, Step, first_few};
 use ipnet::IpNet;
 
 use super::operation::{Command, NEW_ADDRESS, Sequence, Value, Write};
-use crate::api::{AclItem, Address, FirewallRule, Internal, Member, Rule};
+use crate::api::{AclItem, Address, FirewallRule, Member, Rule};
 use crate::load_balancer::desired::{PublicPort, Sources, cidr_list};
 use crate::load_balancer::marks::BaseName;
 use crate::load_balancer::observe::Members;
@@ -68,8 +68,7 @@ pub struct NewRule<'a> {
     pub name: &'a str,
     pub description: String,
     pub algorithm: &'static str,
-    pub port: u16,
-    pub node_port: u16,
+    pub port: &'a ServicePort,
     pub network: &'a str,
 }
 
@@ -81,7 +80,7 @@ impl NewRule<'_> {
         protocol: &str,
         sources: &Sources,
     ) -> Write {
-        let Self { name, algorithm, port, node_port, .. } = self;
+        let Self { name, algorithm, port: ServicePort { port, node_port, .. }, .. } = self;
         let description = format!(
             "create rule {name}: {protocol} {port} to node port {node_port}, {algorithm}, from {sources}"
         );
@@ -98,7 +97,7 @@ impl NewRule<'_> {
 
     /// On this address, or on any if it is empty.
     pub fn internal(&self, effect: Effect, ip: &str) -> Write {
-        let Self { name, algorithm, port, node_port, .. } = self;
+        let Self { name, algorithm, port: ServicePort { port, node_port, .. }, .. } = self;
         let description = format!(
             "create internal rule {name}: tcp {port} to node port {node_port}, {algorithm}"
         );
@@ -113,8 +112,8 @@ impl NewRule<'_> {
         let Self { name, algorithm, network, .. } = *self;
         Command::new(command, &[("name", name), ("algorithm", algorithm), ("networkid", network)])
             .with_text("description", Some(&self.description))
-            .with_text(port, Some(self.port))
-            .with_text(node_port, Some(self.node_port))
+            .with_text(port, Some(self.port.port))
+            .with_text(node_port, Some(self.port.node_port))
             .creating(name)
     }
 }
@@ -126,28 +125,23 @@ pub struct RuleRef {
 }
 
 impl RuleRef {
-    pub fn new(name: String, id: Option<&String>) -> Self {
-        Self {
-            id: id.map_or_else(|| Value::IdOf(name.clone()), |id| Value::Text(id.clone())),
-            name,
-        }
+    pub fn new(name: String, present: Option<&Rule>) -> Self {
+        let id = present.map_or_else(|| Value::IdOf(name.clone()), |it| Value::Text(it.id.clone()));
+        Self { name, id }
     }
 
     /// New members come before old ones go, so that the rule is never without.
     pub fn set_members(&self, members: &Members, present: &[Member]) -> Sequence {
         let (name, mut writes) = (&self.name, Vec::new());
+        let change = |command, vms| self.command(command, "id").with("virtualmachineids", vms);
         for vms in members.missing(present).chunks(VMS_PER_CALL) {
-            let command = self
-                .command("assignToLoadBalancerRule", "id")
-                .with("virtualmachineids", Value::Vms(vms.to_vec()));
+            let command = change("assignToLoadBalancerRule", Value::Vms(vms.to_vec()));
             let names = first_few(vms.iter().map(|vm| &vm.name));
             writes.push(self.update(command, format!("assign {names} to rule {name}")));
         }
         for vms in members.surplus(present).chunks(VMS_PER_CALL) {
             let ids = Vec::from_iter(vms.iter().map(|vm| vm.id.as_str())).join(",");
-            let command = self
-                .command("removeFromLoadBalancerRule", "id")
-                .with_text("virtualmachineids", Some(ids));
+            let command = change("removeFromLoadBalancerRule", Value::Text(ids));
             let names = first_few(vms.iter().map(|vm| &vm.name));
             writes.push(self.update(command, format!("remove {names} from rule {name}")));
         }
@@ -175,13 +169,11 @@ impl RuleRef {
     /// speaks no TLS.
     pub fn bind(&self, certificate: &str, replaces: bool) -> Write {
         let description = format!("give rule {} the certificate {certificate}", self.name);
+        let step = Step::update(rule(&self.name), description).disruptive(replaces);
         self.command("assignCertToLoadBalancer", "lbruleid")
             .with_text("certid", Some(certificate))
             .with_text("forced", replaces.then_some(true))
-            .shown_as(
-                Effect::Other,
-                Step::update(rule(&self.name), description).disruptive(replaces),
-            )
+            .shown_as(Effect::Other, step)
     }
 
     /// A command that has this rule's id in the given parameter.
@@ -199,18 +191,16 @@ pub fn delete_rule(Rule { id, name, .. }: &Rule) -> Write {
 }
 
 /// Deletions that overlap on one tier fail, and leave a system VM running.
-pub fn delete_internal(effect: Effect, Internal { id, name, network, .. }: &Internal) -> Write {
+pub fn delete_internal(effect: Effect, Rule { id, name, network, .. }: &Rule) -> Write {
     let command = Command::new("deleteLoadBalancer", &[("id", id)]);
     command.shown_as(effect, deletion(name)).locking(format!("tier {network}"))
 }
 
 /// The server gives an item the list's highest number plus one, which it reads without a lock.
 pub fn add_acl_item(list: &str, network: &str, base: &BaseName, port: PublicPort) -> Write {
-    let step = Step::create(
-        format!("ACL item {}", port.number),
-        format!("add an ACL item that allows {port}"),
-    );
-    admit("createNetworkACL", port, &Sources::everyone().ranges())
+    let description = format!("add an ACL item that allows {port}");
+    let step = Step::create(format!("ACL item {}", port.number), description);
+    admit("createNetworkACL", port, Sources::everyone().ranges())
         .with_text("aclid", Some(list))
         .with_text("networkid", Some(network))
         .with_text("reason", Some(base.acl_reason()))
@@ -227,7 +217,7 @@ pub fn delete_acl_item(AclItem { id, start_port: port, .. }: &AclItem) -> Write 
 }
 
 fn admit(command: &'static str, port: PublicPort, ranges: &[IpNet]) -> Command {
-    Command::new(command, &[("protocol", port.transport.name()), ("cidrlist", &cidr_list(ranges))])
+    Command::new(command, &[("protocol", port.transport()), ("cidrlist", &cidr_list(ranges))])
         .with_text("startport", Some(port.number))
         .with_text("endport", Some(port.number))
 }

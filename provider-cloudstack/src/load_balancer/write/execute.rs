@@ -2,18 +2,19 @@
 
 use std::time::Duration;
 
-use ccm_core::{AddressMark, Error, ErrorKind, Ingress, Outcome, Result, Run, excerpt};
+use ccm_core::{AddressMark, Error, ErrorKind, Ingress, Link, Outcome, Result, Run, excerpt};
 
 use super::operation::{Command, NEW_ADDRESS, Operation, Value};
 use super::tags;
 use crate::api::{
-    self, AclItem, Address, Allocation, Api, Cause, FirewallRule, Internal, Network, Rule, TAGGING,
+    self, AclItem, Address, AddressState, Allocation, Api, Cause, FirewallRule, Internal, Network,
+    Rule, TAGGING,
 };
 use crate::instances::Inventory;
 use crate::load_balancer::annotations::{ACQUIRED, ACQUIRING_SINCE};
 use crate::load_balancer::desired::{PublicPort, Sources};
 use crate::load_balancer::marks::{BaseName, Owner, address_name, owner};
-use crate::load_balancer::observe::{Acquired, Acquisition, Depth, Memory, Reader};
+use crate::load_balancer::observe::{Depth, Frontend, Memory, Reader};
 
 const ACQUISITION_JOB: &str = "the job of the acquisition";
 const NEW_IP: &str = "the IP of the address";
@@ -30,28 +31,30 @@ pub struct Writer<'a> {
 
 impl Writer<'_> {
     pub async fn execute(mut self, operation: Operation) -> Result<()> {
-        let memory = self.memory;
         match operation {
-            Operation::Send(command) => self.send(&command).await?,
-            Operation::Acquire(base, acquisition, network) => {
-                self.acquire(&base, &acquisition, &network).await?
+            Operation::Send(command) => self.send(&command).await,
+            Operation::Acquire(base, address, link, network) => {
+                self.acquire(&base, &address, link, &network).await
             }
-            Operation::AwaitAcquisition(base) => self.await_acquisition(&base).await?,
-            Operation::Claim { base, cluster, mark } => self.claim(&base, cluster, mark).await?,
-            Operation::Release(base, allocation) => self.release(&base, &allocation).await?,
-            Operation::VerifyRule(id, sources) => self.verify_rule(&id, &sources).await?,
-            Operation::VerifyFirewall(id, port, sources) => {
-                self.verify_firewall(&id, port, &sources).await?
+            Operation::AwaitAcquisition => {
+                let result = self.finish(&self.run.id(ACQUISITION_JOB)?).await.flatten();
+                result.map_err(|error| error.context("cannot acquire a public address"))
             }
+            Operation::Claim { base, cluster, mark } => self.claim(&base, cluster, mark).await,
+            Operation::Release(base, allocation) => self.release(&base, &allocation).await,
+            Operation::VerifyRule(id, sources) => self.verify_rule(&id, &sources).await,
+            Operation::VerifyFirewall(id, port, to) => self.verify_firewall(&id, port, &to).await,
             Operation::Annotate(edits) => {
-                let edits =
-                    Vec::from_iter(edits.iter().map(|(key, value)| (*key, value.as_deref())));
-                self.run.service()?.annotate(&edits).await?;
+                let edits = Vec::from_iter(edits.iter().map(|(key, it)| (*key, it.as_deref())));
+                self.run.service()?.annotate(&edits).await
             }
-            Operation::Remember(base, acquired) => memory.record_acquired(&base, acquired),
-            Operation::Publish(base, ingress) => self.publish(&base, ingress)?,
+            Operation::Publish(base, ingress) => self.publish(&base, ingress),
         }
-        Ok(())
+    }
+
+    /// The job's own result, unless it cannot be learnt.
+    async fn finish(&self, job: &str) -> Result<Result<()>> {
+        self.run.await_job(|| self.api.poll(job)).await
     }
 
     fn text(&self, value: &Value) -> Result<String> {
@@ -69,7 +72,7 @@ impl Writer<'_> {
             return Ok(());
         }
         let result = match self.submit(command).await {
-            Ok(job) => self.run.await_job(|| self.api.poll(&job)).await?,
+            Ok(job) => self.finish(&job).await?,
             Err(error) => Err(error),
         };
         match result {
@@ -85,13 +88,10 @@ impl Writer<'_> {
         let parameters =
             Vec::from_iter(parameters.iter().zip(&texts).map(|((key, _), text)| (&**key, &**text)));
         let queued = match creates {
-            Some(key) => self
-                .api
-                .create(name, &parameters)
-                .await
-                .inspect(|it| self.run.set_id(key, &it.id))?,
+            Some(_) => self.api.create(name, &parameters).await?,
             None => self.api.submit(name, &parameters).await?,
         };
+        creates.iter().for_each(|key| self.run.set_id(key, &queued.id));
         if LOCKED_UNTIL_RESPONSE.contains(name) {
             self.run.unlock();
         }
@@ -101,32 +101,24 @@ impl Writer<'_> {
     /// `Ok` if the sequence may go on in spite of the error.
     async fn tolerate(&self, command: &Command, error: Error) -> Result<()> {
         let (api, id, cause) = (self.api, command.text("id"), Cause::of(&error));
-        // "Already gone" has the same code as many other refusals, so it is looked up.
-        let may_be_gone = error.status() == Some(431) && !id.is_empty();
         let skip = |permission: &str| {
             api.permissions.record_refusal(permission, &error);
             self.plan_again();
             true
         };
         let is_done = match command.name {
-            "deleteLoadBalancerRule" if may_be_gone => api.get::<Rule>(id, &[]).await?.is_none(),
-            "deleteLoadBalancer" if may_be_gone => api.get::<Internal>(id, &[]).await?.is_none(),
-            "deleteFirewallRule" if may_be_gone => {
-                api.get::<FirewallRule>(id, &[]).await?.is_none()
-            }
-            "deleteNetworkACL" if may_be_gone => api.get::<AclItem>(id, &[]).await?.is_none(),
+            "deleteLoadBalancerRule" => api.is_gone::<Rule>(id, &error).await?,
+            "deleteLoadBalancer" => api.is_gone::<Internal>(id, &error).await?,
+            "deleteFirewallRule" => api.is_gone::<FirewallRule>(id, &error).await?,
+            "deleteNetworkACL" => api.is_gone::<AclItem>(id, &error).await?,
             "createTags" | "deleteTags" if api::is_forbidden(&error) => skip(TAGGING),
             // A tag that was sent before a restart, or by another Service, has landed since the plan.
             "createTags" if cause == Some(Cause::Exists) => {
                 return Err(error.with_kind(ErrorKind::Conflict));
             }
             "deleteTags" => {
-                let is_sent = |text: &String| {
-                    command
-                        .parameters
-                        .iter()
-                        .any(|(_, it)| matches!(it, Value::Text(sent) if sent == text))
-                };
+                let sent = || command.parameters.iter().map(|(_, value)| self.text(value));
+                let is_sent = |text: &String| sent().any(|it| it.as_ref() == Ok(text));
                 let address = api.get::<Address>(command.text("resourceids"), &[]).await?;
                 let mut tags =
                     address.iter().filter(|it| it.allocated.is_some()).flat_map(|it| &it.tags);
@@ -148,60 +140,48 @@ impl Writer<'_> {
 
     /// The next plan leaves out what the key was refused, and tells the Service's owner.
     fn plan_again(&self) {
-        self.run
-            .report(Outcome::pending(Duration::ZERO, "The key was refused an optional command"));
+        let why = "The key was refused an optional command";
+        self.run.report(Outcome::pending(Duration::ZERO, why));
     }
 
-    /// Acquiring cannot be repeated safely, so the intent is written on the Service first.
+    /// Acquiring cannot be repeated safely, so the time is written on the Service first. It gives the
+    /// job its ID, by which a later plan finds the address.
     async fn acquire(
         &mut self,
         base: &BaseName,
-        acquisition: &Acquisition,
+        Address { ip, state, .. }: &Address,
+        link: Link,
         network: &Network,
     ) -> Result<()> {
-        let now = format!("{:.0}", ccm_core::now());
-        let since = (ACQUIRING_SINCE.name(), Some(now.as_str()));
-        let mut intent = match acquisition {
-            Acquisition::Any | Acquisition::Former(_) => vec![since],
-            Acquisition::Requested(_) => vec![since, (ACQUIRED.name(), Some("true"))],
-            Acquisition::Reserved(_) => vec![(ACQUIRED.name(), None)],
+        let now = ccm_core::now();
+        let (time, job) = (now.to_string(), base.job_id(now));
+        let since = (ACQUIRING_SINCE.name(), Some(time.as_str()));
+        let mut intent = match state {
+            AddressState::Reserved => vec![(ACQUIRED.name(), None)],
+            _ if link == Link::Requested => vec![since, (ACQUIRED.name(), Some("true"))],
+            _ => vec![since],
         };
         let place =
             network.vpc.as_deref().map_or(("networkid", network.id.as_str()), |vpc| ("vpcid", vpc));
-        let mut parameters = vec![place];
+        let mut parameters = vec![place, ("customjobid", &job)];
         parameters.extend(self.api.project().await?);
-        parameters.extend(acquisition.ip().map(|ip| ("ipaddress", ip)));
+        parameters.extend((!ip.is_empty()).then_some(("ipaddress", ip.as_str())));
         self.run.service()?.annotate(&intent).await?;
-        self.memory.of(base, |facts| (facts.acquired, facts.unanswered_since) = (None, None));
+        self.memory.of(base, |facts| (facts.acquired, facts.unanswered) = (None, None));
 
         let response = self.api.create("associateIpAddress", &parameters).await;
         self.run.unlock();
         if let Some(error) = response.as_ref().err().filter(|error| api::is_refusal(error)) {
-            if let (Acquisition::Former(ip), Some(431 | 531 | 533)) = (acquisition, error.status())
-            {
+            if *state == AddressState::Free && matches!(error.status(), Some(431 | 531 | 533)) {
                 self.memory.of(base, |facts| facts.refused_ip = Some(ip.clone()));
             }
             intent.iter_mut().for_each(|(_, value)| *value = None);
             self.run.service()?.annotate(&intent).await?;
         }
         let queued = response?;
-        if !acquisition.is_reserved() {
-            self.memory.record_acquired(base, Acquired::new(&queued.id, None));
-        }
         self.run.set_id(NEW_ADDRESS, queued.id);
         self.run.set_id(ACQUISITION_JOB, queued.job);
         Ok(())
-    }
-
-    async fn await_acquisition(&self, base: &BaseName) -> Result<()> {
-        let job = self.run.id(ACQUISITION_JOB)?;
-        let result = self.run.await_job(|| self.api.poll(&job)).await;
-        if let Ok(Err(_)) = result {
-            self.memory.of(base, |facts| {
-                facts.acquired.iter_mut().for_each(|it| it.has_failed_job = true)
-            });
-        }
-        result.flatten().map_err(|error| error.context("cannot acquire a public address"))
     }
 
     /// Only this read shows the time of the allocation, and the tags that an earlier holder left.
@@ -214,14 +194,15 @@ impl Writer<'_> {
         let address =
             self.api.get::<Address>(&self.run.id(NEW_ADDRESS)?, &[]).await?.unwrap_or_default();
         // It is back in the pool if its job has failed already, and the job will say why.
-        let Some(Allocation { ip, time, .. }) = address.allocation() else {
+        if address.allocated.is_none() {
             self.run.postpone(Duration::ZERO, "CloudStack does not list the new address");
             return Ok(());
-        };
-        self.memory.of(base, |facts| {
-            facts.acquired.iter_mut().for_each(|it| it.time = Some(time.clone()))
-        });
-        self.run.set_id(NEW_IP, ip);
+        }
+        if cluster.is_some() {
+            self.memory.record_acquired(base, &address);
+        }
+        self.run.set_id(NEW_IP, &address.ip);
+        let cluster = cluster.filter(|_| self.api.permissions.allow(TAGGING));
         let mut writes =
             cluster.map(|id| tags::set_owner(&address, Owner::new(base, &id))).unwrap_or_default();
         writes.extend(mark.iter().flat_map(|mark| tags::set_name(&address, mark)));
@@ -249,16 +230,18 @@ impl Writer<'_> {
             return Err(Error::conflict("a job on it is still running"));
         }
         let is_shared = Owner::of(&address).is_some_and(|owner| owner.is_shared)
-            || address_name::marks_on(&address).next().is_some();
+            || address_name::is_named(&address);
         let has_new_holder = address.allocation().as_ref() != Some(allocation)
             || (owner::is_anothers(&address, base) && !is_shared);
-        let frontend = self.reader.frontend(base, address, &[], Depth::WithNeighbours);
+        let frontend = self.reader.fill(Frontend::new(address, &[]), base, Depth::WithNeighbours);
         if has_new_holder || !frontend.await?.is_idle() {
             return Err(Error::conflict("it has come into use"));
         }
         self.send(&Command::new("disassociateIpAddress", &[("id", &allocation.id)])).await?;
         self.memory.of(base, |facts| facts.acquired.take_if(|it| it.id == allocation.id));
-        Ok(())
+        // A later plan would otherwise wait for the address of the last request to be listed.
+        let Ok(service) = self.run.service() else { return Ok(()) };
+        service.annotate(&[(ACQUIRING_SINCE.name(), None)]).await
     }
 
     async fn verify_rule(&self, id: &Value, sources: &Sources) -> Result<()> {
@@ -280,13 +263,12 @@ impl Writer<'_> {
         port: PublicPort,
         sources: &Sources,
     ) -> Result<()> {
-        let stored = self.reader.list(&[("ipaddressid", &self.text(address)?)], true).await?;
+        let is_listed = |it: &[FirewallRule]| port.rules_in(it).next().is_some();
+        let stored = self.reader.list(&[("ipaddressid", &self.text(address)?)], is_listed).await?;
         // A listing without the rule says nothing of whom it admits, so another plan has to look.
-        if port.rules_in(&stored).next().is_none() {
-            self.run.report(Outcome::pending(
-                Duration::from_secs(3),
-                "CloudStack does not list the firewall rule",
-            ));
+        if !is_listed(&stored) {
+            let why = "CloudStack does not list the firewall rule";
+            self.run.report(Outcome::pending(Duration::from_secs(3), why));
         }
         let Some(wrong) = port.rules_in(&stored).find(|rule| !sources.equals(&rule.cidrs)) else {
             return Ok(());

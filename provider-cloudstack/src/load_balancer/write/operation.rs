@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use ccm_core::{AddressMark, Effect, Ingress, Step, excerpt};
+use ccm_core::{AddressMark, Effect, Ingress, Link, Step, excerpt};
 
-use crate::api::{Allocation, Network, Vm};
+use crate::api::{Address, Allocation, Network, Vm};
 use crate::load_balancer::desired::{PublicPort, Sources};
 use crate::load_balancer::marks::BaseName;
-use crate::load_balancer::observe::{Acquired, Acquisition};
 
 pub type Write = ccm_core::Write<Operation>;
 /// Writes that run in order.
@@ -20,10 +19,10 @@ pub const NEW_ADDRESS: &str = "the address";
 pub enum Operation {
     /// Sends a command, and awaits its job.
     Send(Command),
-    /// Asks for an address. The server records it at once, so it is tagged while its job runs.
-    Acquire(BaseName, Acquisition, Arc<Network>),
-    AwaitAcquisition(BaseName),
-    /// Reads the new address. It gets the owner's tags if a `cluster` is given, and the mark.
+    /// Asks for this address, or for any if it has no IP. The server records it before its job runs.
+    Acquire(BaseName, Box<Address>, Link, Arc<Network>),
+    AwaitAcquisition,
+    /// Reads the new address. It gets the mark and, if a `cluster` is given, becomes the Service's own.
     Claim {
         base: BaseName,
         cluster: Option<String>,
@@ -36,7 +35,6 @@ pub enum Operation {
     VerifyFirewall(Value, PublicPort, Sources),
     /// Sets or removes annotations of the Service.
     Annotate(Vec<(&'static str, Option<String>)>),
-    Remember(BaseName, Acquired),
     /// Reports the address that the plan has acquired, in the form of this ingress.
     Publish(BaseName, Ingress),
 }
@@ -78,10 +76,8 @@ pub struct Command {
 
 impl Command {
     pub fn new(name: &'static str, parameters: &[(&str, &str)]) -> Self {
-        let command = Self { name, parameters: Vec::new(), creates: None };
-        parameters
-            .iter()
-            .fold(command, |command, &(name, text)| command.with_text(name, Some(text)))
+        let text = |&(key, text): &(&str, &str)| (key.to_owned(), Value::Text(text.to_owned()));
+        Self { name, parameters: parameters.iter().map(text).collect(), creates: None }
     }
 
     pub fn with(mut self, name: impl Into<String>, value: Value) -> Self {

@@ -9,9 +9,6 @@ use crate::load_balancer::marks::{Owner, address_name, owner};
 /// Makes the address's tags name `owner`. A wrong one goes first, since a key can have one value.
 pub fn set_owner(address: &Address, owner: Owner<'_>) -> Sequence {
     let (present, wanted) = (owner::tags_on(address), owner.tags(address));
-    let only_in = |these: &[Tag], those: &[Tag]| {
-        Vec::from_iter(these.iter().filter(|tag| !those.contains(tag)).cloned())
-    };
     let (wrong, missing) = (only_in(&present, &wanted), only_in(&wanted, &present));
     remove(address, &wrong).into_iter().chain(add(address, &missing, "its owner")).collect()
 }
@@ -19,12 +16,12 @@ pub fn set_owner(address: &Address, owner: Owner<'_>) -> Sequence {
 /// Makes `mark` the address's only name. The new tag comes before the old one goes.
 pub fn set_name(address: &Address, mark: &AddressMark) -> Sequence {
     let Some(allocation) = address.allocation() else { return Vec::new() };
-    let mut wanted = address_name::tags(mark, allocation.time);
-    let others = address_name::tags_on(address).filter(|tag| !wanted.contains(tag)).cloned();
+    let (present, wanted) =
+        (address_name::tags_on(address), address_name::tags(mark, allocation.time));
+    let is_in_the_way = |tag: &Tag| wanted.iter().any(|it| it.key == tag.key);
     let (in_the_way, old): (Vec<_>, Vec<_>) =
-        others.partition(|tag| wanted.iter().any(|it| it.key == tag.key));
-    wanted.retain(|tag| !address.tags.contains(tag));
-    let new = add(address, &wanted, &format!("the name {}", mark.describe()));
+        only_in(&present, &wanted).into_iter().partition(is_in_the_way);
+    let new = add(address, &only_in(&wanted, &present), &format!("the name {}", mark.describe()));
     let [first, last] = [in_the_way, old].map(|tags| delete(address, &tags, "its old name"));
     [first, new, last].into_iter().flatten().collect()
 }
@@ -32,6 +29,10 @@ pub fn set_name(address: &Address, mark: &AddressMark) -> Sequence {
 /// Removes tags that name an owner.
 pub fn remove(address: &Address, tags: &[Tag]) -> Option<Write> {
     delete(address, tags, "the owner's tags")
+}
+
+fn only_in(these: &[Tag], those: &[Tag]) -> Vec<Tag> {
+    these.iter().filter(|tag| !those.contains(tag)).cloned().collect()
 }
 
 /// With their values, `deleteTags` spares tags that someone has replaced meanwhile.

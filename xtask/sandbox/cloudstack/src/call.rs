@@ -11,6 +11,7 @@ use crate::fault::{Fault, Response};
 /// The length of a text column, and of a text parameter, that declares no other.
 pub(crate) const COLUMN_LENGTH: usize = 255;
 const DESCRIPTION_LENGTH: usize = 4096;
+pub(crate) const TIME_FORMAT: &str = "%Y-%m-%dT%H:%M:%S+0000";
 
 /// The decoded parameters, with names in lower case.
 pub(crate) struct Call(BTreeMap<String, String>);
@@ -104,7 +105,8 @@ impl Call {
                 value.chars().count() > longest,
                 &format!("Value greater than max allowed length {longest} for param: {name}"),
             )?;
-            let holds_ids = name.ends_with("id") || name.ends_with("ids");
+            let holds_ids =
+                (name.ends_with("id") || name.ends_with("ids")) && name != "customjobid";
             if holds_ids
                 && let Some(id) = self.list(name).iter().find(|&id| !cloud.issued.contains(id))
             {

@@ -3,7 +3,7 @@
 use serde_json::json;
 use tokio::time::Instant;
 
-use crate::call::Call;
+use crate::call::{Call, TIME_FORMAT};
 use crate::fault::{Fault, Response};
 use crate::model::{Cloud, Queued};
 
@@ -15,7 +15,11 @@ impl Cloud {
         created: Option<String>,
         effect: impl FnOnce(&mut Cloud) -> Response + Send + 'static,
     ) -> Response {
-        let id = self.new_id();
+        // Any caller may choose the id. The command's record is written by now, and stays.
+        let id = call.get("customjobid").map_or_else(|| self.new_id(), str::to_owned);
+        Fault::when(self.jobs.origins.contains_key(&id), "UUID already exists")?;
+        self.issued.insert(id.clone());
+        self.jobs.origins.insert(id.clone(), (self.now(), created.clone()));
         let network = self.network_of(call).filter(|_| self.settings.serial_jobs);
         let previous =
             self.jobs.queue.iter().rfind(|job| network.is_some() && job.network == network);
@@ -62,6 +66,13 @@ impl Cloud {
         self.jobs.cancelled.extend(self.jobs.queue.drain(..).map(|job| job.id));
     }
 
+    /// Drops the records of all finished jobs, as the server does a day after their end.
+    pub fn expire_jobs(&mut self) {
+        for (id, _) in self.jobs.finished.drain() {
+            self.jobs.origins.remove(&id);
+        }
+    }
+
     fn take_due_job(&mut self, now: Instant) -> Option<Queued> {
         let mut blocked = Vec::new();
         let index = self.jobs.queue.iter().position(|job| {
@@ -98,10 +109,14 @@ impl Cloud {
 
 pub(crate) fn query(cloud: &mut Cloud, call: &Call) -> Response {
     let id = call.required("jobid")?;
+    let origin = cloud.jobs.origins.get(id);
+    let (created, entity) = origin.ok_or_else(|| Fault::parameter("Unable to find a job"))?;
+    let created = created.strftime(TIME_FORMAT).to_string();
     if cloud.jobs.cancelled.iter().any(|cancelled| cancelled == id) {
         return Ok(json!({
             "jobid": id, "jobstatus": 2, "jobresultcode": 530, "jobresulttype": "text",
             "jobresult": "The management server restarted, and the job was cancelled",
+            "jobinstanceid": entity, "created": created,
         }));
     }
     let (status, code, result) = match cloud.jobs.finished.get(id) {
@@ -114,6 +129,7 @@ pub(crate) fn query(cloud: &mut Cloud, call: &Call) -> Response {
     Ok(json!({
         "jobid": id, "jobstatus": status, "jobprocstatus": 0, "jobresultcode": code,
         "jobresulttype": result.as_ref().map(|_| "object"), "jobresult": result,
+        "jobinstanceid": entity, "created": created,
     }))
 }
 

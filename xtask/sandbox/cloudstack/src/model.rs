@@ -89,6 +89,8 @@ pub(crate) struct Jobs {
     pub queue: Vec<Queued>,
     pub finished: HashMap<String, Response>,
     pub cancelled: Vec<String>,
+    /// When each job was created, and the record that its command wrote.
+    pub origins: HashMap<String, (Timestamp, Option<String>)>,
 }
 
 /// One account's part of a CloudStack installation. Maps are keyed by id, and ids sort oldest first.

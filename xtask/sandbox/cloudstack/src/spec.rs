@@ -7,9 +7,9 @@ use anyhow::{Context, Result, ensure};
 use sandbox::objects::{items, text};
 use serde_json::Value;
 
-/// Part of every request, and so of no command's description.
-const ENVELOPE: [&str; 6] =
-    ["command", "apikey", "response", "signature", "signatureversion", "expires"];
+/// Every command that runs as a job takes these, so they are part of no description.
+const ENVELOPE: [&str; 7] =
+    ["command", "apikey", "response", "signature", "signatureversion", "expires", "customjobid"];
 
 /// The description is an excerpt, which leaves out the commands with these words.
 const UNDESCRIBED: [&str; 5] =

@@ -5,21 +5,18 @@ use std::time::Duration;
 use anyhow::Result;
 use ccm_core::testing::{Exit, Process};
 use sandbox::Access;
-use sandbox::objects::{condition, items, text};
-use serde_json::{Value, json};
+use sandbox::objects::{items, text};
+use serde_json::Value;
 use tokio::time::Instant;
 
 use super::World;
 use super::replicas::Sender;
-use super::services::annotated;
-use crate::keys::{annotation, key_of};
 use crate::oracle::wanted_routes;
 use crate::script::Key;
 use crate::trace::Topic;
 
 /// After this long the operator ends a command, which is safe at any point.
 const PATIENCE: Duration = Duration::from_secs(180);
-const ACQUIRING_SINCE: &str = "ccm.k8s.rs/cloudstack-acquiring-since";
 
 impl World<'_> {
     fn start_command(&self, cluster: usize, words: &[&str]) -> Process {
@@ -79,17 +76,6 @@ impl World<'_> {
 
     /// Does what the manual asks for after the losses that no controller can prevent.
     pub(super) async fn follow_remedies(&mut self, cluster: usize) -> Result<()> {
-        // While an address may have come from a Service's unanswered request, it gets no other.
-        for service in self.clusters[cluster].services() {
-            let message = text(&condition(&service, "LoadBalancerReady")["message"]);
-            if message.contains(ACQUIRING_SINCE) && annotation(&service, ACQUIRING_SINCE).is_some()
-            {
-                let (key, patch) = (key_of(&service), annotated(json!({ACQUIRING_SINCE: null})));
-                self.trace
-                    .note(Topic::Change, format!("the operator follows the remedy for {key}"));
-                self.clusters[cluster].plane.patch_service(&key, &patch).await?;
-            }
-        }
         if self.oracle.expects_orphans {
             self.command(cluster, &["cleanup", "--yes"]).await?;
         }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::call::{COLUMN_LENGTH, Call};
+use crate::call::{COLUMN_LENGTH, Call, TIME_FORMAT};
 use crate::fault::{Fault, Response};
 use crate::jobs::success;
 use crate::{Address, AddressState, Cloud};
@@ -17,7 +17,7 @@ fn render(id: &str, address: &Address) -> Value {
         .map(|(key, value)| json!({"key": key, "value": value, "resourceid": id}));
     json!({
         "id": id, "ipaddress": address.ip,
-        "allocated": address.allocated.map(|time| time.strftime("%Y-%m-%dT%H:%M:%S+0000").to_string()),
+        "allocated": address.allocated.map(|time| time.strftime(TIME_FORMAT).to_string()),
         "state": format!("{:?}", address.state),
         "issourcenat": address.source_nat, "isstaticnat": address.static_nat, "issystem": false,
         "networkid": PUBLIC_NETWORK,
