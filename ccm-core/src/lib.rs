@@ -83,7 +83,7 @@ pub use cloud::address::claim::AddressClaim;
 pub use cloud::address::mark::{AddressMark, Keep};
 pub use cloud::address::observed::{Address, Link, Neighbour};
 pub use cloud::instances::{Freshness, Instance, Instances, Presence};
-pub use cloud::load_balancers::{LoadBalancers, Traits};
+pub use cloud::load_balancers::{HealthCheck, LoadBalancers, Traits};
 pub use cloud::orphan::Orphan;
 pub use cloud::profile::{Permission, Profile};
 pub use cloud::request::{Desired, Goal, Read, Request, held_back};

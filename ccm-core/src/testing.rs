@@ -21,6 +21,7 @@ use crate::app::connector::connect;
 use crate::client::{Fence, KubeOptions};
 use crate::controllers::route;
 use crate::controllers::service::attempt::{Attempt, History};
+use crate::controllers::service::members::Placement;
 use crate::controllers::service::names::Names;
 use crate::controllers::service::planner::Planner;
 use crate::executor::Executor;
@@ -319,9 +320,8 @@ impl Harness {
 }
 
 fn desired(planner: &Planner<'_>, service: Arc<Service>, nodes: &[Arc<Node>]) -> Desired {
-    let (policy, mut nodes) = (planner.policy(&service), nodes.to_vec());
+    let mut nodes = nodes.to_vec();
     nodes.sort_by(|a, b| a.name().cmp(b.name()));
-    let members =
-        policy.choose(&service, || planner.eligible(&service, &policy, nodes), None, false);
+    let members = planner.members_among(&service, || nodes, &Placement::default());
     planner.desired(service, members)
 }

@@ -111,12 +111,16 @@ loadBalancers:
   class: ""
   # Leave Services with no class to another controller. Needs `loadBalancers.class`.
   ignoreClassless: false
-  # Take cordoned Nodes and stopped machines out of load balancers. Also grants the right to watch EndpointSlices.
-  drainCordonedNodes: false
-  # Under `externalTrafficPolicy` `Local`, list only the Nodes with a ready endpoint. Also grants that right.
-  followEndpoints: false
-  # Grant that right alone, for Services that turn either option on by annotation.
+  # Take Nodes that are being removed, and stopped machines, out of load balancers. Also grants the right to watch EndpointSlices.
+  drainCordonedNodes: true
+  # Under `externalTrafficPolicy` `Local`, list only the Nodes with a pod, where that loses fewer requests. Also grants that right.
+  followEndpoints: true
+  # Grant that right even with both options off, for Services that turn one on by annotation.
   watchEndpoints: false
+  # Serve the pod readiness gate `ccm.k8s.rs/load-balancer-ready`. Also grants the rights to watch pods and to patch their status.
+  readinessGate: true
+  # Annotations for the Services that lack them. One that could disrupt a served Service goes only to new ones.
+  defaultAnnotations: {}
   # Under `externalTrafficPolicy` `Cluster`, the most Nodes in one load balancer. 0 means the cloud's limit.
   maxMembers: 0
   # How often every load balancer is compared with its Service, as a Go duration. `0s` turns it off.

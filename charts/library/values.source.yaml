@@ -73,14 +73,21 @@
   help: Leave Services with no class to another controller. Needs `loadBalancers.class`.
   default: false
 - key: loadBalancers.drainCordonedNodes
-  help: Take cordoned Nodes and stopped machines out of load balancers. Also grants the right to watch EndpointSlices.
-  default: false
+  help: Take Nodes that are being removed, and stopped machines, out of load balancers. Also grants the right to watch EndpointSlices.
+  default: true
 - key: loadBalancers.followEndpoints
-  help: Under `externalTrafficPolicy` `Local`, list only the Nodes with a ready endpoint. Also grants that right.
-  default: false
+  help: Under `externalTrafficPolicy` `Local`, list only the Nodes with a pod, where that loses fewer requests. Also grants that right.
+  default: true
 - key: loadBalancers.watchEndpoints
-  help: Grant that right alone, for Services that turn either option on by annotation.
+  help: Grant that right even with both options off, for Services that turn one on by annotation.
   default: false
+- key: loadBalancers.readinessGate
+  help: Serve the pod readiness gate `ccm.k8s.rs/load-balancer-ready`. Also grants the rights to watch pods and to patch their status.
+  default: true
+- key: loadBalancers.defaultAnnotations
+  help: Annotations for the Services that lack them. One that could disrupt a served Service goes only to new ones.
+  default: {}
+  schema: { additionalProperties: { type: string } }
 - key: loadBalancers.maxMembers
   help: Under `externalTrafficPolicy` `Cluster`, the most Nodes in one load balancer. 0 means the cloud's limit.
   default: 0

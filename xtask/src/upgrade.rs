@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use futures::future::try_join_all;
 use sandbox::ControlPlane;
-use sandbox::objects::text;
+use sandbox::objects::{items, text};
 use serde_json::{Value, json};
 
 use crate::isolation::output;
@@ -17,6 +17,9 @@ use crate::{chart, takeover};
 
 /// The commits of the format versions, which are those of the releases 0.1.0 and 0.2.0.
 const RELEASES: [&str; 2] = ["96698ca", "400083e"];
+
+/// Values that are carried over keep what was the default, which now takes these flags.
+const OLD_DEFAULTS: [&str; 2] = ["--drain-cordoned-nodes=false", "--follow-endpoints=false"];
 
 /// Builds earlier releases from git, and upgrades their charts and takes over from their controllers
 #[derive(Debug, clap::Args)]
@@ -112,8 +115,10 @@ async fn essentials(cluster: &ControlPlane) -> Result<Value> {
         for workload in cluster.list(&format!("/apis/apps/v1/{kind}")).await? {
             let pod = &workload["spec"]["template"]["spec"];
             let container = &pod["containers"][0];
+            let args =
+                items(&container["args"]).iter().filter(|it| !OLD_DEFAULTS.contains(&text(it)));
             found[text(&workload["metadata"]["uid"])] = json!([
-                container["args"],
+                Vec::from_iter(args),
                 pod["volumes"],
                 container["securityContext"]["capabilities"]
             ]);

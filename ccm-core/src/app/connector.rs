@@ -7,6 +7,7 @@ use tokio::time::sleep;
 use crate::backoff::Backoff;
 use crate::client::{Fence, KubeOptions, kubeconfig};
 use crate::controllers::registry::Registry;
+use crate::controllers::service::defaults::Defaults;
 use crate::panics::contain_async;
 use crate::{Cloud, Cluster, Error, ErrorKind, Flags, Kube, Metrics, Provider, Result, Setup};
 
@@ -69,8 +70,10 @@ impl Connector {
 
 /// Has a provider connect, and gives the cloud that provider's profile.
 pub(crate) async fn connect(provider: &dyn Provider, setup: &Setup) -> Result<Cloud> {
+    let profile = provider.profile();
+    Defaults { flags: setup.flags(), profile: &profile }.check()?;
     let mut cloud = provider.connect(setup).await?;
-    cloud.profile = provider.profile();
+    cloud.profile = profile;
     cloud.visibility.is_optional = !Registry::runs_for_nodes(setup.flags().list("controllers"));
     Ok(cloud)
 }

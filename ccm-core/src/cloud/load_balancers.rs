@@ -28,11 +28,32 @@ pub struct Traits {
     /// Whether a provider ID is another provider's. The cloud may have no way to reach such a Node,
     /// so it never takes the place of one of ours among the members.
     pub is_foreign: fn(&str) -> bool,
+    /// How this Service's load balancer tests its members. That decides whether Nodes with no pod
+    /// can stay members under `externalTrafficPolicy: Local`.
+    pub health_check: fn(&Service) -> HealthCheck,
+}
+
+/// How a load balancer finds out that a member cannot serve.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HealthCheck {
+    /// It does not, so every member gets its share of the traffic.
+    None,
+    /// It connects to the node port, and so notices only after requests have been lost.
+    NodePort,
+    /// It asks `healthCheckNodePort`, which fails as soon as a Node's pods begin to terminate.
+    Endpoints,
 }
 
 impl Default for Traits {
     fn default() -> Self {
-        Self { reads_may_lag: true, uses_members: true, max_members: None, is_foreign: |_| false }
+        Self {
+            reads_may_lag: true,
+            uses_members: true,
+            max_members: None,
+            is_foreign: |_| false,
+            health_check: |_| HealthCheck::None,
+        }
     }
 }
 

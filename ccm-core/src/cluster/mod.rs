@@ -6,6 +6,7 @@ pub(crate) mod endpoints;
 pub(crate) mod events;
 mod identity;
 mod index;
+pub(crate) mod pods;
 mod selection;
 mod store;
 pub(crate) mod trigger;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 
 use self::endpoints::Endpoints;
 use self::identity::Identity;
+use self::pods::Pods;
 use self::trigger::{Trigger, Triggers};
 use crate::{Flags, Kube, Node, Result, Service};
 
@@ -31,6 +33,7 @@ pub struct Cluster {
     nodes: Store<Node>,
     services: Store<Service>,
     pub(crate) endpoints: Endpoints,
+    pub(crate) pods: Pods,
     pub(crate) classes: ClassFilter,
     pub(crate) identity: Arc<Identity>,
     node_triggers: Triggers,
@@ -43,12 +46,14 @@ impl Cluster {
             (Store::new(&kube, Selection::all()), Store::new(&kube, Selection::all()));
         let (node_triggers, service_triggers) = Default::default();
         let (endpoints, classes) = (Endpoints::new(&kube), ClassFilter::from_flags(flags));
+        let pods = Pods::new(&kube);
         let identity = Arc::new(Identity::new(&kube, &services, flags));
         Self {
             kube,
             nodes,
             services,
             endpoints,
+            pods,
             classes,
             identity,
             node_triggers,
@@ -61,6 +66,7 @@ impl Cluster {
         Self {
             nodes: self.nodes.written_by(&kube),
             services: self.services.written_by(&kube),
+            pods: self.pods.written_by(&kube),
             kube,
             ..self.clone()
         }

@@ -108,12 +108,15 @@ impl<K: Object> Watch<K> {
     /// Puts each page into the cache. Returns the listing's version, and how many objects it had.
     async fn list(&self, page_size: u32) -> Result<(String, usize)> {
         self.cache.locked().begin_listing();
-        let (limit, mut position, mut count) = (page_size.to_string(), String::new(), 0);
+        let (limit, mut position) = (page_size.to_string(), String::new());
+        let (mut count, mut kept) = (0, 0);
         for _ in 0..MAX_PAGES {
             let path = self.path(&[("limit", &limit), ("continue", &position)]);
-            let Page::<K> { metadata, items } = self.kube.page(&path).await?;
+            let Page::<K> { metadata, mut items } = self.kube.page(&path).await?;
             count += items.len();
-            if count > MAX_ITEMS {
+            items.retain(K::is_of_interest);
+            kept += items.len();
+            if kept > MAX_ITEMS {
                 return Err(over_limit(MAX_ITEMS, "objects"));
             }
             items.into_iter().for_each(|object| self.cache.locked().listed(Arc::new(object)));
@@ -177,7 +180,7 @@ impl<K: Object> Watch<K> {
             WatchEvent::Error(status) => return Err(status_error(status.code, &status.message)),
         };
         match event {
-            WatchEvent::Added(it) | WatchEvent::Modified(it) => {
+            WatchEvent::Added(it) | WatchEvent::Modified(it) if it.is_of_interest() => {
                 self.cache.locked().watched(Arc::new(it))
             }
             WatchEvent::Deleted(it) => self.cache.locked().deleted(&it),

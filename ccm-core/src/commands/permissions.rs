@@ -55,8 +55,10 @@ fn needs<'a>(survey: &'a Survey, profile: &Profile) -> Result<Needs<'a>> {
         }
     }
     let endpoints = needs_endpoints(survey).then_some(&members::WATCH_ENDPOINTS);
+    let has_gate = flags.boolean("readiness-gate") && survey.runs(service::NAME);
+    let pods = service::gate::PERMISSIONS.iter().filter(|_| has_gate);
     let tokens = TOKENS.iter().filter(|_| has_accounts);
-    for it in profile.permissions.iter().chain(tokens).chain(endpoints) {
+    for it in profile.permissions.iter().chain(tokens).chain(endpoints).chain(pods) {
         add(it, None, it.namespace, it.name);
     }
     let mut lease = Permission::new(&["get", "create", "update"], "coordination.k8s.io", "leases");

@@ -13,6 +13,7 @@ pub struct Annotation {
     pub(crate) default: &'static str,
     pub(crate) help: &'static str,
     pub(crate) restricts_access: bool,
+    pub(crate) changes_in_place: bool,
 }
 
 impl Annotation {
@@ -24,7 +25,15 @@ impl Annotation {
         default: &'static str,
         help: &'static str,
     ) -> Self {
-        Self { name, aliases: &[], values, default, help, restricts_access: false }
+        Self {
+            name,
+            aliases: &[],
+            values,
+            default,
+            help,
+            restricts_access: false,
+            changes_in_place: false,
+        }
     }
 
     /// Older names, read in order when the main one is absent.
@@ -37,6 +46,13 @@ impl Annotation {
     #[must_use]
     pub const fn restricting_access(self) -> Self {
         Self { restricts_access: true, ..self }
+    }
+
+    /// Says that a load balancer takes a new value with no harm to its traffic, so that
+    /// `--default-annotations` gives it to served Services too.
+    #[must_use]
+    pub const fn changing_in_place(self) -> Self {
+        Self { changes_in_place: true, ..self }
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &'static str> + use<> {

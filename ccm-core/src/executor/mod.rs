@@ -19,6 +19,7 @@ use futures::stream::iter;
 use tokio::time::Instant;
 
 pub use self::handle::ServiceHandle;
+pub(crate) use self::job::AWAITED_POLL;
 pub use self::job::await_job;
 use self::locks::Locks;
 use self::run::Findings;
@@ -55,12 +56,17 @@ pub(crate) struct Executor {
     pub is_outdated: Arc<dyn Fn() -> bool + Send + Sync>,
     /// Lets the queue work on another key while this one waits.
     pub free_worker: Arc<dyn Fn() + Send + Sync>,
+    /// Whether a pod's readiness gate waits for the plan, so that its jobs are polled often.
+    pub is_awaited: bool,
+    /// How long the slowest job has taken, of those that have ended well.
+    pub longest_job: Arc<Mutex<Option<Duration>>>,
 }
 
 impl Default for Executor {
     fn default() -> Self {
         let (is_outdated, free_worker) = (Arc::new(|| false), Arc::new(|| ()));
-        Self { locks: Arc::default(), service: None, is_outdated, free_worker }
+        let (locks, service, is_awaited, longest_job) = Default::default();
+        Self { locks, service, is_outdated, free_worker, is_awaited, longest_job }
     }
 }
 
@@ -97,8 +103,15 @@ impl Executor {
         findings: &Arc<Mutex<Findings>>,
         start: Instant,
     ) -> Result<bool> {
-        let (service, free_worker) = (self.service.clone(), self.free_worker.clone());
-        let mut run = Run { service, free_worker, findings: findings.clone(), lock: None };
+        let Self { service, free_worker, is_awaited, longest_job, .. } = self.clone();
+        let mut run = Run {
+            service,
+            free_worker,
+            is_awaited,
+            longest_job,
+            findings: findings.clone(),
+            lock: None,
+        };
         for Write { operation, step, lock, is_finishing, .. } in sequence {
             // A sequence keeps its lock, so that no other comes between a rule's deletion and its
             // replacement.

@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::sync::OwnedMutexGuard;
+use tokio::time::Instant;
 
 use super::handle::ServiceHandle;
-use super::job::await_job;
+use super::job::poll_job;
 use super::locks::LastWrite;
 use crate::error::{Error, Result};
 use crate::plan::Outcome;
@@ -25,6 +26,8 @@ pub(super) struct Findings {
 pub struct Run {
     pub(super) service: Option<Arc<ServiceHandle>>,
     pub(super) free_worker: Arc<dyn Fn() + Send + Sync>,
+    pub(super) is_awaited: bool,
+    pub(super) longest_job: Arc<Mutex<Option<Duration>>>,
     pub(super) findings: Arc<Mutex<Findings>>,
     pub(super) lock: Option<(String, OwnedMutexGuard<LastWrite>)>,
 }
@@ -46,13 +49,17 @@ impl Run {
         id.ok_or_else(|| Error::transient(format!("no earlier write has made {of}")))
     }
 
-    /// As [`await_job`], and another Service gets this worker meanwhile.
+    /// As [`await_job`](crate::await_job), and another Service gets this worker meanwhile.
     pub async fn await_job<T, F>(&self, poll: impl Fn() -> F) -> Result<T>
     where
         F: Future<Output = Result<Option<T>>>,
     {
         (self.free_worker)();
-        await_job(poll).await
+        let start = Instant::now();
+        let result = poll_job(self.is_awaited, poll).await?;
+        let mut longest = self.longest_job.locked();
+        *longest = longest.max(Some(start.elapsed()));
+        Ok(result)
     }
 
     /// Lets the next write with the same lock go, since the cloud has released its own lock.

@@ -51,13 +51,23 @@ pub(crate) const CONTROLLERS: &[Flag] = &[
     ),
     Flag::boolean(
         "drain-cordoned-nodes",
-        "false",
-        "Take cordoned Nodes and stopped machines out of load balancers",
+        "true",
+        "Take Nodes that are being removed, and stopped machines, out of load balancers",
     ),
     Flag::boolean(
         "follow-endpoints",
-        "false",
-        "Under externalTrafficPolicy Local, list only the Nodes with a ready endpoint",
+        "true",
+        "Under externalTrafficPolicy Local, list only the Nodes with a pod. Unless given, only where that loses fewer requests",
+    ),
+    Flag::boolean(
+        "readiness-gate",
+        "true",
+        "Watch pods, and make those that list our readiness gate wait for their load balancers",
+    ),
+    Flag::list(
+        "default-annotations",
+        "",
+        "Annotations for the Services that lack them, as key=value",
     ),
     Flag::integer(
         "max-members",

@@ -16,6 +16,12 @@ pub trait Object: DeserializeOwned + Send + Sync + 'static {
     /// Its metadata.
     fn meta(&self) -> &Meta;
 
+    /// False for an object that a store is to drop as soon as it is read, so that it costs no
+    /// memory. The answer must be the same for as long as the object exists.
+    fn is_of_interest(&self) -> bool {
+        true
+    }
+
     /// Whether this version says nothing that `old` did not, so that no subscriber is told of it.
     fn is_heartbeat_of(&self, _old: &Self) -> bool {
         false

@@ -9,6 +9,11 @@ use super::meta::{Meta, Object, Resource, exact_list};
 use crate::config::parse_bool;
 use crate::{Error, Result};
 
+const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+const AUTOSCALER: &str = "ToBeDeletedByClusterAutoscaler";
+/// The second is the taint of releases before 1.0.
+const KARPENTER: [&str; 2] = ["karpenter.sh/disrupted", "karpenter.sh/disruption"];
+
 /// The parts of a Node that controllers and providers read.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default)]
@@ -192,8 +197,26 @@ impl Node {
 
     /// Whether the standard label or the autoscaler's taint keeps it out of load balancers.
     pub fn is_excluded_from_load_balancers(&self) -> bool {
-        self.has_label_switch("node.kubernetes.io/exclude-from-external-load-balancers")
-            || self.has_taint("ToBeDeletedByClusterAutoscaler")
+        self.has_label_switch(EXCLUDED) || self.has_taint(AUTOSCALER)
+    }
+
+    /// Whether someone is taking it out of service. `kubectl drain`, kured and Cluster API cordon a
+    /// Node, while the cluster autoscaler and Karpenter taint it.
+    pub(crate) fn is_leaving(&self) -> bool {
+        let is_removal =
+            |taint: &Taint| taint.key == AUTOSCALER || KARPENTER.contains(&&*taint.key);
+        self.spec.unschedulable
+            || self.metadata.is_terminating()
+            || self.spec.taints.iter().any(is_removal)
+    }
+
+    /// A copy without the signs that keep a Node out of load balancers.
+    pub(crate) fn readmitted(&self) -> Self {
+        let mut node = self.clone();
+        node.metadata.labels.remove(EXCLUDED);
+        node.metadata.deletion_timestamp = None;
+        node.spec.taints.retain(|taint| taint.key != AUTOSCALER);
+        node
     }
 
     /// The kubelet's `--node-ip`: nothing, one address, or one of each family.

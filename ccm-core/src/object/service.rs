@@ -219,6 +219,11 @@ impl Service {
         self.spec.kind == "LoadBalancer"
     }
 
+    /// Whether a Node leads only to its own pods: `externalTrafficPolicy: Local`.
+    pub fn is_local(&self) -> bool {
+        self.spec.external_traffic_policy == "Local"
+    }
+
     /// The addresses in its status.
     pub fn ingress(&self) -> &[Ingress] {
         &self.status.load_balancer.ingress
@@ -237,7 +242,7 @@ impl Service {
 
     /// The node port that serves `/healthz` under `externalTrafficPolicy: Local`.
     pub fn health_check_node_port(&self) -> Option<u16> {
-        let is_local = self.is_load_balancer() && self.spec.external_traffic_policy == "Local";
+        let is_local = self.is_load_balancer() && self.is_local();
         Some(self.spec.health_check_node_port).filter(|&port| is_local && port != 0)
     }
 

@@ -62,6 +62,8 @@ pub struct World {
     pub is_down: bool,
     /// Whether the provider vouches for its reads, so that no plan is repeated on a timer.
     pub is_consistent: bool,
+    /// Whether the load balancers test their members' node ports.
+    pub checks_node_ports: bool,
     pub revoked: HashSet<String>,
     /// Whether two writes for one Service were ever in progress together.
     pub has_overlapped: bool,
@@ -297,7 +299,12 @@ impl LoadBalancers for Scripted {
     type Operation = Operation;
 
     fn traits(&self) -> Traits {
-        Traits { reads_may_lag: !self.0.locked().is_consistent, ..Traits::default() }
+        let world = self.0.locked();
+        let mut traits = Traits { reads_may_lag: !world.is_consistent, ..Traits::default() };
+        if world.checks_node_ports {
+            traits.health_check = |_| HealthCheck::NodePort;
+        }
+        traits
     }
 
     fn members(&self, _: &Service, mut nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {

@@ -222,7 +222,7 @@ proptest! {
         check(node.provided_ips())?;
         check(service.source_ranges())?;
         let (setup, profile) = (HARNESS.setup(), &HARNESS.cloud().profile);
-        let members = Policy::of(&service, setup.flags(), Traits::default()).choose(&service, || vec![node], None, false);
+        let members = Policy::of(&service, setup.flags(), Traits::default()).choose(&service, || vec![node], |nodes| nodes, &Default::default());
         prop_assert_eq!(members.nodes.len(), 1);
         for refusal in members.refusals.into_iter().chain(Lint::of(&service, profile).refusals) {
             check::<()>(Err(refusal))?;

@@ -48,7 +48,7 @@ impl Fixture {
 #[tokio::test]
 async fn a_local_service_follows_its_endpoints_and_a_restart_writes_nothing() -> Result<()> {
     let fixture = with_endpoint_rights().await?;
-    let replica = three_nodes(&fixture, &["--follow-endpoints"]).await?;
+    let replica = three_nodes(&fixture, &[]).await?;
     fixture.serve("local", local()).await?;
     fixture.serve("web", json!({})).await?;
     fixture.lists("local", &[1, 2, 3]).await?;
@@ -62,7 +62,7 @@ async fn a_local_service_follows_its_endpoints_and_a_restart_writes_nothing() ->
 
     replica.stop().await?;
     let applied = fixture.count("apply");
-    let _replica = fixture.run(&["--follow-endpoints", "--drift-check-period=100ms"])?;
+    let _replica = fixture.run(&["--drift-check-period=100ms"])?;
     fixture.after_more("plan local").await?;
     assert_eq!(fixture.count("apply"), applied);
     Ok(())
@@ -71,7 +71,7 @@ async fn a_local_service_follows_its_endpoints_and_a_restart_writes_nothing() ->
 #[tokio::test]
 async fn a_cordoned_node_leaves_once_its_local_endpoint_terminates() -> Result<()> {
     let fixture = with_endpoint_rights().await?;
-    let _replica = three_nodes(&fixture, &["--drain-cordoned-nodes"]).await?;
+    let _replica = three_nodes(&fixture, &["--follow-endpoints=false"]).await?;
     fixture.place(&[1, 2], &[]).await?;
     fixture.serve("local", local()).await?;
     fixture.serve("web", json!({})).await?;
@@ -97,7 +97,10 @@ async fn without_the_right_to_endpoints_it_says_so_and_lists_every_node() -> Res
     fixture.lists("local", &[1, 2, 3]).await?;
     fixture.cluster.wait_event("local", "EndpointsForbidden").await?;
     fixture.cluster.wait_event("local", "ccm.k8s.rs/max-members has no effect").await?;
+    fixture.serve("plain", local()).await?;
+    assert!(!fixture.reasons("plain").await?.contains(&"EndpointsForbidden".into()));
     let checks = fixture.report("check").await?.to_string();
     assert!(checks.contains("may not watch endpointslices"), "{checks}");
+    assert!(checks.contains("may not watch pods"), "{checks}");
     Ok(())
 }

@@ -13,8 +13,11 @@
 {{- if not $balancers.enabled }}{{ $args = append $args "--controllers=*,-service-lb-controller" }}{{ end -}}
 {{- with $balancers.class }}{{ $args = append $args (print "--load-balancer-class=" .) }}{{ end -}}
 {{- if $balancers.ignoreClassless }}{{ $args = append $args "--ignore-classless-services" }}{{ end -}}
-{{- if $balancers.drainCordonedNodes }}{{ $args = append $args "--drain-cordoned-nodes" }}{{ end -}}
-{{- if $balancers.followEndpoints }}{{ $args = append $args "--follow-endpoints" }}{{ end -}}
+{{- if not $balancers.drainCordonedNodes }}{{ $args = append $args "--drain-cordoned-nodes=false" }}{{ end -}}
+{{- if not $balancers.followEndpoints }}{{ $args = append $args "--follow-endpoints=false" }}{{ end -}}
+{{- if not (dig "readinessGate" true $balancers) }}{{ $args = append $args "--readiness-gate=false" }}{{ end -}}
+{{- /* The flag takes a line of CSV, so a value with a comma needs quotes. */ -}}
+{{- range $key, $value := $balancers.defaultAnnotations }}{{ $args = append $args (print "--default-annotations=\"" $key "=" (replace "\"" "\"\"" $value) "\"") }}{{ end -}}
 {{- with $balancers.maxMembers }}{{ $args = append $args (print "--max-members=" (int .)) }}{{ end -}}
 {{- if .Values.nodes.refreshLabels }}{{ $args = append $args "--refresh-node-labels" }}{{ end -}}
 {{- if .Values.nodes.taintOutOfService }}{{ $args = append $args "--taint-out-of-service" }}{{ end -}}

@@ -28,6 +28,10 @@ rules:
   {{- if or .Values.loadBalancers.drainCordonedNodes .Values.loadBalancers.followEndpoints .Values.loadBalancers.watchEndpoints }}
   - { apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch] }
   {{- end }}
+  {{- if dig "readinessGate" true .Values.loadBalancers }}
+  - { apiGroups: [""], resources: [pods], verbs: [list, watch] }
+  - { apiGroups: [""], resources: [pods/status], verbs: [patch] }
+  {{- end }}
   {{- end }}
   {{- if (.Values.routes).clusterCidr }}
   - { apiGroups: [""], resources: [nodes/status], verbs: [patch] }

@@ -86,7 +86,8 @@ impl LoadBalancers for Balancers {
     }
 
     fn traits(&self) -> Traits {
-        Traits { is_foreign: provider_id::is_foreign, ..Traits::default() }
+        let health_check = |_: &_| ccm_core::HealthCheck::NodePort;
+        Traits { is_foreign: provider_id::is_foreign, health_check, ..Traits::default() }
     }
 
     async fn live_member(&self, cluster_id: &str, _: &[Instance]) -> Result<Option<String>> {

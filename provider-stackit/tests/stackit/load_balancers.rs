@@ -317,7 +317,7 @@ async fn targets_follow_the_rule_of_stackits_fork() -> Result<()> {
     ];
     let (deleted, dotted) = ("deleted=10.0.0.5", "worker-0-okd01-example-cloud-2fb7617=10.0.0.7");
     for (policy, nodes, expected) in [
-        ("Cluster", &all[..], &[deleted, dotted][..]),
+        ("Cluster", &all[..], &["twin=10.0.0.5", dotted][..]),
         ("Local", &all, &[deleted, "draining=10.0.0.4", dotted]),
         ("Cluster", &all[..4], &["not-ready=10.0.0.1"]),
         ("Cluster", &all[7..8], &["only-ipv6=fd00::6"]),

@@ -88,6 +88,33 @@ pub fn endpoint_slice(service: &Value, endpoints: &[Endpoint]) -> Value {
     })
 }
 
+/// The pod readiness gate.
+pub const GATE: &str = "ccm.k8s.rs/load-balancer-ready";
+
+/// A pod with the label `app`, which lists the readiness gate.
+pub fn gated_pod(name: &str, app: &str, node: &str) -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "labels": {"app": app}},
+        "spec": {
+            "nodeName": node,
+            "readinessGates": [{"conditionType": GATE}],
+            "containers": [{"name": "web", "image": "registry.example/web"}],
+        },
+    })
+}
+
+/// What a kubelet writes to a pod's status once its containers pass their probes.
+pub fn containers_ready() -> Value {
+    json!({"status": {"conditions": [{"type": "ContainersReady", "status": "True"}]}})
+}
+
+/// Whether a controller has let the pod become Ready.
+pub fn is_gate_open(pod: &Value) -> bool {
+    condition(pod, GATE)["status"] == "True"
+}
+
 /// `base` with a JSON merge patch applied.
 pub fn merged(mut base: Value, patch: Value) -> Value {
     let Value::Object(changes) = patch else { return patch };

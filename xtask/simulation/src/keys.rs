@@ -9,6 +9,7 @@ pub const NODE_SELECTOR: &str = "ccm.k8s.rs/node-selector";
 pub const MAX_MEMBERS: &str = "ccm.k8s.rs/max-members";
 pub const DRAIN: &str = "ccm.k8s.rs/drain-cordoned-nodes";
 pub const FOLLOW: &str = "ccm.k8s.rs/follow-endpoints";
+pub const SLOW_JOBS: &str = "ccm.k8s.rs/slow-jobs";
 pub const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 pub const YAWOL_SOURCE_RANGES: &str = "yawol.stackit.cloud/loadBalancerSourceRanges";
 pub const LEASEWEB_KEEP: &str = "service.beta.kubernetes.io/cloudstack-load-balancer-keep-ip";
@@ -37,6 +38,15 @@ pub fn has_label(object: &Value, key: &str) -> bool {
 
 pub fn namespace(object: &Value) -> &str {
     text(&object["metadata"]["namespace"])
+}
+
+pub fn node_of(pod: &Value) -> &str {
+    text(&pod["spec"]["nodeName"])
+}
+
+/// The key of the one Service that selects a pod.
+pub fn service_of(pod: &Value) -> String {
+    format!("{}/{}", namespace(pod), text(&pod["metadata"]["labels"]["app"]))
 }
 
 /// `namespace/name`

@@ -28,7 +28,7 @@ pub async fn run(
 ) -> Result<()> {
     let flags = Release::render(cloud.provider, None).await?.controller_flags()?;
     let mut world =
-        World::start(cloud, timing, Contender { flags, ..Contender::plain(binary) }).await?;
+        World::start(cloud, timing, Contender { flags, ..Contender::ours(binary) }).await?;
     let _router = start_router(&world, speaks_bgp)?;
     let router = speaks_bgp.then(|| world.network.gateway.to_string());
     let processes =

@@ -3,16 +3,22 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use sandbox::objects::{name, text};
+use sandbox::objects::{merged, name, text};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::client::Client;
+use super::client::{Client, Tally};
 use super::scenario::Outcome;
 use super::world::{CLIENTS, Contender, SERVICE, World};
 
 /// Long enough for a health check to take a dead member out.
 pub const AFTERMATH: Duration = Duration::from_secs(8);
+
+/// As [`AFTERMATH`], and a slow cloud has time for the four jobs of a rolling update. Every
+/// contender is counted for equally long.
+fn aftermath(world: &World) -> Duration {
+    AFTERMATH + world.timing.job.saturating_sub(Duration::from_secs(1)) * 4
+}
 
 pub fn local() -> Value {
     json!({"spec": {"externalTrafficPolicy": "Local"}})
@@ -86,7 +92,7 @@ pub async fn drain(world: &mut World) -> Result<Outcome> {
         sleep(world.timing.grace).await;
         node.unplug()?;
         world.stage.cloud.set_running(node.name(), false).await?;
-        sleep(AFTERMATH).await;
+        sleep(aftermath(world)).await;
         Ok(())
     });
     let tally = tally.await?;
@@ -95,26 +101,43 @@ pub async fn drain(world: &mut World) -> Result<Outcome> {
 }
 
 /// Replaces the first `count` of two pods with pods on other Nodes, one a second. Each old pod
-/// starts terminating as soon as its successor is ready.
-pub async fn replace_pods(world: &mut World, patch: Value, count: u32) -> Result<Outcome> {
+/// starts terminating as soon as its successor is ready. Connections that were opened just before
+/// that must last for as long as the pod does.
+pub async fn replace_pods(world: &mut World, patch: Value, count: usize) -> Result<Outcome> {
     const STEP: Duration = Duration::from_secs(1);
-    let client = world.deploy(patch, &[0, 1]).await?;
+    let (client, mut held) = (world.deploy(patch, &[0, 1]).await?, Vec::new());
     let tally = client.count(async {
-        let mut exits = Vec::new();
-        for node in (2..).take(count as usize) {
+        for node in (2..).take(count) {
             world.start_pod(node).await?;
+            if let Some(pause) = world.timing.grace.checked_sub(STEP * 2) {
+                held.push(tokio::spawn(client.clone().hold_connections(pause)));
+            }
             world.terminate_pod().await?;
-            exits.push(tokio::time::Instant::now() + world.timing.grace);
             sleep(STEP).await;
         }
-        for exit in exits {
+        while let Some(exit) = world.next_exit() {
             tokio::time::sleep_until(exit).await;
             world.stop_pod().await?;
         }
-        sleep(AFTERMATH).await;
+        sleep(aftermath(world)).await;
         Ok(())
     });
-    tally.await.map(Outcome::Counted)
+    let mut tally = tally.await?;
+    for Tally { sent, lost, .. } in futures::future::try_join_all(held).await? {
+        (tally.sent, tally.lost) = (tally.sent + sent, tally.lost + lost);
+    }
+    Ok(Outcome::Counted(tally))
+}
+
+/// Only our controller opens the gate.
+pub async fn roll_with_gate(world: &mut World) -> Result<Outcome> {
+    if !world.contender.is_judged {
+        return Ok(Outcome::NotApplicable);
+    }
+    let account =
+        json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}});
+    world.cluster().apply(&account).await?;
+    replace_pods(world, merged(local(), json!({"spec": {"selector": {"app": SERVICE}}})), 2).await
 }
 
 pub async fn join_node(world: &mut World) -> Result<Outcome> {
@@ -174,9 +197,9 @@ async fn lease_holder(world: &World) -> Result<String> {
     Ok(text(&lease.context("there is no Lease")?["spec"]["holderIdentity"]).to_owned())
 }
 
-/// With the options on, the takeover also changes the members.
+/// The takeover also limits the members, so that it has something to write.
 pub async fn takeover(world: &mut World, predecessor: &Contender) -> Result<Outcome> {
-    if !world.contender.has_options {
+    if !world.contender.is_judged {
         return Ok(Outcome::NotApplicable);
     }
     world.controller = None;
@@ -185,7 +208,7 @@ pub async fn takeover(world: &mut World, predecessor: &Contender) -> Result<Outc
     world.controller = None;
     let client = client?;
     let tally = client.count(async {
-        world.controller = Some(world.spawn(&world.contender, &[])?);
+        world.controller = Some(world.spawn(&world.contender, &["--max-members=3"])?);
         world
             .until("the members are limited", async || {
                 let members = world.stage.balancer(SERVICE).await?.members.unwrap_or_default();
@@ -195,5 +218,7 @@ pub async fn takeover(world: &mut World, predecessor: &Contender) -> Result<Outc
         world.quiet().await;
         Ok(())
     });
-    tally.await.map(Outcome::Counted)
+    let tally = tally.await;
+    world.controller = None;
+    tally.map(Outcome::Counted)
 }

@@ -23,6 +23,7 @@ const LOST_AFTER: Duration = Duration::from_secs(2);
 const LATE_AFTER: Duration = Duration::from_millis(900);
 /// Enough requests to reach every member more than once.
 const SAMPLE: usize = 12;
+const HELD: usize = 4;
 
 #[derive(Clone)]
 pub struct Client {
@@ -49,6 +50,16 @@ impl Client {
     }
 
     pub async fn request(&self) -> Result<Response> {
+        self.request_after(Duration::ZERO).await
+    }
+
+    /// Opens a few connections now, and counts those that do not serve a request after `pause`.
+    pub async fn hold_connections(self, pause: Duration) -> Tally {
+        let responses = join_all((0..HELD).map(|_| self.request_after(pause))).await;
+        Tally { sent: HELD, lost: responses.iter().filter(|it| it.is_err()).count(), late: 0 }
+    }
+
+    async fn request_after(&self, pause: Duration) -> Result<Response> {
         let mut response = Vec::with_capacity(64);
         let exchange = async {
             if let Some(flow) = &self.flow {
@@ -60,10 +71,11 @@ impl Client {
             let socket = TcpSocket::new_v4()?;
             socket.bind((self.source, 0).into())?;
             let mut stream = socket.connect(self.target).await?;
+            tokio::time::sleep(pause).await;
             stream.write_all(REQUEST).await?;
             stream.read_to_end(&mut response).await
         };
-        timeout(LOST_AFTER, exchange).await.context("no response")??;
+        timeout(pause + LOST_AFTER, exchange).await.context("no response")??;
         let (pod, client) = str::from_utf8(&response)?.split_once(' ').context("no response")?;
         Ok(Response { pod: pod.to_owned(), client: client.to_owned() })
     }

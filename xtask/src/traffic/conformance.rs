@@ -142,7 +142,12 @@ pub async fn to_local(world: &mut World, narrows_first: bool) -> Result<Outcome>
             world.edit(selector(Vec::from_iter(idle).join(",").into())).await?;
             world.quiet().await;
         }
-        change_policy(world, &client, merged(selector(json!("")), local())).await
+        change_policy(world, &client, local()).await?;
+        if narrows_first {
+            world.edit(selector(json!(""))).await?;
+            world.quiet().await;
+        }
+        Ok(())
     });
     tally.await.map(Outcome::Counted)
 }

@@ -46,9 +46,9 @@ pub struct Args {
     /// How long a terminating pod goes on serving, and a cordoned Node stays up
     #[arg(long, value_name = "SECONDS", default_value_t = 5)]
     grace_seconds: u64,
-    /// Also run ours with its default flags
+    /// Also run ours with draining and following off, so that it lists every Node
     #[arg(long)]
-    defaults: bool,
+    every_node: bool,
     /// Also run another controller with the same flags, such as the Go one, and take over from it
     #[arg(long, value_name = "BINARY")]
     peer: Option<PathBuf>,
@@ -56,10 +56,10 @@ pub struct Args {
     #[arg(long, value_name = "PATH")]
     binary: Option<PathBuf>,
     /// In place of the scenarios, test the `verify` command on a real kubelet
-    #[arg(long, conflicts_with_all = ["only", "defaults"])]
+    #[arg(long, conflicts_with_all = ["only", "every_node"])]
     verify: bool,
     /// In place of the scenarios, send packets by the cloud's routes and through its other kinds of load balancer
-    #[arg(long, conflicts_with_all = ["only", "defaults", "verify", "peer"])]
+    #[arg(long, conflicts_with_all = ["only", "every_node", "verify", "peer"])]
     features: bool,
     /// The kube-vip that announces the addresses of Harvester and darvaza
     #[arg(long, value_name = "BINARY", required_if_eq_any = [("provider", "harvester"), ("provider", "darvaza")])]
@@ -76,7 +76,7 @@ pub async fn run(args: Args) -> Result<()> {
     let cloud = Cloud::of(args.provider);
     let Some(binary) = &args.inside else { return isolation::run_again(&prepare(&args).await?) };
     isolation::furnish()?;
-    let ours = Contender::recommended(binary);
+    let ours = Contender::ours(binary);
     let peer = args.peer.as_deref().map(Contender::peer);
     let timing = Timing {
         job: Duration::from_secs(args.job_seconds),
@@ -96,31 +96,36 @@ pub async fn run(args: Args) -> Result<()> {
         return verify::run(world, binary).await;
     }
 
-    let predecessor = peer.clone().unwrap_or_else(|| Contender::plain(binary));
-    let defaults = args.defaults.then(|| Contender::plain(binary));
+    let predecessor = peer.clone().unwrap_or_else(|| Contender::listing_every_node(binary));
+    let every_node = args.every_node.then(|| Contender::listing_every_node(binary));
     let scenarios = if args.only.is_empty() { Scenario::value_variants() } else { &args.only };
-    let mut rows: Vec<_> = scenarios.iter().map(|it| vec![it.title()]).collect();
+    let mut outcomes: Vec<Vec<Outcome>> = scenarios.iter().map(|_| Vec::new()).collect();
     let (mut heading, mut failed) = (vec!["Requests lost".to_owned()], Vec::new());
-    for contender in peer.into_iter().chain(defaults).chain([ours]) {
+    for contender in peer.into_iter().chain(every_node).chain([ours]) {
         println!("== {}", contender.title);
         heading.push(contender.title.to_owned());
         let mut world = World::start(cloud, timing, contender).await?;
-        for (scenario, row) in scenarios.iter().zip(&mut rows) {
+        for (scenario, row) in scenarios.iter().zip(&mut outcomes) {
             let start = Instant::now();
             let outcome = scenario.run(&mut world, &predecessor).await?;
             println!("{:>4} s  {}: {outcome:#}", start.elapsed().as_secs(), scenario.title());
-            if world.contender.has_options && !scenario.accepts(&outcome) {
+            if world.contender.is_judged && !scenario.accepts(&outcome, timing, row) {
                 failed.push(scenario.title());
             }
             if let Outcome::Failed(_) = outcome {
                 eprintln!("{}", world.last_words());
             }
-            row.push(outcome.to_string());
+            row.push(outcome);
         }
     }
-    rows.insert(0, heading);
+    let mut rows = vec![heading];
+    for (scenario, row) in scenarios.iter().zip(outcomes) {
+        rows.push(
+            [scenario.title()].into_iter().chain(row.iter().map(Outcome::to_string)).collect(),
+        );
+    }
     println!("\n{}", table(&rows));
-    ensure!(failed.is_empty(), "with the options on, these failed: {}", failed.join("; "));
+    ensure!(failed.is_empty(), "these failed: {}", failed.join("; "));
     Ok(())
 }
 

@@ -8,6 +8,7 @@ use sandbox::Process;
 use sandbox::objects::{Endpoint, POD_PORT};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::time::Instant;
 
 use super::network::{Node, ip};
 
@@ -17,6 +18,8 @@ pub const PROXY_V2: &[u8] = b"\r\n\r\n\0\r\nQUIT\n\x21\x11\x00\x0c";
 
 pub struct Pod {
     pub endpoint: Endpoint,
+    /// When it exits, once it terminates.
+    pub exits_at: Option<Instant>,
     _server: Process,
 }
 
@@ -29,7 +32,7 @@ impl Pod {
         let server = Process::spawn(&mut command, &logs.join(&address))?;
         server.logged("listening").await?;
         let endpoint = Endpoint { address, node: node.name().to_owned(), is_terminating: false };
-        Ok(Self { endpoint, _server: server })
+        Ok(Self { endpoint, exits_at: None, _server: server })
     }
 }
 

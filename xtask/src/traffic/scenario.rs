@@ -1,13 +1,17 @@
 //! The list of scenarios, and what each may end in.
 
 use std::fmt::{self, Display};
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::ValueEnum;
 
 use super::client::Tally;
-use super::world::{Contender, World};
+use super::world::{Contender, Timing, World};
 use super::{changes, conformance};
+
+/// Half a second of requests.
+const NOISE: usize = 10;
 
 /// Each comment is the scenario's title.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -26,6 +30,8 @@ pub enum Scenario {
     RollCluster,
     /// Local: a rolling update
     RollLocal,
+    /// Local: a rolling update, with the readiness gate
+    RollGated,
     /// The leader dies during a change
     LeaderDies,
     /// A takeover
@@ -77,6 +83,7 @@ impl Scenario {
             Self::JoinNode => changes::join_node(world).await,
             Self::RollCluster => changes::replace_pods(world, serde_json::json!({}), 2).await,
             Self::RollLocal => changes::replace_pods(world, changes::local(), 2).await,
+            Self::RollGated => changes::roll_with_gate(world).await,
             Self::LeaderDies => changes::leader_dies(world).await,
             Self::Takeover => changes::takeover(world, predecessor).await,
             Self::Ports => conformance::ports(world).await,
@@ -94,13 +101,24 @@ impl Scenario {
         Ok(outcome.unwrap_or_else(Outcome::Failed))
     }
 
-    pub fn accepts(self, outcome: &Outcome) -> bool {
-        match outcome {
+    /// Nothing may be lost if pods and Nodes give the cloud time. Otherwise no more may be lost
+    /// than by any of the `others`.
+    pub fn accepts(self, outcome: &Outcome, timing: Timing, others: &[Outcome]) -> bool {
+        let Outcome::Counted(Tally { lost, .. }) = *outcome else {
+            return !matches!(outcome, Outcome::Failed(_));
+        };
+        let has_time = match self {
             // kube-proxy obeys this edit at once, and no controller can make the cloud as quick.
-            Outcome::Counted(tally) => tally.lost == 0 || self == Self::ToLocal,
-            Outcome::Passed | Outcome::NotApplicable => true,
-            Outcome::Failed(_) => false,
-        }
+            Self::ToLocal => false,
+            Self::RollGated => timing.grace >= timing.job + Duration::from_secs(4),
+            _ => timing.grace >= timing.job * 5,
+        };
+        // A count depends on where in its interval a health check happens to be.
+        let is_no_worse = |other: &Outcome| match other {
+            Outcome::Counted(other) => lost <= other.lost + other.lost / 4 + NOISE,
+            _ => true,
+        };
+        if has_time { lost == 0 } else { others.iter().all(is_no_worse) }
     }
 }
 

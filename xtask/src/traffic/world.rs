@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use sandbox::objects::{self, addresses, merged};
 use sandbox::{Access, ControlPlane, Controller, Options, Stage, until_within};
 use serde_json::{Value, json};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::client::Client;
 use super::cloud::Cloud;
@@ -25,15 +25,18 @@ pub const CLIENTS: [(&str, [u8; 4]); 3] = [
     ("203.0.113.0/24", [203, 0, 113, 7]),
 ];
 const NODES: usize = 4;
-/// One less than the Nodes, so that the limit is at work in every scenario.
-const OPTIONS: [&str; 3] = ["--drain-cordoned-nodes", "--follow-endpoints", "--max-members=3"];
+const PODS: &str = "/api/v1/namespaces/default/pods";
 
+/// The charts grant these, and the Go controllers' roles do not.
 const ENDPOINT_RIGHTS: &str = "
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: endpoints}
-rules: [{apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}]
+rules:
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  - {apiGroups: [''], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [''], resources: [pods/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -42,26 +45,27 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: endpoint
 subjects: [{apiGroup: rbac.authorization.k8s.io, kind: Group, name: 'system:serviceaccounts'}]
 ";
 
-/// A controller, and whether it runs as the guides recommend.
 #[derive(Clone)]
 pub struct Contender {
     pub title: &'static str,
     pub binary: PathBuf,
-    pub has_options: bool,
+    /// False for one that ours is only compared with.
+    pub is_judged: bool,
     pub flags: Vec<String>,
 }
 
 impl Contender {
     pub fn peer(binary: &Path) -> Self {
-        Self { title: "peer", binary: binary.to_owned(), has_options: false, flags: Vec::new() }
+        Self { title: "peer", binary: binary.to_owned(), is_judged: false, flags: Vec::new() }
     }
 
-    pub fn plain(binary: &Path) -> Self {
-        Self { title: "ccm, defaults", ..Self::peer(binary) }
+    pub fn listing_every_node(binary: &Path) -> Self {
+        let flags = ["--drain-cordoned-nodes=false", "--follow-endpoints=false"].map(String::from);
+        Self { title: "ccm, every Node", flags: flags.into(), ..Self::peer(binary) }
     }
 
-    pub fn recommended(binary: &Path) -> Self {
-        Self { title: "ccm, options on", has_options: true, ..Self::peer(binary) }
+    pub fn ours(binary: &Path) -> Self {
+        Self { title: "ccm", is_judged: true, ..Self::peer(binary) }
     }
 }
 
@@ -126,7 +130,7 @@ impl World {
         let mut invocation = self.stage.invocation(Access::Valid).args(&["--leader-elect=false"]);
         invocation.binary.clone_from(&contender.binary);
         invocation.args.extend(contender.flags.iter().cloned());
-        invocation.args(if contender.has_options { &OPTIONS } else { &[] }).args(flags).spawn()
+        invocation.args(flags).spawn()
     }
 
     /// Leaves the contender running, with four Nodes and no Service.
@@ -176,7 +180,7 @@ impl World {
     pub async fn deploy(&mut self, patch: Value, nodes: &[usize]) -> Result<Client> {
         let mut sample = self.stage.cloud.service(SERVICE);
         sample["spec"]["selector"].take();
-        if let Some(opt_in) = self.cloud.health_check.filter(|_| self.contender.has_options) {
+        if let Some(opt_in) = self.cloud.health_check.filter(|_| self.contender.is_judged) {
             sample["metadata"]["annotations"][opt_in] = "true".into();
         }
         self.service = merged(sample, patch);
@@ -217,15 +221,49 @@ impl World {
     pub async fn start_pod(&mut self, node: usize) -> Result<()> {
         self.pods_made += 1;
         let pod = Pod::start(&self.nodes[node], self.pods_made, self.cluster().dir()).await?;
+        if self.has_gate() {
+            self.pass_gate(&pod).await?;
+        }
         self.pods.push(pod);
         self.publish().await
+    }
+
+    /// A Service has a selector only if its pods list the readiness gate.
+    fn has_gate(&self) -> bool {
+        self.service["spec"]["selector"].is_object()
+    }
+
+    /// Creates the pod's object, and waits until its gate opens. Other pods may exit meanwhile.
+    async fn pass_gate(&mut self, pod: &Pod) -> Result<()> {
+        let objects::Endpoint { address, node, .. } = &pod.endpoint;
+        let (path, deadline) = (format!("{PODS}/{address}"), Instant::now() + self.patience());
+        self.cluster().create(PODS, &objects::gated_pod(address, SERVICE, node)).await?;
+        self.cluster().patch(&format!("{path}/status"), &objects::containers_ready()).await?;
+        while !self.cluster().find(&path).await?.is_some_and(|pod| objects::is_gate_open(&pod)) {
+            ensure!(Instant::now() < deadline, "the gate of pod {address} has not opened");
+            if self.next_exit().is_some_and(|at| at <= Instant::now()) {
+                self.stop_pod().await?;
+            }
+            sleep(Duration::from_millis(50)).await;
+        }
+        Ok(())
     }
 
     /// Marks the oldest pod that is ready as terminating.
     pub async fn terminate_pod(&mut self) -> Result<()> {
         let pod = self.pods.iter_mut().find(|pod| !pod.endpoint.is_terminating);
-        pod.context("no pod is ready")?.endpoint.is_terminating = true;
+        let pod = pod.context("no pod is ready")?;
+        (pod.endpoint.is_terminating, pod.exits_at) =
+            (true, Some(Instant::now() + self.timing.grace));
+        let path = format!("{PODS}/{}", pod.endpoint.address);
+        if self.has_gate() {
+            self.cluster().delete(&path).await?;
+        }
         self.publish().await
+    }
+
+    pub fn next_exit(&self) -> Option<Instant> {
+        self.pods.first()?.exits_at
     }
 
     /// The oldest pod leaves the EndpointSlice, and exits a moment later.
@@ -253,10 +291,14 @@ impl World {
         }
     }
 
-    /// Repeats `attempt` until it succeeds, for as long as ten jobs and some slack take.
+    /// As long as ten jobs and some slack take.
+    fn patience(&self) -> Duration {
+        self.timing.job * 10 + Duration::from_secs(30)
+    }
+
+    /// Repeats `attempt` until it succeeds.
     pub async fn until<T>(&self, what: &str, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
-        let limit = self.timing.job * 10 + Duration::from_secs(30);
-        sandbox::until_ok_within(limit, what, || attempt()).await
+        sandbox::until_ok_within(self.patience(), what, || attempt()).await
     }
 
     pub fn last_words(&self) -> String {

@@ -42,6 +42,8 @@ pub(super) struct Memory {
     pub members: Option<u64>,
     /// How many changes of Nodes and endpoints there had been when those were chosen.
     pub members_as_of: u64,
+    /// The digest of the members that the cloud has, while no others are on their way.
+    pub applied_members: Option<u64>,
     pub cloud: Weak<Cloud>,
     /// Why the load balancer may not match the Service, until it does again.
     pub cause: Option<Cause>,

@@ -5,7 +5,9 @@
 
 pub(crate) mod attempt;
 mod damper;
+pub(crate) mod defaults;
 mod fingerprint;
+pub(crate) mod gate;
 mod limits;
 pub(crate) mod lint;
 pub(crate) mod members;
@@ -24,7 +26,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use futures::future::{OptionFuture, join, join3};
+use futures::future::{OptionFuture, join, join3, join4};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, timeout_at};
 
@@ -34,10 +36,11 @@ use self::worker::Worker;
 use super::runner::Runner;
 use super::{Context, Controller};
 use crate::cluster::endpoints::moved_services;
+use crate::cluster::pods::Pod;
 use crate::cluster::trigger::Trigger;
 use crate::metrics::names::SERVICES_PENDING;
 use crate::queue::Priority;
-use crate::{Change, Cloud, Node, Permission, Result, Service};
+use crate::{Change, Cloud, Cluster, Node, Permission, Result, Service};
 
 pub(crate) const NAME: &str = "service-lb-controller";
 
@@ -69,9 +72,18 @@ async fn run(context: Context) -> Result<()> {
     let runner = Runner::named(&context, "service", limits::limits(context.flags(), members));
     let worker = Arc::new(Worker::new(context.clone(), runner.queue.clone()));
     let services = cluster.follow_services(|trigger| handle_trigger(&worker, trigger));
-    let members = uses_members.then(|| join(follow_nodes(&worker), follow_endpoints(&worker)));
+    let members = uses_members.then(|| {
+        let Cluster { endpoints, pods, .. } = cluster;
+        let slices = endpoints.slices.changes_once_started();
+        let slices = follow_local(&worker, slices, |it| moved_services(it).collect());
+        let pods = pods.store.changes_once_started();
+        let pods = follow_local(&worker, pods, |it| services_of_moved_pod(cluster, it));
+        join3(follow_nodes(&worker), slices, pods)
+    });
+    let has_gate = context.flags().boolean("readiness-gate");
+    let gate = OptionFuture::from(has_gate.then(|| worker.gates.run(&context, uses_members)));
     let orphans = orphans::count_periodically(&context, &worker.names);
-    runner.run(worker.clone(), join3(services, OptionFuture::from(members), orphans)).await;
+    runner.run(worker.clone(), join4(services, OptionFuture::from(members), gate, orphans)).await;
     Ok(())
 }
 
@@ -154,19 +166,35 @@ async fn follow_nodes(worker: &Worker) {
     }
 }
 
-/// Endpoints move together in a rollout, but a large cluster's are never quiet.
-async fn follow_endpoints(worker: &Worker) {
-    let mut changes = worker.context.cluster().endpoints.slices.changes_once_started();
+/// Follows the endpoints or the pods of the Local Services. They move together in a rollout, but a
+/// large cluster's are never quiet.
+async fn follow_local<T>(
+    worker: &Worker,
+    mut changes: UnboundedReceiver<T>,
+    concerned: impl Fn(&T) -> Vec<String>,
+) {
+    let services = worker.context.cluster().services();
+    let is_local =
+        |key: &String| worker.remembers(key) && services.get(key).is_some_and(|it| it.is_local());
     loop {
         let mut keys = BTreeSet::new();
         let matters = |change| {
-            let ours = Vec::from_iter(moved_services(&change).filter(|key| worker.remembers(key)));
-            keys.extend(ours.iter().cloned());
-            !ours.is_empty()
+            let local = Vec::from_iter(concerned(&change).into_iter().filter(is_local));
+            keys.extend(local.iter().cloned());
+            !local.is_empty()
         };
         gather(worker, &mut changes, members::QUIET, matters).await;
         keys.iter().for_each(|key| worker.queue.hint(key, Priority::Urgent));
     }
+}
+
+fn services_of_moved_pod(cluster: &Cluster, change: &Change<Pod>) -> Vec<String> {
+    let place = |pod: &Arc<Pod>| (pod.serves_on().map(str::to_owned), pod.metadata.labels.clone());
+    if change.old.as_ref().map(place) == change.new.as_ref().map(place) {
+        return Vec::new();
+    }
+    let pods = change.old.iter().chain(&change.new);
+    pods.flat_map(|pod| gate::local_services_of(cluster, pod)).map(|it| it.key()).collect()
 }
 
 /// Waits for a change that matters, and then for a pause in those, but no longer than `longest`.

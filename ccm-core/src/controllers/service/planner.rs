@@ -1,12 +1,14 @@
 //! From a goal to a plan. The controller, the commands and the test harness all plan here.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::defaults::Defaults;
 use super::lint::Lint;
-use super::members::{Members, Policy};
+use super::members::{Members, Placement, Policy};
 use super::names::Names;
 use super::status;
 use crate::cloud::READ_LAG;
@@ -61,34 +63,47 @@ impl<'a> Planner<'a> {
         })
     }
 
+    pub fn defaults(&self) -> Defaults<'a> {
+        Defaults { flags: self.flags, profile: &self.cloud.profile }
+    }
+
     pub fn policy(&self, service: &Service) -> Policy {
-        Policy::of(service, self.flags, self.load_balancers.traits())
+        Policy::of(&self.defaults().apply(service), self.flags, self.load_balancers.traits())
     }
 
-    /// The Service's members, from the cluster's Nodes and endpoints as they are now.
+    /// The Service's members, from the cluster's Nodes, endpoints and pods as they are now.
     pub async fn members(&self, service: &Service) -> Result<Members> {
-        let (policy, endpoints) = (self.policy(service), &self.cluster.endpoints);
-        let with_endpoint = match policy.needs_endpoints() {
-            true => endpoints.nodes_of(service).await?,
-            false => None,
-        };
-        let eligible = || self.eligible(service, &policy, self.cluster.nodes().all());
-        Ok(policy.choose(service, eligible, with_endpoint.as_ref(), endpoints.is_forbidden()))
+        let (policy, Cluster { endpoints, pods, .. }) = (self.policy(service), self.cluster);
+        let mut placement = Placement::default();
+        if policy.needs_endpoints() {
+            placement.endpoints = endpoints.nodes_of(service).await?;
+            placement.is_forbidden = endpoints.is_forbidden();
+        }
+        // If the pods cannot be listed, only those that list the gate have to wait.
+        if policy.needs_pods()
+            && self.flags.boolean("readiness-gate")
+            && pods.store.synced().await.is_ok()
+        {
+            placement.gated = pods.nodes_of(service);
+        }
+        Ok(self.members_among(service, || self.cluster.nodes().all(), &placement))
     }
 
-    /// Those of `nodes` that the Service's selector admits, and that the cloud can use.
-    pub fn eligible(
+    pub fn members_among(
         &self,
         service: &Service,
-        policy: &Policy,
-        mut nodes: Vec<Arc<Node>>,
-    ) -> Vec<Arc<Node>> {
-        nodes.retain(|node| policy.admits(node));
-        self.load_balancers.members(service, nodes)
+        nodes: impl FnOnce() -> Vec<Arc<Node>>,
+        pods: &Placement,
+    ) -> Members {
+        let usable = |nodes| self.load_balancers.members(service, nodes);
+        self.policy(service).choose(service, nodes, usable, pods)
     }
 
     /// Reads all that the core understands of a Service. What cannot be read becomes a refusal.
-    pub fn desired(&self, service: Arc<Service>, members: Members) -> Desired {
+    pub fn desired(&self, mut service: Arc<Service>, members: Members) -> Desired {
+        if let Cow::Owned(with_defaults) = self.defaults().apply(&service) {
+            service = Arc::new(with_defaults);
+        }
         let lint = Lint::of(&service, &self.cloud.profile);
         Desired {
             service,

@@ -7,6 +7,7 @@ use futures::future::OptionFuture;
 use tokio::time::Instant;
 
 use super::attempt::{Attempt, History};
+use super::gate::Gates;
 use super::members::{self, Members};
 use super::memory::{Cause, Difference};
 use super::ownership::{self, Duty};
@@ -14,9 +15,10 @@ use super::planner::Planner;
 use super::report::{BRIEF_WAIT, Report};
 use super::status;
 use crate::backoff::Backoff;
-use crate::executor::Executor;
+use crate::cluster::endpoints::NodeNames;
 use crate::executor::locks::Held;
-use crate::{Error, Goal, Ingress, Outcome, Read, Requeue, Result, Service};
+use crate::executor::{AWAITED_POLL, Executor};
+use crate::{Error, Goal, Ingress, Locked, Outcome, Read, Requeue, Result, Service};
 
 /// Keeps a provider that asks for no pause from spinning.
 const SHORTEST_POLL: Duration = Duration::from_millis(10);
@@ -39,6 +41,7 @@ pub(super) struct Reconcile<'a> {
     pub executor: &'a Executor,
     pub history: &'a mut History,
     pub held: &'a mut Held,
+    pub gates: &'a Gates,
     pub member_changes: &'a AtomicU64,
     pub report: Report<'a>,
 }
@@ -52,11 +55,16 @@ impl Reconcile<'_> {
         if self.report.difference == Difference::None && !self.is_due() && self.has_same_nodes() {
             return Ok(Next::Skip(Requeue::AS_BEFORE));
         }
+        if duty == Duty::Serve && !ownership::is_paused(&*handle.service().await) {
+            planner.defaults().write(handle).await?;
+        }
         self.report.memory.members_as_of = self.member_changes.load(Ordering::Relaxed);
         let service = handle.service().await;
         let members = OptionFuture::from((duty == Duty::Serve).then(|| planner.members(&service)));
         let members = members.await.transpose();
-        let digest = members.iter().flatten().map(Members::digest).next();
+        let chosen = members.iter().flatten().next();
+        let (digest, gated) = (chosen.map(Members::digest), chosen.map(|it| it.gated.clone()));
+        self.update_gate(digest, gated.clone());
         if let Some(requeue) = self.find_cause(&service, digest).await {
             return Ok(Next::Skip(requeue));
         }
@@ -84,7 +92,19 @@ impl Reconcile<'_> {
         let is_sound = !has_problem && refusal.is_none();
         let why = (guarded.plan.has_steps() && is_sound).then_some(WORKING);
         let outcome = self.report.during(why, attempt.execute(guarded.plan)).await?;
+        let is_timed = attempt.is_timed;
         if executor.has_goal_changed().await {
+            return Ok(Next::Requeue(Requeue::resume(Duration::ZERO)));
+        }
+
+        if !outcome.is_pending() || refusal.is_some() {
+            // A plan with no step may rest on a read that lags our last write.
+            let is_certain =
+                self.report.memory.began_at.is_some() || self.history.recheck_at.is_none();
+            self.report.memory.applied_members = digest.filter(|_| is_certain);
+            self.update_gate(digest, gated);
+        }
+        if self.learn_speed().await? {
             return Ok(Next::Requeue(Requeue::resume(Duration::ZERO)));
         }
 
@@ -92,7 +112,6 @@ impl Reconcile<'_> {
         if let Some(refusal) = refusal.as_ref().filter(|_| !has_problem) {
             self.report.refused(refusal, &outcome).await?;
         }
-        let is_timed = attempt.is_timed;
         match (outcome, refusal) {
             (Outcome::Pending { check_in, why }, _) => {
                 self.wait(is_sound.then_some(why), check_in, is_timed).await.map(Next::Requeue)
@@ -118,6 +137,25 @@ impl Reconcile<'_> {
             }
         };
         Ok(Next::Requeue(requeue))
+    }
+
+    /// Lets the gated pods on these Nodes become Ready, if the cloud has the members that were
+    /// chosen for them.
+    fn update_gate(&mut self, members: Option<u64>, gated: Option<NodeNames>) {
+        let Report { request, memory, .. } = &mut self.report;
+        memory.applied_members.take_if(|applied| Some(*applied) != members);
+        match memory.applied_members {
+            Some(_) => self.gates.open(&request.key, gated.unwrap_or_default()),
+            None => self.gates.close_all_but(&request.key, &gated.unwrap_or_default()),
+        }
+    }
+
+    /// Whether the jobs that were awaited show the cloud to need another choice of members.
+    async fn learn_speed(&self) -> Result<bool> {
+        let (Report { handle, duty, .. }, job) =
+            (&self.report, *self.executor.longest_job.locked());
+        let Some(job) = job.filter(|_| *duty == Duty::Serve) else { return Ok(false) };
+        self.planner.policy(&*handle.service().await).record_speed(handle, job).await
     }
 
     fn read(&self, service: &Service) -> Read {
@@ -235,6 +273,7 @@ impl Reconcile<'_> {
         Ok(match explain_in.filter(|time| *time < first) {
             Some(time) => Requeue::resume(time),
             None if is_timed => Requeue::resume(first),
+            None if self.executor.is_awaited => Requeue::resume(first.min(AWAITED_POLL)),
             None => Requeue::poll(Backoff { first, longest: first.max(LONGEST_POLL) }),
         })
     }

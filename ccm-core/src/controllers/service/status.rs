@@ -5,7 +5,7 @@
 
 use serde_json::{Value, json};
 
-use super::members::SERVED_SELECTOR;
+use super::members::RECORDS;
 use crate::config::Annotation;
 use crate::text::Clipped;
 use crate::{Condition, Error, ErrorKind, Ingress, Notice, Patch, Result, Service, ServiceHandle};
@@ -29,6 +29,7 @@ pub(super) const DELETING: &str = "Deleting";
 pub(super) const NOT_CONVERGING: &str = "NotConverging";
 pub(super) const ADDRESS_LOST: &str = "AddressLost";
 pub(super) const PAUSED: &str = "Paused";
+pub(super) const INVALID_CONFIGURATION: &str = "InvalidConfiguration";
 const READY: &str = "Ready";
 
 pub(crate) fn has_finalizer(service: &Service) -> bool {
@@ -78,7 +79,7 @@ impl Readiness {
 
     pub fn failed(error: &Error) -> Self {
         let reason = match error.kind() {
-            ErrorKind::Invalid => "InvalidConfiguration",
+            ErrorKind::Invalid => INVALID_CONFIGURATION,
             ErrorKind::Denied => "AccessDenied",
             ErrorKind::Throttled => "Throttled",
             ErrorKind::Transient | ErrorKind::Conflict => "CloudError",
@@ -195,8 +196,11 @@ pub(super) async fn remove_finalizer(handle: &ServiceHandle, is_anothers: bool) 
     let service = handle.service().await;
     let mut patch = json!({"metadata": {
         "$deleteFromPrimitiveList/finalizers": [FINALIZER],
-        "annotations": {SERVED_CLASS.name(): null, SERVED_SELECTOR.name(): null},
+        "annotations": {SERVED_CLASS.name(): null},
     }});
+    for record in RECORDS {
+        patch["metadata"]["annotations"][record.name()] = Value::Null;
+    }
     if is_anothers {
         // If that controller is another of ours, the finalizer and the condition may be its own now.
         patch["metadata"]["resourceVersion"] = json!(service.metadata.resource_version);

@@ -8,6 +8,7 @@ use async_trait::async_trait;
 
 use super::attempt::History;
 use super::fingerprint::Fingerprint;
+use super::gate::Gates;
 use super::memory::Memory;
 use super::names::Names;
 use super::ownership::{self, Duty};
@@ -34,6 +35,7 @@ pub(super) struct Worker {
     pub context: Context,
     pub queue: Queue,
     pub names: Names,
+    pub gates: Gates,
     /// Counts the changes of Nodes and endpoints that may bear on members. Choosing the members
     /// visits every Node, so a reconcile leaves that out while this count stands still.
     pub member_changes: AtomicU64,
@@ -49,6 +51,7 @@ impl Reconciler for Worker {
         let result = self.reconcile_key(request, &mut *record.lock().await).await;
         result.unwrap_or_else(|| {
             self.records.locked().remove(&request.key);
+            self.gates.open(&request.key, Default::default());
             Ok(Requeue::NEVER)
         })
     }
@@ -57,8 +60,8 @@ impl Reconciler for Worker {
 impl Worker {
     pub fn new(context: Context, queue: Queue) -> Self {
         let names = Names::new(context.cluster(), &context.cloud().profile);
-        let (member_changes, cloud_locks, records) = Default::default();
-        Self { context, queue, names, member_changes, cloud_locks, records }
+        let (gates, member_changes, cloud_locks, records) = Default::default();
+        Self { context, queue, names, gates, member_changes, cloud_locks, records }
     }
 
     /// Notes a Service that may have a load balancer, should it go before it is first reconciled.
@@ -121,16 +124,23 @@ impl Worker {
         };
         let (clouds, used) = (context.cloud.clone(), cloud.clone());
         let (queue, key) = (self.queue.clone(), request.key.clone());
+        let service = handle.service().await;
+        let is_served_locally = service.is_local() && !service.ingress().is_empty();
         let executor = &Executor {
+            is_awaited: is_served_locally
+                && context.cluster().pods.of(&service).iter().any(|pod| pod.is_waiting()),
+            longest_job: Arc::default(),
             locks: self.cloud_locks.clone(),
             service: Some(handle.clone()),
             is_outdated: Arc::new(move || !Arc::ptr_eq(&clouds.get(), &used)),
             free_worker: Arc::new(move || queue.free_worker(&key)),
         };
-        let difference = memory.difference(Fingerprint::of(&*handle.service().await), &cloud);
+        let difference = memory.difference(Fingerprint::of(&service), &cloud);
+        drop(service);
         let report = Report { context, request, handle: &handle, memory, duty, difference };
-        let member_changes = &self.member_changes;
-        let mut reconcile = Reconcile { planner, executor, history, held, member_changes, report };
+        let Self { gates, member_changes, .. } = self;
+        let mut reconcile =
+            Reconcile { planner, executor, history, held, gates, member_changes, report };
         let next = reconcile.run().await;
         // A failure for a Service that has been edited since may have a cause that is gone.
         if let Err(error) = &next

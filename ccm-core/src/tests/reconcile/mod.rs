@@ -3,6 +3,9 @@
 mod absence;
 mod causes;
 mod damping;
+mod defaults;
+mod gate;
+mod members;
 mod refusals;
 
 use std::collections::BTreeMap;
@@ -33,6 +36,7 @@ const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers"
 /// A running controller, with three Nodes and the Service `web`.
 struct Subject {
     process: Option<Process>,
+    flags: Vec<&'static str>,
     /// How often each event had come when they were last looked at.
     told: BTreeMap<String, u64>,
     site: Site,
@@ -41,7 +45,8 @@ struct Subject {
 impl Subject {
     /// `web` has been served for a minute, and the calls and events until now are forgotten.
     async fn served() -> Result<Self> {
-        let mut subject = Self { site: Site::new().await?, process: None, told: BTreeMap::new() };
+        let (site, flags) = (Site::new().await?, vec!["--leader-elect=false"]);
+        let mut subject = Self { site, flags, process: None, told: BTreeMap::new() };
         subject.restart();
         sleep(MINUTE).await;
         assert_eq!(subject.status("web").await?, format!("Ready {OLD}"));
@@ -52,7 +57,7 @@ impl Subject {
 
     fn restart(&mut self) {
         self.process = None;
-        self.process = Some(self.site.start(self.site.app(), &["--leader-elect=false"]));
+        self.process = Some(self.site.start(self.site.app(), &self.flags));
     }
 
     fn world(&self) -> MutexGuard<'_, World> {
@@ -88,6 +93,32 @@ impl Subject {
 
     async fn exclude(&self, node: &str) -> Result<Value> {
         self.site.cluster.patch_node(node, &json!({"metadata": {"labels": {EXCLUDED: ""}}})).await
+    }
+
+    /// As [`served`](Self::served), and `web` is Local, with a pod on each of these Nodes.
+    async fn local(nodes: &[u8]) -> Result<Self> {
+        let subject = Self::served().await?;
+        subject.place(nodes).await?;
+        let spec = json!({"externalTrafficPolicy": "Local", "selector": {"app": "web"}});
+        subject.edit(json!({"spec": spec})).await?;
+        sleep(MINUTE).await;
+        Ok(subject)
+    }
+
+    /// Gives `web` a ready endpoint on each of these Nodes.
+    async fn place(&self, nodes: &[u8]) -> Result<()> {
+        let endpoint = |number: &u8| objects::Endpoint {
+            address: format!("10.244.{number}.1"),
+            node: format!("worker-{number}"),
+            is_terminating: false,
+        };
+        let endpoints = Vec::from_iter(nodes.iter().map(endpoint));
+        let slice = objects::endpoint_slice(&objects::service("web"), &endpoints);
+        let slices = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+        match self.site.cluster.find(&format!("{slices}/web")).await? {
+            Some(_) => self.site.cluster.patch(&format!("{slices}/web"), &slice).await.map(drop),
+            None => self.site.cluster.create(slices, &slice).await.map(drop),
+        }
     }
 
     /// The numbers of the Nodes that are members.

@@ -66,7 +66,8 @@ fn left_out(observed: &Observed) -> (Option<Error>, Option<Notice>) {
 
 fn unprobed(desired: &Desired) -> Option<Notice> {
     let message = "externalTrafficPolicy is Local, but Rancher balancers do not probe healthCheckNodePort, \
-        so connections sent to a node with no pod will fail; set --follow-endpoints";
+        so connections sent to a node with no pod will fail; leave --follow-endpoints on, and let \
+        the controller watch EndpointSlices";
     let is_local = desired.service.spec.external_traffic_policy == "Local";
     (is_local && !desired.follows_endpoints)
         .then(|| Notice::warning("HealthCheckNodePortIgnored", message))

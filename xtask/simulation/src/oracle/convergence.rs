@@ -28,6 +28,9 @@ impl Oracle<'_> {
         let mut found = Vec::new();
         for (index, cluster) in view.clusters.iter().enumerate() {
             found.extend(cluster.nodes.iter().filter_map(|node| self.node_difference(view, node)));
+            found.extend(
+                cluster.pods.iter().filter_map(|pod| self.gate_difference(view, index, pod)),
+            );
             for service in &cluster.services {
                 let problem = self.service_difference(view, index, service, held);
                 let title = format!("{} {}", CLUSTERS[index], key_of(service));

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use sandbox::objects::{addresses, name};
+use sandbox::objects::{addresses, items, name, text};
 use serde_json::Value;
 
-use super::View;
+use super::exposure::of_block;
 use super::violation::Kind;
 use super::want::Want;
-use crate::keys::{self, has_label};
+use super::{ClusterView, View};
+use crate::keys::{self, has_label, key_of, node_of, service_of};
 
 /// Sets of the Nodes' addresses.
 pub struct Members<'a> {
@@ -21,8 +22,18 @@ pub struct Members<'a> {
 }
 
 impl<'a> Members<'a> {
-    /// `endpoints` names the Nodes that have a ready pod of the Service.
-    pub fn of(want: &Want, view: &'a View, cluster: usize, endpoints: &BTreeSet<&str>) -> Self {
+    pub fn of(want: &Want, view: &'a View, cluster: usize, service: &Value) -> Self {
+        let (ClusterView { slices, pods, .. }, key) = (&view.clusters[cluster], key_of(service));
+        let gated = Vec::from_iter(pods.iter().filter(|pod| service_of(pod) == key));
+        let ready =
+            slices.iter().filter(|it| key_of(it) == key).flat_map(|it| items(&it["endpoints"]));
+        let mut endpoints = BTreeSet::from_iter(ready.map(|it| text(&it["nodeName"])));
+        endpoints.extend(gated.iter().map(|pod| node_of(pod)));
+        // The manual lists every Node if the cloud asks `healthCheckNodePort`, or is too slow for pods with no gate.
+        let mut checks = of_block(&view.listeners, want.block).filter_map(|it| it.check.as_ref());
+        let is_probed = checks.any(|check| check.path.is_some());
+        let lists_all =
+            want.uses_default && (is_probed || (want.has_slow_jobs && gated.is_empty()));
         let has_pod = |node: &Value| want.is_local && endpoints.contains(name(node));
         let can_serve = |node: &Value| view.machines.get(name(node)).is_some_and(|it| it.is_ready);
         let all = || view.clusters[cluster].nodes.iter().map(|node| &**node);
@@ -37,10 +48,10 @@ impl<'a> Members<'a> {
                 nodes.retain(|node| is_preferred(node));
             }
         };
-        if want.drains {
+        if want.drains && !lists_all {
             narrow(&|node| node["spec"]["unschedulable"] != true || has_pod(node));
         }
-        if want.follows {
+        if want.follows && !lists_all {
             narrow(&has_pod);
         }
         let of_machine = |node: &Value| Some(view.machines.get(name(node))?.cloud.address.as_str());

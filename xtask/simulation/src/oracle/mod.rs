@@ -7,6 +7,7 @@ mod addresses;
 mod convergence;
 mod exposure;
 mod fencing;
+mod gate;
 mod members;
 #[cfg(test)]
 mod tests;
@@ -65,14 +66,13 @@ pub struct ClusterView {
     /// Those of the workload.
     pub services: Vec<Arc<Value>>,
     pub slices: Vec<Arc<Value>>,
+    /// Each lists the readiness gate.
+    pub pods: Vec<Arc<Value>>,
 }
 
 impl View<'_> {
     fn members(&self, cluster: usize, service: &Value, want: &Want) -> Members<'_> {
-        let slices =
-            self.clusters[cluster].slices.iter().filter(|it| key_of(it) == key_of(service));
-        let endpoints = slices.flat_map(|slice| items(&slice["endpoints"]));
-        Members::of(want, self, cluster, &endpoints.map(|it| text(&it["nodeName"])).collect())
+        Members::of(want, self, cluster, service)
     }
 }
 
@@ -98,6 +98,7 @@ pub struct Oracle<'a> {
     copies: BTreeSet<String>,
     /// When each cluster's Nodes or endpoints last changed.
     members_changed_at: [Instant; 2],
+    nodes_changed_at: [Instant; 2],
     /// Until when the controller may have had a wrong picture, through no fault of its own.
     blind_until: Instant,
     /// Whether something has happened that leaves orphans by design, for `cleanup` to find.
@@ -116,6 +117,7 @@ impl<'a> Oracle<'a> {
             wants: BTreeMap::new(),
             copies: BTreeSet::new(),
             members_changed_at: [Instant::now(); 2],
+            nodes_changed_at: [Instant::now(); 2],
             blind_until: Instant::now(),
             expects_orphans: false,
             violations: Vec::new(),
@@ -132,6 +134,7 @@ impl<'a> Oracle<'a> {
         machines: &Machines,
     ) {
         self.saw_members_change(cluster);
+        self.nodes_changed_at[cluster] = Instant::now();
         let is_bare = text(&node["spec"]["providerID"]).is_empty()
             || objects::addresses(node, "InternalIP").is_empty();
         let (kind, problem) = match is_deleted {

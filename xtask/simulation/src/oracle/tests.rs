@@ -8,7 +8,7 @@ use crate::script::Script;
 
 fn setup() -> Setup {
     let setup = Script::new(Provider::Cloudstack, 0).setup;
-    Setup { elects_leader: true, drains: false, follows: false, ..setup }
+    Setup { elects_leader: true, drains: false, follows: false, uses_defaults: false, ..setup }
 }
 
 fn failed(oracle: &mut Oracle) -> Vec<Kind> {
@@ -61,8 +61,12 @@ fn initialised(machine: &Machine) -> Value {
 
 fn view<'a>(machines: &'a Machines, service: &Value, listeners: Vec<Listener>) -> View<'a> {
     let nodes = machines.values().map(|machine| Arc::new(initialised(machine))).collect();
-    let cluster =
-        ClusterView { nodes, services: vec![Arc::new(service.clone())], slices: Vec::new() };
+    let cluster = ClusterView {
+        nodes,
+        services: vec![Arc::new(service.clone())],
+        slices: Vec::new(),
+        pods: Vec::new(),
+    };
     View { machines, clusters: vec![cluster], listeners, routes: None }
 }
 

@@ -31,6 +31,10 @@ pub enum Kind {
     PauseIgnored,
     /// Ready was published for inputs that had long been replaced.
     ReadyEarly,
+    /// A pod was let become Ready before its Node was a member.
+    GateEarly,
+    /// A pod's readiness gate never opened.
+    GateStuck,
     /// A replica wrote while another held the Lease.
     Unfenced,
     /// A secret is in a log, an Event or a status.

@@ -32,6 +32,9 @@ pub struct Want {
     pub is_local: bool,
     pub drains: bool,
     pub follows: bool,
+    /// Whether it leaves to the controller how its pods are followed.
+    pub uses_default: bool,
+    pub has_slow_jobs: bool,
     /// `None` if it cannot be read.
     pub max_members: Option<usize>,
 }
@@ -61,6 +64,8 @@ impl Want {
             is_local,
             drains: get(keys::DRAIN).map_or(setup.drains, |text| text == "true"),
             follows: is_local && get(keys::FOLLOW).map_or(setup.follows, |text| text == "true"),
+            uses_default: is_local && setup.uses_defaults && get(keys::FOLLOW).is_none(),
+            has_slow_jobs: get(keys::SLOW_JOBS).is_some(),
             max_members: match get(keys::MAX_MEMBERS).map_or(Ok(0), str::parse) {
                 Ok(limit) if limit == 0 || is_local => Some(usize::MAX),
                 limit => limit.ok(),

@@ -29,7 +29,7 @@ pub fn script(provider: Provider, seed: u64) -> Script {
     let mut random = Rng::with_seed(seed);
     let is_on = |feature: &Feature| random.u8(..100) < percent_of_seeds(*feature, provider);
     let features: BTreeSet<_> = Feature::value_variants().iter().copied().filter(is_on).collect();
-    let setup = Setup {
+    let mut setup = Setup {
         provider,
         seed,
         variety: random.u8(..) | if features.contains(&Feature::CloudExtras) { NEWEST } else { 0 },
@@ -38,7 +38,16 @@ pub fn script(provider: Provider, seed: u64) -> Script {
         drains: random.bool() && features.contains(&Feature::Cordons),
         follows: random.bool() && features.contains(&Feature::Endpoints),
         features,
+        uses_defaults: false,
+        has_gates: false,
     };
+    // These have a generator of their own, so that they change no seed's events.
+    let mut aside = Rng::with_seed(!seed);
+    setup.uses_defaults = aside.bool() && (setup.follows || setup.drains);
+    setup.has_gates = aside.bool() && setup.has(Feature::Endpoints);
+    if setup.uses_defaults {
+        (setup.drains, setup.follows) = (true, true);
+    }
     let mut writer = Writer {
         plans: (0..setup.clusters()).map(|_| Plan::new()).collect(),
         setup: &setup,

@@ -70,6 +70,10 @@ pub struct Setup {
     pub drains: bool,
     /// `--follow-endpoints`
     pub follows: bool,
+    /// Whether neither flag is given, so that both are on and the controller chooses how to follow.
+    pub uses_defaults: bool,
+    /// Whether the Services have pod objects, which list the readiness gate.
+    pub has_gates: bool,
 }
 
 impl Setup {

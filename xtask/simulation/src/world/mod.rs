@@ -7,6 +7,7 @@ mod disruptions;
 mod injector;
 mod nodes;
 mod operator;
+mod pods;
 mod replicas;
 mod services;
 mod settle;
@@ -241,6 +242,7 @@ fn view<'a>(clusters: &[Cluster], cloud: &dyn Simulator, machines: &'a Machines)
         nodes: cluster.api.objects("nodes"),
         services: cluster.services(),
         slices: cluster.api.objects("endpointslices"),
+        pods: cluster.api.objects("pods"),
     };
     let clusters = clusters.iter().map(of_cluster).collect();
     View { machines, clusters, listeners: cloud.listeners(), routes: cloud.routes() }

@@ -161,11 +161,11 @@ impl World<'_> {
         write_files(&host, launch.files);
         host.write_file(format!("{FILES}/kubeconfig"), &self.clusters[cluster].kubeconfig);
 
-        let shared = [
-            format!("--kubeconfig={FILES}/kubeconfig"),
-            format!("--drain-cordoned-nodes={}", self.setup.drains),
-            format!("--follow-endpoints={}", self.setup.follows),
-        ];
+        let mut shared = vec![format!("--kubeconfig={FILES}/kubeconfig")];
+        if !self.setup.uses_defaults {
+            shared.push(format!("--drain-cordoned-nodes={}", self.setup.drains));
+            shared.push(format!("--follow-endpoints={}", self.setup.follows));
+        }
         // A command comes first, and of a repeated flag the last counts.
         let (command, flags): (Vec<_>, Vec<_>) =
             words.iter().cloned().partition(|it| !it.starts_with('-'));

@@ -1,12 +1,11 @@
 //! What users do to their Services.
 
 use anyhow::Result;
-use sandbox::objects::{Endpoint, endpoint_slice, items, merged, name};
+use sandbox::objects::{items, merged};
 use serde_json::{Value, json};
 
 use super::World;
-use super::nodes::node_name;
-use crate::keys::{self, annotation, key_of, namespace};
+use crate::keys::{self, annotation, key_of};
 use crate::oracle::{Author, is_terminating};
 use crate::provider::Provider;
 use crate::script::{Edit, Families, Key, Mistake, PORT_BLOCK, Spelling};
@@ -25,9 +24,13 @@ pub fn annotated(annotations: Value) -> Value {
     json!({"metadata": {"annotations": annotations}})
 }
 
-fn metadata(key: Key) -> Value {
+pub fn metadata(key: Key) -> Value {
     let (namespace, name) = key.split_once('/').unwrap_or_default();
     json!({"namespace": namespace, "name": name})
+}
+
+fn selector(key: Key) -> Value {
+    json!({"app": metadata(key)["name"]})
 }
 
 fn first_port(service: &Value) -> u64 {
@@ -65,7 +68,8 @@ impl World<'_> {
             }
         };
         let port = json!({"name": "http", "port": first_port, "protocol": "TCP"});
-        let spec = merged(json!({"type": "LoadBalancer", "ports": [port]}), families);
+        let spec = json!({"type": "LoadBalancer", "ports": [port], "selector": selector(key)});
+        let spec = merged(spec, families);
         let plain =
             json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata(key), "spec": spec});
         let edit = |service: Value, edit| merged(service.clone(), self.patch_for(&service, edit));
@@ -120,11 +124,12 @@ impl World<'_> {
         });
         let unallocated =
             json!({"clusterIP": null, "clusterIPs": null, "healthCheckNodePort": null});
+        let unallocated = merged(saved["spec"].clone(), unallocated);
         let copy = json!({
             "apiVersion": "v1",
             "kind": "Service",
             "metadata": merged(metadata(to), json!({"annotations": saved["metadata"]["annotations"]})),
-            "spec": merged(saved["spec"].clone(), unallocated),
+            "spec": merged(unallocated, json!({"selector": selector(to)})),
         });
         let created = cluster.plane.add_service(&merged(copy, ports(moved))).await?;
         if has_status {
@@ -134,40 +139,6 @@ impl World<'_> {
                 .await?;
         }
         self.look(Author::Restore).await
-    }
-
-    pub(super) async fn move_pods(&mut self, cluster: usize, key: Key, nodes: &[u8]) -> Result<()> {
-        self.clusters[cluster].pods.insert(key, nodes.to_vec());
-        self.report_endpoints(cluster).await
-    }
-
-    /// A pod is an endpoint only while its Node is Ready.
-    pub(super) async fn report_endpoints(&self, index: usize) -> Result<()> {
-        let cluster = &self.clusters[index];
-        let slices = cluster.api.objects("endpointslices");
-        for (key, numbers) in &cluster.pods {
-            let machines =
-                numbers.iter().filter_map(|it| self.machines.get(&node_name(index, *it)));
-            let endpoints = Vec::from_iter(machines.filter(|it| it.is_ready).map(|it| Endpoint {
-                address: format!("10.244.{}.5", it.number),
-                node: it.cloud.name.clone(),
-                is_terminating: false,
-            }));
-            let owner = json!({"metadata": metadata(key)});
-            let slice = endpoint_slice(&owner, &endpoints);
-            let all = format!(
-                "/apis/discovery.k8s.io/v1/namespaces/{}/endpointslices",
-                namespace(&owner)
-            );
-            match slices.iter().find(|slice| key_of(slice) == *key) {
-                None => drop(cluster.plane.create(&all, &slice).await?),
-                Some(old) if items(&old["endpoints"]) == items(&slice["endpoints"]) => {}
-                Some(_) => {
-                    drop(cluster.plane.patch(&format!("{all}/{}", name(&owner)), &slice).await?)
-                }
-            }
-        }
-        Ok(())
     }
 
     /// The merge patch that makes `edit`. It is empty where the API server would refuse the edit.

@@ -34,6 +34,10 @@ pub enum Report {
     Endpoints {
         cluster: usize,
     },
+    GateOpened {
+        cluster: usize,
+        pod: Value,
+    },
     LeaseHolder {
         cluster: usize,
         identity: String,
@@ -95,7 +99,8 @@ fn report(cluster: usize, commit: &Commit) -> Option<Report> {
             let was_ready = commit.before.is_some_and(is_ready);
             Report::Service { cluster, service: object.clone(), was_ready, by_controller }
         }
-        "endpointslices" => Report::Endpoints { cluster },
+        "pods" if by_controller => Report::GateOpened { cluster, pod: object.clone() },
+        "endpointslices" | "pods" => Report::Endpoints { cluster },
         "leases" if lease_holder(commit.before) != lease_holder(commit.after) => {
             Report::LeaseHolder { cluster, identity: lease_holder(commit.after).to_owned() }
         }
@@ -119,6 +124,9 @@ fn describe(commit: &Commit) -> Option<(Topic, String)> {
         ("services", Some(service), None) => format!("{} is gone", key_of(service)),
         ("services", Some(old), Some(new)) if status(old) != status(new) => {
             format!("{} shows {}", key_of(new), status(new))
+        }
+        ("pods", _, Some(pod)) if is_by_controller(commit) => {
+            format!("pod {} may be Ready", key_of(pod))
         }
         ("nodes", Some(node), None) => format!("Node {} is gone", name(node)),
         ("nodes", _, Some(node)) if is_by_controller(commit) => {
@@ -154,6 +162,14 @@ impl World<'_> {
             }
             Report::ServiceGone(service) => oracle.saw_service_go(&service),
             Report::Endpoints { cluster } => oracle.saw_members_change(cluster),
+            Report::GateOpened { cluster, pod } => {
+                oracle.saw_gate_open(
+                    &view(&self.clusters, &*self.cloud, &self.machines),
+                    cluster,
+                    &pod,
+                );
+                self.report_endpoints(cluster).await?;
+            }
             Report::LeaseHolder { cluster, identity } => {
                 oracle.fencing[cluster].saw_holder(&identity)
             }

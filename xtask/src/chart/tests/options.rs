@@ -20,15 +20,24 @@ async fn options_become_flags() {
 
 #[tokio::test]
 async fn the_member_options_bring_the_right_that_they_need() {
-    for (values, flag, needs_endpoints) in [
-        (json!({"drainCordonedNodes": true}), Some("--drain-cordoned-nodes"), true),
-        (json!({"followEndpoints": true}), Some("--follow-endpoints"), true),
-        (json!({"watchEndpoints": true}), None, true),
-        (json!({"maxMembers": 25}), Some("--max-members=25"), false),
+    let off = json!({"drainCordonedNodes": false, "followEndpoints": false});
+    let watching = sandbox::objects::merged(off.clone(), json!({"watchEndpoints": true}));
+    let default = json!({"defaultAnnotations": {"a/b": "x,\"y\""}});
+    for (values, flag, rights) in [
+        (json!({"maxMembers": 25}), "--max-members=25", [true, true]),
+        (off, "--drain-cordoned-nodes=false", [false, true]),
+        (watching, "--follow-endpoints=false", [true, true]),
+        (json!({"readinessGate": false}), "--readiness-gate=false", [true, false]),
+        (default, r#"--default-annotations="a/b=x,""y""""#, [true, true]),
     ] {
         let release = Release::of("darvaza", &json!({"loadBalancers": values})).await;
-        assert!(flag.is_none_or(|flag| release.has_arg(flag)), "{values}");
-        assert_eq!(release.grants("watch", "endpointslices"), needs_endpoints, "{values}");
+        assert!(release.has_arg(flag), "{values}");
+        let granted = [("watch", "endpointslices"), ("patch", "pods/status")];
+        assert_eq!(
+            granted.map(|(verb, resource)| release.grants(verb, resource)),
+            rights,
+            "{values}"
+        );
     }
 }
 

@@ -1,5 +1,6 @@
 //! Which Nodes a load balancer sends traffic to, and when that has changed.
 
+mod annotations;
 mod subset;
 #[cfg(test)]
 mod tests;
@@ -7,11 +8,14 @@ mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use self::annotations::{ANNOTATIONS, RECORDS};
+use self::annotations::{DRAIN, FOLLOW, MAX_MEMBERS, NODE_SELECTOR, SERVED_SELECTOR, SLOW_JOBS};
 use crate::cluster::endpoints::NodeNames;
 use crate::config::{Annotation, parse_bool};
 use crate::hash::hash;
 use crate::{
-    Error, Flags, Node, Notice, Permission, Result, Selector, Service, ServiceHandle, Traits,
+    Error, Flags, HealthCheck, Node, Notice, Permission, Result, Selector, Service, ServiceHandle,
+    Traits,
 };
 
 /// Changes of the Nodes are acted on once there has been none for this long, and changes of
@@ -20,55 +24,46 @@ pub(super) const QUIET: Duration = Duration::from_millis(500);
 /// Nodes that keep changing delay the members by no more than this.
 pub(super) const LONGEST_DELAY: Duration = Duration::from_secs(5);
 
-const NODE_SELECTOR: Annotation = Annotation::new(
-    "ccm.k8s.rs/node-selector",
-    "label selector",
-    "every Node",
-    "Only Nodes whose labels match every entry are members",
-);
-
-/// Services hold it, so it never changes.
-pub(super) const SERVED_SELECTOR: Annotation = Annotation::new(
-    "ccm.k8s.rs/served-node-selector",
-    "label selector",
-    "written by the controller",
-    "The last `node-selector` that could be read. It holds while the present one cannot",
-);
-
-const DRAIN: Annotation = Annotation::new(
-    "ccm.k8s.rs/drain-cordoned-nodes",
-    "boolean",
-    "`--drain-cordoned-nodes`",
-    "Cordoned Nodes and stopped machines leave the members",
-);
-
-const FOLLOW: Annotation = Annotation::new(
-    "ccm.k8s.rs/follow-endpoints",
-    "boolean",
-    "`--follow-endpoints`",
-    "Under `externalTrafficPolicy: Local`, only Nodes with a ready endpoint are members",
-);
-
-const MAX_MEMBERS: Annotation = Annotation::new(
-    "ccm.k8s.rs/max-members",
-    "number; 0 for the cloud's limit",
-    "`--max-members`",
-    "Under `externalTrafficPolicy: Cluster`, no more Nodes than this are members",
-);
-
-pub(crate) const ANNOTATIONS: [Annotation; 5] =
-    [NODE_SELECTOR, SERVED_SELECTOR, DRAIN, FOLLOW, MAX_MEMBERS];
+/// With longer jobs, pods that do not wait are gone before their successors' Nodes are members. That
+/// loses more than a health check over every Node does.
+const SLOW_JOB: Duration = Duration::from_secs(4);
+/// The gap up to a slow job keeps a cloud of middling speed from having its members rewritten.
+const QUICK_JOB: Duration = Duration::from_secs(2);
 
 /// What a Service needs if it [depends on its endpoints](Policy::needs_endpoints).
 pub(crate) const WATCH_ENDPOINTS: Permission =
     Permission::new(&["list", "watch"], "discovery.k8s.io", "endpointslices")
         .optional("a Service with externalTrafficPolicy: Local lists every Node");
 
+/// What is known of where a Service's pods are.
+#[derive(Default)]
+pub(crate) struct Placement {
+    /// The Nodes with an endpoint, if they are known.
+    pub endpoints: Option<NodeNames>,
+    /// The Nodes of the pods that list our readiness gate and can serve, if any pod lists it.
+    pub gated: Option<NodeNames>,
+    /// Whether we may not watch the endpoints.
+    pub is_forbidden: bool,
+}
+
+impl Placement {
+    fn has_endpoint(&self, node: &Node) -> bool {
+        self.endpoints.as_ref().is_some_and(|nodes| nodes.contains(node.name()))
+    }
+
+    fn may_have_pod(&self, node: &Node) -> bool {
+        let mut known = self.endpoints.iter().chain(&self.gated);
+        self.endpoints.is_none() || known.any(|nodes| nodes.contains(node.name()))
+    }
+}
+
 /// The members of one load balancer, and what the Service's owner should know about them.
 #[derive(Default)]
 pub(crate) struct Members {
     pub nodes: Vec<Arc<Node>>,
     pub follows_endpoints: bool,
+    /// The Nodes of the gated pods that this choice has taken into account.
+    pub gated: NodeNames,
     pub refusals: Vec<Error>,
     pub notices: Vec<Notice>,
 }
@@ -90,6 +85,10 @@ pub(crate) struct Policy {
     is_local: bool,
     drains: bool,
     follows: bool,
+    /// Whether the flag or the annotation was given, so that endpoints are followed on any cloud.
+    always_follows: bool,
+    health_check: HealthCheck,
+    has_slow_jobs: bool,
     limit: usize,
     /// The annotations that cannot be read. The members still follow the Nodes, by the last
     /// selector that could be read and by the flags.
@@ -98,7 +97,7 @@ pub(crate) struct Policy {
 
 impl Policy {
     pub fn of(service: &Service, flags: &Flags, traits: Traits) -> Self {
-        let (meta, is_local) = (&service.metadata, service.spec.external_traffic_policy == "Local");
+        let (meta, is_local) = (&service.metadata, service.is_local());
         let mut refusals = Vec::new();
         let mut switch = |annotation: Annotation, flag| {
             let parsed = annotation.parse(meta, |text| parse_bool(text.trim()));
@@ -122,6 +121,10 @@ impl Policy {
             is_local,
             drains,
             follows,
+            always_follows: follows
+                && (FOLLOW.get(meta).is_some() || flags.is_given("follow-endpoints")),
+            health_check: (traits.health_check)(service),
+            has_slow_jobs: SLOW_JOBS.get(meta).is_some(),
             // A Node that is left out would take its pods out of a Local Service.
             limit: if is_local || asked == 0 { cloud_limit.max(asked) } else { asked },
             refusals,
@@ -133,53 +136,99 @@ impl Policy {
         self.uses_members && self.is_local && (self.drains || self.follows)
     }
 
-    pub fn admits(&self, node: &Node) -> bool {
-        !node.is_unmanaged() && self.selector.matches(&node.metadata)
+    /// Whether a pod's Node must be a member for the pod to get traffic.
+    pub fn needs_pods(&self) -> bool {
+        self.uses_members && self.is_local
     }
 
-    /// `eligible` is not called for a cloud that has no use for members. `endpoints` are the Nodes
-    /// that have one, if they are known, and `is_forbidden` says that we may not watch them.
+    /// `nodes` is not called for a cloud that has no use for members. `usable` is the provider's choice.
     pub fn choose(
         &self,
         service: &Service,
-        eligible: impl FnOnce() -> Vec<Arc<Node>>,
-        endpoints: Option<&NodeNames>,
-        is_forbidden: bool,
+        nodes: impl FnOnce() -> Vec<Arc<Node>>,
+        usable: impl Fn(Vec<Arc<Node>>) -> Vec<Arc<Node>>,
+        pods: &Placement,
     ) -> Members {
-        let nodes = match self.uses_members {
-            true => self.narrow(&service.metadata.uid, eligible(), endpoints),
-            false => Vec::new(),
+        let mut nodes =
+            if self.uses_members { self.eligible(nodes(), usable, pods) } else { Vec::new() };
+        let lists_all = self.relies_on_health_check(pods) && nodes.len() <= self.limit;
+        if !lists_all {
+            nodes = self.narrow(&service.metadata.uid, nodes, pods);
+        }
+        Members {
+            follows_endpoints: self.follows && pods.endpoints.is_some() && !lists_all,
+            gated: pods.gated.clone().unwrap_or_default(),
+            refusals: self.refusals.clone(),
+            notices: self.notices(service, nodes.len(), pods.is_forbidden),
+            nodes,
+        }
+    }
+
+    /// Notes on the Service how fast the cloud has turned out to be, if the members depend on that.
+    /// Returns whether that is news.
+    pub async fn record_speed(&self, handle: &ServiceHandle, job: Duration) -> Result<bool> {
+        let is_slow = job > if self.has_slow_jobs { QUICK_JOB } else { SLOW_JOB };
+        let matters =
+            self.follows && !self.always_follows && self.health_check == HealthCheck::NodePort;
+        if !matters || is_slow == self.has_slow_jobs {
+            return Ok(false);
+        }
+        handle.annotate(&[(SLOW_JOBS.name(), is_slow.then_some("true"))]).await.map(|()| true)
+    }
+
+    /// Whether fewer requests are lost if every Node stays a member, ready for a pod to arrive.
+    fn relies_on_health_check(&self, pods: &Placement) -> bool {
+        let is_better = match self.health_check {
+            HealthCheck::None => false,
+            // Pods that list the gate wait for the cloud, however slow it is.
+            HealthCheck::NodePort => self.has_slow_jobs && pods.gated.is_none(),
+            HealthCheck::Endpoints => true,
         };
-        let notices = self.notices(service, nodes.len(), is_forbidden);
-        let (follows_endpoints, refusals) = (self.follows && !is_forbidden, self.refusals.clone());
-        Members { nodes, follows_endpoints, refusals, notices }
+        is_better && self.follows && !self.always_follows
+    }
+
+    /// Those that the selector admits and the cloud can use. Karpenter and the autoscaler exclude a
+    /// Node before they move its pods, so such a Node stays while no other has an endpoint.
+    fn eligible(
+        &self,
+        mut nodes: Vec<Arc<Node>>,
+        usable: impl Fn(Vec<Arc<Node>>) -> Vec<Arc<Node>>,
+        pods: &Placement,
+    ) -> Vec<Arc<Node>> {
+        nodes.retain(|node| !node.is_unmanaged() && self.selector.matches(&node.metadata));
+        let may_be_needed = |node: &Arc<Node>| pods.has_endpoint(node) && node.is_leaving();
+        if nodes.iter().any(may_be_needed)
+            && !usable(nodes.clone()).iter().any(|it| pods.has_endpoint(it))
+        {
+            for node in nodes.iter_mut().filter(|node| may_be_needed(node)) {
+                *node = Arc::new(node.readmitted());
+            }
+        }
+        usable(nodes)
     }
 
     /// Narrows the provider's choice, but never to Nodes that are less likely to serve than one
-    /// that is left out. `endpoints` is `None` if unknown.
-    fn narrow(
-        &self,
-        uid: &str,
-        mut nodes: Vec<Arc<Node>>,
-        endpoints: Option<&NodeNames>,
-    ) -> Vec<Arc<Node>> {
+    /// that is left out.
+    fn narrow(&self, uid: &str, mut nodes: Vec<Arc<Node>>, pods: &Placement) -> Vec<Arc<Node>> {
         let doubt = |node: &Node| (!node.is_ready(), (self.is_foreign)(&node.spec.provider_id));
         let mut prefer = |is_wanted: &dyn Fn(&Node) -> bool| {
+            if nodes.iter().all(|node| is_wanted(node)) {
+                return;
+            }
             let least = nodes.iter().map(|node| doubt(node)).min();
             if nodes.iter().any(|node| is_wanted(node) && Some(doubt(node)) == least) {
                 nodes.retain(|node| is_wanted(node));
             }
         };
-        let may_have_endpoint = |node: &Node| endpoints.is_none_or(|it| it.contains(node.name()));
         if self.drains {
             prefer(&|node| !node.has_taint(Node::SHUTDOWN));
-            prefer(&|node| !node.spec.unschedulable || (self.is_local && may_have_endpoint(node)));
+            prefer(&|node| !node.is_leaving() || (self.is_local && pods.may_have_pod(node)));
         }
-        // A Node with no endpoint cannot serve a Local Service, however sound it is.
-        if self.follows && nodes.iter().any(|node| may_have_endpoint(node)) {
-            nodes.retain(|node| may_have_endpoint(node));
+        // A Node with no pod cannot serve a Local Service, however sound it is.
+        if self.follows && nodes.iter().any(|node| pods.may_have_pod(node)) {
+            nodes.retain(|node| pods.may_have_pod(node));
         }
-        let any_will_do = !self.is_local || (self.follows && endpoints.is_some());
+        let any_will_do = !self.is_local || (self.follows && pods.endpoints.is_some());
         if any_will_do { subset::choose(uid, nodes, self.limit, doubt) } else { nodes }
     }
 
@@ -194,7 +243,8 @@ impl Policy {
             Notice::warning("AnnotationIgnored", message)
         });
         let mut notices: Vec<Notice> = ignored.collect();
-        if self.needs_endpoints() && is_forbidden {
+        // Under the defaults, the log and `check` say this once for all Services.
+        if self.always_follows && is_forbidden {
             let message = "The controller may not watch EndpointSlices, so Nodes with no endpoint \
                  stay members; grant it list and watch on endpointslices.discovery.k8s.io";
             notices.push(Notice::warning("EndpointsForbidden", message));

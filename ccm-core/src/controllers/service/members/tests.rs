@@ -12,6 +12,9 @@ const PLAIN: Policy = Policy {
     is_local: false,
     drains: false,
     follows: false,
+    always_follows: false,
+    health_check: HealthCheck::None,
+    has_slow_jobs: false,
     limit: usize::MAX,
     refusals: Vec::new(),
 };
@@ -35,7 +38,9 @@ fn narrowed(policy: &Policy, nodes: &str, endpoints: Option<&str>) -> String {
         ready(&name.to_string(), json!({"spec": spec}))
     };
     let endpoints = endpoints.map(|names| names.chars().map(String::from).collect());
-    let members = policy.narrow("uid", nodes.chars().map(node).collect(), endpoints.as_ref());
+    let (pods, all) =
+        (Placement { endpoints, ..Placement::default() }, || nodes.chars().map(node).collect());
+    let members = policy.choose(&Service::default(), all, |nodes| nodes, &pods).nodes;
     members.iter().map(|node| node.name()).collect()
 }
 
@@ -84,6 +89,22 @@ fn a_local_service_is_cut_to_the_limit_only_when_its_endpoints_are_followed() {
     assert!(members.len() == 2 && !members.contains('e'), "{members}");
 }
 
+#[test]
+fn every_node_is_listed_where_a_health_check_loses_less_unless_following_was_asked_for() {
+    let following = || Policy { is_local: true, follows: true, drains: true, ..PLAIN };
+    for (health_check, has_slow_jobs, members) in [
+        (HealthCheck::None, true, "a"),
+        (HealthCheck::NodePort, false, "a"),
+        (HealthCheck::NodePort, true, "abc"),
+        (HealthCheck::Endpoints, false, "abc"),
+    ] {
+        let policy = || Policy { health_check, has_slow_jobs, ..following() };
+        assert_eq!(narrowed(&policy(), "abc", Some("a")), members, "{health_check:?}");
+        assert_eq!(narrowed(&Policy { always_follows: true, ..policy() }, "abc", Some("a")), "a");
+        assert_eq!(narrowed(&Policy { limit: 2, ..policy() }, "abc", Some("a")), "a");
+    }
+}
+
 fn policy(arguments: &[&str], patch: Value, max_members: Option<usize>) -> Policy {
     let sections = crate::flags::sections(&crate::Profile::default(), &[]).unwrap();
     let (flags, _) = crate::flags::parser::parse(&sections, arguments).unwrap();
@@ -105,8 +126,8 @@ fn an_annotation_beats_the_flag_which_beats_the_clouds_limit() {
     assert_eq!(limit(&["--max-members=25"], local), 250);
 
     let drains = |arguments, patch| policy(arguments, patch, None).drains;
-    assert!(!drains(&[], json!({})) && drains(&[], annotated(DRAIN, "true")));
-    assert!(!drains(&["--drain-cordoned-nodes"], annotated(DRAIN, "false")));
+    assert!(drains(&[], json!({})) && !drains(&[], annotated(DRAIN, "false")));
+    assert!(drains(&["--drain-cordoned-nodes=false"], annotated(DRAIN, "true")));
     for (annotation, value) in [(DRAIN, "yes"), (FOLLOW, ""), (MAX_MEMBERS, "-1")] {
         let Policy { refusals, limit, .. } =
             policy(&["--max-members=25"], annotated(annotation, value), None);
@@ -124,7 +145,7 @@ fn zoned(count: usize, zones: usize) -> Vec<Arc<Node>> {
 }
 
 fn limited(uid: &str, nodes: Vec<Arc<Node>>, limit: usize) -> Vec<Arc<Node>> {
-    Policy { limit, ..PLAIN }.narrow(uid, nodes, None)
+    Policy { limit, ..PLAIN }.narrow(uid, nodes, &Placement::default())
 }
 
 fn names(nodes: &[Arc<Node>]) -> NodeNames {

@@ -1,0 +1,99 @@
+//! The annotations that `--default-annotations` gives to the Services that lack them.
+//!
+//! A default that a load balancer takes in place counts for every Service, and is never written.
+//! Any other is written on a Service before it is first served, so that no change of the flag can
+//! disrupt one that has traffic.
+
+use std::borrow::Cow;
+
+use super::lint::{Lint, common_annotations};
+use super::members::{self, Policy};
+use super::status;
+use crate::config::Annotation;
+use crate::config::exposure::{Addresses, INTERNAL};
+use crate::{Flags, Problems, Profile, Result, Service, ServiceHandle, Traits, excerpt};
+
+const FLAG: &str = "default-annotations";
+
+#[derive(Clone, Copy)]
+pub(crate) struct Defaults<'a> {
+    pub flags: &'a Flags,
+    pub profile: &'a Profile,
+}
+
+impl<'a> Defaults<'a> {
+    /// Fails for a default that every Service would be refused for, or warned of.
+    pub fn check(self) -> Result<()> {
+        if self.flags.list(FLAG).is_empty() {
+            return Ok(());
+        }
+        let (mut problems, mut service) = (Problems::default(), Service::default());
+        for entry in self.flags.list(FLAG).iter().filter(|entry| split(entry).is_none()) {
+            problems.add(format_args!("\"{}\" is not key=value", excerpt(entry)));
+        }
+        for (key, value) in self.entries() {
+            if members::RECORDS.iter().chain([&status::SERVED_CLASS]).any(|it| it.name() == key) {
+                problems.add(format_args!("only the controller writes {key}"));
+            }
+            service.metadata.annotations.insert(key.to_owned(), value.to_owned());
+        }
+        let Lint { warnings, refusals, .. } = Lint::of(&service, self.profile);
+        let policy = Policy::of(&service, self.flags, Traits::default());
+        refusals.iter().chain(&policy.refusals).for_each(|refusal| problems.add(refusal));
+        warnings.iter().for_each(|warning| problems.add(&warning.message));
+        problems.finish().map_err(|error| error.context(format_args!("--{FLAG}")))
+    }
+
+    /// The Service with every default that counts for it.
+    pub fn apply(self, service: &Service) -> Cow<'_, Service> {
+        let mut service = Cow::Borrowed(service);
+        for (key, value, _) in self.missing(&service) {
+            service.to_mut().metadata.annotations.insert(key.into(), value.into());
+        }
+        service
+    }
+
+    /// Writes on a new Service the defaults that must not change under it.
+    pub async fn write(self, handle: &ServiceHandle) -> Result<()> {
+        let lasting = self.missing(&*handle.service().await).into_iter().filter(|it| !it.2);
+        handle.annotate(&Vec::from_iter(lasting.map(|(key, value, _)| (key, Some(value))))).await
+    }
+
+    /// The key and value of each, and whether it can change in place.
+    fn missing(self, service: &Service) -> Vec<(&'a str, &'a str, bool)> {
+        let is_new = !status::has_finalizer(service) && service.ingress().is_empty();
+        let missing = self.entries().filter_map(|(key, value)| {
+            let synonyms = self.synonyms(key);
+            let is_set = service.metadata.annotation(key).is_some()
+                || synonyms.iter().any(|it| it.get(&service.metadata).is_some());
+            let is_in_place = synonyms.iter().any(|it| it.changes_in_place);
+            (!is_set && (is_new || is_in_place)).then_some((key, value, is_in_place))
+        });
+        missing.collect()
+    }
+
+    /// The annotations that decide the same as `key`. A Service that has one gets no default.
+    fn synonyms(self, key: &str) -> Vec<Annotation> {
+        let has_key = |it: &Annotation| it.names().any(|name| name == key);
+        if let Addresses::PublicOrPrivate(own) = self.profile.addresses
+            && (has_key(&own) || has_key(&INTERNAL))
+        {
+            return vec![own, INTERNAL];
+        }
+        let known = common_annotations().into_iter().chain(self.profile.annotations.clone());
+        known.chain(self.profile.keep_address()).filter(has_key).collect()
+    }
+
+    fn entries(self) -> impl Iterator<Item = (&'a str, &'a str)> {
+        self.flags.list(FLAG).iter().filter_map(|entry| split(entry))
+    }
+}
+
+/// The API server would refuse a whole write for one bad key.
+fn split(entry: &str) -> Option<(&str, &str)> {
+    let (key, value) = entry.split_once('=').map(|(key, value)| (key.trim(), value.trim()))?;
+    let (prefix, name) = key.split_once('/').unwrap_or(("", key));
+    let is_domain =
+        prefix.split_terminator('.').all(|it| !it.is_empty() && crate::is_label_value(it));
+    (is_domain && !name.is_empty() && crate::is_label_value(name)).then_some((key, value))
+}

@@ -1,0 +1,68 @@
+//! Which Nodes are members with no option set.
+
+use super::*;
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn every_way_of_removing_a_node_drains_it_and_spares_the_only_pod() -> Result<()> {
+    let taint = |key| json!({"spec": {"taints": [{"key": key, "effect": "NoSchedule"}]}});
+    let label = json!({"metadata": {"labels": {EXCLUDED: "karpenter"}}});
+    for removal in [
+        json!({"spec": {"unschedulable": true}}),
+        taint("ToBeDeletedByClusterAutoscaler"),
+        taint("karpenter.sh/disrupted"),
+        merged(taint("karpenter.sh/disruption"), label),
+    ] {
+        let it = Subject::local(&[1]).await?;
+        it.add("wide", json!({})).await?;
+        it.site.cluster.patch_node("worker-1", &removal).await?;
+        sleep(MINUTE).await;
+        assert_eq!([it.members("wide"), it.members("web")], ["23", "1"], "{removal}");
+        it.place(&[2]).await?;
+        sleep(SECOND).await;
+        assert_eq!(it.members("web"), "2", "{removal}");
+    }
+    Ok(())
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_node_that_karpenter_deletes_stays_until_another_has_a_ready_pod() -> Result<()> {
+    let it = Subject::local(&[1]).await?;
+    let held = json!({"metadata": {"finalizers": ["karpenter.sh/termination"]}});
+    it.site.cluster.patch_node("worker-1", &held).await?;
+    it.site.cluster.delete("/api/v1/nodes/worker-1").await?;
+    it.exclude("worker-1").await?;
+    sleep(MINUTE).await;
+    assert_eq!(it.members("web"), "1");
+    it.place(&[1, 3]).await?;
+    sleep(SECOND).await;
+    assert_eq!(it.members("web"), "3");
+
+    // On a Node that is not being removed, the label is its operator's word.
+    it.place(&[3]).await?;
+    it.exclude("worker-3").await?;
+    sleep(MINUTE).await;
+    assert_eq!(it.members("web"), "2");
+    Ok(())
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_slow_cloud_with_a_health_check_lists_every_node_until_it_is_quick_again() -> Result<()> {
+    let mut it = Subject::local(&[1]).await?;
+    it.world().checks_node_ports = true;
+    for (seconds, pod, members) in [(1, 2, "2"), (15, 3, "123"), (15, 1, "123")] {
+        it.world().job_time = seconds * SECOND;
+        it.place(&[pod]).await?;
+        sleep(MINUTE).await;
+        assert_eq!(it.members("web"), members, "{seconds} s");
+    }
+    let writes = it.count("apply");
+    it.restart();
+    sleep(MINUTE).await;
+    assert_eq!(it.count("apply"), writes);
+
+    it.world().job_time = SECOND;
+    it.join(4).await?;
+    sleep(MINUTE).await;
+    assert_eq!(it.members("web"), "1");
+    Ok(())
+}
