@@ -21,7 +21,7 @@ pub(crate) struct Settings {
     pub name: String,
     lease_duration: Duration,
     renew_deadline: Duration,
-    retry_period: Duration,
+    pub retry_period: Duration,
 }
 
 impl Settings {
@@ -58,6 +58,11 @@ impl Settings {
     }
 }
 
+/// Our identity is client-go's, `<host>_<UUID>`, and then the program's name.
+pub(crate) fn program_of(identity: &str) -> Option<&str> {
+    identity.splitn(3, '_').nth(2)
+}
+
 pub(crate) struct Elector {
     kube: Kube,
     settings: Settings,
@@ -71,11 +76,11 @@ pub(crate) struct Elector {
 }
 
 impl Elector {
-    pub fn new(kube: &Kube, settings: Settings, fence: &Fence) -> Self {
+    pub fn new(kube: &Kube, settings: Settings, fence: &Fence, program: &str) -> Self {
         let host = read_text("/proc/sys/kernel/hostname".as_ref()).unwrap_or_default();
         Self {
             kube: kube.unrestricted((settings.renew_deadline / 2).max(Duration::from_secs(1))),
-            identity: format!("{}_{}", host.trim(), crate::random_uuid()),
+            identity: format!("{}_{}_{program}", host.trim(), crate::random_uuid()),
             fence: fence.clone(),
             lease: Value::Null,
             changed_at: Instant::now(),

@@ -105,7 +105,7 @@ pub use object::{
     null_as_default, parse_source_ranges,
 };
 pub use panics::spawn_vital;
-pub use plan::{Effect, Notice, Outcome, Plan, Step, StepAction, Write};
+pub use plan::{Diagnosis, Effect, Hop, Notice, Outcome, Plan, Step, StepAction, Write};
 pub use queue::{ReconcileRequest, Requeue};
 pub use secret::Secret;
 pub use sync::Locked;

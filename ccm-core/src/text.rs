@@ -2,6 +2,9 @@
 
 use std::fmt::{self, Display};
 use std::io::{self, Write};
+use std::time::Duration;
+
+use k8s_openapi::jiff::Timestamp;
 
 use crate::secret::redact;
 
@@ -49,6 +52,22 @@ pub fn first_few(items: impl IntoIterator<Item = impl Display>) -> String {
     match items.count() {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+/// How long ago an object's timestamp was. One that is absent or unreadable counts as now.
+pub(crate) fn age(timestamp: Option<&str>) -> Duration {
+    let then = timestamp.and_then(|text| text.parse::<Timestamp>().ok());
+    then.and_then(|then| crate::now().duration_since(then).try_into().ok()).unwrap_or_default()
+}
+
+/// A time in one unit, for people: `40 s`, `3 h`.
+pub(crate) fn roughly(time: Duration) -> String {
+    match time.as_secs() {
+        seconds @ ..120 => format!("{seconds} s"),
+        seconds @ 120..7200 => format!("{} min", seconds / 60),
+        seconds @ 7200..172_800 => format!("{} h", seconds / 3600),
+        seconds => format!("{} days", seconds / 86_400),
     }
 }
 

@@ -14,6 +14,7 @@ use crate::cluster::events::Events;
 use crate::controllers::breaker::Breakers;
 use crate::controllers::log_limiter::LogLimiter;
 use crate::controllers::service;
+use crate::controllers::trouble::watch_expiry;
 use crate::election::{self, Elector, LEASES};
 use crate::health::{Health, Probe};
 use crate::host::in_this_process;
@@ -129,7 +130,8 @@ impl Leader<'_> {
         metrics.set(&LEADER, &[&lease_name], 0.0);
         let lapsed = fence.clone();
         self.health.add("leaderElection", Probe::Liveness, move || lapsed.health());
-        let mut elector = Elector::new(cluster.kube(), settings, fence);
+        let program = self.cloud.get().profile.binary_name();
+        let mut elector = Elector::new(cluster.kube(), settings, fence, &program);
         let has_won = self.signals.stop.run_until_cancelled(elector.acquire()).await.is_some();
         let mut result = Ok(());
         if has_won {
@@ -193,6 +195,7 @@ impl Leader<'_> {
             result = finish => result,
             () = give_up => Ok(()),
             () = self.breakers.run(&self.cloud) => Ok(()),
+            () = watch_expiry(&self.cloud, &self.setup.metrics, |it| self.publish_on_lease(it)) => Ok(()),
         }
     }
 

@@ -23,7 +23,8 @@ use crate::{Controller, Flag, Flags, Profile, Provider, Result};
 
 const COMMANDS: &str = "\
 With no command it runs the controller. The commands take the same flags. These write nothing:
-  check              Test the configuration, the cloud, the permissions and every Node
+  status [OBJECT]    Show every load balancer, or what is wrong with NAMESPACE/NAME or node/NAME
+  check              Test the configuration, the cloud, the permissions, every Node and Service
   check -f FILE      Test Service manifests, with no cluster and no cloud
   plan               Show what the controller would do now; exit code 2 if there are changes
   instances [REGEX]  List the cloud's machines, or those whose whole name matches

@@ -18,6 +18,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use k8s_openapi::jiff::Timestamp;
 use tokio::time::Instant;
 
 use self::load_balancers::AnyLoadBalancers;
@@ -68,6 +69,7 @@ pub struct Cloud {
     pub(crate) routes: Option<Arc<dyn Routes>>,
     pub(crate) profile: Profile,
     pub(crate) scope: String,
+    pub(crate) expiry: Option<Timestamp>,
     pub(crate) diagnostics: Vec<Diagnostic>,
     pub(crate) visibility: Visibility,
     tasks: Tasks,
@@ -104,6 +106,12 @@ impl Cloud {
     pub fn with_scope(mut self, scope: impl Into<String>) -> Self {
         self.scope = scope.into();
         self
+    }
+
+    /// Says when the credentials expire, unless something renews them. In their last week there is a
+    /// Warning, a line in `check` and an alert.
+    pub fn with_expiry(self, expiry: Timestamp) -> Self {
+        Self { expiry: Some(expiry), ..self }
     }
 
     /// Adds background work. It runs on the leader only, until a reload replaces this cloud or the

@@ -9,7 +9,7 @@ use super::address::claim::AddressClaim;
 use super::orphan::Orphan;
 use crate::error::Error;
 use crate::object::{Node, Service};
-use crate::plan::Notice;
+use crate::plan::{Diagnosis, Notice};
 
 /// What the cloud should come to hold.
 #[derive(Clone, Copy, Debug)]
@@ -63,6 +63,8 @@ pub struct Desired {
     pub(crate) refusals: Vec<Error>,
     /// Why no load balancer may be created. For one that exists, this is only a Warning.
     pub(crate) objection: Option<Error>,
+    /// Why no traffic can reach a member.
+    pub(crate) outage: Option<Diagnosis>,
     pub(crate) notices: Vec<Notice>,
 }
 

@@ -4,21 +4,24 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
+use super::examination::{self, is_mild, our_services};
 use super::finding::Findings;
 use super::survey::{Report, Survey, count};
-use super::{permissions, plan};
-use crate::controllers::node::observation::{Observation, no_machine};
-use crate::controllers::service::status;
+use super::{leader, permissions};
+use crate::controllers::trouble::expiry_warning;
 use crate::controllers::{lifecycle, node, service};
-use crate::{Instances, Presence, Profile, Result};
+use crate::{Diagnosis, Instances, Presence, Result};
 
 const NODES: &str = "nodes";
 const SERVICES: &str = "services";
 
 /// `config` describes the cloud, or says why there is none.
-pub(super) async fn run(survey: &Survey, profile: &Profile, config: Result<String>) -> Report {
+pub(super) async fn run(survey: &Survey, config: Result<String>) -> Report {
     let (mut findings, instances) = (Findings::default(), survey.cloud.instances());
     findings.conclude("config", config);
+    if let Some(warning) = expiry_warning(&survey.cloud) {
+        findings.warn("credentials", warning.message);
+    }
     if let Some(instances) = instances {
         let machines = instances.list().await.map(|it| count(it.len(), "machine"));
         findings.conclude("cloud", machines.map(|machines| format!("it shows {machines}")));
@@ -38,15 +41,21 @@ pub(super) async fn run(survey: &Survey, profile: &Profile, config: Result<Strin
     if survey.runs(service::NAME) {
         findings.conclude("cluster-id", survey.cluster().read_id().await);
     }
-    let result = permissions::check(survey, profile, &mut findings).await;
+    let result = permissions::check(survey, &mut findings).await;
     findings.conclude(permissions::CHECK, result);
+    // Before an installation no controller leads, and `check` must be able to pass then.
+    let leader = leader::describe(survey).await;
+    match leader.clone() {
+        Err(error) if !error.has_reason(leader::OTHER_PROVIDER) => findings.warn("leader", error),
+        result => findings.conclude("leader", result),
+    }
     let manages_nodes = survey.runs(node::NAME) || survey.runs(lifecycle::NAME);
     if let Some(instances) = instances.filter(|_| has_cloud && manages_nodes) {
         let result = check_nodes(survey, instances, &mut findings).await;
         findings.conclude(NODES, result);
     }
     if has_cloud && survey.runs(service::NAME) {
-        let result = check_services(survey, &mut findings).await;
+        let result = check_services(survey, leader.is_ok(), &mut findings).await;
         findings.conclude(SERVICES, result);
     }
     findings.report()
@@ -69,16 +78,13 @@ async fn check_nodes(survey: &Survey, of: &dyn Instances, found: &mut Findings) 
     }
     let (mut owners, mut foreign) = (BTreeMap::<_, Vec<_>>::new(), 0);
     for (node, presence) in presences {
-        let mut fail = |problem| found.fail(NODES, format!("{}: {problem}", node.name()));
+        note(found, NODES, node.name(), examination::of_node(survey, of, &node, &presence).await);
         match presence {
-            Ok(Presence::Found(instance)) => {
-                owners.entry(instance.provider_id).or_default().push(node.name().to_owned());
-                let observation = Observation::make(of, survey.flags(), &node, survey.since).await;
-                observation.and_then(|it| it.steps(&node)).map_or_else(fail, drop);
+            Ok(Presence::Found(it)) => {
+                owners.entry(it.provider_id).or_default().push(node.name().to_owned())
             }
             Ok(Presence::NotOurs) => foreign += 1,
-            Ok(Presence::Unlisted | Presence::Gone) => fail(no_machine(&node)),
-            Err(error) => fail(error),
+            _ => {}
         }
     }
     for (id, nodes) in owners.iter().filter(|(_, nodes)| nodes.len() > 1) {
@@ -89,19 +95,23 @@ async fn check_nodes(survey: &Survey, of: &dyn Instances, found: &mut Findings) 
     Ok(format!("{} with one machine each{foreign}", count(owners.len(), "Node")))
 }
 
-/// Some failures, such as a full address pool, show only on a write. The running controller has
-/// left those in the Service's condition.
-async fn check_services(survey: &Survey, findings: &mut Findings) -> Result<String> {
-    let plans = plan::plan_services(survey).await?;
-    for (service, entry) in &plans {
-        let about = |problem: &str| format!("{}: {problem}", entry.name);
-        match (&entry.error, status::condition(service).filter(|_| !status::is_ready(service))) {
-            (Some(error), _) => findings.fail(SERVICES, about(error)),
-            (None, Some(it)) if status::is_wait(it) => findings.warn(SERVICES, about(&it.message)),
-            (None, Some(failure)) => findings.fail(SERVICES, about(&failure.message)),
-            (None, None) => {}
-        }
-        entry.warnings.iter().for_each(|warning| findings.warn(SERVICES, about(warning)));
+async fn check_services(survey: &Survey, has_leader: bool, found: &mut Findings) -> Result<String> {
+    let mut all =
+        examination::of_services(survey, our_services(survey, None).await?, has_leader).await;
+    // The table has room for only a few, so failures come first.
+    all.sort_by_key(|it| it.problem.as_ref().is_none_or(is_mild));
+    for it in &all {
+        let name = it.service.key();
+        note(found, SERVICES, &name, it.problem.clone());
+        it.warnings.iter().for_each(|warning| found.warn(SERVICES, format!("{name}: {warning}")));
     }
-    Ok(format!("{} with no problem", count(plans.len(), "Service")))
+    Ok(format!("{} with no problem", count(all.len(), "Service")))
+}
+
+fn note(findings: &mut Findings, check: &'static str, name: &str, problem: Option<Diagnosis>) {
+    match problem {
+        Some(it) if is_mild(&it) => findings.warn(check, format!("{name}: {}", it.message)),
+        Some(it) => findings.fail(check, format!("{name}: {}", it.message)),
+        None => {}
+    }
 }

@@ -3,16 +3,19 @@
 mod check;
 mod cleanup;
 mod clusters;
+mod examination;
 mod finding;
 mod hand_over;
 mod instances;
 mod inventory;
+mod leader;
 mod liveness;
 mod manifests;
 mod origin;
 mod permissions;
 mod plan;
 mod removal;
+mod status;
 mod survey;
 mod terminal;
 mod verify;
@@ -31,10 +34,21 @@ use crate::app::signals::Signals;
 use crate::controllers::service::names::Names;
 use crate::{Cloud, Error, Flags, Profile, Result};
 
-const NAMES: [&str; 8] =
-    ["check", "plan", "instances", "cleanup", "clusters", "hand-over", "verify", "completion"];
+const NAMES: [&str; 9] = [
+    "status",
+    "check",
+    "plan",
+    "instances",
+    "cleanup",
+    "clusters",
+    "hand-over",
+    "verify",
+    "completion",
+];
 
 pub(crate) enum Command {
+    /// With the Service or Node that is asked about.
+    Status(Option<String>),
     Check,
     Plan,
     Instances(Option<Regex>),
@@ -61,6 +75,8 @@ impl Command {
         }
         let command = match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
             [] => return Ok(None),
+            ["status"] => Self::Status(None),
+            ["status", object] => Self::Status(Some(object.to_owned())),
             ["check"] => Self::Check,
             ["plan"] => Self::Plan,
             ["instances"] => Self::Instances(None),
@@ -71,7 +87,7 @@ impl Command {
             ["verify"] => Self::Verify(None),
             ["verify", image] => Self::Verify(Some(image.to_owned())),
             ["verify-backend", token] => Self::VerifyBackend(token.to_owned()),
-            ["instances" | "verify", _, stray, ..]
+            ["status" | "instances" | "verify", _, stray, ..]
             | ["check" | "plan" | "clusters", stray, ..]
             | [stray, ..] => {
                 let remedy = match crate::config::parse_bool(stray) {
@@ -152,13 +168,15 @@ pub(crate) async fn execute(
         controllers.retain(|controller| (controller.applies)(cloud, setup.flags()));
     }
     // Only `check` goes on without a cloud.
-    let cloud = connected.or_else(|error| match command {
+    let mut cloud = connected.or_else(|error| match command {
         Command::Check => Ok(Cloud::new()),
         _ => Err(error),
     })?;
+    cloud.profile = profile;
     let survey = &Survey { setup, cloud, controllers, context, names, since };
     let mut report = match command {
-        Command::Check => check::run(survey, &profile, config.clone()).await,
+        Command::Status(object) => status::run(survey, object.as_deref()).await?,
+        Command::Check => check::run(survey, config.clone()).await,
         Command::Plan => plan::run(survey).await?,
         Command::Instances(pattern) => instances::run(survey, pattern).await?,
         Command::Cleanup(names) => cleanup::run(survey, &names).await?,

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::finding::Findings;
 use super::survey::{Survey, count, each};
 use crate::controllers::service::{self, members};
-use crate::{Kube, Permission, Profile, Resource, Result, Service, election};
+use crate::{Kube, Permission, Resource, Result, Service, election};
 
 pub(super) const CHECK: &str = "permissions";
 const GROUP: &str = "authorization.k8s.io";
@@ -36,7 +36,7 @@ struct Need<'a> {
 /// Each need, with what is lost without it if it is optional.
 type Needs<'a> = BTreeMap<Need<'a>, Option<&'a str>>;
 
-fn needs<'a>(survey: &'a Survey, profile: &Profile) -> Result<Needs<'a>> {
+fn needs<'a>(survey: &'a Survey) -> Result<Needs<'a>> {
     let (flags, mut needs) = (survey.flags(), Needs::new());
     let mut add = |it: &Permission, account: Option<&'a str>, namespace, name| {
         for &verb in it.verbs {
@@ -58,7 +58,7 @@ fn needs<'a>(survey: &'a Survey, profile: &Profile) -> Result<Needs<'a>> {
     let has_gate = flags.boolean("readiness-gate") && survey.runs(service::NAME);
     let pods = service::gate::PERMISSIONS.iter().filter(|_| has_gate);
     let tokens = TOKENS.iter().filter(|_| has_accounts);
-    for it in profile.permissions.iter().chain(tokens).chain(endpoints).chain(pods) {
+    for it in survey.cloud.profile.permissions.iter().chain(tokens).chain(endpoints).chain(pods) {
         add(it, None, it.namespace, it.name);
     }
     let mut lease = Permission::new(&["get", "create", "update"], "coordination.k8s.io", "leases");
@@ -81,8 +81,8 @@ fn needs_endpoints(survey: &Survey) -> bool {
     survey.runs(service::NAME) && services.iter().any(|it| planner.policy(it).needs_endpoints())
 }
 
-pub(super) async fn check(survey: &Survey, of: &Profile, found: &mut Findings) -> Result<String> {
-    let needs = needs(survey, of)?;
+pub(super) async fn check(survey: &Survey, found: &mut Findings) -> Result<String> {
+    let needs = needs(survey)?;
     // A review is a POST that stores nothing, so it may pass the fence.
     let kube = survey.cluster().kube().unrestricted(Duration::from_secs(10));
     let reviews = each("Permissions", needs.keys().collect(), async |it| allows(&kube, it).await);

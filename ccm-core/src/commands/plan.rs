@@ -23,9 +23,6 @@ pub(super) struct Entry {
     steps: Vec<String>,
     details: Vec<Step>,
     pub notes: Vec<String>,
-    /// The notes that would be Warning events.
-    #[serde(skip)]
-    pub warnings: Vec<String>,
     /// Whether its steps wait for the end of a pause, and so are not counted.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     paused: bool,
@@ -170,8 +167,7 @@ async fn plan_service(
     let resource = format!("Service {}", service.key());
     entry.details = plan.steps().cloned().collect();
     entry.notes.extend(plan.notices().iter().map(|notice| notice.message.clone()));
-    let warnings = plan.notices().iter().filter(|notice| notice.is_warning);
-    entry.warnings.extend(warnings.map(|notice| notice.message.clone()));
+    entry.notes.extend(plan.outages().iter().map(|outage| outage.message.clone()));
     let had_address = !service.ingress().is_empty() && !assignment.is_status_foreign;
     if had_address && plan.has(|effect| effect == Effect::Acquires) {
         entry.notes.push(format!(
@@ -183,7 +179,7 @@ async fn plan_service(
         _ if plan.has_steps() => {}
         Outcome::Ready(ingress) if plan.refusal().is_none() => {
             entry.details.extend(status::changed_ingress(service, ingress).map(|ingress| {
-                Step::update(&resource, format!("write the status: {}", status::list(&ingress)))
+                Step::update(&resource, status::describe_write(service, &ingress))
                     .disruptive(status::loses_address(service, &ingress))
             }));
         }

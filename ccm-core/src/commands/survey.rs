@@ -69,15 +69,19 @@ impl Survey {
         nodes.synced().await.map(|()| nodes.all())
     }
 
-    /// Each Node with what the cloud knows of it. An unmanaged one is not asked about.
+    /// What the cloud knows of a Node. An unmanaged one is not asked about.
+    pub async fn presence(&self, instances: &dyn Instances, node: &Node) -> Result<Presence> {
+        match node.is_unmanaged() {
+            true => Ok(Presence::NotOurs),
+            false => instances.lookup(node, Freshness::Since(self.since)).await,
+        }
+    }
+
     pub async fn presences(
         &self,
         of: &dyn Instances,
     ) -> Result<Vec<(Arc<Node>, Result<Presence>)>> {
-        let look_up = async |node: Arc<Node>| match node.is_unmanaged() {
-            true => (node, Ok(Presence::NotOurs)),
-            false => (node.clone(), of.lookup(&node, Freshness::Since(self.since)).await),
-        };
+        let look_up = async |node: Arc<Node>| (node.clone(), self.presence(of, &node).await);
         Ok(each("Nodes", self.nodes().await?, look_up).await)
     }
 }

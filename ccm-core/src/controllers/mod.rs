@@ -10,6 +10,7 @@ pub(crate) mod registry;
 pub(crate) mod route;
 mod runner;
 pub(crate) mod service;
+pub(crate) mod trouble;
 
 pub use context::Context;
 pub use controller::Controller;

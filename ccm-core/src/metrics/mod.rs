@@ -110,6 +110,13 @@ impl Metrics {
         self.record(metric, labels, value);
     }
 
+    /// Drops every series of a gauge.
+    pub(crate) fn clear(&self, metric: &Metric) {
+        if let Some(Series::Gauge(family)) = self.registered.locked().series.get(metric.name) {
+            family.clear();
+        }
+    }
+
     /// Adds a duration to a histogram.
     pub fn observe(&self, metric: &Metric, labels: &[&str], duration: Duration) {
         self.record(metric, labels, duration.as_secs_f64());
@@ -117,7 +124,9 @@ impl Metrics {
 
     /// Everything, in the Prometheus text format.
     pub fn render(&self) -> String {
-        self.refreshers.locked().iter().for_each(|refresh| refresh(self));
+        // The lock is held throughout, so that one scrape does not clear what another is encoding.
+        let refreshers = self.refreshers.locked();
+        refreshers.iter().for_each(|refresh| refresh(self));
         let mut text = String::new();
         // Writing to a String cannot fail.
         let _ = prometheus_client::encoding::prometheus_text::encode(

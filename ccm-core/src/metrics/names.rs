@@ -29,6 +29,12 @@ metrics! {
         "ccm_reconcile_duration_seconds", &["controller"], LATENCY, "Time that a pass over one object takes");
     SERVICES_PENDING = gauge(
         "ccm_services_pending", &[], "Services of ours whose load balancer is not ready");
+    SERVICE_NOT_READY = gauge(
+        "ccm_service_not_ready_seconds", &["name", "reason"], "How long a Service has not been Ready, with its condition's reason; the 100 longest");
+    NODE_UNINITIALIZED = gauge(
+        "ccm_node_uninitialized_seconds", &["name"], "The age of a Node that still has its start-up taint; the 100 oldest");
+    CREDENTIALS_REMAINING = gauge(
+        "ccm_credentials_remaining_seconds", &[], "Time until the cloud's credentials expire, if that is known");
     ORPHANS = gauge(
         "ccm_orphans", &["kind"], "What `cleanup` lists, counted every `--drift-check-period`: `marked` or `unmarked` orphans, and `kept` addresses");
     NODE_DELETIONS = counter(

@@ -197,7 +197,11 @@ impl Node {
 
     /// Whether the standard label or the autoscaler's taint keeps it out of load balancers.
     pub fn is_excluded_from_load_balancers(&self) -> bool {
-        self.has_label_switch(EXCLUDED) || self.has_taint(AUTOSCALER)
+        self.has_exclusion_label() || self.has_taint(AUTOSCALER)
+    }
+
+    pub(crate) fn has_exclusion_label(&self) -> bool {
+        self.has_label_switch(EXCLUDED)
     }
 
     /// Whether someone is taking it out of service. `kubectl drain`, kured and Cluster API cordon a

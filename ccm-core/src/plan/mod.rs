@@ -1,5 +1,6 @@
 //! A plan is the writes themselves, as data. `plan` prints them, and the executor runs them.
 
+mod diagnosis;
 mod notice;
 mod outcome;
 pub(crate) mod step;
@@ -7,6 +8,8 @@ mod write;
 
 use std::time::Duration;
 
+pub(crate) use self::diagnosis::INVALID_CONFIGURATION;
+pub use self::diagnosis::{Diagnosis, Hop};
 pub use self::notice::Notice;
 pub use self::outcome::Outcome;
 pub use self::step::{Step, StepAction};
@@ -27,6 +30,8 @@ pub struct Plan<O> {
     pub(crate) phases: Vec<Vec<Sequence<O>>>,
     pub(crate) outcome: Outcome,
     pub(crate) refusals: Vec<Error>,
+    pub(crate) outages: Vec<Diagnosis>,
+    pub(crate) announcer: Option<String>,
     pub(crate) notices: Vec<Notice>,
     pub(crate) serving_at: Vec<Ingress>,
     pub(crate) later_steps: Vec<Step>,
@@ -40,7 +45,19 @@ impl<O> Plan<O> {
     pub fn new(outcome: Outcome) -> Self {
         let (phases, refusals, notices, serving_at, later_steps, locks, transition) =
             Default::default();
-        Self { phases, outcome, refusals, notices, serving_at, later_steps, locks, transition }
+        let (outages, announcer) = Default::default();
+        Self {
+            phases,
+            outcome,
+            refusals,
+            outages,
+            announcer,
+            notices,
+            serving_at,
+            later_steps,
+            locks,
+            transition,
+        }
     }
 
     /// Adds a phase of writes that run in order.
@@ -64,6 +81,21 @@ impl<O> Plan<O> {
             }
         }
         self
+    }
+
+    /// Says that the cloud shows that traffic cannot flow, even once the writes have run. They all
+    /// still run, and the addresses are published. The Service is not Ready, and is planned again
+    /// every 5 s to 2 minutes. An error in place of the plan would mean that the cloud cannot be
+    /// read, which leaves the Service Ready.
+    pub fn with_outages(mut self, outages: impl IntoIterator<Item = Diagnosis>) -> Self {
+        self.outages.extend(outages);
+        self.outages.sort_by_key(|outage| outage.hop);
+        self
+    }
+
+    /// Names the Node that announces the address, on a cloud that carries no traffic.
+    pub fn announced_by(self, node: Option<String>) -> Self {
+        Self { announcer: node, ..self }
     }
 
     /// Adds things to tell the Service's owner.
@@ -126,6 +158,20 @@ impl<O> Plan<O> {
         self.refusals.iter().cloned().reduce(Error::remedy)
     }
 
+    /// Why traffic cannot flow, from the client inward.
+    pub fn outages(&self) -> &[Diagnosis] {
+        &self.outages
+    }
+
+    /// All that keeps the Service from being Ready once the writes have run. A refusal gives the
+    /// reason, since other Services' plans go by that. An outage of the same reason replaces it.
+    pub(crate) fn diagnosis(&self) -> Option<Diagnosis> {
+        let is_news =
+            |it: &&Error| !self.outages.iter().any(|outage| it.has_reason(&outage.reason));
+        let refusals = self.refusals.iter().filter(is_news).map(Diagnosis::of);
+        refusals.chain(self.outages.iter().cloned()).reduce(Diagnosis::and)
+    }
+
     /// The addresses to publish before the writes run, if the Service's status cannot wait.
     pub(crate) fn early_ingress(&self, shown: &[Ingress]) -> Option<Vec<Ingress>> {
         let stays =
@@ -147,8 +193,6 @@ impl<O> Plan<O> {
     }
 
     pub(crate) fn map<P>(self, convert: impl Fn(O) -> P) -> Plan<P> {
-        let Self { phases, outcome, refusals, notices, serving_at, later_steps, locks, transition } =
-            self;
         let write = |Write { operation, effect, step, lock, is_finishing }| Write {
             operation: convert(operation),
             effect,
@@ -157,7 +201,19 @@ impl<O> Plan<O> {
             is_finishing,
         };
         let sequence = |writes: Sequence<O>| writes.into_iter().map(write).collect();
-        let phases = phases.into_iter().map(|it| it.into_iter().map(sequence).collect()).collect();
-        Plan { phases, outcome, refusals, notices, serving_at, later_steps, locks, transition }
+        let phases =
+            self.phases.into_iter().map(|it| it.into_iter().map(sequence).collect()).collect();
+        Plan {
+            phases,
+            outcome: self.outcome,
+            refusals: self.refusals,
+            outages: self.outages,
+            announcer: self.announcer,
+            notices: self.notices,
+            serving_at: self.serving_at,
+            later_steps: self.later_steps,
+            locks: self.locks,
+            transition: self.transition,
+        }
     }
 }

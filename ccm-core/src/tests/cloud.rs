@@ -56,6 +56,11 @@ pub struct World {
     pub stepwise: HashSet<String>,
     /// Services whose load balancer accepts its ports and does not keep them.
     pub forgetful: HashSet<String>,
+    /// What the cloud shows of every load balancer.
+    pub outage: Option<Diagnosis>,
+    pub announcer: Option<String>,
+    /// When the credentials expire that the next `connect` reads.
+    pub expiry: Option<k8s_openapi::jiff::Timestamp>,
     /// For new load balancers, in place of the usual one.
     pub next_address: Option<&'static str>,
     /// Whether every call but `connect` fails.
@@ -181,6 +186,8 @@ impl Scripted {
         let plan = Plan::new(self.outcome(&desired.service, &wanted.address))
             .refusing(metadata.annotation("refuse").map(Error::invalid))
             .with_notices(metadata.annotation("notice").map(|it| Notice::warning("Noticed", it)));
+        let plan = plan.with_outages(self.0.locked().outage.clone());
+        let plan = plan.announced_by(self.0.locked().announcer.clone());
         let store = |effect, step, balancer: &Balancer| {
             Write::new(effect, step, Operation::Store(balancer.clone(), named.mark.clone()))
         };
@@ -261,7 +268,10 @@ impl Provider for Scripted {
         self.call("connect".into()).await?;
         self.0.locked().handles = Some((setup.cluster().clone(), setup.metrics().clone()));
         let (leader, client) = (self.clone(), Self(self.0.clone(), key));
-        Ok(Cloud::new()
+        let expiry = self.0.locked().expiry;
+        Ok(expiry
+            .into_iter()
+            .fold(Cloud::new(), Cloud::with_expiry)
             .with_scope(project)
             .with_instances(client.clone())
             .with_routes(client.clone())

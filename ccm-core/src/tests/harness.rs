@@ -18,7 +18,7 @@ async fn both_keep_up_a_refused_service_and_create_nothing_for_one() -> Result<(
     let refusal = || json!({"metadata": {"annotations": {"refuse": "a bad setting"}}});
     let both = ["w1=10.0.0.1", "w2=10.0.0.2"];
 
-    fixture.serve("live", json!({})).await?;
+    fixture.serve_in_vain("live", json!({})).await?;
     cluster.patch_service("live", &refusal()).await?;
     cluster.add_service(&merged(objects::service("new"), refusal())).await?;
     each(["live", "new"], |name| fixture.reason_becomes(name, "InvalidConfiguration")).await?;

@@ -161,6 +161,12 @@ impl Fixture {
         self.reason_becomes(name, "Ready").await
     }
 
+    /// As [`serve`](Self::serve), for a Service that no Node can serve.
+    async fn serve_in_vain(&self, name: &str, patch: Value) -> Result<Value> {
+        self.cluster.add_service(&objects::merged(objects::service(name), patch)).await?;
+        self.reason_becomes(name, "NoEligibleNodes").await
+    }
+
     async fn reason_becomes(&self, name: &str, reason: &str) -> Result<Value> {
         self.cluster.wait_service(name, reason, |service| ready(service)["reason"] == reason).await
     }

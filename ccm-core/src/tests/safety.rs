@@ -20,7 +20,7 @@ async fn a_service_that_changes_class_is_cleaned_up_and_let_go() -> Result<()> {
         cluster.patch_service(name, &theirs).await
     };
     let is_let_go = |service: &Value| !has_finalizer(service) && ready(service).is_null();
-    each(["watched", "unwatched"], |name| fixture.serve(name, json!({}))).await?;
+    each(["watched", "unwatched"], |name| fixture.serve_in_vain(name, json!({}))).await?;
     fixture.world().held.insert("plan-delete watched".into());
     change_class("watched").await?;
     fixture.world().held.clear();
@@ -63,7 +63,7 @@ async fn a_proxys_404_does_not_count_as_the_finalizers_removal() -> Result<()> {
     );
     let config = fixture.scratch.write("kubeconfig", config)?;
     let _replica = fixture.run(&[&format!("--kubeconfig={}", config.display())])?;
-    fixture.serve("web", json!({})).await?;
+    fixture.serve_in_vain("web", json!({})).await?;
     traffic.fail("release", 1, Fault::Status(404));
     fixture.cluster.remove_service("web").await?;
     assert_eq!(traffic.count("release"), 2);

@@ -130,7 +130,7 @@ async fn members_follow_the_nodes() -> Result<()> {
     let fixture = Fixture::start().await?;
     fixture.world().is_consistent = true;
     let (cluster, _replica) = (&fixture.cluster, fixture.run(&[])?);
-    fixture.serve("web", json!({})).await?;
+    fixture.serve_in_vain("web", json!({})).await?;
     cluster.wait_event("web", "UnAvailableLoadBalancer").await?;
     fixture.join("w1", "10.0.0.1").await?;
     fixture.until("w1 is a member", |world| world.has_members("web", &["w1=10.0.0.1"])).await?;
@@ -147,7 +147,9 @@ async fn members_follow_the_nodes() -> Result<()> {
     cluster.wait_event("web", "UpdatedLoadBalancer").await?;
 
     // The second Service shows when the change of readiness has been seen.
-    fixture.serve("picky", annotation("ccm.k8s.rs/node-selector", json!("role=edge"))).await?;
+    fixture
+        .serve_in_vain("picky", annotation("ccm.k8s.rs/node-selector", json!("role=edge")))
+        .await?;
     let plans = fixture.count("plan web");
     cluster.set_ready("w1", false).await?;
     cluster.patch_node("w2", &json!({"metadata": {"labels": {"role": "edge"}}})).await?;

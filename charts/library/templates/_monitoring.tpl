@@ -31,9 +31,77 @@ spec:
 {{- end -}}
 {{- end }}
 
+{{/* The alerts of every provider. SERIES stands for the labels that select this release's series. */}}
+{{- define "ccm.rules" -}}
+{{`
+- alert: CloudControllerHasNoLeader
+  expr: absent(leader_election_master_status{SERIES} == 1)
+  for: 5m
+  labels: { severity: critical }
+  annotations:
+    summary: No replica leads, so new Nodes stay tainted and load balancers go stale. The check command says who has the Lease.
+- alert: CloudControllerServiceNotReady
+  expr: max by (name, reason) (ccm_service_not_ready_seconds{SERIES,reason!~"Provisioning|Deleting|Paused"}) > 300
+  labels: { severity: warning }
+  annotations:
+    summary: "Service {{ $labels.name }} is not Ready: {{ $labels.reason }}. The command status {{ $labels.name }} has the remedy."
+- alert: CloudControllerServicesPending
+  expr: max by (name, reason) (ccm_service_not_ready_seconds{SERIES,reason=~"Provisioning|Deleting"}) > 900
+  labels: { severity: warning }
+  annotations:
+    summary: Service {{ $labels.name }} is still {{ $labels.reason }}. The command status {{ $labels.name }} says what it waits for.
+- alert: CloudControllerServicePaused
+  expr: max by (name) (ccm_service_not_ready_seconds{SERIES,reason="Paused"}) > 3600
+  labels: { severity: warning }
+  annotations:
+    summary: Service {{ $labels.name }} is still paused, so its load balancer does not follow the Nodes. Remove ccm.k8s.rs/paused.
+- alert: CloudControllerNodeUninitialized
+  expr: max by (name) (ccm_node_uninitialized_seconds{SERIES}) > 600
+  labels: { severity: warning }
+  annotations:
+    summary: Node {{ $labels.name }} keeps its start-up taint. The command status node/{{ $labels.name }} says why.
+- alert: CloudControllerCredentialsExpire
+  expr: min(ccm_credentials_remaining_seconds{SERIES}) < 7 * 86400
+  labels: { severity: warning }
+  annotations:
+    summary: The cloud's credentials expire in {{ $value | humanizeDuration }}. Put new ones into the cloud-config.
+- alert: CloudControllerOrphans
+  expr: max(ccm_orphans{SERIES,kind="marked"}) > 0
+  for: 1h
+  labels: { severity: warning }
+  annotations:
+    summary: The cloud holds resources of Services that are gone. The cleanup command lists them.
+- alert: CloudControllerCloudCallsFail
+  expr: >-
+    sum(rate(ccm_cloud_requests_total{SERIES,code!~"2..|404|409"}[15m]))
+    / sum(rate(ccm_cloud_requests_total{SERIES}[15m])) > 0.25
+  for: 15m
+  labels: { severity: warning }
+  annotations:
+    summary: Over a quarter of the calls to the cloud fail. The check command names the cause.
+- alert: CloudControllerReconcilesFail
+  expr: sum by (controller) (rate(ccm_reconcile_total{SERIES,result!~"ok|waiting"}[15m])) > 0
+  for: 30m
+  labels: { severity: warning }
+  annotations:
+    summary: A Node or Service keeps failing. Its Warning events say why.
+- alert: CloudControllerConfigRefused
+  expr: sum(increase(ccm_config_reloads_total{SERIES,result!="applied"}[1h])) > 0
+  labels: { severity: warning }
+  annotations:
+    summary: A changed cloud-config was refused and the last good one is in use. The log says why.
+- alert: CloudControllerKeepsNodes
+  expr: sum by (result) (increase(ccm_node_deletions_total{SERIES,result!="deleted"}[15m])) > 0
+  labels: { severity: warning }
+  annotations:
+    summary: The cloud says that a machine is gone, but its Node was not deleted. The Node's events say why.
+`}}
+{{- end }}
+
 {{- define "ccm.alerts" -}}
 {{- if .Values.metrics.alerts.enabled -}}
-{{- $ours := include "ccm.series" . -}}
+{{- $ours := include "ccm.series" . | toJson | trimPrefix "\"" | trimSuffix "\"" -}}
+{{- $own := (include "ccm.provider" . | fromYaml).alerts | default list -}}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 {{ include "ccm.metadata" (dict "root" . "labels" .Values.metrics.alerts.labels) }}
@@ -41,50 +109,8 @@ spec:
   groups:
     - name: cloud-controller-manager
       rules:
-        - alert: CloudControllerHasNoLeader
-          expr: absent(leader_election_master_status{ {{- $ours -}} } == 1)
-          for: 5m
-          labels: { severity: critical }
-          annotations:
-            summary: No replica leads, so new Nodes stay tainted and load balancers go stale.
-        - alert: CloudControllerServicesPending
-          expr: max(ccm_services_pending{ {{- $ours -}} }) > 0
-          for: 15m
-          labels: { severity: warning }
-          annotations:
-            summary: A Service has no load balancer yet. Its LoadBalancerReady condition says why.
-        - alert: CloudControllerOrphans
-          expr: max(ccm_orphans{ {{- $ours }},kind="marked"}) > 0
-          for: 1h
-          labels: { severity: warning }
-          annotations:
-            summary: The cloud holds resources of Services that are gone. The cleanup command lists them.
-        - alert: CloudControllerCloudCallsFail
-          expr: >-
-            sum(rate(ccm_cloud_requests_total{ {{- $ours }},code!~"2..|404|409"}[15m]))
-            / sum(rate(ccm_cloud_requests_total{ {{- $ours -}} }[15m])) > 0.25
-          for: 15m
-          labels: { severity: warning }
-          annotations:
-            summary: Over a quarter of the calls to the cloud fail. The check command names the cause.
-        - alert: CloudControllerReconcilesFail
-          expr: sum by (controller) (rate(ccm_reconcile_total{ {{- $ours }},result!~"ok|waiting"}[15m])) > 0
-          for: 30m
-          labels: { severity: warning }
-          annotations:
-            summary: A Node or Service keeps failing. Its Warning events say why.
-        - alert: CloudControllerConfigRefused
-          expr: sum(increase(ccm_config_reloads_total{ {{- $ours }},result!="applied"}[1h])) > 0
-          labels: { severity: warning }
-          annotations:
-            summary: A changed cloud-config was refused and the last good one is in use. The log says why.
-        - alert: CloudControllerKeepsNodes
-          expr: sum by (result) (increase(ccm_node_deletions_total{ {{- $ours }},result!="deleted"}[15m])) > 0
-          labels: { severity: warning }
-          annotations:
-            summary: The cloud says that a machine is gone, but its Node was not deleted. The Node's events say why.
-        {{- range (include "ccm.provider" . | fromYaml).alerts }}
-        - {{ toJson . | replace "SERIES" (toJson $ours | trimPrefix "\"" | trimSuffix "\"") }}
+        {{- range concat (include "ccm.rules" . | fromYamlArray) $own }}
+        - {{ toJson . | replace "SERIES" $ours }}
         {{- end }}
 {{- end -}}
 {{- end }}

@@ -67,7 +67,7 @@ impl Spec {
 
 fn carried(&ServicePort { port, node_port, protocol, .. }: &ServicePort) -> Result<Port, String> {
     let problem = if protocol != Protocol::Tcp {
-        &format!("is {protocol}, and Rancher balancers carry only TCP")
+        &format!("is {protocol}, and Rancher balancers carry only TCP: remove the port")
     } else if port == RESERVED_PORT {
         "is reserved for the balancer's health check: choose another"
     } else if node_port == 0 {

@@ -6,6 +6,8 @@
 mod batch;
 mod keys;
 mod oracle;
+#[cfg(test)]
+mod outages;
 mod provider;
 #[cfg(test)]
 mod regressions;

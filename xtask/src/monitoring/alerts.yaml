@@ -17,13 +17,57 @@ tests:
   - name: A Service that is pending for some minutes is normal
     interval: 1m
     input_series:
-      - series: ccm_services_pending{job="ccm-darvaza-metrics",namespace="kube-system"}
-        values: 1x10 0x5 1x30
+      - series: ccm_service_not_ready_seconds{job="ccm-darvaza-metrics",namespace="kube-system",name="shop/web",reason="Provisioning"}
+        values: 0+60x30
     promql_expr_test:
-      - expr: count(ALERTS{alertname="CloudControllerServicesPending",alertstate="firing"})
-        eval_time: 25m
-      - expr: count(ALERTS{alertname="CloudControllerServicesPending",alertstate="firing"})
-        eval_time: 35m
+      - expr: count(ALERTS{alertstate="firing",alertname!="CloudControllerHasNoLeader"})
+        eval_time: 14m
+      - expr: count(ALERTS{alertname="CloudControllerServicesPending",alertstate="firing",name="shop/web"})
+        eval_time: 20m
+        exp_samples: [{ value: 1 }]
+  - name: A failure may pass in a few minutes
+    interval: 1m
+    input_series:
+      - series: ccm_service_not_ready_seconds{job="ccm-darvaza-metrics",namespace="kube-system",name="shop/web",reason="CloudError"}
+        values: 0+60x30
+    promql_expr_test:
+      - expr: count(ALERTS{alertstate="firing",alertname!="CloudControllerHasNoLeader"})
+        eval_time: 4m
+      - expr: count(ALERTS{alertname="CloudControllerServiceNotReady",alertstate="firing",name="shop/web"})
+        eval_time: 7m
+        exp_samples: [{ value: 1 }]
+  - name: Work by hand may take an hour
+    interval: 1m
+    input_series:
+      - series: ccm_service_not_ready_seconds{job="ccm-darvaza-metrics",namespace="kube-system",name="shop/web",reason="Paused"}
+        values: 0+60x70
+    promql_expr_test:
+      - expr: count(ALERTS{alertstate="firing",alertname!="CloudControllerHasNoLeader"})
+        eval_time: 59m
+      - expr: count(ALERTS{alertname="CloudControllerServicePaused",alertstate="firing",name="shop/web"})
+        eval_time: 62m
+        exp_samples: [{ value: 1 }]
+  - name: A Node may take some minutes to start
+    interval: 1m
+    input_series:
+      - series: ccm_node_uninitialized_seconds{job="ccm-darvaza-metrics",namespace="kube-system",name="w1"}
+        values: 0+60x30
+    promql_expr_test:
+      - expr: count(ALERTS{alertstate="firing",alertname!="CloudControllerHasNoLeader"})
+        eval_time: 9m
+      - expr: count(ALERTS{alertname="CloudControllerNodeUninitialized",alertstate="firing",name="w1"})
+        eval_time: 12m
+        exp_samples: [{ value: 1 }]
+  - name: Credentials get a week of notice
+    interval: 1m
+    input_series:
+      - series: ccm_credentials_remaining_seconds{job="ccm-darvaza-metrics",namespace="kube-system"}
+        values: 605400-60x30
+    promql_expr_test:
+      - expr: count(ALERTS{alertstate="firing",alertname!="CloudControllerHasNoLeader"})
+        eval_time: 9m
+      - expr: count(ALERTS{alertname="CloudControllerCredentialsExpire",alertstate="firing"})
+        eval_time: 12m
         exp_samples: [{ value: 1 }]
   - name: Only orphans that are certainly ours count
     interval: 1m

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use sandbox::objects::{items, merged, text};
+use sandbox::objects::{self, PAUSED, items, merged, text};
 use sandbox::{Access, Options, Scratch, Stage, until, yaml_documents};
 use serde_json::{Value, json};
 
@@ -18,6 +18,9 @@ use prometheus::Prometheus;
 
 /// These must fire at their first event, although a counter that begins at 1 never shows an increase.
 const FIRST_EVENTS: [&str; 2] = ["CloudControllerConfigRefused", "CloudControllerKeepsNodes"];
+
+/// Neither cloud here has credentials that expire. The simulation's outages cover this one.
+const ONLY_WITH_EXPIRY: &str = "ccm_credentials_remaining_seconds";
 
 /// Tests the alerts and the dashboard; needs `prometheus` and `promtool`
 #[derive(Debug, clap::Args)]
@@ -56,7 +59,7 @@ pub async fn run(args: Args) -> Result<()> {
     println!("ok: each of {} panels shows data", items(&dashboard["panels"]).len());
     for alert in alerts {
         let query = text(&alert["expr"]);
-        for metric in metrics_in(query) {
+        for metric in metrics_in(query).filter(|it| *it != ONLY_WITH_EXPIRY) {
             prometheus.finds(metric).await?;
         }
         if FIRST_EVENTS.contains(&text(&alert["alert"])) {
@@ -100,8 +103,14 @@ async fn serve(stage: &Stage) -> Result<()> {
     stage.converged().await
 }
 
-/// Once each: every machine vanishes, and the cloud-config names another project.
+/// Once each: a Service is paused, a Node has no machine, every machine vanishes, and the
+/// cloud-config names another project.
 async fn misbehave(stage: &Stage) -> Result<()> {
+    stage
+        .cluster
+        .patch_service("web", &json!({"metadata": {"annotations": {PAUSED: "true"}}}))
+        .await?;
+    stage.cluster.add_node(&objects::node("stranger")).await?;
     for node in crate::numbered("node", 2) {
         stage.cloud.remove_machine(&node).await?;
     }

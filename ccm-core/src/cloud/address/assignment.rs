@@ -3,7 +3,7 @@
 use super::claim::{AddressClaim, Claimant, Order};
 use super::mark::{AddressMark, Keep};
 use super::name::Naming;
-use super::observed::{Address, Link};
+use super::observed::{Address, Link, Neighbour, PORT_CONFLICT};
 use crate::error::Error;
 use crate::object::{Service, ServicePort};
 use crate::plan::Notice;
@@ -144,10 +144,29 @@ impl Applicant<'_> {
         }
         for port in &self.service.spec.ports {
             if let Some(neighbour) = address.neighbours.iter().find(|it| it.has(port)) {
+                let name = self.holder(address, port).unwrap_or_else(|| neighbour.name.clone());
+                let neighbour = Neighbour { name, ..neighbour.clone() };
                 assignment.refusals.push(neighbour.conflict(&address.ip, port));
                 assignment.taken_ports.push(port.clone());
             }
         }
+    }
+
+    /// The Service that is served on a port, which the cloud may know only by the name of a rule. One
+    /// of another namespace is not named to this Service's owner.
+    fn holder(&self, address: &Address, port: &ServicePort) -> Option<String> {
+        let holds = |other: &Service| {
+            other.metadata.namespace == self.service.metadata.namespace
+                && other
+                    .spec
+                    .ports
+                    .iter()
+                    .any(|it| (it.port, it.protocol) == (port.port, port.protocol))
+                && other.status.conditions.iter().all(|it| it.reason != PORT_CONFLICT)
+        };
+        let (holder, _) =
+            self.claim.sharers_of(&address.ip).into_iter().find(|(it, _)| holds(it))?;
+        Some(format!("Service {}", holder.key()))
     }
 
     fn refuse_request(&self, address: &Address) -> Option<Error> {

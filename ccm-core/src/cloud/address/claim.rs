@@ -6,7 +6,8 @@ use super::mark::AddressMark;
 use super::name::Naming;
 use crate::object::Service;
 
-/// Gives the live Services that name the address with a `namespace/name`, and what each asks.
+/// Gives the live Services that name the address with a `namespace/name` or are at the one with a
+/// number, and what each asks.
 pub(crate) type Sharers = Arc<dyn Fn(&str) -> Vec<(Arc<Service>, Naming)> + Send + Sync>;
 
 /// What the operator wants done with an orphan.

@@ -15,7 +15,7 @@ use tokio::time::sleep;
 
 use self::worker::Worker;
 use super::runner::Runner;
-use super::{Context, Controller, count_flag};
+use super::{Context, Controller, count_flag, trouble};
 use crate::cluster::trigger::Trigger;
 use crate::queue::{Limits, Priority, Queue};
 use crate::{Change, Node, Permission, Result};
@@ -37,6 +37,7 @@ pub(super) fn controller() -> Controller {
 
 async fn run(context: Context) -> Result<()> {
     let Some(()) = context.until_stopped(context.wait_for_nodes()).await else { return Ok(()) };
+    trouble::measure_nodes(&context);
     let mut limits =
         Limits::new(count_flag(context.flags(), "concurrent-node-syncs"), LONGEST_BACKOFF);
     if let refreshers @ 1.. = count_flag(context.flags(), "concurrent-node-status-updates") {

@@ -76,7 +76,8 @@ pub(crate) fn no_machine(node: &Node) -> Error {
         None => format!("the cloud shows no machine named {}", node.name()),
     };
     Error::transient(missing).remedy(format!(
-        "check the name and the project, or label the Node {}=true if it is not ours",
+        "check the name and the project. If another controller is to serve the Node, give its \
+         kubelet that one's --provider-id; only if none is, label it {}=true",
         Node::UNMANAGED
     ))
 }

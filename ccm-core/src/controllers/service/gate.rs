@@ -11,9 +11,10 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use super::ownership::{self, Duty};
-use super::status::{self, INVALID_CONFIGURATION, SERVED_CLASS};
+use super::status::{self, SERVED_CLASS};
 use crate::cluster::endpoints::NodeNames;
 use crate::cluster::pods::{GATE, Pod};
+use crate::plan::INVALID_CONFIGURATION;
 use crate::sync::Watched;
 use crate::{Backoff, Cluster, Context, Patch, Permission, Result, Service};
 

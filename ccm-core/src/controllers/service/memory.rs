@@ -54,6 +54,8 @@ pub(super) struct Memory {
     pub has_matched: bool,
     /// Whether we, and not another program, wrote the addresses in the status.
     pub writes_addresses: bool,
+    /// The Node that announces the address, if the last plan named one.
+    pub announcer: Option<String>,
     /// The notices of the last plan, which are not repeated. `None` before the first plan.
     pub notices: Option<Vec<Notice>>,
     /// When the condition should next say what we are waiting for.

@@ -14,6 +14,7 @@ pub(crate) mod members;
 mod memory;
 pub(crate) mod names;
 pub(crate) mod orphans;
+pub(crate) mod outage;
 pub(crate) mod ownership;
 pub(crate) mod planner;
 mod reconcile;
@@ -34,11 +35,10 @@ use self::fingerprint::Fingerprint;
 use self::ownership::Duty;
 use self::worker::Worker;
 use super::runner::Runner;
-use super::{Context, Controller};
+use super::{Context, Controller, trouble};
 use crate::cluster::endpoints::moved_services;
 use crate::cluster::pods::Pod;
 use crate::cluster::trigger::Trigger;
-use crate::metrics::names::SERVICES_PENDING;
 use crate::queue::Priority;
 use crate::{Change, Cloud, Cluster, Node, Permission, Result, Service};
 
@@ -60,14 +60,7 @@ pub(super) fn controller() -> Controller {
 async fn run(context: Context) -> Result<()> {
     let Some(uses_members) = context.until_stopped(prepare(&context)).await else { return Ok(()) };
     let cluster = context.cluster();
-    let measured = cluster.clone();
-    context.metrics().before_render(move |metrics| {
-        let mut pending = measured.services().all();
-        pending.retain(|it| {
-            measured.classes.covers(it) && !status::is_ready(it) && !ownership::is_paused(it)
-        });
-        metrics.set(&SERVICES_PENDING, &[], pending.len() as f64);
-    });
+    trouble::measure_services(&context);
     let members = if uses_members { most_members(&context) } else { 0 };
     let runner = Runner::named(&context, "service", limits::limits(context.flags(), members));
     let worker = Arc::new(Worker::new(context.clone(), runner.queue.clone()));

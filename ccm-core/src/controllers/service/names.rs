@@ -24,7 +24,11 @@ pub(crate) struct Names {
 impl Names {
     pub fn new(cluster: &Cluster, profile: &Profile) -> Self {
         let keep = profile.keep_address();
-        let key = move |it: &Service| Vec::from_iter(keep.and_then(|keep| Naming::key(it, &keep)));
+        // A Service is found by the name of its address, and by the number.
+        let key = move |it: &Service| {
+            let numbers = it.ingress().iter().filter_map(|ingress| ingress.ip.clone());
+            numbers.chain(keep.and_then(|keep| Naming::key(it, &keep))).collect()
+        };
         let (services, classes) =
             (Arc::new(cluster.services().index(key)), cluster.classes.clone());
         Self { keep, services, classes, locks: Locks::default() }

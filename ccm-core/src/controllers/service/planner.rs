@@ -10,7 +10,7 @@ use super::defaults::Defaults;
 use super::lint::Lint;
 use super::members::{Members, Placement, Policy};
 use super::names::Names;
-use super::status;
+use super::{outage, status};
 use crate::cloud::READ_LAG;
 use crate::cloud::address::claim::Order;
 use crate::cloud::load_balancers::AnyLoadBalancers;
@@ -86,7 +86,12 @@ impl<'a> Planner<'a> {
         {
             placement.gated = pods.nodes_of(service);
         }
-        Ok(self.members_among(service, || self.cluster.nodes().all(), &placement))
+        let all = || self.cluster.nodes().all();
+        let mut members = self.members_among(service, all, &placement);
+        if self.load_balancers.traits().uses_members {
+            members.outage = outage::of_members(&members.nodes, all, &policy);
+        }
+        Ok(members)
     }
 
     pub fn members_among(
@@ -113,6 +118,7 @@ impl<'a> Planner<'a> {
             unread_restriction: lint.unread_restriction,
             refusals: [lint.refusals, members.refusals].concat(),
             objection: lint.objection,
+            outage: members.outage,
             notices: [lint.warnings, members.notices].concat(),
         }
     }
@@ -128,7 +134,8 @@ impl<'a> Planner<'a> {
             (&self.cluster.read_id().await?, self.flags.boolean("mark-existing"));
         let cluster_name = &label_value(self.flags.text("cluster-name"), '-');
         let address = &self.names.claim(goal, &self.order, cluster_id, cluster_name);
-        let is_in_order = |(plan, _): &(Plan<_>, _)| !plan.has_writes() && plan.refusals.is_empty();
+        let is_in_order =
+            |(plan, _): &(Plan<_>, _)| !plan.has_writes() && plan.diagnosis().is_none();
         // A routine read serves only to show that a live Service needs nothing. Where reads cannot
         // lag, it is no cheaper than the normal read that would have to confirm it.
         let is_worthwhile = goal.desired().is_some() && !self.read_lag.is_zero();
@@ -139,7 +146,15 @@ impl<'a> Planner<'a> {
         if read == Read::Routine && !planned.as_ref().is_ok_and(is_in_order) {
             planned = self.load_balancers.plan(&Request { read: Read::Normal, ..request }).await;
         }
-        let (mut plan, assignment) = planned?;
+        // A provider that is given no member does not know why, so the core's words replace its own.
+        let outage = goal.desired().and_then(|desired| desired.outage.as_ref());
+        let explain = |error: Error| match outage.filter(|it| error.has_reason(&it.reason)) {
+            Some(outage) => {
+                Error::transient(&outage.message).with_reason(error.reason.unwrap_or_default())
+            }
+            None => error,
+        };
+        let (mut plan, assignment) = planned.map_err(explain)?;
         plan.locks.extend(assignment.names.iter().cloned().chain(address.key()));
         plan.notices.extend(assignment.notices.iter().cloned());
         if let Goal::Serve(desired) = goal {
@@ -199,6 +214,7 @@ fn hold_back_refused<O>(
     let mut plan = plan
         .refusing(assignment.refusals.iter().chain(&desired.refusals).cloned())
         .refusing(objection.into_iter().chain(unread.clone()))
+        .with_outages(desired.outage.clone())
         .with_notices(desired.notices.iter().cloned());
     if opens && !assignment.is_served && !plan.refusals.is_empty() {
         // An address in the status was copied or is gone, unless the Service may return to it. Where

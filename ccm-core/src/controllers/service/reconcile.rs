@@ -12,7 +12,7 @@ use super::members::{self, Members};
 use super::memory::{Cause, Difference};
 use super::ownership::{self, Duty};
 use super::planner::Planner;
-use super::report::{BRIEF_WAIT, Report};
+use super::report::{BRIEF_WAIT, LONG_PAUSE, Report};
 use super::status;
 use crate::backoff::Backoff;
 use crate::cluster::endpoints::NodeNames;
@@ -23,6 +23,9 @@ use crate::{Error, Goal, Ingress, Locked, Outcome, Read, Requeue, Result, Servic
 /// Keeps a provider that asks for no pause from spinning.
 const SHORTEST_POLL: Duration = Duration::from_millis(10);
 const LONGEST_POLL: Duration = Duration::from_secs(12);
+/// How soon a load balancer that carries no traffic is looked at again.
+const OUTAGE_POLL: Backoff =
+    Backoff { first: Duration::from_secs(5), longest: Duration::from_secs(120) };
 const WORKING: &str = "The cloud is carrying out the changes";
 
 /// How a reconcile ends, unless it fails.
@@ -65,12 +68,14 @@ impl Reconcile<'_> {
         let chosen = members.iter().flatten().next();
         let (digest, gated) = (chosen.map(Members::digest), chosen.map(|it| it.gated.clone()));
         self.update_gate(digest, gated.clone());
+        let earlier = self.report.memory.members;
         if let Some(requeue) = self.find_cause(&service, digest).await {
             return Ok(Next::Skip(requeue));
         }
         if ownership::is_paused(&service) {
             self.history.pause();
-            return self.report.paused().await.map(|()| Next::Requeue(Requeue::NEVER));
+            self.report.paused(earlier.zip(digest).is_some_and(|(old, new)| old != new)).await?;
+            return Ok(Next::Requeue(Requeue::after(LONG_PAUSE)));
         }
         self.report.add_finalizer().await?;
         if duty == Duty::Serve && planner.load_balancers.traits().uses_members {
@@ -89,7 +94,8 @@ impl Reconcile<'_> {
 
         // Execute. An edit ends that between two writes.
         let (has_problem, refusal) = (guarded.problem.is_some(), guarded.plan.refusal());
-        let is_sound = !has_problem && refusal.is_none();
+        let diagnosis = guarded.plan.diagnosis();
+        let is_sound = !has_problem && diagnosis.is_none();
         let why = (guarded.plan.has_steps() && is_sound).then_some(WORKING);
         let outcome = self.report.during(why, attempt.execute(guarded.plan)).await?;
         let is_timed = attempt.is_timed;
@@ -109,14 +115,18 @@ impl Reconcile<'_> {
         }
 
         // Write the status.
-        if let Some(refusal) = refusal.as_ref().filter(|_| !has_problem) {
-            self.report.refused(refusal, &outcome).await?;
+        let is_out = diagnosis.as_ref().is_some_and(|it| it.is_outage);
+        if let Some(diagnosis) = diagnosis.filter(|_| !has_problem) {
+            self.report.diagnosed(diagnosis, &outcome).await?;
         }
         match (outcome, refusal) {
             (Outcome::Pending { check_in, why }, _) => {
                 self.wait(is_sound.then_some(why), check_in, is_timed).await.map(Next::Requeue)
             }
             (_, Some(refusal)) => Ok(self.recheck().map_or(Next::Refused(refusal), Next::Requeue)),
+            _ if is_out => {
+                Ok(Next::Requeue(self.recheck().unwrap_or(Requeue::recheck(OUTAGE_POLL))))
+            }
             (outcome, None) => self.conclude(outcome).await,
         }
     }
@@ -252,7 +262,6 @@ impl Reconcile<'_> {
             return self.publish(None).await;
         }
         self.report.memory.writes_addresses = false;
-        self.report.end().await;
         let explain_in =
             self.report.waiting(format!("Waiting for {to} to announce the address")).await?;
         Ok(explain_in.map_or(self.drift_check(), Requeue::resume))

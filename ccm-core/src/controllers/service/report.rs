@@ -10,19 +10,23 @@ use super::lint::is_about_exposure;
 use super::members;
 use super::memory::{Cause, Difference, Memory};
 use super::ownership::{Duty, PAUSED};
-use super::status::{self, DELETING, PROVISIONING, Readiness};
+use super::status::{self, DELETING, PROVISIONING};
 use crate::cloud::visibility::HIDDEN_REASON;
 use crate::controllers::context::Context;
 use crate::metrics::names::{
     MEMBER_UPDATE_DELAY, MEMBER_UPDATE_DURATION, MEMBER_UPDATE_ERRORS, MEMBER_UPDATES,
 };
 use crate::plan::step;
-use crate::{Error, ErrorKind, Ingress, Notice, Outcome, ReconcileRequest, Result, ServiceHandle};
+use crate::{
+    Diagnosis, Error, ErrorKind, Ingress, Notice, Outcome, ReconcileRequest, Result, ServiceHandle,
+};
 
 /// A wait shorter than this is not worth a write to the condition.
 pub(super) const BRIEF_WAIT: Duration = Duration::from_secs(2);
 /// Routine work or a retry must take this long before it hides what the condition said.
 const LONG_WAIT: Duration = Duration::from_secs(30);
+/// A pause of this length earns a Warning, which is repeated as often.
+pub(super) const LONG_PAUSE: Duration = Duration::from_secs(3600);
 /// Failures in a row after which one is no longer taken for a passing one.
 const PERSISTENT: u32 = 3;
 
@@ -36,12 +40,17 @@ pub(super) struct Report<'a> {
 }
 
 impl Report<'_> {
-    pub async fn paused(&mut self) -> Result<()> {
-        let name = PAUSED.name();
+    /// A pause is easily forgotten, so there is a Warning if it lasts or the members would change.
+    pub async fn paused(&mut self, has_new_members: bool) -> Result<()> {
+        let (name, service) = (PAUSED.name(), self.handle.service().await);
+        let was_paused = status::condition(&service).is_some_and(|it| it.reason == status::PAUSED);
+        if was_paused && (has_new_members || status::unready_for(&service) >= LONG_PAUSE) {
+            self.warn("StillPaused", &status::pause_reminder(&service)).await;
+        }
         let waits = if self.duty == Duty::Serve { "" } else { ", so its deletion waits" };
         let message =
             format!("Nothing is written to the cloud while it has the annotation {name}{waits}");
-        self.write_status(Readiness { reason: status::PAUSED, message }, None).await
+        self.write_status(Diagnosis::new(status::PAUSED, message), None).await
     }
 
     pub async fn add_finalizer(&mut self) -> Result<()> {
@@ -56,17 +65,19 @@ impl Report<'_> {
     /// Tells of a plan before it runs. `is_recheck` says that the last plan may have lagged.
     pub async fn planned(&mut self, guarded: &Guarded, is_recheck: bool) -> Result<()> {
         let (Guarded { plan, problem }, service) = (guarded, self.handle.service().await);
+        self.memory.announcer.clone_from(&plan.announcer);
         let serving_at = Some(plan.serving_at.clone()).filter(|ingress| !ingress.is_empty());
         let is_settled =
             !plan.has_writes() && plan.outcome == Outcome::Ready(plan.serving_at.clone());
         if let Some(problem) = problem {
             self.memory.cause.get_or_insert(Cause::Edit);
-            self.show(problem.reason, Readiness::of(problem), serving_at).await?;
+            self.show(problem.reason, Diagnosis::new(problem.reason, &problem.message), serving_at)
+                .await?;
         } else if let Some(ingress) = plan.early_ingress(service.ingress()).filter(|_| !is_settled)
         {
             // The writes may be refused or take long, and a dead address must not wait for them.
             let message = format!("The load balancer is now at {}", status::list(&ingress));
-            self.write_status(Readiness { reason: PROVISIONING, message }, Some(ingress)).await?;
+            self.write_status(Diagnosis::new(PROVISIONING, message), Some(ingress)).await?;
         }
         if plan.has_steps() {
             let steps = step::describe(plan.steps());
@@ -117,14 +128,14 @@ impl Report<'_> {
     /// Has the condition say what we wait for, unless the wait is still short. In that case it
     /// returns how long it is until then.
     pub async fn waiting(&mut self, why: String) -> Result<Option<Duration>> {
-        let readiness = Readiness { reason: self.waiting_reason(), message: why };
+        let diagnosis = Diagnosis::new(self.waiting_reason(), why);
         let remaining = self.explain_at().await.duration_since(Instant::now());
-        if readiness.is_shown_by(&*self.handle.service().await) {
+        if status::shows(&*self.handle.service().await, &diagnosis) {
             return Ok(None);
         } else if !remaining.is_zero() {
             return Ok(Some(remaining));
         }
-        self.write_status(readiness, None).await?;
+        self.write_status(diagnosis, None).await?;
         self.memory.explain_at = Some(Instant::now() + BRIEF_WAIT);
         Ok(None)
     }
@@ -132,22 +143,23 @@ impl Report<'_> {
     /// The load balancer serves, but was made for inputs that may not be the latest.
     pub async fn catching_up(&mut self, ingress: Option<Vec<Ingress>>) -> Result<()> {
         let message = "The load balancer is catching up with a change".to_owned();
-        self.write_status(Readiness { reason: PROVISIONING, message }, ingress).await
+        self.write_status(Diagnosis::new(PROVISIONING, message), ingress).await
     }
 
     /// With `None`, another program has written the addresses.
     pub async fn ready(&mut self, ingress: Option<Vec<Ingress>>) -> Result<()> {
         let service = self.handle.service().await;
-        let readiness = Readiness::ready(&service, ingress.as_deref().unwrap_or(service.ingress()));
+        let announcer = status::announcer(&service, self.memory.announcer.as_deref());
+        let diagnosis = status::ready(ingress.as_deref().unwrap_or(service.ingress()), announcer);
         (self.memory.has_matched, self.memory.writes_addresses) = (true, ingress.is_some());
-        self.write_status(readiness, ingress).await?;
+        self.write_status(diagnosis, ingress).await?;
         self.memory.explain_at = None;
         self.end().await;
         Ok(())
     }
 
     /// Says that the work for the present cause is done.
-    pub async fn end(&mut self) {
+    async fn end(&mut self) {
         match (self.memory.cause.take(), self.memory.began_at.take()) {
             (Some(Cause::Members), Some(began_at)) => {
                 let (metrics, time) = (self.context.metrics(), began_at.elapsed());
@@ -168,14 +180,17 @@ impl Report<'_> {
         Ok(())
     }
 
-    /// Says what is refused. The Warning comes again only if something else was shown meanwhile.
-    pub async fn refused(&mut self, refusal: &Error, outcome: &Outcome) -> Result<()> {
+    /// Says what is refused or broken. The Warning comes again only if something else was shown
+    /// meanwhile.
+    pub async fn diagnosed(&mut self, diagnosis: Diagnosis, outcome: &Outcome) -> Result<()> {
         let ingress = match outcome {
             Outcome::Ready(ingress) if !ingress.is_empty() => Some(ingress.clone()),
             Outcome::Removed if self.duty == Duty::Serve => Some(Vec::new()),
             _ => None,
         };
-        self.show("SyncLoadBalancerFailed", Readiness::failed(refusal), ingress).await
+        let event =
+            if diagnosis.is_outage { "UnAvailableLoadBalancer" } else { "SyncLoadBalancerFailed" };
+        self.show(event, diagnosis, ingress).await
     }
 
     pub async fn failed(&mut self, error: &Error) -> Result<()> {
@@ -208,7 +223,7 @@ impl Report<'_> {
         }
         if is_unready {
             self.memory.explain_at = None;
-            self.write_status(Readiness::failed(error), None).await?;
+            self.write_status(Diagnosis::of(error), None).await?;
         }
         Ok(())
     }
@@ -253,14 +268,14 @@ impl Report<'_> {
     async fn show(
         &mut self,
         event: &'static str,
-        readiness: Readiness,
+        diagnosis: Diagnosis,
         ingress: Option<Vec<Ingress>>,
     ) -> Result<()> {
-        if !readiness.is_shown_by(&*self.handle.service().await) {
-            self.warn(event, &readiness.message).await;
+        if !status::shows(&*self.handle.service().await, &diagnosis) {
+            self.warn(event, &diagnosis.message).await;
         }
         self.memory.explain_at = None;
-        self.write_status(readiness, ingress).await
+        self.write_status(diagnosis, ingress).await
     }
 
     fn waiting_reason(&self) -> &'static str {
@@ -277,16 +292,16 @@ impl Report<'_> {
     /// Writes nothing if the Service shows this already. With `None`, the addresses stay.
     async fn write_status(
         &mut self,
-        readiness: Readiness,
+        diagnosis: Diagnosis,
         ingress: Option<Vec<Ingress>>,
     ) -> Result<()> {
         let service = self.handle.service().await;
         let ingress = ingress.and_then(|ingress| status::changed_ingress(&service, &ingress));
-        if ingress.is_none() && readiness.is_shown_by(&service) {
+        if ingress.is_none() && status::shows(&service, &diagnosis) {
             return Ok(());
         }
         self.record_repair();
-        status::publish(self.handle, &readiness, ingress.clone(), self.duty == Duty::Serve).await?;
+        status::publish(self.handle, &diagnosis, ingress.clone(), self.duty == Duty::Serve).await?;
         // An address that another program wrote was never the Service's.
         if let Some(new) = ingress.filter(|new| status::loses_address(&service, new))
             && self.difference != Difference::Overwritten

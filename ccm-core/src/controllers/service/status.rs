@@ -3,12 +3,14 @@
 //! All go to `services/status` as strategic patches, so the spec is never written and others'
 //! finalizers and conditions survive. Each is also made on the handle's copy.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use super::members::RECORDS;
 use crate::config::Annotation;
-use crate::text::Clipped;
-use crate::{Condition, Error, ErrorKind, Ingress, Notice, Patch, Result, Service, ServiceHandle};
+use crate::text::{Clipped, age, roughly};
+use crate::{Condition, Diagnosis, Error, Ingress, Patch, Result, Service, ServiceHandle};
 
 /// Upstream's finalizer. Services hold it, so it never changes.
 pub(super) const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
@@ -24,12 +26,11 @@ const CONDITION: &str = "LoadBalancerReady";
 const ANNOUNCER: &str = "kube-vip.io/vipHost";
 const MAX_MESSAGE_CHARACTERS: usize = 1000;
 
-pub(super) const PROVISIONING: &str = "Provisioning";
-pub(super) const DELETING: &str = "Deleting";
+pub(crate) const PROVISIONING: &str = "Provisioning";
+pub(crate) const DELETING: &str = "Deleting";
 pub(super) const NOT_CONVERGING: &str = "NotConverging";
 pub(super) const ADDRESS_LOST: &str = "AddressLost";
-pub(super) const PAUSED: &str = "Paused";
-pub(super) const INVALID_CONFIGURATION: &str = "InvalidConfiguration";
+pub(crate) const PAUSED: &str = "Paused";
 const READY: &str = "Ready";
 
 pub(crate) fn has_finalizer(service: &Service) -> bool {
@@ -49,60 +50,67 @@ pub(crate) fn is_served(service: &Service) -> bool {
     is_ready(service) || (condition(service).is_none() && !service.ingress().is_empty())
 }
 
-/// Whether an unready condition tells of work in progress or a pause, and not of a failure.
-pub(crate) fn is_wait(condition: &Condition) -> bool {
-    [PROVISIONING, DELETING, PAUSED].contains(&condition.reason.as_str())
+/// What the Service itself says is wrong.
+pub(crate) fn shown(service: &Service) -> Option<Diagnosis> {
+    let unseen = || Diagnosis::new(PROVISIONING, "No controller has begun to serve it");
+    let of = |it: &Condition| Diagnosis::new(&it.reason, &it.message);
+    (!is_served(service)).then(|| condition(service).map_or_else(unseen, of))
 }
 
-/// What the condition should say.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Readiness {
-    pub reason: &'static str,
-    pub message: String,
+/// How long it has been since it was Ready or, if it never was, since its creation.
+pub(crate) fn unready_for(service: &Service) -> Duration {
+    let since = condition(service).and_then(|it| it.last_transition_time.as_deref());
+    age(since.or(service.metadata.creation_timestamp.as_deref()))
 }
 
-impl Readiness {
-    pub fn ready(service: &Service, ingress: &[Ingress]) -> Self {
-        let mut message = match list(ingress) {
-            addresses if addresses.is_empty() => "The load balancer is ready".to_owned(),
-            addresses => format!("The load balancer is at {addresses}"),
-        };
-        if let Some(node) = service.metadata.annotation(ANNOUNCER).filter(|node| !node.is_empty()) {
-            message += &format!("; Node {} announces it", crate::excerpt(node));
-        }
-        Self { reason: READY, message }
-    }
+pub(crate) fn pause_reminder(service: &Service) -> String {
+    format!(
+        "It is paused, and has not been Ready for {}. Its load balancer follows neither edits nor \
+         the Nodes; remove the annotation ccm.k8s.rs/paused",
+        roughly(if is_ready(service) { Duration::ZERO } else { unready_for(service) })
+    )
+}
 
-    pub fn of(problem: &Notice) -> Self {
-        Self { reason: problem.reason, message: problem.message.clone() }
-    }
+/// The Node that the provider has `found`, or else the one in kube-vip's annotation.
+pub(crate) fn announcer(service: &Service, found: Option<&str>) -> Option<String> {
+    found.or(service.metadata.annotation(ANNOUNCER)).filter(|it| !it.is_empty()).map(crate::excerpt)
+}
 
-    pub fn failed(error: &Error) -> Self {
-        let reason = match error.kind() {
-            ErrorKind::Invalid => INVALID_CONFIGURATION,
-            ErrorKind::Denied => "AccessDenied",
-            ErrorKind::Throttled => "Throttled",
-            ErrorKind::Transient | ErrorKind::Conflict => "CloudError",
-        };
-        Self { reason: error.reason.unwrap_or(reason), message: error.to_string() }
-    }
+/// The diagnosis of a Service with which nothing is wrong.
+pub(super) fn ready(ingress: &[Ingress], announcer: Option<String>) -> Diagnosis {
+    let place = match list(ingress) {
+        addresses if addresses.is_empty() => "ready".to_owned(),
+        addresses => format!("at {addresses}"),
+    };
+    let announcer = announcer.map(|node| format!("; Node {node} announces it")).unwrap_or_default();
+    Diagnosis::new(READY, format!("The load balancer is {place}{announcer}"))
+}
 
-    pub fn is_shown_by(&self, service: &Service) -> bool {
-        condition(service) == Some(&self.to_condition(service))
-    }
+pub(super) fn shows(service: &Service, diagnosis: &Diagnosis) -> bool {
+    condition(service) == Some(&to_condition(service, diagnosis))
+}
 
-    /// It has a transition time only if that stays as it is.
-    fn to_condition(&self, service: &Service) -> Condition {
-        let status = if self.reason == READY { "True" } else { "False" };
-        let unchanged = condition(service).filter(|old| old.status == status);
-        Condition {
-            kind: CONDITION.into(),
-            status: status.into(),
-            reason: self.reason.into(),
-            message: Clipped(&self.message, MAX_MESSAGE_CHARACTERS).to_string(),
-            observed_generation: service.metadata.generation,
-            last_transition_time: unchanged.and_then(|old| old.last_transition_time.clone()),
-        }
+/// It has a transition time only if that stays as it is.
+fn to_condition(service: &Service, Diagnosis { reason, message, .. }: &Diagnosis) -> Condition {
+    let status = if reason == READY { "True" } else { "False" };
+    let unchanged = condition(service).filter(|old| old.status == status);
+    Condition {
+        kind: CONDITION.into(),
+        status: status.into(),
+        reason: reason.clone(),
+        message: Clipped(message, MAX_MESSAGE_CHARACTERS).to_string(),
+        observed_generation: service.metadata.generation,
+        last_transition_time: unchanged.and_then(|old| old.last_transition_time.clone()),
+    }
+}
+
+/// The step that writes these addresses. If they are the same as before, it names what differs.
+pub(crate) fn describe_write(service: &Service, ingress: &[Ingress]) -> String {
+    let (addresses, mut pairs) = (list(ingress), service.ingress().iter().zip(ingress));
+    match pairs.find(|(old, new)| old.ip_mode.is_some() && old.ip_mode != new.ip_mode) {
+        _ if addresses != list(service.ingress()) => format!("write the status: {addresses}"),
+        Some((_, new)) => format!("write the status: ipMode {} for {new}", json!(new.ip_mode)),
+        None => format!("write the status: the ports of {addresses}"),
     }
 }
 
@@ -129,8 +137,7 @@ pub(crate) fn changed_ingress(service: &Service, ingress: &[Ingress]) -> Option<
 
 /// Adds the finalizer, and a first condition in the same write.
 pub(super) async fn add_finalizer(handle: &ServiceHandle) -> Result<()> {
-    let first =
-        Readiness { reason: PROVISIONING, message: "The load balancer is being set up".into() };
+    let first = Diagnosis::new(PROVISIONING, "The load balancer is being set up");
     let first = condition(&*handle.service().await).is_none().then_some(&first);
     let patch = json!({"metadata": {"finalizers": [FINALIZER]}});
     let written = write(handle, patch, first, None, true).await;
@@ -140,30 +147,30 @@ pub(super) async fn add_finalizer(handle: &ServiceHandle) -> Result<()> {
 /// Writes the condition and, if given, the addresses. `serves` is false during a deletion.
 pub(super) async fn publish(
     handle: &ServiceHandle,
-    readiness: &Readiness,
+    diagnosis: &Diagnosis,
     ingress: Option<Vec<Ingress>>,
     serves: bool,
 ) -> Result<()> {
     let mut patch = json!({});
     // With the version, the server refuses to call a Service Ready that has been edited meanwhile.
-    if readiness.reason == READY {
+    if diagnosis.reason == READY {
         let version = handle.unedited_version().await;
         let version = version.ok_or_else(|| Error::conflict("the Service has been edited"))?;
         patch["metadata"]["resourceVersion"] = json!(version);
     }
-    unless_gone(write(handle, patch, Some(readiness), ingress, serves).await)
+    unless_gone(write(handle, patch, Some(diagnosis), ingress, serves).await)
         .map_err(|error| error.context("writing the status"))
 }
 
 async fn write(
     handle: &ServiceHandle,
     mut patch: Value,
-    readiness: Option<&Readiness>,
+    diagnosis: Option<&Diagnosis>,
     ingress: Option<Vec<Ingress>>,
     serves: bool,
 ) -> Result<()> {
     let service = handle.service().await;
-    let mut condition = readiness.map(|readiness| readiness.to_condition(&service));
+    let mut condition = diagnosis.map(|diagnosis| to_condition(&service, diagnosis));
     if let Some(condition) = &mut condition {
         condition.last_transition_time.get_or_insert_with(|| format!("{:.0}", crate::now()));
         patch["status"]["conditions"] = json!([condition]);
@@ -223,6 +230,16 @@ mod tests {
     use super::*;
     use crate::IpMode;
     use crate::testing::service;
+
+    #[test]
+    fn a_write_of_the_same_address_names_the_field_that_differs() {
+        let stored = json!([{"ip": "192.0.2.1", "ipMode": "VIP"}]);
+        let service = service(json!({"status": {"loadBalancer": {"ingress": stored}}}));
+        let step = |new: Ingress| describe_write(&service, &[new.defaulted()]);
+        let proxy = Ingress::ip("192.0.2.1").with_ip_mode(IpMode::Proxy);
+        assert_eq!(step(proxy), r#"write the status: ipMode "Proxy" for 192.0.2.1"#);
+        assert_eq!(step(Ingress::ip("192.0.2.2")), "write the status: 192.0.2.2");
+    }
 
     #[test]
     fn a_mode_that_the_server_drops_is_not_written_again() {

@@ -23,7 +23,7 @@ async fn each_cause_has_its_writes_events_and_status() -> Result<()> {
         ("create", building, 1, "Ensuring", "Provisioning"),
         ("create", unreadable, 0, "!SyncFailed Ensuring", "CloudError"),
         ("create", blind, 0, "!MachinesNotVisible Ensuring", "MachinesNotVisible"),
-        ("delegate", none, 1, "Ensured Ensuring", "Provisioning"),
+        ("delegate", none, 1, "Ensuring", "Provisioning"),
         ("restart", none, 0, "", "Ready 203.0.113.9"),
         ("restart", unreadable, 0, "", "Ready 203.0.113.9"),
         ("check", none, 0, "", "Ready 203.0.113.9"),

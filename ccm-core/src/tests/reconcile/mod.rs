@@ -6,6 +6,7 @@ mod damping;
 mod defaults;
 mod gate;
 mod members;
+mod outages;
 mod refusals;
 
 use std::collections::BTreeMap;

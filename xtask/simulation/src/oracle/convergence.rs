@@ -82,6 +82,9 @@ impl Oracle<'_> {
             return is_held.then(|| (Kind::NeverDeleted, format!("keeps its finalizer: {said}")));
         }
         let members = view.members(cluster, service, &want);
+        if is_ready(service) && !self.has_way(view, &want, &members) {
+            return Some((Kind::ReadyInVain, format!("is Ready with no way for traffic: {said}")));
+        }
         if want.is_refused || self.is_starved(&members) {
             return self.partial_difference(view, &want, &members);
         }
@@ -96,6 +99,26 @@ impl Oracle<'_> {
             ));
         }
         self.listener_difference(view, &want, &members, address)
+    }
+
+    /// Whether each port that is asked for leads to an eligible Node whose machine may be running.
+    /// The controller learns that one is off only once its Node is initialised.
+    fn has_way(&self, view: &View, want: &Want, members: &Members) -> bool {
+        let nodes = || view.clusters.iter().flat_map(|cluster| &cluster.nodes);
+        let is_off = |address: &str| {
+            let mut known = nodes()
+                .filter(|it| is_initialized(it))
+                .filter_map(|it| view.machines.get(name(it)));
+            known.any(|machine| machine.cloud.address == address && !machine.is_running)
+        };
+        let may_serve = |address: &str| members.allowed.contains(address) && !is_off(address);
+        let leads_on = |port: &(u16, bool)| {
+            let listeners = of_block(&view.listeners, want.block)
+                .filter(|it| (it.address.port(), it.is_udp) == *port);
+            listeners.flat_map(|it| &it.targets).any(|target| may_serve(&target.ip().to_string()))
+        };
+        // While a Node can serve, the rules for ports and members say more exactly what is wrong.
+        !self.is_starved(members) || want.ports.keys().all(leads_on)
     }
 
     /// With no eligible Node that can serve, the design leaves the members open.

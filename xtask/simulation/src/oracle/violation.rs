@@ -35,6 +35,8 @@ pub enum Kind {
     GateEarly,
     /// A pod's readiness gate never opened.
     GateStuck,
+    /// A Service is Ready, though no request can reach a Node that may serve it.
+    ReadyInVain,
     /// A replica wrote while another held the Lease.
     Unfenced,
     /// A secret is in a log, an Event or a status.

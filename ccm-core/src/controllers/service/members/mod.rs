@@ -14,8 +14,8 @@ use crate::cluster::endpoints::NodeNames;
 use crate::config::{Annotation, parse_bool};
 use crate::hash::hash;
 use crate::{
-    Error, Flags, HealthCheck, Node, Notice, Permission, Result, Selector, Service, ServiceHandle,
-    Traits,
+    Diagnosis, Error, Flags, HealthCheck, Node, Notice, Permission, Result, Selector, Service,
+    ServiceHandle, Traits,
 };
 
 /// Changes of the Nodes are acted on once there has been none for this long, and changes of
@@ -66,12 +66,14 @@ pub(crate) struct Members {
     pub gated: NodeNames,
     pub refusals: Vec<Error>,
     pub notices: Vec<Notice>,
+    /// Why no traffic can reach any of them.
+    pub outage: Option<Diagnosis>,
 }
 
 impl Members {
     /// Equal for two choices that a load balancer cannot tell apart.
     pub fn digest(&self) -> u64 {
-        self.nodes.iter().fold(0, |digest, node| {
+        self.nodes.iter().fold(self.outage.is_some().into(), |digest, node| {
             hash(&(digest, node.name(), &node.spec.provider_id, &node.status.addresses))
         })
     }
@@ -161,6 +163,7 @@ impl Policy {
             refusals: self.refusals.clone(),
             notices: self.notices(service, nodes.len(), pods.is_forbidden),
             nodes,
+            outage: None,
         }
     }
 
@@ -187,6 +190,10 @@ impl Policy {
         is_better && self.follows && !self.always_follows
     }
 
+    pub fn admits(&self, node: &Node) -> bool {
+        !node.is_unmanaged() && self.selector.matches(&node.metadata)
+    }
+
     /// Those that the selector admits and the cloud can use. Karpenter and the autoscaler exclude a
     /// Node before they move its pods, so such a Node stays while no other has an endpoint.
     fn eligible(
@@ -195,7 +202,7 @@ impl Policy {
         usable: impl Fn(Vec<Arc<Node>>) -> Vec<Arc<Node>>,
         pods: &Placement,
     ) -> Vec<Arc<Node>> {
-        nodes.retain(|node| !node.is_unmanaged() && self.selector.matches(&node.metadata));
+        nodes.retain(|node| self.admits(node));
         let may_be_needed = |node: &Arc<Node>| pods.has_endpoint(node) && node.is_leaving();
         if nodes.iter().any(may_be_needed)
             && !usable(nodes.clone()).iter().any(|it| pods.has_endpoint(it))
@@ -257,10 +264,6 @@ impl Policy {
                 FOLLOW.name()
             );
             notices.push(Notice::warning("TooManyMembers", message));
-        }
-        if members == 0 && self.uses_members {
-            let message = "No Node is eligible to receive its traffic";
-            notices.push(Notice::warning("UnAvailableLoadBalancer", message));
         }
         notices
     }

@@ -1,0 +1,172 @@
+//! Compares a Service or a Node with the cloud as it is now, for `status` and `check`.
+
+use std::sync::Arc;
+
+use super::survey::{Survey, each};
+use crate::cluster::endpoints::NodeNames;
+use crate::controllers::node::observation::{Observation, no_machine};
+use crate::controllers::service::ownership::{self, Duty};
+use crate::controllers::service::status::{self, DELETING, PAUSED, PROVISIONING};
+use crate::text::{age, roughly};
+use crate::{
+    AddressMark, Desired, Diagnosis, Effect, Goal, Hop, Instances, Node, Outcome, Plan, Presence,
+    Read, Result, Service, excerpt, first_few,
+};
+
+const DRIFTED: &str = "Drifted";
+const NO_ENDPOINTS: &str = "NoReadyEndpoints";
+const UNINITIALIZED: &str = "Uninitialized";
+
+/// Whether it may pass by itself, or is as its owner wants it.
+pub(super) fn is_mild(diagnosis: &Diagnosis) -> bool {
+    [PROVISIONING, DELETING, PAUSED, DRIFTED, NO_ENDPOINTS, UNINITIALIZED]
+        .contains(&&*diagnosis.reason)
+}
+
+/// What is known of one Service.
+#[derive(Default)]
+pub(super) struct Examination {
+    pub service: Arc<Service>,
+    /// `None` during a deletion.
+    pub desired: Option<Desired>,
+    pub mark: Option<AddressMark>,
+    pub announcer: Option<String>,
+    /// The Nodes that have a ready endpoint, unless that cannot be read or there is no selector.
+    pub endpoints: Option<NodeNames>,
+    pub warnings: Vec<String>,
+    pub problem: Option<Diagnosis>,
+}
+
+/// The Services that ask something of us, or only the one with this key.
+pub(super) async fn our_services(survey: &Survey, only: Option<&str>) -> Result<Vec<Arc<Service>>> {
+    let cluster = survey.cluster();
+    tokio::try_join!(cluster.services().synced(), cluster.nodes().synced())?;
+    let mut services = cluster.services().all();
+    services.retain(|it| ownership::duty(it, &cluster.classes).is_some());
+    services.retain(|it| only.is_none_or(|key| it.key() == key));
+    Ok(services)
+}
+
+/// The lack of a leader explains work that is left undone.
+pub(super) async fn of_services(
+    survey: &Survey,
+    services: Vec<Arc<Service>>,
+    has_leader: bool,
+) -> Vec<Examination> {
+    let examine = async |service: Arc<Service>| {
+        let mut it = Examination { service, ..Examination::default() };
+        if !it.service.spec.selector.is_empty() {
+            it.endpoints = survey.cluster().endpoints.nodes_of(&it.service).await.ok().flatten();
+        }
+        let problem = it.diagnose(survey, has_leader).await;
+        it.problem =
+            problem.unwrap_or_else(|error| Some(Diagnosis::of(&error))).or(it.lack_of_pods());
+        let said = it.problem.as_ref().map_or("", |problem| &problem.message);
+        it.warnings.retain(|warning| !said.contains(warning));
+        it
+    };
+    each("Services", services, examine).await
+}
+
+impl Examination {
+    async fn diagnose(&mut self, survey: &Survey, has_leader: bool) -> Result<Option<Diagnosis>> {
+        let (service, planner) = (&self.service, survey.planner()?);
+        if ownership::duty(service, &planner.cluster.classes) == Some(Duty::Serve) {
+            self.desired = Some(planner.desired(service.clone(), planner.members(service).await?));
+        }
+        let goal = self.desired.as_ref().map_or(Goal::Delete(service), Goal::Serve);
+        let read = if status::is_served(service) { Read::Routine } else { Read::Normal };
+        let (plan, assignment) = planner.plan(goal, survey.since, read).await?;
+        if plan.has_steps() || self.desired.is_none() {
+            planner.cloud.before_write(planner.cluster).await?;
+        }
+        (self.mark, self.announcer) =
+            (assignment.mark, status::announcer(service, plan.announcer.as_deref()));
+        let warnings = plan.notices().iter().filter(|notice| notice.is_warning);
+        self.warnings = warnings.map(|notice| notice.message.clone()).collect();
+
+        let undone = undone(service, &plan);
+        if ownership::is_paused(service) {
+            let waits = undone.map(|(_, what)| format!("; this waits: {what}")).unwrap_or_default();
+            return Ok(Some(Diagnosis::new(PAUSED, status::pause_reminder(service) + &waits)));
+        }
+        let undone = undone.map(|(hop, what)| {
+            let (reason, remedy) = match goal {
+                Goal::Serve(_) if status::is_served(service) => {
+                    (DRIFTED, "the next drift check does that")
+                }
+                Goal::Serve(_) => (PROVISIONING, "if that lasts, read the Service's events"),
+                _ => (DELETING, "if that lasts, read the Service's events"),
+            };
+            let remedy = if has_leader { remedy } else { "no controller of this release leads" };
+            Diagnosis { hop, ..Diagnosis::new(reason, format!("still to do: {what}; {remedy}")) }
+        });
+        // Some failures, such as a full address pool, show only on a write. The running controller
+        // has left those in the condition.
+        let shown = status::shown(service);
+        let failure = shown.clone().filter(|it| !is_mild(it));
+        Ok(plan.diagnosis().or(failure).or(undone).or(shown))
+    }
+
+    /// The controller does not watch every Service's pods, so only a command can say this.
+    fn lack_of_pods(&self) -> Option<Diagnosis> {
+        let selector =
+            self.service.spec.selector.iter().map(|(key, value)| format!("{key}={value}"));
+        let cause = format!("no ready pod has the labels {}", first_few(selector));
+        let remedy = "check the Service's selector, and the pods' readiness";
+        let has_none = self.endpoints.as_ref()?.is_empty();
+        has_none.then(|| Diagnosis::outage(Hop::Endpoints, NO_ENDPOINTS, cause, remedy))
+    }
+}
+
+/// What separates the Service from its goal, in the words of a step.
+fn undone<O>(service: &Service, plan: &Plan<O>) -> Option<(Hop, String)> {
+    let steps = first_few(plan.steps().map(|step| &step.description));
+    Some(match plan.outcome() {
+        _ if plan.has(Effect::gives_address) => (Hop::Address, steps),
+        _ if plan.has(Effect::lets_traffic_in) => (Hop::Ports, steps),
+        _ if plan.has_steps() => (Hop::LoadBalancer, steps),
+        Outcome::Pending { why, .. } => (Hop::LoadBalancer, format!("wait ({why})")),
+        Outcome::Removed => (Hop::LoadBalancer, "remove the finalizer".to_owned()),
+        Outcome::Delegated { to } if service.ingress().is_empty() => {
+            (Hop::Announcer, format!("wait for {to} to announce the address"))
+        }
+        Outcome::Delegated { .. } => return None,
+        Outcome::Ready(ingress) => (
+            Hop::Address,
+            status::describe_write(service, &status::changed_ingress(service, ingress)?),
+        ),
+    })
+}
+
+/// What is wrong with a Node, given what the cloud knows of it.
+pub(super) async fn of_node(
+    survey: &Survey,
+    instances: &dyn Instances,
+    node: &Node,
+    presence: &Result<Presence>,
+) -> Option<Diagnosis> {
+    let remedy = match presence {
+        Ok(Presence::Found(_)) => {
+            let observation =
+                Observation::make(instances, survey.flags(), node, survey.since).await;
+            if let Err(error) = observation.and_then(|it| it.steps(node)) {
+                return Some(Diagnosis::of(&error));
+            }
+            "if that lasts, check that the controller leads and read the Node's events".to_owned()
+        }
+        Ok(Presence::NotOurs) if node.is_unmanaged() => {
+            format!("it is unmanaged, so remove either the taint or the label {}", Node::UNMANAGED)
+        }
+        Ok(Presence::NotOurs) => format!(
+            "its provider ID {} is another provider's, so start that one's controller, or register \
+             the Node again without the ID",
+            excerpt(&node.spec.provider_id)
+        ),
+        Ok(Presence::Unlisted | Presence::Gone) => return Some(Diagnosis::of(&no_machine(node))),
+        Err(error) => return Some(Diagnosis::of(error)),
+    };
+    let age = roughly(age(node.metadata.creation_timestamp.as_deref()));
+    let message = format!("it still has the taint {} after {age}; {remedy}", Node::UNINITIALIZED);
+    node.is_uninitialized().then(|| Diagnosis::new(UNINITIALIZED, message))
+}
