@@ -58,6 +58,8 @@ pub struct Report {
     pub steps: Vec<Step>,
     /// The notices of every plan, without repeats.
     pub notices: Vec<Notice>,
+    /// Why traffic cannot flow, by the last plan.
+    pub outages: Vec<crate::Diagnosis>,
     /// How the last plan ended. A refusal is an error, once no further plan has to follow.
     pub outcome: Result<Outcome>,
 }
@@ -248,8 +250,12 @@ impl Harness {
         plans: usize,
         writes: usize,
     ) -> Report {
-        let mut report =
-            Report { steps: Vec::new(), notices: Vec::new(), outcome: Ok(Outcome::Removed) };
+        let mut report = Report {
+            steps: Vec::new(),
+            notices: Vec::new(),
+            outages: Vec::new(),
+            outcome: Ok(Outcome::Removed),
+        };
         let (mut history, started) = (History::default(), Arc::new(AtomicUsize::new(0)));
         for _ in 0..plans {
             let (handle, started) =
@@ -296,6 +302,7 @@ impl Harness {
         }
         let (plan, refusal) = (&guarded.plan, guarded.plan.refusal());
         report.steps.extend(plan.steps().cloned());
+        report.outages = plan.outages().to_vec();
         let news = plan.notices().iter().filter(|it| !report.notices.contains(it));
         report.notices.extend(Vec::from_iter(news.cloned()));
         if let Some(ingress) = plan.early_ingress(service.ingress()) {

@@ -229,6 +229,8 @@ pub struct Balancer {
     pub state: String,
     removed: Option<String>,
     pub transitioning_message: Option<String>,
+    /// What the checks of its containers show, from other hosts.
+    pub health_state: Option<String>,
     #[serde(default)]
     pub launch_config: Partial<LaunchConfig>,
     #[serde(default)]

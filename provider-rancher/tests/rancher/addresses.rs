@@ -74,6 +74,33 @@ async fn the_status_has_the_hosts_new_address_while_the_balancer_shows_the_old()
 }
 
 #[tokio::test]
+async fn a_balancer_that_is_unhealthy_stopped_or_on_no_host_is_an_outage() -> Result<()> {
+    let world = World::start().await?;
+    let (mut web, nodes) = (service(80), [world.join("a", 1)]);
+    let (rancher, name) = (&world.rancher, balancer_name(&web));
+    assert_eq!(world.ensure_once(&mut web, &nodes).await.outages, [], "it is only new");
+    world.ensure(&mut web, &nodes).await.outcome?;
+    let outages =
+        async || format!("{:?}", world.ensure_once(&mut web.clone(), &nodes).await.outages);
+
+    rancher.edit_host("a", |host| host.agent_state = "disconnected".to_owned())?;
+    assert_eq!(outages().await, "[]");
+    rancher.set_unhealthy(&name, true)?;
+    assert_says(outages().await, "fails Cattle's health check");
+    rancher.set_unhealthy(&name, false)?;
+    assert_eq!(outages().await, "[]");
+
+    rancher.edit_host("a", |host| host.ports.push(80))?;
+    world.operate("POST", &world.balancer(&web)?, "?action=deactivate", Value::Null)?;
+    rancher.step();
+    assert_says(outages().await, "is stopped");
+    assert_says(outages().await, "has no container on any host");
+    rancher.edit_host("a", |host| host.ports.clear())?;
+    assert_eq!(world.ensure(&mut web.clone(), &nodes).await.outages, []);
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_port_that_is_taken_on_the_balancers_host_is_refused_and_members_still_follow()
 -> Result<()> {
     let world = World::start().await?;

@@ -46,8 +46,9 @@ pub fn plan(
             observed.spec.ports.retain(|it| !taken_ports.iter().any(|taken| taken.port == it.port));
             let is_restricted = observed.spec.is_restricted || desired.unread_restriction.is_some();
             let Request { cluster_id, marks_existing, .. } = *request;
+            let outage = state::outage(&balancer).filter(|_| !desired.service.ingress().is_empty());
             let update = Update { observed, balancer, cluster_id, marks_existing, is_restricted };
-            update.plan(timeout, desired.unread_restriction.as_ref())?
+            update.plan(timeout, desired.unread_restriction.as_ref())?.with_outages(outage)
         }
     };
     Ok(plan.refusing(refusals.into_iter().flatten()).with_notices(notices.into_iter().flatten()))

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use ccm_core::{Ingress, excerpt};
+use ccm_core::{Diagnosis, Hop, Ingress, excerpt};
 
 use crate::api::wire::{Balancer, Resource};
 use crate::load_balancer::spec::Port;
@@ -42,10 +42,29 @@ pub fn addresses(balancer: &Balancer) -> Vec<Ingress> {
     addresses.into_iter().map(Ingress::ip).collect()
 }
 
+fn is_stopped(balancer: &Balancer) -> bool {
+    matches!(balancer.state.as_str(), "inactive" | "deactivating" | "updating-inactive")
+}
+
+/// Why a balancer that has served carries no traffic. A host whose agent is disconnected is no
+/// reason, since its containers go on running.
+pub fn outage(balancer: &Balancer) -> Option<Diagnosis> {
+    let (problem, remedy) = if is_stopped(balancer) || !balancer.is_live() {
+        ("is stopped", "it is started again unless the Service is refused")
+    } else if addresses(balancer).is_empty() {
+        ("has no container on any host", "check in Rancher that a host has its ports free")
+    } else if balancer.health_state.as_deref() == Some("unhealthy") {
+        ("fails Cattle's health check", "look at its container and its host in Rancher")
+    } else {
+        return None;
+    };
+    let cause = format!("balancer {} {problem}", excerpt(&balancer.name));
+    Some(Diagnosis::outage(Hop::LoadBalancer, "LoadBalancerFailed", cause, remedy))
+}
+
 /// Where it carries traffic as it is now, if anywhere.
 pub fn serving_at(balancer: &Balancer) -> Vec<Ingress> {
-    let is_stopped =
-        matches!(balancer.state.as_str(), "inactive" | "deactivating" | "updating-inactive");
+    let is_stopped = is_stopped(balancer);
     let has_rules = !balancer.lb_config.port_rules.is_empty();
     if balancer.is_live() && !is_stopped && has_rules { addresses(balancer) } else { Vec::new() }
 }

@@ -191,6 +191,11 @@ impl Rancher {
         self.edit_service(name, |balancer| balancer.state = "upgraded")
     }
 
+    /// Makes a balancer's containers fail their health check, or pass it again.
+    pub fn set_unhealthy(&self, name: &str, is_unhealthy: bool) -> Result<()> {
+        self.edit_service(name, |balancer| balancer.is_unhealthy = is_unhealthy)
+    }
+
     /// Shows a host of a linked environment in the metadata.
     pub fn add_linked_host(&self, host: Host) {
         lock(&self.shared.metadata).linked_hosts.push(host);

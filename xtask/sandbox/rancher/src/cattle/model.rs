@@ -109,6 +109,8 @@ pub struct Service {
     pub state: &'static str,
     /// Why the service cannot finish its transition.
     pub message: Option<String>,
+    /// Whether its containers fail their health check.
+    pub is_unhealthy: bool,
     /// Whether activation follows creation, with no request for it.
     pub starts_on_create: bool,
     /// The writable fields other than `name` and the port rules, as last sent.

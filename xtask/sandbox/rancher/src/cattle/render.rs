@@ -150,6 +150,8 @@ impl View<'_> {
             service.placed_on.iter().filter_map(|row| service.started_at.get_key_value(row));
         let endpoints =
             hosts.flat_map(|(row, address)| endpoints(*row, address, Some(id), &service.published));
+        let is_unhealthy = service.is_unhealthy || service.placed_on.is_empty();
+        rest["healthState"] = json!(if is_unhealthy { "unhealthy" } else { "healthy" });
         rest["publicEndpoints"] =
             json!(Some(endpoints.collect::<Vec<_>>()).filter(|list| !list.is_empty()));
         let link =

@@ -73,6 +73,7 @@ impl Project {
         let id = self.next_id();
         self.service_names.insert(key, id);
         let service = Service {
+            is_unhealthy: false,
             kind,
             name,
             stack,
