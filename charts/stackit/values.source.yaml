@@ -13,13 +13,18 @@
   required: true
   schema: *uuid
 - key: stackit.routingTableId
-  help: The routing table that gets the pods' routes. Needs the next two, and `routes.clusterCidr`.
+  help: The routing table that gets the pods' routes. Needs `routes.clusterCidr`, and either `vpcId` or both `organizationId` and `areaId`.
+- key: stackit.vpcId
+  help: The VPC of that table.
 - key: stackit.organizationId
-  help: The organisation of that table.
+  help: The organisation of that table, if it is in a network area.
 - key: stackit.areaId
   help: Its network area.
 - key: stackit.defaultNetwork
   help: The name or ID of the network whose addresses come first on a Node.
+- key: stackit.healthCheck.useKubeProxy
+  help: With `true` every load balancer probes kube-proxy, and with `false` none does. If it is not set, those of `Local` Services do.
+  schema: { type: boolean }
 - key: stackit.extraLabels
   help: Labels for every load balancer.
   schema: { type: object, additionalProperties: { type: string } }

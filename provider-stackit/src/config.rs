@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use ccm_core::config::parse_duration;
 use ccm_core::config::yaml::{self, UnknownKeys};
+use ccm_core::config::{parse_bool, parse_duration};
 use ccm_core::{Error, Problems, Result, is_label_value, path_segment};
 use reqwest::Url;
 use serde::Deserialize;
@@ -22,23 +22,27 @@ pub(crate) struct Config {
     pub project_id: String,
     pub region: String,
     pub iaas_api: Url,
-    // Only load balancers need these three, so a bad one must not stop the process.
+    // Only one controller needs each of the results, so a bad one must not stop the process.
     pub network_id: Result<String>,
     pub extra_labels: Result<BTreeMap<String, String>>,
     pub load_balancer_api: Result<Url>,
+    /// Whether pools probe the service proxy. If that is not said, only those of a `Local` Service do.
+    pub use_kube_proxy: Result<Option<bool>>,
     /// The name or ID of the network whose addresses come first on a Node.
     pub default_network: Option<String>,
     pub routing_table: Option<RoutingTable>,
     pub unknown_keys: Vec<String>,
+    /// What is wrong with a setting that has no effect.
+    pub warning: Option<Error>,
 }
 
 /// Where the pods' routes go.
 #[derive(Debug, PartialEq)]
 pub(crate) struct RoutingTable {
-    /// Its place in the IaaS API.
-    pub path: String,
-    /// The keys from which that is made.
-    pub scope: &'static str,
+    /// The place of its routes in the IaaS API.
+    pub path: Result<String>,
+    /// Whether it belongs to a VPC, and not to a network area.
+    pub is_in_vpc: bool,
 }
 
 type Text = Option<String>;
@@ -78,11 +82,13 @@ section!(Global {
     region: Text,
     organization_id: Text,
     area_id: Text,
+    vpc_id: Text,
     api_endpoints: Endpoints,
     _iaas_api: Text
 });
 section!(Endpoints { iaas_api: Text, load_balancer_api: Text });
-section!(LoadBalancer { network_id: Text, extra_labels: Labels, api: Text });
+section!(LoadBalancer { network_id: Text, extra_labels: Labels, health_check: Probes, api: Text });
+section!(Probes { use_kube_proxy: Text });
 section!(Route { routing_table_id: Text });
 section!(Instance { default_network: Text });
 section!(Metadata { request_timeout: Text, _search_order: Text });
@@ -101,16 +107,7 @@ impl Config {
         };
         let project_id = required("global.projectId", &[&global.project_id, &file.project_id]);
         let region = required("global.region", &[&global.region, &file.region]);
-        let routing_table = first(&[&file.route.routing_table_id]).map(|id| {
-            let mut needed =
-                |key, it| required(&format!("with route.routingTableId, global.{key}"), &[it]);
-            let organization = needed("organizationId", &global.organization_id);
-            let parts = [&organization, &needed("areaId", &global.area_id), &region, &id];
-            let [organization, area, region, id] = parts.map(|it| path_segment(it));
-            let area = format!("organizations/{organization}/network-areas/{area}");
-            let scope = "global.organizationId, global.areaId and route.routingTableId";
-            RoutingTable { path: format!("{area}/regions/{region}/routing-tables/{id}"), scope }
-        });
+        problems.finish()?;
         let network_id = first(&[&balancer.network_id, &file.network_id])
             .ok_or_else(|| Error::invalid("loadBalancer.networkId must be set"));
 
@@ -118,11 +115,13 @@ impl Config {
         let extra_labels =
             labels.map(|(key, value)| (key.clone(), value.clone().unwrap_or_default())).collect();
         let extra_labels = check_labels(extra_labels).map_err(|it| it.context("extraLabels"));
-        if let Some(timeout) = first(&[&file.metadata.request_timeout]) {
-            problems
-                .keep(parse_duration(&timeout).map_err(|it| it.context("metadata.requestTimeout")));
-        }
-        problems.finish()?;
+        let use_kube_proxy =
+            first(&[&balancer.health_check.use_kube_proxy]).map(|it| parse_switch(&it));
+        let use_kube_proxy = use_kube_proxy
+            .transpose()
+            .map_err(|it| it.context("loadBalancer.healthCheck.useKubeProxy"));
+        let timeout = first(&[&file.metadata.request_timeout]);
+        let warning = timeout.and_then(|it| parse_duration(&it).err());
 
         let url = |key, places: &[&Text], default: &str| {
             let text = first(places).unwrap_or(default.to_owned());
@@ -134,6 +133,7 @@ impl Config {
             ("global.", &global.unknown),
             ("global.apiEndpoints.", &endpoints.unknown),
             ("loadBalancer.", &balancer.unknown),
+            ("loadBalancer.healthCheck.", &balancer.health_check.unknown),
             ("instance.", &file.instance.unknown),
             ("route.", &file.route.unknown),
             ("metadata.", &file.metadata.unknown),
@@ -141,7 +141,11 @@ impl Config {
             ("loadBalancerApi.", &file.load_balancer_api.unknown),
         ];
         let in_file = |error: Error| error.context("the cloud-config");
+        let table = first(&[&file.route.routing_table_id]);
         Ok(Self {
+            routing_table: table.map(|id| RoutingTable::new(global, &project_id, &region, &id)),
+            use_kube_proxy: use_kube_proxy.map_err(in_file),
+            warning: warning.map(|it| it.context("the cloud-config: metadata.requestTimeout")),
             project_id,
             region,
             network_id: network_id.map_err(in_file),
@@ -149,7 +153,6 @@ impl Config {
             iaas_api: url("iaasApi", &[&endpoints.iaas_api, &file.instances.api], IAAS_API)?,
             load_balancer_api: url("loadBalancerApi", &places, LOAD_BALANCER_API).map_err(in_file),
             default_network: first(&[&file.instance.default_network]),
-            routing_table,
             unknown_keys: sections.iter().flat_map(|(path, keys)| keys.with_prefix(path)).collect(),
         })
     }
@@ -163,7 +166,36 @@ impl Config {
     pub fn check_load_balancer_settings(&self) -> Result<()> {
         self.network_id.clone()?;
         self.extra_labels.clone()?;
+        self.use_kube_proxy.clone()?;
         self.load_balancer_api.clone().map(drop)
+    }
+}
+
+impl RoutingTable {
+    /// STACKIT publishes the routes of a VPC only in the alpha version of its API.
+    fn new(global: &Global, project: &str, region: &str, id: &str) -> Self {
+        let [project, region, id] = [project, region, id].map(path_segment);
+        let [vpc, organization, area] = [&global.vpc_id, &global.organization_id, &global.area_id]
+            .map(|place| first(&[place]).map(|text| path_segment(&text)));
+        let table = format!("regions/{region}/routing-tables/{id}");
+        let path = match (&vpc, organization, area) {
+            (Some(vpc), ..) => Ok(format!("v2alpha1/projects/{project}/vpcs/{vpc}/{table}")),
+            (None, Some(organization), Some(area)) => {
+                Ok(format!("v2/organizations/{organization}/network-areas/{area}/{table}"))
+            }
+            _ => Err(Error::invalid("the cloud-config does not say where route.routingTableId is")
+                .remedy("set global.vpcId, or both global.organizationId and global.areaId")),
+        };
+        Self { path, is_in_vpc: vpc.is_some() }
+    }
+}
+
+/// Go's YAML reader takes these words for booleans too.
+fn parse_switch(text: &str) -> Result<bool> {
+    match text.to_lowercase().as_str() {
+        "yes" | "on" | "y" => Ok(true),
+        "no" | "off" | "n" => Ok(false),
+        _ => parse_bool(text),
     }
 }
 
@@ -264,6 +296,22 @@ loadBalancer:
     }
 
     #[test]
+    fn a_bad_setting_that_has_no_effect_is_only_a_warning() {
+        let config = Config::parse(&format!("{CURRENT}metadata: {{requestTimeout: 5}}")).unwrap();
+        assert!(config.warning.unwrap().to_string().contains("metadata.requestTimeout"));
+    }
+
+    #[test]
+    fn use_kube_proxy_is_read_as_yaml_spells_booleans() {
+        for (text, expected) in [("true", Some(true)), ("No", Some(false)), ("", None)] {
+            let config =
+                Config::parse(&format!("{CURRENT}  healthCheck:\n    useKubeProxy: {text}\n"))
+                    .unwrap();
+            assert_eq!((config.use_kube_proxy, config.unknown_keys.len()), (Ok(expected), 0));
+        }
+    }
+
+    #[test]
     fn an_empty_file_lacks_both_required_keys() {
         assert_eq!(refusal(""), "global.projectId must be set; global.region must be set");
     }
@@ -277,7 +325,7 @@ loadBalancer:
             ("team: 1", "ccm.k8s.rs_cluster-id: a", "reserved prefix"),
             ("http://", "", "loadBalancerApi is not usable"),
             ("http://", "http://me:hunter2@", "loadBalancerApi is not usable"),
-            ("empty:", "empty:\nmetadata: {requestTimeout: 5}", "metadata.requestTimeout"),
+            ("empty:", "empty:\n  healthCheck: {useKubeProxy: maybe}", "healthCheck.useKubeProxy"),
             ("region: eu01", "projectId: q", "line 3: the key projectId is given twice"),
             ("  region", " region", "line 3"),
         ] {

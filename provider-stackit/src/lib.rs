@@ -51,6 +51,7 @@ impl Provider for Stackit {
         for key in &config.unknown_keys {
             tracing::warn!("the cloud-config's key {key} is unknown, and has no effect");
         }
+        config.warning.iter().for_each(|warning| tracing::warn!("{warning}"));
         let remote_write = RemoteWrite::from_environment(setup, &config.project_id);
         let scope = format!("project {} in {}", config.project_id, config.region);
         let project = Arc::new(Project::connect(setup, config)?);
@@ -61,18 +62,19 @@ impl Provider for Stackit {
             tracing::error!("load balancers cannot be created or edited: {error}");
         }
         let mut cloud = Cloud::new().with_scope(scope).with_instances(servers);
-        if let Some(table) = project.table.clone() {
+        if let Some(routes) = routes::PodRoutes::new(&project, setup.cluster_name()) {
             let (project, cluster) = (project.clone(), setup.cluster().clone());
             let check = move || routes::check_interfaces(project.clone(), cluster.clone());
-            let routes = routes::PodRoutes { table, cluster_name: setup.cluster_name().into() };
             cloud = cloud.with_routes(routes).with_check("pod traffic", check);
         }
-        let (authenticator, quota) = (project.authenticator.clone(), project.clone());
+        let (authenticator, quota, groups) =
+            (project.authenticator.clone(), project.clone(), project.clone());
         Ok(cloud
             .with_check("authentication", move || authenticator.clone().check())
             .with_check("load balancer settings", move || std::future::ready(settings.clone()))
             .with_check("load balancer API", move || project.clone().check())
             .with_optional_check("load balancer quota", move || quota.clone().check_quota())
+            .with_optional_check("security groups", move || groups.clone().check_security_groups())
             .with_load_balancers(balancers))
     }
 }

@@ -1,4 +1,4 @@
-//! Pod routes, in a routing table of a STACKIT Network Area.
+//! Pod routes, in a routing table of a STACKIT Network Area or of a VPC.
 
 use std::sync::Arc;
 
@@ -14,17 +14,50 @@ use crate::api::Project;
 use crate::api::client::{Client, Operation};
 use crate::api::wire::{self, Labels, Listing, Nic, Typed};
 
-const LIST: Operation =
-    Operation::list("ListRoutesOfRoutingTable", "iaas.network-area.rt.route.list", 8);
-const ADD: Operation =
-    Operation::new("AddRoutesToRoutingTable", Method::POST, "iaas.network-area.rt.route.create");
-const UPDATE: Operation =
-    Operation::new("UpdateRouteOfRoutingTable", Method::PATCH, "iaas.network-area.rt.route.update");
-const DELETE: Operation = Operation::new(
-    "DeleteRouteFromRoutingTable",
-    Method::DELETE,
-    "iaas.network-area.rt.route.delete",
-);
+/// The calls on one kind of routing table.
+struct Calls {
+    collection: &'static str,
+    list: Operation,
+    add: Operation,
+    update: Operation,
+    delete: Operation,
+}
+
+static OF_AREA: Calls = Calls {
+    collection: "routes",
+    list: Operation::list("ListRoutesOfRoutingTable", "iaas.network-area.rt.route.list", 8),
+    add: Operation::new(
+        "AddRoutesToRoutingTable",
+        Method::POST,
+        "iaas.network-area.rt.route.create",
+    ),
+    update: Operation::new(
+        "UpdateRouteOfRoutingTable",
+        Method::PATCH,
+        "iaas.network-area.rt.route.update",
+    ),
+    delete: Operation::new(
+        "DeleteRouteFromRoutingTable",
+        Method::DELETE,
+        "iaas.network-area.rt.route.delete",
+    ),
+};
+
+static OF_VPC: Calls = Calls {
+    collection: "static-routes",
+    list: Operation::list("ListVPCStaticRoutes", "vpc.routing-table.static-route.list", 8),
+    add: Operation::new("AddVPCStaticRoute", Method::POST, "vpc.routing-table.static-route.create"),
+    update: Operation::new(
+        "UpdateVPCStaticRoute",
+        Method::PATCH,
+        "vpc.routing-table.static-route.update",
+    ),
+    delete: Operation::new(
+        "DeleteVPCStaticRoute",
+        Method::DELETE,
+        "vpc.routing-table.static-route.delete",
+    ),
+};
 
 // Tables hold these keys, so none may ever change. The first three are those of the route controller
 // that STACKIT has drafted.
@@ -33,15 +66,30 @@ const NODE_NAME: &str = "kubernetes.io_route_nodename";
 const NAME_HINT: &str = "kubernetes.io_route_namehint";
 const CLUSTER_ID: &str = "ccm.k8s.rs_cluster-id";
 
-/// The specification sets no limit.
+/// For a network area, whose specification sets no limit. A VPC takes one route at a time.
 const BATCH_SIZE: usize = 100;
 
 pub(crate) struct PodRoutes {
-    pub table: Client,
-    pub cluster_name: String,
+    table: Client,
+    is_in_vpc: bool,
+    cluster_name: String,
 }
 
 impl PodRoutes {
+    /// `None` if the cloud-config names no routing table.
+    pub fn new(project: &Project, cluster_name: &str) -> Option<Self> {
+        let (table, settings) = project.table.clone().zip(project.config.routing_table.as_ref())?;
+        Some(Self { table, is_in_vpc: settings.is_in_vpc, cluster_name: cluster_name.to_owned() })
+    }
+
+    fn calls(&self) -> &'static Calls {
+        if self.is_in_vpc { &OF_VPC } else { &OF_AREA }
+    }
+
+    fn path(&self, route: &Route) -> String {
+        format!("{}/{}", self.calls().collection, path_segment(&route.name))
+    }
+
     fn labels(&self, route: &Route) -> Labels {
         let keys = [CLUSTER_NAME, NODE_NAME, CLUSTER_ID].map(str::to_owned);
         let values = [&self.cluster_name, &route.node, &route.cluster_id];
@@ -73,7 +121,13 @@ impl Routes for PodRoutes {
             route.is_blackhole = route.next_hop.is_none();
             route
         };
-        Ok(self.table.list(&LIST, "routes").await?.into_iter().map(read).collect())
+        Ok(self
+            .table
+            .list(&self.calls().list, self.calls().collection)
+            .await?
+            .into_iter()
+            .map(read)
+            .collect())
     }
 
     async fn create(&self, route: &Route) -> Result<()> {
@@ -81,7 +135,7 @@ impl Routes for PodRoutes {
     }
 
     async fn delete(&self, route: &Route) -> Result<()> {
-        self.table.delete(&DELETE, &path(route), "route").await
+        self.table.delete(&self.calls().delete, &self.path(route), "route").await
     }
 
     fn is_shared(&self) -> bool {
@@ -90,26 +144,33 @@ impl Routes for PodRoutes {
 
     async fn mark(&self, route: &Route) -> Result<()> {
         let body = json!({"labels": self.labels(route)});
-        self.table.write::<wire::Route>(&UPDATE, &path(route), &body).await.map(drop)
+        self.table
+            .write::<wire::Route>(&self.calls().update, &self.path(route), &body)
+            .await
+            .map(drop)
     }
 
     fn batch_size(&self) -> usize {
-        BATCH_SIZE
+        if self.is_in_vpc { 1 } else { BATCH_SIZE }
     }
 
     async fn create_batch(&self, routes: &[Route]) -> Result<()> {
         let items = routes.iter().map(|route| self.to_wire(route)).collect::<Result<Vec<_>>>()?;
-        let body = json!({"items": items});
-        self.table.write::<Listing<IgnoredAny>>(&ADD, "routes", &body).await.map(drop)
+        let Calls { add, collection, .. } = self.calls();
+        if !self.is_in_vpc {
+            let body = json!({"items": items});
+            return self.table.write::<Listing<IgnoredAny>>(add, collection, &body).await.map(drop);
+        }
+        for route in &items {
+            self.table.write::<wire::Route>(add, collection, route).await?;
+        }
+        Ok(())
     }
-}
-
-fn path(route: &Route) -> String {
-    format!("routes/{}", path_segment(&route.name))
 }
 
 /// For `check`: a route is of no use while the Node's interface drops its pods' packets.
 pub(crate) async fn check_interfaces(project: Arc<Project>, cluster: Cluster) -> Result<String> {
+    project.table.iter().try_for_each(|table| table.prefix.clone().map(drop))?;
     let (servers, ()) = tokio::try_join!(project.iaas.servers(), cluster.nodes().synced())?;
     let nics = Vec::from_iter(servers.into_iter().flat_map(|server| server.nics));
     let describe = |node: &Arc<Node>| Some(format!("{} ({})", node.name(), dropped(node, &nics)?));

@@ -27,7 +27,7 @@ env:
 {{- end }}
 
 {{- define "stackit.cloudConfig" -}}
-{{- $config := dict "global" (pick . "projectId" "region" "organizationId" "areaId") "loadBalancer" (pick . "networkId" "extraLabels") -}}
+{{- $config := dict "global" (pick . "projectId" "region" "organizationId" "areaId" "vpcId") "loadBalancer" (pick . "networkId" "extraLabels" "healthCheck") -}}
 {{- with pick . "defaultNetwork" }}{{ $_ := set $config "instance" . }}{{ end -}}
 {{- with pick . "routingTableId" }}{{ $_ := set $config "route" . }}{{ end -}}
 {{- toYaml $config -}}

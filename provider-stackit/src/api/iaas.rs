@@ -6,12 +6,14 @@ use serde_json::json;
 
 use super::client::{Client, Operation};
 use super::transport::explanation;
-use super::wire::{Labels, PublicIp, Server};
+use super::wire::{Labels, PublicIp, SecurityGroup, Server};
 
 const GET: Operation = Operation::new("GetServer", Method::GET, "iaas.server.get");
 /// A listing of servers cannot be paged, and carries each one's user data.
 const LIST: Operation = Operation::list("ListServers", "iaas.server.list", 128);
 const LIST_IPS: Operation = Operation::list("ListPublicIPs", "iaas.public-ip.list", 32);
+const LIST_GROUPS: Operation =
+    Operation::list("ListSecurityGroups", "iaas.security-group.list", 32);
 const CREATE_IP: Operation =
     Operation::new("CreatePublicIP", Method::POST, "iaas.public-ip.create");
 const UPDATE_IP: Operation =
@@ -31,12 +33,22 @@ impl Iaas {
         self.0.list(&LIST, "servers?details=true").await
     }
 
+    pub async fn security_groups(&self) -> Result<Vec<SecurityGroup>> {
+        self.0.list(&LIST_GROUPS, "security-groups").await
+    }
+
     pub async fn public_ips(&self) -> Result<Vec<PublicIp>> {
         self.0.list(&LIST_IPS, "public-ips").await
     }
 
     pub async fn create_public_ip(&self, labels: &Labels) -> Result<PublicIp> {
-        self.0.write(&CREATE_IP, "public-ips", &json!({"labels": labels})).await
+        let created = self.0.write(&CREATE_IP, "public-ips", &json!({"labels": labels})).await;
+        created.map_err(|error| match error.status() {
+            Some(429) => {
+                error.remedy("if this lasts, the project's quota of public IPs may be full")
+            }
+            _ => error,
+        })
     }
 
     /// Its other labels stay.

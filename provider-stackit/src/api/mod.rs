@@ -43,8 +43,8 @@ impl Project {
         });
         let (project, region) = (path_segment(&config.project_id), path_segment(&config.region));
         let prefix =
-            |base: &Url, path: &str| format!("{}/v2/{path}", base.as_str().trim_end_matches('/'));
-        let in_project = format!("projects/{project}/regions/{region}");
+            |base: &Url, path: &str| format!("{}/{path}", base.as_str().trim_end_matches('/'));
+        let in_project = format!("v2/projects/{project}/regions/{region}");
         let iaas = Client {
             transport,
             authenticator: authenticator.clone(),
@@ -59,8 +59,11 @@ impl Project {
             ..iaas.clone()
         };
         let table = config.routing_table.as_ref().map(|table| Client {
-            prefix: Ok(prefix(&config.iaas_api, &table.path)),
-            scope: table.scope,
+            prefix: table.path.clone().map(|path| prefix(&config.iaas_api, &path)),
+            scope: match table.is_in_vpc {
+                true => "global.vpcId and route.routingTableId",
+                false => "global.organizationId, global.areaId and route.routingTableId",
+            },
             ..iaas.clone()
         });
         Ok(Self { config, authenticator, iaas: Iaas(iaas), nlb: Nlb(nlb), table })
@@ -70,6 +73,13 @@ impl Project {
     pub async fn check(self: Arc<Self>) -> Result<String> {
         self.nlb.load_balancer(nlb::UNUSED_NAME).await?;
         self.nlb.probe().await.map(|()| "it responds for this project".to_owned())
+    }
+
+    /// For the `check` command: fails if we cannot tell whether a load balancer reaches the Nodes.
+    pub async fn check_security_groups(self: Arc<Self>) -> Result<String> {
+        let loss = "a Service may be Ready although they keep its load balancer out";
+        let groups = self.iaas.security_groups().await.map_err(|it| it.context(loss))?;
+        Ok(format!("{} can be read", groups.len()))
     }
 
     /// For the `check` command: fails if no further load balancer or credential would fit.

@@ -54,6 +54,8 @@ pub(crate) struct Nic {
     pub nic_security: Option<bool>,
     #[serde(deserialize_with = "null_as_default")]
     pub allowed_addresses: Vec<String>,
+    /// Their IDs.
+    pub security_groups: Option<Vec<String>>,
 }
 
 impl Nic {
@@ -143,6 +145,8 @@ pub(crate) struct LoadBalancer {
     pub private_address: String,
     #[serde(default, deserialize_with = "null_as_default", skip_serializing)]
     pub target_security_group: SecurityGroup,
+    #[serde(default, deserialize_with = "null_as_default", skip_serializing)]
+    pub load_balancer_security_group: SecurityGroup,
 }
 
 impl LoadBalancer {
@@ -268,6 +272,13 @@ pub(crate) struct Pool {
     pub active_health_check: serde_json::Value,
 }
 
+impl Pool {
+    /// The port that its health check asks, if that is not the one that its traffic goes to.
+    pub fn probed_port(&self) -> Option<u16> {
+        self.active_health_check["altPort"].as_u64()?.try_into().ok().filter(|port| *port != 0)
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Persistence {
@@ -295,6 +306,31 @@ pub(crate) struct Failure {
 #[serde(default)]
 pub(crate) struct SecurityGroup {
     pub id: String,
+    pub rules: Option<Vec<Rule>>,
+}
+
+/// A rule of a security group. A part that is absent matches everything.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Rule {
+    pub direction: String,
+    pub ethertype: Option<String>,
+    pub protocol: Option<RuleProtocol>,
+    pub port_range: Option<PortRange>,
+    pub ip_range: Option<String>,
+    pub remote_security_group_id: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct RuleProtocol {
+    pub name: Option<String>,
+    pub number: Option<u8>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct PortRange {
+    pub min: u16,
+    pub max: u16,
 }
 
 /// A stored remote-write login. The API never returns its password.

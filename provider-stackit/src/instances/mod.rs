@@ -2,7 +2,7 @@
 
 pub(crate) mod provider_id;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -21,9 +21,12 @@ use crate::config::Config;
 pub(crate) struct Listing {
     by_id: BTreeMap<String, Server>,
     ids_by_name: BTreeMap<String, Vec<String>>,
-    /// The servers' addresses on the network of the load balancers.
-    pub on_target_network: HashSet<IpAddr>,
+    pub on_target_network: Arc<Interfaces>,
 }
+
+/// The servers' addresses on the network of the load balancers, each with the IDs of its security
+/// groups. Those are `None` if none applies, or if STACKIT does not show them.
+pub(crate) type Interfaces = HashMap<IpAddr, Option<Vec<String>>>;
 
 /// Clones share the listing.
 #[derive(Clone)]
@@ -98,14 +101,18 @@ impl Instances for Servers {
 
 impl Listing {
     fn new(servers: Vec<Server>, target_network: Option<&str>) -> Self {
-        let mut listing = Self::default();
-        for server in servers {
-            let nics = server.nics.iter().filter(|nic| Some(&*nic.network_id) == target_network);
-            listing.on_target_network.extend(nics.flat_map(Nic::private_ips));
+        let (mut listing, mut interfaces) = (Self::default(), Interfaces::new());
+        for mut server in servers {
+            for nic in &mut server.nics {
+                let groups = nic.security_groups.take().filter(|_| nic.nic_security != Some(false));
+                if Some(&*nic.network_id) == target_network {
+                    interfaces.extend(nic.private_ips().map(|ip| (ip, groups.clone())));
+                }
+            }
             listing.ids_by_name.entry(server.name.clone()).or_default().push(server.id.clone());
             listing.by_id.insert(server.id.clone(), server);
         }
-        listing
+        Self { on_target_network: Arc::new(interfaces), ..listing }
     }
 
     /// Among servers of one name, the address that the kubelet reported decides.

@@ -45,7 +45,8 @@ pub(super) const TCP_IDLE_TIMEOUT: Annotation = Annotation::new(
     "`1h`",
     "When an idle TCP connection is closed",
 )
-.with_aliases(&["yawol.stackit.cloud/tcpIdleTimeout"]);
+.with_aliases(&["yawol.stackit.cloud/tcpIdleTimeout"])
+.changing_in_place();
 
 pub(super) const UDP_IDLE_TIMEOUT: Annotation = Annotation::new(
     "lb.stackit.cloud/udp-idle-timeout",
@@ -53,7 +54,8 @@ pub(super) const UDP_IDLE_TIMEOUT: Annotation = Annotation::new(
     "`2m`",
     "When an idle UDP session is forgotten",
 )
-.with_aliases(&["yawol.stackit.cloud/udpIdleTimeout"]);
+.with_aliases(&["yawol.stackit.cloud/udpIdleTimeout"])
+.changing_in_place();
 
 pub(super) const PROXY_PROTOCOL: Annotation = Annotation::new(
     "lb.stackit.cloud/tcp-proxy-protocol",
@@ -74,14 +76,14 @@ pub(super) const PROXY_PORTS: Annotation = Annotation::new(
 pub(super) const SESSION_PERSISTENCE: Annotation = Annotation::new(
     "lb.stackit.cloud/session-persistence-with-source-ip",
     BOOLEAN,
-    "`false`",
+    "`true` under `sessionAffinity: ClientIP`",
     "Sends each client to the same node",
 );
 
 pub(super) const IP_MODE_PROXY: Annotation = Annotation::new(
     "lb.stackit.cloud/ip-mode-proxy",
     BOOLEAN,
-    "`false`",
+    "`true` with the PROXY protocol",
     "Reports `ipMode: Proxy`, so that pods also connect through the load balancer",
 );
 
@@ -103,22 +105,22 @@ pub(super) const YAWOL_SOURCE_RANGES: Annotation = Annotation::new(
 pub(super) const USE_HEALTH_CHECK: Annotation = Annotation::new(
     "ccm.k8s.rs/use-health-check-node-port",
     BOOLEAN,
-    "`false`",
-    "Under `externalTrafficPolicy: Local`, sends traffic only to nodes that have a ready pod",
+    "`true`, unless a port is UDP",
+    "With `false`, the load balancer does not ask the service proxy which Nodes should get traffic",
 );
 
 pub(super) const USE_LOAD_BALANCER_IP: Annotation = Annotation::new(
     "ccm.k8s.rs/use-load-balancer-ip",
     BOOLEAN,
-    "`false`",
-    "Reads `spec.loadBalancerIP` like `external-address`",
+    "`true`",
+    "With `false`, `spec.loadBalancerIP` is ignored",
 );
 
 pub(super) const USE_SESSION_AFFINITY: Annotation = Annotation::new(
     "ccm.k8s.rs/use-session-affinity",
     BOOLEAN,
-    "`false`",
-    "Lets `sessionAffinity: ClientIP` turn on session persistence",
+    "`true`",
+    "With `false`, `sessionAffinity` is ignored",
 );
 
 pub(super) const STORED_LOGIN: Annotation = Annotation::new(

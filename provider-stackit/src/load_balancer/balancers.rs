@@ -2,18 +2,25 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use ccm_core::{Goal, Locked, Node, Read, Request, Result, Snapshot};
-use tokio::time::Instant;
+use ccm_core::{Goal, Locked, Node, Read, Request, Result, Snapshot, ago};
+use tokio::time::{Instant, timeout};
 
 use super::annotations::STORED_LOGIN;
 use super::desired::Wanted;
 use super::observed::Observed;
 use super::remote_write::RemoteWrite;
+use super::security_groups::SecurityGroups;
 use super::{names, public_ip, targets};
 use crate::api::Project;
 use crate::api::wire::{Credential, LoadBalancer, PublicIp, Summary, Target};
 use crate::instances::{Listing, Servers};
+
+/// How long a listing may stand for security groups that were in order.
+const GROUPS_LIFETIME: Duration = Duration::from_secs(300);
+/// Members must follow the Nodes even while the IaaS API hangs.
+const GROUPS_DEADLINE: Duration = Duration::from_secs(5);
 
 pub(crate) struct Balancers {
     pub(super) project: Arc<Project>,
@@ -26,6 +33,7 @@ pub(crate) struct Balancers {
     /// Those of a routine check by name, each until its Service has taken it.
     listed: Snapshot<Mutex<HashMap<String, LoadBalancer>>>,
     public_ips: Snapshot<Vec<PublicIp>>,
+    groups: Snapshot<SecurityGroups>,
 }
 
 impl Balancers {
@@ -34,7 +42,7 @@ impl Balancers {
         servers: Servers,
         login: Result<Option<RemoteWrite>>,
     ) -> Self {
-        let (barred, balancers, credentials, listed, public_ips) = Default::default();
+        let (barred, balancers, credentials, listed, public_ips, groups) = Default::default();
         Self {
             project,
             remote_write: login,
@@ -44,6 +52,7 @@ impl Balancers {
             credentials,
             listed,
             public_ips,
+            groups,
         }
     }
 
@@ -138,6 +147,39 @@ impl Balancers {
         Ok(self.all_public_ips(request.since).await?.iter().filter(matters).cloned().collect())
     }
 
+    /// The Go controller needs no right to these, so after a 403 we only know less. After any other
+    /// failure, what we knew before stands.
+    async fn all_security_groups(&self, since: Instant) -> Result<Arc<SecurityGroups>> {
+        // These calls take kilobytes, and each layer above would hold another copy.
+        let list = Box::pin(async {
+            let interfaces = match self.servers.listing(since).await {
+                Err(error) if error.is_forbidden() => return Some(SecurityGroups::default()),
+                listing => listing.ok()?.on_target_network.clone(),
+            };
+            let groups = match self.project.iaas.security_groups().await {
+                Err(error) if error.is_forbidden() => Vec::new(),
+                groups => groups.ok()?,
+            };
+            Some(SecurityGroups::new(interfaces, groups))
+        });
+        let fetch = async {
+            let listed = timeout(GROUPS_DEADLINE, list).await.ok().flatten();
+            Ok(listed.or_else(|| self.groups.latest().as_deref().cloned()).unwrap_or_default())
+        };
+        self.groups.since(since, fetch).await
+    }
+
+    /// An older listing will do, unless it shows a fault or lacks a target of a new load balancer.
+    async fn security_groups(
+        &self,
+        present: Option<&LoadBalancer>,
+        targets: &[Target],
+    ) -> Result<Arc<SecurityGroups>> {
+        let (now, groups) = (Instant::now(), self.all_security_groups(ago(GROUPS_LIFETIME)).await?);
+        let is_in_doubt = present.map_or(groups.lack_some(targets), |it| groups.keep_out(it));
+        if is_in_doubt { self.all_security_groups(now).await } else { Ok(groups) }
+    }
+
     /// A node with several addresses is reached on the load balancer's own network, unless the
     /// operator has named the network that comes first.
     async fn targets(&self, members: &[Arc<Node>], since: Instant) -> Result<Vec<Target>> {
@@ -146,7 +188,7 @@ impl Balancers {
         };
         let undecided = || members.iter().filter(has_choice);
         let knows_all = |listing: &Arc<Listing>| {
-            let is_known = |ip| listing.on_target_network.contains(&ip);
+            let is_known = |ip| listing.on_target_network.contains_key(&ip);
             undecided().all(|node| targets::internal_ips(node).any(is_known))
         };
         let listing =
@@ -207,8 +249,13 @@ impl Balancers {
         if balancer.is_none() && is_costly {
             is_listed = self.is_listed(&name).await?;
         }
+        let targets = self.targets(desired.map_or(&[], |it| &it.members), request.since).await?;
         Ok(Observed {
-            targets: self.targets(desired.map_or(&[], |it| &it.members), request.since).await?,
+            security_groups: match desired {
+                Some(_) => self.security_groups(present, &targets).await?,
+                None => Arc::default(),
+            },
+            targets,
             is_only_listed: balancer.is_none() && is_listed == Some(true),
             bars_ephemeral_updates: self.barred.locked().contains(&name),
             name,

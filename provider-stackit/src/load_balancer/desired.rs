@@ -1,14 +1,11 @@
 //! The load balancer that a Service asks for, checked against the API's limits. Pure.
 
-use std::net::Ipv4Addr;
-
 use ccm_core::config::{Annotation, parse_bool};
 use ccm_core::{
     Error, Exposure, Meta, Notice, Problems, Protocol, Result, Service, ServicePort,
     parse_source_ranges,
 };
 use ipnet::IpNet;
-use serde_json::Value;
 
 use super::annotations::{self as annotation, same_text, same_value, switch};
 use super::flavors::{PLANS, plan_for_flavor};
@@ -33,7 +30,7 @@ pub(crate) struct Wanted {
     pub balancer: LoadBalancer,
     /// Everything that is wrong with the Service.
     pub refusal: Option<Error>,
-    /// Why it may not be created: the Service may mean to be internal, or to have another address.
+    /// Why it may not be created: the Service may mean to be internal.
     pub objection: Option<Error>,
     /// Why no port may open and no range widen: a restriction cannot be read, or cannot be obeyed.
     pub restriction: Option<Error>,
@@ -53,11 +50,11 @@ impl Wanted {
         let mut reader = Reader { service, held, problems, objection, restriction, notices };
         let internal = reader.internal(present.is_some() && !held.options.private_network_only);
         let plan_id = reader.read(Reader::plan).map_or(held.plan_id.clone(), str::to_owned);
-        let address = match reader.read(|reader| reader.static_address(internal)) {
-            Some(address) => address.map(|address| address.to_string()),
+        let address = match reader.read(|reader| reader.static_address(internal, present)) {
+            Some(address) => address,
             None => held.is_static().then(|| held.external_address.clone()),
         };
-        let (listeners, target_pools) = reader.ports();
+        let (listeners, target_pools) = reader.ports(config);
         let networks = reader.read(|reader| networks(reader.meta(), config));
         let access_control = reader.access_control(ranges);
         let labels = reader.problems.keep(config.extra_labels.clone()).unwrap_or_default();
@@ -120,23 +117,9 @@ impl<'a> Reader<'a> {
         same_value(annotation, self.meta(), parse, |it| self.ignore(it))
     }
 
-    /// Whether a `field` that is set is honoured. If the user has not decided, says how to opt in.
-    fn opted_in(&mut self, opt_in: &Annotation, field: &str) -> Result<bool> {
-        let choice = switch(opt_in, self.meta())?;
-        if choice.is_none() {
-            let name = opt_in.name();
-            let text = format!(
-                "{field} has no effect on the load balancer; to honour it, set the annotation \
-                 {name} to \"true\""
-            );
-            // An address cannot be changed later, so the user has to decide before the create.
-            if field == ADDRESS_FIELD && self.service.ingress().is_empty() {
-                let remedy = "to ignore the field, set that annotation to \"false\"";
-                self.objection.get_or_insert(Error::invalid(&text).remedy(remedy));
-            }
-            self.notices.push(Notice::warning("FieldIgnored", text));
-        }
-        Ok(choice == Some(true))
+    /// Whether a field of the Service is obeyed, which it is unless this annotation says no.
+    fn obeys(&self, annotation: &Annotation) -> Result<bool> {
+        Ok(switch(annotation, self.meta())?.unwrap_or(true))
     }
 
     /// `is_public` says that the Service has a public load balancer.
@@ -171,27 +154,45 @@ impl<'a> Reader<'a> {
         Ok(annotation::FLAVOR.parse(&self.service.metadata, select)?.unwrap_or(PLANS[0]))
     }
 
-    fn static_address(&mut self, internal: bool) -> Result<Option<Ipv4Addr>> {
-        let annotated = same_text(&annotation::EXTERNAL_ADDRESS, self.meta())?;
+    fn static_address(
+        &mut self,
+        internal: bool,
+        present: Option<&LoadBalancer>,
+    ) -> Result<Option<String>> {
+        let annotated =
+            same_text(&annotation::EXTERNAL_ADDRESS, self.meta())?.filter(|_| !internal);
+        let by_annotation = annotated
+            .map(|_| annotation::EXTERNAL_ADDRESS.parse(self.meta(), annotation::parse_ipv4));
+        let by_annotation = by_annotation.transpose()?.flatten().map(|it| it.to_string());
         let field = self.service.spec.load_balancer_ip.as_str();
-        let use_field = !field.is_empty()
-            && (internal || annotated != Some(field))
-            && self.opted_in(&annotation::USE_LOAD_BALANCER_IP, ADDRESS_FIELD)?;
+        if field.is_empty()
+            || annotated == Some(field)
+            || !self.obeys(&annotation::USE_LOAD_BALANCER_IP)?
+        {
+            return Ok(by_annotation);
+        }
         let conflict =
             |with: &str| Error::invalid(format!("{ADDRESS_FIELD} conflicts with {with}"));
-        match (use_field, internal, annotated) {
-            (false, true, _) => Ok(None),
-            (false, false, _) => {
-                annotation::EXTERNAL_ADDRESS.parse(self.meta(), annotation::parse_ipv4)
+        match present {
+            // The Go controller ignores the field, so many a served Service has a stale one.
+            Some(present) if present.address() != field => {
+                let text = format!(
+                    "{ADDRESS_FIELD} has no effect, since STACKIT cannot change the address of a load \
+                     balancer; remove the field, or create the Service anew to move it"
+                );
+                self.notices.push(Notice::warning("FieldIgnored", text));
+                Ok(by_annotation.or(present.is_static().then(|| present.external_address.clone())))
             }
-            (true, true, _) => Err(conflict(annotation::INTERNAL.name())
+            Some(_) if internal => Ok(None),
+            None if internal => Err(conflict(annotation::INTERNAL.name())
                 .remedy("STACKIT chooses private addresses itself, so remove the field")),
-            (true, false, Some(_)) => {
+            _ if annotated.is_some() => {
                 Err(conflict(annotation::EXTERNAL_ADDRESS.name()).remedy("remove one of them"))
             }
-            (true, false, None) => annotation::parse_ipv4(field)
-                .map(Some)
-                .map_err(|error| error.context(ADDRESS_FIELD)),
+            _ => match annotation::parse_ipv4(field) {
+                Ok(address) => Ok(Some(address.to_string())),
+                Err(error) => Err(error.context(ADDRESS_FIELD)),
+            },
         }
     }
 
@@ -231,21 +232,9 @@ impl<'a> Reader<'a> {
         let use_source_ip_address = match switch(&annotation::SESSION_PERSISTENCE, self.meta())? {
             Some(annotated) => annotated,
             None if self.service.spec.session_affinity != "ClientIP" => false,
-            None => {
-                self.opted_in(&annotation::USE_SESSION_AFFINITY, "sessionAffinity: ClientIP")?
-            }
+            None => self.obeys(&annotation::USE_SESSION_AFFINITY)?,
         };
         Ok(Persistence { use_source_ip_address })
-    }
-
-    fn health_check(&mut self) -> Result<Value> {
-        let field = "the healthCheckNodePort of externalTrafficPolicy: Local";
-        Ok(match self.service.health_check_node_port() {
-            Some(port) if self.opted_in(&annotation::USE_HEALTH_CHECK, field)? => {
-                health_check::on_port(port)
-            }
-            _ => Value::Null,
-        })
     }
 
     /// The ports that STACKIT can serve. Past its limit, those that it serves already come first.
@@ -263,7 +252,7 @@ impl<'a> Reader<'a> {
         ports
     }
 
-    fn ports(&mut self) -> (Vec<Listener>, Vec<Pool>) {
+    fn ports(&mut self, config: &Config) -> (Vec<Listener>, Vec<Pool>) {
         let tcp = self.idle_timeout(&annotation::TCP_IDLE_TIMEOUT, Protocol::Tcp, LONGEST_TCP_IDLE);
         let udp = self.idle_timeout(&annotation::UDP_IDLE_TIMEOUT, Protocol::Udp, LONGEST_UDP_IDLE);
         let held_proxied = self.held.listeners.iter().filter(|it| it.protocol == Listener::PROXY);
@@ -272,7 +261,9 @@ impl<'a> Reader<'a> {
         let held = self.held.target_pools.first().cloned().unwrap_or_default();
         let held_check = health_check::is_ours(&held).then_some(held.active_health_check);
         let persistence = self.read(Self::session_persistence).unwrap_or(held.session_persistence);
-        let active_health_check = self.read(Self::health_check).or(held_check).unwrap_or_default();
+        let probed = self.read(|it| health_check::port(it.service, config.use_kube_proxy.clone()?));
+        let check = probed.map_or(held_check, |port| port.map(health_check::on_port));
+        let active_health_check = check.unwrap_or_default();
 
         let serve = |port: &ServicePort| {
             let name = names::port(&port.name, &port.protocol.to_string(), port.port);

@@ -17,6 +17,7 @@ mod orphans;
 mod plan;
 mod public_ip;
 mod remote_write;
+mod security_groups;
 mod status;
 mod targets;
 
@@ -108,7 +109,12 @@ impl LoadBalancers for Balancers {
 
     /// STACKIT's specification allows 250 targets in a pool. There are reports of 1,000.
     fn traits(&self) -> Traits {
-        Traits { max_members: Some(250), is_foreign: provider_id::is_foreign, ..Traits::default() }
+        let health_check: fn(&Service) -> _ = match self.project.config.use_kube_proxy {
+            Ok(None | Some(true)) => |service| health_check::kind(service, None),
+            Ok(Some(false)) | Err(_) => |service| health_check::kind(service, Some(false)),
+        };
+        let is_foreign = provider_id::is_foreign;
+        Traits { max_members: Some(250), is_foreign, health_check, ..Traits::default() }
     }
 
     fn forget(&self, service: &Service) {

@@ -1,8 +1,11 @@
 //! What the cloud holds for one goal.
 
+use std::sync::Arc;
+
 use ccm_core::Result;
 
 use super::desired::Wanted;
+use super::security_groups::SecurityGroups;
 use crate::api::wire::{Credential, LoadBalancer, PublicIp, Target};
 
 pub(crate) struct Observed {
@@ -20,6 +23,7 @@ pub(crate) struct Observed {
     /// Those that concern the goal. They are listed only if one may.
     pub public_ips: Result<Vec<PublicIp>>,
     pub targets: Vec<Target>,
+    pub security_groups: Arc<SecurityGroups>,
 }
 
 impl Observed {

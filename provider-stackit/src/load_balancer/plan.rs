@@ -8,6 +8,7 @@ use std::sync::Arc;
 use ccm_core::{
     Assignment, Desired, Effect, Error, Notice, Outcome, Plan, Request, Result, Write, excerpt,
 };
+use serde_json::Value;
 
 use super::annotations::{EXTERNAL_ADDRESS, NAMED_ADDRESS};
 use super::desired::Wanted;
@@ -16,8 +17,9 @@ use super::labels::MADE_STATIC;
 use super::observed::Observed;
 use super::operation::{self, Operation};
 use super::remote_write::{self, RemoteWrite};
-use super::{public_ip, status};
-use crate::api::wire::LoadBalancer;
+use super::security_groups::{self, Port};
+use super::{health_check, public_ip, status};
+use crate::api::wire::{LoadBalancer, Pool, Target};
 use crate::config::MAX_LABELS;
 
 pub(super) struct Serving<'a> {
@@ -59,6 +61,8 @@ impl Serving<'_> {
             writes.push(operation::create_ip(mark));
         }
         self.set_targets(&mut body);
+        let assigns = self.observed.security_groups.are_to_be_assigned(&body);
+        body.disable_target_security_group_assignment = Some(!assigns);
         let login = self.login(&mut body);
         let is_restricted = body.options.private_network_only
             || !body.options.access_control.allowed_source_ranges.is_empty();
@@ -96,6 +100,7 @@ impl Serving<'_> {
             refusals.extend(new_ports.into_iter().map(ccm_core::held_back));
         }
         self.set_targets(&mut body);
+        notices.extend(self.hold_blocked_checks(&mut body, present));
         // STACKIT needs one listener at least, so the last ports are closed by emptying their pools.
         if body.listeners.is_empty() {
             body.listeners.clone_from(&present.listeners);
@@ -116,24 +121,61 @@ impl Serving<'_> {
         let login = self.login(&mut body);
         let updates = self.updates(body, present, &mut notices);
         let updates = updates.map_err(|refusal| refusals.push(refusal)).unwrap_or_default();
-        let outcome = match outcome {
-            _ if !updates.is_empty() => status::applying(),
-            Ok(outcome) => outcome,
-            Err(failure) => {
-                refusals.push(failure);
-                Outcome::Ready(Vec::new())
-            }
+        let mut outages = Vec::from_iter(outcome.clone().err());
+        let outcome = match updates.is_empty() {
+            true => outcome.unwrap_or(Outcome::Ready(Vec::new())),
+            false => status::applying(),
         };
-        // This is said once, as the Service gets its address.
-        if service.ingress().is_empty() {
-            notices.extend(status::security_group_notice(present));
+        match self.observed.security_groups.check(present) {
+            Ok(notice) => notices.extend(notice.or_else(|| self.doubt_security_groups(present))),
+            Err(outage) => outages.push(outage),
         }
         let writes = login.before.into_iter().chain(updates).chain(login.after).collect();
         Plan::new(outcome)
             .then_each([self.name_address(present, &mut notices), writes])
             .refusing(refusals)
             .with_notices(notices)
+            .with_outages(outages)
             .serving_at(serving_at)
+    }
+
+    /// This is said once, as the Service gets its address.
+    fn doubt_security_groups(&self, present: &LoadBalancer) -> Option<Notice> {
+        let is_arriving =
+            self.desired.service.ingress().is_empty() && present.status == LoadBalancer::READY;
+        let is_in_doubt = is_arriving && !self.observed.security_groups.admit_all(present);
+        is_in_doubt.then(|| status::security_group_notice(present))
+    }
+
+    /// A new health check would take away every target whose security groups keep its port closed.
+    fn hold_blocked_checks(
+        &self,
+        body: &mut LoadBalancer,
+        present: &LoadBalancer,
+    ) -> Option<Notice> {
+        let groups = &self.observed.security_groups;
+        let number = body
+            .target_pools
+            .iter()
+            .filter(|it| health_check::is_ours(it))
+            .find_map(Pool::probed_port)?;
+        let is_closed = |it: &Target| {
+            groups.admit(present, it.ip, Port { number, is_udp: false }) == Some(false)
+        };
+        let is_new = present.target_pools.iter().all(|it| it.probed_port() != Some(number));
+        if !is_new || !self.observed.targets.iter().any(is_closed) {
+            return None;
+        }
+        for pool in &mut body.target_pools {
+            let old = present.target_pools.iter().find(|it| it.name == pool.name);
+            pool.active_health_check =
+                old.map(|it| health_check::merge(&Value::Null, it)).unwrap_or_default();
+        }
+        let remedy = security_groups::remedy(present);
+        let text = format!(
+            "the load balancer gets no health check, since security groups keep it from port {number}/TCP; {remedy}"
+        );
+        Some(Notice::warning("HealthCheckBlocked", text))
     }
 
     /// Why the address cannot have the name that the Service asks for, or that it had.

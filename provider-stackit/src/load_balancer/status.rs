@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use ccm_core::{Error, Ingress, IpMode, Notice, Outcome, Result, Service, excerpt};
+use ccm_core::{Diagnosis, Hop, Ingress, IpMode, Notice, Outcome, Service, excerpt};
 
 use super::annotations::{IP_MODE_PROXY, switch};
-use super::health_check;
-use crate::api::wire::LoadBalancer;
+use super::security_groups;
+use crate::api::wire::{Listener, LoadBalancer, Pool};
 
 /// The first wait for the cloud. The controller lengthens it while nothing changes.
 const FIRST_CHECK: Duration = Duration::from_millis(250);
@@ -24,60 +24,62 @@ pub(super) fn terminating() -> Outcome {
     waiting("STACKIT is deleting the load balancer")
 }
 
-pub(super) fn outcome(balancer: &LoadBalancer, service: &Service) -> Result<Outcome> {
+pub(super) fn outcome(balancer: &LoadBalancer, service: &Service) -> Result<Outcome, Diagnosis> {
     let address = balancer.address();
     let is_serving = match balancer.status.as_str() {
         LoadBalancer::READY => true,
-        LoadBalancer::ERROR if only_lacks_local_pods(balancer) && !address.is_empty() => true,
+        LoadBalancer::ERROR if only_lacks_local_pods(balancer, service) && !address.is_empty() => {
+            true
+        }
         LoadBalancer::ERROR => return Err(failure(balancer)),
         _ => false,
     };
     if !is_serving || address.is_empty() {
         return Ok(waiting("STACKIT is provisioning the load balancer"));
     }
+    // A pod that takes the service proxy's short cut would send no PROXY header.
+    let sends_header = balancer.listeners.iter().any(|it| it.protocol == Listener::PROXY);
+    let is_proxy = switch(&IP_MODE_PROXY, &service.metadata).ok().flatten().unwrap_or(sends_header);
     let ingress = Ingress::ip(address);
-    Ok(Outcome::Ready(vec![match switch(&IP_MODE_PROXY, &service.metadata) {
-        Ok(Some(true)) => ingress.with_ip_mode(IpMode::Proxy),
-        _ => ingress,
-    }]))
+    Ok(Outcome::Ready(vec![if is_proxy { ingress.with_ip_mode(IpMode::Proxy) } else { ingress }]))
 }
 
-/// Under our health check, a node without a pod is inactive on purpose.
-fn only_lacks_local_pods(balancer: &LoadBalancer) -> bool {
+/// Under the health check of a `Local` Service, a node without a pod is inactive on purpose.
+fn only_lacks_local_pods(balancer: &LoadBalancer, service: &Service) -> bool {
+    let is_probed = |pool: &Pool| {
+        pool.probed_port().is_some() && pool.probed_port() == service.health_check_node_port()
+    };
     !balancer.errors.is_empty()
         && balancer.errors.iter().all(|error| error.kind == "TYPE_TARGET_NOT_ACTIVE")
-        && balancer.target_pools.iter().any(health_check::is_ours)
+        && balancer.target_pools.iter().any(is_probed)
 }
 
-fn failure(balancer: &LoadBalancer) -> Error {
+fn failure(balancer: &LoadBalancer) -> Diagnosis {
     let errors = balancer.errors.iter().map(|it| format!("[{}] {}", it.kind, it.description));
     let errors = match errors.take(10).collect::<Vec<_>>().join("; ") {
         none if none.is_empty() => "STACKIT gives no reason".to_owned(),
         errors => excerpt(&errors),
     };
-    let error = Error::transient(errors).context("the load balancer is in STATUS_ERROR");
     let has = |kind: &str| balancer.errors.iter().any(|error| error.kind.starts_with(kind));
-    if has("TYPE_FIP_") {
-        error.remedy("check that the address is a public IP of this project and is not in use")
-    } else if let Some(notice) = security_group_notice(balancer).filter(|_| has("TYPE_TARGET_")) {
-        error.remedy(notice.message)
+    let (hop, remedy) = if has("TYPE_FIP_") {
+        (
+            Hop::Address,
+            "check that the address is a public IP of this project and is not in use".into(),
+        )
+    } else if has("TYPE_TARGET_") {
+        let remedy = security_groups::remedy(balancer);
+        (Hop::Members, format!("check that the node ports answer, or {remedy}"))
     } else {
-        error
-    }
+        (Hop::LoadBalancer, "if that lasts, ask STACKIT's support".to_owned())
+    };
+    let cause = format!("the load balancer is in STATUS_ERROR: {errors}");
+    Diagnosis::outage(hop, "LoadBalancerFailed", cause, remedy)
 }
 
-/// STACKIT makes a security group that lets the load balancer reach the nodes, but does not attach
-/// it. The nodes' own groups may do as well, which only their owner knows.
-pub(super) fn security_group_notice(balancer: &LoadBalancer) -> Option<Notice> {
-    let group = excerpt(&balancer.target_security_group.id);
-    let is_needed = balancer.disable_target_security_group_assignment == Some(true);
-    (is_needed && !group.is_empty()).then(|| {
-        let text = format!(
-            "attach the security group {group} to the nodes' servers, unless their own groups \
-             already let the load balancer reach the node ports"
-        );
-        Notice::normal("TargetSecurityGroup", text)
-    })
+/// For when we cannot tell whether the servers' security groups let the load balancer in.
+pub(super) fn security_group_notice(balancer: &LoadBalancer) -> Notice {
+    let remedy = security_groups::remedy(balancer);
+    Notice::normal("TargetSecurityGroup", format!("if no traffic arrives, {remedy}"))
 }
 
 /// For a static address that can be neither labelled nor deleted.

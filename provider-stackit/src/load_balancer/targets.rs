@@ -8,6 +8,7 @@ use ccm_core::{AddressKind, Node, Service};
 
 use super::names;
 use crate::api::wire::Target;
+use crate::instances::Interfaces;
 
 /// The rule of STACKIT's fork of the Go framework, which live pools follow: unlike upstream it
 /// drops nodes that are not Ready, and keeps a node that has only a deletion timestamp.
@@ -31,11 +32,11 @@ pub(super) fn internal_ips(node: &Node) -> impl Iterator<Item = IpAddr> {
 
 /// One target for each member: its first IPv4 address that is `preferred`, else its first.
 /// IPv6 is used only in a cluster that has nothing else.
-pub(super) fn select(members: &[Arc<Node>], preferred: &HashSet<IpAddr>) -> Vec<Target> {
+pub(super) fn select(members: &[Arc<Node>], preferred: &Interfaces) -> Vec<Target> {
     let has_ipv4 = members.iter().any(|node| internal_ips(node).any(|ip| ip.is_ipv4()));
     let target = |node: &Arc<Node>| {
         let usable = internal_ips(node).filter(|ip| ip.is_ipv4() == has_ipv4);
-        let ip = usable.min_by_key(|ip| !preferred.contains(ip))?;
+        let ip = usable.min_by_key(|ip| !preferred.contains_key(ip))?;
         Some(Target { display_name: names::target(node.name()), ip })
     };
     let mut targets: Vec<_> = members.iter().filter_map(target).collect();

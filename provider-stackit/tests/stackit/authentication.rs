@@ -137,7 +137,10 @@ async fn a_token_is_renewed_before_it_expires() -> Result<()> {
     tokio::time::advance(Duration::from_secs(550)).await;
     tokio::time::resume();
     read(&provider).await?;
-    assert_eq!(rig.calls(), ["GetAccessToken", "GetLoadBalancer"].repeat(2));
+    assert_eq!(
+        rig.calls(),
+        ["GetAccessToken", "GetLoadBalancer", "ListServers", "ListSecurityGroups"].repeat(2)
+    );
     Ok(())
 }
 
@@ -161,7 +164,7 @@ async fn the_emergency_token_serves_the_load_balancer_api_only() -> Result<()> {
     let provider = rig.connect_with(&env).await?;
     read(&provider).await?;
     assert_mentions(&provider.list().await.unwrap_err().to_string(), &["HTTP 401", TOKEN.0]);
-    assert_eq!(rig.calls(), ["GetLoadBalancer", "ListServers"]);
+    assert_eq!(rig.calls(), ["GetLoadBalancer", "ListServers", "ListServers"]);
     Ok(())
 }
 

@@ -7,7 +7,7 @@ use sandbox::{Fault, Operation};
 use sandbox_stackit::{NETWORK, STATIC_TOKEN};
 use serde_json::json;
 
-use crate::rig::{Rig, TOKEN, assert_mentions, failure, made_by_go, nodes, web};
+use crate::rig::{Rig, TOKEN, assert_mentions, failure, made_by_go, nodes, served, web};
 
 #[tokio::test]
 async fn a_bad_load_balancer_setting_stops_only_creates_and_edits() -> Result<()> {
@@ -15,6 +15,11 @@ async fn a_bad_load_balancer_setting_stops_only_creates_and_edits() -> Result<()
     let user = ("STACKIT_REMOTEWRITE_USER", "writer");
     for ((from, to), env, words) in [
         (("  networkId", label), &[TOKEN][..], "kubernetes.io/cluster"),
+        (
+            ("  networkId", "  healthCheck: {useKubeProxy: 2}\n  networkId"),
+            &[TOKEN],
+            "useKubeProxy",
+        ),
         ((NETWORK, ""), &[TOKEN], "loadBalancer.networkId must be set"),
         (
             ("", ""),
@@ -48,6 +53,16 @@ async fn a_bad_url_of_the_load_balancer_api_leaves_nodes_served() -> Result<()> 
     let report = provider.delete(&mut web(json!({}))).await;
     assert_mentions(&failure(report), &["loadBalancerApi is not usable"]);
     Ok(())
+}
+
+#[tokio::test]
+async fn a_routing_table_that_cannot_be_placed_leaves_nodes_and_services_served() -> Result<()> {
+    let mut rig = Rig::new().await?;
+    rig.cloud.add_server("w1");
+    rig.config += "route: {routingTableId: a}\n";
+    let provider = rig.connect().await?;
+    assert_eq!(provider.list().await?.len(), 1);
+    served(provider.ensure(&mut web(json!({})), &nodes(1)).await).map(drop)
 }
 
 #[tokio::test]

@@ -136,7 +136,7 @@ async fn takes_over_without_a_write_and_follows_the_nodes_even_when_invalid() ->
     let port = json!({"name": "http", "port": 80, "nodePort": 30080});
     let as_go_left_it = json!({
         "metadata": {"finalizers": [objects::CLEANUP_FINALIZER]},
-        "spec": {"ports": [port], "sessionAffinity": "ClientIP"},
+        "spec": {"ports": [port], "loadBalancerIP": "192.0.2.7"},
     });
     let name = balancer_name(&stage.add_service("web", as_go_left_it).await?);
     stage.cloud.create_load_balancer(made_by_go(json!({"name": name})))?;
@@ -163,8 +163,8 @@ async fn takes_over_without_a_write_and_follows_the_nodes_even_when_invalid() ->
     let is_ready = |it: &Value| objects::condition(it, "LoadBalancerReady")["status"] == "True";
     cluster.wait_service("web", "it is ready", is_ready).await?;
     let calls: Vec<_> = stage.cloud.traffic().clear().into_iter().map(|it| it.operation).collect();
-    assert_eq!(calls, ["GetAccessToken", "ListLoadBalancers"]);
-    cluster.wait_event("web", "ccm.k8s.rs/use-session-affinity").await?;
+    assert_eq!(calls, ["GetAccessToken", "ListLoadBalancers", "ListServers", "ListSecurityGroups"]);
+    cluster.wait_event("web", "spec.loadBalancerIP has no effect").await?;
     controller.metric_reaches("stackit_api_http_requests_total", "ListLoadBalancers", 1).await?;
 
     let timeout = "lb.stackit.cloud/tcp-idle-timeout";
@@ -220,10 +220,19 @@ async fn provisions_without_a_warning_and_reloads_the_remote_write_password() ->
     controller.metric_reaches("ccm_services_pending", "", 1).await?;
     cloud.configure(|settings| settings.provisioning = Duration::ZERO);
     cluster.served("web").await?;
-    cluster.wait_event("web", "attach the security group").await?;
     assert!(cluster.events("web").await?.iter().all(|event| event.kind == "Normal"));
     let target = json!({"displayName": "worker-0-okd01-example-cloud-2fb7617", "ip": "10.0.0.1"});
     assert_eq!(cloud.load_balancer(&name)["targetPools"][0]["targets"], json!([target]));
+
+    for (errors, reason) in [(&["TYPE_INTERNAL"][..], "LoadBalancerFailed"), (&[], "Ready")] {
+        cloud.report_errors(&name, errors);
+        cluster
+            .patch_service("web", &scenarios::annotated(json!({"example.com/look": reason})))
+            .await?;
+        let says = |it: &Value| objects::condition(it, "LoadBalancerReady")["reason"] == reason;
+        let service = cluster.wait_service("web", reason, says).await?;
+        assert_eq!(objects::ingress(&service).len(), 1);
+    }
 
     cloud.traffic().clear();
     stage.files.write("password", "second-password")?;

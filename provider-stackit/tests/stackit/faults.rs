@@ -9,7 +9,9 @@ use sandbox::{Fault, Moment};
 use sandbox_stackit::Quirk;
 use serde_json::json;
 
-use crate::rig::{NAME, Rig, annotated, assert_mentions, failure, made_by_go, nodes, served, web};
+use crate::rig::{
+    NAME, Rig, annotated, assert_mentions, failure, made_by_go, nodes, outage, served, web,
+};
 
 #[tokio::test]
 async fn a_concurrent_edit_is_a_conflict_and_survives_the_retry() -> Result<()> {
@@ -113,6 +115,17 @@ async fn any_other_429_to_a_create_is_a_rate_limit() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_429_to_a_new_public_ip_names_the_quota_as_a_possible_cause() -> Result<()> {
+    let rig = Rig::new().await?;
+    rig.cloud.add_server("w1");
+    rig.traffic().fail("CreatePublicIP", 1, Fault::Status(429));
+    let mut named = annotated(json!({sandbox::objects::ADDRESS_NAME: "shop"}));
+    let error = failure(rig.connect().await?.ensure(&mut named, &nodes(1)).await);
+    assert_mentions(&error, &["HTTP 429", "quota of public IPs may be full"]);
+    Ok(())
+}
+
+#[tokio::test]
 async fn the_error_state_lists_its_causes() -> Result<()> {
     let rig = Rig::new().await?;
     let taken = json!({"externalAddress": "192.0.2.1", "options": {"ephemeralAddress": false}});
@@ -121,12 +134,12 @@ async fn the_error_state_lists_its_causes() -> Result<()> {
     rig.cloud.create_load_balancer(holder)?;
     let provider = rig.connect().await?;
     let mut service = annotated(json!({"lb.stackit.cloud/external-address": "192.0.2.1"}));
-    let error = failure(provider.ensure(&mut service, &nodes(1)).await);
+    let error = outage(provider.ensure(&mut service, &nodes(1)).await);
     assert_mentions(&error, &["STATUS_ERROR: [TYPE_FIP_NOT_CONFIGURED] simulated; check that"]);
 
     rig.cloud.report_errors(NAME, &[]);
     rig.cloud.report_errors(NAME, &["TYPE_INTERNAL", "TYPE_TARGET_NOT_ACTIVE"]);
-    let error = failure(provider.ensure(&mut service, &nodes(1)).await);
+    let error = outage(provider.ensure(&mut service, &nodes(1)).await);
     assert_mentions(&error, &["simulated; [TYPE_TARGET_NOT_ACTIVE]", "attach the security group"]);
     Ok(())
 }
@@ -143,8 +156,11 @@ async fn nodes_that_fail_our_health_check_are_no_error() -> Result<()> {
     };
     served(provider.ensure(&mut local("true"), &nodes(2)).await)?;
     rig.cloud.report_errors(NAME, &["TYPE_TARGET_NOT_ACTIVE"]);
-    served(provider.ensure(&mut local("true"), &nodes(2)).await)?;
-    assert!(provider.ensure(&mut local("false"), &nodes(2)).await.outcome.is_err());
+    let report = provider.ensure(&mut local("true"), &nodes(2)).await;
+    assert_eq!(report.outages, []);
+    served(report)?;
+    let unprobed = outage(provider.ensure(&mut local("false"), &nodes(2)).await);
+    assert_mentions(&unprobed, &["TYPE_TARGET_NOT_ACTIVE"]);
     Ok(())
 }
 

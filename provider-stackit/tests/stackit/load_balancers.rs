@@ -19,6 +19,8 @@ const INTERNAL: &str = "lb.stackit.cloud/internal-lb";
 const OTHER_NETWORK: &str = "0e7304c0-0000-4000-8000-000000000002";
 const GET: &str = "GetLoadBalancer";
 const LIST: &str = "ListLoadBalancers";
+const SERVERS: &str = "ListServers";
+const GROUPS: &str = "ListSecurityGroups";
 const UPDATE: &str = "UpdateLoadBalancer";
 
 /// No quirk, each one alone, and all at once.
@@ -52,7 +54,7 @@ async fn the_life_cycle_takes_the_fewest_calls_whatever_the_api_does() -> Result
         let rig = Rig::with(quirks).await?;
         let provider = rig.connect().await?;
         let address = served(provider.ensure(&mut web(elaborate("p10")), &nodes(2)).await)?;
-        assert_eq!(rig.calls(), [GET, "CreateLoadBalancer", GET], "{quirks:?}");
+        assert_eq!(rig.calls(), [GET, SERVERS, GROUPS, "CreateLoadBalancer", GET], "{quirks:?}");
 
         for (mut service, count) in [(web(elaborate("p10")), 3), (web(elaborate("p50")), 1)] {
             assert_eq!(served(provider.ensure(&mut service, &nodes(count)).await)?, address);
@@ -70,18 +72,13 @@ async fn the_life_cycle_takes_the_fewest_calls_whatever_the_api_does() -> Result
 }
 
 #[tokio::test]
-async fn taking_over_from_the_go_controller_is_one_read() -> Result<()> {
+async fn taking_over_from_the_go_controller_is_one_read_for_each_service() -> Result<()> {
     let ranges = json!({"accessControl": {"allowedSourceRanges": ["10.1.2.3/8", "192.0.2.0/24"]}});
-    let unhonoured = json!({
-        "loadBalancerIP": "192.0.2.7",
-        "sessionAffinity": "ClientIP",
-        "externalTrafficPolicy": "Local",
-        "healthCheckNodePort": 31000,
-    });
+    let stale = json!({"loadBalancerIP": "192.0.2.7"});
     let yawol = |name: &str, value| json!({"metadata": {"annotations": {format!("yawol.stackit.cloud/{name}"): value}}});
     let cases = [
         (json!({}), json!({})),
-        (json!({"spec": unhonoured}), json!({"disableTargetSecurityGroupAssignment": null})),
+        (json!({"spec": stale}), json!({"disableTargetSecurityGroupAssignment": null})),
         (
             json!({"spec": {"loadBalancerSourceRanges": ["192.0.2.0/24", "10.1.2.3/8"]}}),
             json!({"options": ranges}),
@@ -100,10 +97,13 @@ async fn taking_over_from_the_go_controller_is_one_read() -> Result<()> {
     for quirks in [&[][..], &Quirk::ALL] {
         let rig = Rig::with(quirks).await?;
         let provider = rig.connect().await?;
+        // All Services share these two.
+        let mut listings = vec![SERVERS, GROUPS];
         for (service, balancer) in cases.clone() {
             rig.cloud.create_load_balancer(made_by_go(balancer))?;
             let address = served(provider.ensure(&mut web(service.clone()), &nodes(2)).await)?;
-            assert_eq!(rig.calls(), [GET], "{service} with {quirks:?}");
+            let expected = Vec::from_iter([GET].into_iter().chain(listings.drain(..)));
+            assert_eq!(rig.calls(), expected, "{service} with {quirks:?}");
             assert_eq!(Some(address), rig.cloud.balancers(&[]).await?[0].address);
             rig.cloud.delete_load_balancer(NAME);
         }
@@ -120,10 +120,6 @@ async fn each_edit_and_its_undoing_is_one_update_that_the_plan_describes() -> Re
     let port =
         |port, node_port| json!({"ports": [{"name": "http", "port": port, "nodePort": node_port}]});
     let local = json!({"externalTrafficPolicy": "Local", "healthCheckNodePort": 31000});
-    let opt_ins = json!({"annotations": {
-        "ccm.k8s.rs/use-health-check-node-port": "true",
-        "ccm.k8s.rs/use-session-affinity": "true",
-    }});
     for (spec, words) in [
         (port(8080, 30080), "add listeners http (TCP 8080 to pool http, idle 3600s); remove"),
         (port(80, 30081), "add pools http (node port 30081); remove pools http (node port 30080)"),
@@ -132,8 +128,7 @@ async fn each_edit_and_its_undoing_is_one_update_that_the_plan_describes() -> Re
         (local, "set the health check of http"),
     ] {
         rig.calls();
-        let report =
-            provider.ensure(&mut web(json!({"metadata": opt_ins, "spec": spec})), &nodes(1)).await;
+        let report = provider.ensure(&mut web(json!({"spec": spec})), &nodes(1)).await;
         assert_mentions(
             &report.descriptions().concat(),
             &[&format!("update load balancer {NAME}: "), words],
@@ -166,7 +161,7 @@ async fn an_update_keeps_what_others_have_set() -> Result<()> {
     let report = rig.connect().await?.ensure(&mut web(json!({})), &nodes(2)).await;
     let changes = "label team=new; mark it with this cluster's ID";
     assert_eq!(report.descriptions(), [format!("update load balancer {NAME}: {changes}")]);
-    assert_eq!(report.notices, []);
+    assert_eq!(Vec::from_iter(report.notices.iter().map(|it| it.reason)), ["TargetSecurityGroup"]);
     let after = rig.balancer();
     assert_eq!(
         after["labels"],

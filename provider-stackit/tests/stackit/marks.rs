@@ -2,48 +2,31 @@
 
 use anyhow::Result;
 use ccm_core::testing::Harness;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, json};
 
 use crate::rig::{MARK, NAME, Rig, made_by_go, nodes, served, web};
 
 const OTHER_CLUSTER: &str = "c1a55e00-0000-4000-8000-000000000002";
 const UPDATE: &str = "UpdateLoadBalancer";
 
-/// What version 0.1.0 stored for [`web`] under `externalTrafficPolicy: Local` and its opt-in.
-fn made_by_first_release() -> (Value, Value) {
-    let service = json!({
-        "metadata": {"annotations": {"ccm.k8s.rs/use-health-check-node-port": "true"}},
-        "spec": {"externalTrafficPolicy": "Local", "healthCheckNodePort": 31000},
-    });
-    let mut balancer = made_by_go(json!({}));
-    balancer["targetPools"][0]["activeHealthCheck"] = json!({
-        "altPort": 31000, "httpHealthChecks": {"path": "/healthz", "okStatuses": ["200"]},
-        "interval": "3s", "intervalJitter": "1s", "timeout": "2s",
-        "healthyThreshold": 1, "unhealthyThreshold": 2,
-    });
-    (service, balancer)
-}
-
 #[tokio::test]
 async fn what_is_adopted_is_marked_with_its_next_write_or_on_request() -> Result<()> {
-    for (service, balancer) in [(json!({}), made_by_go(json!({}))), made_by_first_release()] {
-        for (flag, members) in [("--mark-existing=false", 3), ("--mark-existing", 2)] {
-            let (mut rig, mut service) = (Rig::new().await?, web(service.clone()));
-            rig.cloud.create_load_balancer(balancer.clone())?;
-            let address = served(rig.connect().await?.ensure(&mut service, &nodes(2)).await)?;
-            assert_eq!(rig.calls(), ["GetLoadBalancer"]);
+    for (flag, members) in [("--mark-existing=false", 3), ("--mark-existing", 2)] {
+        let (mut rig, mut service) = (Rig::new().await?, web(json!({})));
+        rig.cloud.create_load_balancer(made_by_go(json!({})))?;
+        let address = served(rig.connect().await?.ensure(&mut service, &nodes(2)).await)?;
+        assert_eq!(rig.calls(), ["GetLoadBalancer", "ListServers", "ListSecurityGroups"]);
 
-            rig.flags.push(flag.to_owned());
-            let provider = rig.connect().await?;
-            for _ in 0..2 {
-                assert_eq!(served(provider.ensure(&mut service, &nodes(members)).await)?, address);
-            }
-            assert_eq!(rig.writes(), [UPDATE]);
-            assert_eq!(
-                rig.balancer()["labels"],
-                json!({MARK: Harness::CLUSTER_ID, "ccm.k8s.rs_cluster-name": "kubernetes"})
-            );
+        rig.flags.push(flag.to_owned());
+        let provider = rig.connect().await?;
+        for _ in 0..2 {
+            assert_eq!(served(provider.ensure(&mut service, &nodes(members)).await)?, address);
         }
+        assert_eq!(rig.writes(), [UPDATE]);
+        assert_eq!(
+            rig.balancer()["labels"],
+            json!({MARK: Harness::CLUSTER_ID, "ccm.k8s.rs_cluster-name": "kubernetes"})
+        );
     }
     Ok(())
 }

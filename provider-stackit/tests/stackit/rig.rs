@@ -154,6 +154,11 @@ pub fn failure(report: Report) -> String {
     report.outcome.expect_err("a failure").to_string()
 }
 
+/// Why traffic cannot flow, which the report must say.
+pub fn outage(report: Report) -> String {
+    report.outages.first().expect("an outage").message.clone()
+}
+
 #[track_caller]
 pub fn assert_mentions(text: &str, needles: &[&str]) {
     for needle in needles {

@@ -1,8 +1,8 @@
 //! Pod routes in a routing table.
 
 use anyhow::Result;
-use sandbox::{Options, Stage, scenarios};
-use sandbox_stackit::Stackit;
+use sandbox::{Options, Stage, scenarios, until};
+use sandbox_stackit::{Stackit, VPC};
 use serde_json::json;
 
 async fn stage() -> Result<Stage<Stackit>> {
@@ -50,5 +50,31 @@ async fn both_families_go_in_one_call_and_check_names_an_interface_that_drops_th
     stage.cloud.edit_server("w2", |server| server.nics[0].allowed_addresses.truncate(1))?;
     let report = stage.command(&["check"]).await?.expect_code(1)?.stdout;
     assert!(report.contains("packets: w2 (fd00:244:0:2::/64);"), "{report}");
+    controller.stop().await?;
+    in_a_vpc(&stage).await
+}
+
+/// The simulator's table is a VPC's too.
+async fn in_a_vpc(stage: &Stage<Stackit>) -> Result<()> {
+    let nowhere = stage.cloud.cloud_config().replace("areaId", "otherId");
+    stage.files.write("cloud.yaml", &nowhere)?;
+    let report = stage.command(&["check"]).await?.expect_code(1)?.stdout;
+    assert!(report.contains("set global.vpcId, or both"), "{report}");
+
+    stage
+        .files
+        .write("cloud.yaml", nowhere.replace("global:", &format!("global:\n  vpcId: {VPC}")))?;
+    stage.cluster.delete("/api/v1/nodes/w3").await?;
+    stage.join_with("w4", json!({"spec": {"podCIDRs": ["10.244.4.0/24"]}})).await?;
+    stage.clear_counts()?;
+    let controller = stage.run(&["--leader-elect=false"])?;
+    until("the routes follow the Nodes", async || {
+        Ok(stage.cloud.table().len() == 5
+            && sandbox::Simulator::traffic(&stage.cloud).writes().len() == 3)
+    })
+    .await?;
+    let mut writes = sandbox::Simulator::traffic(&stage.cloud).writes();
+    writes.sort();
+    assert_eq!(writes, ["AddVPCStaticRoute", "DeleteVPCStaticRoute", "DeleteVPCStaticRoute"]);
     controller.stop().await
 }

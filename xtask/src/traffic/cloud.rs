@@ -14,7 +14,6 @@ pub struct Cloud {
     /// Annotations, each to be set to `true`.
     pub proxy_protocol: Option<&'static str>,
     pub affinity: Option<&'static str>,
-    pub health_check: Option<&'static str>,
 }
 
 impl Cloud {
@@ -26,7 +25,6 @@ impl Cloud {
             lags: true,
             proxy_protocol: None,
             affinity: None,
-            health_check: None,
         };
         match provider {
             Provider::Cloudstack => Self {
@@ -40,7 +38,6 @@ impl Cloud {
                 uses_haproxy: false,
                 proxy_protocol: Some("lb.stackit.cloud/tcp-proxy-protocol"),
                 affinity: Some("lb.stackit.cloud/session-persistence-with-source-ip"),
-                health_check: Some("ccm.k8s.rs/use-health-check-node-port"),
                 ..plain
             },
             Provider::Rancher | Provider::Harvester | Provider::Darvaza => plain,

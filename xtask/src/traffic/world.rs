@@ -180,9 +180,6 @@ impl World {
     pub async fn deploy(&mut self, patch: Value, nodes: &[usize]) -> Result<Client> {
         let mut sample = self.stage.cloud.service(SERVICE);
         sample["spec"]["selector"].take();
-        if let Some(opt_in) = self.cloud.health_check.filter(|_| self.contender.is_judged) {
-            sample["metadata"]["annotations"][opt_in] = "true".into();
-        }
         self.service = merged(sample, patch);
         for &node in nodes {
             self.start_pod(node).await?;

@@ -1,6 +1,6 @@
 use proptest::prelude::*;
 use sandbox::objects::merged;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::*;
 use crate::fixtures::{NETWORK, config};
@@ -235,8 +235,8 @@ fn what_is_guessed_or_ignored_gives_one_notice() {
 }
 
 #[test]
-fn fields_that_the_go_controller_ignores_act_only_on_opt_in() {
-    for (spec, opt_in, field, expected) in [
+fn the_standard_fields_are_obeyed_unless_an_annotation_says_no() {
+    for (spec, switch, field, expected) in [
         (
             json!({"externalTrafficPolicy": "Local", "healthCheckNodePort": 31000}),
             "c/use-health-check-node-port",
@@ -256,24 +256,52 @@ fn fields_that_the_go_controller_ignores_act_only_on_opt_in() {
             json!(true),
         ),
     ] {
-        assert_eq!(json!(desire(&[], spec.clone()).unwrap().balancer), body(&[]));
-        assert!(matches!(&notices(&[], spec.clone())[..], [it] if it.contains(&opt_in[2..])));
-        assert!(notices(&[(opt_in, "false")], spec.clone()).is_empty());
-        assert_eq!(body(&[(opt_in, "true")]), body(&[]));
-        let honoured = desire(&[(opt_in, "true")], spec).unwrap();
-        assert_eq!(json!(honoured.balancer).pointer(field), Some(&expected));
+        let tcp = json!({"ports": [{"port": 80, "nodePort": 30080}]});
+        let (spec, plain) = (merged(spec, tcp.clone()), json!(desire(&[], tcp).unwrap().balancer));
+        for annotations in [&[][..], &[(switch, "true")]] {
+            let obeyed = desire(annotations, spec.clone()).unwrap();
+            assert_eq!(json!(obeyed.balancer).pointer(field), Some(&expected));
+            assert_eq!((obeyed.notices.len(), obeyed.objection), (0, None));
+        }
+        let ignored = desire(&[(switch, "false")], spec).unwrap();
+        assert_eq!((json!(ignored.balancer), ignored.notices.len()), (plain, 0));
+        assert_eq!(body(&[(switch, "true")]), body(&[]));
+    }
+}
+
+#[test]
+fn a_service_with_a_udp_port_gets_a_health_check_only_if_it_asks() {
+    let local = json!({"externalTrafficPolicy": "Local", "healthCheckNodePort": 31000});
+    for (annotations, port) in
+        [(&[][..], None), (&[("c/use-health-check-node-port", "true")], Some(31000))]
+    {
+        let pools = desire(annotations, local.clone()).unwrap().balancer.target_pools;
+        assert_eq!(Vec::from_iter(pools.iter().map(Pool::probed_port)), [port; 3]);
     }
 }
 
 #[test]
 fn a_requested_address_that_cannot_be_honoured_is_an_error() {
-    let opt_in = ("c/use-load-balancer-ip", "true");
     let field = |address| json!({"loadBalancerIP": address});
     for other in [("l/external-address", "192.0.2.2"), ("l/internal-lb", "true")] {
-        assert!(refusal(&[opt_in, other], field("192.0.2.1")).contains(&other.0[2..]));
+        assert!(refusal(&[other], field("192.0.2.1")).contains(&other.0[2..]));
     }
-    assert!(refusal(&[opt_in], field("2001:db8::1")).starts_with("spec.loadBalancerIP: "));
+    assert!(refusal(&[], field("2001:db8::1")).starts_with("spec.loadBalancerIP: "));
     assert!(notices(&[("l/external-address", "192.0.2.1")], field("192.0.2.1")).is_empty());
+}
+
+#[test]
+fn a_load_balancer_that_has_another_address_than_the_field_stays_as_it_is() {
+    for annotations in
+        [&[][..], &[("l/external-address", "192.0.2.2")], &[("l/internal-lb", "true")]]
+    {
+        let present = read(annotations, json!({}), None).balancer;
+        for field in ["192.0.2.1", "2001:db8::1"] {
+            let wanted = read(annotations, json!({"loadBalancerIP": field}), Some(&present));
+            assert_eq!((json!(wanted.balancer), wanted.refusal), (json!(present), None));
+            assert!(matches!(&wanted.notices[..], [it] if it.reason == "FieldIgnored"));
+        }
+    }
 }
 
 #[test]

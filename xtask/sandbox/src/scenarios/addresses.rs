@@ -123,8 +123,7 @@ async fn hand_over_and_back(stage: &Stage) -> Result<()> {
 async fn other_namespace(stage: &Stage, address: &str) -> Result<()> {
     let elsewhere = |patch| merged(json!({"metadata": {"namespace": "kube-public"}}), patch);
     stage.add_service("by-name", elsewhere(annotated(json!({ADDRESS_NAME: "web"})))).await?;
-    let opt_in = annotated(json!({"ccm.k8s.rs/use-load-balancer-ip": "true"}));
-    let by_number = merged(opt_in, json!({"spec": {"loadBalancerIP": address}}));
+    let by_number = json!({"spec": {"loadBalancerIP": address}});
     stage.add_service("by-number", elsewhere(by_number)).await?;
     for name in ["kube-public/by-name", "kube-public/by-number"] {
         let is_decided = |it: &Value| {

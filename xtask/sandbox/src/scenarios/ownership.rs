@@ -31,7 +31,7 @@ pub async fn kept_address_of_another_cluster(blue: &Stage) -> Result<()> {
 
     blue.cloud.traffic().clear();
     let by_number = json!({
-        "metadata": {"annotations": {KEEP_ADDRESS: "true", "ccm.k8s.rs/use-load-balancer-ip": "true"}},
+        "metadata": {"annotations": {KEEP_ADDRESS: "true"}},
         "spec": {"loadBalancerIP": address},
     });
     green.add_service(&merged(blue.cloud.service("web"), by_number)).await?;

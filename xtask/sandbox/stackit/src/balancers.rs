@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -39,6 +40,11 @@ pub struct Settings {
     /// Whether an update that keeps an assigned address ephemeral is refused. STACKIT's Gardener
     /// extension says that it is, and STACKIT's Go controller sends such updates.
     pub refuses_ephemeral_updates: bool,
+    /// The ports that the nodes' own security group opens to everyone, in place of all.
+    pub open_ports: Option<RangeInclusive<u16>>,
+    /// Whether no load balancer attaches its security group to its targets, whatever it asks for.
+    /// A maintainer says so of those that are named after a Service (cloud-provider-stackit#1185).
+    pub assigns_no_groups: bool,
     /// Alters each load balancer that is accepted, before it is stored.
     pub rewrite: Option<fn(&mut Value)>,
 }
@@ -89,6 +95,11 @@ impl Balancer {
 
     fn private_address(&self) -> Ipv4Addr {
         Ipv4Addr::from_bits(Ipv4Addr::new(10, 250, 0, 0).to_bits() + self.serial)
+    }
+
+    /// The ID of the security group that lets it reach its targets.
+    pub fn target_group(&self) -> String {
+        format!("5ec00000-0000-4000-8000-{:012x}", self.serial)
     }
 
     /// The address that clients connect to.
@@ -177,7 +188,7 @@ impl Balancers {
             spec.reverse_lists();
         }
         let errors = balancer.errors.iter().filter(|_| balancer.phase == Phase::Settled);
-        let group = format!("5ec00000-0000-4000-8000-{:012x}", balancer.serial);
+        let group = balancer.target_group();
         Ok(View {
             spec,
             status: balancer.status(),

@@ -6,9 +6,17 @@ use sandbox::{HealthCheck, Listener};
 use serde_json::Value;
 
 use crate::balancers::Balancer;
-use crate::spec;
+use crate::{Project, spec};
 
-pub(crate) fn listeners(balancer: &Balancer) -> Vec<Listener> {
+pub(crate) fn listeners(project: &Project, balancer: &Balancer) -> Vec<Listener> {
+    // A target that security groups keep closed fails every health check.
+    let is_reached = |target: &spec::Target, port| {
+        let mut nics = project.servers.values().flat_map(|it| &it.nics);
+        project.balancers.settings.open_ports.is_none()
+            || nics
+                .find(|nic| nic.has(target.ip))
+                .is_none_or(|nic| project.balancers.reaches(balancer, nic, port))
+    };
     let spec = &balancer.spec;
     let listener = |listener: &spec::Listener| {
         let pool = spec.target_pools.iter().find(|pool| pool.name == listener.target_pool)?;
@@ -18,7 +26,12 @@ pub(crate) fn listeners(balancer: &Balancer) -> Vec<Listener> {
             address: (balancer.address(), listener.port).into(),
             is_udp: listener.is_udp(),
             sources: spec.sources(),
-            targets: pool.targets.iter().map(|it| (it.ip, pool.target_port).into()).collect(),
+            targets: pool
+                .targets
+                .iter()
+                .filter(|it| is_reached(it, pool.target_port))
+                .map(|it| (it.ip, pool.target_port).into())
+                .collect(),
             is_sticky: pool.session_persistence.use_source_ip_address,
             directives: Vec::new(),
             ends_tls: false,

@@ -12,6 +12,7 @@ mod public_ips;
 mod quirk;
 mod refusal;
 mod routes;
+mod security_groups;
 mod servers;
 mod simulator;
 mod spec;
@@ -32,6 +33,7 @@ pub use balancers::{Credential, Settings};
 pub use keys::RsaKey;
 pub use quirk::Quirk;
 pub use servers::{Nic, Server};
+pub use table::VPC;
 pub use tokens::{ACCOUNT, STATIC_TOKEN};
 
 /// The ID of the project.

@@ -13,6 +13,9 @@ use serde_json::{Value, json};
 
 use crate::template::captures;
 
+/// An object has the fields of both of these schemas, so neither may refuse further ones.
+const HALVES: [&str; 2] = ["BaseSecurityGroupRule", "SecurityGroupRuleProtocol"];
+
 pub(crate) struct Documents {
     documents: [Value; 2],
     /// By document and schema, since compiling one is slow.
@@ -37,8 +40,8 @@ impl Documents {
         // The documents allow any further field, which would let a misspelt one pass.
         for document in &mut documents {
             let schemas = document["components"]["schemas"].as_object_mut().into_iter().flatten();
-            for (_, schema) in schemas.filter(|(_, schema)| schema["properties"].is_object()) {
-                if schema["additionalProperties"].is_null() {
+            for (name, schema) in schemas.filter(|(_, schema)| schema["properties"].is_object()) {
+                if schema["additionalProperties"].is_null() && !HALVES.contains(&name.as_str()) {
                     schema["additionalProperties"] = false.into();
                 }
             }

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use crate::balancers::Balancers;
 use crate::refusal::{Refusal, iaas_error};
 use crate::spec::is_uuid;
-use crate::table::TABLE_PATH;
+use crate::table::{TABLE_PATH, VPC};
 use crate::template::captures;
 use crate::{PROJECT, Project, Quirk, REGION, openapi};
 
@@ -26,7 +26,7 @@ pub(crate) const WORKLOAD_TOKEN_PATH: &str = "/oauth/v2/token";
 
 /// Method, path below the region, name, effect and permission of each operation.
 #[rustfmt::skip]
-const OPERATIONS: [(&str, &str, &str, Effect, &str); 22] = [
+const OPERATIONS: [(&str, &str, &str, Effect, &str); 27] = [
     ("GET", "servers", "ListServers", Effect::List, "iaas.server.list"),
     ("GET", "servers/*", "GetServer", Effect::Read, "iaas.server.get"),
     ("GET", "public-ips", "ListPublicIPs", Effect::List, "iaas.public-ip.list"),
@@ -37,6 +37,11 @@ const OPERATIONS: [(&str, &str, &str, Effect, &str); 22] = [
     ("POST", "routes", "AddRoutesToRoutingTable", Effect::Write, "iaas.network-area.rt.route.create"),
     ("PATCH", "routes/*", "UpdateRouteOfRoutingTable", Effect::Write, "iaas.network-area.rt.route.update"),
     ("DELETE", "routes/*", "DeleteRouteFromRoutingTable", Effect::Write, "iaas.network-area.rt.route.delete"),
+    ("GET", "static-routes", "ListVPCStaticRoutes", Effect::List, "vpc.routing-table.static-route.list"),
+    ("POST", "static-routes", "AddVPCStaticRoute", Effect::Write, "vpc.routing-table.static-route.create"),
+    ("PATCH", "static-routes/*", "UpdateVPCStaticRoute", Effect::Write, "vpc.routing-table.static-route.update"),
+    ("DELETE", "static-routes/*", "DeleteVPCStaticRoute", Effect::Write, "vpc.routing-table.static-route.delete"),
+    ("GET", "security-groups", "ListSecurityGroups", Effect::List, "iaas.security-group.list"),
     ("GET", "quota", "GetQuota", Effect::Read, "nlb.quota.get"),
     ("GET", "load-balancers", "ListLoadBalancers", Effect::List, "nlb.loadbalancer.list"),
     ("POST", "load-balancers", "CreateLoadBalancer", Effect::Write, "nlb.loadbalancer.create"),
@@ -62,11 +67,12 @@ struct Route<'a> {
 fn route(request: &Parts) -> Option<Route<'_>> {
     let mut candidates = OPERATIONS.into_iter().filter(|(method, ..)| request.method == *method);
     candidates.find_map(|(_, tail, name, effect, permission)| {
-        let scope = match tail.starts_with("routes") {
-            true => "organizations/*/network-areas/*/regions/*/routing-tables/*",
-            false => "projects/*/regions/*",
+        let scope = match tail.trim_end_matches("/*") {
+            "routes" => "v2/organizations/*/network-areas/*/regions/*/routing-tables/*",
+            "static-routes" => "v2alpha1/projects/*/vpcs/*/regions/*/routing-tables/*",
+            _ => "v2/projects/*/regions/*",
         };
-        let ids = captures(&format!("/v2/{scope}/{tail}"), request.uri.path())?;
+        let ids = captures(&format!("/{scope}/{tail}"), request.uri.path())?;
         Some(Route { name, effect, permission, ids })
     })
 }
@@ -93,7 +99,9 @@ async fn serve(
     };
     let mut response = answer(&mut lock(&project), &route, &request, &body);
     response.headers_mut().insert("x-request-id", HeaderValue::from_static("sandbox-request"));
-    let Some(documents) = openapi::documents() else { return response };
+    // The documents are those of the stable APIs.
+    let is_stable = request.uri.path().starts_with("/v2/");
+    let Some(documents) = openapi::documents().filter(|_| is_stable) else { return response };
 
     let (head, answer) = response.into_parts();
     let answer = axum::body::to_bytes(answer, usize::MAX).await.unwrap_or_default();
@@ -127,12 +135,14 @@ fn answer(project: &mut Project, route: &Route, request: &Parts, body: &[u8]) ->
     let token = authorization.and_then(|it| it.strip_prefix("Bearer "));
     let authenticated = token.is_some_and(|token| project.tokens.accepts(token));
     let [organization, area, table] = TABLE_PATH;
-    let is_in_table = route.ids.starts_with(&[organization, area, REGION, table]);
+    let is_in_table = [[organization, area], [PROJECT, VPC]]
+        .iter()
+        .any(|&[owner, network]| route.ids.starts_with(&[owner, network, REGION, table]));
     let in_scope = is_in_table || route.ids[..2] == [PROJECT, REGION];
     let permitted = !project.balancers.settings.denied.contains(route.permission);
     let Query(query) = Query::try_from_uri(&request.uri).unwrap_or_default();
 
-    match (route.permission.starts_with("iaas"), authenticated) {
+    match (!route.permission.starts_with("nlb"), authenticated) {
         (true, false) => iaas_error(StatusCode::UNAUTHORIZED, "unauthenticated token"),
         (true, true) if !in_scope => iaas_error(StatusCode::NOT_FOUND, "project not found"),
         (true, true) if !permitted => iaas_error(StatusCode::FORBIDDEN, "forbidden"),
@@ -141,6 +151,9 @@ fn answer(project: &mut Project, route: &Route, request: &Parts, body: &[u8]) ->
         }
         (true, true) if route.permission.starts_with("iaas.public-ip") => {
             project.balancers.answer_public_ips(route.name, route.ids.get(2).unwrap_or(&""), body)
+        }
+        (true, true) if route.name == "ListSecurityGroups" => {
+            Json(project.balancers.list_security_groups()).into_response()
         }
         (true, true) => answer_iaas(project, route.ids.get(2).copied(), &query),
         (false, false) => (StatusCode::UNAUTHORIZED, "Jwt is expired or invalid").into_response(),
@@ -155,7 +168,7 @@ type Parameters = HashMap<String, String>;
 fn answer_iaas(project: &mut Project, id: Option<&str>, query: &Parameters) -> Response {
     project.turn += 1;
     let details = query.get("details").is_some_and(|it| it == "true");
-    let show = |server: &crate::Server| server.show(details, project.turn);
+    let show = |server: &crate::Server| server.show(details, project.turn, &project.balancers);
     let Some(id) = id else {
         let items = project.servers.values().map(show).collect();
         return Json(HashMap::from([("items", Value::Array(items))])).into_response();

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::NETWORK;
+use crate::balancers::Balancers;
 
 /// A virtual machine.
 #[derive(Clone, Debug)]
@@ -38,6 +39,8 @@ pub struct Nic {
     pub public_ip: Option<String>,
     /// The CIDRs that it may send from, beside its own addresses.
     pub allowed_addresses: Vec<String>,
+    /// The IDs of the security groups that were attached by hand.
+    pub security_groups: Vec<String>,
 }
 
 impl Nic {
@@ -59,7 +62,7 @@ impl Nic {
 
 impl Server {
     /// The server as the API shows it. `turn` rotates its interfaces.
-    pub(crate) fn show(&self, details: bool, turn: usize) -> Value {
+    pub(crate) fn show(&self, details: bool, turn: usize, balancers: &Balancers) -> Value {
         let mut server = json!({
             "id": self.id,
             "name": self.name,
@@ -72,19 +75,23 @@ impl Server {
         });
         if details {
             let nics = self.nics.iter().enumerate().cycle().skip(turn % self.nics.len().max(1));
-            server["nics"] = nics.take(self.nics.len()).map(show_nic).collect();
+            server["nics"] = nics
+                .take(self.nics.len())
+                .map(|(index, nic)| show_nic(index, nic, balancers))
+                .collect();
             server["userData"] = "I2Nsb3VkLWNvbmZpZwo=".into();
         }
         server
     }
 }
 
-fn show_nic((index, nic): (usize, &Nic)) -> Value {
+fn show_nic(index: usize, nic: &Nic, balancers: &Balancers) -> Value {
     let mut shown = json!({
         "nicId": format!("01c00000-0000-4000-8000-{index:012x}"),
         "mac": format!("fa:16:3e:00:00:{index:02x}"),
         "nicSecurity": true,
         "allowedAddresses": nic.allowed_addresses,
+        "securityGroups": balancers.groups_of(nic),
         "networkId": nic.network_id,
         "networkName": nic.network_name,
     });

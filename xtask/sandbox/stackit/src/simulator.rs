@@ -127,7 +127,13 @@ impl Simulator for Stackit {
     }
 
     fn listeners(&self) -> Vec<Listener> {
-        self.project().balancers.by_name.values().flat_map(data_path::listeners).collect()
+        let project = self.project();
+        project
+            .balancers
+            .by_name
+            .values()
+            .flat_map(|it| data_path::listeners(&project, it))
+            .collect()
     }
 
     fn routes(&self) -> Option<Vec<(String, String)>> {

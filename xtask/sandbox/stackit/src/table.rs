@@ -1,4 +1,4 @@
-//! One routing table of a network area. No source says what a 409 means or whether a batch is whole,
+//! One routing table, of a network area and of a VPC alike. No source says what a 409 means or whether a batch is whole,
 //! so here it means a repeated destination, and the routes before it stay.
 
 use std::collections::BTreeMap;
@@ -18,6 +18,9 @@ pub const TABLE_PATH: [&str; 3] = [
     "a4ea0000-0000-4000-8000-000000000001",
     "7ab1e000-0000-4000-8000-000000000001",
 ];
+
+/// The ID of a VPC that has the routing table.
+pub const VPC: &str = "09c00000-0000-4000-8000-000000000001";
 
 #[derive(Default)]
 pub(crate) struct Table {
@@ -52,7 +55,7 @@ impl Table {
     pub fn answer(&mut self, operation: &str, id: &str, body: &[u8]) -> Response {
         let body: Value = serde_json::from_slice(body).unwrap_or_default();
         match (operation, self.routes.get_mut(id)) {
-            ("ListRoutesOfRoutingTable", _) => {
+            ("ListRoutesOfRoutingTable" | "ListVPCStaticRoutes", _) => {
                 Json(json!({"items": Vec::from_iter(self.routes.values())})).into_response()
             }
             ("AddRoutesToRoutingTable", _) => {
@@ -64,8 +67,12 @@ impl Table {
                     Err((status, why)) => iaas_error(status, &why),
                 }
             }
+            ("AddVPCStaticRoute", _) => match self.add(body) {
+                Ok(route) => (StatusCode::CREATED, Json(route)).into_response(),
+                Err((status, why)) => iaas_error(status, &why),
+            },
             (_, None) => iaas_error(StatusCode::NOT_FOUND, "route not found"),
-            ("UpdateRouteOfRoutingTable", Some(route)) => {
+            ("UpdateRouteOfRoutingTable" | "UpdateVPCStaticRoute", Some(route)) => {
                 *route = sandbox::objects::merged(route.take(), json!({"labels": body["labels"]}));
                 Json(route.clone()).into_response()
             }
