@@ -1,11 +1,14 @@
 //! The part of a kind that a store watches.
 
+use std::time::Duration;
+
 /// Which objects of a kind to watch.
 #[derive(Clone, Debug, Default)]
 pub struct Selection {
     pub(super) namespace: Option<String>,
     pub(super) name: Option<String>,
     pub(super) is_optional: bool,
+    pub(super) listing_period: Option<Duration>,
 }
 
 impl Selection {
@@ -23,6 +26,12 @@ impl Selection {
     #[must_use]
     pub fn named(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
+    }
+
+    /// Has the store list again this often, since a watch never shows what its listing left out.
+    #[must_use]
+    pub fn listed_every(self, period: Duration) -> Self {
+        Self { listing_period: Some(period), ..self }
     }
 
     /// Lets the store start empty after a 403, with one log line. Before you act on the absence of

@@ -80,7 +80,8 @@ impl<K: Object> Watch<K> {
                     self.cache.locked().end_listing();
                     self.succeed();
                     let start = Instant::now();
-                    let lifetime = if is_doubtful(count) { EMPTY_FOR } else { Duration::MAX };
+                    let period = self.selection.listing_period.unwrap_or(Duration::MAX);
+                    let lifetime = if is_doubtful(count) { EMPTY_FOR } else { period };
                     let ended = timeout(lifetime, self.follow(version)).await;
                     failures = if start.elapsed() > STREAK_GAP { 0 } else { failures };
                     let Ok(error) = ended else { continue };

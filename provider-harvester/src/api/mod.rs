@@ -5,6 +5,7 @@ mod machine;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use balancer::Balancer;
 use ccm_core::{
@@ -26,6 +27,8 @@ const GUEST_AGENT: Resource = Resource::new(
 pub const BALANCER_API: &str = "loadbalancer.harvesterhci.io/v1beta1";
 
 const PAGE_SIZE: usize = 250;
+/// A VM that a listing left out would otherwise keep its Node tainted until we restart.
+const LISTING_PERIOD: Duration = Duration::from_secs(600);
 
 #[derive(Deserialize)]
 struct Page {
@@ -55,7 +58,7 @@ pub struct Host {
 
 impl Host {
     pub fn new(kube: Kube) -> Self {
-        let selection = || Selection::namespace(kube.namespace());
+        let selection = || Selection::namespace(kube.namespace()).listed_every(LISTING_PERIOD);
         let (vms, vmis) = (Store::new(&kube, selection()), Store::new(&kube, selection()));
         Self { vms, vmis, balancers: Store::new(&kube, selection()), kube }
     }

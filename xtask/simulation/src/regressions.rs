@@ -60,6 +60,10 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     // Two empty listings do not blind a watch for good.
     (Harvester, 76, &[8, 9, 19, 21]),
     (Harvester, 64, &[17, 28, 52, 56, 60, 61]),
+    // A partial listing does not either.
+    (Harvester, 2115, &[2, 4, 5, 7, 10, 11, 17, 20]),
+    // An address takes the name that it was denied, once the Service that shared it has gone.
+    (Harvester, 2045, &[2, 3, 12, 36]),
     // An address stays kept under a new Service that is named like the one that asked to keep it.
     (Stackit, 2, &[10, 59, 81]),
     // After an unanswered request, a Service does not take the address that another cluster on the

@@ -126,7 +126,9 @@ impl World<'_> {
         }
         let mut exit = self.command(cluster, &["plan"]).await?;
         // A change by hand may alter no packet's way, and the manual gives its repair a whole period.
-        if exit.code == 2 && self.setup.has(Feature::Drift) {
+        // The oracle does not wait for the addresses of a stopped machine either.
+        let has_stopped_machine = self.machines.values().any(|machine| !machine.is_running);
+        if exit.code == 2 && (self.setup.has(Feature::Drift) || has_stopped_machine) {
             self.pass(DRIFT_CHECK_PERIOD).await?;
             self.settle().await?;
             exit = self.command(cluster, &["plan"]).await?;
