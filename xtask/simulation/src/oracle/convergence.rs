@@ -166,7 +166,11 @@ impl Oracle<'_> {
         sharers.retain(|(_, theirs)| theirs.address_name == want.address_name);
         let key = (cluster, format!("{}/{address_name}", namespace(service)));
         // Where an address has one Service at a time, the second is rightly refused.
-        let is_in_use = sharers.iter().any(|(other, _)| shown_address(other).is_some());
+        // One that was paused while the cloud built its load balancer has ports, and no status.
+        let is_in_use = sharers.iter().any(|(other, theirs)| {
+            shown_address(other).is_some()
+                || of_block(&view.listeners, theirs.block).next().is_some()
+        });
         if self.naming == Naming::Exclusive && (is_in_use || self.addresses.is_ambiguous(&key)) {
             return None;
         }
