@@ -9,6 +9,8 @@ use crate::object::{Service, ServicePort};
 use crate::plan::Notice;
 use crate::text::Clipped;
 
+pub(crate) const NAME_IGNORED: &str = "AddressNameIgnored";
+
 /// What a deletion does with an address.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -218,7 +220,7 @@ impl Applicant<'_> {
                 foreign.cluster_id
             );
             let is_served = address.is_some_and(|it| it.link == Link::Own);
-            let notice = is_served.then(|| Notice::warning("AddressNameIgnored", message));
+            let notice = is_served.then(|| Notice::warning(NAME_IGNORED, message));
             return (Some(foreign.clone()), notice);
         }
         let has_name = present.is_some_and(|it| Some(&it.name) == asked);
@@ -229,7 +231,7 @@ impl Applicant<'_> {
                 "The Service stays on its address, which cannot be named {name}: another address \
                  has that name, or other Services share this one; to move, delete and create the Service"
             );
-            Notice::warning("AddressNameIgnored", message)
+            Notice::warning(NAME_IGNORED, message)
         });
         let name = match (asked.filter(|_| !is_denied), present) {
             (Some(name), _) => name,

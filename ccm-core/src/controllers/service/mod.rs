@@ -40,7 +40,7 @@ use crate::cluster::endpoints::moved_services;
 use crate::cluster::pods::Pod;
 use crate::cluster::trigger::Trigger;
 use crate::queue::Priority;
-use crate::{Change, Cloud, Cluster, Node, Permission, Result, Service};
+use crate::{Change, Cloud, Cluster, Locked, Node, Permission, Result, Service};
 
 pub(crate) const NAME: &str = "service-lb-controller";
 
@@ -138,6 +138,12 @@ fn wake_sharers(worker: &Worker, change: &Change<Service>) {
     let sharers = names.flat_map(|name| worker.names.services(&name));
     let waiting = sharers.filter(|it| !status::is_ready(it) && it.key() != change.key);
     waiting.for_each(|service| worker.queue.add(&service.key(), Priority::Urgent));
+    // A name that one Service gives up may be what another's address was waiting for.
+    let [old, new] = [&change.old, &change.new].map(|it| worker.names.of(it.as_ref()?));
+    if old.is_some() && old != new {
+        let denied = std::mem::take(&mut *worker.names.denied.locked());
+        denied.iter().for_each(|key| worker.queue.add(key, Priority::Bulk));
+    }
 }
 
 /// How many members a load balancer can have here.

@@ -1,6 +1,7 @@
 //! Which Services name each address, and the lock that each name has.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
 
 use super::ownership::{self, Duty};
 use super::status;
@@ -19,6 +20,8 @@ pub(crate) struct Names {
     classes: ClassFilter,
     /// The locks that whole plans hold: one for each name, and those that providers ask for.
     pub locks: Locks,
+    /// The keys of the Services whose address could not take the name that they ask for.
+    pub denied: Mutex<BTreeSet<Arc<str>>>,
 }
 
 impl Names {
@@ -31,7 +34,7 @@ impl Names {
         };
         let (services, classes) =
             (Arc::new(cluster.services().index(key)), cluster.classes.clone());
-        Self { keep, services, classes, locks: Locks::default() }
+        Self { keep, services, classes, locks: Locks::default(), denied: Mutex::default() }
     }
 
     /// The `namespace/name` of the address that the Service names.

@@ -16,6 +16,7 @@ use super::planner::Planner;
 use super::reconcile::{Next, Reconcile};
 use super::report::Report;
 use super::status;
+use crate::cloud::address::assignment::NAME_IGNORED;
 use crate::controllers::context::Context;
 use crate::controllers::runner::Reconciler;
 use crate::executor::Executor;
@@ -155,6 +156,9 @@ impl Worker {
             Ok(Next::Requeue(requeue)) => Ok(requeue),
             Ok(Next::Refused(error)) | Err(error) => Err(error),
         };
+        if memory.notices.iter().flatten().any(|notice| notice.reason == NAME_IGNORED) {
+            self.names.denied.locked().insert(request.key.clone());
+        }
         let service = handle.service().await;
         (memory.seen, memory.cloud) = (Some(Fingerprint::of(&service)), Arc::downgrade(&cloud));
         if status::has_finalizer(&service) {
