@@ -247,7 +247,8 @@ impl<'a> Oracle<'a> {
         // No simulated machine has an IPv6 address, so such a pod network is rightly an error.
         let is_routable = |node: &Arc<Value>| items(&node["spec"]["podCIDRs"]).len() < 2;
         let ClusterView { nodes, services, .. } = &view.clusters[cluster];
-        nodes.iter().all(is_routable)
+        // A machine that stopped before its Node was initialised is an error too.
+        nodes.iter().all(|node| is_routable(node) && is_initialized(node))
             && services.iter().all(|service| {
                 let want = Want::of(service, self.setup);
                 let is_starved = self.is_starved(&view.members(cluster, service, &want));
