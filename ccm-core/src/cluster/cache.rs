@@ -85,8 +85,7 @@ impl<K: Object> Cache<K> {
         let key = object.meta().key();
         self.unlisted.remove(&key);
         self.note_version(&object);
-        // A restored etcd uses its versions again, so the version alone does not show a change.
-        if self.objects.get(&key).is_none_or(|old| old.meta() != object.meta()) {
+        if self.objects.get(&key).is_none_or(|old| !object.is_same_as(old)) {
             self.set(key, Some(object));
         }
     }
@@ -181,6 +180,16 @@ mod tests {
         crate::testing::node(
             json!({"metadata": {"name": name, "uid": uid, "resourceVersion": version.to_string()}}),
         )
+    }
+
+    #[test]
+    fn a_listing_shows_another_state_under_a_version_that_was_seen() {
+        let (mut cache, before) = (Cache::default(), node("a", "1", 7));
+        list(&mut cache, std::slice::from_ref(&before));
+        let mut restored = (*before).clone();
+        restored.spec.unschedulable = true;
+        list(&mut cache, &[Arc::new(restored)]);
+        assert!(cache.objects["a"].spec.unschedulable);
     }
 
     fn list(cache: &mut Cache<Node>, nodes: &[Arc<Node>]) {

@@ -195,6 +195,10 @@ impl Object for Service {
     fn meta(&self) -> &Meta {
         &self.metadata
     }
+
+    fn is_same_as(&self, cached: &Self) -> bool {
+        self == cached
+    }
 }
 
 impl Service {
