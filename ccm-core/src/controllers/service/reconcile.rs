@@ -1,12 +1,13 @@
 //! One Service's way from an event to its status.
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures::future::OptionFuture;
 use tokio::time::Instant;
 
-use super::attempt::{Attempt, History};
+use super::attempt::{Attempt, Guarded, History};
 use super::gate::Gates;
 use super::members::{self, Members};
 use super::memory::{Cause, Difference};
@@ -18,7 +19,7 @@ use crate::backoff::Backoff;
 use crate::cluster::endpoints::NodeNames;
 use crate::executor::locks::Held;
 use crate::executor::{AWAITED_POLL, Executor};
-use crate::{Error, Goal, Ingress, Locked, Outcome, Read, Requeue, Result, Service};
+use crate::{Diagnosis, Error, Goal, Ingress, Locked, Outcome, Read, Requeue, Result, Service};
 
 /// Keeps a provider that asks for no pause from spinning.
 const SHORTEST_POLL: Duration = Duration::from_millis(10);
@@ -39,6 +40,28 @@ pub(super) enum Next {
     Forget,
 }
 
+/// What planning found to be wrong, which is reported once the plan has run.
+struct Findings {
+    /// Whether a guard has held the plan back, and has said why.
+    is_held_back: bool,
+    refusal: Option<Error>,
+    diagnosis: Option<Diagnosis>,
+}
+
+impl Findings {
+    fn of(Guarded { plan, problem }: &Guarded) -> Self {
+        Self {
+            is_held_back: problem.is_some(),
+            refusal: plan.refusal(),
+            diagnosis: plan.diagnosis(),
+        }
+    }
+
+    fn is_sound(&self) -> bool {
+        !self.is_held_back && self.diagnosis.is_none()
+    }
+}
+
 pub(super) struct Reconcile<'a> {
     pub planner: &'a Planner<'a>,
     pub executor: &'a Executor,
@@ -51,12 +74,51 @@ pub(super) struct Reconcile<'a> {
 
 impl Reconcile<'_> {
     pub async fn run(&mut self) -> Result<Next> {
-        let Report { context, request, handle, duty, .. } = self.report;
+        let Report { context, request, handle, .. } = self.report;
         let (planner, executor) = (self.planner, self.executor);
 
-        // Find out what has changed, if anything has.
+        // Find out what has changed, if anything has, and choose the members.
+        let members = match self.begin().await? {
+            Break(next) => return Ok(next),
+            Continue(members) => members,
+        };
+        let gated = members.as_ref().map(|it| it.gated.clone());
+
+        // Observe and plan. The attempt's guards may hold the plan back.
+        let service = handle.service().await;
+        let desired = members.map(|members| planner.desired(service.clone(), members));
+        let goal = desired.as_ref().map_or(Goal::Delete(&service), Goal::Serve);
+        let (read, is_recheck) = (self.read(&service), self.history.recheck_at.is_some());
+        let mut attempt =
+            Attempt::new(planner, executor, self.history, self.held, goal, request.since);
+        let guarded = context.breakers.load_balancers.call(attempt.plan(read)).await?;
+        self.report.planned(&guarded, is_recheck).await?;
+
+        // Execute. An edit ends that between two writes.
+        let findings = Findings::of(&guarded);
+        let why = (guarded.plan.has_steps() && findings.is_sound()).then_some(WORKING);
+        let outcome = self.report.during(why, attempt.execute(guarded.plan)).await?;
+        let is_timed = attempt.is_timed;
+        if executor.has_goal_changed().await {
+            return Ok(Next::Requeue(Requeue::resume(Duration::ZERO)));
+        }
+        if !outcome.is_pending() || findings.refusal.is_some() {
+            self.note_applied_members(gated);
+        }
+        if self.learn_speed().await? {
+            return Ok(Next::Requeue(Requeue::resume(Duration::ZERO)));
+        }
+
+        // Write the status.
+        self.end(outcome, findings, is_timed).await
+    }
+
+    /// Breaks if nothing is to be planned. Otherwise it gives the members, which a deletion lacks.
+    async fn begin(&mut self) -> Result<ControlFlow<Next, Option<Members>>> {
+        let Report { handle, duty, .. } = self.report;
+        let planner = self.planner;
         if self.report.difference == Difference::None && !self.is_due() && self.has_same_nodes() {
-            return Ok(Next::Skip(Requeue::AS_BEFORE));
+            return Ok(Break(Next::Skip(Requeue::AS_BEFORE)));
         }
         if duty == Duty::Serve && !ownership::is_paused(&*handle.service().await) {
             planner.defaults().write(handle).await?;
@@ -66,60 +128,31 @@ impl Reconcile<'_> {
         let members = OptionFuture::from((duty == Duty::Serve).then(|| planner.members(&service)));
         let members = members.await.transpose();
         let chosen = members.iter().flatten().next();
-        let (digest, gated) = (chosen.map(Members::digest), chosen.map(|it| it.gated.clone()));
-        self.update_gate(digest, gated.clone());
-        let earlier = self.report.memory.members;
+        let (earlier, digest) = (self.report.memory.members, chosen.map(Members::digest));
+        self.update_gate(digest, chosen.map(|it| it.gated.clone()));
         if let Some(requeue) = self.find_cause(&service, digest).await {
-            return Ok(Next::Skip(requeue));
+            return Ok(Break(Next::Skip(requeue)));
         }
         if ownership::is_paused(&service) {
             self.history.pause();
             self.report.paused(earlier.zip(digest).is_some_and(|(old, new)| old != new)).await?;
-            return Ok(Next::Requeue(Requeue::after(LONG_PAUSE)));
+            return Ok(Break(Next::Requeue(Requeue::after(LONG_PAUSE))));
         }
         self.report.add_finalizer().await?;
         if duty == Duty::Serve && planner.load_balancers.traits().uses_members {
             members::record_selector(handle).await?;
         }
+        members.map(Continue)
+    }
 
-        // Observe and plan. The attempt's guards may hold the plan back.
-        let service = handle.service().await;
-        let desired = members?.map(|members| planner.desired(service.clone(), members));
-        let goal = desired.as_ref().map_or(Goal::Delete(&service), Goal::Serve);
-        let (read, is_recheck) = (self.read(&service), self.history.recheck_at.is_some());
-        let mut attempt =
-            Attempt::new(planner, executor, self.history, self.held, goal, request.since);
-        let guarded = context.breakers.load_balancers.call(attempt.plan(read)).await?;
-        self.report.planned(&guarded, is_recheck).await?;
-
-        // Execute. An edit ends that between two writes.
-        let (has_problem, refusal) = (guarded.problem.is_some(), guarded.plan.refusal());
-        let diagnosis = guarded.plan.diagnosis();
-        let is_sound = !has_problem && diagnosis.is_none();
-        let why = (guarded.plan.has_steps() && is_sound).then_some(WORKING);
-        let outcome = self.report.during(why, attempt.execute(guarded.plan)).await?;
-        let is_timed = attempt.is_timed;
-        if executor.has_goal_changed().await {
-            return Ok(Next::Requeue(Requeue::resume(Duration::ZERO)));
-        }
-
-        if !outcome.is_pending() || refusal.is_some() {
-            // A plan with no step may rest on a read that lags our last write.
-            let is_certain =
-                self.report.memory.began_at.is_some() || self.history.recheck_at.is_none();
-            self.report.memory.applied_members = digest.filter(|_| is_certain);
-            self.update_gate(digest, gated);
-        }
-        if self.learn_speed().await? {
-            return Ok(Next::Requeue(Requeue::resume(Duration::ZERO)));
-        }
-
-        // Write the status.
-        let is_out = diagnosis.as_ref().is_some_and(|it| it.is_outage);
-        if let Some(diagnosis) = diagnosis.filter(|_| !has_problem) {
+    /// Reports how things stand now that the plan has run, and says when to come back.
+    async fn end(&mut self, outcome: Outcome, findings: Findings, is_timed: bool) -> Result<Next> {
+        let is_sound = findings.is_sound();
+        let is_out = findings.diagnosis.as_ref().is_some_and(|it| it.is_outage);
+        if let Some(diagnosis) = findings.diagnosis.filter(|_| !findings.is_held_back) {
             self.report.diagnosed(diagnosis, &outcome).await?;
         }
-        match (outcome, refusal) {
+        match (outcome, findings.refusal) {
             (Outcome::Pending { check_in, why }, _) => {
                 self.wait(is_sound.then_some(why), check_in, is_timed).await.map(Next::Requeue)
             }
@@ -147,6 +180,15 @@ impl Reconcile<'_> {
             }
         };
         Ok(Next::Requeue(requeue))
+    }
+
+    fn note_applied_members(&mut self, gated: Option<NodeNames>) {
+        let memory = &mut *self.report.memory;
+        let members = memory.members;
+        // A plan with no step may rest on a read that lags our last write.
+        let is_certain = memory.began_at.is_some() || self.history.recheck_at.is_none();
+        memory.applied_members = members.filter(|_| is_certain);
+        self.update_gate(members, gated);
     }
 
     /// Lets the gated pods on these Nodes become Ready, if the cloud has the members that were
