@@ -16,6 +16,7 @@ pub const LEASEWEB_KEEP: &str = "service.beta.kubernetes.io/cloudstack-load-bala
 pub const CERTIFICATE: &str = "service.beta.kubernetes.io/cloudstack-load-balancer-ssl-cert-id";
 pub const TLS_PORTS: &str = "service.beta.kubernetes.io/cloudstack-load-balancer-ssl-ports";
 pub const INTERNAL: &str = "service.beta.kubernetes.io/cloudstack-load-balancer-internal";
+pub const ACQUIRING_SINCE: &str = "ccm.k8s.rs/cloudstack-acquiring-since";
 pub const KUBE_VIP_ADDRESSES: &str = "kube-vip.io/loadbalancerIPs";
 
 pub const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";

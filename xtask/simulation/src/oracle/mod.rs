@@ -103,6 +103,8 @@ pub struct Oracle<'a> {
     blind_until: Instant,
     /// Whether something has happened that leaves orphans by design, for `cleanup` to find.
     pub expects_orphans: bool,
+    /// How many Services were deleted by force with the only record of a request for an address.
+    pub erased_requests: usize,
     pub violations: Vec<Violation>,
 }
 
@@ -120,6 +122,7 @@ impl<'a> Oracle<'a> {
             nodes_changed_at: [Instant::now(); 2],
             blind_until: Instant::now(),
             expects_orphans: false,
+            erased_requests: 0,
             violations: Vec::new(),
         }
     }

@@ -74,7 +74,13 @@ async fn a_sharer_has_the_port() -> Result<()> {
 async fn the_cloud_lacks_a_protocol() -> Result<()> {
     let site = Site::<Rancher>::healthy(Provider::Rancher).await?;
     site.add_service("dns", json!({"spec": {"ports": [{"port": 53, "protocol": "UDP"}]}})).await?;
-    site.expect_problem("dns", "InvalidConfiguration", "load-balancer", &["is UDP", "remove the port"]).await
+    site.expect_problem(
+        "dns",
+        "InvalidConfiguration",
+        "load-balancer",
+        &["is UDP", "remove the port"],
+    )
+    .await
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]

@@ -96,8 +96,10 @@ impl World<'_> {
 
     pub(super) async fn force_delete_service(&mut self, cluster: usize, key: Key) -> Result<()> {
         self.delete_service(cluster, key).await?;
-        if self.clusters[cluster].service(key).is_some() {
+        if let Some(service) = self.clusters[cluster].service(key) {
             self.oracle.expects_orphans = true;
+            self.oracle.erased_requests +=
+                usize::from(annotation(&service, keys::ACQUIRING_SINCE).is_some());
             let stripped = json!({"metadata": {"finalizers": null}});
             self.clusters[cluster].plane.patch_service(key, &stripped).await?;
         }

@@ -102,13 +102,13 @@ impl World<'_> {
         }
         self.pass(Duration::from_secs(5)).await?;
 
-        let mut found = Vec::new();
-        for left in
-            self.held().await?.into_iter().filter(|left| !self.was_reported(left, &doubtful))
-        {
-            found
-                .push(Kind::Leaked.because(format!("{left} is left in the cloud after `cleanup`")));
+        let mut left = self.held().await?;
+        left.retain(|it| !self.was_reported(it, &doubtful));
+        if left.len() <= self.oracle.erased_requests {
+            left.retain(|it| !self.is_bare_address(it));
         }
+        let leak = |it| Kind::Leaked.because(format!("{it} is left in the cloud after `cleanup`"));
+        let mut found = Vec::from_iter(left.iter().map(leak));
         let (before, now) = (&self.foreign, self.cloud.foreign().await?);
         if now != *before {
             found.push(Kind::ForeignTouched.because(format!("{before} became {now}")));
@@ -169,8 +169,12 @@ impl World<'_> {
         let names_it =
             |line: &str| line.split(left).skip(1).any(|rest| !rest.starts_with(char::is_numeric));
         self.oracle.may_leak_with_a_warning()
-            && left.parse::<IpAddr>().is_ok()
-            && self.cloud.listeners().iter().all(|it| it.address.ip().to_string() != left)
+            && self.is_bare_address(left)
             && (names_it(doubtful) || self.trace.find(&[Topic::Warning], names_it).is_some())
+    }
+
+    fn is_bare_address(&self, left: &str) -> bool {
+        left.parse::<IpAddr>().is_ok()
+            && self.cloud.listeners().iter().all(|it| it.address.ip().to_string() != left)
     }
 }
