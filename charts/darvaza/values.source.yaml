@@ -20,6 +20,12 @@
   default: []
   schema: { items: { type: string, pattern: "^[^,]+:[0-9]+(:[^,]*)?$" } }
 
+# A cloud's controller, or the one in k3s and RKE2, may run on the same hosts.
+- key: leaseName
+  default: ccm-darvaza
+- key: securePort
+  default: 10268
+
 - key: kube-vip.priorityClassName
   default: system-node-critical
 - key: kube-vip.nodeSelector

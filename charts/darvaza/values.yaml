@@ -26,7 +26,7 @@ kube-vip:
     pullPolicy: "IfNotPresent"
   # Empty means the controller's.
   imagePullSecrets: []
-  # kube-vip's settings. `externalTrafficPolicy: Local` needs `svc_election`, and kube-vip on the workers.
+  # kube-vip's settings. `svc_election` is true on a new release, and an upgrade keeps what the release has. With false, one leader announces every address.
   env: {}
   # More settings by name, each in the form of a container's `valueFrom`.
   envValueFrom: {}
@@ -38,7 +38,7 @@ kube-vip:
   # Which Nodes may run it.
   nodeSelector:
     kubernetes.io/os: linux
-  # Empty means control-plane Nodes only on Harvester, and every Node on bare metal.
+  # Empty means every Node, but on Harvester with one leader only control-plane Nodes.
   affinity: {}
   # Empty means every taint.
   tolerations: []
@@ -134,10 +134,10 @@ routes:
 replicaCount: "auto"
 
 # The Lease in `kube-system` that elects the leader. The default is the Go controller's, so the two never act together.
-leaseName: "cloud-controller-manager"
+leaseName: "ccm-darvaza"
 
 # The host port for health checks and authenticated metrics.
-securePort: 10258
+securePort: 10268
 
 logging:
   # Passed as `--v`.

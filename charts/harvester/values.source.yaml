@@ -45,7 +45,6 @@
     vip_subnet: "32"
     vip_leaderelection: "false"
     svc_enable: "true"
-    svc_election: "false"
     lb_enable: "true"
     lb_port: "6443"
     cp_enable: "false"

@@ -50,13 +50,12 @@ kube-vip:
     pullPolicy: "IfNotPresent"
   # Empty means the controller's.
   imagePullSecrets: []
-  # kube-vip's settings. `externalTrafficPolicy: Local` needs `svc_election`, and kube-vip on the workers.
+  # kube-vip's settings. `svc_election` is true on a new release, and an upgrade keeps what the release has. With false, one leader announces every address.
   env:
     cp_enable: "false"
     lb_enable: "true"
     lb_port: "6443"
     prometheus_server: ":2112"
-    svc_election: "false"
     svc_enable: "true"
     vip_arp: "true"
     vip_interface: ""
@@ -71,7 +70,7 @@ kube-vip:
     address: ""
   # Which Nodes may run it.
   nodeSelector: {}
-  # Empty means control-plane Nodes only on Harvester, and every Node on bare metal.
+  # Empty means every Node, but on Harvester with one leader only control-plane Nodes.
   affinity: {}
   # Empty means every taint.
   tolerations: [{"effect":"NoSchedule","key":"node-role.kubernetes.io/control-plane","operator":"Exists"},{"effect":"NoExecute","key":"node-role.kubernetes.io/etcd","operator":"Exists"}]

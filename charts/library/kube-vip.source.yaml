@@ -21,7 +21,7 @@
   default: []
   schema: &objects { items: { type: object } }
 - key: kube-vip.env
-  help: "kube-vip's settings. `externalTrafficPolicy: Local` needs `svc_election`, and kube-vip on the workers."
+  help: "kube-vip's settings. `svc_election` is true on a new release, and an upgrade keeps what the release has. With false, one leader announces every address."
   default: {}
   schema: { additionalProperties: { type: [string, boolean, integer] } }
 - key: kube-vip.envValueFrom
@@ -40,7 +40,7 @@
   default: {}
   schema: &texts { additionalProperties: { type: string } }
 - key: kube-vip.affinity
-  help: Empty means control-plane Nodes only on Harvester, and every Node on bare metal.
+  help: Empty means every Node, but on Harvester with one leader only control-plane Nodes.
   default: {}
 - key: kube-vip.tolerations
   help: Empty means every taint.

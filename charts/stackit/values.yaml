@@ -7,14 +7,19 @@ stackit: {}
   # region:
   # The network of the load balancers and their targets.
   # networkId:
-  # The routing table that gets the pods' routes. Needs the next two, and `routes.clusterCidr`.
+  # The routing table that gets the pods' routes. Needs `routes.clusterCidr`, and either `vpcId` or both `organizationId` and `areaId`.
   # routingTableId:
-  # The organisation of that table.
+  # The VPC of that table.
+  # vpcId:
+  # The organisation of that table, if it is in a network area.
   # organizationId:
   # Its network area.
   # areaId:
   # The name or ID of the network whose addresses come first on a Node.
   # defaultNetwork:
+  healthCheck: {}
+    # With `true` every load balancer probes kube-proxy, and with `false` none does. If it is not set, those of `Local` Services do.
+    # useKubeProxy:
   # Labels for every load balancer.
   # extraLabels:
 

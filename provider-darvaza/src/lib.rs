@@ -23,11 +23,12 @@ mod quote;
 
 use std::sync::Arc;
 
-use ccm_core::{Cloud, Flag, Profile, Provider, Result, Setup, async_trait};
+use ccm_core::kube_vip::{self, KubeVip};
+use ccm_core::{Cloud, Flag, Profile, Provider, Result, Service, Setup, async_trait};
 
 use crate::config::Config;
 use crate::instances::Inventory;
-use crate::load_balancer::{Allocator, Pools, annotations, kept, retirement, usage};
+use crate::load_balancer::{Allocator, Pools, annotations, history, kept, retirement, usage};
 
 const WAIT_FOR_KUBE_VIP: &str = "wait-for-kube-vip";
 
@@ -48,8 +49,10 @@ impl Provider for Darvaza {
                 "false",
                 "Leave the status to kube-vip, and call a Service ready only once a Node announces it",
             )])
+            .with_flags(kube_vip::FLAGS)
             .with_command("import", "Print a cloud-config with the pools of MetalLB or of kube-vip's cloud provider")
             .with_annotations(annotations::ALL)
+            .with_annotations(kube_vip::ANNOTATIONS)
             .with_annotation_prefix("metallb.io/")
             .with_annotation_prefix("metallb.universe.tf/")
             .with_ignored_annotations(annotations::IGNORED)
@@ -70,8 +73,15 @@ impl Provider for Darvaza {
             .with_instances(Inventory { machines, node_selector, cluster: cluster.clone() });
         let (allocator, waits_for_kube_vip) =
             (self.allocator.clone(), setup.flags().boolean(WAIT_FOR_KUBE_VIP));
-        let pools = Pools { pools: pools.into(), cluster, allocator, waits_for_kube_vip };
-        let cloud = cloud.with_task(usage::report(pools.clone(), setup.metrics().clone()));
+        // With no pool, the Services' owners choose their addresses.
+        let is_given: fn(&Service) -> bool =
+            if pools.is_empty() { |_| true } else { history::is_given };
+        let kube_vip = KubeVip::new(setup, is_given)?;
+        let pools = Pools { pools: pools.into(), cluster, allocator, kube_vip, waits_for_kube_vip };
+        let mut cloud = cloud.with_task(usage::report(pools.clone(), setup.metrics().clone()));
+        if waits_for_kube_vip || pools.kube_vip.elects() {
+            cloud = cloud.with_service_task(pools.kube_vip.clone().run());
+        }
         if pools.pools.is_empty() {
             return Ok(cloud.with_service_task(retirement::let_services_go(pools.cluster)));
         }
@@ -84,7 +94,7 @@ impl Provider for Darvaza {
     }
 
     async fn run_command(&self, _name: &str, setup: &Setup) -> Result<String> {
-        import::run(setup.cluster().kube()).await
+        import::run(setup.cluster()).await
     }
 }
 

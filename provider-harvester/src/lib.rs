@@ -18,6 +18,7 @@ mod network_mapping;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use ccm_core::kube_vip::{self, KubeVip};
 use ccm_core::{Cloud, Profile, Provider, Result, Setup};
 
 use crate::api::Host;
@@ -35,10 +36,12 @@ impl Provider for Harvester {
     fn profile(&self) -> Profile {
         Profile::new("harvester", "Harvester")
             .with_flags(config::FLAGS)
+            .with_flags(kube_vip::FLAGS)
             .with_help_on_error("show-full-help-on-error")
             .with_default("cloud-provider", "harvester")
             .with_default("authentication-skip-lookup", "true")
             .with_annotations(load_balancer::annotations::ANNOTATIONS)
+            .with_annotations(kube_vip::ANNOTATIONS)
             .with_annotations(&[instances::HIDDEN_IPS])
             .with_annotation_prefix(load_balancer::annotations::PREFIX)
             .with_address_pools()
@@ -51,13 +54,16 @@ impl Provider for Harvester {
 
     async fn connect(&self, setup: &Setup) -> Result<Cloud> {
         let config = Arc::new(Config::from_setup(setup)?);
-        let host = Host::new(setup.kube_from_cloud_config().await?);
+        let kube = setup.kube_from_cloud_config().await?;
+        let cloud = kube.token_expiry().into_iter().fold(Cloud::new(), Cloud::with_expiry);
+        let host = Host::new(kube);
         let mapping = NetworkMapping::new(setup.cluster().kube());
         let machines = Machines::new(&config, &host, setup.cluster());
-        let balancers = Balancers::new(&config, &host, setup.cluster(), &mapping);
+        let kube_vip = KubeVip::new(setup, load_balancer::is_given)?;
+        let balancers = Balancers::new(&config, &host, setup.cluster(), &mapping, kube_vip);
         let diagnosed = balancers.clone();
         // The server is no part of the scope, so that a reload may follow Harvester to a new address.
-        Ok(Cloud::new()
+        Ok(cloud
             .with_scope(format!("namespace {}", host.namespace()))
             .with_task(machines.clone().follow_vms())
             .with_service_task(balancers.clone().run())

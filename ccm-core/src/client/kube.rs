@@ -3,10 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
 use http::{HeaderValue, Method, Request, Response};
+use k8s_openapi::jiff::Timestamp;
 use kube::client::Body;
 use kube::core::Status;
+use secrecy::ExposeSecret;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -209,6 +213,14 @@ impl Kube {
         let url = &self.0.config.cluster_url;
         let scheme = url.scheme_str().unwrap_or("https");
         format!("{scheme}://{}{}", host(url), url.path().trim_end_matches('/'))
+    }
+
+    /// When its token ends, if the kubeconfig itself holds the token and that is a JWT with an end.
+    pub fn token_expiry(&self) -> Option<Timestamp> {
+        let token = self.0.config.auth_info.token.as_ref()?.expose_secret();
+        let claims = BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?;
+        let claims: Value = serde_json::from_slice(&claims).ok()?;
+        Timestamp::from_second(claims["exp"].as_i64()?).ok()
     }
 
     /// Reads from the server. `None` means that the API server itself said that this object does not

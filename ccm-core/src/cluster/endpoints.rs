@@ -23,6 +23,10 @@ impl Endpoints {
         Self { slices, by_service: Arc::new(by_service) }
     }
 
+    pub fn has_slice(&self, service: &Service) -> bool {
+        !self.by_service.find(&service.key()).is_empty()
+    }
+
     pub fn is_forbidden(&self) -> bool {
         self.slices.is_forbidden() || self.slices.failure().is_some_and(|it| it.is_forbidden())
     }
@@ -61,7 +65,7 @@ pub(crate) struct EndpointSlice {
 }
 
 impl EndpointSlice {
-    fn service(&self) -> Option<String> {
+    pub fn service(&self) -> Option<String> {
         let name = self.metadata.label("kubernetes.io/service-name")?;
         Some(format!("{}/{name}", self.metadata.namespace))
     }

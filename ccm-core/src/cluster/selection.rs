@@ -7,6 +7,7 @@ use std::time::Duration;
 pub struct Selection {
     pub(super) namespace: Option<String>,
     pub(super) name: Option<String>,
+    pub(super) labels: Option<String>,
     pub(super) is_optional: bool,
     pub(super) listing_period: Option<Duration>,
 }
@@ -32,6 +33,12 @@ impl Selection {
     #[must_use]
     pub fn listed_every(self, period: Duration) -> Self {
         Self { listing_period: Some(period), ..self }
+    }
+
+    /// Only those that match this label selector.
+    #[must_use]
+    pub fn labelled(self, selector: impl Into<String>) -> Self {
+        Self { labels: Some(selector.into()), ..self }
     }
 
     /// Lets the store start empty after a 403, with one log line. Before you act on the absence of

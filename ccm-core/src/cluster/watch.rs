@@ -193,10 +193,11 @@ impl<K: Object> Watch<K> {
 
     /// The collection's path, with the parameters that have a value.
     fn path(&self, parameters: &[(&str, &str)]) -> String {
-        let Selection { namespace, name, .. } = &self.selection;
+        let Selection { namespace, name, labels, .. } = &self.selection;
         let mut query = form_urlencoded::Serializer::new(String::new());
         query.extend_pairs(parameters.iter().filter(|(_, value)| !value.is_empty()));
         query.extend_pairs(name.iter().map(|it| ("fieldSelector", format!("metadata.name={it}"))));
+        query.extend_pairs(labels.iter().map(|it| ("labelSelector", it)));
         let collection = K::RESOURCE.path(namespace.as_deref().unwrap_or_default(), "");
         format!("{collection}?{}", query.finish())
     }

@@ -1,6 +1,6 @@
 //! Which Service has a port of a shared address. No cloud knows, so the Services are the record.
 
-use super::{Edit, reason};
+use super::{Edit, birth, reason};
 use crate::cloud::address::observed::PORT_CONFLICT;
 use crate::config::Annotation;
 use crate::{Neighbour, Service, ServicePort};
@@ -19,7 +19,6 @@ pub const REFUSED_PORTS: Annotation = Annotation::new(
 /// port leaves that port to the holder and, if both were refused it, the younger does. None gives
 /// way to a newcomer, since one that has just got the address may still show its refusal.
 pub fn neighbours(other: &Service, holder: Option<&Service>) -> impl Iterator<Item = Neighbour> {
-    let birth = |it: &Service| (it.metadata.creation_timestamp.clone(), it.key());
     let gives_way = move |port: &ServicePort| {
         let wins = |it: &Service| !is_refused(it, port) || birth(it) < birth(other);
         is_refused(other, port) && holder.is_some_and(wins)

@@ -1,4 +1,14 @@
 {{- define "ccm.provider" -}}
+{{- $name := .Values.nameOverride | default .Chart.Name }}
+{{- /* Releases up to 0.2.0 had the Lease and the port of a cloud's controller. With another Lease, an upgrade would have two leaders. */}}
+{{- range dig "spec" "template" "spec" "containers" list (lookup "apps/v1" "Deployment" .Release.Namespace $name) }}
+{{- if and (eq $.Values.leaseName "ccm-darvaza") (has "--leader-elect-resource-name=cloud-controller-manager" (.args | default list)) }}
+leaseName: cloud-controller-manager
+{{- end }}
+{{- if and (eq (int $.Values.securePort) 10268) (has "--secure-port=10258" (.args | default list)) }}
+securePort: 10258
+{{- end }}
+{{- end }}
 {{- with .Values.darvaza }}
 cloudConfig: {{ toYaml . | toJson }}
 {{- end }}
@@ -18,16 +28,14 @@ alerts:
 {{- if include "ccm.hasKubeVip" . }}
 {{- $announce := .Values.announce }}
 args: [--wait-for-kube-vip]
+kubeVipNeedsNoLeader: {{ eq $announce.mode "bgp" }}
+kubeVipName: {{ print $name "-kube-vip" | toJson }}
 kubeVipEnvValueFrom:
   vip_nodename: { fieldRef: { fieldPath: spec.nodeName } }
 kubeVipEnv:
   svc_enable: "true"
   prometheus_server: ":2112"
   vip_subnet: 32,128
-  {{- with .Values.loadBalancers.class }}
-  lb_class_name: {{ toJson . }}
-  lb_class_only: {{ toJson $.Values.loadBalancers.ignoreClassless | toJson }}
-  {{- end }}
   {{- if eq $announce.mode "arp" }}
   vip_arp: "true"
   vip_interface: {{ toJson $announce.interface }}

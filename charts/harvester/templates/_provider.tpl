@@ -15,6 +15,8 @@ args:
   {{- with .Values.harvester.nodeIpCidr }}
   - {{ print "--node-ip-cidr=" . | toJson }}
   {{- end }}
+kubeVipEnv:
+  svc_election: "false"
 kubeVipAffinity:
   nodeAffinity:
     requiredDuringSchedulingIgnoredDuringExecution:

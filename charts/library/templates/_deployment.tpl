@@ -2,7 +2,7 @@
 {{- define "ccm.workArgs" -}}
 {{- $provider := include "ccm.provider" . | fromYaml -}}
 {{- $balancers := .Values.loadBalancers -}}
-{{- $args := list (print "--leader-elect-resource-name=" .Values.leaseName) -}}
+{{- $args := list (print "--leader-elect-resource-name=" ($provider.leaseName | default .Values.leaseName)) -}}
 {{- if or (hasKey (include "ccm.files" . | fromJson) "cloud-config") $provider.hostFile -}}
 {{- $args = prepend $args "--cloud-config=/etc/ccm/cloud-config" -}}
 {{- end -}}
@@ -21,6 +21,8 @@
 {{- with $balancers.maxMembers }}{{ $args = append $args (print "--max-members=" (int .)) }}{{ end -}}
 {{- if .Values.nodes.refreshLabels }}{{ $args = append $args "--refresh-node-labels" }}{{ end -}}
 {{- if .Values.nodes.taintOutOfService }}{{ $args = append $args "--taint-out-of-service" }}{{ end -}}
+{{- if (include "ccm.kubeVipSetup" . | fromJson).elects }}{{ $args = append $args "--kube-vip-election=service" }}
+{{- else if $provider.kubeVipNeedsNoLeader }}{{ $args = append $args "--kube-vip-election=none" }}{{ end -}}
 {{- dict "args" (concat $args ($provider.args | default list)) | toJson -}}
 {{- end }}
 
@@ -47,6 +49,7 @@
 {{- $provider := include "ccm.provider" . | fromYaml -}}
 {{- $files := include "ccm.files" . | fromJson -}}
 {{- $hostFile := include "ccm.hostFile" . -}}
+{{- $securePort := $provider.securePort | default .Values.securePort | int -}}
 {{- $plainPort := int .Values.metrics.plainPort -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -83,7 +86,7 @@ spec:
             {{- end }}
             - {{ print "--drift-check-period=" .Values.loadBalancers.driftCheckPeriod | toJson }}
             - --leader-elect=true
-            - --secure-port={{ int .Values.securePort }}
+            - --secure-port={{ $securePort }}
             - --metrics-address={{ with $plainPort }}:{{ . }}{{ end }}
             # Callers show a token, so the cluster's client CA need not be read.
             - --authentication-skip-lookup=true
@@ -103,7 +106,7 @@ spec:
             {{- end }}
           {{- end }}
           ports:
-            - { name: https, containerPort: {{ int .Values.securePort }} }
+            - { name: https, containerPort: {{ $securePort }} }
             {{- with $plainPort }}
             - { name: metrics, containerPort: {{ . }} }
             {{- end }}

@@ -8,9 +8,9 @@ Everything that a provider's chart installs. The chart says what is its own by d
   args, env     more flags, as a list, and environment variables, as a map
   systemRules   more RBAC rules in kube-system
   alerts        more Prometheus rules
-  kubeVipEnv, kubeVipEnvValueFrom, kubeVipAffinity
+  kubeVipName, kubeVipEnv, kubeVipEnvValueFrom, kubeVipAffinity, kubeVipNeedsNoLeader
                 defaults for kube-vip, in a chart that has its values
-  name, replicas, clusterName, registry
+  name, replicas, clusterName, registry, leaseName, securePort
                 defaults and overrides for the shared values
 
 A value reaches a manifest only through toJson or b64enc, so it stays text whatever it holds.

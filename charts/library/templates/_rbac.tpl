@@ -25,13 +25,17 @@ rules:
   - { apiGroups: [""], resources: [services], verbs: [list, watch] }
   # Annotations are written through the status too, so the controller cannot change a Service's spec.
   - { apiGroups: [""], resources: [services/status], verbs: [patch] }
-  {{- if or .Values.loadBalancers.drainCordonedNodes .Values.loadBalancers.followEndpoints .Values.loadBalancers.watchEndpoints }}
+  {{- if or .Values.loadBalancers.drainCordonedNodes .Values.loadBalancers.followEndpoints .Values.loadBalancers.watchEndpoints (include "ccm.hasKubeVip" .) }}
   - { apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch] }
   {{- end }}
   {{- if dig "readinessGate" true .Values.loadBalancers }}
   - { apiGroups: [""], resources: [pods], verbs: [list, watch] }
   - { apiGroups: [""], resources: [pods/status], verbs: [patch] }
   {{- end }}
+  {{- end }}
+  {{- if (include "ccm.kubeVipSetup" . | fromJson).elects }}
+  # kube-vip elects a Node for each address on a Lease in the Service's namespace.
+  - { apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create, delete] }
   {{- end }}
   {{- if (.Values.routes).clusterCidr }}
   - { apiGroups: [""], resources: [nodes/status], verbs: [patch] }
@@ -50,7 +54,7 @@ kind: Role
 rules:
   # RBAC cannot limit `create` to a name.
   - { apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create] }
-  - { apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, update], resourceNames: [{{ toJson .Values.leaseName }}] }
+  - { apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, update], resourceNames: [{{ $provider.leaseName | default .Values.leaseName | toJson }}] }
   {{- range $provider.systemRules }}
   - {{ toJson . }}
   {{- end }}

@@ -1,13 +1,16 @@
 //! The cloud-config that `import` builds up.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
-use ccm_core::excerpt;
 use ccm_core::serde_json::{Value, json};
+use ccm_core::{Error, Node, Result, excerpt, first_few};
 use ipnet::{IpNet, Ipv4Net};
 
 use crate::config::Config;
+use crate::pool::Pool;
 
 /// A larger range is not cut around every .0 and .255.
 const MOST_PIECES: u32 = 256;
@@ -21,17 +24,35 @@ pub(super) struct Import {
 
 impl Import {
     /// Values are written as JSON, so that they stay text whatever they hold.
-    pub(super) fn render(mut self) -> String {
+    pub(super) fn render(mut self, nodes: &[Arc<Node>]) -> Result<String> {
         let mut config = "pools:\n".to_owned();
         for (index, (key, value)) in self.pools.iter().flat_map(|pool| pool.iter().enumerate()) {
             let _ = writeln!(config, "  {} {key}: {value}", if index == 0 { '-' } else { ' ' });
         }
-        if let Err(error) = Config::parse(&config) {
-            self.losses.push(format!("correct this before use: {error}"));
+        let explain = |error: Error| {
+            let remedy = "change them where they are now and import again, or write the cloud-config by hand";
+            error.context("the pools cannot be carried over as they are").remedy(remedy)
+        };
+        for pool in Config::parse(&config).map_err(explain)?.pools {
+            self.check_nodes(&pool, nodes).map_err(explain)?;
         }
         let notes =
             self.losses.iter().map(|loss| format!("# Not carried over: {}\n", excerpt(loss)));
-        notes.chain([config]).collect()
+        Ok(notes.chain([config]).collect())
+    }
+
+    /// A Node's address is never handed out, so it is an error if a pool has no other.
+    fn check_nodes(&mut self, pool: &Pool, nodes: &[Arc<Node>]) -> Result<()> {
+        let addresses = nodes.iter().flat_map(|node| &node.status.addresses);
+        let taken = addresses.filter_map(|it| it.ip()).filter(|ip| pool.contains(*ip));
+        let (taken, name) = (BTreeSet::from_iter(taken), &pool.name);
+        let list = first_few(&taken);
+        let loss = format!("pool {name} has {list}, and a Node's address is never handed out");
+        if pool.ranges.iter().all(|it| taken.range(it.addresses()).count() as u128 == it.size()) {
+            return Err(Error::invalid(loss));
+        }
+        self.losses.extend(taken.first().map(|_| loss));
+        Ok(())
     }
 
     /// The same addresses in our terms, where a CIDR lacks its ends. `skips_ends` leaves out every

@@ -4,18 +4,18 @@ mod draft;
 mod kube_vip;
 mod metallb;
 
-use ccm_core::{Error, Kube, Result};
+use ccm_core::{Cluster, Error, Result};
 
 use self::draft::Import;
 
-pub(crate) async fn run(kube: &Kube) -> Result<String> {
+pub(crate) async fn run(cluster: &Cluster) -> Result<String> {
     let mut import = Import::default();
-    metallb::read(kube, &mut import).await?;
-    kube_vip::read(kube, &mut import).await?;
+    metallb::read(cluster.kube(), &mut import).await?;
+    kube_vip::read(cluster.kube(), &mut import).await?;
     if import.pools.is_empty() && import.losses.is_empty() {
-        let problem =
-            "the cluster has no IPAddressPool, and no pool in the ConfigMap kube-system/kubevip";
+        let problem = "the cluster has no IPAddressPool, and no pool in a ConfigMap named kubevip";
         return Err(Error::invalid(problem).remedy("check --context"));
     }
-    Ok(import.render())
+    cluster.nodes().synced().await?;
+    import.render(&cluster.nodes().all())
 }

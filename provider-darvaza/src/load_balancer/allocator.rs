@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use ccm_core::kube_vip::KubeVip;
 use ccm_core::{AddressClaim, Change, Cluster, Locked, Node, Result, Service, Store};
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -23,6 +24,7 @@ pub(crate) struct Pools {
     pub(crate) pools: Arc<[Pool]>,
     pub(crate) cluster: Cluster,
     pub(crate) allocator: Arc<Allocator>,
+    pub(crate) kube_vip: KubeVip,
     pub(crate) waits_for_kube_vip: bool,
 }
 

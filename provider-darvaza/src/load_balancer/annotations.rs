@@ -55,15 +55,8 @@ pub(super) const ASSIGNED: Annotation = Annotation::new(
     "The addresses that the Service was given, with its UID. It tells the Service from a copy, and what the controller wrote from what you did",
 );
 
-pub(crate) const ALL: &[Annotation] = &[
-    KUBE_VIP_ADDRESSES,
-    POOL,
-    METALLB_ADDRESSES,
-    SHARING_KEY,
-    HANDLED_REQUEST,
-    ASSIGNED,
-    kube_vip::REFUSED_PORTS,
-];
+pub(crate) const ALL: &[Annotation] =
+    &[KUBE_VIP_ADDRESSES, POOL, METALLB_ADDRESSES, SHARING_KEY, HANDLED_REQUEST, ASSIGNED];
 
 /// MetalLB's controller writes these.
 pub(crate) const IGNORED: &[&str] =

@@ -25,7 +25,7 @@ pub(super) async fn execute(pools: &Pools, operation: Operation, run: &Run) -> R
             let assigned = parse_addresses(&assigned).unwrap_or_default();
             pools.write_records(remove, put.map(|it| it.with(&assigned))).await
         }
-        Operation::Annotate(edits) => kube_vip::write(run, &edits, &[]).await,
+        Operation::Annotate(edits) => pools.kube_vip.write(run, &edits, &[]).await,
     }
 }
 
@@ -47,16 +47,17 @@ async fn assign(
         return Ok(());
     };
     let (list, assigned) = (join(&addresses), Assigned::text(&service, &addresses, name));
+    let request = planned.request.clone();
     let mut edits =
-        vec![(HANDLED_REQUEST.name(), Some(&*planned.request)), (ASSIGNED.name(), Some(&assigned))];
+        vec![(HANDLED_REQUEST.name(), Some(request)), (ASSIGNED.name(), Some(assigned))];
     // The order and spelling of an annotation that a user wrote are kept.
     let before = announced(&service)?;
     if !is_same(&before, &addresses) {
-        edits.push((kube_vip::ADDRESSES, Some(&list)));
+        edits.push((kube_vip::ADDRESSES, Some(list.clone())));
         // It tells of the old address, and kube-vip writes it again with the new one.
         edits.extend((!before.is_empty()).then_some((kube_vip::HOST, None)));
     }
-    run.service()?.annotate(&edits).await?;
+    pools.kube_vip.write(run, &edits, &[]).await?;
     run.set_id(ADDRESSES, list);
     run.report(outcome(&*run.service()?.service().await, &addresses, pools.waits_for_kube_vip));
     Ok(())

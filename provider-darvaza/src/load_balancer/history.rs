@@ -61,6 +61,13 @@ pub(super) fn served(service: &Service) -> Vec<IpAddr> {
     }
 }
 
+/// Whether the addresses that a Service shows kube-vip are those that it was given, or come from DHCP.
+pub(crate) fn is_given(service: &Service) -> bool {
+    let (Ok(announced), served) = (announced(service), served(service)) else { return false };
+    announced.iter().any(IpAddr::is_unspecified)
+        || (!served.is_empty() && announced.iter().all(|it| served.contains(it)))
+}
+
 /// Whether it was we who gave the Service what [`served`] returns. Releases up to 0.2.0 left only
 /// the condition to say so.
 pub(super) fn is_confirmed(service: &Service) -> bool {

@@ -9,7 +9,7 @@ mod allocator;
 pub(crate) mod annotations;
 mod desired;
 mod execute;
-mod history;
+pub(crate) mod history;
 mod index;
 pub(crate) mod kept;
 mod observe;
@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 use ccm_core::{
     Address, Assignment, LoadBalancers, Notice, Orphan, Request, Result, Run, Service, Traits,
-    async_trait,
+    async_trait, kube_vip,
 };
 
 pub(crate) use self::allocator::{Allocator, Pools};
@@ -58,10 +58,14 @@ impl LoadBalancers for Pools {
         assignment: &Assignment,
     ) -> Result<Plan> {
         let (claim, waits) = (request.address, self.waits_for_kube_vip);
-        match request.goal.desired() {
-            Some(desired) => plan::serve(&desired.service, claim, &observed, assignment, waits),
-            None => plan::delete(request.goal.service(), claim, &observed, assignment),
-        }
+        let Some(desired) = request.goal.desired() else {
+            return plan::delete(request.goal.service(), claim, &observed, assignment);
+        };
+        let (service, held) = (&desired.service, annotations::join(&observed.held));
+        let asked = kube_vip::told(service).filter(|it| *it == kube_vip::DHCP);
+        let refusal = self.kube_vip.refusal(service, asked.unwrap_or(&held));
+        let plan = plan::serve(service, claim, &observed, assignment, waits)?;
+        Ok(observed.announcement.tell(plan.refusing(refusal)))
     }
 
     async fn execute(&self, operation: Operation, run: &mut Run) -> Result<()> {

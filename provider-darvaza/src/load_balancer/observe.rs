@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use ccm_core::kube_vip::Announcement;
 use ccm_core::{
     Address, AddressMark, Error, Goal, Keep, Link, Notice, Orphan, Request, Result, ServicePort,
 };
@@ -30,6 +31,7 @@ pub(crate) struct Observed {
     /// The ports that other Services had first on those addresses.
     pub(super) taken_ports: Vec<ServicePort>,
     pub(super) notices: Vec<Notice>,
+    pub(super) announcement: Announcement,
 }
 
 pub(super) async fn observe(pools: &Pools, request: &Request<'_>) -> Result<Observed> {
@@ -55,7 +57,11 @@ pub(super) async fn observe(pools: &Pools, request: &Request<'_>) -> Result<Obse
     };
     let observed = pools.at_site(service, request.address, |site| at_site(site, request)).await?;
     let cannot_keep = pools.records().check_permitted().err().or(observed.cannot_keep);
-    Ok(Observed { cannot_keep, ..observed })
+    let announcement = match pools.waits_for_kube_vip && request.goal.desired().is_some() {
+        true => pools.kube_vip.observe(service).await,
+        false => Announcement::default(),
+    };
+    Ok(Observed { cannot_keep, announcement, ..observed })
 }
 
 fn at_site(site: &mut Site<'_>, request: &Request<'_>) -> Observed {
@@ -93,5 +99,6 @@ fn at_site(site: &mut Site<'_>, request: &Request<'_>) -> Observed {
         desired,
         held,
         addresses,
+        ..Observed::default()
     }
 }

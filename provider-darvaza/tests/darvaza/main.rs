@@ -1,6 +1,7 @@
 //! `ccm-darvaza` against a real API server.
 
 mod kept;
+mod kube_vip;
 mod nodes;
 mod operations;
 mod ownership;

@@ -108,5 +108,28 @@ async fn import_reads_kube_vips_pools_and_names_what_it_leaves() -> Result<()> {
         report.contains(r#""global" uses 0 of 11 IPv4 addresses; "shop" uses 0 of 8"#),
         "{report}"
     );
+
+    let (cluster, maps) = (&stage.cluster, "/api/v1/namespaces/kube-public/configmaps");
+    cluster.delete("/api/v1/namespaces/kube-system/configmaps/kubevip").await?;
+    let node = stage.join("worker").await?.address;
+    let status = json!({"status": {"addresses": [{"type": "InternalIP", "address": node}]}});
+    cluster.patch("/api/v1/nodes/worker/status", &status).await?;
+    let range = "192.0.2.10-192.0.2.20";
+    for (data, code, words) in [
+        (
+            json!({"cidr-global": "198.19.0.220/29", "skip-end-ips-in-cidr": "true"}),
+            0,
+            r#"["198.19.0.216/29"]"#,
+        ),
+        (json!({"range-blog": range, "range-shop": range}), 0, r#"namespaces: ["blog","shop"]"#),
+        (json!({"range-global": range, "range-shop": "192.0.2.15-192.0.2.30"}), 1, "overlaps"),
+        (json!({"cidr-global": format!("{node}/32")}), 1, "a Node's address is never handed out"),
+        (json!({"cidr-global": format!("{node}/28")}), 0, "a Node's address is never handed out"),
+    ] {
+        cluster.create(maps, &json!({"metadata": {"name": "kubevip"}, "data": data})).await?;
+        let said = stage.command(&import).await?.expect_code(code)?.text();
+        assert!(said.contains(words), "{data}: {said}");
+        cluster.delete(&format!("{maps}/kubevip")).await?;
+    }
     Ok(())
 }

@@ -20,6 +20,8 @@ pub struct Balancer {
     pub address: String,
     /// What Harvester reserved, or `0.0.0.0` for DHCP. Empty until then.
     pub allocated_ip: String,
+    /// The IP pool that the address is from or, until there is one, that the spec names.
+    pub pool: String,
     /// Why Harvester could not reserve an address.
     pub refusal: Option<String>,
     /// Whether Harvester's controller has set its condition but not yet its finalizer, without which
@@ -76,6 +78,10 @@ impl TryFrom<Value> for Balancer {
             awaits_finalizer: ready.is_some() && !meta.finalizers.iter().any(|it| it == FINALIZER),
             meta,
             ipam: if object["spec"]["ipam"] == "dhcp" { "dhcp" } else { "pool" },
+            pool: match allocated_ip.is_empty() {
+                true => text(&object["spec"]["ipPool"]),
+                false => text(&status["allocatedAddress"]["ipPool"]),
+            },
             address: text(&status["address"]),
             refusal: failure
                 .filter(|_| allocated_ip.is_empty())

@@ -57,17 +57,16 @@ pub const ASSIGNED: Annotation = Annotation::new(
     "The Service's UID, and the load balancer whose address it was given. It tells the Service from a copy",
 );
 
-pub const ANNOTATIONS: &[Annotation] = &[
-    IPAM,
-    NETWORK,
-    PRIMARY,
-    PROJECT,
-    NAMESPACE,
-    VIP,
-    INTERFACE,
-    ASSIGNED,
-    kube_vip::REFUSED_PORTS,
-];
+pub const POOL: Annotation = Annotation::new(
+    "ccm.k8s.rs/pool",
+    "the name of an IP pool in Harvester",
+    "the pool that Harvester selects",
+    "Draw the address from this pool. It does not move a Service that has one",
+)
+.restricting_access();
+
+pub const ANNOTATIONS: &[Annotation] =
+    &[IPAM, NETWORK, POOL, PRIMARY, PROJECT, NAMESPACE, VIP, INTERFACE, ASSIGNED];
 
 /// Labels of a `LoadBalancer`.
 pub mod label {

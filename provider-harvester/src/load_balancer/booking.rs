@@ -41,7 +41,7 @@ impl Clock {
     pub fn may_delete(self, balancer: &Balancer) -> bool {
         // Any other deletion may have freed an address, which Harvester is booking for this one.
         let is_quiet = self.is_idle(balancer) && self.now - self.last_change >= QUIET;
-        let is_refused = balancer.refusal.as_deref().and_then(remedy).is_some();
+        let is_refused = remedy(balancer).is_some();
         balancer.ipam == "dhcp" || is_recorded(balancer) || (is_refused && is_quiet)
     }
 }
@@ -51,15 +51,21 @@ pub fn is_recorded(balancer: &Balancer) -> bool {
     !balancer.allocated_ip.is_empty() && !balancer.awaits_finalizer
 }
 
-/// Harvester's own words are all there is to go on.
-pub fn explain_refusal(refusal: &str) -> Error {
-    let message = format!("Harvester has no address to give: {}", excerpt(refusal));
-    match remedy(refusal) {
+/// Why Harvester has no address for it, if it has said so. Its own words are all there is to go on.
+pub fn refusal(balancer: &Balancer) -> Option<Error> {
+    let words = excerpt(balancer.refusal.as_ref()?);
+    let message = format!("Harvester has no address to give: {words}");
+    Some(match remedy(balancer) {
         Some(remedy) => Error::invalid(message).remedy(remedy),
         None => Error::transient(message).remedy("Harvester keeps trying"),
-    }
+    })
 }
 
-fn remedy(refusal: &str) -> Option<&'static str> {
+fn remedy(balancer: &Balancer) -> Option<&'static str> {
+    let refusal = balancer.refusal.as_ref()?;
+    // Of a pool that Harvester selected itself, this means only that it is not loaded yet.
+    if refusal.contains("fail to get allocator") && !balancer.pool.is_empty() {
+        return Some("no IP pool has that name: correct the annotation ccm.k8s.rs/pool");
+    }
     LASTING.iter().find(|(words, _)| refusal.contains(words)).map(|(_, remedy)| *remedy)
 }

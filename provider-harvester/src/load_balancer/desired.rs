@@ -1,7 +1,7 @@
 //! What a Service's `LoadBalancer` object should say, and how an existing one differs.
 
 use ccm_core::kube_vip::{DHCP, Edit};
-use ccm_core::{AddressMark, Error, Result, Service, excerpt};
+use ccm_core::{AddressMark, Error, Meta, Result, Service, excerpt};
 use serde_json::{Value, json};
 
 use super::annotations::{self, annotation, label};
@@ -34,6 +34,11 @@ pub fn ipam_of(service: &Service) -> Result<&'static str> {
 /// The network that a Service asks for; empty if none.
 pub fn network_of(service: &Service) -> &str {
     annotations::NETWORK.get(&service.metadata).unwrap_or_default()
+}
+
+/// The IP pool that a Service, or the `LoadBalancer` made for it, asks for.
+pub fn pool_of(object: &Meta) -> Option<&str> {
+    annotations::POOL.get(object).map(str::trim).filter(|name| !name.is_empty())
 }
 
 /// Fails unless `balancer` is on the network that is asked for. An address cannot change networks.
@@ -100,6 +105,10 @@ impl<'a> Owner<'a> {
             },
         });
         let mut fields = self.own_fields(service, &self.config.cluster_name, ipam);
+        let pool = pool_of(&service.metadata).filter(|_| ipam == "pool");
+        fields.push((&["spec"], "ipPool", pool));
+        // The annotation tells the Service's choice from one that someone made in Harvester.
+        fields.push((ANNOTATIONS, annotations::POOL.name(), pool));
         fields.extend(mark_fields(mark).chain([self.id_field()]));
         (name, correct(object, fields).0)
     }

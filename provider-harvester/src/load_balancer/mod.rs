@@ -17,13 +17,15 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use ccm_core::kube_vip::{DHCP, KubeVip};
 use ccm_core::{
-    Address, Assignment, Cluster, Error, Instance, LoadBalancers, Notice, Orphan, Request, Result,
-    Run, Service, Traits,
+    Address, Assignment, Cluster, Desired, Error, Instance, LoadBalancers, Notice, Orphan, Request,
+    Result, Run, Service, Traits,
 };
 
 use self::desired::Owner;
 use self::observe::{Observed, Observer};
+pub use self::ownership::is_given;
 use self::ownership::{bears_cluster_name, mark_of, name_mark, service_of};
 use self::plan::{Plan, Planner};
 use self::write::Operation;
@@ -34,6 +36,7 @@ use crate::network_mapping::NetworkMapping;
 #[derive(Clone)]
 pub struct Balancers {
     observer: Arc<Observer>,
+    kube_vip: KubeVip,
 }
 
 #[async_trait]
@@ -42,10 +45,11 @@ impl LoadBalancers for Balancers {
     type Operation = Operation;
 
     async fn observe(&self, request: &Request<'_>) -> Result<Observed> {
-        match self.observer.host.if_served(self.observer.observe(request).await).await? {
-            None if request.goal.desired().is_some() => Err(no_api()),
-            observed => Ok(observed.unwrap_or_default()),
-        }
+        let observed = self.observer.host.if_served(self.observer.observe(request).await).await?;
+        let Some(desired) = request.goal.desired() else { return Ok(observed.unwrap_or_default()) };
+        let announcement = self.kube_vip.observe(&desired.service).await;
+        let needs_record = self.kube_vip.elects();
+        Ok(Observed { needs_record, announcement, ..observed.ok_or_else(no_api)? })
     }
 
     fn addresses(&self, request: &Request<'_>, observed: &Observed) -> Vec<Address> {
@@ -65,14 +69,21 @@ impl LoadBalancers for Balancers {
         let owner = Owner { config: &self.observer.config, cluster_id, marks_existing };
         let (is_named, clock) = (address.name().is_some(), self.observer.clock());
         let planner = Planner { owner, observed: &observed, assignment, is_named, clock };
-        match goal.desired() {
-            Some(desired) => planner.serve(&desired.service),
-            None => planner.delete(goal.service()),
-        }
+        let Some(Desired { service, .. }) = goal.desired() else {
+            return planner.delete(goal.service());
+        };
+        let ip = match assignment.chosen {
+            Some(chosen) => self.addresses(request, &observed).swap_remove(chosen).ip,
+            None if desired::ipam_of(service) == Ok("dhcp") => DHCP.to_owned(),
+            None => String::new(),
+        };
+        let plan = planner.serve(service)?.refusing(self.kube_vip.refusal(service, &ip));
+        Ok(observed.announcement.tell(plan))
     }
 
     async fn execute(&self, operation: Operation, run: &mut Run) -> Result<()> {
-        write::execute(&self.observer.host, &self.observer.cluster, &operation, run).await
+        let Observer { host, cluster, .. } = &*self.observer;
+        write::execute(host, cluster, &self.kube_vip, &operation, run).await
     }
 
     async fn live_member(&self, cluster_id: &str, machines: &[Instance]) -> Result<Option<String>> {
@@ -120,13 +131,19 @@ impl Balancers {
         host: &Host,
         cluster: &Cluster,
         mapping: &NetworkMapping,
+        kube_vip: KubeVip,
     ) -> Self {
-        Self { observer: Arc::new(Observer::new(config, host, cluster, mapping)) }
+        Self { observer: Arc::new(Observer::new(config, host, cluster, mapping)), kube_vip }
     }
 
     /// The work that goes on beside the service controller. It never returns.
     pub async fn run(self) {
-        tokio::join!(triggers::follow(self.observer.clone()), garbage::collect(self.observer));
+        let Self { observer, kube_vip } = self;
+        tokio::join!(
+            triggers::follow(observer.clone()),
+            garbage::collect(observer),
+            kube_vip.run()
+        );
     }
 
     /// For `check`: whether the load balancers can be read, and whether each has its address.
@@ -145,11 +162,9 @@ impl Balancers {
         });
         let refused = balancers
             .iter()
-            .find_map(|balancer| Some((service_of(balancer)?, balancer.refusal.as_ref()?)));
+            .find_map(|balancer| Some((service_of(balancer)?, booking::refusal(balancer)?)));
         match refused {
-            Some((service, refusal)) => {
-                Err(booking::explain_refusal(refusal).context(format!("Service {service}")))
-            }
+            Some((service, refusal)) => Err(refusal.context(format!("Service {service}"))),
             None => Ok(format!(
                 "{} for cluster {:?}, none refused an address",
                 balancers.len(),

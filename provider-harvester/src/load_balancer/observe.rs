@@ -36,6 +36,9 @@ pub struct Observed {
     pub unmapped: Option<Error>,
     /// Whether a Service whose load balancer is to go has only changed its type.
     pub lives_on: bool,
+    /// Whether kube-vip announces only the Services that have our record of their address.
+    pub needs_record: bool,
+    pub announcement: kube_vip::Announcement,
 }
 
 pub struct Observer {

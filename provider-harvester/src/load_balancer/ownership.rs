@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use ccm_core::{AddressClaim, AddressMark, Orphan, Service, kube_vip};
 
-use super::annotations::{ASSIGNED, label};
+use super::annotations::{ASSIGNED, PRIMARY, label};
 use super::name::balancer_name;
 use crate::api::{Balancer, Vm};
 use crate::config::Config;
@@ -69,6 +69,15 @@ pub fn was_given(service: &Service, balancer: &Balancer) -> bool {
         Some(text) => text == assignment(service, balancer),
         None => !matches!(kube_vip::reason(service), None | Some("Provisioning")),
     }
+}
+
+/// Whether the address that a Service shows kube-vip is one that we or the Go controller wrote for it.
+pub fn is_given(service: &Service) -> bool {
+    let is_recorded = match ASSIGNED.get(&service.metadata) {
+        Some(text) => text.starts_with(&service.metadata.uid),
+        None => address_of(service).is_some() || service.metadata.label(PRIMARY.name()).is_some(),
+    };
+    is_recorded && (kube_vip::told(service).is_some() || address_of(service).is_some())
 }
 
 /// What a named load balancer says of itself. It is then no longer one Service's.

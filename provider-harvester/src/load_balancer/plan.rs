@@ -11,9 +11,9 @@ use ccm_core::{
     Address, Assignment, Effect, Error, Fate, Keep, Link, Notice, Outcome, Result, Service,
 };
 
-use super::annotations::{ASSIGNED, INTERFACE, IPAM, NETWORK, PRIMARY, VIP, label};
-use super::booking::{Clock, explain_refusal, is_recorded};
-use super::desired::{ADDRESS, Owner, check_fits, check_network, ipam_of, network_of};
+use super::annotations::{ASSIGNED, INTERFACE, IPAM, NETWORK, POOL, PRIMARY, VIP, label};
+use super::booking::{self, Clock, is_recorded};
+use super::desired::{ADDRESS, Owner, check_fits, check_network, ipam_of, network_of, pool_of};
 use super::observe::Observed;
 use super::ownership::{address_of, assignment, bears_cluster_name, made_under};
 use super::sharing;
@@ -88,17 +88,19 @@ impl Planner<'_> {
         let is_outdated = ip.is_empty()
             && made_under(balancer, service, config).is_some()
             && (!bears_cluster_name(balancer, config)
+                || (balancer.ipam == "pool"
+                    && pool_of(&balancer.meta) != pool_of(&service.metadata))
                 || (misfit.is_some() && ipam_of(service).is_ok()));
         let plan = if is_outdated {
-            // It has no address to lose, and its cluster name or network may be why it gets none.
+            // It has no address to lose, and its cluster name, network or pool may be why it gets none.
             let why = ", which has no address and was made for other settings";
             let deletion =
                 self.clock.may_delete(balancer).then(|| write::delete(None, balancer, why));
             return self.begin(waiting("waiting to replace the load balancer")).then(deletion);
-        } else if let Some(refusal) = &balancer.refusal {
+        } else if let Some(refusal) = booking::refusal(balancer) {
             // A new --management-network may be just what lets Harvester find a pool.
             let plan = self.begin(HANDED_OVER).then(self.correct(service, balancer));
-            plan.refusing([explain_refusal(refusal)])
+            plan.refusing([refusal])
         } else if ip.is_empty() {
             // A write of ours could make Harvester lose the status that records its booking.
             self.begin(waiting(RESERVING))
@@ -112,6 +114,7 @@ impl Planner<'_> {
             let writes = if is_own { [edit, update] } else { [update, edit] };
             self.begin(HANDED_OVER)
                 .with_notices(ignored_addresses(service, ip).into_iter().chain(warning))
+                .with_notices(ignored_pool(service, balancer))
                 .then(writes.into_iter().flatten())
         };
         plan.refusing(misfit).refusing(self.refuse_name(balancer.ipam))
@@ -121,16 +124,21 @@ impl Planner<'_> {
     fn announce(&self, service: &Service, balancer: &Balancer, fits: bool) -> Option<Write> {
         let (ip, taken) = (&balancer.allocated_ip, &self.assignment.taken_ports);
         let mut annotations = vec![(VIP.name(), Some(ip.clone())), kube_vip::refused_ports(taken)];
-        // Only a named address needs this record, so a takeover does not write it on other Services.
-        let is_due = self.assignment.mark.is_some() || kube_vip::told(service) != Some(ip);
+        // A takeover writes this record only on the Services that cannot do without it.
+        let is_due = self.assignment.mark.is_some()
+            || kube_vip::told(service) != Some(ip)
+            || (self.observed.needs_record && address_of(service).is_none());
         if is_due && taken.is_empty() {
             annotations.push((ASSIGNED.name(), Some(assignment(service, balancer))));
         }
         let interface = self.observed.interface.clone().filter(|_| fits);
         annotations.extend(interface.map(|name| (INTERFACE.name(), Some(name))));
-        // It has stopped sharing an address, or goes back to its own after someone edited the annotation.
-        let is_asked =
-            sharing::attached_to(service).is_some() || balancer.address == balancer.allocated_ip;
+        // It has stopped sharing an address, goes back to its own after someone edited the annotation,
+        // or is new and at the address that kube-vip found in its spec.
+        let is_asked = sharing::attached_to(service).is_some()
+            || balancer.address == balancer.allocated_ip
+            || (kube_vip::told(service).is_none()
+                && address_of(service) == Some(&service.spec.load_balancer_ip));
         let of_move = if is_asked { Effect::Moves } else { Effect::Acquires };
         // kube-vip announces all of a Service's ports or none.
         write::edit(service, annotations, Some(String::new()), of_move)
@@ -254,6 +262,16 @@ fn fate_of_former(address: &Address) -> Fate {
 
 fn waiting(why: impl Into<String>) -> Outcome {
     Outcome::pending(CHECK_IN, why)
+}
+
+fn ignored_pool(service: &Service, balancer: &Balancer) -> Option<Notice> {
+    let asked = pool_of(&service.metadata).filter(|asked| *asked != balancer.pool)?;
+    let text = format!(
+        "The Service keeps its address, though {} asks for pool {asked:.60}; to move it, delete and \
+         create the Service",
+        POOL.name()
+    );
+    Some(Notice::warning("AnnotationIgnored", text))
 }
 
 /// Harvester chooses every address itself. `given` is the one that it has chosen, if any.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ccm_core::kube_vip::{self, Edit};
+use ccm_core::kube_vip::{self, Edit, KubeVip};
 use ccm_core::{Cluster, Effect, ErrorKind, Patch, Result, Run, Service, Step, excerpt};
 use serde_json::{Value, json};
 
@@ -115,13 +115,14 @@ fn describe<'a>(edits: impl IntoIterator<Item = &'a Edit>) -> String {
 pub async fn execute(
     host: &Host,
     cluster: &Cluster,
+    kube_vip: &KubeVip,
     operation: &Operation,
     run: &Run,
 ) -> Result<()> {
     let store = &host.balancers;
     let (name, result) = match operation {
         Operation::EditService { annotations, labels } => {
-            return kube_vip::write(run, annotations, labels).await;
+            return kube_vip.write(run, annotations, labels).await;
         }
         Operation::ClearStatus => {
             let patch = Patch::Merge(json!({"status": {"loadBalancer": {"ingress": null}}}));

@@ -43,6 +43,7 @@ async fn services_get_and_keep_their_addresses() -> Result<()> {
     a_replaced_service_inherits_the_last_address(&stage).await?;
     a_full_pool_is_reported_and_waited_out(&stage).await?;
     edits_cause_no_conflict(&stage).await?;
+    a_service_chooses_its_pool_but_not_its_address(&stage).await?;
     a_lease_is_mirrored_and_dhcp_cannot_be_left(&stage).await?;
     lost_responses_and_a_manual_deletion_cost_no_address(&stage).await?;
     an_unannounced_service_is_cleaned_up(&stage).await?;
@@ -137,6 +138,27 @@ async fn a_full_pool_is_reported_and_waited_out(stage: &Stage<Harvester>) -> Res
         )
         .await?;
     assert_eq!(settled(stage, "waiting").await?.0, "192.0.2.100");
+    Ok(())
+}
+
+async fn a_service_chooses_its_pool_but_not_its_address(stage: &Stage<Harvester>) -> Result<()> {
+    let (cluster, pool) = (&stage.cluster, |name| annotated(json!({"ccm.k8s.rs/pool": name})));
+    let tenant = Tenant { project: "*".into(), namespace: "*".into(), cluster: "other".into() };
+    let dmz = Pool::global("dmz", Ipv4Addr::new(192, 0, 2, 200), 2).scoped(NETWORK, tenant, 2);
+    stage.cloud.add_pool(dmz).await?;
+    stage.add_service("picky", pool("dnz")).await?;
+    let is_hidden = |it: &Value| it["metadata"]["annotations"]["kube-vip.io/ignore"] == "true";
+    cluster.wait_event("picky", "no IP pool has that name").await?;
+    cluster.wait_service("picky", "is hidden from kube-vip", is_hidden).await?;
+    cluster.patch_service("picky", &pool("dmz")).await?;
+    assert_eq!(settled(stage, "picky").await?.0, "192.0.2.200");
+    cluster.patch_service("picky", &pool("more")).await?;
+    assert_eq!(cluster.wait_event("picky", "keeps its address").await?.reason, "AnnotationIgnored");
+
+    stage.add_service("asking", json!({"spec": {"loadBalancerIP": "203.0.113.1"}})).await?;
+    let is_pooled = |it: &Value| ingress(it).first().is_some_and(|ip| ip.starts_with("192.0.2.1"));
+    cluster.wait_service("asking", "is at an address of the pool", is_pooled).await?;
+    assert!(!warnings(stage, "asking").await?.concat().contains("no longer shows"));
     Ok(())
 }
 

@@ -99,3 +99,20 @@ async fn bad_input_ends_the_process_with_its_cause() -> Result<()> {
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn a_token_says_when_it_ends_only_if_it_is_a_jwt_that_does() -> Result<()> {
+    let (dir, (config, _socket)) = (Scratch::new()?, kubeconfig()?);
+    for (token, end) in [
+        ("e30.eyJleHAiOjE4OTM0NTYwMDB9.c2ln", Some("2030-01-01T00:00:00Z")),
+        ("e30.e30.c2ln", None),
+        ("top-secret", None),
+    ] {
+        let path = dir.write("config", config.replace("top-secret", token))?;
+        let flags = [format!("--cloud-config={}", path.display())];
+        let harness = Harness::connect(&provider_harvester::Harvester, &flags, &[]).await?;
+        let expiry = harness.setup().kube_from_cloud_config().await?.token_expiry();
+        assert_eq!(expiry.map(|it| it.to_string()).as_deref(), end, "{token}");
+    }
+    Ok(())
+}

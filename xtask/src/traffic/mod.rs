@@ -64,9 +64,8 @@ pub struct Args {
     /// The kube-vip that announces the addresses of Harvester and darvaza
     #[arg(long, value_name = "BINARY", required_if_eq_any = [("provider", "harvester"), ("provider", "darvaza")])]
     kube_vip: Option<PathBuf>,
-    /// Have darvaza's kube-vip speak BGP to a real BIRD, in place of ARP
-    #[arg(long, requires = "kube_vip")]
-    bgp: bool,
+    #[command(flatten)]
+    announced: announced::Options,
     /// What was built, which the command passes to itself inside the namespaces
     #[arg(long, hide = true)]
     inside: Option<PathBuf>,
@@ -83,7 +82,7 @@ pub async fn run(args: Args) -> Result<()> {
         grace: Duration::from_secs(args.grace_seconds),
     };
     if let Some(kube_vip) = &args.kube_vip {
-        return announced::run(cloud, timing, binary, kube_vip, args.bgp).await;
+        return announced::run(cloud, timing, binary, kube_vip, &args.announced).await;
     }
     if args.features {
         return features::run(
@@ -140,9 +139,11 @@ async fn prepare(args: &Args) -> Result<PathBuf> {
         None if args.verify => image::compile_one(args.provider)?,
         given => args.provider.binary(given)?,
     };
-    if args.verify {
+    if args.verify || args.announced.as_pod {
         verify::require_plugins()?;
         e2e::prepare().await?;
+    }
+    if args.verify {
         image::build(args.provider, binary.clone()).await?;
     }
     Ok(binary)

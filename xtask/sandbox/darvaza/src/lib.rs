@@ -3,6 +3,8 @@
 //! A new machine's kubelet reports its address. A later address goes into the inventory, as an
 //! operator would put it there. A load balancer is an address that kube-vip would announce.
 
+mod kube_vip;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
@@ -16,6 +18,8 @@ use sandbox::{
     Traffic, lock,
 };
 use serde_json::{Value, json};
+
+pub use self::kube_vip::KubeVip;
 
 /// The annotation from which kube-vip takes a Service's addresses.
 pub const KUBE_VIP_ADDRESSES: &str = "kube-vip.io/loadbalancerIPs";
@@ -154,7 +158,8 @@ impl Simulator for Darvaza {
         // Every type of Service is read, so that an annotation left behind shows as a leak.
         let present = self.cluster.list("/api/v1/services").await?;
         let announced = present.iter().filter_map(|service| {
-            let addresses = service["metadata"]["annotations"][KUBE_VIP_ADDRESSES].as_str()?;
+            let addresses = service["metadata"]["annotations"][KUBE_VIP_ADDRESSES].as_str();
+            let addresses = addresses.filter(|it| !it.is_empty())?;
             Some(Balancer {
                 name: format!("{}/{}", text(&service["metadata"]["namespace"]), name(service)),
                 owner: known.get(uid(service)).map(|uid| (*uid).to_owned()),

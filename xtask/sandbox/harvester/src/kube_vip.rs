@@ -20,7 +20,9 @@ pub struct KubeVip {
 impl KubeVip {
     /// A patch is for the `status` subresource.
     pub fn reconcile(&mut self, service: &Value) -> Decision {
-        let wanted = annotation(service, "kube-vip.io/loadbalancerIPs");
+        // With no annotation it binds whatever the Service asks for.
+        let told = service["metadata"]["annotations"]["kube-vip.io/loadbalancerIPs"].as_str();
+        let wanted = told.or(service["spec"]["loadBalancerIP"].as_str()).unwrap_or_default();
         if wanted.is_empty()
             || service["spec"]["type"] != "LoadBalancer"
             || is_terminating(service)

@@ -206,8 +206,8 @@ impl World<'_> {
         else {
             return Ok(());
         };
-        if let Some(address) =
-            annotation(&now, KUBE_VIP_ADDRESSES).filter(|it| ingress(&now) != [*it])
+        if let Some(address) = annotation(&now, KUBE_VIP_ADDRESSES)
+            .filter(|it| !it.is_empty() && ingress(&now) != [*it])
         {
             let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": address}]}}});
             cluster.plane.patch(&super::services::status_path(&now), &status).await?;

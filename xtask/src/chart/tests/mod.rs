@@ -121,7 +121,9 @@ async fn a_wrong_or_missing_value_is_named() {
             json!({"metrics": {"alerts": {"enabled": true}}}),
             "metrics.serviceMonitor.enabled",
         ),
-        ("darvaza", json!({"metrics": {"plainPort": 10258}}), "securePort"),
+        ("darvaza", json!({"metrics": {"plainPort": 10268}}), "securePort"),
+        ("harvester", json!({"kube-vip": {"image": {"tag": "v0.8.7"}}}), "cannot bind"),
+        ("harvester", json!({"kube-vip": {"image": {"tag": "v1.0.4"}}}), "svc_election=false"),
         (
             "darvaza",
             json!({"nodes": {"enabled": false}, "loadBalancers": {"enabled": false}}),

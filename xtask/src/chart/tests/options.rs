@@ -93,3 +93,22 @@ async fn monitoring_is_optional() {
     let release = Release::of("darvaza", &everything("darvaza")).await;
     assert!(optional.iter().all(|kind| release.find(kind).is_some()));
 }
+
+#[tokio::test]
+async fn darvaza_shares_no_name_port_or_lease_with_a_clouds_controller() {
+    let claims = async |provider| {
+        let values = minimal(provider, json!({"kube-vip": {"enabled": true}}));
+        let release = Release::of(provider, &values).await;
+        assert!(release.has_arg("--kube-vip-election=service"), "{provider}");
+        let kube_vip = &release.object("DaemonSet")["spec"]["template"]["spec"]["containers"][0];
+        let port = items(&kube_vip["env"]).iter().filter(|it| it["name"] == "prometheus_server");
+        let is_claim =
+            |arg: &&Value| text(arg).contains("-port=") || text(arg).contains("resource-name");
+        let flags = items(&release.container()["args"]).iter().filter(is_claim);
+        let names = release.0.iter().map(|it| json!([it["kind"], it["metadata"]["name"]]));
+        Vec::from_iter(names.chain(port.chain(flags).cloned()))
+    };
+    let (mut shared, clouds) = (claims("darvaza").await, claims("harvester").await);
+    shared.retain(|claim| clouds.contains(claim));
+    assert!(shared.is_empty(), "{shared:?}");
+}

@@ -122,12 +122,22 @@ async fn ranchers_values_leave_kube_vips_pods_alone() {
         "serviceAccount": {"name": ""},
         "kube-vip": {"podMonitor": {"enabled": false}, "config": {"address": ""}},
     });
-    let release = install(&cluster, "harvester", &values).await;
-    assert!(release.has_arg("--cluster-name=prod"));
+    // The first release stands in for the Go controller's, whose kube-vip has one leader.
+    let kubeconfig = format!("--kubeconfig={}", cluster.admin_kubeconfig().display());
+    let one_leader = json!({"kube-vip": {"env": {"svc_election": false}}});
+    let first = merged(values.clone(), one_leader);
+    helm(&["install", "ccm", &kubeconfig], "harvester", &first).await.unwrap();
+    helm(&["upgrade", "ccm", &kubeconfig, "--reset-values"], "harvester", &values).await.unwrap();
+    let path = "/apis/apps/v1/namespaces/kube-system/deployments/harvester-cloud-provider";
+    let release = Release(vec![cluster.get(path).await.unwrap()]);
+    assert!(
+        release.has_arg("--cluster-name=prod") && !release.has_arg("--kube-vip-election=service")
+    );
     assert_eq!(release.pod()["securityContext"]["runAsUser"], 0);
 
     let mut stored =
         cluster.get("/apis/apps/v1/namespaces/kube-system/daemonsets/kube-vip").await.unwrap();
+    assert_eq!(stored["metadata"]["generation"], 1, "the upgrade has changed the DaemonSet");
     let mut template = stored["spec"]["template"].take();
     let keys = |object: &Value| {
         Vec::from_iter(object.as_object().unwrap().keys().map(String::as_str)).join(" ")

@@ -1,0 +1,76 @@
+//! Which Node announces a Service's address now, or why none does.
+//!
+//! kube-vip's annotation and the status stay behind when it stops announcing, so they prove nothing
+//! against the Lease or the Service's endpoints.
+
+use super::leases::lease_of;
+use super::{Election, HOST, KubeVip, told};
+use crate::{Diagnosis, Hop, Locked, Plan, Service};
+
+const NOT_ANNOUNCED: &str = "NotAnnounced";
+
+/// What kube-vip has made of a Service.
+#[derive(Clone, Debug, Default)]
+pub struct Announcement {
+    node: Option<String>,
+    outage: Option<Diagnosis>,
+}
+
+impl Announcement {
+    /// Adds it to the Service's plan.
+    pub fn tell<O>(&self, plan: Plan<O>) -> Plan<O> {
+        plan.announced_by(self.node.clone()).with_outages(self.outage.clone())
+    }
+}
+
+impl KubeVip {
+    /// It says nothing of a Service that has no address yet, and claims no outage on what it cannot read.
+    pub async fn observe(&self, service: &Service) -> Announcement {
+        if told(service).is_none() || !(self.is_given)(service) {
+            return Announcement::default();
+        }
+        let endpoints = &self.cluster.endpoints;
+        let with_pod = endpoints.nodes_of(service).await.ok().flatten();
+        let with_pod = with_pod.filter(|_| endpoints.has_slice(service));
+        let named = || service.metadata.annotation(HOST).map(str::to_owned);
+        let (node, is_published) =
+            (self.holder(service).unwrap_or_else(named), !service.ingress().is_empty());
+        let unannounced = |cause: String, remedy: &str| {
+            Some(Diagnosis::outage(Hop::Announcer, NOT_ANNOUNCED, cause, remedy))
+        };
+        let outage = match with_pod {
+            // Without a selector, an endpoint need not be on a Node.
+            Some(nodes) if nodes.is_empty() && !service.spec.selector.is_empty() => {
+                let cause = "the Service has no ready pod, and kube-vip announces no address without one";
+                let remedy = "start a pod that its selector matches";
+                Some(Diagnosis::outage(Hop::Endpoints, "NoReadyPod", cause, remedy))
+            }
+            Some(nodes)
+                if self.election == Election::Leader
+                    && service.is_local()
+                    && node.as_ref().is_none_or(|node| !nodes.contains(node)) =>
+            {
+                unannounced(
+                    "under the policy Local, kube-vip's leader announces only if its own Node has a ready pod".into(),
+                    "set kube-vip's svc_election to true, or use the policy Cluster",
+                )
+            }
+            _ if is_published && self.holder(service) == Some(None) => unannounced(
+                format!("no Node holds kube-vip's Lease {}", lease_of(service)),
+                "check that kube-vip runs, and under the policy Local on a Node with a ready pod",
+            ),
+            _ => None,
+        };
+        Announcement { node, outage }
+    }
+
+    /// The Node that holds the Service's Lease now. The outer `None` means that we cannot tell.
+    pub(super) fn holder(&self, service: &Service) -> Option<Option<String>> {
+        let store = self.leases.as_ref().filter(|store| store.failure().is_none())?;
+        let key = lease_of(service);
+        if self.withheld.locked().contains_key(&key) {
+            return Some(None);
+        }
+        Some(store.get(&key)?.holder().map(str::to_owned))
+    }
+}

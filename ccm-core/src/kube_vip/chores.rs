@@ -1,0 +1,190 @@
+//! What kube-vip needs of us, whatever becomes of a Service's plan.
+//!
+//! It follows from the Services alone, so it goes on while a Service is refused or paused, and while
+//! the cloud cannot be reached.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use super::leases::{self, Lease, lease_of};
+use super::{ANY, Edit, KubeVip, addresses_of, told, waiting};
+use crate::cluster::endpoints::moved_services;
+use crate::config::Annotation;
+use crate::{ErrorKind, Locked, Object, Patch, Result, Service, Store};
+
+/// A pass reads only the caches, unless there is something to write.
+const PERIOD: Duration = Duration::from_secs(1);
+const RETRY: Duration = Duration::from_secs(10);
+
+/// v1.2.3 stops announcing a Service when any one of its EndpointSlices is deleted, until the
+/// Service's next event.
+pub(super) const DELETED_SLICE: Annotation = Annotation::new(
+    "ccm.k8s.rs/deleted-endpoint-slice",
+    "written by the controller",
+    "none",
+    "The UID of the Service's last EndpointSlice to be deleted. Writing it makes kube-vip look at the Service again",
+);
+
+enum Chore<'a> {
+    Annotate(Arc<Service>, Vec<Edit>),
+    CreateLease(&'a Store<Lease>, String),
+    DeleteLease(&'a Store<Lease>, Arc<Lease>),
+}
+
+impl KubeVip {
+    /// The work that goes on beside the service controller. It never returns.
+    pub async fn run(self) {
+        let (services, classes, is_given) =
+            (self.cluster.services(), self.cluster.classes.clone(), self.is_given);
+        let edits = move |it: &Service| waiting::edits(it, classes.covers(it), is_given(it));
+        let is_due = edits.clone();
+        let due = services.index(move |it| Vec::from_iter(is_due(it).first().map(|_| ANY.into())));
+        let mut slices = self.cluster.endpoints.slices.changes_once_started();
+        let mut edited = services.changes();
+        let (mut times, mut holders) = (BTreeMap::new(), BTreeMap::new());
+        // The UID of each deleted EndpointSlice, by the key of its Service.
+        let mut deleted = BTreeMap::new();
+        services.ready().await;
+        loop {
+            while let Ok(change) = slices.try_recv() {
+                let is_ours =
+                    |key: &String| services.get(key).is_some_and(|it| told(&it).is_some());
+                moved_services(&change)
+                    .filter(is_ours)
+                    .for_each(|it| self.cluster.wake_service(&it));
+                let gone = change.old.filter(|_| change.new.is_none());
+                deleted.extend(gone.and_then(|it| Some((it.service()?, it.meta().uid.clone()))));
+            }
+            while let Ok(change) = edited.try_recv() {
+                change.old.zip(change.new).inspect(|(old, new)| self.elect_again(old, new));
+            }
+            let mut chores = self.lease_chores().await;
+            let due = due.find(ANY).into_iter();
+            chores.extend(due.map(|it| Chore::Annotate(it.clone(), edits(&it))));
+            chores.extend(self.reminders(&mut deleted));
+            times = self.work_off(chores, &times).await;
+            holders = self.follow_holders(&holders);
+            sleep(PERIOD).await;
+        }
+    }
+
+    /// Does the chores whose time has come, and returns the time of each.
+    async fn work_off(
+        &self,
+        chores: Vec<Chore<'_>>,
+        earlier: &BTreeMap<String, Instant>,
+    ) -> BTreeMap<String, Instant> {
+        let (mut times, start) = (BTreeMap::new(), Instant::now());
+        for chore in chores {
+            // A Service that is just being given its address needs none of these a moment later.
+            let (name, is_urgent) = (chore.describe(), matches!(chore, Chore::CreateLease(..)));
+            let first = if is_urgent { start } else { start + PERIOD };
+            let mut time = earlier.get(&name).copied().unwrap_or(first);
+            if time <= start {
+                match self.perform(chore).await {
+                    Ok(()) => continue,
+                    // Either the Service has changed, or the Lease is one that kube-vip created.
+                    Err(error) if error.kind() == ErrorKind::Conflict && !is_urgent => {}
+                    Err(error) if error.kind() == ErrorKind::Conflict => time = start + RETRY * 30,
+                    Err(error) => {
+                        tracing::warn!("{name}: {error}");
+                        time = start + RETRY;
+                    }
+                }
+            }
+            times.insert(name, time);
+        }
+        times
+    }
+
+    async fn lease_chores(&self) -> Vec<Chore<'_>> {
+        let Some(store) = &self.leases else { return Vec::new() };
+        if store.synced().await.is_err() {
+            return Vec::new();
+        }
+        let (mut chores, mut used, mut missing) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+        self.withheld.locked().retain(|_, until| *until > Instant::now());
+        for service in self.announced.find(ANY) {
+            let key = lease_of(&service);
+            if self.withheld.locked().contains_key(&key) {
+                continue;
+            }
+            let edit = self.lease_edit(&service, &addresses_of(&service));
+            missing.extend((edit.is_none() && store.get(&key).is_none()).then(|| key.clone()));
+            let edit = edit.or_else(|| self.holder_edit(&service));
+            chores.extend(edit.map(|edit| Chore::Annotate(service, vec![edit])));
+            used.insert(key);
+        }
+        // A listing of Services that came back empty must not cost every address its Lease.
+        if self.cluster.services().get("default/kubernetes").is_some() {
+            let idle = store.all().into_iter().filter(|it| !used.contains(&it.meta().key()));
+            chores.extend(idle.map(|lease| Chore::DeleteLease(store, lease)));
+        }
+        chores.extend(missing.into_iter().map(|key| Chore::CreateLease(store, key)));
+        chores
+    }
+
+    /// Has kube-vip look again at the Services that lost an EndpointSlice, and forgets those that it has.
+    fn reminders(&self, deleted: &mut BTreeMap<String, String>) -> Vec<Chore<'_>> {
+        let mut chores = Vec::new();
+        deleted.retain(|key, uid| {
+            let service = self.cluster.services().get(key).filter(|it| {
+                self.cluster.classes.covers(it)
+                    && !it.metadata.is_terminating()
+                    && told(it).is_some()
+                    && DELETED_SLICE.get(&it.metadata) != Some(uid.as_str())
+            });
+            let edit = (DELETED_SLICE.name(), Some(uid.clone()));
+            service.map(|it| chores.push(Chore::Annotate(it, vec![edit]))).is_some()
+        });
+        chores
+    }
+
+    async fn perform(&self, chore: Chore<'_>) -> Result<()> {
+        match chore {
+            Chore::Annotate(service, edits) => {
+                // With the version, the write cannot undo an address that a plan has just written.
+                let (edits, version) =
+                    (Value::from_iter(edits), &service.metadata.resource_version);
+                let patch = json!({"metadata": {"annotations": edits, "resourceVersion": version}});
+                self.cluster.services().patch_status(&service, Patch::Merge(patch)).await.map(drop)
+            }
+            Chore::CreateLease(store, key) => {
+                let ((namespace, name), [label, class]) =
+                    (key.split_once('/').unwrap_or_default(), leases::label(&self.cluster));
+                let lease = json!({"metadata": {"name": name, "labels": {label: class}}});
+                store.create(namespace, &lease).await.map(drop)
+            }
+            Chore::DeleteLease(store, lease) => store.delete(&lease).await,
+        }
+    }
+
+    /// Wakes the Services whose Lease has another holder than `before`, and returns the holders.
+    fn follow_holders(
+        &self,
+        before: &BTreeMap<String, Option<String>>,
+    ) -> BTreeMap<String, Option<String>> {
+        let holder = |it: Arc<Service>| (it.key(), self.holder(&it).flatten());
+        let now = BTreeMap::from_iter(self.announced.find(ANY).into_iter().map(holder));
+        let changed = now.iter().filter(|(key, now)| before.get(*key).unwrap_or(&None) != *now);
+        changed.for_each(|(key, _)| self.cluster.wake_service(key));
+        now
+    }
+}
+
+impl Chore<'_> {
+    fn describe(&self) -> String {
+        match self {
+            Self::Annotate(service, edits) => {
+                let keys = crate::first_few(edits.iter().map(|(key, _)| key));
+                format!("writing {keys} on Service {}", service.key())
+            }
+            Self::CreateLease(_, key) => format!("creating kube-vip's Lease {key}"),
+            Self::DeleteLease(_, it) => format!("deleting kube-vip's Lease {}", it.meta().key()),
+        }
+    }
+}

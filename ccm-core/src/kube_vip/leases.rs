@@ -1,0 +1,149 @@
+//! The Leases on which kube-vip elects a Node for each Service.
+//!
+//! Our charts give kube-vip no right to create one. So it binds nothing until we have accepted the
+//! address and created the Lease, and it lets the address go when we delete the Lease.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+use tokio::time::Instant;
+
+use super::{Edit, KubeVip, addresses_of, birth};
+use crate::config::Annotation;
+use crate::object::label_value;
+use crate::{Cluster, Locked, Meta, Object, Resource, Service};
+
+/// The annotation that names a Service's Lease. kube-vip refuses it under the policy `Local`.
+const LEASE_NAME: &str = "kube-vip.io/leaseName";
+/// Without that annotation, the Lease has this prefix and the Service's name.
+const PREFIX: &str = "kubevip-";
+
+/// A Lease is withheld for its own duration, up to this, and for the time that its deletion may wait.
+const LONGEST_WITHHELD: Duration = Duration::from_secs(60);
+const GRACE: Duration = Duration::from_secs(1);
+
+pub(super) const SHARED_HOLDER: Annotation = Annotation::new(
+    "ccm.k8s.rs/shared-address-holder",
+    "written by the controller",
+    "none",
+    "On the oldest Service of a shared address: kube-vip's Lease, and the Node that first held it",
+);
+
+#[derive(Debug, Deserialize)]
+pub(super) struct Lease {
+    metadata: Meta,
+    #[serde(default)]
+    spec: Spec,
+    /// When this version reached us. The holder's own clock may be wrong.
+    #[serde(skip, default = "Instant::now")]
+    seen_at: Instant,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    holder_identity: String,
+    lease_duration_seconds: u32,
+}
+
+impl Object for Lease {
+    const RESOURCE: Resource = Resource::new("coordination.k8s.io", "v1", "Lease", "leases");
+
+    fn meta(&self) -> &Meta {
+        &self.metadata
+    }
+}
+
+impl Lease {
+    /// The Node that holds it and still renews it.
+    pub fn holder(&self) -> Option<&str> {
+        let is_live = self.seen_at.elapsed() < self.duration();
+        Some(&*self.spec.holder_identity).filter(|node| is_live && !node.is_empty())
+    }
+
+    fn duration(&self) -> Duration {
+        Duration::from_secs(self.spec.lease_duration_seconds.into())
+    }
+}
+
+/// The label of the Leases that we created. Its value tells two controllers' Leases apart.
+pub(super) fn label(cluster: &Cluster) -> [String; 2] {
+    let class = cluster.classes.class.as_deref().unwrap_or("none");
+    ["ccm.k8s.rs/announces-class".to_owned(), label_value(class, '-')]
+}
+
+/// The `namespace/name` of the Service's Lease.
+pub(super) fn lease_of(service: &Service) -> String {
+    let Meta { namespace, name, .. } = &service.metadata;
+    match service.metadata.annotation(LEASE_NAME).unwrap_or_default() {
+        "" => format!("{namespace}/{PREFIX}{name}"),
+        key if key.contains('/') => key.to_owned(),
+        lease => format!("{namespace}/{lease}"),
+    }
+}
+
+impl KubeVip {
+    /// Starts a new election for a Service whose address or policy has changed.
+    ///
+    /// v1.2.3 then tears the Service down and builds it up at the same time. The holder can end up
+    /// renewing the Lease and announcing nothing, until it loses the Lease.
+    pub(super) fn elect_again(&self, old: &Service, new: &Service) {
+        let (key, addresses) = (lease_of(new), addresses_of(new));
+        let has_changed = old.is_local() != new.is_local() || addresses_of(old) != addresses;
+        // A holder that loses the Lease of a shared address would keep that address, and a Lease
+        // that the Service names may be another's.
+        if has_changed
+            && new.metadata.annotation(LEASE_NAME).is_none()
+            && self.sharers(new, &addresses).is_empty()
+            && let Some(lease) = self.leases.as_ref().and_then(|store| store.get(&key))
+            && lease.holder().is_some()
+        {
+            let time = lease.duration().min(LONGEST_WITHHELD) + GRACE;
+            self.withheld.locked().insert(key, Instant::now() + time);
+        }
+    }
+
+    /// The edit that moves a shared address to a new Lease once its Lease has changed hands.
+    ///
+    /// A Node that loses the Lease of a shared address keeps that address bound, until the Services
+    /// name another Lease. The oldest of them names it, and the others follow.
+    pub(super) fn holder_edit(&self, service: &Service) -> Option<Edit> {
+        let (others, key) = (self.sharers(service, &addresses_of(service)), lease_of(service));
+        let noted = SHARED_HOLDER.get(&service.metadata);
+        if others.is_empty() || others.iter().any(|it| birth(it) < birth(service)) {
+            return noted.map(|_| (SHARED_HOLDER.name(), None));
+        }
+        let lease = self.leases.as_ref()?.get(&key)?;
+        let (holder, Meta { namespace, name, .. }) = (lease.holder()?, &service.metadata);
+        match noted.and_then(|it| it.strip_prefix(&key)?.strip_prefix('=')) {
+            None => Some((SHARED_HOLDER.name(), Some(format!("{key}={holder}")))),
+            Some(first) if first == holder || service.is_local() => None,
+            Some(_) => {
+                let next = format!("{namespace}/{PREFIX}{name}.{:.8}", lease.metadata.uid);
+                Some((LEASE_NAME, Some(next)))
+            }
+        }
+    }
+
+    /// The edit that gives a Service the same Lease as the others at these addresses.
+    ///
+    /// kube-vip drops an address for a moment when its Lease changes. So a Service that joins takes
+    /// the Lease that is in use, and keeps it after the Service that it is named for has gone.
+    pub(super) fn lease_edit(&self, service: &Service, addresses: &[String]) -> Option<Edit> {
+        let (others, present) = (self.sharers(service, addresses), lease_of(service));
+        let is_new = addresses != addresses_of(service);
+        let earlier = others.iter().filter(|it| is_new || birth(it) < birth(service));
+        if let Some(first) = earlier.min_by_key(|it| birth(it)).filter(|_| !service.is_local()) {
+            return (lease_of(first) != present).then(|| (LEASE_NAME, Some(lease_of(first))));
+        }
+        // A name of another form is one that the user chose.
+        let (namespace, name) = service.metadata.annotation(LEASE_NAME)?.split_once('/')?;
+        let lender = format!("{namespace}/{}", name.strip_prefix(PREFIX)?);
+        let is_elsewhere = self.cluster.services().get(&lender).is_some_and(|it| {
+            it.is_load_balancer()
+                && addresses_of(&it).iter().any(|it| !addresses.contains(it))
+                && others.iter().all(|other| other.key() != lender)
+        });
+        (is_new || is_elsewhere || service.is_local()).then_some((LEASE_NAME, None))
+    }
+}

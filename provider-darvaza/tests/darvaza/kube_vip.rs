@@ -1,0 +1,125 @@
+//! What the controller does for a kube-vip that elects a Node for each Service.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use sandbox::objects::{ADDRESS_NAME, Endpoint, condition, endpoint_slice, merged, text};
+use sandbox::scenarios::annotated;
+use sandbox::{ControlPlane, Simulator};
+use sandbox_darvaza::KubeVip;
+use serde_json::{Value, json};
+
+use crate::{configure, stage};
+
+const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+const RIGHTS: &str = "
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: election}
+rules:
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: election}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: election}
+subjects: [{apiGroup: rbac.authorization.k8s.io, kind: Group, name: 'system:serviceaccounts'}]
+";
+
+struct Site<'a> {
+    cluster: &'a ControlPlane,
+    kube_vip: KubeVip,
+}
+
+impl Site<'_> {
+    async fn slice(&self, name: &str, nodes: &[&str]) -> Result<Value> {
+        let pod = |node: &&str| Endpoint {
+            address: "10.244.0.9".into(),
+            node: node.to_string(),
+            is_terminating: false,
+        };
+        let pods = Vec::from_iter(nodes.iter().map(pod));
+        Ok(endpoint_slice(&self.cluster.service(name).await?, &pods))
+    }
+
+    async fn place(&self, name: &str, nodes: &[&str]) -> Result<()> {
+        self.cluster.apply(&self.slice(name, nodes).await?).await.map(drop)
+    }
+
+    /// Lets kube-vip act until the Service's condition has these words, and `is_right` holds.
+    async fn until(
+        &mut self,
+        name: &str,
+        words: &str,
+        is_right: fn(&KubeVip) -> bool,
+    ) -> Result<()> {
+        let start = Instant::now();
+        loop {
+            self.kube_vip.step(self.cluster).await?;
+            let (service, bound) = (self.cluster.service(name).await?, &self.kube_vip.bound);
+            ensure!(bound.keys().all(|it| it.starts_with("192.0.2.")), "it binds {bound:?}");
+            let message = text(&condition(&service, "LoadBalancerReady")["message"]);
+            if message.contains(words) && is_right(&self.kube_vip) {
+                return Ok(());
+            }
+            ensure!(
+                start.elapsed().as_secs() < 60,
+                "{name} says {message:?}, with {bound:?} bound"
+            );
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn kube_vip_binds_what_was_given_on_one_node_and_waits_for_nothing() -> Result<()> {
+    let stage = stage().await?;
+    stage.cluster.identity(&(stage.cloud.rbac() + RIGHTS)).await?;
+    configure(&stage, "pools: [{name: lan, addresses: [192.0.2.1]}]")?;
+    let controller = stage.run(&["--wait-for-kube-vip", "--kube-vip-election=service"])?;
+    let mut site = Site { cluster: &stage.cluster, kube_vip: KubeVip::default() };
+    let named = |port: u16| {
+        merged(
+            annotated(json!({ADDRESS_NAME: "shop"})),
+            json!({"spec": {"ports": [{"port": port}]}}),
+        )
+    };
+
+    stage.add_service("outside", json!({"spec": {"loadBalancerIP": "203.0.113.1"}})).await?;
+    site.place("outside", &["w3"]).await?;
+    stage.add_service("web", named(80)).await?;
+    site.place("web", &[]).await?;
+    site.until("web", "no ready pod", |it| it.bound.is_empty()).await?;
+    stage.add_service("waiting", Value::Null).await?;
+    site.place("waiting", &["w4"]).await?;
+    site.place("web", &["w1"]).await?;
+    site.until("web", "Node w1 announces", |it| it.waits_for.is_empty()).await?;
+
+    stage.add_service("z-sharer", named(443)).await?;
+    site.place("z-sharer", &["w2"]).await?;
+    let has_one_holder = |it: &KubeVip| it.bound.values().eq([&BTreeSet::from(["w1".to_owned()])]);
+    site.until("z-sharer", "Node w1 announces", has_one_holder).await?;
+    let local = json!({"spec": {"externalTrafficPolicy": "Local"}});
+    stage.cluster.patch_service("z-sharer", &local).await?;
+    site.until("z-sharer", "cannot share", |_| true).await?;
+    stage.cluster.remove_service("z-sharer").await?;
+
+    site.until("web", "Node w1 announces", has_one_holder).await?;
+    stage.cluster.patch_service("web", &local).await?;
+    site.until("web", "no Node holds", |it| it.bound.is_empty()).await?;
+
+    let extra = merged(site.slice("web", &["w1"]).await?, json!({"metadata": {"name": "extra"}}));
+    stage.cluster.apply(&extra).await?;
+    site.until("web", "Node w1 announces", has_one_holder).await?;
+    stage.cluster.delete(&format!("{SLICES}/extra")).await?;
+    site.until("web", "", |it| it.bound.is_empty()).await?;
+    site.until("web", "Node w1 announces", has_one_holder).await?;
+
+    stage.cluster.patch_service("web", &json!({"spec": {"type": "ClusterIP"}})).await?;
+    let has_moved = |it: &KubeVip| it.bound.values().eq([&BTreeSet::from(["w4".to_owned()])]);
+    site.until("waiting", "192.0.2.1; Node w4 announces", has_moved).await?;
+    controller.stop().await
+}

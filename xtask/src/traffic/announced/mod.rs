@@ -1,0 +1,114 @@
+//! Traffic to an address that kube-vip announces, through the changes that a controller has a part in.
+
+mod cases;
+mod pods;
+mod site;
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use sandbox::objects::merged;
+use serde_json::json;
+
+use self::site::Site;
+use super::cloud::Cloud;
+use super::kube_vip::{Daemons, Release, bgp_values, start_router};
+use super::world::{Contender, Timing, World};
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Have darvaza's kube-vip speak BGP to a real BIRD, in place of ARP
+    #[arg(long, requires = "kube_vip")]
+    bgp: bool,
+    /// Run kube-vip with one leader, as after a takeover, and skip what needs an election for each Service
+    #[arg(long, requires = "kube_vip", conflicts_with = "bgp")]
+    one_leader: bool,
+    /// In place of the cases, run the chart's kube-vip as a pod on a real kubelet
+    #[arg(long, requires = "kube_vip", conflicts_with_all = ["bgp", "cases"])]
+    pub as_pod: bool,
+    /// With kube-vip, run only these cases
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', requires = "kube_vip")]
+    cases: Vec<Case>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Case {
+    /// A restart of the controller and a new port lose no request
+    Lossless,
+    /// Under the policy Local the address follows the pods, and the condition follows it
+    Local,
+    /// Services that share an address have one holder
+    Shared,
+    /// A Service with a class is announced, on darvaza in both families
+    Class,
+    /// An address that is refused is never bound, and a waiting Service delays no other
+    Refused,
+    /// The address answers after a change of policy, address or slices, and goes with the type
+    Changes,
+    /// With no kube-vip running, the Service is not Ready
+    Stopped,
+    /// Failover takes as long beside 50 waiting Services as beside none
+    Failover,
+}
+
+pub async fn run(
+    cloud: Cloud,
+    timing: Timing,
+    binary: &Path,
+    kube_vip: &Path,
+    options: &Options,
+) -> Result<()> {
+    let mut world = World::start(cloud, timing, Contender::ours(binary)).await?;
+    let _router = start_router(&world, options.bgp)?;
+    let mut values = if options.bgp { bgp_values(&world) } else { json!({}) };
+    if options.one_leader {
+        values = merged(values, json!({"kube-vip": {"env": {"svc_election": false}}}));
+    }
+    if options.as_pod {
+        values = merged(values, pods::values());
+    }
+    let release = Release::render(cloud.provider, values).await?;
+    release.equip_controller(&mut world).await?;
+    if options.as_pod {
+        return pods::run(&world, &release, kube_vip).await;
+    }
+    let daemons = Daemons::start(&release, &world, kube_vip).await?;
+    let mut site = Site::start(world, daemons, !options.one_leader).await?;
+
+    let mut failed = Vec::new();
+    for case in if options.cases.is_empty() { Case::value_variants() } else { &options.cases } {
+        let start = Instant::now();
+        let outcome = match case {
+            Case::Lossless => cases::lossless(&mut site).await,
+            Case::Local => cases::local(&site).await,
+            Case::Shared => cases::shared(&mut site).await,
+            Case::Class => cases::class(&site).await,
+            Case::Refused => cases::refused(&site).await,
+            Case::Changes | Case::Stopped if !site.elects => {
+                println!("        {case:?}: skipped, since it needs an election for each Service");
+                continue;
+            }
+            Case::Changes => cases::changes(&site).await,
+            Case::Stopped => cases::stopped(&mut site).await,
+            Case::Failover => cases::failover(&mut site).await,
+        };
+        let verdict =
+            outcome.as_ref().map_or_else(|it| format!("FAILED: {it:#}"), |()| "ok".into());
+        println!("{:>4} s  {case:?}: {verdict}", start.elapsed().as_secs());
+        if outcome.is_err() {
+            eprintln!("{}", site.last_words());
+            failed.push(case);
+        }
+        site.clear().await?;
+    }
+    ensure!(failed.is_empty(), "these failed: {failed:?}");
+    // kube-vip is meant to be refused the Leases that the controller has not created.
+    let is_refusal = |line: &&str| line.contains("forbidden") && !line.contains("cannot create");
+    for log in site.daemons.processes.iter().map(|process| process.log()) {
+        let refusal = log.lines().find(is_refusal);
+        ensure!(refusal.is_none(), "kube-vip lacks a right: {}", refusal.unwrap_or_default());
+    }
+    Ok(())
+}
