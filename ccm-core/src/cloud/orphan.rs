@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::address::mark::AddressMark;
 use super::routes::Route;
 use crate::error::Error;
+use crate::object::Service;
 use crate::text::excerpt;
 
 /// A cloud resource whose Service is gone, or a named address.
@@ -129,7 +130,38 @@ impl Orphan {
         }
     }
 
+    /// Whether a Service that asks for `name` is at this named address, or on its way to it. A
+    /// served Service never moves for a name. But a status can be out of date, so one that shows
+    /// another address does not make an orphan of an address that `cleanup` would then release.
+    pub(crate) fn is_used_by(&self, service: &Service, name: Option<&str>) -> bool {
+        let Some((address, mark)) = &self.named else { return false };
+        let stays_away = self.namesakes.iter().any(|it| service.is_at(it))
+            || (mark.is_kept() && service.is_elsewhere_than(address));
+        service.is_at(address) || (name.is_some_and(|it| it == mark.key()) && !stays_away)
+    }
+
     pub(crate) fn is_kept(&self) -> bool {
         self.named.as_ref().is_some_and(|(_, mark)| mark.is_kept())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::service;
+
+    #[test]
+    fn a_service_at_another_address_does_not_use_the_kept_one_that_it_names() {
+        let uses = |keep, shown: &[&str]| {
+            let mark = AddressMark::from_values(["id", "shop", "web", "old", keep].map(Some));
+            let ingress = Vec::from_iter(shown.iter().map(|ip| json!({"ip": ip})));
+            let service = service(json!({"status": {"loadBalancer": {"ingress": ingress}}}));
+            Orphan::named_address("192.0.2.1", mark.unwrap()).is_used_by(&service, Some("shop/web"))
+        };
+        assert!(uses("asked", &[]) && uses("asked", &["192.0.2.1"]));
+        assert!(!uses("asked", &["192.0.2.2"]));
+        assert!(uses("no", &["192.0.2.2"]));
     }
 }

@@ -239,6 +239,11 @@ impl Service {
         published.any(|ip| addresses.split(',').any(|it| it == ip))
     }
 
+    /// Whether its status has an address, and none of these.
+    pub(crate) fn is_elsewhere_than(&self, addresses: &str) -> bool {
+        self.ingress().iter().any(|it| it.ip.is_some()) && !self.is_at(addresses)
+    }
+
     /// Upstream's name for a load balancer. Clouds hold resources under it, so it never changes.
     pub fn default_load_balancer_name(&self) -> String {
         "a".chars().chain(self.metadata.uid.chars().filter(|&c| c != '-')).take(32).collect()

@@ -91,10 +91,9 @@ fn obey(
         |mark: &AddressMark| claim.is_for(mark) && named.is_some_and(|(ip, _)| *ip == address.ip);
     // A Service that names the address does not hold it back if it is served at another.
     let is_idle = |mark: &AddressMark| {
-        let is_elsewhere =
-            |it: &Service| it.ingress().iter().any(|it| it.ip.is_some()) && !it.is_at(&address.ip);
+        let sharers = claim.sharers_of(&mark.key());
         address.neighbours.is_empty()
-            && claim.sharers_of(&mark.key()).iter().all(|(sharer, _)| is_elsewhere(sharer))
+            && sharers.iter().all(|(sharer, _)| sharer.is_elsewhere_than(&address.ip))
     };
     match (order, address.mark.clone()) {
         _ if is_foreign(claim, address) => Fate::Foreign,

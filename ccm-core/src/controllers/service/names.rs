@@ -47,14 +47,10 @@ impl Names {
         self.services.find(key)
     }
 
-    /// The first of these Services that has the orphan's address, or names it and is not at a namesake.
+    /// The first of these Services that uses the orphan's address.
     pub fn user<'a>(&self, orphan: &Orphan, services: &'a [Arc<Service>]) -> Option<&'a Service> {
-        let (address, mark) = orphan.named.as_ref()?;
-        let uses = |service: &&Service| {
-            let has_namesake = orphan.namesakes.iter().any(|it| service.is_at(it));
-            service.is_at(address) || (self.of(service) == Some(mark.key()) && !has_namesake)
-        };
-        services.iter().map(|service| &**service).find(uses)
+        orphan.named.as_ref()?;
+        services.iter().map(|it| &**it).find(|it| orphan.is_used_by(it, self.of(it).as_deref()))
     }
 
     /// `order` counts only if the goal concerns an orphan.
