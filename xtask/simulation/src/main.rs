@@ -46,10 +46,16 @@ struct Args {
     #[arg(long, value_name = "A..B", value_parser = range)]
     seeds: Option<Range<u64>>,
     /// Of those seeds, run only the ones that have all of these features
-    #[arg(long, value_name = "FEATURES", value_delimiter = ',', requires = "seeds")]
+    #[arg(
+        long,
+        value_name = "FEATURES",
+        value_delimiter = ',',
+        requires = "seeds",
+        conflicts_with = "seed"
+    )]
     with: Vec<Feature>,
     /// Play only the seed's events with these numbers, and print the timeline
-    #[arg(long, value_delimiter = ',', num_args = 0.., requires = "seed")]
+    #[arg(long, value_delimiter = ',', num_args = 0.., requires = "seed", conflicts_with = "seeds")]
     events: Option<Vec<usize>>,
     /// Print each seed's events, and run nothing
     #[arg(long)]
@@ -124,7 +130,10 @@ fn simulate(args: &Args) -> Result<bool> {
 fn run_one(args: &Args, script: &Script) -> Result<Tally> {
     let (seed, count) = (script.setup.seed, script.events.len());
     let kept = args.events.clone().unwrap_or_else(|| script.all());
-    ensure!(kept.iter().all(|number| *number < count), "seed {seed} has only {count} events");
+    ensure!(
+        kept.iter().all(|number| *number < count),
+        "seed {seed} has only {count} events, which are numbered from 0"
+    );
     println!("Seed {seed} on {}, with {} of its {count} events", args.provider, kept.len());
     let (outcome, mut tally) = (run(script, &kept)?, Tally::default());
     if args.trace {
