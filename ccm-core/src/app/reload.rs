@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use super::connector::{Connector, RETRY, may_pass};
 use crate::cloud::visibility::{HIDDEN_REASON, hidden};
-use crate::metrics::names::CONFIG_RELOADS;
+use crate::metrics::names::{CONFIG_IS_CURRENT, CONFIG_RELOADS};
 use crate::sync::Watched;
 use crate::{Cloud, Error, Notice, Result};
 
@@ -30,7 +30,11 @@ impl Connector {
     pub async fn reload_forever(&self, current: &Watched<Arc<Cloud>>, warn: impl Fn(Notice)) {
         let (files, mut failures, mut retry_at) = (&self.setup.files, 0, None);
         self.setup.metrics.declare(&CONFIG_RELOADS, &["applied", "failed", "refused"]);
-        let count = |result| self.setup.metrics.increment(&CONFIG_RELOADS, &[result]);
+        self.setup.metrics.set(&CONFIG_IS_CURRENT, &[], 1.0);
+        let count = |result| {
+            self.setup.metrics.increment(&CONFIG_RELOADS, &[result]);
+            self.setup.metrics.set(&CONFIG_IS_CURRENT, &[], u8::from(result == "applied").into());
+        };
         loop {
             sleep(POLL).await;
             let change = files.change();

@@ -41,6 +41,8 @@ metrics! {
         "ccm_node_deletions_total", &["result"], "Nodes of vanished machines: `deleted`, `held` or `failed`");
     CONFIG_RELOADS = counter(
         "ccm_config_reloads_total", &["result"], "Changes of the cloud-config: `applied`, `failed` or `refused`");
+    CONFIG_IS_CURRENT = gauge(
+        "ccm_config_last_reload_successful", &[], "0 for as long as the files hold a cloud-config that was not taken, which a restart would meet");
     BUILD_INFO = gauge(
         "kubernetes_build_info", &["git_version", "platform"], "Always 1, labelled with this binary's version");
     LEADER = gauge(

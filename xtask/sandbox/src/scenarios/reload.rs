@@ -11,12 +11,16 @@ pub async fn credential_reload(stage: &Stage) -> Result<()> {
     let controller = stage.run(&["--node-monitor-period=1s"])?;
     populate(stage, &["reload-1"], &["reload-a"]).await?;
 
+    let is_current = async || controller.metric("ccm_config_last_reload_successful", "").await;
+    ensure!(is_current().await? == 1.0);
+
     let files = stage.cloud.launch(stage.files.path(), Access::Valid).files;
     let (config, _) = files.first().context("the simulator has no cloud-config")?;
     stage.files.write(config, "[{ \"this is no config\n")?;
     reloaded(&controller, "failed", 1).await?;
     ensure!(controller.log().contains(config), "the log does not name the broken file");
     populate(stage, &["reload-2"], &[]).await?;
+    ensure!(is_current().await? == 0.0, "the gauge hides a broken cloud-config");
 
     if stage.cloud.abilities().credentials {
         stage.write_files(Access::OtherScope)?;
@@ -34,6 +38,7 @@ pub async fn credential_reload(stage: &Stage) -> Result<()> {
     }
     stage.write_files(Access::Valid)?;
     populate(stage, &["reload-4"], &["reload-b"]).await?;
+    controller.metric_reaches("ccm_config_last_reload_successful", "", 1).await?;
     tear_down(stage, controller).await
 }
 
