@@ -83,9 +83,16 @@ fn instance(vm: &Vm, region: Option<&str>, node_ips: &[IpAddr]) -> Instance {
     // Dropping even `-` and `.` is the Go controller's rule, on which node selectors depend.
     instance.instance_type =
         vm.offering.chars().filter(char::is_ascii_alphanumeric).take(LONGEST_LABEL).collect();
-    instance.zone = label_value(&vm.zone, '_');
-    instance.region = label_value(region.unwrap_or(&vm.zone), '_');
+    instance.zone = label(&vm.zone);
+    instance.region = label(region.unwrap_or(&vm.zone));
     instance
+}
+
+/// A name of which nothing would be left stays as it is, so that the core can warn of it.
+fn label(name: &str) -> String {
+    Some(label_value(name, '_'))
+        .filter(|value| !value.is_empty())
+        .unwrap_or_else(|| name.to_owned())
 }
 
 #[cfg(test)]

@@ -60,6 +60,9 @@ impl Observation {
             );
             return Some(Notice::warning("UnmanagedNodeTainted", message));
         }
+        if let Presence::Found(instance) = &self.presence {
+            return plan::unusable_label(node, instance);
+        }
         let id =
             node.provider_id().filter(|_| self.presence == Presence::Gone && node.is_ready())?;
         let message = format!(

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::addresses;
-use crate::{AddressKind, Error, Instance, Node, NodeAddress, Result, Step, is_label_value};
+use crate::{
+    AddressKind, Error, Instance, Node, NodeAddress, Notice, Result, Step, is_label_value,
+};
 
 /// Each stable label with its beta twin, in the order type, zone, region.
 const TWINS: [(&str, &str); 3] = [
@@ -124,6 +126,20 @@ fn machine_labels(
     // The API server would refuse the whole Node for one bad value.
     labels.retain(|_, value| is_label_value(value));
     labels
+}
+
+/// The Warning for a type, zone or region that the Node lacks because no label can hold it.
+pub(super) fn unusable_label(node: &Node, instance: &Instance) -> Option<Notice> {
+    let values = [&instance.instance_type, &instance.zone, &instance.region];
+    let mut labels = TWINS.into_iter().map(|(stable, _)| stable).zip(values);
+    let (key, value) =
+        labels.find(|(key, value)| !is_label_value(value) && node.metadata.label(key).is_none())?;
+    let message = format!(
+        "The Node gets no label {key}, since \"{}\" cannot be a label's value; name it in ASCII letters \
+         and digits in the cloud-config or the cloud, and label this Node yourself",
+        crate::excerpt(value)
+    );
+    Some(Notice::warning("InvalidLabel", message))
 }
 
 fn is_reserved(key: &str) -> bool {
