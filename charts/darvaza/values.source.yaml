@@ -3,6 +3,37 @@
 - key: darvaza
   help: The cloud-config as values, with the inventory and the address pools. With no cloud-config at all, Nodes are initialised from what their kubelets report.
   default: {}
+  schema:
+    additionalProperties: false
+    properties:
+      nodeSelector: &text { type: [string, number, boolean, "null"] }
+      pools:
+        type: [array, "null"]
+        items:
+          type: object
+          additionalProperties: false
+          required: [name, addresses]
+          properties:
+            name: *text
+            addresses: { type: array, minItems: 1, items: { type: string } }
+            namespaces: &texts { type: [array, "null"], items: *text }
+            serviceSelectors: *texts
+            autoAssign: *text
+            priority: *text
+      machines:
+        type: [array, "null"]
+        items:
+          type: object
+          additionalProperties: false
+          required: [name]
+          properties:
+            name: *text
+            internalIPs: *texts
+            externalIPs: *texts
+            zone: *text
+            region: *text
+            type: *text
+            labels: { type: [object, "null"], additionalProperties: *text }
 
 - key: announce.mode
   help: How kube-vip announces. `arp` needs the Nodes and the addresses on one network; `bgp` needs the values below.

@@ -109,6 +109,17 @@ async fn a_wrong_or_missing_value_is_named() {
         json!({"cloudConfig": no_secret, "cloudstack": {"apiUrl": "https://cloud.example"}});
     let cases = [
         ("darvaza", json!({"replicaCuont": 2}), "replicaCuont"),
+        (
+            "darvaza",
+            json!({"darvaza": {"pools": [{"name": "a", "adresses": ["192.0.2.1"]}]}}),
+            "adresses",
+        ),
+        (
+            "darvaza",
+            json!({"darvaza": {"machines": [{"name": "a", "internalIP": "192.0.2.1"}]}}),
+            "internalIP",
+        ),
+        ("darvaza", json!({"darvaza": {"pool": []}}), "'pool'"),
         ("darvaza", json!({"replicaCount": "two"}), "replicaCount"),
         ("darvaza", json!({"image": {"tag": 1.10}}), "tag"),
         ("darvaza", json!({"image": {"repository": "team/ccm:v1"}}), "repository"),
