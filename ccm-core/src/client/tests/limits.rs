@@ -90,3 +90,21 @@ async fn a_watch_that_never_starts_fails_at_the_deadline() {
     let outcome = tokio::time::timeout(sandbox::PATIENCE / 10, kube.stream(request)).await;
     assert!(failure(outcome.expect("it still waits")).contains("deadline"));
 }
+
+#[tokio::test]
+async fn a_watch_that_is_throttled_is_followed_by_a_new_listing() {
+    let count = Arc::new(Mutex::new(0));
+    let respond = async move |uri: http::Uri| {
+        if uri.query().unwrap().contains("watch=true") {
+            return (StatusCode::TOO_MANY_REQUESTS, String::new());
+        }
+        *count.locked() += 1;
+        let node = json!({"metadata": {"name": format!("listing-{}", count.locked())}});
+        (StatusCode::OK, json!({"metadata": {"resourceVersion": "1"}, "items": [node]}).to_string())
+    };
+    let stub = Stub::start(Router::new().route("/api/v1/nodes", any(respond))).await;
+    let store = Store::<Node>::new(&stub.kube("").await.unwrap(), Selection::all());
+    store.ready().await;
+    let is_replaced = || async { Ok(store.get("listing-1").is_none()) };
+    sandbox::until("the first listing is replaced", is_replaced).await.unwrap();
+}
