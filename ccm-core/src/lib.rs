@@ -85,7 +85,7 @@ pub use cloud::address::observed::{Address, Link, Neighbour};
 pub use cloud::instances::{Freshness, Instance, Instances, Presence};
 pub use cloud::load_balancers::{HealthCheck, LoadBalancers, Traits};
 pub use cloud::orphan::Orphan;
-pub use cloud::profile::{Permission, Profile};
+pub use cloud::profile::{Permission, Profile, Sharing};
 pub use cloud::request::{Desired, Goal, Read, Request, held_back};
 pub use cloud::routes::{Route, Routes};
 pub use cloud::setup::Setup;

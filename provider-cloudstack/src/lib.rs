@@ -13,7 +13,7 @@ mod routes;
 
 use std::sync::Arc;
 
-use ccm_core::{Cloud, Error, Profile, Provider, Result, Setup, async_trait};
+use ccm_core::{Cloud, Error, Profile, Provider, Result, Setup, Sharing, async_trait};
 
 use crate::api::{Api, PortForward};
 use crate::config::Config;
@@ -38,8 +38,13 @@ impl Provider for CloudStack {
             .with_ignored_annotations(annotations::IGNORED)
             .with_internal(annotations::INTERNAL)
             .with_named_addresses(annotations::KEEP_ALIASES)
+            .with_sharing(Sharing::ByPort)
             .with_service_check(load_balancer::check)
             .without_ipv6()
+    }
+
+    async fn check_config(&self, setup: &Setup) -> Result<Option<Cloud>> {
+        setup.cloud_config(Config::parse).map(|_| None)
     }
 
     async fn connect(&self, setup: &Setup) -> Result<Cloud> {

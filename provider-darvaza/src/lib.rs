@@ -64,6 +64,10 @@ impl Provider for Darvaza {
             .with_permissions(kept::PERMISSIONS)
     }
 
+    async fn check_config(&self, setup: &Setup) -> Result<Option<Cloud>> {
+        self.connect(setup).await.map(Some)
+    }
+
     async fn connect(&self, setup: &Setup) -> Result<Cloud> {
         let Config { machines, pools, node_selector } =
             setup.cloud_config(Config::parse)?.unwrap_or_default();

@@ -52,6 +52,11 @@ impl Provider for Harvester {
             .with_permissions(network_mapping::PERMISSIONS)
     }
 
+    async fn check_config(&self, setup: &Setup) -> Result<Option<Cloud>> {
+        Config::from_setup(setup)?;
+        setup.kube_from_cloud_config().await.map(|_| None)
+    }
+
     async fn connect(&self, setup: &Setup) -> Result<Cloud> {
         let config = Arc::new(Config::from_setup(setup)?);
         let kube = setup.kube_from_cloud_config().await?;

@@ -36,6 +36,10 @@ impl Provider for Rancher {
             .without_ipv6()
     }
 
+    async fn check_config(&self, setup: &Setup) -> Result<Option<Cloud>> {
+        Config::load(setup).map(|_| None)
+    }
+
     async fn connect(&self, setup: &Setup) -> Result<Cloud> {
         let config = Config::load(setup)?;
         let cattle = Arc::new(Cattle::discover(setup.http().build()?, &config).await?);

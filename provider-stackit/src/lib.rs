@@ -14,7 +14,7 @@ mod routes;
 
 use std::sync::Arc;
 
-use ccm_core::{Cloud, Error, Profile, Provider, Result, Setup, async_trait};
+use ccm_core::{Cloud, Error, Profile, Provider, Result, Setup, Sharing, async_trait};
 
 use crate::api::{Project, transport};
 use crate::config::Config;
@@ -38,9 +38,14 @@ impl Provider for Stackit {
             .with_ignored_annotations(&[annotations::YAWOL_CLASS])
             .with_internal(annotations::INTERNAL)
             .with_named_addresses(&[])
+            .with_sharing(Sharing::Never)
             .with_service_check(load_balancer::check)
             .without_ipv6()
             .with_metrics(transport::METRICS)
+    }
+
+    async fn check_config(&self, setup: &Setup) -> Result<Option<Cloud>> {
+        setup.cloud_config(|text| Config::parse(text)?.check_load_balancer_settings()).map(|_| None)
     }
 
     async fn connect(&self, setup: &Setup) -> Result<Cloud> {

@@ -42,8 +42,8 @@ pub(crate) fn validate(flags: &Flags, profile: &Profile) -> Result<()> {
     if !["table", "json"].contains(&flags.text("output")) {
         problems.add("--output must be table or json");
     }
-    if !["changes", "disruptive"].contains(&flags.text("fail-on")) {
-        problems.add("--fail-on must be changes or disruptive");
+    if !["changes", "disruptive", "warnings"].contains(&flags.text("fail-on")) {
+        problems.add("--fail-on must be changes, disruptive or warnings");
     }
     problems.finish()
 }

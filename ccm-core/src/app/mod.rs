@@ -27,6 +27,7 @@ With no command it runs the controller. The commands take the same flags. These 
   check              Test the configuration, the cloud, the permissions, every Node and Service
   check -f FILE      Test Service manifests, with no cluster and no cloud
   plan               Show what the controller would do now; exit code 2 if there are changes
+  plan -f FILE       Show what these manifests would do to the cloud, once applied
   instances [REGEX]  List the cloud's machines, or those whose whole name matches
   cleanup [NAME...]  List orphans and kept addresses; exit code 2 if there are orphans
   clusters           List the clusters that have something in this cloud; it needs no cluster

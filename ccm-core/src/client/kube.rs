@@ -51,6 +51,8 @@ pub(crate) struct KubeOptions {
     pub is_cloud: bool,
     /// Whether no API server is meant to exist, as in a test or for a cluster that is gone.
     pub is_absent: bool,
+    /// Whether it stands for a new cluster, so that every store starts empty and synced.
+    pub is_empty: bool,
     pub deadline: Duration,
     pub write_deadline: Duration,
     pub rate: Option<Rate>,
@@ -65,6 +67,7 @@ impl KubeOptions {
             fence: fence.clone(),
             is_cloud: false,
             is_absent: false,
+            is_empty: false,
             deadline: Duration::from_secs(30),
             write_deadline: WRITE_DEADLINE,
             rate: None,

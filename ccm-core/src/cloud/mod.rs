@@ -44,6 +44,13 @@ pub trait Provider: Send + Sync + 'static {
     /// cannot read what the old one can.
     async fn connect(&self, setup: &Setup) -> Result<Cloud>;
 
+    /// For `check -f --cloud-config`: reads the configuration as [`connect`](Self::connect) does,
+    /// and calls nothing outside. A provider that plans from its configuration alone returns its
+    /// cloud, and each Service is then planned as in an empty cluster.
+    async fn check_config(&self, _setup: &Setup) -> Result<Option<Cloud>> {
+        Ok(None)
+    }
+
     /// Carries out a command [of its own](Profile::with_command), and returns what to print. It can
     /// only read.
     async fn run_command(&self, name: &str, _setup: &Setup) -> Result<String> {

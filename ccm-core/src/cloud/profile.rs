@@ -7,6 +7,19 @@ use crate::{Flag, Metric, Notice, Result, Service};
 
 type ServiceCheck = fn(&Service) -> Result<Vec<Notice>>;
 
+/// When Services can share a named address.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Sharing {
+    /// If their ports differ in number or in protocol.
+    #[default]
+    ByPortAndProtocol,
+    /// If their ports differ in number.
+    ByPort,
+    /// An address has one Service at a time.
+    Never,
+}
+
 /// What the framework must know before it reads the command line.
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -27,6 +40,7 @@ pub struct Profile {
     pub(crate) proxy_filters_sources: bool,
     /// The other names of `keep-address`, if the cloud has named addresses.
     keep_aliases: Option<&'static [&'static str]>,
+    pub(crate) sharing: Sharing,
     /// The name and the help of each.
     pub(crate) commands: Vec<(&'static str, &'static str)>,
     pub(crate) metrics: Vec<Metric>,
@@ -130,6 +144,12 @@ impl Profile {
     /// asks for a named address is refused. `keep_aliases` are other names for `keep-address`.
     pub fn with_named_addresses(self, keep_aliases: &'static [&'static str]) -> Self {
         Self { keep_aliases: Some(keep_aliases), ..self }
+    }
+
+    /// Lets `check -f` and `plan -f` find the Services that the cloud would refuse to put on one address.
+    #[must_use]
+    pub fn with_sharing(self, sharing: Sharing) -> Self {
+        Self { sharing, ..self }
     }
 
     pub(crate) fn keep_address(&self) -> Option<Annotation> {

@@ -32,7 +32,11 @@ impl<K: Object> Store<K> {
     /// A store that has made no request yet.
     pub fn new(kube: &Kube, selection: Selection) -> Self {
         let watch = Arc::new(Watch::new(kube.clone(), selection));
-        Self { watch, task: Arc::default(), writer: kube.clone() }
+        let store = Self { watch, task: Arc::default(), writer: kube.clone() };
+        if kube.options().is_empty {
+            store.fill([]);
+        }
+        store
     }
 
     /// Waits for the first complete listing, or for an attempt at it to fail. Read nothing from the

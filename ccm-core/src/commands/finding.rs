@@ -49,6 +49,10 @@ impl Findings {
         self.0.iter().all(|finding| finding.status != Status::Failed)
     }
 
+    pub fn has_warning(&self) -> bool {
+        self.0.iter().any(|finding| finding.status == Status::Warning)
+    }
+
     pub fn report(self) -> Report {
         self.report_up_to(MOST_ROWS)
     }

@@ -102,11 +102,18 @@ impl Command {
 
     /// A flag of another command would be ignored, and the user would believe otherwise.
     pub fn check_flags(command: Option<&Self>, flags: &Flags) -> Result<()> {
+        let plans = matches!(command, Some(Self::Plan));
         let cleans = matches!(command, Some(Self::Cleanup(_)));
         let hands_over = matches!(command, Some(Self::HandOver(_)));
         let owners = [
-            ("filename", "check", matches!(command, Some(Self::Check))),
-            ("fail-on", "plan", matches!(command, Some(Self::Plan))),
+            ("filename", "check and plan", plans || matches!(command, Some(Self::Check))),
+            ("namespace", "check -f and plan -f", flags.is_given("filename")),
+            match flags.text("fail-on") {
+                "warnings" => {
+                    ("fail-on", "check -f, with that value", !plans && flags.is_given("filename"))
+                }
+                _ => ("fail-on", "plan, with that value", plans),
+            },
             ("yes", "cleanup", cleans),
             ("dry-run", "hand-over", hands_over),
             ("cluster-id", "cleanup and hand-over", cleans || hands_over),
@@ -149,8 +156,8 @@ pub(crate) async fn execute(
     if let Command::VerifyBackend(token) = command {
         return verify::backend::serve(token, signals).await.map(|()| (String::new(), 0));
     }
-    if flags.is_given("filename") {
-        return Ok(render(&flags, manifests::run(&flags, &profile)?));
+    if matches!(command, Command::Check) && flags.is_given("filename") {
+        return Ok(render(&flags, manifests::check(&*provider, flags.clone()).await?));
     }
     let mut connector = Connector::new(provider, flags, true).await;
     if let Command::Clusters = command {
@@ -161,6 +168,8 @@ pub(crate) async fn execute(
         terminal::say(&format!("Cluster: {cluster}"));
         return Ok((connector.provider.run_command(name, &connector.setup).await?, 0));
     }
+    // It comes first, since a provider may start the store of Services when it connects.
+    let proposal = manifests::Proposal::make(&connector.setup, &profile).await?;
     let (names, since) = (Names::new(connector.setup.cluster(), &profile), Instant::now());
     let (connected, setup) = (connector.connect().await, connector.setup);
     let config = connected.as_ref().map(Cloud::describe).map_err(Error::clone);
@@ -177,7 +186,7 @@ pub(crate) async fn execute(
     let mut report = match command {
         Command::Status(object) => status::run(survey, object.as_deref()).await?,
         Command::Check => check::run(survey, config.clone()).await,
-        Command::Plan => plan::run(survey).await?,
+        Command::Plan => plan::run(survey, proposal).await?,
         Command::Instances(pattern) => instances::run(survey, pattern).await?,
         Command::Cleanup(names) => cleanup::run(survey, &names).await?,
         Command::Clusters => clusters::run(survey).await?,

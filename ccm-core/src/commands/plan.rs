@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde_json::json;
 
+use super::manifests::Proposal;
 use super::survey::{Report, Survey, count, each, exit_code};
 use super::terminal::{Table, Tone};
 use crate::controllers::lifecycle::decision::{Decider, Decision};
@@ -13,7 +14,7 @@ use crate::controllers::service::orphans::owners;
 use crate::controllers::service::ownership::{self, Duty, PAUSED};
 use crate::controllers::service::status;
 use crate::controllers::{lifecycle, node, route, service};
-use crate::{Effect, Goal, Node, Orphan, Outcome, Read, Result, Service, Step, StepAction};
+use crate::{Effect, Error, Goal, Node, Orphan, Outcome, Read, Result, Service, Step, StepAction};
 
 /// The plan for one object.
 #[derive(Default, Serialize)]
@@ -45,11 +46,58 @@ impl Entry {
     }
 }
 
-pub(super) async fn run(survey: &Survey) -> Result<Report> {
+/// What was planned, with an entry for every object that was examined.
+#[derive(Default)]
+struct Preview {
+    cluster_id: Option<String>,
+    nodes: Vec<Entry>,
+    services: Vec<Entry>,
+    /// For routes, and for a failed search for orphans.
+    cloud: Vec<Entry>,
+    /// What is wrong with the files of `--filename`.
+    files: Vec<Entry>,
+    orphans: Vec<Orphan>,
+}
+
+pub(super) async fn run(survey: &Survey, proposal: Option<Proposal>) -> Result<Report> {
+    let is_proposal = proposal.is_some();
+    let preview = match proposal {
+        Some(proposal) => plan_proposal(survey, proposal).await?,
+        None => plan_everything(survey).await?,
+    };
+    Ok(report(preview, survey.flags().text("fail-on"), is_proposal))
+}
+
+/// Only the manifests' Services are planned, so that nothing else in the cluster fails a pull request.
+async fn plan_proposal(
+    survey: &Survey,
+    Proposal { services, faults }: Proposal,
+) -> Result<Preview> {
+    let (cluster, failed) =
+        (survey.cluster(), |name, error| Entry::new(name).ending_in(Err(error)));
+    let files =
+        faults.into_iter().map(|it| failed("manifests".to_owned(), Error::invalid(it))).collect();
+    let cluster_id = Some(cluster.read_id().await?);
+    let mut preview = Preview { cluster_id, files, ..Preview::default() };
+    let mut planned = Vec::new();
+    for (key, fault) in services {
+        match fault {
+            Some(error) => preview.services.push(failed(key, error)),
+            None => planned.extend(cluster.services().get(&key)),
+        }
+    }
+    if survey.runs(service::NAME) {
+        preview
+            .services
+            .extend(plan_each(survey, planned).await?.into_iter().map(|(_, entry)| entry));
+    }
+    Ok(preview)
+}
+
+async fn plan_everything(survey: &Survey) -> Result<Preview> {
     let (all_nodes, cluster, flags) = (survey.nodes().await?, survey.cluster(), survey.flags());
-    // `cloud` is for routes, and for a failed search for orphans.
-    let [mut nodes, mut services, mut cloud]: [Vec<Entry>; 3] = Default::default();
-    let (mut cluster_id, mut orphans) = (None, Vec::new());
+    let Preview { mut cluster_id, mut nodes, mut services, mut cloud, files, mut orphans } =
+        Preview::default();
     let decider = survey.runs(lifecycle::NAME).then(|| lifecycle::decider(flags));
     if decider.is_some() || survey.runs(node::NAME) {
         let plan = async |node: Arc<Node>| {
@@ -76,20 +124,29 @@ pub(super) async fn run(survey: &Survey) -> Result<Report> {
         let (details, error) = preview.unwrap_or_else(|error| (Vec::new(), Some(error)));
         cloud.push(Entry { details, ..Entry::new("routes") }.ending_in(error.map_or(Ok(()), Err)));
     }
+    Ok(Preview { cluster_id, nodes, services, cloud, files, orphans })
+}
 
+fn report(preview: Preview, fail_on: &str, is_proposal: bool) -> Report {
+    let Preview { cluster_id, mut nodes, mut services, mut cloud, files, orphans } = preview;
     // Objects with nothing to say are counted and left out.
     let (node_count, service_count) = (nodes.len(), services.len());
     [&mut nodes, &mut services, &mut cloud].into_iter().for_each(|it| it.retain(Entry::has_news));
-    let entries = || nodes.iter().chain(&services).chain(&cloud);
+    let entries = || nodes.iter().chain(&services).chain(&cloud).chain(&files);
     let steps = || entries().filter(|entry| !entry.paused).flat_map(|entry| &entry.details);
     let (changes, disruptive) = (steps().count(), steps().filter(|it| it.is_disruptive).count());
     let errors = entries().filter(|entry| entry.error.is_some()).count();
     let mut json = json!({
         "changes": changes, "disruptive": disruptive, "errors": errors,
         "nodesExamined": node_count, "servicesExamined": service_count,
-        "nodes": nodes, "services": services, "cloud": cloud, "orphans": orphans,
+        "nodes": nodes, "services": services, "cloud": cloud, "files": files, "orphans": orphans,
     });
-    let tables = [table("NODE", &nodes), table("SERVICE", &services), table("CLOUD", &cloud)];
+    let tables = [
+        table("INPUT", &files),
+        table("NODE", &nodes),
+        table("SERVICE", &services),
+        table("CLOUD", &cloud),
+    ];
     let tables = tables.into_iter().chain([orphan_table(&orphans)]).filter(|it| !it.is_empty());
     let mut text = String::from_iter(tables.map(|table| table + "\n"));
     if let Some(id) = cluster_id {
@@ -97,9 +154,10 @@ pub(super) async fn run(survey: &Survey) -> Result<Report> {
         json["clusterID"] = id.into();
     }
     let (nodes, services) = (count(node_count, "Node"), count(service_count, "Service"));
-    text += &format!("{} for {nodes} and {services}.\n", summary(changes, disruptive, errors));
-    let failing = if flags.text("fail-on") == "changes" { changes } else { disruptive };
-    Ok(Report { text, json, exit_code: exit_code(errors, failing) })
+    let examined = if is_proposal { services } else { format!("{nodes} and {services}") };
+    text += &format!("{} for {examined}.\n", summary(changes, disruptive, errors));
+    let failing = if fail_on == "changes" { changes } else { disruptive };
+    Report { text, json, exit_code: exit_code(errors, failing) }
 }
 
 async fn plan_node(
@@ -132,11 +190,20 @@ async fn plan_node(
 
 /// A plan for each Service that asks something of us.
 pub(super) async fn plan_services(survey: &Survey) -> Result<Vec<(Arc<Service>, Entry)>> {
+    let services = survey.cluster().services();
+    services.synced().await?;
+    plan_each(survey, services.all()).await
+}
+
+async fn plan_each(
+    survey: &Survey,
+    services: Vec<Arc<Service>>,
+) -> Result<Vec<(Arc<Service>, Entry)>> {
     let cluster = survey.cluster();
-    tokio::try_join!(cluster.services().synced(), cluster.nodes().synced())?;
+    cluster.nodes().synced().await?;
     let with_duty =
         |service: Arc<Service>| Some((ownership::duty(&service, &cluster.classes)?, service));
-    let services = cluster.services().all().into_iter().filter_map(with_duty).collect();
+    let services = services.into_iter().filter_map(with_duty).collect();
     let plan = async |(duty, service): (Duty, Arc<Service>)| {
         let mut entry = Entry::new(service.key());
         entry.paused = ownership::is_paused(&service);

@@ -33,7 +33,9 @@ pub(crate) fn read_limited(
             "is over the limit of {mib} MiB; check that it is the right file"
         )));
     }
-    let text = String::from_utf8(bytes)
-        .map_err(|_| problem("is not UTF-8 text; save it as UTF-8".into()))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    // A byte order mark is dropped. It may say UTF-16, which is what Windows PowerShell writes.
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        _ => Err(problem("is not UTF-8 text; save it as UTF-8".into())),
+    }
 }

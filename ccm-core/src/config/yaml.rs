@@ -9,21 +9,23 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_saphyr::budget::BudgetBreach;
-use serde_saphyr::{DeserializeError, NonFiniteFloatPolicy};
+use serde_saphyr::{DeserializeError, DuplicateKeyPolicy, NonFiniteFloatPolicy};
 
 use crate::Error;
 use crate::panics::contain;
 
 const MAX_ALIASES: usize = 10_000;
-const CONFIG: Limits = Limits { depth: 32, nodes: 500_000 };
+const CONFIG: Dialect = Dialect { depth: 32, nodes: 500_000, is_kubectl: false };
 /// A custom resource's schema is deep and large.
-const MANIFESTS: Limits = Limits { depth: 100, nodes: 2_000_000 };
+const MANIFESTS: Dialect = Dialect { depth: 100, nodes: 2_000_000, is_kubectl: true };
 
 #[derive(Clone, Copy)]
-struct Limits {
+struct Dialect {
     depth: usize,
     /// Bounds the keys and values, with their aliases expanded.
     nodes: usize,
+    /// Whether the last of a repeated key counts and `010` is 8, as in kubectl.
+    is_kubectl: bool,
 }
 
 /// Parses one YAML document. One that is empty, or only comments, gives `T::default()`. Empty
@@ -43,27 +45,29 @@ pub(crate) fn manifests(text: &str) -> Result<Vec<serde_json::Value>, Error> {
     documents(text, MANIFESTS)
 }
 
-fn documents<T: DeserializeOwned>(text: &str, limits: Limits) -> Result<Vec<T>, Error> {
+fn documents<T: DeserializeOwned>(text: &str, dialect: Dialect) -> Result<Vec<T>, Error> {
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! {
-            max_depth: limits.depth,
+            max_depth: dialect.depth,
             max_aliases: MAX_ALIASES,
-            max_documents: limits.nodes,
-            max_events: limits.nodes * 2,
-            max_nodes: limits.nodes,
+            max_documents: dialect.nodes,
+            max_events: dialect.nodes * 2,
+            max_nodes: dialect.nodes,
             // One anchor shared by every entry of a long list is ordinary use.
             enforce_alias_anchor_ratio: false,
         },
-        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: limits.nodes },
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: dialect.nodes },
         non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+        duplicate_keys: if dialect.is_kubectl { DuplicateKeyPolicy::LastWins } else { DuplicateKeyPolicy::Error },
+        legacy_octal_numbers: dialect.is_kubectl,
         emit_comments: false,
         with_snippet: false,
     };
     contain(|| {
         serde_saphyr::from_multiple_with_options::<T>(text, options).map_err(|error| {
             Error::invalid(match error.location() {
-                Some(place) => format!("line {}: {}", place.line(), cause(&error, limits)),
-                None => cause(&error, limits),
+                Some(place) => format!("line {}: {}", place.line(), cause(&error, dialect)),
+                None => cause(&error, dialect),
             })
         })
     })
@@ -91,11 +95,11 @@ fn printable(key: &str) -> String {
     if plain.len() < key.len() { format!("{plain}...") } else { plain }
 }
 
-fn cause(error: &DeserializeError, limits @ Limits { depth, nodes }: Limits) -> String {
+fn cause(error: &DeserializeError, dialect @ Dialect { depth, nodes, .. }: Dialect) -> String {
     use DeserializeError as E;
     let too_large = || format!("more than {nodes} keys and values, counting aliases");
     match error {
-        E::AliasError { error, .. } => cause(error, limits),
+        E::AliasError { error, .. } => cause(error, dialect),
         E::Message { msg, .. } => msg.clone(),
         // The scanner puts what it found after a backtick.
         E::ExternalMessage { msg, .. } => {

@@ -182,10 +182,15 @@ pub(crate) const COMMANDS: &[Flag] = &[
     Flag::list(
         "filename",
         "",
-        "For check: manifests to test with no cluster; a file, a folder or -",
+        "For check and plan: manifests that are not applied yet; a file, a folder or -",
     )
     .short('f'),
-    Flag::text("fail-on", "changes", "What makes plan exit with 2: changes or disruptive"),
+    Flag::text("namespace", "", "The namespace of the manifests that name none").short('n'),
+    Flag::text(
+        "fail-on",
+        "changes",
+        "What makes plan exit with 2: changes or disruptive. For check -f: warnings",
+    ),
     Flag::boolean("yes", "false", "Let cleanup delete"),
     Flag::boolean("dry-run", "false", "Let hand-over show its steps and write nothing"),
     Flag::text(

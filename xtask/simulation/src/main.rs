@@ -5,6 +5,8 @@
 
 mod batch;
 mod keys;
+#[cfg(test)]
+mod manifests;
 mod oracle;
 #[cfg(test)]
 mod outages;

@@ -112,11 +112,14 @@ async fn expect(stage: &Stage, name: &str, addresses: Addresses, wanted: Verdict
     Ok(())
 }
 
-/// `check -f` passes just what the controller serves with no Warning.
+/// With `--fail-on=warnings`, `check -f` passes just what the controller serves with no Warning.
 async fn check(stage: &Stage, annotations: &Value, is_clean: bool) -> Result<()> {
     let service = merged(stage.cloud.service("new"), json!({"kind": "Service"}));
     let (folder, manifest) = (Scratch::new()?, merged(service, annotated(annotations.clone())));
     let file = folder.write("new.json", manifest.to_string())?.display().to_string();
-    let output = Invocation::new(&stage.binary).args(&["check", "-f", &file]).output().await?;
+    let output = Invocation::new(&stage.binary)
+        .args(&["check", "--fail-on=warnings", "-f", &file])
+        .output()
+        .await?;
     output.expect_code(if is_clean { 0 } else { 1 }).map(drop)
 }

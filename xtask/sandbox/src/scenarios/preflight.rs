@@ -26,18 +26,19 @@ pub async fn preflight(stage: &Stage) -> Result<()> {
     let bad =
         folder.write("bad.yml", manifest("bad", annotated(json!({"ccm.k8s.rs/pause": "true"}))))?;
     let (bad, binary) = (bad.display().to_string(), stage.binary.display().to_string());
-    let in_folder = alone().args(&["check", "-f", &folder.path().display().to_string()]);
+    let in_folder =
+        alone().args(&["check", "--fail-on=warnings", "-f", &folder.path().display().to_string()]);
     let piped =
         Invocation::new("/bin/sh").args(&["-c", r#""$0" check -f - < "$1""#, &binary, &bad]);
-    for (invocation, file) in [(in_folder, "bad.yml"), (piped, "standard input")] {
-        let report = invocation.output().await?.expect_code(1)?.stdout;
+    for (invocation, file, code) in [(in_folder, "bad.yml", 1), (piped, "standard input", 0)] {
+        let report = invocation.output().await?.expect_code(code)?.stdout;
         let says = [file, "bad", "ccm.k8s.rs/pause ", "ccm.k8s.rs/paused"];
         ensure!(says.iter().all(|it| report.contains(it)) && !report.contains("good"), "{report}");
     }
     let mistyped = manifest("web", json!({"spec": {"type": "Loadbalancer"}}));
     let mistyped = folder.write("mistyped.yaml", mistyped)?.display().to_string();
     let report = alone().args(&["check", "-f", &mistyped]).output().await?.expect_code(1)?.stdout;
-    ensure!(report.contains(r#"type "Loadbalancer" is unknown"#), "{report}");
+    ensure!(report.contains(r#"spec.type is "Loadbalancer""#), "{report}");
     let script = alone().args(&["completion", "bash"]).output().await?.expect_code(0)?.stdout;
     ensure!(script.contains("--fail-on") && script.contains("cleanup"), "{script:.300}");
     Ok(())

@@ -1,0 +1,72 @@
+//! The API server's rules on which fields a Service needs, and which go together. Pure.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+/// A fault for each rule that the Service breaks.
+pub(super) fn broken(service: &Value) -> Vec<String> {
+    let spec = &service["spec"];
+    let is_set = |value: &Value| ![Value::Null, json!(""), json!(0), json!([])].contains(value);
+    let has = |field: &str| is_set(&spec[field]);
+    let (is_balancer, is_inner) =
+        (spec["type"] == "LoadBalancer", !has("type") || spec["type"] == "ClusterIP");
+    let (is_other, is_local) =
+        (is_inner || spec["type"] == "NodePort", spec["externalTrafficPolicy"] == "Local");
+    let rules = [
+        (!is_set(&service["apiVersion"]), "apiVersion is missing"),
+        (!is_set(&service["metadata"]["name"]), "metadata.name is missing"),
+        (is_balancer && !has("ports"), "spec.ports has no port"),
+        (
+            is_balancer && spec["clusterIP"] == "None",
+            "spec.clusterIP is None, which a LoadBalancer Service cannot have",
+        ),
+        (
+            is_other && has("loadBalancerSourceRanges"),
+            "spec.loadBalancerSourceRanges needs type: LoadBalancer",
+        ),
+        (is_other && has("loadBalancerClass"), "spec.loadBalancerClass needs type: LoadBalancer"),
+        (
+            is_other && has("allocateLoadBalancerNodePorts"),
+            "spec.allocateLoadBalancerNodePorts needs type: LoadBalancer",
+        ),
+        (
+            is_inner && has("externalTrafficPolicy") && !has("externalIPs"),
+            "spec.externalTrafficPolicy needs type: LoadBalancer or NodePort",
+        ),
+        (
+            has("healthCheckNodePort") && !(is_balancer && is_local),
+            "spec.healthCheckNodePort needs type: LoadBalancer and externalTrafficPolicy: Local",
+        ),
+        (
+            spec["ipFamilies"].get(1).is_some()
+                && (!has("ipFamilyPolicy") || spec["ipFamilyPolicy"] == "SingleStack"),
+            "spec.ipFamilies has two, which needs ipFamilyPolicy: PreferDualStack or RequireDualStack",
+        ),
+    ];
+    let broken = rules.into_iter().filter(|(is_broken, _)| *is_broken).map(|(_, it)| it.to_owned());
+    broken.chain(of_ports(spec["ports"].as_array().map_or(&[], Vec::as_slice))).collect()
+}
+
+fn of_ports(ports: &[Value]) -> Vec<String> {
+    let (mut faults, mut names, mut numbers) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+    for (index, port) in ports.iter().enumerate() {
+        let mut report = |fault: &str| faults.push(format!("spec.ports[{index}].{fault}"));
+        match port["name"].as_str().unwrap_or_default() {
+            "" if ports.len() > 1 => report("name is missing; name each of several ports"),
+            name if !names.insert(name) => report("name is that of an earlier port"),
+            _ => {}
+        }
+        if port["port"].is_null() {
+            report("port is missing");
+        }
+        let protocol = port["protocol"].as_str().filter(|it| !it.is_empty()).unwrap_or("TCP");
+        for field in ["port", "nodePort"] {
+            let number = port[field].as_u64().filter(|&number| number != 0);
+            if number.is_some_and(|number| !numbers.insert((field, number, protocol))) {
+                report(&format!("{field} is that of an earlier port with the same protocol"));
+            }
+        }
+    }
+    faults
+}

@@ -1,0 +1,4 @@
+# Values of the Traefik chart on Rancher 1.x. See docs/guides/ingress.md.
+service:
+  spec:
+    externalTrafficPolicy: Cluster
