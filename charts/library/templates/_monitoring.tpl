@@ -86,10 +86,11 @@ spec:
   annotations:
     summary: A Node or Service keeps failing. Its Warning events say why.
 - alert: CloudControllerConfigRefused
-  expr: sum(increase(ccm_config_reloads_total{SERIES,result!="applied"}[1h])) > 0
+  expr: min(ccm_config_last_reload_successful{SERIES}) == 0
+  for: 5m
   labels: { severity: warning }
   annotations:
-    summary: A changed cloud-config was refused and the last good one is in use. The log says why.
+    summary: A changed cloud-config was refused and the last good one is in use, until the next restart. The log says why.
 - alert: CloudControllerKeepsNodes
   expr: sum by (result) (increase(ccm_node_deletions_total{SERIES,result!="deleted"}[15m])) > 0
   labels: { severity: warning }

@@ -110,19 +110,19 @@ tests:
       - expr: count(ALERTS{alertname="CloudControllerReconcilesFail",alertstate="firing"})
         eval_time: 95m
         exp_samples: [{ value: 1 }]
-  - name: One refusal is enough
+  - name: A refused cloud-config alerts for as long as it stays
     interval: 1m
     input_series:
-      - series: ccm_config_reloads_total{job="ccm-darvaza-metrics",namespace="kube-system",result="applied"}
-        values: 0+1x30
-      - series: ccm_config_reloads_total{job="ccm-darvaza-metrics",namespace="kube-system",result="refused"}
-        values: 0x20 1x10
+      - series: ccm_config_last_reload_successful{job="ccm-darvaza-metrics",namespace="kube-system"}
+        values: 1x20 0x180 1x10
     promql_expr_test:
       - expr: count(ALERTS{alertname="CloudControllerConfigRefused",alertstate="firing"})
         eval_time: 20m
       - expr: count(ALERTS{alertname="CloudControllerConfigRefused",alertstate="firing"})
-        eval_time: 25m
+        eval_time: 195m
         exp_samples: [{ value: 1 }]
+      - expr: count(ALERTS{alertname="CloudControllerConfigRefused",alertstate="firing"})
+        eval_time: 210m
   - name: A deletion that succeeds is normal
     interval: 1m
     input_series:
