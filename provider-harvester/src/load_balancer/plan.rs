@@ -112,7 +112,15 @@ impl Planner<'_> {
             // would get once it is there, so the mark is written first.
             let is_own = self.observed.balancers.iter().any(|(_, it)| it.link == Link::Own);
             let writes = if is_own { [edit, update] } else { [update, edit] };
-            self.begin(HANDED_OVER)
+            // The Service must not be Ready at an address that it is leaving.
+            let is_leaving = ip != kube_vip::DHCP
+                && self.assignment.taken_ports.is_empty()
+                && address_of(service).is_some_and(|shown| shown != ip);
+            let outcome = match is_leaving {
+                true => waiting(format!("waiting for kube-vip to announce {ip}")),
+                false => HANDED_OVER,
+            };
+            self.begin(outcome)
                 .with_notices(ignored_addresses(service, ip).into_iter().chain(warning))
                 .with_notices(ignored_pool(service, balancer))
                 .then(writes.into_iter().flatten())

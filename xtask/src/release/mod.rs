@@ -123,7 +123,13 @@ impl Destination {
 /// The chart in `folder`, rendered for `kubectl apply`. It reads the Secret `cloud-config`.
 async fn manifest(provider: Provider, folder: &Path) -> Result<String> {
     let patch = json!({"cloudConfig": {"secretName": "cloud-config"}, "kube-vip": null});
-    let values = merged(chart::minimal_values(provider.name())?, patch);
+    // Unlike Helm, `kubectl apply` cannot look up what an earlier release has, and keep it.
+    let as_before = match provider {
+        Provider::Harvester => json!({"kube-vip": {"env": {"svc_election": false}}}),
+        Provider::Darvaza => json!({"leaseName": "cloud-controller-manager", "securePort": 10258}),
+        _ => json!({}),
+    };
+    let values = merged(merged(chart::minimal_values(provider.name())?, patch), as_before);
     let archive = folder.join(package::file_name(provider.name()));
     chart::helm_at(&["template", "ccm"], &archive, &values).await
 }

@@ -76,6 +76,12 @@ fn the_reserved_address_replaces_whatever_a_user_wrote() {
 }
 
 #[test]
+fn a_service_waits_while_its_status_has_another_address() {
+    let stale = alone(served(ingress("203.0.113.1")), balancer(json!({})));
+    assert_waits(decide(&stale), "kube-vip to announce 192.0.2.50");
+}
+
+#[test]
 fn the_interface_is_written_when_it_is_known_and_kept_when_it_is_not() {
     let with_interface = || served(annotations(json!({INTERFACE: "eth7"})));
     assert_settled(&alone(with_interface(), balancer(json!({}))));
