@@ -140,6 +140,25 @@ fn old_ranges_are_allowed_only_until_the_cloud_has_caught_up() {
 }
 
 #[test]
+fn a_ready_service_leads_to_an_eligible_node_whose_machine_runs() {
+    let (setup, mut machines) = (setup(), machines());
+    let (oracle, held) = (Oracle::new(&setup, Naming::Shared), ["192.0.2.1".to_owned()].into());
+    let (plain, picky) = (json!({}), json!({keys::NODE_SELECTOR: "pool=edge"}));
+    for (annotations, is_running, targets, is_in_vain) in [
+        (&plain, true, &["10.0.0.1"][..], false),
+        (&plain, true, &[], true),
+        (&plain, false, &["10.0.0.1"], true),
+        (&picky, true, &["10.0.0.1"], true),
+    ] {
+        machines.values_mut().for_each(|it| (it.is_ready, it.is_running) = (false, is_running));
+        let service = service("shop/web", "192.0.2.1", annotations.clone());
+        let view = view(&machines, &service, vec![listener("0.0.0.0/0", targets)]);
+        let found = oracle.differences(&view, &held);
+        assert_eq!(found.iter().any(|it| it.kind == Kind::ReadyInVain), is_in_vain, "{found:?}");
+    }
+}
+
+#[test]
 fn a_settled_service_has_its_ports_and_the_members_that_can_serve() {
     let (setup, machines, everyone) = (setup(), machines(), "0.0.0.0/0");
     let (oracle, held) = (Oracle::new(&setup, Naming::Shared), ["192.0.2.1".to_owned()].into());

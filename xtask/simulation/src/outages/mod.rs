@@ -60,6 +60,17 @@ async fn every_machine_is_stopped() -> Result<()> {
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]
+async fn the_cloud_reports_an_error() -> Result<()> {
+    let site = Site::<Stackit>::healthy(Provider::Stackit).await?;
+    let balancer = site.cloud.balancers(&[]).await?.remove(0);
+    site.cloud.report_errors(&balancer.name, &["TYPE_INTERNAL"]);
+    // Only the drift check sees it.
+    sleep(10 * MINUTE).await;
+    let phrases = ["STATUS_ERROR", "TYPE_INTERNAL", "ask STACKIT's support"];
+    site.expect_problem("web", "LoadBalancerFailed", "load-balancer", &phrases).await
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
 async fn a_sharer_has_the_port() -> Result<()> {
     let site = Site::<CloudStack>::healthy(Provider::Cloudstack).await?;
     for service in ["first", "second"] {
