@@ -97,3 +97,33 @@ fn split(entry: &str) -> Option<(&str, &str)> {
         prefix.split_terminator('.').all(|it| !it.is_empty() && crate::is_label_value(it));
     (is_domain && !name.is_empty() && crate::is_label_value(name)).then_some((key, value))
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::flags::{parser::parse, sections};
+    use crate::testing::service;
+
+    #[test]
+    fn a_new_service_is_internal_unless_it_says_otherwise_by_any_key() {
+        let own =
+            Annotation::new("lb.example/internal", "", "", "").with_aliases(&["lb.example/old"]);
+        let profile = &Profile::new("example", "Example").with_internal(own);
+        let arguments = ["--default-annotations= ccm.k8s.rs/internal = true"];
+        let flags = &parse(&sections(profile, &[]).unwrap(), &arguments).unwrap().0;
+        let saying_no = |key: &str| json!({"metadata": {"annotations": {key: "false"}}});
+        for (json, expected) in [
+            (json!({}), Some("true")),
+            (saying_no(INTERNAL.name()), Some("false")),
+            (saying_no("lb.example/old"), None),
+            (json!({"metadata": {"finalizers": [status::FINALIZER]}}), None),
+            (json!({"status": {"loadBalancer": {"ingress": [{"ip": "192.0.2.1"}]}}}), None),
+        ] {
+            let service = service(json);
+            let found = Defaults { flags, profile }.apply(&service);
+            assert_eq!(INTERNAL.get(&found.metadata), expected, "{service:?}");
+        }
+    }
+}

@@ -184,6 +184,25 @@ fn a_settled_service_has_its_ports_and_the_members_that_can_serve() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_gate_opens_neither_early_nor_never() {
+    let (setup, machines) = (Setup { features: BTreeSet::new(), ..setup() }, machines());
+    let oracle = &mut Oracle::new(&setup, Naming::Shared);
+    let local = json!({"spec": {"externalTrafficPolicy": "Local"}});
+    let web = merged(service("shop/web", "192.0.2.1", json!({})), local);
+    let pod = objects::gated_pod("web-1", "web", "w1");
+    let pod = merged(pod, json!({"metadata": {"namespace": "shop"}}));
+    tokio::time::sleep(TIME_TO_NOTICE).await;
+    oracle.saw_service(0, &web, Author::Other);
+    tokio::time::sleep(TIME_TO_NOTICE * 2).await;
+    for (member, verdict) in [("10.0.0.1", &[][..]), ("10.0.0.2", &[Kind::GateEarly])] {
+        let view = view(&machines, &web, vec![listener("0.0.0.0/0", &[member])]);
+        oracle.saw_gate_open(&view, 0, &pod);
+        assert_eq!(failed(oracle), verdict, "{member}");
+        assert_eq!(oracle.gate_difference(&view, 0, &pod).map(|it| it.kind), Some(Kind::GateStuck));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn only_the_holder_of_the_lease_writes() {
     let setup = setup();
     let oracle = &mut Oracle::new(&setup, Naming::Shared);
