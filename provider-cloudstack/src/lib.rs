@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use ccm_core::{Cloud, Error, Profile, Provider, Result, Setup, Sharing, async_trait};
 
-use crate::api::{Api, PortForward};
+use crate::api::{Api, PortForward, Vpc};
 use crate::config::Config;
 use crate::instances::{Inventory, Machines};
 use crate::load_balancer::{Balancers, Memory, annotations};
@@ -61,7 +61,7 @@ impl Provider for CloudStack {
         let (memory, nodes) = (self.memory.clone(), setup.cluster().nodes().clone());
         let balancers = Balancers::new(api.clone(), inventory.clone(), memory, nodes);
         let machines = Machines { api: api.clone(), inventory, region: config.region };
-        let forwarding = api.clone();
+        let (forwarding, vpcs) = (api.clone(), api.clone());
         let routes = config.route_vpc.map(|vpc| routes::VpcRoutes { api: api.clone(), vpc });
         Ok(routes
             .into_iter()
@@ -76,6 +76,10 @@ impl Provider for CloudStack {
             .with_optional_check("Port forwarding", move || {
                 let api = forwarding.clone();
                 async move { api.probe::<PortForward>().await.map(|()| "can be listed".to_owned()) }
+            })
+            .with_optional_check("VPCs", move || {
+                let api = vpcs.clone();
+                async move { api.probe::<Vpc>().await.map(|()| "can be listed".to_owned()) }
             }))
     }
 }

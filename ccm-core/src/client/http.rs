@@ -131,6 +131,7 @@ impl Http {
             deadline: DEADLINE,
             limit: MAX_RESPONSE_BYTES,
             heeds_429: true,
+            pause_in_body: |_| None,
         }
     }
 
@@ -155,6 +156,7 @@ pub struct Call<'a> {
     deadline: Duration,
     limit: usize,
     heeds_429: bool,
+    pause_in_body: fn(&[u8]) -> Option<Duration>,
 }
 
 impl Call<'_> {
@@ -173,11 +175,17 @@ impl Call<'_> {
         Self { heeds_429: false, ..self }
     }
 
+    /// For a cloud whose 429 gives the pause in its body, and not in `Retry-After`.
+    pub fn with_pause_in_body(self, pause_in_body: fn(&[u8]) -> Option<Duration>) -> Self {
+        Self { pause_in_body, ..self }
+    }
+
     /// Sends it once. Any status is an [`Answer`], except that a 429 pauses every caller and is a
     /// [throttled](ErrorKind::Throttled) error. Other errors have no [`status`](Error::status).
     /// A 503 with `Retry-After` pauses every caller too.
     pub async fn send(self) -> Result<Answer> {
-        let Self { http, operation, request, is_write, deadline, limit, heeds_429 } = self;
+        let Self { http, operation, request, is_write, deadline, limit, heeds_429, pause_in_body } =
+            self;
         let _permit = http.limiter.acquire().await;
         let start = Instant::now();
         let exchange = async { read(fetch(request).await?, http.budget.reserve(limit)).await };
@@ -190,7 +198,8 @@ impl Call<'_> {
         tracing::trace!(operation, code, elapsed = ?start.elapsed(), "cloud call");
         let response = response.map_err(|error| error.context(operation))?;
         if response.status == 429 && heeds_429 {
-            let pause = http.limiter.throttle(retry_after(&response.headers));
+            let asked = retry_after(&response.headers).or_else(|| pause_in_body(&response.body));
+            let pause = http.limiter.throttle(asked);
             let error = Error::from_status(429, "the cloud asks for fewer requests");
             return Err(error.with_retry_after(pause).context(operation));
         }

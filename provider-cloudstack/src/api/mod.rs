@@ -6,6 +6,7 @@ mod signing;
 mod types;
 
 use std::collections::HashSet;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use ccm_core::{Error, ErrorKind, Http, Result, Secret, Snapshot, ago, paginate};
@@ -18,7 +19,7 @@ use tokio::sync::OnceCell;
 
 use self::permissions::Permissions;
 pub use self::permissions::{TAGGING, acl_permission};
-pub use self::response::{Cause, Job, Queued, is_forbidden, is_refusal};
+pub use self::response::{CONSERVE_REMEDY, Cause, Job, Queued, is_forbidden, is_refusal};
 use self::response::{Page, parse};
 pub use self::types::*;
 
@@ -34,6 +35,7 @@ const ATTEMPTS_WHILE_THROTTLED: usize = 4;
 /// The core's limit on a listing. The first page gives the total, so it is refused at once.
 const MAX_ITEMS: usize = 100_000;
 
+const UNPAGED: (&str, &str) = ("pagesize", "-1");
 const FORM: &str = "application/x-www-form-urlencoded";
 
 /// From 4.17, only addresses in state `Allocated` are listed without this filter, even by id or tag.
@@ -115,8 +117,7 @@ impl Api {
         }
     }
 
-    /// Every match in the configured project or account. Items can shift between pages, so absence
-    /// from a long listing proves nothing.
+    /// Every match in the configured project or account.
     pub async fn list<T: Listed>(&self, filters: &Parameters<'_>) -> Result<Vec<T>> {
         self.all_pages(filters, self.project().await?).await
     }
@@ -154,19 +155,33 @@ impl Api {
     }
 
     /// The server's page size is unknown and may not be exceeded, so the first response sets it.
+    /// Items that sort alike can change places between two pages, so that one comes twice and one
+    /// never. Then all are asked for in one response.
     async fn all_pages<T: Listed>(
         &self,
         filters: &Parameters<'_>,
         project: Scope<'_>,
     ) -> Result<Vec<T>> {
-        paginate(Cursor::default(), |cursor| async move {
+        let first_count = &OnceLock::new();
+        let items = paginate(Cursor::default(), |cursor| async move {
             let (number, size) = ((cursor.pages + 1).to_string(), cursor.size.to_string());
             let paging = [("page", number.as_str()), ("pagesize", &size)];
             let paging = if cursor.pages == 0 { &[] } else { &paging[..] };
             let page = self.page::<T>(&[filters, paging].concat(), project).await?;
+            first_count.get_or_init(|| page.count);
             cursor.advance(page).map_err(|error| error.context(T::COMMAND))
-        })
-        .await
+        });
+        let is_whole = |items: &Vec<T>| first_count.get().is_none_or(|count| items.len() >= *count);
+        if let Some(items) = Some(items.await?).filter(is_whole) {
+            return Ok(items);
+        }
+        let Page { count, items } =
+            self.page::<T>(&[filters, &[UNPAGED]].concat(), project).await?;
+        if items.len() < count {
+            let problem = format!("the listing holds {} of its {count} items", items.len());
+            return Err(Error::transient(problem).context(T::COMMAND));
+        }
+        Ok(items)
     }
 
     async fn page<T: Listed>(&self, filters: &Parameters<'_>, scope: Scope<'_>) -> Result<Page<T>> {
@@ -250,6 +265,7 @@ impl Api {
             url.set_query(Some(&query));
             self.http.read(command, self.http.request(Method::GET, url))
         };
+        let call = call.with_pause_in_body(response::pause);
         let is_slow = SLOW_COMMANDS.contains(&command);
         (if is_slow { call.with_deadline(SLOW_DEADLINE) } else { call }, signature)
     }

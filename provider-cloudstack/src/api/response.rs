@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::Duration;
 
 use ccm_core::{Error, ErrorKind, Result, excerpt};
 use k8s_openapi::jiff::Timestamp;
@@ -11,6 +12,8 @@ use serde_json::value::RawValue;
 use super::types::Listed;
 
 const ROLE_REMEDY: &str = "allow the command in the role of the key's account";
+/// A VPC that is not in conserve mode takes no new rule on an address that has a firewall rule.
+pub const CONSERVE_REMEDY: &str = "delete the address's firewall rules by hand; the controller then opens the Service's ports again";
 
 /// An error, as a response or as the result of a job.
 #[derive(Deserialize)]
@@ -59,6 +62,10 @@ impl Refusal {
             401 => error.remedy(
                 "check api-key and secret-key, that the user is enabled, and this machine's clock",
             ),
+            432 if text.contains("in project") => error
+                .with_kind(ErrorKind::Denied)
+                .remedy("make the key's account a member of the project, in a role that allows the command")
+                .with_source(Cause::OutsideRole),
             432 => error
                 .with_kind(ErrorKind::Denied)
                 .remedy(ROLE_REMEDY)
@@ -72,6 +79,9 @@ impl Refusal {
             532 => error.remedy(
                 "raise the limit of the account or project, or release an unused public address",
             ),
+            533 if command == "createLoadBalancer" => {
+                error.remedy("that address of the tier is taken, or the tier has no free one")
+            }
             533 => error.remedy(
                 "the zone's pool of public addresses is full: release one, or have a range added",
             ),
@@ -81,6 +91,7 @@ impl Refusal {
                 error.with_source(Cause::UnknownId)
             }
             431 if text.contains("Default ACL") => error.with_source(Cause::DefaultAcl),
+            537 if text.contains("conserve mode") => error.remedy(CONSERVE_REMEDY),
             _ if text.contains("provider cannot support this rule") => error
                 .with_kind(ErrorKind::Invalid)
                 .remedy("the virtual router balances neither UDP nor its statistics port, 8081"),
@@ -99,6 +110,12 @@ pub fn is_forbidden(error: &Error) -> bool {
 /// may have taken effect.
 pub fn is_refusal(error: &Error) -> bool {
     matches!(error.status(), Some(401 | 429..=432 | 531..=533 | 535 | 537))
+}
+
+/// The pause that a throttled response asks for: `please retry after [514] ms`.
+pub fn pause(body: &[u8]) -> Option<Duration> {
+    let (_, rest) = str::from_utf8(body).ok()?.split_once("retry after [")?;
+    rest.split_once("] ms")?.0.parse().ok().map(Duration::from_millis)
 }
 
 /// The one value inside a response, whatever its name.

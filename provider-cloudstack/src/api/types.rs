@@ -38,6 +38,7 @@ listed! {
     Project: "listProjects", "project", scoped: false;
     Vm: "listVirtualMachines", "virtualmachine", scoped: true;
     Network: "listNetworks", "network", scoped: true;
+    Vpc: "listVPCs", "vpc", scoped: true;
     Address: "listPublicIpAddresses", "publicipaddress", scoped: true;
     Rule: "listLoadBalancerRules", "loadbalancerrule", scoped: true;
     Member: "listLoadBalancerRuleInstances", "loadbalancerruleinstance", scoped: false;
@@ -70,6 +71,9 @@ pub struct Vm {
     /// Its static NAT address.
     #[serde(rename = "publicip")]
     pub public_ip: Option<String>,
+    /// Shown only to an admin.
+    #[serde(rename = "hostname")]
+    pub hypervisor: Option<String>,
     #[serde(rename = "nic")]
     pub nics: Box<[Nic]>,
 }
@@ -90,6 +94,8 @@ impl Vm {
 pub struct Nic {
     #[serde(rename = "ipaddress")]
     pub ip: Option<String>,
+    #[serde(rename = "ip6address")]
+    pub ipv6: Option<String>,
     #[serde(rename = "networkid")]
     pub network: String,
 }
@@ -108,6 +114,19 @@ pub struct Network {
     pub acl_name: Option<String>,
     #[serde(rename = "service")]
     pub services: Vec<NetworkService>,
+    /// The VPC of a tier, which takes a call of its own.
+    #[serde(skip)]
+    pub parent: Vpc,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Vpc {
+    id: String,
+    #[serde(rename = "service")]
+    services: Vec<NetworkService>,
+    #[serde(rename = "vpcofferingconservemode")]
+    is_in_conserve_mode: bool,
 }
 
 impl Network {
@@ -115,8 +134,14 @@ impl Network {
         self.services.iter().any(|offered| offered.name == service)
     }
 
+    /// From 4.23 a VPC can have a firewall, which its tiers need not show.
     pub fn has_firewall(&self) -> bool {
-        self.offers("Firewall")
+        self.offers("Firewall") || self.parent.services.iter().any(|it| it.name == "Firewall")
+    }
+
+    /// Whether the server refuses a new rule on an address that has any firewall rule.
+    pub fn needs_rules_first(&self) -> bool {
+        self.vpc.is_some() && self.has_firewall() && !self.parent.is_in_conserve_mode
     }
 
     /// A capability of the service `Lb`, as the provider words it; empty if it has none of this name.
@@ -400,6 +425,7 @@ pub struct Policies {
 pub struct Policy {
     pub id: String,
     pub name: String,
+    pub description: String,
     #[serde(rename = "methodname")]
     pub method: String,
     pub params: BTreeMap<String, String>,
@@ -412,6 +438,8 @@ pub struct Certificate {
 
 /// The `state` of a rule or ACL item whose deletion has begun.
 pub const DELETING: &str = "Deleting";
+/// The `state` of a rule that is stored, and that the router has not been given.
+pub const UNAPPLIED: &str = "Add";
 
 /// Ports come as numbers or as text, by command and by version.
 fn port<'de, D: Deserializer<'de>>(input: D) -> Result<u16, D::Error> {

@@ -7,8 +7,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use ccm_core::{
-    Error, Freshness, Instance, Instances, Node, NodeAddress, Presence, Result, async_trait,
-    label_value,
+    AddressKind, Error, Freshness, Instance, Instances, Node, NodeAddress, Presence, Result,
+    async_trait, label_value,
 };
 use tokio::time::Instant;
 
@@ -62,19 +62,29 @@ impl Machines {
         } else {
             // The controller reports an annotation that cannot be read.
             let node_ips = node.provided_ips().unwrap_or_default();
-            Ok(instance(vm, self.region.as_deref(), &node_ips).into())
+            let mut instance = instance(vm, self.region.as_deref(), &node_ips);
+            instance.addresses.extend(vm.hypervisor.as_ref().and_then(|_| restored_hostname(node)));
+            Ok(instance.into())
         }
     }
 }
 
+/// With an admin's key, the Go controller replaced a Node's `Hostname` with the name of a hypervisor.
+/// The core would keep that, so the kubelet's own is given in its place.
+fn restored_hostname(node: &Node) -> Option<NodeAddress> {
+    let own = node.metadata.label("kubernetes.io/hostname").unwrap_or(node.name());
+    let mut shown = node.status.addresses.iter().filter(|it| it.kind == AddressKind::Hostname);
+    shown.any(|it| it.address != own).then(|| NodeAddress::hostname(own))
+}
+
 /// Unlike the Go controller, it gives no `Hostname` address: a VM's `hostname` is its hypervisor's.
-/// A further NIC counts only if the kubelet's `--node-ip` names it, so that no Node gains an address.
+/// An IPv6 address or a further NIC counts only if the kubelet's `--node-ip` names it, so that no Node
+/// gains an address.
 fn instance(vm: &Vm, region: Option<&str>, node_ips: &[IpAddr]) -> Instance {
-    let is_named = |ip: &&String| ip.parse().is_ok_and(|ip| node_ips.contains(&ip));
-    let mut ips = vm.nics.iter().map(|nic| nic.ip.as_ref());
-    let first = ips.next().flatten();
-    let internal =
-        first.into_iter().chain(ips.flatten().filter(is_named)).map(NodeAddress::internal);
+    let mut ips = vm.nics.iter().flat_map(|nic| [&nic.ip, &nic.ipv6]);
+    let first = ips.next().into_iter().flatten().map(NodeAddress::internal);
+    let named = ips.filter_map(|ip| ip.as_ref()?.parse().ok()).filter(|ip| node_ips.contains(ip));
+    let internal = first.chain(named.map(NodeAddress::internal));
     let mut instance = Instance::new(provider_id::of_vm(&vm.id), &vm.name);
     instance.addresses = internal.chain(vm.public_ip.as_ref().map(NodeAddress::external)).collect();
     instance.addresses.retain(|address| !address.address.is_empty());

@@ -54,7 +54,7 @@ pub const STICKINESS: Annotation = Annotation::new(
     "service.beta.kubernetes.io/cloudstack-load-balancer-stickiness-method-name",
     "`LbCookie` or `SourceBased`",
     "none",
-    "Send each client to the same Node. `LbCookie` makes every port speak HTTP",
+    "Send each client to the same Node. `LbCookie` is only for ports that have `appProtocol: http`, or on which TLS ends",
 );
 
 pub const STICKINESS_PARAMETERS: Annotation = Annotation::new(
@@ -102,11 +102,12 @@ pub const KEEP_IP: Annotation = Annotation::new(
 
 pub const KEEP_ALIASES: &[&str] = &[KEEP_IP.name()];
 
+/// The id of the address, which leaseweb's controller writes. It releases that address with the Service.
+pub const ADDRESS_ID: &str = "service.beta.kubernetes.io/cloudstack-load-balancer-id";
+
 /// leaseweb's controller writes these for its own use.
-pub const IGNORED: &[&str] = &[
-    "service.beta.kubernetes.io/cloudstack-load-balancer-id",
-    "service.beta.kubernetes.io/cloudstack-load-balancer-network-id",
-];
+pub const IGNORED: &[&str] =
+    &[ADDRESS_ID, "service.beta.kubernetes.io/cloudstack-load-balancer-network-id"];
 
 pub const ALL: &[Annotation] = &[
     PROXY_PROTOCOL,

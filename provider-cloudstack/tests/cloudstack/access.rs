@@ -65,6 +65,30 @@ async fn a_rule_for_a_range_of_ports_is_reported_and_never_touched() -> Result<(
     Ok(())
 }
 
+/// The server refuses a rule that repeats a CIDR of another whose ports overlap.
+#[tokio::test(start_paused = true)]
+async fn what_a_rule_for_a_range_of_ports_admits_is_not_admitted_twice() -> Result<()> {
+    const OFFICE: &str = "192.0.2.0/24";
+    for (theirs, ours, own_rule) in
+        [(EVERYONE, &[][..], None), (OFFICE, &["10.0.0.0/8", OFFICE], Some("10.0.0.0/8"))]
+    {
+        let world = World::new().await?;
+        let ((address, ip), id) = (world.reserve()?, world.new_id());
+        let (protocol, ports, cidrs) = ("tcp".into(), Some((80, 443)), vec![theirs.into()]);
+        world.cloud().firewall.insert(id.clone(), FirewallRule { address, protocol, ports, cidrs });
+        let mut web = pinned(1, &ip, 80);
+        restrict(&mut web, ours);
+        world.serve(&mut web).await?;
+        let admitted = world.admitted();
+        assert_eq!(admitted, Vec::from_iter(own_rule.into_iter().chain([theirs])));
+
+        world.cloud().firewall.remove(&id);
+        world.serve(&mut web).await?;
+        assert_eq!((world.admitted(), world.firewall().len()), (admitted, 1));
+    }
+    Ok(())
+}
+
 /// apache/cloudstack-kubernetes-provider#53, and #94 for the User role.
 #[tokio::test(start_paused = true)]
 async fn in_a_vpc_the_rule_itself_enforces_the_ranges() -> Result<()> {

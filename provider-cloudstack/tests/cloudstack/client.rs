@@ -173,3 +173,51 @@ async fn while_the_cloud_is_down_an_attempt_repeats_no_call() -> Result<()> {
     assert!(counts.len() <= 2 && counts.values().all(|&count| count == 1), "{counts:?}");
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_is_not_in_the_project_is_told_so() -> Result<()> {
+    let world = World::with(|cloud| cloud.settings.is_project_member = false).await?;
+    let error = world.provider.list().await.err().context("it worked")?;
+    assert_says(error, &["HTTP 432", "a member of the project"]);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_pause_that_a_throttled_response_asks_for_is_kept() -> Result<()> {
+    let world = World::with(|cloud| {
+        cloud.settings.throttle = Some(1);
+        cloud.settings.throttle_interval = std::time::Duration::from_secs(20);
+    })
+    .await?;
+    for _ in 0..2 {
+        world.provider.list().await?;
+        later().await;
+    }
+    assert_eq!(world.traffic().total(), 3);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn routes_that_change_places_between_two_pages_are_all_found() -> Result<()> {
+    let world = World::with(|cloud| cloud.use_vpc("default_allow")).await?;
+    let vpc = world.cloud().vpc().unwrap_or_default().to_owned();
+    let config = format!("{}ssl-no-verify\nroute-vpc-id = {vpc}", world.simulator.config());
+    let provider = connect_with(&config, &["--cluster-cidr=10.244.0.0/16"]).await?;
+    let node = |number: u8| {
+        let (name, ip) = (format!("n{number}"), format!("10.1.0.{}", number + 4));
+        let id = world.cloud().add_vm(&name);
+        ccm_core::testing::node(serde_json::json!({
+            "metadata": {"name": name},
+            "spec": {"providerID": id, "podCIDRs": [format!("10.244.{number}.0/24")]},
+            "status": {"addresses": [{"type": "InternalIP", "address": ip}]},
+        }))
+    };
+    let nodes = Vec::from_iter((0..5).map(node));
+    provider.ensure_routes(&nodes).await?;
+    assert_eq!(world.cloud().routes.len(), 5);
+    world.cloud().settings.page_size = 3;
+    later().await;
+    let steps = provider.plan_routes(&nodes).await?;
+    assert!(steps.iter().all(|step| step.action != ccm_core::StepAction::Create), "{steps:?}");
+    Ok(())
+}

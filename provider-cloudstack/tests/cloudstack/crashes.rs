@@ -283,3 +283,47 @@ proptest! {
         prop_assert_eq!(runtime.block_on(follow(is_vpc, version, &edits)).map_err(|error| error.to_string()), Ok(()));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn ranges_that_a_dying_server_stored_and_never_applied_are_applied() -> Result<()> {
+    for (is_vpc, command) in [(true, "updateLoadBalancerRule"), (false, "createFirewallRule")] {
+        let world = World::with(|cloud| {
+            if is_vpc {
+                cloud.use_vpc("custom");
+            }
+        })
+        .await?;
+        let mut web = plain();
+        restrict(&mut web, &["10.0.0.0/8"]);
+        world.serve(&mut web).await?;
+        if !is_vpc {
+            world.cloud().firewall.clear();
+        }
+        restrict(&mut web, &["10.1.0.0/16"]);
+        world.cloud().held_jobs.push(command.into());
+        let die = async {
+            world.job_is_polled(command).await;
+            world.cloud().restart_server();
+            world.cloud().held_jobs.clear();
+        };
+        assert_says(tokio::join!(die, world.refusal(&mut web)).1?, &["cancelled"]);
+        assert_ne!(world.admitted(), ["10.1.0.0/16"]);
+        let steps = world.provider.plan_steps(&web, &world.nodes).await?;
+        assert!(steps.iter().all(|step| !step.is_disruptive), "{steps:?}");
+        world.serve(&mut web).await?;
+        assert_eq!(world.admitted(), ["10.1.0.0/16"], "{command}");
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_source_nat_address_of_a_young_network_is_no_suspect() -> Result<()> {
+    let (world, mut web) = (World::new().await?, plain());
+    for address in world.cloud().addresses.values_mut().filter(|it| it.source_nat) {
+        address.allocated = Some(ccm_core::now());
+    }
+    world.traffic().fail("associateIpAddress", 1, Fault::Disconnect);
+    world.refusal(&mut web).await?;
+    assert_eq!(world.remove(&mut web).await?, "");
+    Ok(())
+}

@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use ccm_core::Service;
 use sandbox::{Scratch, Simulator, haproxy_config};
-use sandbox_cloudstack::Cloud;
+use sandbox_cloudstack::{AclItem, Cloud, Variety};
 use serde_json::json;
 
 use crate::world::*;
@@ -20,7 +20,7 @@ fn with(mut service: Service, annotations: &[(&str, &str)]) -> Service {
 }
 
 fn two_ports() -> Service {
-    let ports = json!([{"name": "http", "port": 80, "nodePort": 30080}, {"name": "https", "port": 443, "nodePort": 30443}]);
+    let ports = json!([{"name": "http", "port": 80, "nodePort": 30080, "appProtocol": "http"}, {"name": "https", "port": 443, "nodePort": 30443}]);
     service(1, json!({"spec": {"ports": ports}}))
 }
 
@@ -66,7 +66,7 @@ async fn an_internal_load_balancer_has_one_address_through_every_edit() -> Resul
 async fn what_cannot_work_is_refused_before_any_write() -> Result<()> {
     const UNKNOWN: &str = "ce470000-0000-4000-8000-000000000001";
     type Case = (fn(&mut Cloud), &'static [(&'static str, &'static str)], &'static str);
-    let cases: [Case; 9] = [
+    let cases: [Case; 10] = [
         (|_| (), &[("internal", "true")], "offers no internal"),
         (internal_tier, &[], "offers no public"),
         (
@@ -80,6 +80,14 @@ async fn what_cannot_work_is_refused_before_any_write() -> Result<()> {
             "cannot end TLS or have",
         ),
         (|_| (), &[("stickiness-method-name", "AppCookie")], "write LbCookie or SourceBased"),
+        (
+            |_| (),
+            &[
+                ("stickiness-method-name", "SourceBased"),
+                ("stickiness-method-param", "tablesize=5000"),
+            ],
+            "a number with k or m",
+        ),
         (
             |it| it.settings.version = "4.21.0.0".into(),
             &[("ssl-cert-id", UNKNOWN)],
@@ -198,6 +206,7 @@ async fn no_annotation_can_break_the_routers_haproxy_file() -> Result<()> {
         .map(|it| ("LbCookie", it))
         .chain(each(&["tablesize", "expire"]).into_iter().map(|it| ("SourceBased", it)));
     let (world, mut web, folder) = (World::new().await?, plain(), Scratch::new()?);
+    web.spec.ports[0].app_protocol = Some("http".into());
     let mut listeners = Vec::new();
     for (port, (method, parameters)) in (1..).zip(cases) {
         web = with(
@@ -226,5 +235,108 @@ async fn no_annotation_can_break_the_routers_haproxy_file() -> Result<()> {
     check(&listeners)?;
     listeners[0].directives = vec!["cookie a b insert".into()];
     assert!(check(&listeners).is_err());
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn parameters_that_the_server_would_cut_are_refused() -> Result<()> {
+    let world = World::new().await?;
+    let domain = vec!["d".repeat(60); 3].join(".");
+    for (letters, fits) in [(54, false), (53, true)] {
+        let parameters = format!("cookie-name={},domain={domain}", "c".repeat(letters));
+        let sticky =
+            [("stickiness-method-name", "LbCookie"), ("stickiness-method-param", &parameters)];
+        let mut web = with(two_ports(), &sticky);
+        if fits {
+            world.serve(&mut web).await?;
+        } else {
+            assert_says(world.refusal(&mut web).await?, &["256 characters", "255"]);
+            assert_eq!(world.writes(), NOTHING);
+        }
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cookie_goes_only_on_ports_that_speak_http() -> Result<()> {
+    let world = World::new().await?;
+    let sticky = || Vec::from_iter(world.rules().iter().map(|rule| rule.policy.is_some()));
+    let cookie = [("stickiness-method-name", "LbCookie")];
+    assert_says(world.refusal(&mut with(plain(), &cookie)).await?, &["appProtocol: http"]);
+    let mut web = with(two_ports(), &cookie);
+    world.serve(&mut web).await?;
+    assert_eq!(sticky(), [true, false]);
+
+    // Release 0.2.0 gave every port the policy, and the Go controller marks its own by a description.
+    let policy = world.rules()[0].policy.clone().context("no policy")?;
+    let description = Some("Managed by the CloudStack Kubernetes Provider".to_owned());
+    let gos = sandbox_cloudstack::Policy { name: "go".into(), description, ..policy.clone() };
+    for mut policy in [policy, gos] {
+        policy.id = world.new_id();
+        for rule in world.cloud().rules.values_mut().filter(|rule| rule.public_port == 443) {
+            rule.policy = Some(policy.clone());
+        }
+        world.serve(&mut web).await?;
+        assert_eq!(sticky(), [true, false]);
+    }
+    let certificate = world.cloud().add_certificate();
+    world.serve(&mut with(web, &[("ssl-cert-id", &certificate)])).await?;
+    assert_eq!(sticky(), [true, true]);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn another_accounts_certificate_and_a_taken_address_of_the_tier_are_named() -> Result<()> {
+    let world = World::new().await?;
+    let id = world.new_id();
+    world.cloud().foreign_certificates.insert(id.clone());
+    let refusal = world.refusal(&mut with(two_ports(), &[("ssl-cert-id", &id)])).await?;
+    assert_says(refusal, &["HTTP 530", &id, "belongs to the Nodes' account or project"]);
+
+    let world = World::with(internal_tier).await?;
+    let refusal =
+        world.refusal(&mut with(pinned(1, "10.1.0.2", 80), &[("internal", "true")])).await?;
+    assert_says(&refusal, &["HTTP 533", "the tier"]);
+    assert!(!refusal.contains("public"), "{refusal}");
+    Ok(())
+}
+
+/// So it is on NSX and Netris.
+#[tokio::test(start_paused = true)]
+async fn with_both_schemes_only_an_internal_service_needs_the_right_to_list_its_kind() -> Result<()>
+{
+    let world = World::of(Variety::KubernetesService).await?;
+    world.edit_network(|network| network.schemes = "Public,Internal");
+    let mut web = plain();
+    world.serve(&mut web).await?;
+    let mut internal = with(service(2, json!({})), &[("internal", "true")]);
+    assert_says(world.refusal(&mut internal).await?, &["listLoadBalancers", "HTTP 432"]);
+    world.remove(&mut web).await.map(drop)
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_internal_port_that_the_tiers_acl_shuts_gets_a_warning() -> Result<()> {
+    type Item = (&'static str, &'static str, Option<(u16, u16)>);
+    let cases: [(&str, Option<Item>, &[u16]); 5] = [
+        ("default_allow", None, &[]),
+        ("default_deny", None, &[80, 443]),
+        ("custom", Some(("Allow", "tcp", Some((1, 100)))), &[443]),
+        ("custom", Some(("Allow", "all", None)), &[]),
+        ("custom", Some(("Deny", "all", None)), &[80, 443]),
+    ];
+    for (name, item, shut) in cases {
+        let world = World::with(|cloud| cloud.use_vpc(name)).await?;
+        world.edit_network(|network| network.schemes = "Internal");
+        let list = world.cloud().acl_lists.keys().next().cloned().unwrap_or_default();
+        if let Some((action, protocol, ports)) = item {
+            let (id, action, protocol) = (world.new_id(), action.into(), protocol.into());
+            let (traffic, cidrs, reason) = ("Ingress".into(), vec!["10.0.0.0/8".into()], None);
+            let item = AclItem { list, number: 1, protocol, ports, action, traffic, cidrs, reason };
+            world.cloud().acl_items.insert(id, item);
+        }
+        let told = warnings(&world.ensure(&mut with(two_ports(), &[("internal", "true")])).await);
+        let named = [80, 443].into_iter().filter(|port| told.contains(&format!("port {port},")));
+        assert_eq!(Vec::from_iter(named), shut, "{name} {item:?}: {told}");
+    }
     Ok(())
 }

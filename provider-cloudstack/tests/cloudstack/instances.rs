@@ -135,3 +135,31 @@ async fn a_second_nic_is_reported_if_the_kubelet_names_it() -> Result<()> {
     assert_eq!(found(world.provider.lookup(&node("w3", "")).await?)?.addresses, both[..1]);
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_ipv6_address_is_reported_if_the_kubelet_names_it() -> Result<()> {
+    let world = World::new().await?;
+    world.cloud().vms.values_mut().for_each(|vm| vm.ipv6 = Some("fd00:0:0:0:0:0:0:5".into()));
+    let annotations = json!({"alpha.kubernetes.io/provided-node-ip": "10.1.0.2,fd00::5"});
+    let named =
+        ccm_core::testing::node(json!({"metadata": {"name": "w1", "annotations": annotations}}));
+    let both = ["10.1.0.2", "fd00::5"].map(NodeAddress::internal);
+    assert_eq!(found(world.provider.lookup(&named).await?)?.addresses, both);
+    assert_eq!(found(world.provider.lookup(&node("w1", "")).await?)?.addresses, both[..1]);
+    Ok(())
+}
+
+/// The core keeps a Node's `Hostname` unless the cloud gives one.
+#[tokio::test(start_paused = true)]
+async fn the_hypervisors_name_that_go_reported_gives_way_to_the_nodes_own() -> Result<()> {
+    let world = World::with(|cloud| cloud.settings.role = Role::RootAdmin).await?;
+    let own = NodeAddress::hostname("w1.example.com");
+    for (shown, reported) in [("hypervisor-3", Some(&own)), ("w1.example.com", None)] {
+        let node = ccm_core::testing::node(json!({
+            "metadata": {"name": "w1", "labels": {"kubernetes.io/hostname": "w1.example.com"}},
+            "status": {"addresses": [{"type": "Hostname", "address": shown}]},
+        }));
+        assert_eq!(found(world.provider.lookup(&node).await?)?.addresses.get(1), reported);
+    }
+    Ok(())
+}

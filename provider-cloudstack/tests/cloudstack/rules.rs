@@ -63,7 +63,7 @@ async fn a_new_service_costs_thirteen_calls_and_a_check_four() -> Result<()> {
 
 /// apache/cloudstack-kubernetes-provider#2.
 #[tokio::test(start_paused = true)]
-async fn the_proxy_protocol_is_switched_on_the_same_address_and_opening() -> Result<()> {
+async fn the_proxy_protocol_is_switched_in_place() -> Result<()> {
     let (world, mut web) = (World::new().await?, plain());
     let ip = world.serve(&mut web).await?;
     world.writes();
@@ -71,11 +71,9 @@ async fn the_proxy_protocol_is_switched_on_the_same_address_and_opening() -> Res
         annotate(&mut web, PROXY, value);
         assert_eq!(world.serve(&mut web).await?, ip);
         assert_eq!(web.ingress()[0].ip_mode, (value == "true").then_some(IpMode::Proxy));
-        assert_eq!(
-            world.writes(),
-            ["deleteLoadBalancerRule", "createLoadBalancerRule", "assignToLoadBalancerRule"]
-        );
+        assert_eq!(world.writes(), ["updateLoadBalancerRule"]);
         let rules = world.rules();
+        assert_eq!(rules[0].protocol, Some(suffix[1..].replace("-80", "")));
         assert_eq!((rules.len(), &rules[0].name[32..], rules[0].members.len()), (1, suffix, 2));
     }
     Ok(())
@@ -361,5 +359,16 @@ async fn netris_is_sent_no_algorithm_in_an_update() -> Result<()> {
     web.spec.session_affinity = "ClientIP".into();
     world.serve(&mut web).await?;
     assert_eq!(world.rules()[0].algorithm, "source");
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn before_4_18_the_proxy_protocol_replaces_the_rule() -> Result<()> {
+    let (world, mut web) = (World::of(sandbox_cloudstack::Variety::V4_17).await?, plain());
+    let ip = world.serve(&mut web).await?;
+    annotate(&mut web, PROXY, "true");
+    assert_eq!(world.serve(&mut web).await?, ip);
+    assert_eq!(world.traffic().count("deleteLoadBalancerRule"), 1);
+    assert_eq!(world.rules()[0].protocol.as_deref(), Some("tcp-proxy"));
     Ok(())
 }

@@ -255,3 +255,13 @@ async fn a_list_that_an_update_stored_with_commas_is_repaired() -> Result<()> {
     assert_eq!(world.rules()[0].cidrs, ["10.0.0.0/8", "192.0.2.0/24"]);
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_rule_with_no_protocol_is_updated_at_the_first_attempt() -> Result<()> {
+    let (world, mut web) = (World::new().await?, plain());
+    leave_behind(&world, &mut web, Layout { protocol: None, ..V1_1 })?;
+    web.spec.session_affinity = "ClientIP".into();
+    world.serve(&mut web).await?;
+    assert_eq!(world.writes(), ["updateLoadBalancerRule"]);
+    Ok(())
+}

@@ -212,7 +212,7 @@ pub async fn connect(config: &str) -> Result<Harness> {
     connect_with(config, &[]).await
 }
 
-async fn connect_with(config: &str, flags: &[&str]) -> Result<Harness> {
+pub async fn connect_with(config: &str, flags: &[&str]) -> Result<Harness> {
     let folder = Scratch::new()?;
     let flag = format!("--cloud-config={}", folder.write("cloud-config", config)?.display());
     Ok(Harness::connect(

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use reqwest::header::{COOKIE, SET_COOKIE};
 use sandbox::objects::{POD_PORT, merged};
 use sandbox::scenarios::annotated;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::changes::local;
 use super::haproxy::CERTIFICATE;
@@ -39,7 +39,8 @@ async fn feature(world: &mut World, annotations: Value) -> Result<&'static str> 
         );
         return Ok("an internal load balancer reaches both pods from an address of the tier");
     }
-    let client = world.deploy(local(), &[0, 1]).await?;
+    let http = json!({"spec": {"ports": [{"name": "http", "port": 80, "appProtocol": "http"}]}});
+    let client = world.deploy(merged(local(), http), &[0, 1]).await?;
     ensure!(client.pods().await?.len() == 2, "without the feature, the pods should take turns");
     world.edit(annotated(annotations)).await?;
     world.quiet().await;

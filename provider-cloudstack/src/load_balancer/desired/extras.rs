@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ccm_core::{Error, Problems, Protocol, Service};
+use ccm_core::{Error, Problems, Protocol, Service, ServicePort};
 
 use super::port::{PublicPort, REPLACING, SSL, protocol_of};
 use super::stickiness::Stickiness;
@@ -29,18 +29,23 @@ impl Extras {
     pub fn of(service: &Service) -> Self {
         let (meta, ports) = (&service.metadata, &service.spec.ports);
         let mut problems = Problems::default();
-        let stickiness = problems.keep(Stickiness::of(meta)).flatten();
-        if stickiness.is_some() && ports.iter().any(|port| port.protocol != Protocol::Tcp) {
-            problems.add(format_args!("annotation {} is for TCP ports only", STICKINESS.name()));
-        }
-        let stickiness_refusal = std::mem::take(&mut problems).finish().err();
         let id = |text: &str| {
             let id = text.trim().to_ascii_lowercase();
             if is_uuid(&id) { Ok(id) } else { Err("it is not the UUID of a certificate") }
         };
         let certificate = problems.keep(CERTIFICATE.parse(meta, id)).flatten().unwrap_or_default();
         let tls_ports = tls_ports(service, &mut problems);
-        let tls_refusal = problems.finish().err();
+        let tls_refusal = std::mem::take(&mut problems).finish().err();
+        let stickiness = problems.keep(Stickiness::of(meta)).flatten();
+        if stickiness.is_some() && ports.iter().any(|port| port.protocol != Protocol::Tcp) {
+            problems.add(format_args!("annotation {} is for TCP ports only", STICKINESS.name()));
+        }
+        let has_http = !tls_ports.is_empty() || ports.iter().any(is_http);
+        if stickiness.as_ref().is_some_and(Stickiness::needs_http) && !has_http {
+            let problem = "a cookie needs a port that has appProtocol: http, or on which TLS ends";
+            problems.add(format_args!("annotation {}: {problem}", STICKINESS.name()));
+        }
+        let stickiness_refusal = problems.finish().err();
         let applied = annotations::applied(service).map(str::to_owned).collect();
         Self { stickiness, certificate, tls_ports, stickiness_refusal, tls_refusal, applied }
     }
@@ -52,6 +57,11 @@ impl Extras {
     /// Whether the rules may have a policy of ours.
     pub fn may_be_sticky(&self) -> bool {
         self.stickiness.is_some() || self.applied.contains(STICKY)
+    }
+
+    /// The policy that the Service wants on a port, whose rule may end TLS.
+    pub fn stickiness_for(&self, port: &ServicePort, ends_tls: bool) -> Option<&Stickiness> {
+        self.stickiness.as_ref().filter(|it| !it.needs_http() || ends_tls || is_http(port))
     }
 
     /// The certificate that the Service wants on this port, unless that is refused.
@@ -92,6 +102,10 @@ impl Extras {
         entries.extend(replaced.iter().map(|port| format!("{REPLACING}{port}")));
         Some(Vec::from_iter(entries).join(",")).filter(|value| !value.is_empty())
     }
+}
+
+fn is_http(port: &ServicePort) -> bool {
+    port.app_protocol.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("http"))
 }
 
 fn tls_ports(service: &Service, problems: &mut Problems) -> BTreeSet<u16> {

@@ -18,6 +18,7 @@ use ipnet::IpNet;
 pub use self::extras::Extras;
 pub use self::port::{PublicPort, SSL, protocol_of};
 pub use self::sources::{Sources, cidr_list, entries};
+pub use self::stickiness::Stickiness;
 use super::annotations::{ADDRESS, HOSTNAME, INTERNAL, PROXY_PROTOCOL, SOURCE_CIDRS, requested};
 use crate::api::Rule;
 

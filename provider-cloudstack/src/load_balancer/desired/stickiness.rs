@@ -17,8 +17,10 @@ const SOURCE: &str = "SourceBased";
 const LONGEST_EXPIRY: u64 = 24 * 86_400;
 /// A larger table could use up the memory of a router that others share.
 const LARGEST_TABLE: u64 = 1 << 20;
-/// The units that HAProxy knows.
-const SIZES: &[(&str, u64)] = &[("k", 1 << 10), ("m", 1 << 20), ("", 1)];
+/// The server stores the parameters as one text, and cuts it here without an error.
+const LONGEST_PARAMETERS: usize = 255;
+/// The units that both the server and HAProxy know.
+const SIZES: &[(&str, u64)] = &[("k", 1 << 10), ("m", 1 << 20)];
 const TIMES: &[(&str, u64)] = &[("s", 1), ("m", 60), ("h", 3600), ("d", 86_400)];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,6 +43,11 @@ impl Stickiness {
             None => Err(format!("it needs the annotation {}", STICKINESS.name())),
         })?;
         Ok(method.map(|method| Self { method, parameters: parameters.unwrap_or_default() }))
+    }
+
+    /// Whether it puts its ports in HTTP mode, which breaks TLS and every other protocol.
+    pub fn needs_http(&self) -> bool {
+        self.method == COOKIE
     }
 
     pub fn is(&self, policy: &Policy) -> bool {
@@ -71,9 +78,10 @@ fn parameters(method: &str, text: &str) -> Result<BTreeMap<String, String>, Stri
                 (["insert", "rewrite", "prefix"].contains(&value), "insert, rewrite or prefix")
             }
             (COOKIE, "domain") => (is_domain(value), "a DNS name such as example.com"),
-            (SOURCE, "tablesize") => {
-                (is_within(value, SIZES, LARGEST_TABLE), "a number such as 200k, up to 1m")
-            }
+            (SOURCE, "tablesize") => (
+                is_within(value, SIZES, LARGEST_TABLE),
+                "a number with k or m, such as 200k, up to 1m",
+            ),
             (SOURCE, "expire") => {
                 (is_within(value, TIMES, LONGEST_EXPIRY), "a time such as 30m, up to 24d")
             }
@@ -88,7 +96,11 @@ fn parameters(method: &str, text: &str) -> Result<BTreeMap<String, String>, Stri
         }
     }
     let mode = parameters.get("mode").map_or("insert", String::as_str);
-    if parameters.contains_key("indirect") && mode == "rewrite" {
+    let pairs = Vec::from_iter(parameters.iter().map(|(key, value)| format!("{key}={value}")));
+    let length = pairs.join("&").len();
+    if length > LONGEST_PARAMETERS {
+        Err(format!("they take {length} characters, and CloudStack stores {LONGEST_PARAMETERS}"))
+    } else if parameters.contains_key("indirect") && mode == "rewrite" {
         Err("indirect does not go with the mode rewrite".to_owned())
     } else if parameters.contains_key("postonly") && mode != "insert" {
         Err("postonly goes only with the mode insert".to_owned())

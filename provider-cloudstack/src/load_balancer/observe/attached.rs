@@ -40,6 +40,10 @@ async fn check_certificate(api: &Api, id: &str, network: &Network) -> Result<()>
     }
     match api.list::<Certificate>(&[("certid", id)]).await {
         Ok(found) if !found.is_empty() => Ok(()),
+        // The server reports another account's certificate as an error of its own.
+        Err(error) if error.status() == Some(530) => Err(error.remedy(format_args!(
+            "check that certificate {id} belongs to the Nodes' account or project"
+        ))),
         Err(error) if error.status() != Some(431) => Err(error),
         _ => Err(Error::invalid(format!("there is no certificate {id}"))
             .remedy("upload it to the Nodes' account or project")),

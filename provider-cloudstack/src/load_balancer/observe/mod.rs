@@ -3,6 +3,7 @@
 mod addresses;
 mod attached;
 mod last_request;
+mod leaseweb;
 mod members;
 mod memory;
 mod ownership;
@@ -24,11 +25,9 @@ pub use self::reader::{Depth, Frontend, Reader};
 pub use self::search::{Held, Obstacle, Search};
 use super::Balancers;
 use super::annotations::INTERNAL;
-use super::desired::{Settings, Sources};
+use super::desired::{PublicPort, Settings, Sources, protocol_of};
 use super::marks::{address_name, owner};
-use crate::api::{
-    AclItem, Address, Internal, Listed, Network, Rule, TAGGING, Version, acl_permission,
-};
+use crate::api::{AclItem, Address, Network, Rule, TAGGING, Version, acl_permission};
 
 /// From here on, a release takes an address's tags with it.
 const RELEASE_DROPS_TAGS: Version = Version(4, 17, 1);
@@ -76,7 +75,7 @@ pub struct Public {
     pub strays: Vec<Frontend>,
     pub acl_items: Vec<AclItem>,
     pub may_edit_acl: bool,
-    /// Known whenever a rule has or needs a `cidrlist`.
+    /// Known whenever a rule has or needs a `cidrlist`, or is to change its protocol.
     pub version: Option<Version>,
 }
 
@@ -85,6 +84,8 @@ pub struct Internals {
     pub members: Members,
     pub network: Arc<Network>,
     pub present: Vec<Rule>,
+    /// `None` if no ACL list is known to filter the tier.
+    pub acl_items: Option<Vec<AclItem>>,
 }
 
 /// What is left of a load balancer that is to go.
@@ -102,6 +103,7 @@ impl Balancers {
         };
         let start = Search::start(&self.reader, &self.memory, *request);
         let (members, mut search) = tokio::try_join!(members, start)?;
+        search.rules.extend(self.leasewebs_rules(request).await?);
         let subject = match (search.settle_request().await?, members) {
             (Some(obstacle), _) => Subject::Obstacle(obstacle),
             (None, Some((desired, members))) => self.served(desired, members, &mut search).await?,
@@ -134,7 +136,7 @@ impl Balancers {
             settings.unmet_restriction.or(desired.unread_restriction.clone());
         let network = reader.network(&self.network(search, &members, &mut settings).await?).await?;
         let internals = match network.has_scheme("Internal") {
-            true => reader.own_rules::<Internal>(&search.base).await?,
+            true => reader.own_internals(&search.base, settings.is_internal).await?,
             false => Vec::new(),
         };
         let is_internal = !is_public && (settings.is_internal || !internals.is_empty());
@@ -148,7 +150,8 @@ impl Balancers {
         if is_internal {
             settings.make_internal();
             members.confine(&network.id, &internals);
-            let internals = Internals { settings, members, network, present: internals };
+            let acl_items = reader.filtering_items(&network).await?;
+            let internals = Internals { settings, members, network, present: internals, acl_items };
             return Ok(Subject::Internal(Box::new(internals)));
         }
         let mut target = match search.target(&settings, &network).await? {
@@ -159,7 +162,10 @@ impl Balancers {
         let needs_cidrs = rules.iter().any(|rule| !Sources::everyone().equals(&rule.cidrs))
             || !settings.source_cidrs.is_everyone()
             || !(network.has_firewall() || settings.source_ranges.is_everyone());
-        let version = if needs_cidrs { Some(reader.version().await?) } else { None };
+        let changes_protocol =
+            |rule: &Rule| settings.protocol(PublicPort::of(rule), Some(rule)) != protocol_of(rule);
+        let needs_version = needs_cidrs || rules.iter().any(changes_protocol);
+        let version = if needs_version { Some(reader.version().await?) } else { None };
         attached::read(&reader.api, &mut settings.extras, &network, rules).await?;
         let (strays, acl_items, ()) = tokio::try_join!(
             search.strays(address),
@@ -199,7 +205,7 @@ impl Balancers {
             (Ok(id), _) => return Ok(id.to_owned()),
             (Err(error), Some(rule)) => (error, rule.network.clone()),
             (Err(error), None) if settings.is_internal => {
-                let internal = self.reader.own_rules::<Internal>(&search.base).await?.pop();
+                let internal = self.reader.own_internals(&search.base, true).await?.pop();
                 (error, internal.map(|it| it.network).unwrap_or_default())
             }
             (Err(error), None) => return Err(error),
@@ -219,13 +225,10 @@ impl Balancers {
             None => Vec::new(),
         };
         // A Service has one kind or the other.
-        let listing = reader.own_rules::<Internal>(&search.base);
-        let internals = if !held.is_empty() {
-            Vec::new()
-        } else if goal.service().is_some_and(may_have_been_internal) {
-            listing.await?
-        } else {
-            reader.api.permissions.optional(Internal::COMMAND, listing).await?.unwrap_or_default()
+        let is_needed = goal.service().is_some_and(may_have_been_internal);
+        let internals = match held.is_empty() {
+            true => reader.own_internals(&search.base, is_needed).await?,
+            false => Vec::new(),
         };
         Ok(Subject::Remains(Remains { held, acl_items, internals }))
     }

@@ -7,7 +7,7 @@ use ccm_core::Service;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use crate::api::{Address, Rule};
-use crate::load_balancer::annotations::{self, ACQUIRED};
+use crate::load_balancer::annotations::{self, ACQUIRED, ADDRESS_ID};
 use crate::load_balancer::marks::{BaseName, OWNER_TAG, Owner, address_name, owner};
 
 /// How far the server's clock may be from ours. Much further off, it refuses every signature.
@@ -61,7 +61,9 @@ impl Ownership {
         let (meta, requested) =
             (service.map(|it| &it.metadata), service.map(annotations::requested));
         let is_pinned = requested == Some(&address.ip);
-        let is_annotated = meta.and_then(|meta| ACQUIRED.get(meta)) == Some("true");
+        let is_annotated = meta.is_some_and(|meta| {
+            ACQUIRED.get(meta) == Some("true") || meta.annotation(ADDRESS_ID) == Some(&address.id)
+        });
         // It was asked for by number just now, so whatever tag it has is an earlier holder's.
         let is_just_acquired = is_pinned && service.and_then(annotations::asked_at).is_some();
         let is_left = |it: Owner<'_>| it.is_shared && it.cluster == Some(evidence.cluster);

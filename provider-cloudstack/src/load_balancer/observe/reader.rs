@@ -8,8 +8,8 @@ use futures::future::try_join_all;
 use tokio::time::Instant;
 
 use crate::api::{
-    AclItem, AclList, Address, Api, FirewallRule, Listed, Member, Network, PortForward, Rule,
-    SETTINGS_LIFETIME, Version,
+    AclItem, AclList, Address, Api, FirewallRule, Internal, Listed, Member, Network, PortForward,
+    Rule, SETTINGS_LIFETIME, Version,
 };
 use crate::load_balancer::desired::PublicPort;
 use crate::load_balancer::marks::BaseName;
@@ -81,12 +81,16 @@ impl Reader {
         Ok(version.await?.unwrap_or(OLDEST_WITH_SERVICE_ROLE))
     }
 
-    /// A guest network. It has an ACL list only if ports need items in it, and it takes them.
+    /// A guest network. It has an ACL list only if that is not a built-in one, which takes no items.
     pub async fn network(&self, id: &str) -> Result<Arc<Network>> {
         let read = async {
             let mut it: Network =
                 self.api.require(id).await.map_err(|error| error.remedy("check project-id"))?;
-            it.acl = it.acl.take().filter(|_| !it.has_firewall() && it.offers("NetworkACL"));
+            if let Some(id) = &it.vpc {
+                it.parent =
+                    self.api.list_if_allowed(&[("id", id)]).await?.pop().unwrap_or_default();
+            }
+            it.acl = it.acl.take().filter(|_| it.offers("NetworkACL"));
             if let (Some(id), None) = (&it.acl, &it.acl_name) {
                 let list = self.api.list_if_allowed::<AclList>(&[("id", id)]).await?.pop();
                 it.acl_name = list.map(|list| list.name);
@@ -131,10 +135,19 @@ impl Reader {
         Ok(addresses.into_iter().chain(allocating).collect())
     }
 
-    /// The Service's rules of one kind: [`Rule`] or [`Internal`](crate::api::Internal).
+    /// The Service's rules of one kind: [`Rule`] or [`Internal`].
     pub async fn own_rules<T: Listed + Into<Rule>>(&self, base: &BaseName) -> Result<Vec<Rule>> {
         let found = self.api.list::<T>(&[("keyword", base.as_str())]).await?;
         Ok(found.into_iter().map(T::into).filter(|rule| base.owns(rule)).collect())
+    }
+
+    /// Not every role may list them, which matters only if they `are_needed`.
+    pub async fn own_internals(&self, base: &BaseName, are_needed: bool) -> Result<Vec<Rule>> {
+        let listing = self.own_rules::<Internal>(base);
+        if are_needed {
+            return listing.await;
+        }
+        Ok(self.api.permissions.optional(Internal::COMMAND, listing).await?.unwrap_or_default())
     }
 
     /// Reads what else is on an address.
@@ -163,11 +176,14 @@ impl Reader {
         let mut add =
             |name, ports| frontend.neighbours.push(Neighbour { name, ports, protocol: None });
         for rule in self.api.list::<Rule>(&[("publicipid", id)]).await? {
+            if frontend.rules.iter().any(|known| known.id == rule.id) {
+                continue;
+            }
             if !base.owns(&rule) {
                 let Rule { name, public_port, .. } = &rule;
                 add(format!("load balancer rule {name}"), *public_port..=*public_port);
                 frontend.is_shared |= BaseName::of_rule(&rule).is_some();
-            } else if frontend.rules.iter().all(|known| known.id != rule.id) {
+            } else {
                 frontend.rules.push(rule);
             }
         }
@@ -192,11 +208,20 @@ impl Reader {
         try_join_all(reads).await.map(drop)
     }
 
+    /// The items that concern public ports. Behind a firewall there are none.
     pub async fn acl_items(&self, network: &Network) -> Result<Vec<AclItem>> {
-        match &network.acl {
+        match network.acl.as_ref().filter(|_| !network.has_firewall()) {
             Some(list) => self.api.list(&[("aclid", list)]).await,
             None => Ok(Vec::new()),
         }
+    }
+
+    /// The items by which a tier filters what comes from other tiers; `None` if it is not known to.
+    pub async fn filtering_items(&self, network: &Network) -> Result<Option<Vec<AclItem>>> {
+        let Some(list) = &network.acl else {
+            return Ok((network.acl_name.as_deref() == Some("default_deny")).then(Vec::new));
+        };
+        self.api.permissions.optional(AclItem::COMMAND, self.api.list(&[("aclid", list)])).await
     }
 
     /// Lists once more if something is missing that should be there. Acting on a false absence would

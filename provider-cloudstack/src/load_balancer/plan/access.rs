@@ -73,8 +73,18 @@ fn why_rules_admit_all(network: &Network, version: Option<Version>) -> Option<Er
 }
 
 pub fn allows(item: &AclItem, port: PublicPort) -> bool {
-    port.is(&item.protocol, item.start_port, item.end_port)
-        && item.state != DELETING
+    port.is(&item.protocol, item.start_port, item.end_port) && is_allowance(item)
+}
+
+/// Whether the item lets anyone reach a TCP port, alone or among others.
+pub fn lets_in(item: &AclItem, port: u16) -> bool {
+    ["tcp", "6", "all"].iter().any(|name| item.protocol.eq_ignore_ascii_case(name))
+        && (item.start_port == 0 || (item.start_port..=item.end_port).contains(&port))
+        && is_allowance(item)
+}
+
+fn is_allowance(item: &AclItem) -> bool {
+    item.state != DELETING
         && item.action.eq_ignore_ascii_case("Allow")
         && item.traffic.eq_ignore_ascii_case("Ingress")
 }
@@ -86,7 +96,8 @@ pub fn acl_item(
     base: &BaseName,
     port: PublicPort,
 ) -> Option<Write> {
-    let (list, ours) = (network.acl.as_ref()?, base.acl_reason());
+    let (list, ours) =
+        (network.acl.as_ref().filter(|_| !network.has_firewall())?, base.acl_reason());
     let counts = |item: &AclItem| {
         allows(item, port) && (item.reason == ours || !is_acl_reason(&item.reason))
     };

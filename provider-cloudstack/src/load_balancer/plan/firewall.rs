@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use ccm_core::{Effect, Service};
 use ipnet::IpNet;
 
-use crate::api::{DELETING, FirewallRule, Rule};
+use crate::api::{DELETING, FirewallRule, Rule, UNAPPLIED};
 use crate::load_balancer::desired::{PublicPort, Sources, entries};
 use crate::load_balancer::observe::Frontend;
 use crate::load_balancer::write::{AddressRef, Operation, Sequence, Write, commands};
@@ -42,6 +42,8 @@ pub enum Behind {
     NewSources,
     /// It is new or replaced, so there is no traffic to keep.
     NotServing,
+    /// It is new or replaced, and the server takes it only while the address has no firewall rule.
+    NeedsNone,
 }
 
 /// What comes before and after a change of the port's rule, so that the port admits just `sources`.
@@ -55,19 +57,28 @@ pub fn plan(
     behind: Behind,
 ) -> (Sequence, Sequence) {
     let effect = if admits(frontend, port, sources) { Effect::Other } else { Effect::Opens };
-    let open = address.open(effect, port, sources.ranges());
+    // The server would refuse to repeat these, whose clients get in already.
+    let ranges =
+        range_rules(frontend, port).filter(|it| it.start_port != 0 && it.state != DELETING);
+    let theirs = BTreeSet::from_iter(ranges.flat_map(|it| entries(&it.cidrs)).map(str::to_owned));
+    let rest = sources.ranges().iter().copied().filter(|it| !theirs.contains(&it.to_string()));
+    let rest = Vec::from_iter(rest);
     let present = || port.rules_in(&frontend.firewall);
-    let right = present().find(|rule| {
-        rule.state != DELETING && sources.equals(&rule.cidrs) && !is_temporary(rule, listed)
+    if rest.is_empty() {
+        return (present().map(|rule| address.close(rule, port, false)).collect(), Vec::new());
+    }
+    let (open, sources) = (address.open(effect, port, &rest), &Sources::new(rest));
+    let right = present().filter(|_| behind != Behind::NeedsNone).find(|rule| {
+        let is_applied = ![DELETING, UNAPPLIED].contains(&rule.state.as_str());
+        is_applied && sources.equals(&rule.cidrs) && !is_temporary(rule, listed)
     });
     let wrong = present().filter(|rule| right.is_none_or(|right| right.id != rule.id));
     let (before, mut after) = match right {
         Some(_) => (wrong.map(|rule| address.close(rule, port, false)).collect(), Vec::new()),
-        None if behind == Behind::NotServing => {
-            let before = wrong.map(|rule| address.close(rule, port, true)).collect();
-            (before, vec![open])
+        None if matches!(behind, Behind::NotServing | Behind::NeedsNone) => {
+            (close_all(frontend, port), vec![open])
         }
-        None => replace(address, &Vec::from_iter(wrong), open, port, sources, behind),
+        None => replace(address, &Vec::from_iter(wrong), open, port, sources, behind, theirs),
     };
     if !sources.is_everyone() && before.len() + after.len() > 0 {
         let verify = Operation::VerifyFirewall(address.id.clone(), port, sources.clone());
@@ -76,6 +87,7 @@ pub fn plan(
     (before, after)
 }
 
+/// `taken` are the CIDRs that others have on this port.
 fn replace(
     address: &AddressRef,
     old: &[&FirewallRule],
@@ -83,8 +95,9 @@ fn replace(
     port: PublicPort,
     sources: &Sources,
     behind: Behind,
+    mut taken: BTreeSet<String>,
 ) -> (Sequence, Sequence) {
-    let mut taken: BTreeSet<String> = sources.ranges().iter().map(IpNet::to_string).collect();
+    taken.extend(sources.ranges().iter().map(IpNet::to_string));
     let may_stay = |rule: &&FirewallRule| {
         let is_harmless = |theirs| behind == Behind::Same || sources.covers(&theirs);
         rule.state != DELETING
@@ -138,14 +151,19 @@ pub fn wider_range<'a>(
     port: PublicPort,
     sources: &Sources,
 ) -> Option<&'a FirewallRule> {
-    frontend.firewall.iter().find(|rule| {
-        let has_port = rule.start_port == 0
-            || (rule.start_port < rule.end_port
-                && (rule.start_port..=rule.end_port).contains(&port.number));
-        has_port
-            && rule.protocol.eq_ignore_ascii_case(port.transport())
-            && Sources::listed(&rule.cidrs).is_some_and(|theirs| !sources.covers(&theirs))
-    })
+    let is_wider =
+        |rule: &&FirewallRule| Sources::listed(&rule.cidrs).is_some_and(|it| !sources.covers(&it));
+    range_rules(frontend, port).find(is_wider)
+}
+
+/// The operator's firewall rules for all ports, or for a range of them with this one in it.
+fn range_rules(frontend: &Frontend, port: PublicPort) -> impl Iterator<Item = &FirewallRule> {
+    frontend.firewall.iter().filter(
+        move |FirewallRule { start_port: start, end_port: end, protocol, .. }| {
+            let has_port = *start == 0 || (start < end && (*start..=*end).contains(&port.number));
+            has_port && protocol.eq_ignore_ascii_case(port.transport())
+        },
+    )
 }
 
 /// Closes the Service's ports that have no rule behind them, as when one was deleted by hand.

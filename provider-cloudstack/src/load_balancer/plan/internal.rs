@@ -8,14 +8,14 @@ use std::time::Duration;
 use ccm_core::{Effect, Error, Outcome, Plan, Request, Service};
 use ipnet::IpNet;
 
-use super::notices;
+use super::{access, notices};
 use crate::api::{DELETING, Rule};
 use crate::load_balancer::marks::{BaseName, Layout, owner};
 use crate::load_balancer::observe::Internals;
 use crate::load_balancer::write::{NewRule, Operation, RuleRef, commands};
 
 pub fn plan(request: &Request<'_>, service: &Service, observed: &Internals) -> Plan<Operation> {
-    let (Internals { settings, members, network, present }, base) =
+    let (Internals { settings, members, network, present, acl_items }, base) =
         (observed, BaseName::of(service));
     let mut refusals = Vec::from_iter(settings.refusals());
     if request.address.name().is_some() {
@@ -68,10 +68,14 @@ pub fn plan(request: &Request<'_>, service: &Service, observed: &Internals) -> P
     } else {
         Outcome::Ready(vec![settings.ingress(ip, false)])
     };
+    let is_shut = |port: &u16| {
+        acl_items.as_ref().is_some_and(|items| !items.iter().any(|it| access::lets_in(it, *port)))
+    };
     Plan::new(outcome)
         .then_each(sequences)
         .then_each(obsolete)
         .refusing(refusals)
         .with_notices(settings.notices.clone())
+        .with_notices(settings.ports.keys().copied().filter(is_shut).map(notices::shut_by_acl))
         .with_notices(other.map(|requested| notices::request_ignored(ip, requested)))
 }

@@ -73,6 +73,14 @@ pub fn acl_read_only(list: &str) -> Notice {
     Notice::normal("NetworkACLReadOnly", text)
 }
 
+/// An item of ours would open the port on every VM of the tier, to sources that nobody has named.
+pub fn shut_by_acl(port: u16) -> Notice {
+    let text = format!(
+        "the tier's ACL list has no item that allows TCP port {port}, so only clients on this tier reach it; add one for the others"
+    );
+    Notice::warning("NetworkACLBlocks", text)
+}
+
 pub fn untaggable(ip: &str, service: Option<&Service>) -> Notice {
     let place = match service.map(annotations::requested) == Some(ip) {
         true => String::new(),

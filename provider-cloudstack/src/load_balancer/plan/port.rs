@@ -8,15 +8,17 @@ use ccm_core::{Desired, Effect, Error, Request, Result, ServicePort, first_few};
 
 use super::access::{self, Filters};
 use super::firewall::{self, Behind};
-use crate::api::{DELETING, Policy, Rule, Version};
-use crate::load_balancer::desired::{PublicPort, SSL, Sources, protocol_of};
+use crate::api::{CONSERVE_REMEDY, DELETING, Policy, Rule, UNAPPLIED, Version};
+use crate::load_balancer::desired::{PublicPort, SSL, Sources, Stickiness, protocol_of};
 use crate::load_balancer::marks::{BaseName, Layout, owner};
 use crate::load_balancer::observe::{Frontend, Public};
 use crate::load_balancer::write::{
-    AddressRef, NewRule, Operation, POLICY_NAME, RuleRef, Sequence, Write, commands,
+    AddressRef, NewRule, Operation, RuleRef, Sequence, Write, commands,
 };
 
-/// From here on `updateLoadBalancerRule` takes `cidrlist`.
+/// From here on `updateLoadBalancerRule` is known to take `protocol`.
+const PROTOCOL_ON_UPDATE: Version = Version(4, 18, 0);
+/// From here on it takes `cidrlist`.
 const CIDRS_ON_UPDATE: Version = Version(4, 22, 0);
 
 /// What the plans for all ports of one Service rest on.
@@ -57,6 +59,14 @@ impl Ports<'_> {
                 refusals.extend([error.clone(), ccm_core::held_back(number)]);
                 writes = self.no_wider(port, &filters);
             }
+            if let Some(old) = self.irreplaceable(number, &writes[0]) {
+                let problem = format!(
+                    "the rule of port {number} has to be replaced, but a VPC that is not in conserve mode takes no new rule \
+                     on an address that has firewall rules"
+                );
+                refusals.push(Error::transient(problem).remedy(CONSERVE_REMEDY));
+                writes = self.keep_up(old, &filters.firewall);
+            }
             sequences.extend(writes.into_iter().filter(|sequence| !sequence.is_empty()));
         }
         let obsolete =
@@ -93,6 +103,30 @@ impl Ports<'_> {
         self.sequences(port, firewall, sources)
     }
 
+    /// The port's rule, if `writes` delete it and the server would then refuse its successor.
+    fn irreplaceable(&self, port: u16, writes: &Sequence) -> Option<&Rule> {
+        let deletes = |command, id: &str| {
+            writes.iter().any(|it| it.operation.subject_of(command) == Some(id))
+        };
+        let creates =
+            writes.iter().any(|it| it.operation.subject_of("createLoadBalancerRule").is_some());
+        let stays_open =
+            self.frontend.firewall.iter().any(|it| !deletes("deleteFirewallRule", &it.id));
+        let is_refused = self.observed.network.needs_rules_first() && creates && stays_open;
+        self.frontend.rules_on(port).next().filter(|_| is_refused)
+    }
+
+    /// Leaves a rule as it is, but for its members and a narrower firewall.
+    fn keep_up(&self, rule: &Rule, firewall: &Sources) -> [Sequence; 2] {
+        let port = PublicPort::of(rule);
+        let narrows = !firewall.is_everyone() && firewall::admits(self.frontend, port, firewall);
+        let (before, after) =
+            if narrows { self.open(port, firewall, Behind::Same) } else { Default::default() };
+        let members = RuleRef::new(rule.name.clone(), Some(rule))
+            .set_members(&self.observed.members, &rule.members);
+        [before.into_iter().chain(after).collect(), members]
+    }
+
     fn protocol(&self, port: PublicPort) -> &'static str {
         self.observed.settings.protocol(port, self.frontend.rules_on(port.number).next())
     }
@@ -121,6 +155,7 @@ impl Ports<'_> {
         let behind = match kept.filter(|_| !present.is_empty()) {
             Some(rule) if sources.equals(&rule.cidrs) => Behind::Same,
             Some(_) => Behind::NewSources,
+            None if kept.is_none() && network.needs_rules_first() => Behind::NeedsNone,
             None => Behind::NotServing,
         };
         let (mut sequence, opening) =
@@ -134,7 +169,8 @@ impl Ports<'_> {
 
         let name =
             self.base.rule_name(layout, if protocol == SSL { "tcp" } else { protocol }, port.port);
-        let rule = RuleRef::new(kept.map_or(name, |it| it.name.clone()), kept);
+        let same = kept.filter(|it| protocol_of(it) == protocol);
+        let rule = RuleRef::new(same.map_or(name, |it| it.name.clone()), kept);
         let effect = match old.map(|it| Sources::listed(&it.cidrs)) {
             None => self.new_port,
             Some(Some(admitted)) if admitted.covers(sources) => Effect::Other,
@@ -143,7 +179,9 @@ impl Ports<'_> {
         let (description, algorithm) = (self.description(""), settings.algorithm);
         let new = NewRule { name: &rule.name, description, algorithm, port, network: &network.id };
         sequence.extend(match kept {
-            Some(kept) => self.update(&rule, kept, sources).map(|write| Write { effect, ..write }),
+            Some(kept) => {
+                self.update(&rule, kept, protocol, sources).map(|write| Write { effect, ..write })
+            }
             None => Some(new.public(effect, &self.address, protocol, sources)),
         });
         if !sources.is_everyone() && kept.is_none_or(|kept| !sources.equals(&kept.cidrs)) {
@@ -151,7 +189,12 @@ impl Ports<'_> {
             sequence.push(Write::bookkeeping(verify));
         }
         sequence.extend(self.bind(&rule, port.port, kept, old).filter(|_| protocol == SSL));
-        sequence.extend(self.stick(&rule, kept, old));
+        sequence.extend(self.stick(
+            &rule,
+            settings.extras.stickiness_for(port, protocol == SSL),
+            kept,
+            old,
+        ));
         let mut membership = rule.set_members(members, present);
         if present.is_empty() {
             sequence.append(&mut membership);
@@ -183,41 +226,54 @@ impl Ports<'_> {
         // spared: on a server that lists every rule with commas, it would be replaced without end.
         let has_commas = rule.cidrs.contains(',') && owner::cluster_of(&rule.description).is_none();
         let can_update_sources = *version >= Some(CIDRS_ON_UPDATE) && sources.ranges().len() == 1;
+        let is_switchable = |protocol: &str| ["tcp", "tcp-proxy"].contains(&protocol);
+        let can_update_protocol = *version >= Some(PROTOCOL_ON_UPDATE)
+            && is_switchable(protocol)
+            && is_switchable(&protocol_of(rule));
         rule.state != DELETING
             && rule.private_port == port.node_port
-            && protocol_of(rule) == protocol
+            && (protocol_of(rule) == protocol || can_update_protocol)
             && if sources.equals(&rule.cidrs) { !has_commas } else { can_update_sources }
             && (rule.algorithm == settings.algorithm || self.can_update_algorithm())
     }
 
-    fn update(&self, rule: &RuleRef, present: &Rule, sources: &Sources) -> Option<Write> {
-        let algorithm =
-            Some(self.observed.settings.algorithm).filter(|it| present.algorithm != *it);
+    /// An older server reprograms the router if it is sent an algorithm. A newer one does unless it
+    /// is sent both the algorithm and the protocol that it has, and then fails if the rule has none.
+    fn update(
+        &self,
+        rule: &RuleRef,
+        present: &Rule,
+        protocol: &str,
+        sources: &Sources,
+    ) -> Option<Write> {
+        let algorithm = self.observed.settings.algorithm;
+        let new_protocol = Some(protocol).filter(|it| protocol_of(present) != *it);
         let sources = Some(sources).filter(|it| !it.equals(&present.cidrs));
+        // The server died, or lost the router, between storing the rule and applying it.
+        let is_unapplied = present.state == UNAPPLIED && !present.members.is_empty();
+        let mut fields = Vec::new();
+        fields.extend((present.algorithm != algorithm).then(|| format!("algorithm {algorithm}")));
+        fields.extend(new_protocol.map(|protocol| format!("protocol {protocol}")));
+        fields.extend(sources.map(|sources| format!("CIDRs {sources}")));
+        fields.extend(is_unapplied.then(|| "apply it to the router".to_owned()));
         let is_marked = owner::cluster_of(&present.description) == Some(self.request.cluster_id);
-        let mut command = rule
+        let sent_protocol = match (fields.is_empty(), present.protocol.as_str()) {
+            (true, _) if is_marked || !self.request.marks_existing => return None,
+            (true, stored) => {
+                Some(stored).filter(|it| !it.is_empty() && self.can_update_algorithm())
+            }
+            (false, "") => Some(protocol),
+            (false, _) => new_protocol,
+        };
+        fields.extend((!is_marked).then(|| "the cluster's ID in its description".to_owned()));
+        let command = rule
             .command("updateLoadBalancerRule", "id")
-            .with_text("algorithm", algorithm)
+            .with_text("algorithm", self.can_update_algorithm().then_some(algorithm))
+            .with_text("protocol", sent_protocol)
+            .with_text("name", new_protocol.map(|_| &rule.name))
             .with_text("cidrlist", sources)
             .with_text("description", (!is_marked).then(|| self.description(&present.description)));
-        if algorithm.is_none() && sources.is_none() {
-            if is_marked || !self.request.marks_existing {
-                return None;
-            }
-            // The server takes the absence of these for a change, and would reprogram the router.
-            for (name, value) in
-                [("algorithm", &present.algorithm), ("protocol", &present.protocol)]
-            {
-                let is_sent = self.can_update_algorithm() && !value.is_empty();
-                command = command.with_text(name, is_sent.then_some(value));
-            }
-        }
-        let fields = [
-            algorithm.map(|algorithm| format!("algorithm {algorithm}")),
-            sources.map(|sources| format!("CIDRs {sources}")),
-            (!is_marked).then(|| "the cluster's ID in its description".to_owned()),
-        ];
-        let fields = first_few(fields.iter().flatten());
+        let fields = first_few(fields);
         Some(rule.update(command, format!("update rule {}: {fields}", rule.name)))
     }
 
@@ -235,11 +291,17 @@ impl Ports<'_> {
     }
 
     /// While the annotation is refused, a successor inherits the `old` rule's policy.
-    fn stick(&self, rule: &RuleRef, kept: Option<&Rule>, old: Option<&Rule>) -> Sequence {
+    fn stick(
+        &self,
+        rule: &RuleRef,
+        wanted: Option<&Stickiness>,
+        kept: Option<&Rule>,
+        old: Option<&Rule>,
+    ) -> Sequence {
         let extras = &self.observed.settings.extras;
         let mut present = kept.iter().flat_map(|it| &it.policies);
-        let is_ours = |policy: &&Policy| policy.name == POLICY_NAME;
-        match &extras.stickiness {
+        let is_ours = |policy: &&Policy| commands::is_managed(policy);
+        match wanted {
             _ if extras.stickiness_refusal.is_some() => {
                 let inherited = old.iter().filter(|_| kept.is_none()).flat_map(|it| &it.policies);
                 inherited.filter(is_ours).map(|it| rule.stick(&it.method, &it.params)).collect()

@@ -8,7 +8,7 @@ use crate::load_balancer::annotations::{ACQUIRING_SINCE, APPLIED};
 use crate::load_balancer::desired::PublicPort;
 use crate::load_balancer::marks::{BaseName, Owner, address_name};
 use crate::load_balancer::observe::{Held, Ownership, Public, on_another_network};
-use crate::load_balancer::write::{AddressRef, Operation, Write, tags};
+use crate::load_balancer::write::{AddressRef, Operation, Sequence, Write, tags};
 
 pub fn plan(
     request: &Request<'_>,
@@ -51,6 +51,10 @@ pub fn plan(
     }
     sequences.extend(access::obsolete_acl_items(&observed.acl_items, base, &wanted));
 
+    // Once one port of such an address is open, the server would refuse the rules of the others.
+    let opens_last = network.needs_rules_first() && frontend.firewall.is_empty();
+    let openings = Vec::from_iter(sequences.iter_mut().filter(|_| opens_last).map(take_opening));
+
     let ingress = settings.ingress(ip, ports.is_proxied());
     let during = settings.extras.applied(true, &replaced);
     let after = settings.extras.applied(false, &[]);
@@ -68,7 +72,10 @@ pub fn plan(
     }
     if !is_held {
         let last = [tidy, Operation::Publish(base.clone(), ingress)].map(Write::bookkeeping);
-        return Ok(acquire(plan, &ports, assignment, may_tag).then_each(sequences).then(last));
+        return Ok(acquire(plan, &ports, assignment, may_tag)
+            .then_each(sequences)
+            .then_each(openings)
+            .then(last));
     }
     // An address that has no rule for a moment needs the owner's tags, or it could not be found
     // again after a crash.
@@ -80,7 +87,14 @@ pub fn plan(
     Ok(plan
         .then_each([owner, name].into_iter().flatten().filter(|_| may_tag))
         .then_each(sequences)
+        .then_each(openings)
         .then((!is_tidy).then(|| Write::bookkeeping(tidy))))
+}
+
+/// Takes off a sequence its first new firewall rule, and all that follows that.
+fn take_opening(sequence: &mut Sequence) -> Sequence {
+    let opens = |write: &Write| write.operation.subject_of("createFirewallRule").is_some();
+    sequence.split_off(sequence.iter().position(opens).unwrap_or(sequence.len()))
 }
 
 /// The effect of the first write that serves the Service on its target.

@@ -9,13 +9,15 @@ use ccm_core::{Effect, ServicePort, Step, first_few};
 use ipnet::IpNet;
 
 use super::operation::{Command, NEW_ADDRESS, Sequence, Value, Write};
-use crate::api::{AclItem, Address, FirewallRule, Member, Rule};
+use crate::api::{AclItem, Address, FirewallRule, Member, Policy, Rule};
 use crate::load_balancer::desired::{PublicPort, Sources, cidr_list};
 use crate::load_balancer::marks::BaseName;
 use crate::load_balancer::observe::Members;
 
 /// Tells our stickiness policies from a person's. Clouds hold it, so it never changes.
-pub const POLICY_NAME: &str = "kubernetes";
+const POLICY_NAME: &str = "kubernetes";
+/// The mark that the Go controller gives its own.
+const GO_POLICY: &str = "Managed by the CloudStack Kubernetes Provider";
 /// Keeps a request within a management server's default limits on a form and on a job's record.
 const VMS_PER_CALL: usize = 1000;
 
@@ -184,6 +186,11 @@ impl RuleRef {
     pub fn update(&self, command: Command, description: String) -> Write {
         command.shown_as(Effect::Other, Step::update(rule(&self.name), description))
     }
+}
+
+/// Whether a controller made it, and not a person.
+pub fn is_managed(policy: &Policy) -> bool {
+    policy.name == POLICY_NAME || policy.description == GO_POLICY
 }
 
 pub fn delete_rule(Rule { id, name, .. }: &Rule) -> Write {

@@ -5,6 +5,6 @@ mod execute;
 mod operation;
 pub mod tags;
 
-pub use self::commands::{AddressRef, NewRule, POLICY_NAME, RuleRef};
+pub use self::commands::{AddressRef, NewRule, RuleRef};
 pub use self::execute::Writer;
 pub use self::operation::{Operation, Sequence, Write};

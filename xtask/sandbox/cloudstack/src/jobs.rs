@@ -63,7 +63,19 @@ impl Cloud {
 
     /// Restarts the management server. Its unfinished jobs fail, and nothing cleans up after them.
     pub fn restart_server(&mut self) {
-        self.jobs.cancelled.extend(self.jobs.queue.drain(..).map(|job| job.id));
+        for job in std::mem::take(&mut self.jobs.queue) {
+            match (job.command.as_str(), &job.subject) {
+                // The job writes the record first, and programs the router afterwards.
+                ("updateLoadBalancerRule", Some(id)) => {
+                    let programmed = self.rules.get(id).map(|rule| rule.cidrs.clone());
+                    (job.effect)(self).ok();
+                    self.rules.entry(id.clone()).and_modify(|it| it.programmed_cidrs = programmed);
+                }
+                ("createFirewallRule", _) => self.unapplied.extend(job.created),
+                _ => {}
+            }
+            self.jobs.cancelled.push(job.id);
+        }
     }
 
     /// Drops the records of all finished jobs, as the server does a day after their end.

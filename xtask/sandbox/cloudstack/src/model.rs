@@ -32,8 +32,16 @@ pub struct Settings {
     pub in_project: bool,
     /// `default.page.size`.
     pub page_size: usize,
-    /// `api.throttling.max`, per second.
+    /// `api.throttling.max`.
     pub throttle: Option<u32>,
+    /// `api.throttling.interval`.
+    pub throttle_interval: Duration,
+    /// Whether the keys' account is a member of the projects.
+    pub is_project_member: bool,
+    /// Whether a VPC's offering has the service `Firewall`, as it can from 4.23. A tier need not show it.
+    pub vpc_firewall: bool,
+    /// Whether a VPC's offering is in conserve mode, as it can be from 4.23.
+    pub vpc_conserve_mode: bool,
     /// The account's limit on public addresses.
     pub address_limit: usize,
     /// How long a job takes.
@@ -58,6 +66,10 @@ impl Default for Settings {
             in_project: false,
             page_size: 500,
             throttle: None,
+            throttle_interval: Duration::from_secs(1),
+            is_project_member: true,
+            vpc_firewall: false,
+            vpc_conserve_mode: false,
             address_limit: usize::MAX,
             job_time: Duration::ZERO,
             serial_jobs: false,
@@ -115,6 +127,10 @@ pub struct Cloud {
     pub routes: BTreeMap<String, StaticRoute>,
     /// The ids of the uploaded certificates.
     pub certificates: BTreeSet<String>,
+    /// The ids of the certificates that other accounts have uploaded.
+    pub foreign_certificates: BTreeSet<String>,
+    /// The ids of the firewall rules whose job was cancelled, and that the router has not been given.
+    pub(crate) unapplied: BTreeSet<String>,
     /// Firewall rules.
     pub firewall: BTreeMap<String, FirewallRule>,
     /// The names of ACL lists.
@@ -151,6 +167,8 @@ impl Default for Cloud {
             rules: BTreeMap::new(),
             routes: BTreeMap::new(),
             certificates: BTreeSet::new(),
+            foreign_certificates: BTreeSet::new(),
+            unapplied: BTreeSet::new(),
             firewall: BTreeMap::new(),
             acl_lists: BTreeMap::new(),
             acl_items: BTreeMap::new(),
@@ -233,6 +251,7 @@ impl Cloud {
             zone: "zone-1".into(),
             offering: "Medium Instance".into(),
             nics: vec![self.new_nic()],
+            ipv6: None,
             public_ip: None,
         };
         self.vms.insert(id.clone(), vm);
@@ -318,6 +337,11 @@ impl Cloud {
     /// The `state` of a rule or ACL item. The server's own word, `Revoke`, is never listed.
     pub(crate) fn state_of(&self, id: &str, otherwise: &'static str) -> &'static str {
         if self.revoked.contains(id) { "Deleting" } else { otherwise }
+    }
+
+    pub(crate) fn has_firewall(&self, network: Option<&String>) -> bool {
+        let is_tier = network.and_then(|id| self.networks.get(id)?.vpc.as_ref()).is_some();
+        self.has_service(network, "Firewall") || (is_tier && self.settings.vpc_firewall)
     }
 
     pub(crate) fn has_service(&self, network: Option<&String>, service: &str) -> bool {

@@ -17,6 +17,8 @@ pub struct Vm {
     pub offering: String,
     /// The network id and address of each NIC.
     pub nics: Vec<(String, String)>,
+    /// The IPv6 address of its first NIC.
+    pub ipv6: Option<String>,
     /// Its static NAT address.
     pub public_ip: Option<String>,
 }
@@ -96,6 +98,8 @@ pub struct Rule {
     pub private_port: u16,
     /// The stored list, split at blanks as HAProxy does; everyone if empty.
     pub cidrs: Vec<String>,
+    /// The list that the router still has, if the server died during an update. The state is `Add`.
+    pub programmed_cidrs: Option<Vec<String>>,
     /// VM ids.
     pub members: BTreeSet<String>,
     /// For an internal load balancer, its address on the tier. It then has no public one.
@@ -113,9 +117,11 @@ pub struct Policy {
     pub id: String,
     /// Any text.
     pub name: String,
+    /// Any text.
+    pub description: Option<String>,
     /// `LbCookie`, `AppCookie` or `SourceBased`.
     pub method: String,
-    /// As they were sent.
+    /// As they were sent, up to 255 characters in all.
     pub parameters: BTreeMap<String, String>,
 }
 

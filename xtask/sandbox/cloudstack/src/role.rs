@@ -1,13 +1,26 @@
 //! What the caller's account may do.
 
-/// Of the commands that are simulated, those that the "Project Kubernetes Service Role" lacks.
-const NOT_FOR_KUBERNETES_SERVICE: [&str; 6] = [
-    "createTags",
-    "deleteTags",
-    "listCapabilities",
-    "listNetworkACLLists",
-    "listPortForwardingRules",
-    "listProjects",
+/// All that the "Project Kubernetes Service Role" allows, of the commands that are simulated.
+const FOR_KUBERNETES_SERVICE: [&str; 19] = [
+    "queryAsyncJobResult",
+    "listVirtualMachines",
+    "listNetworks",
+    "listPublicIpAddresses",
+    "associateIpAddress",
+    "disassociateIpAddress",
+    "listLoadBalancerRules",
+    "createLoadBalancerRule",
+    "updateLoadBalancerRule",
+    "deleteLoadBalancerRule",
+    "listLoadBalancerRuleInstances",
+    "assignToLoadBalancerRule",
+    "removeFromLoadBalancerRule",
+    "listFirewallRules",
+    "createFirewallRule",
+    "deleteFirewallRule",
+    "listNetworkACLs",
+    "createNetworkACL",
+    "deleteNetworkACL",
 ];
 
 /// The role of the key's account.
@@ -27,7 +40,7 @@ impl Role {
             Self::RootAdmin => true,
             _ if command == "listManagementServersMetrics" => false,
             Self::User => true,
-            Self::KubernetesService => !NOT_FOR_KUBERNETES_SERVICE.contains(&command),
+            Self::KubernetesService => FOR_KUBERNETES_SERVICE.contains(&command),
         }
     }
 }

@@ -18,7 +18,8 @@ impl Rule {
 
 impl Cloud {
     fn is_being_created(&self, id: &str) -> bool {
-        self.jobs.queue.iter().any(|job| job.created.as_deref() == Some(id))
+        self.unapplied.contains(id)
+            || self.jobs.queue.iter().any(|job| job.created.as_deref() == Some(id))
     }
 
     /// Who gets through both the firewall, where there is one, and the rule's own list. A VPC's ACL
@@ -33,7 +34,7 @@ impl Cloud {
                     .is_none_or(|(start, end)| (start..=end).contains(&rule.public_port))
                 && !self.is_being_created(id)
         };
-        let outer = if self.has_service(Some(&rule.network), "Firewall") {
+        let outer = if self.has_firewall(Some(&rule.network)) {
             self.firewall.iter().filter(opens).flat_map(|(_, it)| it.cidrs.clone()).collect()
         } else {
             everyone.clone()
@@ -43,7 +44,8 @@ impl Cloud {
         };
         // NSX stores a rule's list, and never applies it.
         let is_nsx = self.networks.get(&rule.network).is_some_and(|it| it.provider == "Nsx");
-        let inner = parse(if rule.cidrs.is_empty() || is_nsx { &everyone } else { &rule.cidrs });
+        let cidrs = rule.programmed_cidrs.as_ref().unwrap_or(&rule.cidrs);
+        let inner = parse(if cidrs.is_empty() || is_nsx { &everyone } else { cidrs });
         let overlap =
             |a: IpNet, b: IpNet| if a.contains(&b) { Some(b) } else { b.contains(&a).then_some(a) };
         let both = parse(&outer)

@@ -51,9 +51,15 @@ impl Cloud {
                 format!("The API [{command}] does not exist or is not available for the account."),
             ));
         }
+        if let Some(project) = call.get("projectid").filter(|_| !self.settings.is_project_member) {
+            let text = format!(
+                "The API [{command}] does not exist or is not available for this account/user in project [{project}]."
+            );
+            return Err(Fault::new(432, text));
+        }
         if let Some(most) = self.settings.throttle.filter(|_| self.settings.role != Role::RootAdmin)
         {
-            self.throttle.admit(most)?;
+            self.throttle.admit(most, self.settings.throttle_interval)?;
         }
         if signature != expected {
             return Err(unverified());

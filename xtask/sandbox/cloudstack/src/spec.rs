@@ -12,8 +12,8 @@ const ENVELOPE: [&str; 7] =
     ["command", "apikey", "response", "signature", "signatureversion", "expires", "customjobid"];
 
 /// The description is an excerpt, which leaves out the commands with these words.
-const UNDESCRIBED: [&str; 5] =
-    ["PortForwarding", "StaticRoute", "Stickiness", "Cert", "listLoadBalancers"];
+const UNDESCRIBED: [&str; 6] =
+    ["VPCs", "PortForwarding", "StaticRoute", "Stickiness", "Cert", "listLoadBalancers"];
 
 /// Added in 4.22.
 const NEWER_PARAMETER: (&str, &str) = ("updateLoadBalancerRule", "cidrlist");

@@ -6,15 +6,14 @@ use tokio::time::Instant;
 
 use crate::fault::Fault;
 
-/// Calls counted in the current second.
+/// Calls counted in the current interval.
 #[derive(Default)]
 pub(crate) struct Throttle(Option<(Instant, u32)>);
 
 impl Throttle {
-    pub fn admit(&mut self, most: u32) -> Result<(), Fault> {
+    pub fn admit(&mut self, most: u32, interval: Duration) -> Result<(), Fault> {
         let now = Instant::now();
-        let (ends, calls) =
-            self.0.filter(|&(ends, _)| ends > now).unwrap_or((now + Duration::from_secs(1), 0));
+        let (ends, calls) = self.0.filter(|&(ends, _)| ends > now).unwrap_or((now + interval, 0));
         self.0 = Some((ends, calls + 1));
         if calls < most {
             return Ok(());

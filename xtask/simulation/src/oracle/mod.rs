@@ -103,8 +103,8 @@ pub struct Oracle<'a> {
     blind_until: Instant,
     /// Whether something has happened that leaves orphans by design, for `cleanup` to find.
     pub expects_orphans: bool,
-    /// How many Services were deleted by force with the only record of a request for an address.
-    pub erased_requests: usize,
+    /// How many requests for an address have lost the only note of them. Each can leak one unreported.
+    pub lost_requests: usize,
     pub violations: Vec<Violation>,
 }
 
@@ -122,7 +122,7 @@ impl<'a> Oracle<'a> {
             nodes_changed_at: [Instant::now(); 2],
             blind_until: Instant::now(),
             expects_orphans: false,
-            erased_requests: 0,
+            lost_requests: 0,
             violations: Vec::new(),
         }
     }
@@ -172,6 +172,12 @@ impl<'a> Oracle<'a> {
     pub fn saw_service_go(&mut self, service: &Value) {
         self.addresses.saw_gone(uid(service));
         self.exposure.saw_gone(&Want::of(service, self.setup));
+    }
+
+    /// This state of a Service is about to be lost, with no finalizer to hold it.
+    pub fn saw_loss(&mut self, service: &Value) {
+        self.lost_requests +=
+            usize::from(keys::annotation(service, keys::ACQUIRING_SINCE).is_some());
     }
 
     fn report_on_address(&mut self, violation: Option<Violation>) {
@@ -259,10 +265,10 @@ impl<'a> Oracle<'a> {
             })
     }
 
-    /// CloudStack acquires in one call and tags in another, so a lost response can leave an address
-    /// that nothing ties to us. The design is then to report it.
+    /// After a restore, or listings that lie, CloudStack can have an address that is only probably
+    /// ours, or that has a firewall rule which nothing ties to us. The design is then to report it.
     pub fn may_leak_with_a_warning(&self) -> bool {
-        self.setup.provider == Provider::Cloudstack
+        self.setup.provider == Provider::Cloudstack && self.expects_orphans
     }
 }
 

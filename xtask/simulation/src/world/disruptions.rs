@@ -164,6 +164,7 @@ impl World<'_> {
     async fn restore_etcd(&mut self, cluster: usize) -> Result<bool> {
         let Some(backup) = self.clusters[cluster].backed_up_at else { return Ok(false) };
         self.look(Author::Other).await?;
+        self.clusters[cluster].services().iter().for_each(|service| self.oracle.saw_loss(service));
         self.clusters[cluster].plane.restore().await?;
         let services = self.clusters[cluster].services();
         self.oracle.saw_blinding(CATCHING_UP);

@@ -67,7 +67,8 @@ impl World<'_> {
                 json!({"ipFamilyPolicy": "PreferDualStack", "ipFamilies": ["IPv6", "IPv4"]})
             }
         };
-        let port = json!({"name": "http", "port": first_port, "protocol": "TCP"});
+        let port =
+            json!({"name": "http", "port": first_port, "protocol": "TCP", "appProtocol": "http"});
         let spec = json!({"type": "LoadBalancer", "ports": [port], "selector": selector(key)});
         let spec = merged(spec, families);
         let plain =
@@ -97,9 +98,8 @@ impl World<'_> {
     pub(super) async fn force_delete_service(&mut self, cluster: usize, key: Key) -> Result<()> {
         self.delete_service(cluster, key).await?;
         if let Some(service) = self.clusters[cluster].service(key) {
+            self.oracle.saw_loss(&service);
             self.oracle.expects_orphans = true;
-            self.oracle.erased_requests +=
-                usize::from(annotation(&service, keys::ACQUIRING_SINCE).is_some());
             let stripped = json!({"metadata": {"finalizers": null}});
             self.clusters[cluster].plane.patch_service(key, &stripped).await?;
         }
@@ -152,7 +152,7 @@ impl World<'_> {
             Edit::Ports(offsets) => {
                 let tcp = offsets.iter().enumerate().map(|(index, offset)| {
                     let name = if index == 0 { "http".to_owned() } else { format!("port-{offset}") };
-                    json!({"name": name, "port": first_port(service) + u64::from(*offset), "protocol": "TCP"})
+                    json!({"name": name, "port": first_port(service) + u64::from(*offset), "protocol": "TCP", "appProtocol": "http"})
                 });
                 ports(tcp.chain(ports_of(service, |protocol| protocol != "TCP")))
             }

@@ -102,13 +102,16 @@ impl World<'_> {
         }
         self.pass(Duration::from_secs(5)).await?;
 
-        let mut left = self.held().await?;
-        left.retain(|it| !self.was_reported(it, &doubtful));
-        if left.len() <= self.oracle.erased_requests {
-            left.retain(|it| !self.is_bare_address(it));
+        let (mut found, mut lost_requests) = (Vec::new(), 0..self.oracle.lost_requests);
+        for left in self.held().await? {
+            let is_excused = self.is_bare_address(&left)
+                && (self.was_reported(&left, &doubtful) || lost_requests.next().is_some());
+            if !is_excused {
+                found.push(
+                    Kind::Leaked.because(format!("{left} is left in the cloud after `cleanup`")),
+                );
+            }
         }
-        let leak = |it| Kind::Leaked.because(format!("{it} is left in the cloud after `cleanup`"));
-        let mut found = Vec::from_iter(left.iter().map(leak));
         let (before, now) = (&self.foreign, self.cloud.foreign().await?);
         if now != *before {
             found.push(Kind::ForeignTouched.because(format!("{before} became {now}")));
@@ -163,18 +166,17 @@ impl World<'_> {
         Ok(unmarked.iter().map(|item| format!("{}\n", item["resource"])).collect())
     }
 
-    /// Whether it is a bare address that the controller could not claim, and that a Warning or
-    /// the `doubtful` part of `cleanup`'s list names.
+    fn is_bare_address(&self, left: &str) -> bool {
+        left.parse::<IpAddr>().is_ok()
+            && self.cloud.listeners().iter().all(|it| it.address.ip().to_string() != left)
+    }
+
+    /// Whether a Warning, or the `doubtful` part of `cleanup`'s list, names an address that the
+    /// controller could not claim.
     fn was_reported(&self, left: &str, doubtful: &str) -> bool {
         let names_it =
             |line: &str| line.split(left).skip(1).any(|rest| !rest.starts_with(char::is_numeric));
         self.oracle.may_leak_with_a_warning()
-            && self.is_bare_address(left)
             && (names_it(doubtful) || self.trace.find(&[Topic::Warning], names_it).is_some())
-    }
-
-    fn is_bare_address(&self, left: &str) -> bool {
-        left.parse::<IpAddr>().is_ok()
-            && self.cloud.listeners().iter().all(|it| it.address.ip().to_string() != left)
     }
 }

@@ -1,11 +1,11 @@
-//! Stickiness policies and certificates. The server checks the names of parameters, and no value.
+//! Stickiness policies and certificates. The server checks the names of parameters, and few values.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
 use super::rules::existing;
-use crate::call::{Call, listing};
+use crate::call::{COLUMN_LENGTH, Call, listing};
 use crate::fault::{Fault, Response};
 use crate::jobs::success;
 use crate::{Cloud, Policy};
@@ -24,7 +24,7 @@ pub fn methods() -> String {
 
 pub fn policies(cloud: &mut Cloud, call: &Call) -> Response {
     let id = call.required("lbruleid")?;
-    let show = |it: &Policy| json!({"id": it.id, "name": it.name, "methodname": it.method, "params": it.parameters});
+    let show = |it: &Policy| json!({"id": it.id, "name": it.name, "description": it.description, "methodname": it.method, "params": it.parameters});
     let policies = Vec::from_iter(existing(cloud, id)?.policy.iter().map(show));
     Ok(listing(
         "stickinesspolicies",
@@ -46,10 +46,20 @@ pub fn create_policy(cloud: &mut Cloud, call: &Call) -> Response {
         !METHODS.iter().any(is_known),
         "Failed to match Stickiness method name or a parameter",
     )?;
+    Fault::when(
+        parameters.get("tablesize").is_some_and(|size| !size.ends_with(['k', 'm', 'g'])),
+        "tablesize is not in size format",
+    )?;
+    // They are stored as one text, which the column cuts without an error.
+    let text = String::from_iter(parameters.iter().map(|(key, value)| format!("{key}={value}&")));
+    let text = String::from_iter(text.chars().take(COLUMN_LENGTH));
+    let stored = text.split('&').filter_map(|pair| pair.split_once('='));
+    let parameters = stored.map(|(key, value)| (key.into(), value.into())).collect();
     existing(cloud, &rule)?;
     let policy = Policy {
         id: cloud.new_id(),
         name: call.required("name")?.into(),
+        description: call.get("description").map(str::to_owned),
         method: method.into(),
         parameters,
     };
@@ -74,6 +84,9 @@ pub fn certificates(cloud: &mut Cloud, call: &Call) -> Response {
         Some(rule) => existing(cloud, rule)?.certificate.clone(),
         None => Some(call.required("certid")?.to_owned()),
     };
+    if id.as_ref().is_some_and(|id| cloud.foreign_certificates.contains(id)) {
+        return Err(Fault::new(530, "Account does not have permission to operate with resource"));
+    }
     Fault::when(
         id.as_ref().is_some_and(|id| !cloud.certificates.contains(id)),
         "Invalid certificate id",

@@ -67,6 +67,9 @@ pub fn create(cloud: &mut Cloud, call: &Call) -> Response {
         call.port("sourceport")?,
     );
     Fault::when(!ip.starts_with("10.1."), "The requested IP is not in the network's CIDR subnet.")?;
+    if cloud.vms.values().flat_map(|vm| &vm.nics).any(|(_, taken)| *taken == ip) {
+        return Err(Fault::new(533, "Unable to acquire IP address for network"));
+    }
     if ports_on(&ip).contains(&port) {
         return Err(Fault::new(
             537,

@@ -1,4 +1,4 @@
-//! Listings of what a controller never changes: the version, projects, VMs and networks.
+//! Listings of what a controller never changes: the version, projects, VMs, networks and VPCs.
 
 use serde_json::{Value, json};
 
@@ -56,7 +56,7 @@ pub fn vms(cloud: &mut Cloud, call: &Call) -> Response {
 pub fn render_vm(cloud: &Cloud, id: &str, vm: &Vm, details: &str) -> Value {
     let shows = |detail: &str| details.split(',').any(|asked| asked == detail || asked == "all");
     let nics = vm.nics.iter().enumerate().filter(|_| shows("nics"));
-    let nics = nics.map(|(index, (network, ip))| json!({"ipaddress": ip, "networkid": network, "isdefault": index == 0}));
+    let nics = nics.map(|(index, (network, ip))| json!({"ipaddress": ip, "ip6address": vm.ipv6.as_ref().filter(|_| index == 0), "networkid": network, "isdefault": index == 0}));
     json!({
         "id": id, "name": vm.name, "displayname": vm.name, "state": vm.state, "zonename": vm.zone,
         "serviceofferingname": shows("servoff").then_some(&vm.offering),
@@ -83,6 +83,19 @@ pub fn networks(cloud: &mut Cloud, call: &Call) -> Response {
             "id": id, "name": "nodes", "type": "Isolated", "cidr": "10.1.0.0/16",
             "vpcid": network.vpc, "service": services,
             "aclid": network.acl, "aclname": acl_name.filter(|_| cloud.is_at_least(18)),
+        })
+    })
+}
+
+pub fn vpcs(cloud: &mut Cloud, call: &Call) -> Response {
+    let tiers = cloud.networks.iter().filter_map(|(id, tier)| Some((tier.vpc.as_ref()?, id)));
+    let found = tiers.filter(|(vpc, _)| call.selects("id", vpc)).take(1);
+    call.scoped_page(cloud, "vpc", found, |(vpc, tier)| {
+        let firewall = cloud.has_firewall(Some(tier)).then_some("Firewall");
+        let services = ["Lb", "NetworkACL"].into_iter().chain(firewall);
+        json!({
+            "id": vpc, "service": Value::from_iter(services.map(|name| json!({"name": name}))),
+            "vpcofferingconservemode": cloud.is_at_least(23).then_some(cloud.settings.vpc_conserve_mode),
         })
     })
 }

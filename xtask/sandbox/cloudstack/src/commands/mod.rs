@@ -21,6 +21,7 @@ pub(crate) fn handler(cloud: &Cloud, command: &str) -> Option<Handler> {
         "listProjects" => inventory::projects,
         "listVirtualMachines" => inventory::vms,
         "listNetworks" => inventory::networks,
+        "listVPCs" => inventory::vpcs,
         "listPublicIpAddresses" => addresses::list,
         "associateIpAddress" => addresses::associate,
         "disassociateIpAddress" => addresses::disassociate,

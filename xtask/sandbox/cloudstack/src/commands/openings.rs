@@ -20,7 +20,7 @@ fn render_firewall_rule(cloud: &Cloud, id: &str, rule: &FirewallRule) -> Value {
     json!({
         "id": id, "ipaddressid": rule.address, "protocol": rule.protocol, "cidrlist": rule.cidrs.join(","),
         "startport": rule.ports.map(|(start, _)| port(start)), "endport": rule.ports.map(|(_, end)| port(end)),
-        "state": cloud.state_of(id, "Active"),
+        "state": cloud.state_of(id, if cloud.unapplied.contains(id) { "Add" } else { "Active" }),
     })
 }
 
@@ -50,7 +50,7 @@ pub fn create_firewall_rule(cloud: &mut Cloud, call: &Call) -> Response {
         cloud.networks.iter().find(|(_, tier)| tier.vpc.is_some() && tier.vpc == address.vpc);
     let network = address.network.or(tier.map(|(id, _)| id.clone()));
     Fault::when(
-        !cloud.has_service(network.as_ref(), "Firewall"),
+        !cloud.has_firewall(network.as_ref()),
         "There is no Firewall service in the address's network",
     )?;
     Fault::when(
@@ -73,8 +73,13 @@ pub fn create_firewall_rule(cloud: &mut Cloud, call: &Call) -> Response {
     }
     let id = cloud.new_id();
     let result = json!({"firewallrule": render_firewall_rule(cloud, &id, &rule)});
+    let address = rule.address.clone();
     cloud.firewall.insert(id.clone(), rule);
-    cloud.start_job(call, Some(id), move |_| Ok(result))
+    cloud.start_job(call, Some(id), move |cloud| {
+        // The job gives the router every rule of the address.
+        cloud.unapplied.retain(|id| cloud.firewall.get(id).is_some_and(|it| it.address != address));
+        Ok(result)
+    })
 }
 
 pub fn delete_firewall_rule(cloud: &mut Cloud, call: &Call) -> Response {

@@ -15,12 +15,15 @@ fn existing<'a>(cloud: &'a mut Cloud, id: &str) -> Result<&'a mut StaticRoute, F
 }
 
 pub fn list(cloud: &mut Cloud, call: &Call) -> Response {
-    let found = cloud
-        .routes
-        .iter()
-        .rev()
-        .filter(|(id, route)| call.selects("id", id) && call.selects("vpcid", &route.vpc));
-    call.scoped_page(cloud, "staticroute", found, |(id, route)| {
+    let found = cloud.routes.iter();
+    let found =
+        found.filter(|(id, route)| call.selects("id", id) && call.selects("vpcid", &route.vpc));
+    // They are sorted by the second of their creation, so each query may order them differently.
+    let mut found = Vec::from_iter(found);
+    if call.selects("page", "1") {
+        found.reverse();
+    }
+    call.scoped_page(cloud, "staticroute", found.into_iter(), |(id, route)| {
         let tags = Value::from_iter(route.tags.iter().map(|(key, value)| json!({"key": key, "value": value})));
         json!({"id": id, "cidr": route.cidr, "nexthop": route.next_hop, "vpcid": route.vpc, "state": cloud.state_of(id, "Active"), "tags": tags})
     })

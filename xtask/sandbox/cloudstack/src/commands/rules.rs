@@ -12,7 +12,8 @@ use crate::{Cloud, FirewallRule, Rule};
 const STATISTICS_PORT: u16 = 8081;
 
 fn render(cloud: &Cloud, id: &str, rule: &Rule) -> Value {
-    let state = cloud.state_of(id, if rule.members.is_empty() { "Add" } else { "Active" });
+    let is_applied = !rule.members.is_empty() && rule.programmed_cidrs.is_none();
+    let state = cloud.state_of(id, if is_applied { "Active" } else { "Add" });
     json!({
         "id": id, "name": rule.name, "description": rule.description, "algorithm": rule.algorithm,
         "protocol": rule.protocol, "publicipid": rule.address, "networkid": rule.network, "state": state,
@@ -115,6 +116,15 @@ pub fn create(cloud: &mut Cloud, call: &Call) -> Response {
             ),
         ));
     }
+    // The firewall rules of a VPC belong to no network, so every new rule is on another.
+    let is_exclusive =
+        address.vpc.is_some() && cloud.is_at_least(23) && !cloud.settings.vpc_conserve_mode;
+    if is_exclusive && cloud.firewall.values().any(|it| it.address == rule.address) {
+        return Err(Fault::new(
+            537,
+            "New rule is for a different network than what's specified in a rule - VPC is not using conserve mode",
+        ));
+    }
 
     addresses::allocated(cloud, &rule.address)?.network = Some(rule.network.clone());
     if opens_firewall {
@@ -151,12 +161,26 @@ pub fn update(cloud: &mut Cloud, call: &Call) -> Response {
             is_netris && (algorithm.is_some() || protocol.as_deref() == Some("tcp-proxy")),
             "An algorithm or the PROXY protocol is not supported for the Netris provider",
         )?;
+        let is_new_server = cloud.is_at_least(22);
         let rule = existing(cloud, &id)?;
+        // From 4.22 a missing algorithm or protocol counts as a change too.
+        let programs_router = match is_new_server {
+            true => {
+                algorithm.as_ref() != Some(&rule.algorithm)
+                    || protocol != rule.protocol
+                    || cidrs.as_ref().is_some_and(|cidrs| *cidrs != rule.cidrs)
+            }
+            false => algorithm.is_some(),
+        };
         rule.description = description.or(rule.description.take());
         rule.name = name.unwrap_or_else(|| rule.name.clone());
         rule.algorithm = algorithm.unwrap_or_else(|| rule.algorithm.clone());
         rule.protocol = protocol.or(rule.protocol.take());
         rule.cidrs = cidrs.unwrap_or_else(|| rule.cidrs.clone());
+        rule.programmed_cidrs.take_if(|_| programs_router);
+        if programs_router && is_new_server && rule.protocol.is_none() {
+            return Err(Fault::new(530, "The return value of getLbProtocol() is null"));
+        }
         job_result(cloud, &id)
     })
 }
@@ -204,7 +228,7 @@ pub fn assign(cloud: &mut Cloud, call: &Call) -> Response {
         let network = existing(cloud, &id)?.network.clone();
         for vm in vms.iter().map(|vm| cloud.vms.get(vm)) {
             let vm = vm.filter(|vm| !["Destroyed", "Expunging"].contains(&vm.state.as_str()));
-            let vm = vm.ok_or_else(|| Fault::parameter("Invalid instance id specified"))?;
+            let vm = vm.ok_or_else(|| Fault::new(530, "Failed to assign load balancer rule"))?;
             Fault::when(
                 vm.nics.iter().all(|(id, _)| *id != network),
                 "VM doesn't belong in the rule's network",
