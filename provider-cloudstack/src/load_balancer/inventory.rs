@@ -40,7 +40,7 @@ pub async fn find(reader: &Reader, services: &[Arc<Service>]) -> Result<Vec<Orph
     let used: HashSet<&String> = rules.iter().map(|rule| &rule.address).collect();
     let bare = addresses.iter().filter(|it| !used.contains(&it.id) && !address_name::is_named(it));
     let named = addresses.iter().flat_map(|address| {
-        address_name::marks_on(address).map(|mark| Orphan::named_address(&address.ip, mark))
+        address_name::names_of(address).map(|mark| Orphan::named_address(&address.ip, mark))
     });
     Ok(rules.iter().filter_map(of_rule).chain(bare.filter_map(of_address)).chain(named).collect())
 }

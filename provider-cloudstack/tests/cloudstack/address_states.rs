@@ -46,7 +46,7 @@ async fn a_lost_response_whose_job_is_still_queued_is_waited_for() -> Result<()>
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_earlier_holders_tags_are_replaced_and_ours_go_before_the_release() -> Result<()> {
+async fn an_earlier_holders_tags_are_replaced_and_ours_go_with_the_release() -> Result<()> {
     for is_lost in [false, true] {
         let (world, mut web) = (World::of(Variety::V4_17).await?, plain());
         let earlier = service(2, json!({})).default_load_balancer_name();

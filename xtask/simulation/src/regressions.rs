@@ -77,6 +77,12 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     // After a crash, a deletion finds its address before the slow job that tags it has ended.
     (Cloudstack, 255, &[0, 2, 3, 4, 9, 12]),
     (Cloudstack, 290, &[31, 42, 49, 50]),
+    // Where tags outlive a release, a crash in the middle of a deletion does not strand the address.
+    (Cloudstack, 5109, &[10, 14, 17, 18, 19, 20, 23, 24]),
+    // `cleanup` releases an address on which a change that was cut off has left its name twice.
+    (Cloudstack, 5145, &[2, 9, 66, 71, 75]),
+    // An address with no tag yet may stay if the Service's note of it is lost.
+    (Cloudstack, 5084, &[0, 1, 16, 20, 25, 26, 27, 28, 29, 30, 31, 35, 36]),
     // A port that is removed while its rule is being replaced leaves no firewall rule.
     (Cloudstack, 101, &[10, 14, 15, 18]),
     // A Service that was paused from its start holds no named address.

@@ -25,6 +25,14 @@ pub fn marks_on(address: &Address) -> impl Iterator<Item = AddressMark> {
     })
 }
 
+/// One mark for each name. Of two with the same name, the one that keeps the address counts.
+pub fn names_of(address: &Address) -> impl Iterator<Item = AddressMark> {
+    let mut marks = Vec::from_iter(marks_on(address));
+    marks.sort_by_key(|mark| (mark.cluster_id.clone(), mark.key(), mark.keep == Keep::No));
+    marks.dedup_by_key(|mark| (mark.cluster_id.clone(), mark.key()));
+    marks.into_iter()
+}
+
 pub fn is_named(address: &Address) -> bool {
     marks_on(address).next().is_some()
 }

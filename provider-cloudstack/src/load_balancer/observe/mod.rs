@@ -58,8 +58,7 @@ pub enum Subject {
 #[derive(Clone, Copy)]
 pub struct Tagging {
     pub is_allowed: bool,
-    /// A newer server drops them itself. There they stay to the last, so that a release which fails
-    /// or is cut short still finds its address.
+    /// A newer server drops them itself.
     pub outlives_release: bool,
 }
 

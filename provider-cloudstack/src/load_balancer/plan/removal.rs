@@ -99,7 +99,8 @@ pub fn plan(
     plan.then_each(first).then_each(rules).then_each(last).then(annotate).with_notices(told)
 }
 
-/// Releases an address that will have `own_tags` by then.
+/// Releases an address that will have `own_tags` by then. They stay to the last, so that a release
+/// which fails or is cut short still finds its address.
 pub fn release(base: &BaseName, address: &Address, own_tags: &[Tag], tagging: Tagging) -> Sequence {
     let (untag, ip) =
         (tags::remove(address, own_tags).filter(|_| tagging.outlives_release), &address.ip);
@@ -108,7 +109,7 @@ pub fn release(base: &BaseName, address: &Address, own_tags: &[Tag], tagging: Ta
         Operation::Release(base.clone(), allocation)
             .shown_as(Effect::Releases, step.disruptive(address.is_usable()))
     });
-    untag.into_iter().chain(release).collect()
+    release.into_iter().chain(untag.map(Write::finishing)).collect()
 }
 
 /// What would still be on the address after `sequences`.

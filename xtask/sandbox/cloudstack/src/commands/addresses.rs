@@ -180,7 +180,9 @@ pub fn delete_tags(cloud: &mut Cloud, call: &Call) -> Response {
                         && only.as_ref().is_none_or(|only| only.eq_ignore_ascii_case(value))
                 })
         };
-        let present = &mut held(cloud, &id)?.tags;
+        // The server checks whose a tag is, but not whether its address is still held.
+        let address = cloud.addresses.get_mut(&id);
+        let present = &mut address.ok_or_else(|| Fault::parameter("No such address"))?.tags;
         let before = present.len();
         present.retain(|key, value| !is_named(key, value));
         if present.len() == before {
