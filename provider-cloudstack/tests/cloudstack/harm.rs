@@ -104,6 +104,22 @@ async fn deleting_a_refused_service_neither_renames_nor_releases_a_kept_address(
 }
 
 #[tokio::test]
+async fn a_new_process_warns_of_an_address_that_a_deletion_leaves() -> Result<()> {
+    let (stage, controller) = running(Variety::V4_22).await?;
+    stage.add_service("web", Value::Null).await?;
+    let ip = stage.cluster.served("web").await?;
+    controller.stop().await?;
+    stage.cloud.state().rules.clear();
+    stage.cloud.state().firewall.clear();
+    stage.cloud.state().addresses.values_mut().for_each(|address| address.tags.clear());
+    stage.cluster.delete(&format!("{}/web", sandbox::SERVICES)).await?;
+    let controller = stage.run(FLAGS)?;
+    stage.cluster.wait_event("web", &format!("address {ip} cannot be shown")).await?;
+    assert_eq!(acquired(&stage), [ip]);
+    controller.stop().await
+}
+
+#[tokio::test]
 async fn a_restart_while_the_job_is_queued_acquires_no_second_address() -> Result<()> {
     let (stage, controller) = running(Variety::V4_22).await?;
     let ip = start_acquiring(&stage).await?;

@@ -92,7 +92,8 @@ impl Report<'_> {
         // An earlier process has published the notices of a Service that is in order, but it may
         // have been a release that did not notice an exposure.
         let told = self.memory.notices.replace(plan.notices.clone()).unwrap_or_else(|| {
-            let is_in_order = !plan.has_steps() && status::is_ready(&service);
+            let is_in_order =
+                self.duty == Duty::Serve && !plan.has_steps() && status::is_ready(&service);
             plan.notices
                 .iter()
                 .filter(|it| is_in_order && !is_about_exposure(it))
