@@ -19,7 +19,7 @@ use prometheus::Prometheus;
 /// These must fire at their first event, although a counter that begins at 1 never shows an increase.
 const FIRST_EVENTS: [&str; 2] = ["CloudControllerConfigRefused", "CloudControllerKeepsNodes"];
 
-/// Neither cloud here has credentials that expire. The simulation's outages cover this one.
+/// Neither cloud here has credentials that expire, so a test in the core scrapes this one.
 const ONLY_WITH_EXPIRY: &str = "ccm_credentials_remaining_seconds";
 
 /// Tests the alerts and the dashboard; needs `prometheus` and `promtool`
