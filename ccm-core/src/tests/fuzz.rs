@@ -224,7 +224,8 @@ proptest! {
         let (setup, profile) = (HARNESS.setup(), &HARNESS.cloud().profile);
         let policy = Policy::of(&service, setup.flags(), Traits::default());
         // Only a selector that can be read may leave no member.
-        let is_admitted = which != 0 || text.parse::<crate::Selector>().ok().is_none_or(|it| it.matches(&node.metadata));
+        let is_selector = members::ANNOTATIONS[which].name() == "ccm.k8s.rs/node-selector";
+        let is_admitted = !is_selector || text.parse::<crate::Selector>().ok().is_none_or(|it| it.matches(&node.metadata));
         let members = policy.choose(&service, || vec![node], |nodes| nodes, &Default::default());
         prop_assert_eq!(members.nodes.len(), usize::from(is_admitted));
         for refusal in members.refusals.into_iter().chain(Lint::of(&service, profile).refusals) {
