@@ -12,47 +12,20 @@ mod observe;
 mod plan;
 mod write;
 
-use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use ccm_core::{
-    Address, Assignment, Error, Instance, LoadBalancers, Node, Notice, Orphan, Plan, Request,
-    Result, Run, Service, Store, Traits, async_trait,
+    Address, Assignment, Error, Instance, LoadBalancers, Notice, Orphan, Plan, Request, Result,
+    Run, Service, Traits, async_trait,
 };
 
 use self::desired::Settings;
 use self::marks::BaseName;
-pub use self::observe::Memory;
-use self::observe::{Observation, Reader};
+use self::observe::Observation;
+pub use self::observe::{Balancers, Memory};
 use self::write::{Operation, Writer};
-use crate::api::{Api, Rule};
-use crate::instances::{Inventory, provider_id};
-
-pub struct Balancers {
-    reader: Reader,
-    inventory: Arc<Inventory>,
-    memory: Arc<Memory>,
-    nodes: Store<Node>,
-    /// The Nodes that the last fresh listing had no VM for.
-    unmatched: Mutex<HashSet<String>>,
-}
-
-impl Balancers {
-    pub fn new(
-        api: Arc<Api>,
-        vms: Arc<Inventory>,
-        memory: Arc<Memory>,
-        nodes: Store<Node>,
-    ) -> Self {
-        Self {
-            reader: Reader::new(api),
-            inventory: vms,
-            memory,
-            nodes,
-            unmatched: Mutex::default(),
-        }
-    }
-}
+use crate::api::Rule;
+use crate::instances::provider_id;
 
 #[async_trait]
 impl LoadBalancers for Balancers {

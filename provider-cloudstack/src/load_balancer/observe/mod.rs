@@ -10,11 +10,12 @@ mod ownership;
 mod reader;
 mod search;
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ccm_core::config::parse_bool;
-use ccm_core::{Desired, Error, Link, Locked, Node, Read, Request, Result, Service, ago};
+use ccm_core::{Desired, Error, Link, Locked, Node, Read, Request, Result, Service, Store, ago};
 use futures::future::try_join_all;
 use tokio::time::Instant;
 
@@ -23,11 +24,11 @@ pub use self::memory::Memory;
 pub use self::ownership::Ownership;
 pub use self::reader::{Depth, Frontend, Reader};
 pub use self::search::{Held, Obstacle, Search};
-use super::Balancers;
 use super::annotations::INTERNAL;
 use super::desired::{PublicPort, Settings, Sources, protocol_of};
 use super::marks::{address_name, owner};
-use crate::api::{AclItem, Address, Network, Rule, TAGGING, Version, acl_permission};
+use crate::api::{AclItem, Address, Api, Network, Rule, TAGGING, Version, acl_permission};
+use crate::instances::Inventory;
 
 /// From here on, a release takes an address's tags with it.
 const RELEASE_DROPS_TAGS: Version = Version(4, 17, 1);
@@ -94,7 +95,31 @@ pub struct Remains {
     pub internals: Vec<Rule>,
 }
 
+pub struct Balancers {
+    pub(super) reader: Reader,
+    pub(super) inventory: Arc<Inventory>,
+    pub(super) memory: Arc<Memory>,
+    nodes: Store<Node>,
+    /// The Nodes that the last fresh listing had no VM for.
+    unmatched: Mutex<HashSet<String>>,
+}
+
 impl Balancers {
+    pub fn new(
+        api: Arc<Api>,
+        vms: Arc<Inventory>,
+        memory: Arc<Memory>,
+        nodes: Store<Node>,
+    ) -> Self {
+        Self {
+            reader: Reader::new(api),
+            inventory: vms,
+            memory,
+            nodes,
+            unmatched: Mutex::default(),
+        }
+    }
+
     pub(super) async fn read(&self, request: &Request<'_>) -> Result<Observation> {
         let members = async {
             let Some(desired) = request.goal.desired() else { return Ok(None) };
@@ -120,6 +145,21 @@ impl Balancers {
         let (addresses, tagging) =
             (addresses(&subject, &search), Tagging { is_allowed, outlives_release });
         Ok(Observation { subject, addresses, suspects: search.suspects, tagging })
+    }
+
+    /// The rules of leaseweb's fork that send traffic to this cluster, or to nobody.
+    async fn leasewebs_rules(&self, request: &Request<'_>) -> Result<Vec<Rule>> {
+        let rules = leaseweb::rules(&self.reader, request).await?;
+        if rules.is_empty() {
+            return Ok(rules);
+        }
+        self.nodes.synced().await?;
+        let mut nodes = self.nodes.all();
+        nodes.extend(request.goal.desired().iter().flat_map(|it| &it.members).cloned());
+        let ours = self.members_of(&nodes, request.since).await?;
+        let members = Vec::from_iter(rules.iter().flat_map(|rule| &rule.members).cloned());
+        let is_ours = members.is_empty() || ours.surplus(&members).len() < members.len();
+        Ok(if is_ours { rules } else { Vec::new() })
     }
 
     async fn served(
