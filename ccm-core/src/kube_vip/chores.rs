@@ -14,6 +14,7 @@ use super::leases::{self, Lease, lease_of};
 use super::{ANY, Edit, KubeVip, addresses_of, told, waiting};
 use crate::cluster::endpoints::moved_services;
 use crate::config::Annotation;
+use crate::controllers::service::status;
 use crate::{ErrorKind, Locked, Object, Patch, Result, Service, Store};
 
 /// A pass reads only the caches, unless there is something to write.
@@ -28,6 +29,9 @@ pub(super) const DELETED_SLICE: Annotation = Annotation::new(
     "none",
     "The UID of the Service's last EndpointSlice to be deleted. Writing it makes kube-vip look at the Service again",
 );
+
+/// By Service, the holder of its Lease and whether it is Ready.
+type Standings = BTreeMap<String, (Option<String>, bool)>;
 
 enum Chore<'a> {
     Annotate(Arc<Service>, Vec<Edit>),
@@ -163,14 +167,13 @@ impl KubeVip {
         }
     }
 
-    /// Wakes the Services whose Lease has another holder than `before`, and returns the holders.
-    fn follow_holders(
-        &self,
-        before: &BTreeMap<String, Option<String>>,
-    ) -> BTreeMap<String, Option<String>> {
-        let holder = |it: Arc<Service>| (it.key(), self.holder(&it).flatten());
-        let now = BTreeMap::from_iter(self.announced.find(ANY).into_iter().map(holder));
-        let changed = now.iter().filter(|(key, now)| before.get(*key).unwrap_or(&None) != *now);
+    /// Wakes the Services whose Lease has another holder than `before`, and returns how they stand.
+    fn follow_holders(&self, before: &Standings) -> Standings {
+        // A holder can come and go between two passes, and leave only a Ready condition behind.
+        let standing =
+            |it: Arc<Service>| (it.key(), (self.holder(&it).flatten(), status::is_ready(&it)));
+        let now = Standings::from_iter(self.announced.find(ANY).into_iter().map(standing));
+        let changed = now.iter().filter(|(key, now)| before.get(*key) != Some(*now));
         changed.for_each(|(key, _)| self.cluster.wake_service(key));
         now
     }

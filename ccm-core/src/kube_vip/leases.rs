@@ -22,11 +22,11 @@ const PREFIX: &str = "kubevip-";
 const LONGEST_WITHHELD: Duration = Duration::from_secs(60);
 const GRACE: Duration = Duration::from_secs(1);
 
-pub(super) const SHARED_HOLDER: Annotation = Annotation::new(
-    "ccm.k8s.rs/shared-address-holder",
+pub(super) const SHARED_LEASE: Annotation = Annotation::new(
+    "ccm.k8s.rs/shared-lease",
     "written by the controller",
     "none",
-    "On the oldest Service of a shared address: kube-vip's Lease, and the Node that first held it",
+    "On the oldest Service of a shared address: kube-vip's Lease, and how often that had changed hands when they began to share it",
 );
 
 #[derive(Debug, Deserialize)]
@@ -44,6 +44,7 @@ pub(super) struct Lease {
 struct Spec {
     holder_identity: String,
     lease_duration_seconds: u32,
+    lease_transitions: i64,
 }
 
 impl Object for Lease {
@@ -109,15 +110,16 @@ impl KubeVip {
     /// name another Lease. The oldest of them names it, and the others follow.
     pub(super) fn holder_edit(&self, service: &Service) -> Option<Edit> {
         let (others, key) = (self.sharers(service, &addresses_of(service)), lease_of(service));
-        let noted = SHARED_HOLDER.get(&service.metadata);
+        let noted = SHARED_LEASE.get(&service.metadata);
         if others.is_empty() || others.iter().any(|it| birth(it) < birth(service)) {
-            return noted.map(|_| (SHARED_HOLDER.name(), None));
+            return noted.map(|_| (SHARED_LEASE.name(), None));
         }
-        let lease = self.leases.as_ref()?.get(&key)?;
-        let (holder, Meta { namespace, name, .. }) = (lease.holder()?, &service.metadata);
+        let lease = self.leases.as_ref()?.get(&key).filter(|it| it.holder().is_some())?;
+        let (count, Meta { namespace, name, .. }) =
+            (lease.spec.lease_transitions.to_string(), &service.metadata);
         match noted.and_then(|it| it.strip_prefix(&key)?.strip_prefix('=')) {
-            None => Some((SHARED_HOLDER.name(), Some(format!("{key}={holder}")))),
-            Some(first) if first == holder || service.is_local() => None,
+            None => Some((SHARED_LEASE.name(), Some(format!("{key}={count}")))),
+            Some(then) if then == count || service.is_local() => None,
             Some(_) => {
                 let next = format!("{namespace}/{PREFIX}{name}.{:.8}", lease.metadata.uid);
                 Some((LEASE_NAME, Some(next)))

@@ -36,7 +36,7 @@ pub const HANDED_OVER: Outcome = Outcome::Delegated { to: "kube-vip" };
 
 /// For the provider's [`Profile`](crate::Profile).
 pub const ANNOTATIONS: &[Annotation] =
-    &[REFUSED_PORTS, waiting::MARK, leases::SHARED_HOLDER, chores::DELETED_SLICE];
+    &[REFUSED_PORTS, waiting::MARK, leases::SHARED_LEASE, chores::DELETED_SLICE];
 /// For the provider's [`Profile`](crate::Profile).
 pub const FLAGS: &[Flag] = &[Flag::text(
     ELECTION,

@@ -101,9 +101,14 @@ pub async fn run(
             eprintln!("{}", site.last_words());
             failed.push(case);
         }
+        check_rights(&site)?;
         site.clear().await?;
     }
     ensure!(failed.is_empty(), "these failed: {failed:?}");
+    Ok(())
+}
+
+fn check_rights(site: &Site) -> Result<()> {
     // kube-vip is meant to be refused the Leases that the controller has not created.
     let is_refusal = |line: &&str| line.contains("forbidden") && !line.contains("cannot create");
     for log in site.daemons.processes.iter().map(|process| process.log()) {

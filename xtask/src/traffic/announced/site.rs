@@ -107,7 +107,8 @@ impl Site {
         self.world.until(&format!("no Node has {address}"), is_withdrawn).await
     }
 
-    /// Deletes every Service, and waits until their addresses have gone.
+    /// Deletes every Service, and waits until their addresses have gone. It then restarts kube-vip,
+    /// which may remember a deleted Service and take the next one at its address for a sharer.
     pub async fn clear(&mut self) -> Result<()> {
         self.daemons.revive(&self.world)?;
         let cluster = self.world.cluster();
@@ -124,7 +125,10 @@ impl Site {
         for address in services.iter().flat_map(ingress) {
             self.is_withdrawn(address.parse()?).await?;
         }
-        Ok(())
+        for process in &self.daemons.processes {
+            process.terminate().await?;
+        }
+        self.daemons.revive(&self.world)
     }
 
     /// Creates a Service that names a pool which does not exist.
