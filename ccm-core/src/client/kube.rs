@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
@@ -19,7 +20,6 @@ use super::budget::{ByteBudget, MAX_RESPONSE_BYTES, Reservation};
 use super::http::{Answer, read, retry_after, within};
 use super::kube_error::status_error;
 use super::rate_limiter::{Rate, RateLimiter};
-use super::service_account::ServiceAccount;
 use super::transport::Transport;
 use super::{Chunks, Fence};
 use crate::metrics::names::{CLOUD_REQUEST_DURATION, CLOUD_REQUESTS, KUBERNETES_REQUESTS};
@@ -106,7 +106,16 @@ struct Inner {
     slots: Arc<RateLimiter>,
     rate: Arc<RateLimiter>,
     /// Whose tokens are sent, in place of the kubeconfig's credentials.
-    account: Option<Arc<ServiceAccount>>,
+    account: Option<Arc<dyn Account>>,
+}
+
+/// An identity whose tokens the API server issues.
+#[async_trait]
+pub(super) trait Account: Send + Sync {
+    async fn authorization(&self) -> Result<HeaderValue>;
+
+    /// Forgets a token that the server has refused.
+    async fn discard(&self);
 }
 
 impl Kube {
@@ -148,14 +157,15 @@ impl Kube {
         self.derive(|it| it.rate = limiter(it.options.rate))
     }
 
-    /// A sibling that drops these credentials for the tokens of a ServiceAccount in `kube-system`.
-    pub(crate) fn as_service_account(&self, name: &str) -> Result<Self> {
+    /// A sibling that drops these credentials for the tokens of an account. That gets a client which
+    /// keeps them, with which to ask for its tokens.
+    pub(super) fn signed_in(&self, account: impl FnOnce(Self) -> Arc<dyn Account>) -> Result<Self> {
         let mut anonymous = kube::Config::clone(&self.0.config);
         anonymous.auth_info = kube::config::AuthInfo::default();
         let transport = Ok(Arc::new(Transport::new(anonymous)?));
         // A token must be obtainable while every slot is taken.
         let issuer = self.sibling().derive(|it| it.slots = limiter(None));
-        let account = Some(Arc::new(ServiceAccount::new(issuer, name)));
+        let account = Some(account(issuer));
         Ok(self.sibling().derive(|it| (it.transport, it.account) = (transport, account)))
     }
 

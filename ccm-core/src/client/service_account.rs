@@ -1,14 +1,16 @@
 //! Tokens for `--use-service-account-credentials`.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use http::HeaderValue;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
+use super::kube::Account;
 use super::token::bearer;
 use crate::{Error, ErrorKind, Kube, Resource, Result};
 
@@ -17,34 +19,37 @@ const NAMESPACE: &str = "kube-system";
 const LIFETIME: Duration = Duration::from_secs(3600);
 
 /// A ServiceAccount in `kube-system`, and its current token.
-pub(super) struct ServiceAccount {
+struct ServiceAccount {
     issuer: Kube,
     name: String,
     token: Mutex<Option<(HeaderValue, Instant)>>,
 }
 
-impl ServiceAccount {
-    pub fn new(issuer: Kube, name: &str) -> Self {
-        Self { issuer, name: name.to_owned(), token: Mutex::default() }
+impl Kube {
+    /// A sibling that drops these credentials for the tokens of a ServiceAccount in `kube-system`.
+    pub(crate) fn as_service_account(&self, name: &str) -> Result<Self> {
+        let (name, token) = (name.to_owned(), Mutex::default());
+        self.signed_in(|issuer| Arc::new(ServiceAccount { issuer, name, token }))
+    }
+}
+
+#[async_trait]
+impl Account for ServiceAccount {
+    async fn authorization(&self) -> Result<HeaderValue> {
+        let mut token = self.token.lock().await;
+        if let Some((header, _)) = token.as_ref().filter(|(_, until)| Instant::now() < *until) {
+            return Ok(header.clone());
+        }
+        let doing = format!("getting a token for {NAMESPACE}/{}", self.name);
+        Ok(token.insert(self.request_token().await.map_err(|it| it.context(doing))?).0.clone())
     }
 
-    /// The future is boxed because a request awaits it, and it makes requests itself.
-    pub fn authorization(&self) -> BoxFuture<'_, Result<HeaderValue>> {
-        Box::pin(async {
-            let mut token = self.token.lock().await;
-            if let Some((header, _)) = token.as_ref().filter(|(_, until)| Instant::now() < *until) {
-                return Ok(header.clone());
-            }
-            let doing = format!("getting a token for {NAMESPACE}/{}", self.name);
-            Ok(token.insert(self.request_token().await.map_err(|it| it.context(doing))?).0.clone())
-        })
-    }
-
-    /// Forgets a token that the server has refused.
-    pub async fn discard(&self) {
+    async fn discard(&self) {
         *self.token.lock().await = None;
     }
+}
 
+impl ServiceAccount {
     async fn request_token(&self) -> Result<(HeaderValue, Instant)> {
         let path = ACCOUNTS.path(NAMESPACE, &self.name);
         if self.issuer.get::<IgnoredAny>(&path).await?.is_none() {
