@@ -67,7 +67,7 @@ impl Values {
     pub fn defaults(&self) -> Result<String> {
         let mut text = "# Written by `cargo xtask docs` from values.source.yaml.\n".to_owned();
         for (name, tree) in &self.members {
-            write!(text, "\n{}", tree.defaults(name)?)?;
+            write!(text, "\n{}", tree.defaults(name, false)?)?;
         }
         Ok(text)
     }
@@ -183,7 +183,8 @@ impl Tree {
         }
     }
 
-    fn defaults(&self, name: &str) -> Result<String> {
+    /// `is_in_empty` says that the group around it is written as `{}`, so only comments may follow.
+    fn defaults(&self, name: &str, is_in_empty: bool) -> Result<String> {
         let indent =
             |text: &str| text.lines().map(|line| format!("  {line}\n")).collect::<String>();
         Ok(match self {
@@ -197,13 +198,14 @@ impl Tree {
             Self::Group(members) => {
                 let inside = members
                     .iter()
-                    .map(|(name, tree)| tree.defaults(name))
+                    .map(|(name, tree)| tree.defaults(name, !self.has_default()))
                     .collect::<Result<String>>()?;
-                format!(
-                    "{name}:{}\n{}",
-                    if self.has_default() { "" } else { " {}" },
-                    indent(&inside)
-                )
+                let head = match (is_in_empty, self.has_default()) {
+                    (true, _) => format!("# {name}:"),
+                    (false, true) => format!("{name}:"),
+                    (false, false) => format!("{name}: {{}}"),
+                };
+                format!("{head}\n{}", indent(&inside))
             }
         })
     }
