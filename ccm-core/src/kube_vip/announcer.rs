@@ -4,7 +4,8 @@
 //! against the Lease or the Service's endpoints.
 
 use super::leases::lease_of;
-use super::{Election, HOST, KubeVip, told};
+use super::service::{HOST, told};
+use super::state::{Election, KubeVip};
 use crate::{Diagnosis, Hop, Locked, Plan, Service};
 
 const NOT_ANNOUNCED: &str = "NotAnnounced";

@@ -10,8 +10,11 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::leases::{self, Lease, lease_of};
-use super::{ANY, Edit, KubeVip, addresses_of, told, waiting};
+use super::lease::Lease;
+use super::leases::{self, lease_of};
+use super::service::{Edit, addresses_of, told};
+use super::state::{ANY, KubeVip};
+use super::waiting;
 use crate::cluster::endpoints::moved_services;
 use crate::config::Annotation;
 use crate::controllers::service::status;

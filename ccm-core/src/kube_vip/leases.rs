@@ -5,13 +5,13 @@
 
 use std::time::Duration;
 
-use serde::Deserialize;
 use tokio::time::Instant;
 
-use super::{Edit, KubeVip, addresses_of, birth};
+use super::service::{Edit, addresses_of, birth};
+use super::state::KubeVip;
 use crate::config::Annotation;
 use crate::object::label_value;
-use crate::{Cluster, Locked, Meta, Object, Resource, Service};
+use crate::{Cluster, Locked, Meta, Service};
 
 /// The annotation that names a Service's Lease. kube-vip refuses it under the policy `Local`.
 const LEASE_NAME: &str = "kube-vip.io/leaseName";
@@ -28,44 +28,6 @@ pub(super) const SHARED_LEASE: Annotation = Annotation::new(
     "none",
     "On the oldest Service of a shared address: kube-vip's Lease, and how often that had changed hands when they began to share it",
 );
-
-#[derive(Debug, Deserialize)]
-pub(super) struct Lease {
-    metadata: Meta,
-    #[serde(default)]
-    spec: Spec,
-    /// When this version reached us. The holder's own clock may be wrong.
-    #[serde(skip, default = "Instant::now")]
-    seen_at: Instant,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spec {
-    holder_identity: String,
-    lease_duration_seconds: u32,
-    lease_transitions: i64,
-}
-
-impl Object for Lease {
-    const RESOURCE: Resource = Resource::new("coordination.k8s.io", "v1", "Lease", "leases");
-
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
-}
-
-impl Lease {
-    /// The Node that holds it and still renews it.
-    pub fn holder(&self) -> Option<&str> {
-        let is_live = self.seen_at.elapsed() < self.duration();
-        Some(&*self.spec.holder_identity).filter(|node| is_live && !node.is_empty())
-    }
-
-    fn duration(&self) -> Duration {
-        Duration::from_secs(self.spec.lease_duration_seconds.into())
-    }
-}
 
 /// The label of the Leases that we created. Its value tells two controllers' Leases apart.
 pub(super) fn label(cluster: &Cluster) -> [String; 2] {

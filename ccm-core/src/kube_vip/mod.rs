@@ -6,31 +6,24 @@
 
 mod announcer;
 mod chores;
+mod lease;
 mod leases;
 mod ports;
+mod service;
+mod state;
 mod waiting;
 
-use std::collections::BTreeMap;
-use std::net::IpAddr;
-use std::sync::{Arc, Mutex};
-
-use tokio::time::Instant;
+use std::sync::Arc;
 
 pub use self::announcer::Announcement;
-use self::leases::Lease;
 pub use self::ports::{REFUSED_PORTS, neighbours, refused_ports};
+pub use self::service::{ADDRESSES, DHCP, Edit, FROM_DHCP, HOST, published, reason, told};
+use self::service::{addresses_of, split};
+pub use self::state::KubeVip;
+use self::state::{ANY, Election};
 use crate::config::Annotation;
-use crate::controllers::service::status;
-use crate::{Cluster, Error, Flag, Index, Outcome, Result, Run, Selection, Service, Setup, Store};
+use crate::{Error, Flag, Outcome, Result, Run, Selection, Service, Setup, Store};
 
-/// The annotation with the addresses to announce, which commas separate.
-pub const ADDRESSES: &str = "kube-vip.io/loadbalancerIPs";
-/// In place of an address, this tells kube-vip to ask a DHCP server for one.
-pub const DHCP: &str = "0.0.0.0";
-/// The annotation in which kube-vip keeps the address that DHCP gave it.
-pub const FROM_DHCP: &str = "kube-vip.io/requestedIP";
-/// The annotation in which kube-vip names the Node that last began to announce the address.
-pub const HOST: &str = "kube-vip.io/vipHost";
 /// The outcome of a plan that leaves the rest to kube-vip.
 pub const HANDED_OVER: Outcome = Outcome::Delegated { to: "kube-vip" };
 
@@ -47,35 +40,6 @@ pub const FLAGS: &[Flag] = &[Flag::text(
 const ELECTION: &str = "kube-vip-election";
 /// kube-vip serves this class by itself, unless it is told of another.
 const OWN_CLASS: &str = "kube-vip.io/kube-vip-class";
-/// The term under which the index has every Service that may be announced.
-const ANY: &str = "";
-
-/// An annotation or a label, with its new value or `None` to remove it.
-pub type Edit = (&'static str, Option<String>);
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Election {
-    /// One Node announces every address.
-    Leader,
-    /// Each Service has a Lease, whose holder announces it.
-    Service,
-    /// Every Node announces, as BGP allows.
-    None,
-}
-
-/// The kube-vip of this cluster. Clones share everything.
-#[derive(Clone)]
-pub struct KubeVip {
-    cluster: Cluster,
-    election: Election,
-    /// `None` unless kube-vip elects a Node for each Service.
-    leases: Option<Store<Lease>>,
-    /// Under that election, the Services that may be announced, by each of their addresses.
-    announced: Arc<Index<Service>>,
-    /// The Leases that must not exist for a while, and until when.
-    withheld: Arc<Mutex<BTreeMap<String, Instant>>>,
-    is_given: fn(&Service) -> bool,
-}
 
 impl KubeVip {
     /// `is_given` says whether the addresses that a Service shows kube-vip are those that it was given.
@@ -104,11 +68,6 @@ impl KubeVip {
             terms.unwrap_or_default()
         }));
         Ok(Self { cluster, election, leases, announced, withheld: Arc::default(), is_given })
-    }
-
-    /// Whether kube-vip elects a Node for each Service, and so announces only what `is_given`.
-    pub fn elects(&self) -> bool {
-        self.leases.is_some()
     }
 
     /// Why kube-vip could not announce the Service at these addresses, which commas separate.
@@ -145,47 +104,4 @@ impl KubeVip {
             .map(|edits| Vec::from_iter(edits.iter().map(|(key, value)| (*key, value.as_deref()))));
         handle.edit(&annotations, &labels).await
     }
-
-    /// Under an election for each Service, the others that are announced at one of these addresses.
-    fn sharers(&self, service: &Service, addresses: &[String]) -> Vec<Arc<Service>> {
-        let all = addresses.iter().flat_map(|address| self.announced.find(address));
-        all.filter(|other| other.metadata.uid != service.metadata.uid).collect()
-    }
-}
-
-/// The text of [`ADDRESSES`], unless it is empty.
-pub fn told(service: &Service) -> Option<&str> {
-    service.metadata.annotation(ADDRESSES).filter(|text| !text.is_empty())
-}
-
-/// The addresses in the Service's status.
-pub fn published(service: &Service) -> impl Iterator<Item = IpAddr> {
-    service.ingress().iter().filter_map(|ingress| ingress.ip.as_ref()?.parse().ok())
-}
-
-/// The reason of the Service's `LoadBalancerReady` condition.
-pub fn reason(service: &Service) -> Option<&str> {
-    status::condition(service).map(|condition| condition.reason.as_str())
-}
-
-/// The addresses that kube-vip binds for a Service. It reads the annotation, else the status, and
-/// else the spec.
-fn addresses_of(service: &Service) -> Vec<String> {
-    match service.metadata.annotation(ADDRESSES) {
-        None if service.ingress().is_empty() => split(&service.spec.load_balancer_ip),
-        None => split(&status::list(service.ingress())),
-        Some(DHCP) => split(service.metadata.annotation(FROM_DHCP).unwrap_or_default()),
-        Some(list) => split(list),
-    }
-}
-
-/// The addresses in a list, in one spelling and one order.
-fn split(list: &str) -> Vec<String> {
-    let parsed = list.split(',').filter_map(|text| text.trim().parse::<IpAddr>().ok());
-    std::collections::BTreeSet::from_iter(parsed).iter().map(IpAddr::to_string).collect()
-}
-
-/// Orders Services by age.
-fn birth(service: &Service) -> (Option<&str>, String) {
-    (service.metadata.creation_timestamp.as_deref(), service.key())
 }

@@ -1,6 +1,6 @@
 //! Which Service has a port of a shared address. No cloud knows, so the Services are the record.
 
-use super::{Edit, birth, reason};
+use super::service::{Edit, birth, reason};
 use crate::cloud::address::observed::PORT_CONFLICT;
 use crate::config::Annotation;
 use crate::{Neighbour, Service, ServicePort};

@@ -4,7 +4,7 @@
 //! skips the events of a Service that it is told to ignore, but a wait that has begun ends only
 //! when the annotation for addresses exists. So we write that annotation too, and leave it empty.
 
-use super::{ADDRESSES, Edit, reason};
+use super::service::{ADDRESSES, Edit, reason};
 use crate::Service;
 use crate::config::Annotation;
 
