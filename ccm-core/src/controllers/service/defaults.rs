@@ -11,6 +11,7 @@ use super::members::{self, Policy};
 use super::status;
 use crate::config::Annotation;
 use crate::config::exposure::{Addresses, INTERNAL};
+use crate::plan::INVALID_CONFIGURATION;
 use crate::{Flags, Problems, Profile, Result, Service, ServiceHandle, Traits, excerpt};
 
 const FLAG: &str = "default-annotations";
@@ -61,7 +62,11 @@ impl<'a> Defaults<'a> {
 
     /// The key and value of each, and whether it can change in place.
     fn missing(self, service: &Service) -> Vec<(&'a str, &'a str, bool)> {
-        let is_new = !status::has_finalizer(service) && service.ingress().is_empty();
+        // A refused Service has our finalizer, though nothing serves it yet.
+        let is_refused =
+            status::condition(service).is_some_and(|it| it.reason == INVALID_CONFIGURATION);
+        let is_new =
+            service.ingress().is_empty() && (is_refused || !status::has_finalizer(service));
         let missing = self.entries().filter_map(|(key, value)| {
             let synonyms = self.synonyms(key);
             let is_set = service.metadata.annotation(key).is_some()
@@ -114,7 +119,13 @@ mod tests {
         let arguments = ["--default-annotations= ccm.k8s.rs/internal = true"];
         let flags = &parse(&sections(profile, &[]).unwrap(), &arguments).unwrap().0;
         let saying_no = |key: &str| json!({"metadata": {"annotations": {key: "false"}}});
+        let refusal = json!({"type": "LoadBalancerReady", "reason": INVALID_CONFIGURATION});
+        let refused = json!({
+            "metadata": {"finalizers": [status::FINALIZER]},
+            "status": {"conditions": [refusal]},
+        });
         for (json, expected) in [
+            (refused, Some("true")),
             (json!({}), Some("true")),
             (saying_no(INTERNAL.name()), Some("false")),
             (saying_no("lb.example/old"), None),

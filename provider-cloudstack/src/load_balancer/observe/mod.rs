@@ -343,7 +343,7 @@ fn check_offered(network: &Network, is_internal: bool) -> Result<()> {
             .remedy("give it a network offering with load balancing"))
     } else if is_internal && !network.has_scheme("Internal") {
         Err(lacks("offers no internal load balancers".into()).remedy(
-            "use a VPC tier that does, or remove the annotation that makes the Service internal",
+            "use a VPC tier that does, or set the annotation that makes the Service internal to \"false\"",
         ))
     } else if !is_internal && !network.has_scheme("Public") {
         Err(lacks("offers no public load balancers".into())
