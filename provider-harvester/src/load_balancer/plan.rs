@@ -245,8 +245,11 @@ impl Planner<'_> {
             } else if mark.is_some() && mark == address.mark.as_ref() {
                 continue;
             } else if is_recorded(balancer) || self.clock.is_idle(balancer) {
-                writes
-                    .extend(self.owner.leave(balancer, mark).map(|it| write::update(balancer, it)));
+                let left = self.owner.leave(balancer, mark);
+                writes.extend(left.map(|(object, edits)| match mark {
+                    Some(mark) => write::name(balancer, object, mark),
+                    None => write::update(balancer, (object, edits)),
+                }));
             } else {
                 let why = "waiting for Harvester to record the address, so that it is released";
                 return Ok((Vec::new(), Some(waiting(why))));

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use ccm_core::kube_vip::{self, Edit, KubeVip};
-use ccm_core::{Cluster, Effect, ErrorKind, Patch, Result, Run, Service, Step, excerpt};
+use ccm_core::{
+    AddressMark, Cluster, Effect, ErrorKind, Patch, Result, Run, Service, Step, excerpt,
+};
 use serde_json::{Value, json};
 
 use super::annotations::{ASSIGNED, INTERFACE, PRIMARY, VIP};
@@ -39,6 +41,14 @@ pub fn update(balancer: &Arc<Balancer>, (object, edits): Corrected) -> Write {
     let resource = resource(&balancer.meta.name);
     let step = Step::update(&resource, format!("update {resource}: {}", describe(&edits)));
     Write::new(Effect::Other, step, Operation::Update { balancer: balancer.clone(), object })
+}
+
+/// Leaves the load balancer as a named address, with the labels that say so.
+pub fn name(balancer: &Arc<Balancer>, object: Value, mark: &AddressMark) -> Write {
+    let resource = resource(&balancer.meta.name);
+    let words = format!("name {resource} {}, for cluster {}", mark.describe(), mark.cluster_id);
+    let operation = Operation::Update { balancer: balancer.clone(), object };
+    Write::new(Effect::Other, Step::update(&resource, words), operation)
 }
 
 pub fn delete(service: Option<&Service>, balancer: &Arc<Balancer>, why: &str) -> Write {
