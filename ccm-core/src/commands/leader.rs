@@ -38,8 +38,12 @@ pub(super) async fn describe(survey: &Survey) -> Result<String> {
     }
     let own_lease = "give each provider a --leader-elect-resource-name of its own";
     match program_of(&holder) {
-        _ if !is_held => Err(Error::transient(format!("no controller holds the {lease}"))
-            .remedy(format_args!("start {own}, or see why its pods do not run"))),
+        _ if !is_held => {
+            Err(Error::transient(format!("no controller holds the {lease}")).remedy(format_args!(
+                "start {own}, or see why its pods do not run; if it runs, give this command its \
+                 --leader-elect-resource-name"
+            )))
+        }
         Some(program) if program == own => Ok(format!("{holder} holds the {lease}")),
         Some(program) => {
             Err(Error::invalid(format!("{program} holds the {lease}, so {own} never leads"))
