@@ -17,7 +17,7 @@ stackit: {}
   # areaId:
   # The name or ID of the network whose addresses come first on a Node.
   # defaultNetwork:
-  healthCheck: {}
+  # healthCheck:
     # With `true` every load balancer probes kube-proxy, and with `false` none does. If it is not set, those of `Local` Services do.
     # useKubeProxy:
   # Labels for every load balancer.

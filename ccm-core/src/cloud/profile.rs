@@ -147,7 +147,6 @@ impl Profile {
     }
 
     /// Lets `check -f` and `plan -f` find the Services that the cloud would refuse to put on one address.
-    #[must_use]
     pub fn with_sharing(self, sharing: Sharing) -> Self {
         Self { sharing, ..self }
     }

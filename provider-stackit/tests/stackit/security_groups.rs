@@ -16,8 +16,13 @@ const DISABLED: &str = "disableTargetSecurityGroupAssignment";
 async fn opening(port: u16) -> Result<(Rig, [Arc<Node>; 2])> {
     let rig = Rig::new().await?;
     rig.cloud.configure(|settings| settings.open_ports = Some(port..=port));
-    let join =
-        |name| node(name, &[&rig.cloud.add_server(name).nics[0].ipv4.clone().unwrap()], json!({}));
+    let join = |name| {
+        node(
+            name,
+            &[&rig.cloud.add_server(name).nics[0].ipv4.clone().unwrap_or_default()],
+            json!({}),
+        )
+    };
     let nodes = ["w1", "w2"].map(join);
     Ok((rig, nodes))
 }

@@ -133,8 +133,16 @@ async fn a_wrong_or_missing_value_is_named() {
             "metrics.serviceMonitor.enabled",
         ),
         ("darvaza", json!({"metrics": {"plainPort": 10268}}), "securePort"),
-        ("harvester", json!({"kube-vip": {"image": {"tag": "v0.8.7"}}}), "cannot bind"),
-        ("harvester", json!({"kube-vip": {"image": {"tag": "v1.0.4"}}}), "svc_election=false"),
+        (
+            "harvester",
+            json!({"kube-vip": {"enabled": true, "image": {"tag": "v0.8.7"}}}),
+            "cannot bind",
+        ),
+        (
+            "harvester",
+            json!({"kube-vip": {"enabled": true, "image": {"tag": "v1.0.4"}}}),
+            "svc_election=false",
+        ),
         (
             "darvaza",
             json!({"nodes": {"enabled": false}, "loadBalancers": {"enabled": false}}),
