@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use sandbox::objects::{self, addresses, condition, ingress, merged, name};
+use sandbox::objects::{self, addresses, condition, ingress, items, merged, name};
 use sandbox::{Access, Controller, Invocation, NODES, Options, Stage, each, scenarios, until};
 use serde_json::{Value, json};
 
@@ -14,7 +14,7 @@ use crate::provider::Provider;
 /// How long a controller must write nothing to the cloud for its work to count as over.
 const QUIET: Duration = Duration::from_secs(3);
 
-/// Takes over from a peer with no cloud write, and hands back with no address changed
+/// Takes over from a peer with no cloud write unasked, and hands back with no address changed
 #[derive(Debug, clap::Args)]
 pub struct Args {
     provider: Provider,
@@ -53,8 +53,9 @@ pub async fn between(
 
     let built = under(&peer, titled("The peer builds the state"), build_state(&stage)).await?;
     stage.clear_counts()?;
-    stage.command(&["plan"]).await?.expect_code(0).context("`plan` finds something to do")?;
-    under(&ours, titled("We take over with no cloud write"), take_over(&stage, &built)).await?;
+    let updates = planned_updates(&stage, provider).await?;
+    let title = titled("We take over with no cloud write that a Service does not ask for");
+    under(&ours, title, take_over(&stage, &built, updates)).await?;
     let edited =
         under(&ours, titled("We edit it with no address changed"), edit(&stage, "ours", &built))
             .await?;
@@ -122,14 +123,33 @@ async fn build_state(stage: &Stage) -> Result<Identities> {
     identities(stage).await
 }
 
-async fn take_over(stage: &Stage, before: &Identities) -> Result<()> {
+/// How many load balancers `plan` would update. Only on STACKIT may there be any, since Go's
+/// controller and our earlier releases ignore two fields of a Service there.
+async fn planned_updates(stage: &Stage, provider: Provider) -> Result<usize> {
+    let plan = stage.command(&["plan", "--output=json"]).await?;
+    if plan.code == 0 {
+        return Ok(0);
+    }
+    let json = plan.json()?;
+    let entries = ["nodes", "services", "cloud"].into_iter().flat_map(|kind| items(&json[kind]));
+    let changed = Vec::from_iter(entries.filter(|entry| !items(&entry["steps"]).is_empty()));
+    let is_asked = |entry: &&Value| {
+        ["default/local", "default/sticky"].contains(&objects::text(&entry["name"]))
+            && items(&entry["steps"]).len() == 1
+    };
+    let is_expected = provider == Provider::Stackit && plan.code == 2 && !changed.is_empty();
+    ensure!(is_expected && changed.iter().all(is_asked), "`plan` finds something to do: {json:#}");
+    Ok(changed.len())
+}
+
+async fn take_over(stage: &Stage, before: &Identities, updates: usize) -> Result<()> {
     let services = stage.cluster.load_balancer_services().await?;
     let is_ready = |service: &Value| condition(service, "LoadBalancerReady")["status"] == "True";
     each(&services, |service| stage.cluster.wait_service(name(service), "is ready", is_ready))
         .await?;
     settle(stage).await?;
     let writes = stage.cloud.traffic().writes();
-    ensure!(writes.is_empty(), "these writes reached the cloud: {writes:?}");
+    ensure!(writes.len() == updates, "`plan` showed {updates} writes, and these came: {writes:?}");
     expect_kept(stage, before).await.map(drop)
 }
 
