@@ -19,7 +19,7 @@ async fn no_address_is_given_twice_or_changes_across_a_crash_and_an_edit_of_the_
     let record = ever_had.clone();
     let watch = stage.cluster.watch(SERVICES, move |_, service| {
         let announced = service["metadata"]["annotations"][KUBE_VIP_ADDRESSES].as_str();
-        for address in ingress(&service).into_iter().chain(announced) {
+        for address in ingress(&service).into_iter().chain(announced.filter(|it| !it.is_empty())) {
             lock(&record).entry(name(&service).to_owned()).or_default().insert(address.to_owned());
         }
     });

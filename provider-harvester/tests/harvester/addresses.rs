@@ -225,7 +225,7 @@ async fn lost_responses_and_a_manual_deletion_cost_no_address(
 async fn an_unannounced_service_is_cleaned_up(stage: &Stage<Harvester>) -> Result<()> {
     let before = stage.cloud.bookings();
     stage.add_service("ignored", annotated(json!({"kube-vip.io/ignore": "true"}))).await?;
-    let has_address = |service: &Value| service["metadata"]["annotations"][VIP].is_string();
+    let has_address = |service: &Value| !text(&service["metadata"]["annotations"][VIP]).is_empty();
     let service =
         stage.cluster.wait_service("ignored", "is handed to kube-vip", has_address).await?;
     assert!(ingress(&service).is_empty());

@@ -1,7 +1,7 @@
 //! No Service leaves an address booked, or stays for ever, however Harvester lags.
 
 use anyhow::Result;
-use sandbox::objects::name;
+use sandbox::objects::{name, text};
 use sandbox::{Fault, SERVICES, Simulator, Stage, each, until, until_within};
 use sandbox_harvester::{BALANCERS, Harvester, Trouble};
 use serde_json::Value;
@@ -89,7 +89,7 @@ async fn jammed_allocations_are_left_to_recover(stage: &Stage<Harvester>) -> Res
 async fn a_deletion_waits_for_harvesters_finalizer(stage: &Stage<Harvester>) -> Result<()> {
     stage.cloud.set_trouble(Some(Trouble::SlowToFinalize))?;
     stage.add_service("bare", Value::Null).await?;
-    let has_address = |service: &Value| service["metadata"]["annotations"][VIP].is_string();
+    let has_address = |service: &Value| !text(&service["metadata"]["annotations"][VIP]).is_empty();
     stage.cluster.wait_service("bare", "has an address", has_address).await?;
     stage.cloud.traffic().clear();
     stage.cluster.remove_service("bare").await?;

@@ -70,7 +70,7 @@ async fn one_of_several_rivals_gets_a_port(stage: &Stage<Harvester>) -> Result<(
         let mut winners =
             each(&rivals, |name| stage.cluster.wait_service(name, "has won or lost", is_decided))
                 .await?;
-        winners.retain(|service| service["metadata"]["annotations"][VIP].is_string());
+        winners.retain(|service| !text(&service["metadata"]["annotations"][VIP]).is_empty());
         assert_eq!(winners.len(), 1, "{winners:?}");
         // Its departure lets the next one in.
         let winner = sandbox::objects::name(&winners[0]);
