@@ -54,7 +54,10 @@ impl Input {
                 ),
             };
             match text.and_then(|text| documents(&text)) {
-                Ok(all) => all.into_iter().for_each(|it| input.add(it, &name, namespace)),
+                Ok(all) => all
+                    .into_iter()
+                    .filter(|it| !it.is_null())
+                    .for_each(|it| input.add(it, &name, namespace)),
                 Err(error) => input.faults.push(format!("{name}: {error}")),
             }
         }
@@ -96,11 +99,20 @@ impl Input {
         Ok(())
     }
 
-    fn add(&mut self, mut object: Value, file: &str, namespace: &str) {
+    fn add(&mut self, object: Value, file: &str, namespace: &str) {
         let kind = object["kind"].as_str().unwrap_or_default().to_owned();
-        if let Some(item_kind) = kind.strip_suffix("List").filter(|_| object.get("items").is_some())
+        let name = object["metadata"]["name"].as_str().map_or("a document".into(), excerpt);
+        let mut refuse = |lack: &str| {
+            self.faults.push(format!("{file}: {name} has {lack}, so kubectl refuses the file"));
+        };
+        if kind.is_empty() || !kind.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
+            refuse("no valid kind");
+        } else if object["apiVersion"].as_str().is_none_or(str::is_empty) {
+            refuse("no apiVersion");
+        } else if let Some((item_kind, items)) = kind.strip_suffix("List").zip(object.get("items"))
         {
-            for mut item in object["items"].as_array_mut().map(std::mem::take).unwrap_or_default() {
+            let Some(items) = items.as_array() else { return refuse("no list of items") };
+            for mut item in items.iter().cloned() {
                 // The API server leaves these out of a list's items.
                 if item.is_object() && item["kind"].is_null() && item["apiVersion"].is_null() {
                     (item["kind"], item["apiVersion"]) =
@@ -108,14 +120,10 @@ impl Input {
                 }
                 self.add(item, file, namespace);
             }
-        } else if !kind.is_empty() && kind.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
+        } else {
             self.objects += 1;
             self.services
                 .extend(is_service(&object).then(|| Manifest::new(object, file, namespace)));
-        } else if !object.is_null() {
-            let name = object["metadata"]["name"].as_str().map_or("a document".into(), excerpt);
-            self.faults
-                .push(format!("{file}: {name} has no valid kind, so kubectl refuses the file"));
         }
     }
 }
@@ -143,10 +151,33 @@ fn extension(path: &Path) -> Option<&'static str> {
 
 /// JSON objects may follow one another with nothing between them, as `jq` prints them.
 fn documents(text: &str) -> Result<Vec<Value>> {
-    let json: serde_json::Result<_> =
-        serde_json::Deserializer::from_str(text).into_iter().collect();
+    if text.trim_start().starts_with('{') {
+        let json: serde_json::Result<_> =
+            serde_json::Deserializer::from_str(text).into_iter().collect();
+        return json.map_err(|cause| {
+            Error::invalid(format!("it begins with {{, so kubectl reads it as JSON: {cause}"))
+                .remedy("if it is YAML, put a line --- before it")
+        });
+    }
     // Files that were joined into one stream may each begin with a byte order mark.
-    json.or_else(|_| yaml::manifests(&text.replace("\n\u{feff}", "\n")))
+    let text = text.replace("\n\u{feff}", "\n");
+    let problem = text.lines().zip(1..).find_map(|(line, number)| {
+        Some(Error::invalid(format!("line {number}: {}", unfit_for_kubectl(line)?)))
+    });
+    problem.map_or_else(|| yaml::manifests(&text), Err)
+}
+
+/// YAML allows these lines, and kubectl's reader does not.
+fn unfit_for_kubectl(line: &str) -> Option<&'static str> {
+    let is_blank = |text: &str| text.trim().is_empty() || text.trim().starts_with('#');
+    match line.strip_prefix("---") {
+        Some(rest) if !is_blank(rest) => {
+            Some("kubectl takes only a comment after ---; break the line")
+        }
+        _ if line.starts_with("%YAML") => Some("kubectl takes no %YAML directive; remove it"),
+        _ if line.starts_with('\t') && is_blank(line) => Some("it begins with a tab; remove that"),
+        _ => None,
+    }
 }
 
 /// With the objects whose kind is a slip for it. Knative and others have a Service of their own,

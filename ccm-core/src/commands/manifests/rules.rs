@@ -13,14 +13,29 @@ pub(super) fn broken(service: &Value) -> Vec<String> {
         (spec["type"] == "LoadBalancer", !has("type") || spec["type"] == "ClusterIP");
     let (is_other, is_local) =
         (is_inner || spec["type"] == "NodePort", spec["externalTrafficPolicy"] == "Local");
+    let (is_headless, ports) =
+        (spec["clusterIP"] == "None", spec["ports"].as_array().map_or(&[][..], Vec::as_slice));
+    let annotations = service["metadata"]["annotations"].as_object().into_iter().flatten();
+    let size: usize =
+        annotations.map(|(key, it)| key.len() + it.as_str().map_or(0, str::len)).sum();
     let rules = [
-        (!is_set(&service["apiVersion"]), "apiVersion is missing"),
         (!is_set(&service["metadata"]["name"]), "metadata.name is missing"),
-        (is_balancer && !has("ports"), "spec.ports has no port"),
+        ((is_balancer || is_other) && !is_headless && !has("ports"), "spec.ports has no port"),
+        (is_headless && !is_inner, "spec.clusterIP is None, which only type: ClusterIP can have"),
         (
-            is_balancer && spec["clusterIP"] == "None",
-            "spec.clusterIP is None, which a LoadBalancer Service cannot have",
+            has("clusterIPs") && spec["clusterIPs"][0] != spec["clusterIP"],
+            "spec.clusterIPs must begin with spec.clusterIP",
         ),
+        (spec["type"] == "ExternalName" && !has("externalName"), "spec.externalName is missing"),
+        (
+            is_inner && ports.iter().any(|port| is_set(&port["nodePort"])),
+            "spec.ports has a nodePort, which needs type: LoadBalancer or NodePort",
+        ),
+        (
+            has("ipFamilies") && spec["ipFamilies"][0] == spec["ipFamilies"][1],
+            "spec.ipFamilies has one family twice",
+        ),
+        (size > 256 << 10, "metadata.annotations are over the limit of 256 KiB"),
         (
             is_other && has("loadBalancerSourceRanges"),
             "spec.loadBalancerSourceRanges needs type: LoadBalancer",
@@ -45,7 +60,7 @@ pub(super) fn broken(service: &Value) -> Vec<String> {
         ),
     ];
     let broken = rules.into_iter().filter(|(is_broken, _)| *is_broken).map(|(_, it)| it.to_owned());
-    broken.chain(of_ports(spec["ports"].as_array().map_or(&[], Vec::as_slice))).collect()
+    broken.chain(of_ports(ports)).collect()
 }
 
 fn of_ports(ports: &[Value]) -> Vec<String> {

@@ -1,5 +1,8 @@
 //! The fields of a Service, and what each may hold. Pure.
 
+use std::net::IpAddr;
+
+use k8s_openapi::jiff::Timestamp;
 use serde_json::Value;
 use strsim::damerau_levenshtein as distance;
 
@@ -19,76 +22,101 @@ enum Shape {
     Boolean,
     /// A whole number in this range.
     Number(u32, u32),
-    /// A DNS label.
-    Name,
-    LabelValue,
+    /// Text that passes this test, and what to write otherwise.
+    Format(fn(&str) -> bool, &'static str),
     /// A port's number or its name.
     Target,
+    /// The API server takes the empty text for "not set" in only some fields.
     OneOf(&'static [&'static str]),
     List(&'static Shape),
     Map(&'static Shape),
     Fields(&'static [(&'static str, Shape)]),
 }
 
+const NAME: Shape = Format(
+    |it| it.is_empty() || is_name(it),
+    "up to 63 lower-case letters, digits and inner hyphens",
+);
+const LABEL_VALUE: Shape = Format(is_label_value, "up to 63 letters, digits and inner -, _ or .");
+const KEY: Shape = Format(is_key, "name or example.com/name");
+const CLUSTER_IP: Shape =
+    Format(|it| matches!(it, "" | "None") || it.parse::<IpAddr>().is_ok(), "an IP address or None");
+const EXTERNAL_IP: Shape = Format(
+    |it| it.parse().is_ok_and(|ip: IpAddr| !ip.is_loopback() && !ip.is_unspecified()),
+    "an IP address that others can reach",
+);
+const TIME: Shape =
+    Format(|it| it.parse::<Timestamp>().is_ok(), "a time such as 2027-01-01T00:00:00Z");
+const FINALIZER: Shape = Format(
+    |it| {
+        is_key(it)
+            && (it.contains('/') || matches!(it, "kubernetes" | "orphan" | "foregroundDeletion"))
+    },
+    "example.com/name",
+);
+
 const SERVICE: Shape = Fields(&[
     ("apiVersion", OneOf(&["v1"])),
     ("kind", OneOf(&["Service"])),
     ("metadata", METADATA),
     ("spec", SPEC),
-    ("status", Any),
+    ("status", Fields(&[("loadBalancer", Any), ("conditions", List(&Any))])),
 ]);
 
 const METADATA: Shape = Fields(&[
-    ("name", Name),
-    ("namespace", Name),
-    ("labels", Map(&LabelValue)),
+    ("name", NAME),
+    ("namespace", NAME),
+    ("labels", Map(&LABEL_VALUE)),
     ("annotations", Map(&Text)),
-    ("finalizers", List(&Text)),
+    ("finalizers", List(&FINALIZER)),
     ("generateName", Text),
-    ("ownerReferences", Any),
-    ("uid", Any),
-    ("resourceVersion", Any),
-    ("generation", Any),
+    ("ownerReferences", List(&Any)),
+    ("uid", Text),
+    ("resourceVersion", Text),
+    ("generation", Number(0, u32::MAX)),
     ("selfLink", Any),
-    ("creationTimestamp", Any),
-    ("deletionTimestamp", Any),
+    ("creationTimestamp", TIME),
+    ("deletionTimestamp", TIME),
     ("deletionGracePeriodSeconds", Any),
     ("managedFields", Any),
 ]);
 
 const SPEC: Shape = Fields(&[
-    ("type", OneOf(&["LoadBalancer", "NodePort", "ClusterIP", "ExternalName"])),
+    ("type", OneOf(&["LoadBalancer", "NodePort", "ClusterIP", "ExternalName", ""])),
     ("ports", List(&PORT)),
-    ("selector", Map(&LabelValue)),
-    ("loadBalancerClass", Text),
+    ("selector", Map(&LABEL_VALUE)),
+    ("loadBalancerClass", KEY),
     ("loadBalancerIP", Text),
     ("loadBalancerSourceRanges", List(&Text)),
     ("allocateLoadBalancerNodePorts", Boolean),
-    ("externalTrafficPolicy", OneOf(&["Cluster", "Local"])),
+    ("externalTrafficPolicy", OneOf(&["Cluster", "Local", ""])),
     ("internalTrafficPolicy", OneOf(&["Cluster", "Local"])),
     ("healthCheckNodePort", Number(0, 65_535)),
-    ("sessionAffinity", OneOf(&["None", "ClientIP"])),
+    ("sessionAffinity", OneOf(&["None", "ClientIP", ""])),
     (
         "sessionAffinityConfig",
         Fields(&[("clientIP", Fields(&[("timeoutSeconds", Number(1, 86_400))]))]),
     ),
     ("ipFamilies", List(&OneOf(&["IPv4", "IPv6"]))),
     ("ipFamilyPolicy", OneOf(&["SingleStack", "PreferDualStack", "RequireDualStack"])),
-    ("clusterIP", Text),
-    ("clusterIPs", List(&Text)),
-    ("externalIPs", List(&Text)),
-    ("externalName", Text),
+    ("clusterIP", CLUSTER_IP),
+    ("clusterIPs", List(&CLUSTER_IP)),
+    ("externalIPs", List(&EXTERNAL_IP)),
+    (
+        "externalName",
+        Format(|it| it.is_empty() || is_domain(it.trim_end_matches('.')), "a domain name"),
+    ),
     ("publishNotReadyAddresses", Boolean),
-    ("trafficDistribution", Text),
+    ("trafficDistribution", OneOf(&["PreferClose", "PreferSameZone", "PreferSameNode"])),
 ]);
 
 const PORT: Shape = Fields(&[
-    ("name", Name),
-    ("protocol", OneOf(&["TCP", "UDP", "SCTP"])),
+    ("name", NAME),
+    ("protocol", OneOf(&["TCP", "UDP", "SCTP", ""])),
     ("port", Number(1, 65_535)),
     ("targetPort", Target),
     ("nodePort", Number(0, 65_535)),
-    ("appProtocol", Text),
+    ("appProtocol", KEY),
 ]);
 
 /// Each one begins with its field.
@@ -112,8 +140,11 @@ impl Shape {
             }
             (Map(shape), Value::Object(entries)) => {
                 for (key, entry) in entries {
+                    // Only an annotation's domain may have capitals.
+                    let is_valid =
+                        is_key(key) || (matches!(shape, Text) && is_key(&key.to_lowercase()));
                     let path = format!("{path}[{}]", excerpt(key));
-                    if !is_key(key) {
+                    if !is_valid {
                         faults.push(format!(
                             "{path} is no valid key; write name or example.com/name"
                         ));
@@ -146,13 +177,13 @@ impl Shape {
         }
     }
 
-    /// `None` if the value fits. The API server takes the empty text for a field that is not set.
+    /// `None` if the value fits.
     fn remedy(&self, value: &Value) -> Option<String> {
         let text = value.as_str();
         let is_digits = text.is_some_and(|it| it.parse::<u32>().is_ok());
         let (fits, remedy) = match self {
             Any => return None,
-            Text | Name | LabelValue if value.is_number() || value.is_boolean() => {
+            Text | Format(..) if value.is_number() || value.is_boolean() => {
                 (false, "put it in quotes".into())
             }
             Number(..) | Target if is_digits => (false, "write the number without quotes".into()),
@@ -165,22 +196,15 @@ impl Shape {
                     format!("write a number from {least} to {most}"),
                 )
             }
-            Name => (
-                text.is_some_and(|it| it.is_empty() || parse_name(it).is_ok_and(|name| name == it)),
-                "write up to 63 lower-case letters, digits and inner hyphens".into(),
-            ),
-            LabelValue => (
-                text.is_some_and(is_label_value),
-                "write up to 63 letters, digits and inner -, _ or .".into(),
-            ),
+            Format(fits, what) => (text.is_some_and(fits), format!("write {what}")),
             Target => (
-                text.is_some_and(|it| it.len() <= 15 && Name.remedy(value).is_none())
+                text.is_some_and(|it| it.is_empty() || is_port_name(it))
                     || Number(0, 65_535).remedy(value).is_none(),
                 "write a port's number, or its name of up to 15 characters".into(),
             ),
             OneOf(words) => (
-                text.is_some_and(|it| it.is_empty() || words.contains(&it)),
-                format!("write {}", words.join(" or ")),
+                text.is_some_and(|it| words.contains(&it)),
+                format!("write {}", words.join(" or ").trim_end_matches(" or ")),
             ),
             List(_) => (false, "write a list".into()),
             Map(_) | Fields(_) => (false, "write `key: value` lines".into()),
@@ -189,7 +213,19 @@ impl Shape {
     }
 }
 
+fn is_name(text: &str) -> bool {
+    parse_name(text).is_ok_and(|name| name == text)
+}
+
+fn is_port_name(text: &str) -> bool {
+    is_name(text) && text.len() <= 15 && !text.contains("--") && text.contains(char::is_alphabetic)
+}
+
+fn is_domain(text: &str) -> bool {
+    text.len() <= 253 && text.split('.').all(is_name)
+}
+
 fn is_key(key: &str) -> bool {
     let (domain, name) = key.split_once('/').unwrap_or(("example.com", key));
-    domain.split('.').chain([name]).all(|part| !part.is_empty() && is_label_value(part))
+    is_domain(domain) && !name.is_empty() && is_label_value(name)
 }

@@ -101,10 +101,40 @@ const EDITS: &[(&str, &str, Option<&str>)] = &[
     ),
     ("kind: Service", "Kind: Service", Some("web has no valid kind")),
     ("apiVersion: v1", "apiVersion: apps/v1", Some("apiVersion is \"apps/v1\"; write v1")),
-    ("apiVersion: v1\n", "", Some("apiVersion is missing")),
+    ("apiVersion: v1\n", "", Some("web has no apiVersion")),
     ("name: web", "name: Web", Some("metadata.name is \"Web\"")),
     (WEB, "# The chart rendered nothing.\n---\n", Some("there is no object in the input")),
-    (WEB, "{apiVersion: v1, kind: List, items: []}", Some("there is no object in the input")),
+    (WEB, "---\n{apiVersion: v1, kind: List, items: []}", Some("there is no object in the input")),
+    ("apiVersion", "apiVersion: v1\nkind: List\nitems:\n---\napiVersion", Some("no list of items")),
+    (
+        "apiVersion",
+        "kind: ConfigMap\nmetadata: {name: a}\n---\napiVersion",
+        Some("a has no apiVersion"),
+    ),
+    (
+        WEB,
+        "{\"kind\": \"Service\", \"spec\": {},}",
+        Some("kubectl reads it as JSON: trailing comma"),
+    ),
+    ("apiVersion", "--- !!map\napiVersion", Some("line 1: kubectl takes only a comment after ---")),
+    ("apiVersion", "%YAML 1.2\n---\napiVersion", Some("line 1: kubectl takes no %YAML")),
+    ("spec:", "\t\nspec:", Some("line 7: it begins with a tab")),
+    ("team:", "Example.COM/team:", None),
+    ("annotations:\n    team", "labels:\n    Example.COM/team", Some("is no valid key")),
+    ("name: web", "name: web\n  finalizers: [mine]", Some("metadata.finalizers[0] is \"mine\"")),
+    ("name: web", "name: web\n  resourceVersion: 12", Some("is 12; put it in quotes")),
+    ("port: 80", "port: 80\n      targetPort: a--b", Some("targetPort is \"a--b\"")),
+    ("  ports:", "  loadBalancerClass: \"\"\n  ports:", Some("spec.loadBalancerClass is \"\"")),
+    ("  ports:", "  ipFamilyPolicy: \"\"\n  ports:", Some("spec.ipFamilyPolicy is \"\"")),
+    ("  ports:", "  sessionAffinity: \"\"\n  ports:", None),
+    ("  ports:", "  clusterIP: none\n  ports:", Some("write an IP address or None")),
+    ("  ports:", "  externalIPs: [127.0.0.1]\n  ports:", Some("that others can reach")),
+    ("LoadBalancer", "ExternalName", Some("spec.externalName is missing")),
+    (
+        "LoadBalancer\n  ports:\n    - name: http",
+        "ClusterIP\n  ports:\n    - nodePort: 30005",
+        Some("spec.ports has a nodePort"),
+    ),
 ];
 
 fn read(path: &Path) -> Result<Input> {
@@ -178,14 +208,13 @@ fn a_service_is_found_however_it_was_saved() -> Result<()> {
     let (files, web) = (Scratch::new()?, sandbox::objects::service("web"));
     let bare = json!({"metadata": web["metadata"], "spec": web["spec"]});
     let knative = json!({"apiVersion": "serving.knative.dev/v1", "kind": "Service", "spec": {"template": {}}});
+    let list = |item: Value| json!({"apiVersion": "v1", "kind": "List", "items": [item]});
     let utf16 = |text: String| Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
     for bytes in [
         format!("\u{feff}{}", WEB.replace('\n', "\r\n")).into_bytes(),
         utf16(format!("\u{feff}{WEB}")),
         format!("{knative:#}\n{web:#}\n").into_bytes(),
-        json!({"kind": "List", "items": [{"kind": "List", "items": [web]}]})
-            .to_string()
-            .into_bytes(),
+        list(list(web.clone())).to_string().into_bytes(),
         json!({"apiVersion": "v1", "kind": "ServiceList", "items": [bare]})
             .to_string()
             .into_bytes(),

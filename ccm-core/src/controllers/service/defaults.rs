@@ -8,6 +8,7 @@ use std::borrow::Cow;
 
 use super::lint::{Lint, common_annotations};
 use super::members::{self, Policy};
+use super::ownership::is_paused;
 use super::status;
 use crate::config::Annotation;
 use crate::config::exposure::{Addresses, INTERNAL};
@@ -37,6 +38,10 @@ impl<'a> Defaults<'a> {
                 problems.add(format_args!("only the controller writes {key}"));
             }
             service.metadata.annotations.insert(key.to_owned(), value.to_owned());
+        }
+        if is_paused(&service) {
+            problems
+                .add("no new Service would be served while paused; pause each Service by itself");
         }
         let Lint { warnings, refusals, .. } = Lint::of(&service, self.profile);
         let policy = Policy::of(&service, self.flags, Traits::default());

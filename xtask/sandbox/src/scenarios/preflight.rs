@@ -17,7 +17,7 @@ pub async fn preflight(stage: &Stage) -> Result<()> {
         let service =
             merged(stage.cloud.service(name), json!({"apiVersion": "v1", "kind": "Service"}));
         format!(
-            "# Source: chart\r\n---\r\nkind: ConfigMap\r\n---\r\n{}\r\n",
+            "# Source: chart\r\n---\r\napiVersion: v1\r\nkind: ConfigMap\r\n---\r\n{}\r\n",
             merged(service, patch)
         )
     };
