@@ -8,13 +8,31 @@ use ccm_core::{
 };
 use serde_json::{Value, json};
 
-use super::annotations::{ASSIGNED, INTERFACE, PRIMARY, VIP};
-use super::desired::Corrected;
+use super::annotations::{ASSIGNED, INTERFACE, IPAM, NETWORK, PRIMARY, VIP, annotation, label};
+use super::desired::{ADDRESS, Corrected};
 use super::ownership::address_of;
 use crate::api::{Balancer, Host};
 
 /// Annotations that only the controller reads. Writing them is no step of a plan.
 const BOOKKEEPING: [&str; 2] = [ASSIGNED.name(), kube_vip::REFUSED_PORTS.name()];
+
+/// What people call each annotation, label or field that we write.
+const NOUNS: [(&str, &str); 14] = [
+    (VIP.name(), "kube-vip's address"),
+    (INTERFACE.name(), "kube-vip's interface"),
+    (NETWORK.name(), "the network"),
+    (PRIMARY.name(), "the primary Service"),
+    (IPAM.name(), "the source of the address"),
+    ("ipam", "the source of the address"),
+    ("workloadType", "the kind of workload"),
+    (ADDRESS, "the address that Harvester shows"),
+    (label::CLUSTER_ID, "the cluster's ID"),
+    (label::CLUSTER, "the cluster's name"),
+    (annotation::CLUSTER, "the cluster's name"),
+    (annotation::MANAGEMENT_NETWORK, "the management network"),
+    (label::SERVICE_NAMESPACE, "the Service's namespace"),
+    (label::SERVICE_NAME, "the Service's name"),
+];
 
 pub type Write = ccm_core::Write<Operation>;
 
@@ -39,7 +57,9 @@ pub fn create(service: &Service, name: String, ipam: &str, object: Value) -> Wri
 
 pub fn update(balancer: &Arc<Balancer>, (object, edits): Corrected) -> Write {
     let resource = resource(&balancer.meta.name);
-    let step = Step::update(&resource, format!("update {resource}: {}", describe(&edits)));
+    let mark = AddressMark::LABELS.map(|key| object["metadata"]["labels"][key].as_str());
+    let edits = describe(&edits, AddressMark::from_values(mark));
+    let step = Step::update(&resource, format!("update {resource}: {edits}"));
     Write::new(Effect::Other, step, Operation::Update { balancer: balancer.clone(), object })
 }
 
@@ -76,7 +96,7 @@ pub fn edit(
     let moves = annotations.iter().any(|(key, it)| *key == VIP.name() && moves(service, it));
     let rebinds = annotations.iter().any(|(key, _)| *key == INTERFACE.name());
     let is_shown = |(key, _): &&Edit| !BOOKKEEPING.contains(key);
-    let edits = describe(annotations.iter().chain(&labels).filter(is_shown));
+    let edits = describe(annotations.iter().chain(&labels).filter(is_shown), None);
     let is_due = !annotations.is_empty();
     let operation = Operation::EditService { annotations, labels };
     if edits.is_empty() {
@@ -114,12 +134,23 @@ fn resource(name: &str) -> String {
     format!("load balancer {}", excerpt(name))
 }
 
-fn describe<'a>(edits: impl IntoIterator<Item = &'a Edit>) -> String {
-    let words = edits.into_iter().map(|(key, value)| match value {
-        Some(value) => format!("set {key}={}", excerpt(value)),
-        None => format!("remove {key}"),
-    });
-    Vec::from_iter(words).join(", ")
+/// Several keys may say one thing, which is then said once.
+fn describe<'a>(edits: impl IntoIterator<Item = &'a Edit>, mark: Option<AddressMark>) -> String {
+    let mut phrases = Vec::new();
+    for (key, value) in edits {
+        let noun = NOUNS.iter().find(|(known, _)| known == key).map_or(*key, |(_, noun)| noun);
+        let phrase = match (value.as_deref().unwrap_or_default(), &mark) {
+            (_, Some(mark)) if AddressMark::LABELS.contains(key) => {
+                format!("name the address {}", mark.describe())
+            }
+            _ if AddressMark::LABELS.contains(key) => "clear the address's name".to_owned(),
+            ("", _) => format!("clear {noun}"),
+            (kube_vip::DHCP, _) => format!("set {noun} to one from DHCP"),
+            (value, _) => format!("set {noun} to {}", excerpt(value)),
+        };
+        phrases.extend((!phrases.contains(&phrase)).then_some(phrase));
+    }
+    phrases.join("; ")
 }
 
 pub async fn execute(

@@ -101,7 +101,7 @@ async fn what_earlier_controllers_left_is_marked_only_on_request() -> Result<()>
 
     let id = cluster_id(&stage).await?;
     let plan = stage.command(&["plan", "--mark-existing"]).await?.expect_code(2)?.text();
-    assert!(plan.contains(&format!("set {CLUSTER_ID}={id}")), "{plan}");
+    assert!(plan.contains(&format!("set the cluster's ID to {id}")), "{plan}");
     let controller = stage.run(&["--mark-existing"])?;
     for path in &paths {
         stage

@@ -45,7 +45,10 @@ fn a_service_that_changes_its_type_lets_go_of_the_address_first() {
     let decision = remove(&alone(served(json!({})), balancer(json!({}))), true).unwrap();
     assert_eq!(
         lines(&decision),
-        [format!("edit the Service: remove {VIP}"), format!("delete load balancer {NAME}")]
+        [
+            "edit the Service: clear kube-vip's address".to_owned(),
+            format!("delete load balancer {NAME}")
+        ]
     );
 }
 

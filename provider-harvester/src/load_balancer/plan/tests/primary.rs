@@ -72,7 +72,7 @@ fn the_reserved_address_replaces_whatever_a_user_wrote() {
         service("web", &[annotations(json!({VIP: "203.0.113.1"}))]),
         balancer(json!({})),
     ));
-    assert_eq!(lines(&decision), [format!("edit the Service: set {VIP}={IP}")]);
+    assert_eq!(lines(&decision), [format!("edit the Service: set kube-vip's address to {IP}")]);
 }
 
 #[test]
@@ -90,7 +90,7 @@ fn the_interface_is_written_when_it_is_known_and_kept_when_it_is_not() {
         observed.observed.interface = Some("enp1s0".into());
         assert_eq!(
             lines(&decide(&observed)),
-            [format!("edit the Service: set {INTERFACE}=enp1s0")]
+            ["edit the Service: set kube-vip's interface to enp1s0"]
         );
     }
 }
@@ -110,8 +110,8 @@ fn an_update_changes_our_fields_and_keeps_all_others() {
     assert_eq!(
         lines(&decision),
         [format!(
-            "update load balancer {NAME}: remove {MANAGEMENT}, set address={IP}, set {}={ID}",
-            label::CLUSTER_ID
+            "update load balancer {NAME}: clear the management network; set the address that \
+             Harvester shows to {IP}; set the cluster's ID to {ID}"
         )]
     );
     assert_eq!(*written(&decision), balancer(merged(foreign, marked(ID))).whole());
@@ -212,7 +212,7 @@ fn a_served_service_moves_only_under_the_address_guard() {
 fn a_refused_setting_does_not_keep_the_annotation_from_being_restored() {
     for asked in [json!({IPAM: "static", VIP: null}), json!({NETWORK: "infra/dmz", VIP: null})] {
         let plan = decide(&alone(served(annotations(asked)), balancer(json!({}))));
-        assert_eq!(lines(&plan), [format!("edit the Service: set {VIP}={IP}")]);
+        assert_eq!(lines(&plan), [format!("edit the Service: set kube-vip's address to {IP}")]);
         assert!(plan.refusal().is_some());
     }
 }

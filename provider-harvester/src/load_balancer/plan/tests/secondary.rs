@@ -11,8 +11,8 @@ fn a_secondary_takes_the_address_and_network_and_drops_its_own_choices() {
     assert_eq!(
         lines(&decide(&observed)),
         [format!(
-            "edit the Service: set {VIP}={IP}, remove {INTERFACE}, remove {IPAM}, set {NETWORK}=infra/dmz, \
-             set {PRIMARY}=default.web"
+            "edit the Service: set kube-vip's address to {IP}; clear kube-vip's interface; clear the \
+             source of the address; set the network to infra/dmz; set the primary Service to default.web"
         )]
     );
 }
@@ -23,7 +23,10 @@ fn an_attached_secondary_is_written_only_when_the_address_changes() {
     let mut observed = sharing_web(api.clone(), &[api]);
     assert_settled(&observed);
     observed.observed.primary.as_mut().unwrap().service = served(ingress("192.0.2.51"));
-    assert_eq!(lines(&decide(&observed)), [format!("edit the Service: set {VIP}=192.0.2.51")]);
+    assert_eq!(
+        lines(&decide(&observed)),
+        ["edit the Service: set kube-vip's address to 192.0.2.51"]
+    );
     observed.observed.primary.as_mut().unwrap().service = service("web", &[]);
     assert_waits(decide(&observed), "default/web to get its address");
 }
@@ -103,7 +106,10 @@ fn a_former_secondary_keeps_its_label_until_it_has_its_own_address() {
     };
     assert!(matches!(operations(&decide(&alone(freed(), None)))[..], [Operation::Create { .. }]));
     let decision = decide(&alone(freed(), balancer(json!({}))));
-    assert_eq!(lines(&decision), [format!("edit the Service: set {VIP}={IP}, set {PRIMARY}=")]);
+    assert_eq!(
+        lines(&decision),
+        [format!("edit the Service: set kube-vip's address to {IP}; clear the primary Service")]
+    );
     let sharing = merged(ingress("192.0.2.1"), annotations(json!({VIP: "192.0.2.1"})));
     let sharing = served(merged(attached(), sharing));
     let decision = decide(&alone(sharing, balancer(json!({"status": {"address": null}}))));
