@@ -73,10 +73,17 @@ impl Orphan {
 
     /// A named address, in use or not. `address` is what [`Address::ip`](crate::Address::ip) says of it.
     pub fn named_address(address: &str, mark: AddressMark) -> Self {
-        let (key, service) = (mark.key(), format!("{}/{}", mark.namespace, mark.service));
-        let orphan = Self::marked(format!("address {address}, named {key}"), &mark.cluster_id);
-        let orphan = orphan.in_cluster(&mark.cluster_name).on(address);
-        Self { named: Some((address.to_owned(), mark)), ..orphan.called(key).left_by(service) }
+        let is_nameless = mark.is_nameless() && !address.is_empty();
+        let named =
+            if is_nameless { "with no name".into() } else { format!("named {}", mark.key()) };
+        let orphan = Self::marked(format!("address {address}, {named}"), &mark.cluster_id);
+        let orphan = orphan.in_cluster(&mark.cluster_name).on(address).called(mark.key());
+        Self {
+            name: if is_nameless { Some(excerpt(address)) } else { orphan.name.clone() },
+            service: mark.service_key().unwrap_or_default(),
+            named: Some((address.to_owned(), mark)),
+            ..orphan
+        }
     }
 
     /// Lets `cleanup` discard it under this name, which is also its [`id`](Self::id). Orphans with
@@ -111,7 +118,8 @@ impl Orphan {
     /// A named address answers to its number too, or to either number if it has two IP families.
     pub(crate) fn is_called(&self, name: &str) -> bool {
         let is_its = |ip: &str| !ip.is_empty() && self.address.split(',').any(|own| own == ip);
-        self.name.as_deref() == Some(name) || (self.named.is_some() && name.split(',').any(is_its))
+        let is_address = self.named.is_some() && (self.id == name || name.split(',').any(is_its));
+        self.name.as_deref() == Some(name) || is_address
     }
 
     /// Finds the addresses of one cluster that share a name. The operator calls those by number.
@@ -151,6 +159,16 @@ mod tests {
 
     use super::*;
     use crate::testing::service;
+
+    #[test]
+    fn a_uid_in_a_mark_is_shown_as_neither_a_name_nor_a_service() {
+        let uid = "3f2b8c1e-7a4d-4e59-9b06-c5d1e8f2a734";
+        let mark = AddressMark::from_values(["id", "shop", uid, uid, "asked"].map(Some));
+        let orphan = Orphan::named_address("192.0.2.1", mark.unwrap());
+        let shown = (&*orphan.resource, orphan.name.as_deref(), &*orphan.service);
+        assert_eq!(shown, ("address 192.0.2.1, with no name", Some("192.0.2.1"), ""));
+        assert!(orphan.is_called(&format!("shop/{uid}")));
+    }
 
     #[test]
     fn a_service_at_another_address_does_not_use_the_kept_one_that_it_names() {

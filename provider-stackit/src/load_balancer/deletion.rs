@@ -23,16 +23,24 @@ pub(super) fn of_balancer(
 ) -> Plan<Operation> {
     let address = &present.external_address;
     let is_ephemeral = present.options.ephemeral_address && !address.is_empty();
-    if is_ephemeral && !present.is_terminating() && matches!(fate, Fate::Stays(Some(_))) {
+    let credentials = observed.credentials.iter().flatten();
+    let mut later =
+        Vec::from_iter(credentials.map(|it| operation::delete_credential(&it.credentials_ref)));
+    if let Fate::Stays(Some(mark)) = fate
+        && is_ephemeral
+        && !present.is_terminating()
+    {
         let mut body = unchanged(present);
         body.set_static(address);
         let outcome = status::waiting("STACKIT is making the address static");
-        return Plan::new(outcome).then(operation::update(body, present, request));
+        let writes = [operation::delete(&observed.name)].into_iter().chain(later);
+        let later = writes.filter_map(|write| write.step);
+        return Plan::new(outcome)
+            .then(operation::update(body, present, request))
+            .followed_by([operation::labelling(address, mark)].into_iter().chain(later));
     }
 
-    let (mut writes, mut later, mut notices) = (Vec::new(), Vec::new(), Vec::new());
-    let credentials = observed.credentials.iter().flatten();
-    later.extend(credentials.map(|it| operation::delete_credential(&it.credentials_ref)));
+    let (mut writes, mut notices) = (Vec::new(), Vec::new());
     let service = request.goal.service();
     if let Some(service) = service.filter(|it| STORED_LOGIN.get(&it.metadata).is_none()) {
         let record = (!later.is_empty()).then_some("unknown");

@@ -1,7 +1,7 @@
 //! The writes that a plan can have, each with its step and its effect. Pure.
 
 use ccm_core::config::Annotation;
-use ccm_core::{AddressMark, Effect, Request, Service, Step, Write, excerpt};
+use ccm_core::{AddressMark, Effect, Keep, Request, Service, Step, Write, excerpt};
 
 use super::difference::{describe, interrupts, opens, sources, summarize};
 use super::labels::put_cluster_id;
@@ -49,9 +49,17 @@ pub(super) fn create_ip(mark: &AddressMark) -> Write<Operation> {
 }
 
 pub(super) fn label_ip(ip: &PublicIp, mark: &AddressMark) -> Write<Operation> {
-    let resource = format!("public IP {}", excerpt(&ip.ip));
-    let step = Step::update(&resource, format!("name {resource} {}", mark.describe()));
-    Write::new(Effect::Other, step, Operation::LabelIp(ip.id.clone(), mark.clone()))
+    let operation = Operation::LabelIp(ip.id.clone(), mark.clone());
+    Write::new(Effect::Other, labelling(&ip.ip, mark), operation)
+}
+
+pub(super) fn labelling(address: &str, mark: &AddressMark) -> Step {
+    let resource = format!("public IP {}", excerpt(address));
+    let description = match mark.keep {
+        Keep::No if mark.is_nameless() => format!("mark {resource} for release"),
+        _ => format!("name {resource} {}", mark.describe()),
+    };
+    Step::update(resource, description)
 }
 
 pub(super) fn delete_ip(ip: &PublicIp) -> Write<Operation> {

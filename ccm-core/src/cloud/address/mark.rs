@@ -88,7 +88,21 @@ impl AddressMark {
         format!("{}{}", self.key(), if self.is_kept() { ", kept" } else { "" })
     }
 
+    /// Whether a Service's UID stands in for the name, so that no Service can ask for the address.
+    pub fn is_nameless(&self) -> bool {
+        is_uid(&self.name)
+    }
+
+    /// The `namespace/name` of its Service, unless a UID stands in for that.
+    pub(crate) fn service_key(&self) -> Option<String> {
+        (!is_uid(&self.service)).then(|| format!("{}/{}", self.namespace, self.service))
+    }
+
     pub(crate) fn is_kept(&self) -> bool {
         self.keep != Keep::No
     }
+}
+
+fn is_uid(text: &str) -> bool {
+    text.parse::<uuid::fmt::Hyphenated>().is_ok()
 }
