@@ -4,17 +4,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use k8s_openapi::jiff::Timestamp;
 use tokio::time::timeout;
 
 use super::context::Context;
 use super::service::{ownership, status};
 use crate::metrics::names::{
-    CREDENTIALS_REMAINING, NODE_UNINITIALIZED, SERVICE_NOT_READY, SERVICES_PENDING,
+    CREDENTIALS_REMAINING, NODE_UNINITIALIZED, SERVICE_NOT_READY, SERVICE_WITHOUT_POD,
+    SERVICES_PENDING,
 };
 use crate::sync::Watched;
 use crate::text::{age, roughly};
-use crate::{Cloud, Metric, Metrics, Notice};
+use crate::{Cloud, Cluster, Metric, Metrics, Notice, Service};
 
 /// A metric names this many objects, those that have been in trouble longest.
 const MOST_SERIES: usize = 100;
@@ -38,7 +40,21 @@ pub(super) fn measure_services(context: &Context) {
         }
         metrics.set(&SERVICES_PENDING, &[], pending.into());
         set_longest(metrics, &SERVICE_NOT_READY, unready);
+        metrics.clear(&SERVICE_WITHOUT_POD);
+        let services = cluster.services().all().into_iter();
+        for service in services.filter(|it| lacks_pod(&cluster, it)).take(MOST_SERIES) {
+            metrics.set(&SERVICE_WITHOUT_POD, &[&service.key()], 1.0);
+        }
     });
+}
+
+/// The first scrape starts the watch of EndpointSlices, so a cluster with no monitoring needs none.
+fn lacks_pod(cluster: &Cluster, service: &Service) -> bool {
+    let nodes = || cluster.endpoints.nodes_of(service).now_or_never()?.ok()?;
+    cluster.classes.covers(service)
+        && status::is_ready(service)
+        && !service.spec.selector.is_empty()
+        && nodes().is_some_and(|nodes| nodes.is_empty())
 }
 
 pub(super) fn measure_nodes(context: &Context) {

@@ -31,6 +31,8 @@ metrics! {
         "ccm_services_pending", &[], "Services of ours whose load balancer is not ready");
     SERVICE_NOT_READY = gauge(
         "ccm_service_not_ready_seconds", &["name", "reason"], "How long a Service has not been Ready, with its condition's reason; the 100 longest");
+    SERVICE_WITHOUT_POD = gauge(
+        "ccm_service_without_ready_pod", &["name"], "1 for a Ready Service whose selector finds no ready pod; at most 100");
     NODE_UNINITIALIZED = gauge(
         "ccm_node_uninitialized_seconds", &["name"], "The age of a Node that still has its start-up taint; the 100 oldest");
     CREDENTIALS_REMAINING = gauge(

@@ -45,6 +45,12 @@ spec:
   labels: { severity: warning }
   annotations:
     summary: "Service {{ $labels.name }} is not Ready: {{ $labels.reason }}. The command status {{ $labels.name }} has the remedy."
+- alert: CloudControllerServiceHasNoPod
+  expr: max by (name) (ccm_service_without_ready_pod{SERIES}) > 0
+  for: 5m
+  labels: { severity: warning }
+  annotations:
+    summary: Service {{ $labels.name }} has no ready pod, so its address does not answer. Check its selector, and the pods' readiness.
 - alert: CloudControllerServicesPending
   expr: max by (name, reason) (ccm_service_not_ready_seconds{SERIES,reason=~"Provisioning|Deleting"}) > 900
   labels: { severity: warning }

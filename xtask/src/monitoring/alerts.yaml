@@ -36,6 +36,17 @@ tests:
       - expr: count(ALERTS{alertname="CloudControllerServiceNotReady",alertstate="firing",name="shop/web"})
         eval_time: 7m
         exp_samples: [{ value: 1 }]
+  - name: A pod may take some minutes to start
+    interval: 1m
+    input_series:
+      - series: ccm_service_without_ready_pod{job="ccm-darvaza-metrics",namespace="kube-system",name="shop/web"}
+        values: 1x30
+    promql_expr_test:
+      - expr: count(ALERTS{alertstate="firing",alertname!="CloudControllerHasNoLeader"})
+        eval_time: 4m
+      - expr: count(ALERTS{alertname="CloudControllerServiceHasNoPod",alertstate="firing",name="shop/web"})
+        eval_time: 7m
+        exp_samples: [{ value: 1 }]
   - name: Work by hand may take an hour
     interval: 1m
     input_series:

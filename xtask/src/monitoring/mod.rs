@@ -19,8 +19,9 @@ use prometheus::Prometheus;
 /// These must fire at their first event, although a counter that begins at 1 never shows an increase.
 const FIRST_EVENTS: [&str; 2] = ["CloudControllerConfigRefused", "CloudControllerKeepsNodes"];
 
-/// Neither cloud here has credentials that expire, so a test in the core scrapes this one.
-const ONLY_WITH_EXPIRY: &str = "ccm_credentials_remaining_seconds";
+/// Other tests scrape these. No credentials here expire, and no Service here is Ready with no pod.
+const NOT_EMITTED: [&str; 2] =
+    ["ccm_credentials_remaining_seconds", "ccm_service_without_ready_pod"];
 
 /// Tests the alerts and the dashboard; needs `prometheus` and `promtool`
 #[derive(Debug, clap::Args)]
@@ -59,7 +60,7 @@ pub async fn run(args: Args) -> Result<()> {
     println!("ok: each of {} panels shows data", items(&dashboard["panels"]).len());
     for alert in alerts {
         let query = text(&alert["expr"]);
-        for metric in metrics_in(query).filter(|it| *it != ONLY_WITH_EXPIRY) {
+        for metric in metrics_in(query).filter(|it| !NOT_EMITTED.contains(it)) {
             prometheus.finds(metric).await?;
         }
         if FIRST_EVENTS.contains(&text(&alert["alert"])) {
