@@ -14,6 +14,8 @@ use crate::config::file::read_text;
 use crate::{Error, ErrorKind, Flags, Kube, Meta, Problems, Resource, Result};
 
 pub(crate) const LEASES: Resource = Resource::new("coordination.k8s.io", "v1", "Lease", "leases");
+/// The annotation in which the holder describes itself to the commands. Later releases read it.
+pub(crate) const DESCRIPTION: &str = "ccm.k8s.rs/leader";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
@@ -67,6 +69,7 @@ pub(crate) struct Elector {
     kube: Kube,
     settings: Settings,
     identity: String,
+    describe: Box<dyn Fn() -> String + Send + Sync>,
     fence: Fence,
     /// The Lease as last seen, or null. It is kept whole, since a PUT erases whatever it leaves out.
     lease: Value,
@@ -76,11 +79,18 @@ pub(crate) struct Elector {
 }
 
 impl Elector {
-    pub fn new(kube: &Kube, settings: Settings, fence: &Fence, program: &str) -> Self {
+    pub fn new(
+        kube: &Kube,
+        settings: Settings,
+        fence: &Fence,
+        program: &str,
+        describe: impl Fn() -> String + Send + Sync + 'static,
+    ) -> Self {
         let host = read_text("/proc/sys/kernel/hostname".as_ref()).unwrap_or_default();
         Self {
             kube: kube.unrestricted((settings.renew_deadline / 2).max(Duration::from_secs(1))),
             identity: format!("{}_{}_{program}", host.trim(), crate::random_uuid()),
+            describe: Box::new(describe),
             fence: fence.clone(),
             lease: Value::Null,
             changed_at: Instant::now(),
@@ -206,20 +216,26 @@ impl Elector {
     /// Sets these fields of the spec, and creates the Lease if there is none.
     async fn write(&mut self, fields: Value) -> Result<()> {
         let Settings { namespace, name, .. } = &self.settings;
-        let mut lease = self.lease.clone();
-        self.lease = if lease.is_null() {
-            let lease = json!({"metadata": {"name": name}, "spec": fields});
-            self.kube.create(&LEASES.path(namespace, ""), &lease).await?
-        } else {
-            if let (Some(Value::Object(spec)), Value::Object(fields)) =
-                (lease.get_mut("spec"), fields)
-            {
-                spec.extend(fields);
-            }
-            self.kube.replace(&LEASES.path(namespace, name), &lease).await?
+        let (mut lease, is_new) = (self.lease.clone(), self.lease.is_null());
+        let metadata = json!({"name": name, "annotations": {DESCRIPTION: (self.describe)()}});
+        merge(&mut lease, json!({"metadata": metadata, "spec": fields}));
+        self.lease = match is_new {
+            true => self.kube.create(&LEASES.path(namespace, ""), &lease).await?,
+            false => self.kube.replace(&LEASES.path(namespace, name), &lease).await?,
         };
         self.changed_at = Instant::now();
         Ok(())
+    }
+}
+
+fn merge(target: &mut Value, patch: Value) {
+    match (target, patch) {
+        (Value::Object(target), Value::Object(fields)) => {
+            fields
+                .into_iter()
+                .for_each(|(key, it)| merge(target.entry(key).or_insert(Value::Null), it));
+        }
+        (target, value) => *target = value,
     }
 }
 

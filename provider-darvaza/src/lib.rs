@@ -48,7 +48,8 @@ impl Provider for Darvaza {
                 WAIT_FOR_KUBE_VIP,
                 "false",
                 "Leave the status to kube-vip, and call a Service ready only once a Node announces it",
-            )])
+            )
+            .inherited()])
             .with_flags(kube_vip::FLAGS)
             .with_command("import", "Print a cloud-config with the pools of MetalLB or of kube-vip's cloud provider")
             .with_annotations(annotations::ALL)

@@ -16,23 +16,27 @@ pub const FLAGS: &[Flag] = &[
         MANAGEMENT_NETWORK,
         "",
         "VM network, as namespace/name, that gives Node addresses; also the default for load balancers",
-    ),
+    )
+    .inherited(),
     Flag::text(
         NODE_RANGES,
         "",
         "Ranges that hold each Node's InternalIP; at most one per IP family",
-    ),
-    Flag::list(EXCLUDED_RANGES, "", "With --node-ip-cidr, ranges that never become an ExternalIP"),
+    )
+    .inherited(),
+    Flag::list(EXCLUDED_RANGES, "", "With --node-ip-cidr, ranges that never become an ExternalIP").inherited(),
     Flag::boolean(
         IGNORE_ANNOTATIONS,
         "false",
         "Choose addresses without regard to Node annotations",
-    ),
+    )
+    .inherited(),
     Flag::boolean(
         NO_VMI_CONTROLLER,
         "false",
         "Turn off hostname discovery, topology updates and the network mapping",
-    ),
+    )
+    .inherited(),
 ];
 
 #[derive(Debug, Default)]

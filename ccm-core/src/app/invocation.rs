@@ -1,12 +1,13 @@
 //! A command line that has been read and checked.
 
-use crate::{Controller, Flags, Problems, Profile, Provider, Result};
+use crate::controllers::registry::Registry;
+use crate::{Flags, Problems, Profile, Provider, Result};
 
 pub(crate) struct Invocation {
     pub provider: Box<dyn Provider>,
     pub profile: Profile,
     pub flags: Flags,
-    pub controllers: Vec<Controller>,
+    pub controllers: Registry,
 }
 
 pub(crate) fn validate(flags: &Flags, profile: &Profile) -> Result<()> {

@@ -32,6 +32,7 @@ const MANAGER: &str = "cloud-controller-manager";
 
 pub(crate) async fn run(invocation: Invocation, signals: Signals) -> Result<()> {
     let Invocation { provider, profile, flags, controllers } = invocation;
+    let controllers = controllers.select(flags.list("controllers"))?;
     let (serving, election) =
         (serving::Options::from_flags(&flags)?, election::Settings::from_flags(&flags)?);
     let connector = Connector::new(provider, flags, false).await;
@@ -131,7 +132,8 @@ impl Leader<'_> {
         let lapsed = fence.clone();
         self.health.add("leaderElection", Probe::Liveness, move || lapsed.health());
         let program = self.cloud.get().profile.binary_name();
-        let mut elector = Elector::new(cluster.kube(), settings, fence, &program);
+        let describe = crate::commands::describe_leader(self.setup, program.clone());
+        let mut elector = Elector::new(cluster.kube(), settings, fence, &program, describe);
         let has_won = self.signals.stop.run_until_cancelled(elector.acquire()).await.is_some();
         let mut result = Ok(());
         if has_won {

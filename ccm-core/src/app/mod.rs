@@ -154,8 +154,7 @@ impl App {
     pub(crate) fn invoke(self, profile: Profile, flags: Flags) -> Result<Invocation> {
         validate(&flags, &profile)?;
         crate::client::install_crypto();
-        let controllers = self.controllers.select(flags.list("controllers"))?;
-        Ok(Invocation { provider: self.provider, profile, flags, controllers })
+        Ok(Invocation { provider: self.provider, profile, flags, controllers: self.controllers })
     }
 
     fn help(&self, profile: &Profile, sections: &[Section], all: bool) -> String {

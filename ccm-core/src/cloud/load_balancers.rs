@@ -103,6 +103,12 @@ pub trait LoadBalancers: Send + Sync + 'static {
         nodes
     }
 
+    /// For `status`, the members that the observed load balancer forwards to. Each has a name, and
+    /// an IP address or the end of a provider ID, either of which may lead to its Node.
+    fn observed_members(&self, _observed: &Self::Observed) -> Option<Vec<(String, String)>> {
+        None
+    }
+
     /// The name of a machine that exists and that a load balancer with this cluster ID sends traffic
     /// to. `machines` is a fresh listing, less those known to be another cluster's.
     /// While there is one, `cleanup --cluster-id` does not take
@@ -146,7 +152,9 @@ impl<T: LoadBalancers> AnyLoadBalancers for Arc<T> {
             let provider = self.clone();
             Box::new(move |run| Box::pin(async move { provider.execute(operation, run).await }))
         };
-        Ok((T::plan(self, request, observed, &assignment)?.map(bind), assignment))
+        let members = request.lists_members.then(|| self.observed_members(&observed)).flatten();
+        let plan = T::plan(self, request, observed, &assignment)?.map(bind);
+        Ok((Plan { members, ..plan }, assignment))
     }
 
     async fn inventory(&self, services: &[Arc<Service>]) -> Result<Vec<Orphan>> {

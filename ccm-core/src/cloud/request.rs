@@ -110,4 +110,6 @@ pub struct Request<'a> {
     pub marks_existing: bool,
     /// Which named address to look for, on a cloud [that has them](crate::Profile::with_named_addresses).
     pub address: &'a AddressClaim,
+    /// Whether the plan is to name the members that the cloud has.
+    pub(crate) lists_members: bool,
 }

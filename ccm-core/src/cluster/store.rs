@@ -143,6 +143,12 @@ impl<K: Object> Store<K> {
         self.watch.succeed();
     }
 
+    /// Makes it an optional store whose listing is refused, in place of a watch.
+    pub(crate) fn refuse(&self) {
+        self.fill([]);
+        self.watch.state.locked().is_forbidden = true;
+    }
+
     fn record(&self, object: K) -> Arc<K> {
         let object = Arc::new(object);
         self.watch.cache.locked().returned(object.clone());

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::examination::{self, is_mild, our_services};
+use super::examination::{self, is_mild};
 use super::finding::Findings;
 use super::survey::{Report, Survey, count};
 use super::{leader, permissions};
@@ -44,7 +44,7 @@ pub(super) async fn run(survey: &Survey, config: Result<String>) -> Report {
     let result = permissions::check(survey, &mut findings).await;
     findings.conclude(permissions::CHECK, result);
     // Before an installation no controller leads, and `check` must be able to pass then.
-    let leader = leader::describe(survey).await;
+    let leader = leader::find(survey).await;
     match leader.clone() {
         Err(error) if !error.has_reason(leader::OTHER_PROVIDER) => findings.warn("leader", error),
         result => findings.conclude("leader", result),
@@ -55,7 +55,7 @@ pub(super) async fn run(survey: &Survey, config: Result<String>) -> Report {
         findings.conclude(NODES, result);
     }
     if has_cloud && survey.runs(service::NAME) {
-        let result = check_services(survey, leader.is_ok(), &mut findings).await;
+        let result = check_services(survey, &leader, &mut findings).await;
         findings.conclude(SERVICES, result);
     }
     findings.report()
@@ -95,11 +95,12 @@ async fn check_nodes(survey: &Survey, of: &dyn Instances, found: &mut Findings) 
     Ok(format!("{} with one machine each{foreign}", count(owners.len(), "Node")))
 }
 
-async fn check_services(survey: &Survey, has_leader: bool, found: &mut Findings) -> Result<String> {
-    let mut all =
-        examination::of_services(survey, our_services(survey, None).await?, has_leader).await;
-    // The table has room for only a few, so failures come first.
-    all.sort_by_key(|it| it.problem.as_ref().is_none_or(is_mild));
+async fn check_services(
+    survey: &Survey,
+    leader: &Result<String>,
+    found: &mut Findings,
+) -> Result<String> {
+    let all = examination::of_services(survey, None, leader).await?;
     for it in &all {
         let name = it.service.key();
         note(found, SERVICES, &name, it.problem.clone());

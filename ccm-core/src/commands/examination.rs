@@ -1,16 +1,19 @@
 //! Compares a Service or a Node with the cloud as it is now, for `status` and `check`.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::survey::{Survey, each};
+use super::aliases::Aliases;
+use super::leader;
+use super::survey::{Survey, UNREAD, each};
 use crate::cluster::endpoints::NodeNames;
 use crate::controllers::node::observation::{Observation, no_machine};
 use crate::controllers::service::ownership::{self, Duty};
 use crate::controllers::service::status::{self, DELETING, PAUSED, PROVISIONING};
 use crate::text::{age, roughly};
 use crate::{
-    AddressMark, Desired, Diagnosis, Effect, Goal, Hop, Instances, Node, Outcome, Plan, Presence,
-    Read, Result, Service, excerpt, first_few,
+    AddressMark, Desired, Diagnosis, Effect, Hop, Instances, Node, Outcome, Plan, Presence, Result,
+    Service, excerpt, first_few,
 };
 
 const DRIFTED: &str = "Drifted";
@@ -31,6 +34,8 @@ pub(super) struct Examination {
     pub desired: Option<Desired>,
     pub mark: Option<AddressMark>,
     pub announcer: Option<String>,
+    /// Those that the cloud has, if it says so, and whether each is a Node.
+    pub members: Option<BTreeMap<String, bool>>,
     /// The Nodes that have a ready endpoint, unless that cannot be read or there is no selector.
     pub endpoints: Option<NodeNames>,
     pub warnings: Vec<String>,
@@ -47,60 +52,59 @@ pub(super) async fn our_services(survey: &Survey, only: Option<&str>) -> Result<
     Ok(services)
 }
 
-/// The lack of a leader explains work that is left undone.
+/// Those that need a person come first. The lack of a leader explains work that is left undone.
 pub(super) async fn of_services(
     survey: &Survey,
-    services: Vec<Arc<Service>>,
-    has_leader: bool,
-) -> Vec<Examination> {
+    only: Option<&str>,
+    leader: &Result<String>,
+) -> Result<Vec<Examination>> {
+    let services = our_services(survey, only).await?;
+    let nodes = Aliases::of(&survey.cluster().nodes().all());
     let examine = async |service: Arc<Service>| {
         let mut it = Examination { service, ..Examination::default() };
         if !it.service.spec.selector.is_empty() {
-            it.endpoints = survey.cluster().endpoints.nodes_of(&it.service).await.ok().flatten();
+            it.endpoints = survey.endpoints.nodes_of(&it.service).await.ok().flatten();
         }
-        let problem = it.diagnose(survey, has_leader).await;
-        it.problem =
-            problem.unwrap_or_else(|error| Some(Diagnosis::of(&error))).or(it.lack_of_pods());
+        let problem = it.diagnose(survey, &nodes, leader).await;
+        let problem = problem.unwrap_or_else(|error| Some(Diagnosis::of(&error)));
+        it.problem = problem.or(it.lack_of_pods());
         let said = it.problem.as_ref().map_or("", |problem| &problem.message);
         it.warnings.retain(|warning| !said.contains(warning));
         it
     };
-    each("Services", services, examine).await
+    let mut all = each("Services", services, examine).await;
+    all.sort_by_key(|it| it.problem.as_ref().map_or(2, |it| u8::from(is_mild(it))));
+    Ok(all)
 }
 
 impl Examination {
-    async fn diagnose(&mut self, survey: &Survey, has_leader: bool) -> Result<Option<Diagnosis>> {
+    async fn diagnose(
+        &mut self,
+        survey: &Survey,
+        nodes: &Aliases,
+        leader: &Result<String>,
+    ) -> Result<Option<Diagnosis>> {
         let (service, planner) = (&self.service, survey.planner()?);
         if ownership::duty(service, &planner.cluster.classes) == Some(Duty::Serve) {
             self.desired = Some(planner.desired(service.clone(), planner.members(service).await?));
         }
-        let goal = self.desired.as_ref().map_or(Goal::Delete(service), Goal::Serve);
-        let read = if status::is_served(service) { Read::Routine } else { Read::Normal };
-        let (plan, assignment) = planner.plan(goal, survey.since, read).await?;
-        if plan.has_steps() || self.desired.is_none() {
-            planner.cloud.before_write(planner.cluster).await?;
-        }
+        let (plan, assignment) = survey.plan(service, self.desired.as_ref()).await?;
         (self.mark, self.announcer) =
             (assignment.mark, status::announcer(service, plan.announcer.as_deref()));
+        self.members =
+            plan.members.as_ref().map(|it| it.iter().map(|it| nodes.resolve(it)).collect());
         let warnings = plan.notices().iter().filter(|notice| notice.is_warning);
         self.warnings = warnings.map(|notice| notice.message.clone()).collect();
 
-        let undone = undone(service, &plan);
+        // The steps may only come from members that we cannot choose as the controller does.
+        let is_unread = plan.notices().iter().any(|it| it.reason == UNREAD);
+        let undone = undone(service, &plan).filter(|it| it.0 != Hop::LoadBalancer || !is_unread);
         if ownership::is_paused(service) {
             let waits = undone.map(|(_, what)| format!("; this waits: {what}")).unwrap_or_default();
-            return Ok(Some(Diagnosis::new(PAUSED, status::pause_reminder(service) + &waits)));
+            let paused = Diagnosis::new(PAUSED, status::pause_reminder(service) + &waits);
+            return Ok(Some(self.or_lack_of_members(paused)));
         }
-        let undone = undone.map(|(hop, what)| {
-            let (reason, remedy) = match goal {
-                Goal::Serve(_) if status::is_served(service) => {
-                    (DRIFTED, "the next drift check does that")
-                }
-                Goal::Serve(_) => (PROVISIONING, "if that lasts, read the Service's events"),
-                _ => (DELETING, "if that lasts, read the Service's events"),
-            };
-            let remedy = if has_leader { remedy } else { "no controller of this release leads" };
-            Diagnosis { hop, ..Diagnosis::new(reason, format!("still to do: {what}; {remedy}")) }
-        });
+        let undone = undone.map(|(hop, what)| self.explain(hop, &what, leader));
         // Some failures, such as a full address pool, show only on a write. The running controller
         // has left those in the condition.
         let shown = status::shown(service);
@@ -108,7 +112,34 @@ impl Examination {
         Ok(plan.diagnosis().or(failure).or(undone).or(shown))
     }
 
-    /// The controller does not watch every Service's pods, so only a command can say this.
+    /// Says why `what` is still to do.
+    fn explain(&self, hop: Hop, what: &str, leader: &Result<String>) -> Diagnosis {
+        let (reason, mut remedy) = match self.desired {
+            Some(_) if status::is_served(&self.service) => {
+                (DRIFTED, "the next drift check does that")
+            }
+            Some(_) => (PROVISIONING, "if that lasts, read the Service's events"),
+            None => (DELETING, "if that lasts, read the Service's events"),
+        };
+        if leader::is_absent(leader) {
+            remedy = "no controller of this release leads";
+        }
+        let it =
+            Diagnosis { hop, ..Diagnosis::new(reason, format!("still to do: {what}; {remedy}")) };
+        if (reason, hop) == (DRIFTED, Hop::LoadBalancer) { self.or_lack_of_members(it) } else { it }
+    }
+
+    /// A pause or a drift is an outage once it has left the load balancer with no Node.
+    fn or_lack_of_members(&self, lesser: Diagnosis) -> Diagnosis {
+        let has_none = self.members.as_ref().is_some_and(|it| it.values().all(|is_node| !is_node));
+        if !has_none || self.service.ingress().is_empty() || self.desired.is_none() {
+            return lesser;
+        }
+        let cause = "its load balancer forwards to no Node of this cluster";
+        Diagnosis::outage(Hop::Members, "MembersMissing", cause, lesser.message)
+    }
+
+    /// The condition speaks of the load balancer, and so does not say this.
     fn lack_of_pods(&self) -> Option<Diagnosis> {
         let selector =
             self.service.spec.selector.iter().map(|(key, value)| format!("{key}={value}"));

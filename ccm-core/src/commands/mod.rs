@@ -1,11 +1,13 @@
 //! The commands. Only `cleanup` and `hand-over` ever open the fence, so no other can write to the cloud.
 
+mod aliases;
 mod check;
 mod cleanup;
 mod clusters;
 mod examination;
 mod finding;
 mod hand_over;
+mod inheritance;
 mod instances;
 mod inventory;
 mod leader;
@@ -22,15 +24,18 @@ mod verify;
 
 use std::process::ExitCode;
 
+pub(crate) use inheritance::describe_leader;
 use regex_lite::{Regex, RegexBuilder};
 use serde_json::json;
 pub(crate) use terminal::print;
 use tokio::time::Instant;
 
+use self::inheritance::Inheritance;
 use self::survey::{Report, Survey};
 use crate::app::connector::Connector;
 use crate::app::invocation::Invocation;
 use crate::app::signals::Signals;
+use crate::cluster::endpoints::Endpoints;
 use crate::controllers::service::names::Names;
 use crate::{Cloud, Error, Flags, Profile, Result};
 
@@ -100,6 +105,12 @@ impl Command {
         Ok(Some(command))
     }
 
+    /// What can delete goes by its own command line alone.
+    fn inherits(&self) -> bool {
+        use Command::*;
+        matches!(self, Status(_) | Check | Plan | Instances(_) | Verify(_))
+    }
+
     /// A flag of another command would be ignored, and the user would believe otherwise.
     pub fn check_flags(command: Option<&Self>, flags: &Flags) -> Result<()> {
         let plans = matches!(command, Some(Self::Plan));
@@ -152,7 +163,7 @@ pub(crate) async fn execute(
     invocation: Invocation,
     signals: &Signals,
 ) -> Result<(String, u8)> {
-    let Invocation { provider, profile, flags, mut controllers, .. } = invocation;
+    let Invocation { provider, profile, flags, controllers } = invocation;
     if let Command::VerifyBackend(token) = command {
         return verify::backend::serve(token, signals).await.map(|()| (String::new(), 0));
     }
@@ -160,6 +171,11 @@ pub(crate) async fn execute(
         return Ok(render(&flags, manifests::check(&*provider, flags.clone()).await?));
     }
     let mut connector = Connector::new(provider, flags, true).await;
+    let mut inheritance = Inheritance::default();
+    if command.inherits() && connector.setup.flags().boolean("inherit-flags") {
+        inheritance = inheritance::inherit(&mut connector.setup, &profile).await?;
+    }
+    let mut controllers = controllers.select(connector.setup.flags().list("controllers"))?;
     if let Command::Clusters = command {
         origin::do_without_unread_cluster(&mut connector).await;
     }
@@ -182,7 +198,12 @@ pub(crate) async fn execute(
         _ => Err(error),
     })?;
     cloud.profile = profile;
-    let survey = &Survey { setup, cloud, controllers, context, names, since };
+    let endpoints = match &setup.cluster().endpoints {
+        leaders if leaders.is_forbidden() => Endpoints::new(setup.cluster().kube()),
+        shared => shared.clone(),
+    };
+    let survey =
+        &Survey { setup, cloud, controllers, context, names, since, inheritance, endpoints };
     let mut report = match command {
         Command::Status(object) => status::run(survey, object.as_deref()).await?,
         Command::Check => check::run(survey, config.clone()).await,
@@ -197,9 +218,14 @@ pub(crate) async fn execute(
     // Against the wrong cluster or cloud a command would look just as sure, so it names both.
     let cloud = config.as_deref().unwrap_or("none");
     report.json["read"] = json!({"cluster": cluster, "cloud": cloud});
+    let mut heading = format!("Cluster: {cluster}\nCloud: {cloud}");
+    if let Some(flags) = survey.inheritance.describe() {
+        heading += &format!("\nThe leader's flags: {flags}");
+        report.json["read"]["leaderFlags"] = flags.into();
+    }
     if survey.flags().text("output") != "json" {
         // Standard output holds the table or the list alone, for a program to read.
-        terminal::say(&format!("Cluster: {cluster}\nCloud: {cloud}"));
+        terminal::say(&heading);
     }
     Ok(render(survey.flags(), report))
 }

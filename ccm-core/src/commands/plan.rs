@@ -14,7 +14,7 @@ use crate::controllers::service::orphans::owners;
 use crate::controllers::service::ownership::{self, Duty, PAUSED};
 use crate::controllers::service::status;
 use crate::controllers::{lifecycle, node, route, service};
-use crate::{Effect, Error, Goal, Node, Orphan, Outcome, Read, Result, Service, Step, StepAction};
+use crate::{Effect, Error, Node, Orphan, Outcome, Result, Service, Step, StepAction};
 
 /// The plan for one object.
 #[derive(Default, Serialize)]
@@ -24,7 +24,7 @@ pub(super) struct Entry {
     steps: Vec<String>,
     details: Vec<Step>,
     pub notes: Vec<String>,
-    /// Whether its steps wait for the end of a pause, and so are not counted.
+    /// Whether its steps wait for the end of a pause.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     paused: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -133,7 +133,8 @@ fn report(preview: Preview, fail_on: &str, is_proposal: bool) -> Report {
     let (node_count, service_count) = (nodes.len(), services.len());
     [&mut nodes, &mut services, &mut cloud].into_iter().for_each(|it| it.retain(Entry::has_news));
     let entries = || nodes.iter().chain(&services).chain(&cloud).chain(&files);
-    let steps = || entries().filter(|entry| !entry.paused).flat_map(|entry| &entry.details);
+    // What a manifest asks of a paused Service happens when the pause ends, and no gate sees it then.
+    let steps = || entries().filter(|it| is_proposal || !it.paused).flat_map(|it| &it.details);
     let (changes, disruptive) = (steps().count(), steps().filter(|it| it.is_disruptive).count());
     let errors = entries().filter(|entry| entry.error.is_some()).count();
     let mut json = json!({
@@ -225,14 +226,9 @@ async fn plan_service(
         Duty::Serve => Some(planner.desired(service.clone(), planner.members(service).await?)),
         Duty::Delete | Duty::DeleteDeparted => None,
     };
-    let goal = desired.as_ref().map_or(Goal::Delete(service), Goal::Serve);
-    let read = if status::is_served(service) { Read::Routine } else { Read::Normal };
-    let (plan, assignment) = planner.plan(goal, survey.since, read).await?;
-    if plan.has_steps() || duty != Duty::Serve {
-        planner.cloud.before_write(planner.cluster).await?;
-    }
+    let (plan, assignment) = survey.plan(service, desired.as_ref()).await?;
     let resource = format!("Service {}", service.key());
-    entry.details = plan.steps().cloned().collect();
+    entry.details = plan.steps().chain(&plan.later_steps).cloned().collect();
     entry.notes.extend(plan.notices().iter().map(|notice| notice.message.clone()));
     entry.notes.extend(plan.outages().iter().map(|outage| outage.message.clone()));
     let had_address = !service.ingress().is_empty() && !assignment.is_status_foreign;

@@ -14,6 +14,8 @@ use crate::controllers::service::{self, status};
 use crate::text::one_line;
 use crate::{Diagnosis, Error, Hop, Presence, Result, first_few};
 
+const UNREAD_PODS: &str = "not known, since you may not list EndpointSlices";
+
 pub(super) async fn run(survey: &Survey, object: Option<&str>) -> Result<Report> {
     let Some(object) = object else { return of_all(survey).await };
     match object.trim().split('/').collect::<Vec<_>>()[..] {
@@ -26,17 +28,14 @@ pub(super) async fn run(survey: &Survey, object: Option<&str>) -> Result<Report>
 }
 
 async fn of_all(survey: &Survey) -> Result<Report> {
-    let (services, leader) = (our_services(survey, None).await?, leader::describe(survey).await);
-    let mut all = examination::of_services(survey, services, leader.is_ok()).await;
-    // What needs a person comes first.
-    all.sort_by_key(|it| it.problem.as_ref().map_or(2, |it| u8::from(is_mild(it))));
+    let leader = leader::find(survey).await;
+    let all = examination::of_services(survey, None, &leader).await?;
     let mut table = Table::new(["STATE", "SERVICE", "ADDRESS", "PORTS", "MEMBERS", "PROBLEM"]);
-    for Examination { service, desired, problem, .. } in &all {
+    for Examination { service, members, problem, .. } in &all {
         let address = status::list(service.ingress());
         let ports =
             first_few(service.spec.ports.iter().map(|it| format!("{}/{}", it.port, it.protocol)));
-        let members = desired.as_ref().filter(|_| uses_members(survey));
-        let members = members.map(|it| it.members.len().to_string()).unwrap_or_default();
+        let members = members.as_ref().map(|it| it.len().to_string()).unwrap_or_default();
         let (state, message) =
             problem.as_ref().map_or(("Ready", ""), |it| (&*it.reason, &*it.message));
         let cells = [state, &service.key(), or_dash(&address), &ports, or_dash(&members), message];
@@ -45,15 +44,19 @@ async fn of_all(survey: &Survey) -> Result<Report> {
     let sound = all.iter().filter(|it| it.problem.is_none()).count();
     let (found, led) =
         (count(all.len(), "load balancer"), leader.clone().unwrap_or_else(|it| it.to_string()));
-    let text = format!("{}{sound} of {found} in order.\nLeader: {led}\n", table.render());
+    let unread = if survey.endpoints.is_forbidden() {
+        format!("Pods: {UNREAD_PODS}\n")
+    } else {
+        String::new()
+    };
+    let text = format!("{}{sound} of {found} in order.\nLeader: {led}\n{unread}", table.render());
     let json = json!({"leader": led, "hasLeader": leader.is_ok(), "services": Value::from_iter(all.iter().map(to_json))});
     Ok(Report { text, json, exit_code: u8::from(sound < all.len() || leader.is_err()) })
 }
 
 async fn of_service(survey: &Survey, key: &str) -> Result<Report> {
-    let (services, leader) =
-        (our_services(survey, Some(key)).await?, leader::describe(survey).await);
-    let Some(it) = examination::of_services(survey, services, leader.is_ok()).await.pop() else {
+    let leader = leader::find(survey).await;
+    let Some(it) = examination::of_services(survey, Some(key), &leader).await?.pop() else {
         return Err(Error::invalid(match survey.cluster().services().get(key) {
             Some(_) => {
                 format!("Service {key} is not ours; check its type and its loadBalancerClass")
@@ -68,7 +71,7 @@ async fn of_service(survey: &Survey, key: &str) -> Result<Report> {
         let (tone, state) = match &it.problem {
             Some(problem) if problem.hop < hop => (Tone::Plain, "-"),
             Some(problem) if problem.hop == hop => (tone(Some(problem)), "BROKEN"),
-            _ if it.service.ingress().is_empty() => (Tone::Plain, "-"),
+            _ if it.service.ingress().is_empty() || details == [UNREAD_PODS] => (Tone::Plain, "-"),
             _ => (Tone::Good, "ok"),
         };
         let name = json!(hop);
@@ -90,7 +93,7 @@ fn way(survey: &Survey, it: &Examination) -> Result<BTreeMap<Hop, Vec<String>>> 
     let (service, mut way) = (&it.service, BTreeMap::<Hop, Vec<String>>::new());
     let mut add = |hop, line: String| way.entry(hop).or_default().push(line);
     add(Hop::Address, or(service.ingress(), "none"));
-    if let Some(mark) = &it.mark {
+    if let Some(mark) = it.mark.as_ref().filter(|mark| !mark.is_nameless()) {
         add(Hop::Address, format!("named {}, of cluster {}", mark.describe(), mark.cluster_id));
     }
     add(Hop::LoadBalancer, survey.cloud.describe());
@@ -109,7 +112,17 @@ fn way(survey: &Survey, it: &Examination) -> Result<BTreeMap<Hop, Vec<String>>> 
     );
     if uses_members(survey) {
         let members = BTreeSet::from_iter(desired.members.iter().map(|node| node.name()));
-        add(Hop::Members, or(&members, "none"));
+        let present = it.members.iter().flatten();
+        let present = present
+            .map(|(name, is_node)| format!("{name}{}", if *is_node { "" } else { " (no Node)" }));
+        add(Hop::Members, or(present, if it.members.is_some() { "none" } else { "not known" }));
+        let is_present = |name: &str| it.members.as_ref().is_some_and(|it| it.contains_key(name));
+        if let missing @ [_, ..] = &Vec::from_iter(members.iter().filter(|it| !is_present(it)))[..]
+        {
+            let words =
+                if it.members.is_some() { "chosen, but not in the cloud" } else { "chosen" };
+            add(Hop::Members, format!("{words}: {}", first_few(missing)));
+        }
         let (policy, mut left_out) =
             (survey.planner()?.policy(service), BTreeMap::<_, Vec<_>>::new());
         for node in survey.cluster().nodes().all().iter().filter(|it| !members.contains(it.name()))
@@ -127,6 +140,8 @@ fn way(survey: &Survey, it: &Examination) -> Result<BTreeMap<Hop, Vec<String>>> 
     }
     if let Some(nodes) = &it.endpoints {
         add(Hop::Endpoints, format!("ready on {}", or(nodes, "no Node")));
+    } else if survey.endpoints.is_forbidden() {
+        add(Hop::Endpoints, UNREAD_PODS.into());
     }
     // A provider may blame a hop of which the core knows no facts.
     it.problem.iter().for_each(|problem| _ = way.entry(problem.hop).or_insert(vec![String::new()]));
@@ -144,7 +159,7 @@ async fn of_node(survey: &Survey, name: &str) -> Result<Report> {
             machine = Some(instance.provider_id);
         }
     }
-    let (mut table, mut memberships) = (Table::new(["MEMBER", "SERVICE", "WHY NOT"]), Vec::new());
+    let (mut table, mut memberships) = (Table::new(["CHOSEN", "SERVICE", "WHY NOT"]), Vec::new());
     if survey.runs(service::NAME) && uses_members(survey) {
         let planner = survey.planner()?;
         for service in our_services(survey, None).await? {

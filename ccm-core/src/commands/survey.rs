@@ -7,13 +7,20 @@ use futures::{StreamExt, stream};
 use serde_json::Value;
 use tokio::time::Instant;
 
+use super::inheritance::Inheritance;
 use super::terminal::redraw;
+use crate::cluster::endpoints::Endpoints;
 use crate::controllers::service::names::Names;
 use crate::controllers::service::planner::Planner;
+use crate::controllers::service::status;
+use crate::executor::Action;
 use crate::{
-    Cloud, Cluster, Controller, Flags, Freshness, Instances, Node, Presence, Result, Setup,
+    Assignment, Cloud, Cluster, Controller, Desired, Flags, Freshness, Goal, Instances, Node,
+    Notice, Plan, Presence, Read, Result, Service, Setup,
 };
 
+/// The reason of the Warning that a plan's members may not be those that the controller chooses.
+pub(super) const UNREAD: &str = "Unread";
 const AT_ONCE: usize = 32;
 const REDRAW_PERIOD: Duration = Duration::from_millis(200);
 
@@ -45,6 +52,9 @@ pub(super) struct Survey {
     pub names: Names,
     /// One listing made after this serves the whole command.
     pub since: Instant,
+    pub inheritance: Inheritance,
+    /// As far as we may read them. The cluster's own are refused if they are to the leader.
+    pub endpoints: Endpoints,
 }
 
 impl Survey {
@@ -62,6 +72,37 @@ impl Survey {
 
     pub fn planner(&self) -> Result<Planner<'_>> {
         Planner::new(&self.cloud, self.cluster(), self.flags(), &self.names)
+    }
+
+    /// The Service's plan as the controller would make it. With no `desired`, it is a deletion.
+    pub async fn plan(
+        &self,
+        service: &Service,
+        desired: Option<&Desired>,
+    ) -> Result<(Plan<Action>, Assignment)> {
+        let planner = Planner { lists_members: true, ..self.planner()? };
+        let goal = desired.map_or(Goal::Delete(service), Goal::Serve);
+        let read = if status::is_served(service) { Read::Routine } else { Read::Normal };
+        let (plan, assignment) = planner.plan(goal, self.since, read).await?;
+        if plan.has_steps() || desired.is_none() {
+            self.cloud.before_write(self.cluster()).await?;
+        }
+        let (Cluster { endpoints, pods, .. }, policy) = (self.cluster(), planner.policy(service));
+        let Inheritance { has_endpoints, has_pods, .. } = self.inheritance;
+        let unread = [
+            (
+                "EndpointSlices",
+                policy.needs_endpoints() && has_endpoints && endpoints.is_forbidden(),
+            ),
+            ("pods", policy.needs_pods() && has_pods && pods.store.is_forbidden()),
+        ];
+        let warnings = unread.into_iter().filter(|it| it.1).map(|(kind, _)| {
+            let message = format!(
+                "you may not list {kind}, so the controller may choose other members than these"
+            );
+            Notice::warning(UNREAD, message)
+        });
+        Ok((plan.with_notices(warnings), assignment))
     }
 
     pub async fn nodes(&self) -> Result<Vec<Arc<Node>>> {

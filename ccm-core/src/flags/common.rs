@@ -8,7 +8,8 @@ pub(crate) const CLOUD: &[Flag] = &[
         "cluster-name",
         "kubernetes",
         "Name of this cluster, unique among those that share the cloud",
-    ),
+    )
+    .inherited(),
     Flag::text("cloud-provider", "", "Name of the provider; if given, it must be this binary's")
         .advanced(),
 ];
@@ -34,6 +35,7 @@ pub(crate) const KUBERNETES: &[Flag] = &[
         "false",
         "Give each controller its own service account",
     )
+    .inherited()
     .advanced(),
 ];
 
@@ -171,6 +173,7 @@ pub(crate) const ELECTION: &[Flag] = &[
     Flag::duration("leader-elect-retry-period", "2s", "Pause between attempts on the Lease")
         .advanced(),
     Flag::text("leader-elect-resource-name", "cloud-controller-manager", "Name of the Lease")
+        .inherited()
         .advanced(),
     Flag::text("leader-elect-resource-namespace", "kube-system", "Namespace of the Lease")
         .advanced(),
@@ -191,6 +194,12 @@ pub(crate) const COMMANDS: &[Flag] = &[
         "changes",
         "What makes plan exit with 2: changes or disruptive. For check -f: warnings",
     ),
+    Flag::boolean(
+        "inherit-flags",
+        "true",
+        "For status, check, plan, instances and verify: take the flags that are not given from the leader",
+    )
+    .advanced(),
     Flag::boolean("yes", "false", "Let cleanup delete"),
     Flag::boolean("dry-run", "false", "Let hand-over show its steps and write nothing"),
     Flag::text(

@@ -47,6 +47,7 @@ pub struct Flag {
     pub(crate) help: &'static str,
     pub(crate) visibility: Visibility,
     pub(crate) short: Option<char>,
+    pub(crate) is_inherited: bool,
 }
 
 impl Flag {
@@ -56,7 +57,8 @@ impl Flag {
         default: &'static str,
         help: &'static str,
     ) -> Self {
-        Self { name, kind, default, help, visibility: Visibility::Everyday, short: None }
+        let visibility = Visibility::Everyday;
+        Self { name, kind, default, help, visibility, short: None, is_inherited: false }
     }
 
     /// Any text. The last use wins.
@@ -97,6 +99,13 @@ impl Flag {
     #[must_use]
     pub const fn advanced(self) -> Self {
         Self { visibility: Visibility::Advanced, ..self }
+    }
+
+    /// Has the leader note the flag on its Lease, where `status`, `check` and `plan` find it. It
+    /// suits a flag that bears on a plan, and is neither a secret nor a path.
+    #[must_use]
+    pub const fn inherited(self) -> Self {
+        Self { is_inherited: true, ..self }
     }
 
     /// Marks a flag that is accepted only so that old command lines work. Using it is logged.

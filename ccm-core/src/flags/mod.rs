@@ -12,3 +12,4 @@ pub use flag::Flag;
 pub(crate) use flag::Visibility;
 pub(crate) use sections::sections;
 pub use values::Flags;
+pub(crate) use values::Given;

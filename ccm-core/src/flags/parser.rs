@@ -1,13 +1,11 @@
 //! Reads a command line the way Go's pflag does, through clap.
 
-use std::collections::BTreeMap;
-
 use clap::builder::PossibleValuesParser;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, Command};
 use clap_complete::Shell;
 
-use super::flag::{Flag, Kind, Value, Visibility};
+use super::flag::{Flag, Kind, Visibility};
 use super::values::{Flags, Setting};
 use crate::{Error, Result};
 
@@ -36,25 +34,9 @@ pub(crate) fn parse(
     let matches = command(sections, false)
         .try_get_matches_from(normalize(&flags, arguments))
         .map_err(explain)?;
-    let mut settings = BTreeMap::new();
-    for flag in flags {
-        let read = |text: &str| {
-            flag.read(text).map_err(|why| Error::invalid(format!("--{}: {why}", flag.name)))
-        };
-        let mut setting = Setting { flag, value: read(flag.default)?, given: false };
-        for text in matches.get_many::<String>(flag.name).into_iter().flatten() {
-            match (&mut setting.value, read(text)?) {
-                (Value::List(entries), Value::List(more)) if setting.given => entries.extend(more),
-                (value, given) => *value = given,
-            }
-            setting.given = true;
-        }
-        settings.insert(flag.name, setting);
-    }
-    Ok((
-        Flags(settings),
-        matches.get_many::<String>(WORDS).into_iter().flatten().cloned().collect(),
-    ))
+    let texts = |id| Vec::from_iter(matches.get_many::<String>(id).into_iter().flatten().cloned());
+    let setting = |flag: Flag| Ok((flag.name, Setting::new(flag, texts(flag.name))?));
+    Ok((Flags(flags.into_iter().map(setting).collect::<Result<_>>()?), texts(WORDS)))
 }
 
 /// The flags' part of `--help`, or of `--help-all`.

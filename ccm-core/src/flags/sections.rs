@@ -10,9 +10,10 @@ pub(crate) fn sections(profile: &Profile, added: &[Section]) -> Result<Vec<Secti
     let mut sections =
         vec![Section::new("Cloud", common::CLOUD), Section::new(profile.title, &profile.flags)];
     sections.extend_from_slice(added);
+    let controllers = Vec::from_iter(common::CONTROLLERS.iter().map(|flag| flag.inherited()));
     sections.extend([
         Section::new("Kubernetes", common::KUBERNETES),
-        Section::new("Controllers", common::CONTROLLERS),
+        Section::new("Controllers", &controllers),
         Section::new("Leader election", common::ELECTION),
         Section::new("Health and metrics", crate::serving::FLAGS),
         Section::new("Commands", common::COMMANDS),

@@ -6,12 +6,36 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::flag::{Flag, Value, Visibility};
+use crate::{Error, Result};
+
+/// By the name of a flag, the text of each of its uses.
+pub(crate) type Given = BTreeMap<String, Vec<String>>;
 
 #[derive(Clone, Debug)]
 pub(super) struct Setting {
-    pub flag: Flag,
-    pub value: Value,
-    pub given: bool,
+    flag: Flag,
+    value: Value,
+    given: Vec<String>,
+}
+
+impl Setting {
+    pub fn new(flag: Flag, given: Vec<String>) -> Result<Self> {
+        let read = |text: &str| {
+            flag.read(text).map_err(|why| Error::invalid(format!("--{}: {why}", flag.name)))
+        };
+        let mut value = read(given.first().map_or(flag.default, String::as_str))?;
+        for text in given.iter().skip(1) {
+            match (&mut value, read(text)?) {
+                (Value::List(entries), Value::List(more)) => entries.extend(more),
+                (value, last) => *value = last,
+            }
+        }
+        Ok(Self { flag, value, given })
+    }
+
+    fn is_given(&self) -> bool {
+        !self.given.is_empty()
+    }
 }
 
 /// The parsed command line.
@@ -44,13 +68,32 @@ impl Flags {
 
     /// Whether the flag was on the command line.
     pub(crate) fn is_given(&self, name: &str) -> bool {
-        self.0.get(name).is_some_and(|setting| setting.given)
+        self.0.get(name).is_some_and(Setting::is_given)
+    }
+
+    /// The [inherited](Flag::inherited) flags that were given.
+    pub(crate) fn to_inherit(&self) -> Given {
+        let settings = self.0.values().filter(|it| it.flag.is_inherited && it.is_given());
+        settings.map(|it| (it.flag.name.to_owned(), it.given.clone())).collect()
+    }
+
+    /// Takes over those of another process's flags that were not given here, and returns them as
+    /// arguments. A flag that only a later release has is left out.
+    pub(crate) fn inherit(&mut self, mut theirs: Given) -> Result<Vec<String>> {
+        let mut arguments = Vec::new();
+        for setting in self.0.values_mut().filter(|it| it.flag.is_inherited && !it.is_given()) {
+            let given = theirs.remove(setting.flag.name).unwrap_or_default();
+            arguments.extend(given.iter().map(|text| format!("--{}={text}", setting.flag.name)));
+            *setting = Setting::new(setting.flag, given)?;
+        }
+        Ok(arguments)
     }
 
     /// The flags that were given but have no effect.
     pub(crate) fn ignored(&self) -> impl Iterator<Item = &'static str> {
-        let ignored =
-            |setting: &&Setting| setting.given && setting.flag.visibility == Visibility::Ignored;
+        let ignored = |setting: &&Setting| {
+            setting.is_given() && setting.flag.visibility == Visibility::Ignored
+        };
         self.0.values().filter(ignored).map(|setting| setting.flag.name)
     }
 

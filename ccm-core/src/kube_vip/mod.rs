@@ -35,7 +35,8 @@ pub const FLAGS: &[Flag] = &[Flag::text(
     ELECTION,
     "leader",
     "Which Node kube-vip announces from: its one leader, one for each service (svc_election), or with none every Node (BGP)",
-)];
+)
+.inherited()];
 
 const ELECTION: &str = "kube-vip-election";
 /// kube-vip serves this class by itself, unless it is told of another.

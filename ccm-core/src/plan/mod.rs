@@ -32,6 +32,8 @@ pub struct Plan<O> {
     pub(crate) refusals: Vec<Error>,
     pub(crate) outages: Vec<Diagnosis>,
     pub(crate) announcer: Option<String>,
+    /// See [`LoadBalancers::observed_members`](crate::LoadBalancers::observed_members).
+    pub(crate) members: Option<Vec<(String, String)>>,
     pub(crate) notices: Vec<Notice>,
     pub(crate) serving_at: Vec<Ingress>,
     pub(crate) later_steps: Vec<Step>,
@@ -45,13 +47,14 @@ impl<O> Plan<O> {
     pub fn new(outcome: Outcome) -> Self {
         let (phases, refusals, notices, serving_at, later_steps, locks, transition) =
             Default::default();
-        let (outages, announcer) = Default::default();
+        let (outages, announcer, members) = Default::default();
         Self {
             phases,
             outcome,
             refusals,
             outages,
             announcer,
+            members,
             notices,
             serving_at,
             later_steps,
@@ -126,8 +129,8 @@ impl<O> Plan<O> {
         self
     }
 
-    /// Names the steps of a deletion that later plans will have. `cleanup` shows them beforehand,
-    /// and runs no step that it has not shown.
+    /// Names the steps of a deletion that later plans will have. `plan` and `cleanup` show them
+    /// beforehand, and `cleanup` runs no step that it has not shown.
     pub fn followed_by(mut self, steps: impl IntoIterator<Item = Step>) -> Self {
         self.later_steps.extend(steps);
         self
@@ -209,6 +212,7 @@ impl<O> Plan<O> {
             refusals: self.refusals,
             outages: self.outages,
             announcer: self.announcer,
+            members: self.members,
             notices: self.notices,
             serving_at: self.serving_at,
             later_steps: self.later_steps,

@@ -21,8 +21,8 @@ use ccm_core::{
 
 use self::desired::Settings;
 use self::marks::BaseName;
-use self::observe::Observation;
 pub use self::observe::{Balancers, Memory};
+use self::observe::{Observation, Subject};
 use self::write::{Operation, Writer};
 use crate::api::Rule;
 use crate::instances::provider_id;
@@ -61,6 +61,16 @@ impl LoadBalancers for Balancers {
     fn traits(&self) -> Traits {
         let health_check = |_: &_| ccm_core::HealthCheck::NodePort;
         Traits { is_foreign: provider_id::is_foreign, health_check, ..Traits::default() }
+    }
+
+    fn observed_members(&self, observed: &Observation) -> Option<Vec<(String, String)>> {
+        let rules = match &observed.subject {
+            Subject::Public(public) => &public.target.frontend.rules,
+            Subject::Internal(internals) => &internals.present,
+            Subject::Obstacle(_) | Subject::Remains(_) => return None,
+        };
+        let members = rules.iter().flat_map(|rule| &rule.members);
+        Some(members.map(|it| (it.name.clone(), it.id.clone())).collect())
     }
 
     async fn live_member(&self, cluster_id: &str, _: &[Instance]) -> Result<Option<String>> {

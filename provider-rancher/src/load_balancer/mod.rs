@@ -17,6 +17,7 @@ mod sweep;
 mod targets;
 mod usage;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use ccm_core::{
@@ -76,6 +77,14 @@ impl LoadBalancers for Balancers {
 
     fn members(&self, _: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
         members::choose(nodes)
+    }
+
+    fn observed_members(&self, observed: &Observed) -> Option<Vec<(String, String)>> {
+        let rules = observed.balancer.iter().flat_map(|it| &it.lb_config.port_rules);
+        let ids = BTreeSet::from_iter(rules.map(|rule| &rule.service_id));
+        let rows = observed.externals.iter().flat_map(|it| &it.rows);
+        let members = rows.filter(|it| ids.contains(&it.id));
+        Some(members.map(|it| (it.name.clone(), it.external_ip_addresses.join(","))).collect())
     }
 
     async fn live_member(&self, cluster_id: &str, machines: &[Instance]) -> Result<Option<String>> {

@@ -1,6 +1,7 @@
 //! Reads what Cattle holds for a goal. It writes nothing.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ccm_core::{Address, Goal, Link, Locked, Neighbour, Read, Request, Result, ago, excerpt};
@@ -27,6 +28,8 @@ pub struct Observed {
     pub image: Option<String>,
     pub spec: Spec,
     pub targets: Vec<Target>,
+    /// The listing that `targets` come from.
+    pub(super) externals: Option<Arc<Externals>>,
     /// The Nodes that have no host with an address, each with its reason.
     pub left_out: Vec<String>,
     /// All Nodes dropping out together is more likely a wrong key than a cluster with no machines,
@@ -105,7 +108,13 @@ impl Balancers {
             observed.unused = self.unused(request, &observed.name, &externals, is_spare).await?;
         }
         let listed_at = Some(externals.listed_at);
-        Ok(Observed { balancer: Some(balancer), targets, listed_at, ..observed })
+        Ok(Observed {
+            balancer: Some(balancer),
+            targets,
+            listed_at,
+            externals: Some(externals),
+            ..observed
+        })
     }
 
     /// What is left of a Service or an orphan.

@@ -97,6 +97,12 @@ impl LoadBalancers for Balancers {
         Ok(found)
     }
 
+    fn observed_members(&self, observed: &Observed) -> Option<Vec<(String, String)>> {
+        let pools = observed.balancer.iter().flat_map(|it| &it.target_pools);
+        let targets = pools.flat_map(|pool| pool.targets.iter());
+        Some(targets.map(|it| (it.display_name.clone(), it.ip.to_string())).collect())
+    }
+
     async fn live_member(&self, cluster_id: &str, machines: &[Instance]) -> Result<Option<String>> {
         let balancers = self.project.nlb.whole_load_balancers().await?;
         Ok(orphans::live_member(&balancers, cluster_id, machines))

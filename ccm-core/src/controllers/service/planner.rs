@@ -35,6 +35,8 @@ pub(crate) struct Planner<'a> {
     pub names: &'a Names,
     /// What is to be done with an orphan.
     pub order: Order,
+    /// Whether a plan names the members that the cloud has, which only a command needs.
+    pub lists_members: bool,
     /// How long a read may fail to show a write.
     pub read_lag: Duration,
     /// How long a served address must stay missing before its Service gets another.
@@ -58,6 +60,7 @@ impl<'a> Planner<'a> {
             flags,
             names,
             order: Order::Delete,
+            lists_members: false,
             read_lag: if load_balancers.traits().reads_may_lag { READ_LAG } else { Duration::ZERO },
             address_change_delay: flags.duration("address-change-delay"),
         })
@@ -140,8 +143,16 @@ impl<'a> Planner<'a> {
         // lag, it is no cheaper than the normal read that would have to confirm it.
         let is_worthwhile = goal.desired().is_some() && !self.read_lag.is_zero();
         let read = if read == Read::Routine && !is_worthwhile { Read::Normal } else { read };
-        let request =
-            Request { goal, read, since, cluster_id, cluster_name, marks_existing, address };
+        let request = Request {
+            goal,
+            read,
+            since,
+            cluster_id,
+            cluster_name,
+            marks_existing,
+            address,
+            lists_members: self.lists_members,
+        };
         let mut planned = self.load_balancers.plan(&request).await;
         if read == Read::Routine && !planned.as_ref().is_ok_and(is_in_order) {
             planned = self.load_balancers.plan(&Request { read: Read::Normal, ..request }).await;

@@ -1,10 +1,13 @@
 //! `check -f` and `plan -f`, held against what the controller then does.
 
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use sandbox::objects::{self, merged};
+use sandbox::objects::{self, items, merged, text};
 use sandbox::scenarios::annotated;
-use sandbox::{Access, Naming};
+use sandbox::{Access, Naming, lock};
 use serde_json::{Value, json};
 
 use super::{FILES, NODE, SETTLING, Site, is_ready};
@@ -122,6 +125,9 @@ async fn check_holds_services_against_darvazas_pools() -> Result<()> {
     }
     let default = "--default-annotations=ccm.k8s.rs/pool=pubilc";
     ensure!(site.gate(&["check", default], &[&web(json!({}))], 1).await?.contains("pubilc"));
+    let default = "--default-annotations=ccm.k8s.rs/paused=true";
+    let exit = site.run(&["check", default], &[&web(json!({}))]).await?;
+    ensure!(exit.error.is_some_and(|it| it.contains("no new Service would be served")));
     site.gate(&["check", "--namespace=shop"], &[&web(of_shop)], 0).await.map(drop)
 }
 
@@ -147,6 +153,8 @@ async fn plan_shows_what_manifests_would_do_to_the_live_cloud_and_writes_nothing
         site.gate(&["plan", "--fail-on=disruptive"], &[&web, &new], 0).await?;
         let inner = merged(web.clone(), json!({"spec": {"type": "ClusterIP"}}));
         site.gate(&["plan", "--fail-on=disruptive"], &[&inner], 2).await?;
+        let paused = merged(inner, annotated(json!({objects::PAUSED: "true"})));
+        site.gate(&["plan", "--fail-on=disruptive"], &[&paused], 2).await?;
         if provider.has_members() {
             let moved =
                 merged(web.clone(), json!({"spec": {"ports": [{"name": "http", "port": 8443}]}}));
@@ -168,6 +176,45 @@ async fn plan_shows_what_manifests_would_do_to_the_live_cloud_and_writes_nothing
         ensure!(
             site.cluster.load_balancer_services().await? == services && services.contains(&live)
         );
+    }
+    Ok(())
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn the_steps_that_plan_prints_for_a_deletion_are_those_that_run() -> Result<()> {
+    let keep = annotated(json!({"ccm.k8s.rs/keep-address": "true"}));
+    let name = annotated(json!({"ccm.k8s.rs/address-name": "shop"}));
+    for &provider in Provider::value_variants() {
+        // What the Service has while it is served, and what it gets just before it is deleted.
+        for (served, last) in [(&json!({}), &json!({})), (&name, &json!({})), (&json!({}), &keep)] {
+            let mut site = Site::new(provider).await?;
+            if site.cloud.naming() == Naming::None && served != last {
+                continue;
+            }
+            let controller = site.start_controller().await?;
+            site.create(&merged(site.cloud.service("web"), served.clone())).await?;
+            controller.stop();
+            controller.await;
+            site.cluster.patch_service("web", last).await?;
+            site.cluster.delete("/api/v1/namespaces/default/services/web").await?;
+            let plan: Value = site.start(&["plan", "--output=json"]).await.stdout.parse()?;
+            let mut printed = Vec::from_iter(items(&plan["services"][0]["steps"]).iter().map(text));
+            ensure!(printed.pop() == Some("remove the finalizer"), "{provider}: {plan}");
+
+            let log = Arc::new(Mutex::new(Vec::new()));
+            let lines = log.clone();
+            site.host = site.host.clone().with_stderr(move |line| {
+                let steps = line.strip_suffix(r#" object="default/web""#);
+                lock(&lines)
+                    .extend(steps.and_then(|it| it.strip_prefix("INFO ")).map(str::to_owned));
+            });
+            let _controller = site.start_controller().await?;
+            tokio::time::sleep(SETTLING).await;
+            ensure!(site.cluster.load_balancer_services().await?.is_empty(), "{provider}");
+            let [printed, run] = [printed.join("; "), lock(&log).join("; ")]
+                .map(|steps| BTreeSet::from_iter(steps.split("; ").map(str::to_owned)));
+            ensure!(printed == run, "{provider}, {served}, {last}: {printed:#?} {run:#?}");
+        }
     }
     Ok(())
 }

@@ -1,6 +1,8 @@
 //! Outages as an operator on call meets them. In each, the first screen of `status` or `check` names
 //! the cause and the remedy, and one of the chart's alerts fires. Before it, all of them are silent.
 
+mod health;
+mod leader;
 mod site;
 
 use anyhow::{Result, ensure};
@@ -121,6 +123,7 @@ async fn no_controller_runs_and_a_service_is_pending() -> Result<()> {
     for words in [&["check"][..], &["status"], &["status", "default/new"]] {
         site.expect_screen(words, &phrases).await?;
     }
+    site.expect_health("new", "Progressing").await?;
     site.expect_alert("HasNoLeader", "")
 }
 
@@ -203,12 +206,35 @@ async fn a_pause_is_forgotten_while_every_node_is_replaced() -> Result<()> {
     sleep(MINUTE).await;
     ensure!(is_warned().await?);
     sleep(60 * MINUTE).await;
-    site.expect_screen(&["check"], &["It is paused", "remove the annotation", "this waits"])
-        .await?;
+    let phrases = ["forwards to no Node", "It is paused", "remove the annotation", "this waits"];
+    ensure!(site.expect_screen(&["check"], &phrases).await?.code == 1);
+    site.expect_health("web", "Suspended").await?;
     site.expect_alert("ServicePaused", r#"name="default/web""#)
 }
 
-/// The controller does not watch these pods, so the alert for this is the workload's own.
+async fn shows_the_clouds_members<C: Simulator>(provider: Provider) -> Result<()> {
+    let site = Site::<C>::healthy(provider).await?;
+    let status = ["status", "default/web"];
+    site.expect_screen(&status, &["ok     members        worker-1, worker-2\n"]).await?;
+    site.cluster.patch_service("web", &annotated(json!({PAUSED: "true"}))).await?;
+    sleep(MINUTE).await;
+    site.join("worker-3").await?;
+    site.cluster.delete_node(NODES[0]).await?;
+    sleep(MINUTE).await;
+    let phrases = ["Paused", "worker-1 (no Node), worker-2\n", "not in the cloud: worker-3\n"];
+    site.expect_screen(&status, &phrases).await?;
+    site.cluster.delete_node(NODES[1]).await?;
+    let phrases = ["MembersMissing", "BROKEN  members", "remove the annotation"];
+    site.expect_screen(&status, &phrases).await.map(drop)
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn status_shows_the_members_that_the_cloud_has() -> Result<()> {
+    shows_the_clouds_members::<CloudStack>(Provider::Cloudstack).await?;
+    shows_the_clouds_members::<Stackit>(Provider::Stackit).await?;
+    shows_the_clouds_members::<Rancher>(Provider::Rancher).await
+}
+
 #[tokio::test(flavor = "local", start_paused = true)]
 async fn no_pod_is_ready() -> Result<()> {
     let site = Site::<Stackit>::healthy(Provider::Stackit).await?;
@@ -217,5 +243,6 @@ async fn no_pod_is_ready() -> Result<()> {
     ensure!(site.expect_screen(&["status", "default/web"], &phrases).await?.code == 1);
     let json: serde_json::Value = site.command(&["status", "-o", "json"]).await.stdout.parse()?;
     ensure!(json["services"][0]["problem"]["hop"] == "endpoints", "{json}");
-    Ok(())
+    sleep(MINUTE).await;
+    site.expect_alert("ServiceHasNoPod", r#"name="default/web""#)
 }

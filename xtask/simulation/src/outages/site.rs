@@ -13,6 +13,7 @@ use sandbox::{Access, ControlPlane, Options, Run, Scratch, Simulator, lock, yaml
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
+use super::health;
 use crate::provider::Provider;
 
 pub const MINUTE: Duration = Duration::from_secs(60);
@@ -32,7 +33,7 @@ pub struct Site<C> {
     pub cluster: ControlPlane,
     pub cloud: C,
     pub controller: Option<Process>,
-    provider: Provider,
+    pub provider: Provider,
     /// The leader's last scrape.
     metrics: Arc<Mutex<String>>,
     run: Run,
@@ -60,6 +61,7 @@ impl<C: Simulator> Site<C> {
             ensure!(exit.code == 0 && !exit.stdout.to_lowercase().contains("warning"), "{exit:?}");
         }
         site.expect_alerts("", 0)?;
+        site.expect_health("web", "Healthy").await?;
         Ok(site)
     }
 
@@ -171,7 +173,12 @@ impl<C: Simulator> Site<C> {
             &[phrases, &[reason, &format!("BROKEN  {hop}")]].concat(),
         )
         .await?;
+        self.expect_health(name, "Degraded").await?;
         self.expect_alert("ServiceNotReady", &format!(r#"name="{key}",reason="{reason}""#))
+    }
+
+    pub async fn expect_health(&self, name: &str, expected: &str) -> Result<()> {
+        health::expect(&self.cluster.service(name).await?, expected)
     }
 
     pub fn expect_alert(&self, name: &str, labels: &str) -> Result<()> {
