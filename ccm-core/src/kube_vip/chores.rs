@@ -10,9 +10,10 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
+use super::handover::{Handover, Known};
 use super::lease::Lease;
-use super::leases::{self, lease_of};
-use super::service::{Edit, addresses_of, told};
+use super::leases::{self, PREFIX, lease_of};
+use super::service::{Edit, addresses_of, birth, told};
 use super::state::{ANY, KubeVip};
 use super::waiting;
 use crate::cluster::endpoints::moved_services;
@@ -40,6 +41,8 @@ enum Chore<'a> {
     Annotate(Arc<Service>, Vec<Edit>),
     CreateLease(&'a Store<Lease>, String),
     DeleteLease(&'a Store<Lease>, Arc<Lease>),
+    /// Deletes the Lease, and then annotates the Services.
+    Restart(&'a Store<Lease>, Arc<Lease>, Vec<Arc<Service>>, Edit),
 }
 
 impl KubeVip {
@@ -55,21 +58,25 @@ impl KubeVip {
         let (mut times, mut holders) = (BTreeMap::new(), BTreeMap::new());
         // The UID of each deleted EndpointSlice, by the key of its Service.
         let mut deleted = BTreeMap::new();
+        let (mut known, is_ours) =
+            (Known::default(), |it: &&Arc<_>| self.cluster.classes.covers(it));
         services.ready().await;
+        services.all().iter().filter(is_ours).for_each(|it| known.note(it));
         loop {
             while let Ok(change) = slices.try_recv() {
-                let is_ours =
+                let is_told =
                     |key: &String| services.get(key).is_some_and(|it| told(&it).is_some());
                 moved_services(&change)
-                    .filter(is_ours)
+                    .filter(is_told)
                     .for_each(|it| self.cluster.wake_service(&it));
                 let gone = change.old.filter(|_| change.new.is_none());
                 deleted.extend(gone.and_then(|it| Some((it.service()?, it.meta().uid.clone()))));
             }
             while let Ok(change) = edited.try_recv() {
+                change.new.iter().filter(is_ours).for_each(|it| known.note(it));
                 change.old.zip(change.new).inspect(|(old, new)| self.elect_again(old, new));
             }
-            let mut chores = self.lease_chores().await;
+            let mut chores = self.lease_chores(&known).await;
             let due = due.find(ANY).into_iter();
             chores.extend(due.map(|it| Chore::Annotate(it.clone(), edits(&it))));
             chores.extend(self.reminders(&mut deleted));
@@ -94,8 +101,8 @@ impl KubeVip {
             if time <= start {
                 match self.perform(chore).await {
                     Ok(()) => continue,
-                    // Either the Service has changed, or the Lease is one that kube-vip created.
                     Err(error) if error.kind() == ErrorKind::Conflict && !is_urgent => {}
+                    // The Lease is another controller's.
                     Err(error) if error.kind() == ErrorKind::Conflict => time = start + RETRY * 30,
                     Err(error) => {
                         tracing::warn!("{name}: {error}");
@@ -108,22 +115,36 @@ impl KubeVip {
         times
     }
 
-    async fn lease_chores(&self) -> Vec<Chore<'_>> {
+    async fn lease_chores(&self, known: &Known) -> Vec<Chore<'_>> {
         let Some(store) = &self.leases else { return Vec::new() };
         if store.synced().await.is_err() {
             return Vec::new();
         }
         let (mut chores, mut used, mut missing) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+        let shared = known.shared();
         self.withheld.locked().retain(|_, until| *until > Instant::now());
         for service in self.announced.find(ANY) {
             let key = lease_of(&service);
             if self.withheld.locked().contains_key(&key) {
                 continue;
             }
-            let edit = self.lease_edit(&service, &addresses_of(&service));
-            missing.extend((edit.is_none() && store.get(&key).is_none()).then(|| key.clone()));
-            let edit = edit.or_else(|| self.holder_edit(&service));
-            chores.extend(edit.map(|edit| Chore::Annotate(service, vec![edit])));
+            let addresses = addresses_of(&service);
+            if let Some(edit) = self.lease_edit(&service, &addresses) {
+                chores.push(Chore::Annotate(service, vec![edit]));
+            } else if let Some(lease) = store.get(&key) {
+                let mut others = self.sharers(&service, &addresses);
+                others.retain(|it| it.is_local() == service.is_local());
+                let is_oldest = others.iter().all(|it| birth(it) > birth(&service));
+                let due = Handover::due(&service, &lease, &shared, is_oldest);
+                chores.extend(due.map(|due| match due {
+                    Handover::Note(edit) => Chore::Annotate(service, vec![edit]),
+                    Handover::Restart(edit) => {
+                        Chore::Restart(store, lease, [vec![service], others].concat(), edit)
+                    }
+                }));
+            } else {
+                missing.insert(key.clone());
+            }
             used.insert(key);
         }
         // A listing of Services that came back empty must not cost every address its Lease.
@@ -163,10 +184,33 @@ impl KubeVip {
             Chore::CreateLease(store, key) => {
                 let ((namespace, name), [label, class]) =
                     (key.split_once('/').unwrap_or_default(), leases::label(&self.cluster));
-                let lease = json!({"metadata": {"name": name, "labels": {label: class}}});
-                store.create(namespace, &lease).await.map(drop)
+                let labelled = json!({"metadata": {"name": name, "labels": {&label: class}}});
+                let Err(error) = store.create(namespace, &labelled).await else { return Ok(()) };
+                // A kube-vip that ran before us has created its own, which only needs our label.
+                match self
+                    .cluster
+                    .kube()
+                    .get::<Lease>(&Lease::RESOURCE.path(namespace, name))
+                    .await?
+                {
+                    Some(it) if it.meta().label(&label).is_none() && name.starts_with(PREFIX) => {
+                        store.patch(&it, Patch::Merge(labelled)).await.map(drop)
+                    }
+                    _ => Err(error),
+                }
             }
             Chore::DeleteLease(store, lease) => store.delete(&lease).await,
+            Chore::Restart(store, lease, services, edit) => {
+                store.delete(&lease).await?;
+                let patch = json!({"metadata": {"annotations": Value::from_iter([edit])}});
+                for service in services {
+                    self.cluster
+                        .services()
+                        .patch_status(&service, Patch::Merge(patch.clone()))
+                        .await?;
+                }
+                Ok(())
+            }
         }
     }
 
@@ -191,6 +235,7 @@ impl Chore<'_> {
             }
             Self::CreateLease(_, key) => format!("creating kube-vip's Lease {key}"),
             Self::DeleteLease(_, it) => format!("deleting kube-vip's Lease {}", it.meta().key()),
+            Self::Restart(_, it, ..) => format!("replacing kube-vip's Lease {}", it.meta().key()),
         }
     }
 }

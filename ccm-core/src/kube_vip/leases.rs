@@ -9,25 +9,17 @@ use tokio::time::Instant;
 
 use super::service::{Edit, addresses_of, birth};
 use super::state::KubeVip;
-use crate::config::Annotation;
 use crate::object::label_value;
 use crate::{Cluster, Locked, Meta, Service};
 
 /// The annotation that names a Service's Lease. kube-vip refuses it under the policy `Local`.
-const LEASE_NAME: &str = "kube-vip.io/leaseName";
+pub(super) const LEASE_NAME: &str = "kube-vip.io/leaseName";
 /// Without that annotation, the Lease has this prefix and the Service's name.
-const PREFIX: &str = "kubevip-";
+pub(super) const PREFIX: &str = "kubevip-";
 
 /// A Lease is withheld for its own duration, up to this, and for the time that its deletion may wait.
 const LONGEST_WITHHELD: Duration = Duration::from_secs(60);
 const GRACE: Duration = Duration::from_secs(1);
-
-pub(super) const SHARED_LEASE: Annotation = Annotation::new(
-    "ccm.k8s.rs/shared-lease",
-    "written by the controller",
-    "none",
-    "On the oldest Service of a shared address: kube-vip's Lease, and how often that had changed hands when they began to share it",
-);
 
 /// The label of the Leases that we created. Its value tells two controllers' Leases apart.
 pub(super) fn label(cluster: &Cluster) -> [String; 2] {
@@ -63,29 +55,6 @@ impl KubeVip {
         {
             let time = lease.duration().min(LONGEST_WITHHELD) + GRACE;
             self.withheld.locked().insert(key, Instant::now() + time);
-        }
-    }
-
-    /// The edit that moves a shared address to a new Lease once its Lease has changed hands.
-    ///
-    /// A Node that loses the Lease of a shared address keeps that address bound, until the Services
-    /// name another Lease. The oldest of them names it, and the others follow.
-    pub(super) fn holder_edit(&self, service: &Service) -> Option<Edit> {
-        let (others, key) = (self.sharers(service, &addresses_of(service)), lease_of(service));
-        let noted = SHARED_LEASE.get(&service.metadata);
-        if others.is_empty() || others.iter().any(|it| birth(it) < birth(service)) {
-            return noted.map(|_| (SHARED_LEASE.name(), None));
-        }
-        let lease = self.leases.as_ref()?.get(&key).filter(|it| it.holder().is_some())?;
-        let (count, Meta { namespace, name, .. }) =
-            (lease.spec.lease_transitions.to_string(), &service.metadata);
-        match noted.and_then(|it| it.strip_prefix(&key)?.strip_prefix('=')) {
-            None => Some((SHARED_LEASE.name(), Some(format!("{key}={count}")))),
-            Some(then) if then == count || service.is_local() => None,
-            Some(_) => {
-                let next = format!("{namespace}/{PREFIX}{name}.{:.8}", lease.metadata.uid);
-                Some((LEASE_NAME, Some(next)))
-            }
         }
     }
 

@@ -6,6 +6,7 @@
 
 mod announcer;
 mod chores;
+mod handover;
 mod lease;
 mod leases;
 mod ports;
@@ -29,7 +30,7 @@ pub const HANDED_OVER: Outcome = Outcome::Delegated { to: "kube-vip" };
 
 /// For the provider's [`Profile`](crate::Profile).
 pub const ANNOTATIONS: &[Annotation] =
-    &[REFUSED_PORTS, waiting::MARK, leases::SHARED_LEASE, chores::DELETED_SLICE];
+    &[REFUSED_PORTS, waiting::MARK, handover::HANDOVERS, chores::DELETED_SLICE];
 /// For the provider's [`Profile`](crate::Profile).
 pub const FLAGS: &[Flag] = &[Flag::text(
     ELECTION,
@@ -90,6 +91,16 @@ impl KubeVip {
         // Nothing tells us when the other Service changes, so this is retried.
         let error = Error::transient(problem).with_reason("InvalidConfiguration");
         Some(error.remedy("give both the policy Cluster, or make them one Service"))
+    }
+
+    /// The edits that a Service needs just before it is deleted.
+    ///
+    /// A kube-vip that was not standing for its Lease would remember it, and take it for a sharer of
+    /// the next Service at its address.
+    pub fn before_deletion(&self, service: Option<&Service>) -> Option<Vec<Edit>> {
+        let service = service.filter(|it| it.is_load_balancer() && it.metadata.is_terminating())?;
+        let is_known = self.elects() && !addresses_of(service).is_empty();
+        is_known.then(|| vec![(ADDRESSES, Some(String::new()))])
     }
 
     /// Edits the annotations and the labels of the Service that is being worked on, in one write.

@@ -35,7 +35,7 @@ rules:
   {{- end }}
   {{- if (include "ccm.kubeVipSetup" . | fromJson).elects }}
   # kube-vip elects a Node for each address on a Lease in the Service's namespace.
-  - { apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create, delete] }
+  - { apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, patch, delete] }
   {{- end }}
   {{- if (.Values.routes).clusterCidr }}
   - { apiGroups: [""], resources: [nodes/status], verbs: [patch] }

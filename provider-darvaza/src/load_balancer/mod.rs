@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 use ccm_core::{
     Address, Assignment, LoadBalancers, Notice, Orphan, Request, Result, Run, Service, Traits,
-    async_trait, kube_vip,
+    Write, async_trait, kube_vip,
 };
 
 pub(crate) use self::allocator::{Allocator, Pools};
@@ -59,7 +59,10 @@ impl LoadBalancers for Pools {
     ) -> Result<Plan> {
         let (claim, waits) = (request.address, self.waits_for_kube_vip);
         let Some(desired) = request.goal.desired() else {
-            return plan::delete(request.goal.service(), claim, &observed, assignment);
+            let service = request.goal.service();
+            let last = self.kube_vip.before_deletion(service).map(Operation::Annotate);
+            let plan = plan::delete(service, claim, &observed, assignment)?;
+            return Ok(plan.then(last.map(Write::bookkeeping)));
         };
         let (service, held) = (&desired.service, annotations::join(&observed.held));
         let asked = kube_vip::told(service).filter(|it| *it == kube_vip::DHCP);

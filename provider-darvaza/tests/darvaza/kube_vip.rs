@@ -3,16 +3,17 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use sandbox::objects::{ADDRESS_NAME, Endpoint, condition, endpoint_slice, merged, text};
+use anyhow::{Result, bail, ensure};
+use sandbox::objects::{ADDRESS_NAME, Endpoint, condition, endpoint_slice, merged, text, uid};
 use sandbox::scenarios::annotated;
-use sandbox::{ControlPlane, Simulator};
+use sandbox::{ControlPlane, SERVICES, Simulator};
 use sandbox_darvaza::KubeVip;
 use serde_json::{Value, json};
 
 use crate::{configure, stage};
 
 const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
 const RIGHTS: &str = "
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -20,7 +21,7 @@ kind: ClusterRole
 metadata: {name: election}
 rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
-  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create, delete]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, patch, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -47,6 +48,25 @@ impl Site<'_> {
 
     async fn place(&self, name: &str, nodes: &[&str]) -> Result<()> {
         self.cluster.apply(&self.slice(name, nodes).await?).await.map(drop)
+    }
+
+    /// Lets kube-vip act until the Node holds the Service's Lease, and the controller has seen that.
+    async fn until_holder_is_noted(&mut self, name: &str, node: &str) -> Result<()> {
+        self.until(name, &format!("Node {node} announces"), |_| true).await?;
+        for _ in 0..300 {
+            self.kube_vip.step(self.cluster).await?;
+            let service = self.cluster.service(name).await?;
+            let noted = text(&service["metadata"]["annotations"]["ccm.k8s.rs/lease-handovers"]);
+            let is_noted = |it: &Value| {
+                it["spec"]["holderIdentity"] == node
+                    && noted == format!("{}={}", uid(it), it["spec"]["leaseTransitions"])
+            };
+            if self.cluster.list(LEASES).await?.iter().any(is_noted) {
+                return Ok(());
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        bail!("the holder of {name}'s Lease was not noted")
     }
 
     /// Lets kube-vip act until the Service's condition has these words, and `is_right` holds.
@@ -90,6 +110,8 @@ async fn kube_vip_binds_what_was_given_on_one_node_and_waits_for_nothing() -> Re
 
     stage.add_service("outside", json!({"spec": {"loadBalancerIP": "203.0.113.1"}})).await?;
     site.place("outside", &["w3"]).await?;
+    // A kube-vip that ran before the controller has left this Lease.
+    stage.cluster.create(LEASES, &json!({"metadata": {"name": "kubevip-web"}})).await?;
     stage.add_service("web", named(80)).await?;
     site.place("web", &[]).await?;
     site.until("web", "no ready pod", |it| it.bound.is_empty()).await?;
@@ -121,5 +143,21 @@ async fn kube_vip_binds_what_was_given_on_one_node_and_waits_for_nothing() -> Re
     stage.cluster.patch_service("web", &json!({"spec": {"type": "ClusterIP"}})).await?;
     let has_moved = |it: &KubeVip| it.bound.values().eq([&BTreeSet::from(["w4".to_owned()])]);
     site.until("waiting", "192.0.2.1; Node w4 announces", has_moved).await?;
+
+    // kube-vip still knows `web` at this address, so the Node that loses the Lease would keep it.
+    for (policy, nodes) in [("Cluster", ["w4", "w1"]), ("Local", ["w2", "w1"])] {
+        let spec = json!({"spec": {"externalTrafficPolicy": policy}});
+        stage.cluster.patch_service("waiting", &spec).await?;
+        site.place("waiting", &nodes[..1]).await?;
+        site.until_holder_is_noted("waiting", nodes[0]).await?;
+        site.place("waiting", &nodes[1..]).await?;
+        site.until("waiting", "Node w1 announces", has_one_holder).await?;
+    }
+
+    // Another finalizer lets kube-vip see the Service as the controller leaves it.
+    let held = json!({"metadata": {"finalizers": ["example.com/held"]}});
+    stage.cluster.patch_strategic(&format!("{SERVICES}/waiting"), &held).await?;
+    stage.cluster.delete(&format!("{SERVICES}/waiting")).await?;
+    site.until("waiting", "", |it| it.remembered.values().any(String::is_empty)).await?;
     controller.stop().await
 }

@@ -28,7 +28,7 @@ use self::observe::{Observed, Observer};
 pub use self::ownership::is_given;
 use self::ownership::{bears_cluster_name, mark_of, name_mark, service_of};
 use self::plan::{Plan, Planner};
-use self::write::Operation;
+use self::write::{Operation, Write};
 use crate::api::{BALANCER_API, Balancer, Host};
 use crate::config::Config;
 use crate::network_mapping::NetworkMapping;
@@ -70,7 +70,9 @@ impl LoadBalancers for Balancers {
         let (is_named, clock) = (address.name().is_some(), self.observer.clock());
         let planner = Planner { owner, observed: &observed, assignment, is_named, clock };
         let Some(Desired { service, .. }) = goal.desired() else {
-            return planner.delete(goal.service());
+            let edit = |annotations| Operation::EditService { annotations, labels: Vec::new() };
+            let last = self.kube_vip.before_deletion(goal.service()).map(edit);
+            return Ok(planner.delete(goal.service())?.then(last.map(Write::bookkeeping)));
         };
         let ip = match assignment.chosen {
             Some(chosen) => self.addresses(request, &observed).swap_remove(chosen).ip,

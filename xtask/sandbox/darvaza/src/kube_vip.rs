@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use sandbox::objects::{ingress, items, name, text};
+use sandbox::objects::{ingress, items, name, text, uid};
 use sandbox::{ControlPlane, SERVICES};
 use serde_json::{Value, json};
 
@@ -22,6 +22,10 @@ pub struct KubeVip {
     slices: BTreeMap<String, BTreeSet<String>>,
     /// The Services that lost a slice, and their version then. They are dropped until the next.
     dropped: BTreeMap<String, Value>,
+    /// The Services that it saw with an address, by UID. Only a change of address erases one.
+    pub remembered: BTreeMap<String, String>,
+    /// The Nodes that have bound each Service's address, and the settings with which they did.
+    held: BTreeMap<String, (Value, BTreeSet<String>)>,
     /// The Nodes that hold each address.
     pub bound: BTreeMap<String, BTreeSet<String>>,
     /// The Services for whose address it waits, while it handles no other's events.
@@ -34,6 +38,8 @@ impl KubeVip {
         self.read_events(cluster.list(SERVICES).await?);
         let (slices, mut holders) = (cluster.list(SLICES).await?, BTreeMap::new());
         self.bound.clear();
+        self.held
+            .retain(|key, (then, _)| self.watched.get(key).is_some_and(|it| settings(it) == *then));
         for (key, service) in &self.watched {
             let is_own =
                 |it: &&Value| it["metadata"]["labels"]["kubernetes.io/service-name"] == **key;
@@ -56,12 +62,22 @@ impl KubeVip {
                 None => format!("kubevip-{key}"),
             };
             let node = holders.entry(lease.clone()).or_insert(text(&pod["nodeName"]));
-            let now = json!({"holderIdentity": node, "leaseDurationSeconds": 3});
+            let last = cluster.find(&format!("{LEASES}/{lease}")).await?.unwrap_or_default();
+            let transitions = last["spec"]["leaseTransitions"].as_u64().unwrap_or_default()
+                + u64::from(last["spec"]["holderIdentity"] != **node);
+            let now = json!({"holderIdentity": node, "leaseDurationSeconds": 3, "leaseTransitions": transitions});
             // A write that changes nothing would be no renewal.
             let renewal = json!({"metadata": {"annotations": {"renewal": sandbox::uuid().to_string()}}, "spec": now});
             if cluster.patch(&format!("{LEASES}/{lease}"), &renewal).await.is_ok() {
                 let address = address_of(service).unwrap_or_default();
-                self.bound.entry(address.to_owned()).or_default().insert((*node).to_owned());
+                let fresh = (settings(service), BTreeSet::new());
+                let (_, nodes) = self.held.entry(key.clone()).or_insert(fresh);
+                // A Node that loses the Lease keeps an address at which it knows another Service.
+                if self.remembered.values().filter(|it| *it == address).count() == 1 {
+                    nodes.clear();
+                }
+                nodes.insert((*node).to_owned());
+                self.bound.entry(address.to_owned()).or_default().extend(nodes.clone());
                 let status = json!({
                     "metadata": {"annotations": {"kube-vip.io/vipHost": node}},
                     "status": {"loadBalancer": {"ingress": [{"ip": address}]}},
@@ -81,6 +97,9 @@ impl KubeVip {
         for service in services {
             let is_skipped = service["spec"]["type"] != "LoadBalancer"
                 || annotation(&service, "kube-vip.io/ignore") == Some("true");
+            if let Some(address) = address_of(&service).filter(|_| !is_skipped) {
+                self.remembered.insert(uid(&service).to_owned(), address.to_owned());
+            }
             match address_of(&service).filter(|_| !is_skipped).map(str::is_empty) {
                 None if !is_skipped => drop(self.waits_for.insert(name(&service).to_owned())),
                 Some(false) => drop(self.watched.insert(name(&service).to_owned(), service)),
@@ -88,6 +107,13 @@ impl KubeVip {
             }
         }
     }
+}
+
+/// When one of these changes, every Node lets the Service's address go and starts afresh.
+fn settings(service: &Value) -> Value {
+    let annotations =
+        ["kube-vip.io/leaseName", "kube-vip.io/ddns"].map(|it| annotation(service, it));
+    json!([address_of(service), service["spec"]["externalTrafficPolicy"], annotations])
 }
 
 fn annotation<'a>(service: &'a Value, key: &str) -> Option<&'a str> {
