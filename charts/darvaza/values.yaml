@@ -17,6 +17,8 @@ announce:
 kube-vip:
   # Deploy kube-vip, which announces the addresses. Without one, nothing responds on them.
   enabled: false
+  # On Kubernetes 1.30 or later, reject the changes to a Service that kube-vip would act on before the controller can refuse them.
+  admissionPolicy: true
   image:
     # kube-vip's image.
     repository: "ghcr.io/kube-vip/kube-vip"

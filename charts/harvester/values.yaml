@@ -41,6 +41,8 @@ serviceAccount:
 kube-vip:
   # Deploy kube-vip, which announces the addresses. Without one, nothing responds on them.
   enabled: true
+  # On Kubernetes 1.30 or later, reject the changes to a Service that kube-vip would act on before the controller can refuse them.
+  admissionPolicy: true
   image:
     # kube-vip's image.
     repository: "rancher/mirrored-kube-vip-kube-vip-iptables"

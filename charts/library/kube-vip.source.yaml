@@ -4,6 +4,9 @@
 - key: kube-vip.enabled
   help: Deploy kube-vip, which announces the addresses. Without one, nothing responds on them.
   default: false
+- key: kube-vip.admissionPolicy
+  help: On Kubernetes 1.30 or later, reject the changes to a Service that kube-vip would act on before the controller can refuse them.
+  default: true
 - key: kube-vip.image.repository
   help: kube-vip's image.
   default: ghcr.io/kube-vip/kube-vip

@@ -29,6 +29,7 @@ alerts:
 {{- $announce := .Values.announce }}
 args: [--wait-for-kube-vip]
 kubeVipNeedsNoLeader: {{ eq $announce.mode "bgp" }}
+kubeVipTakesRequests: true
 kubeVipName: {{ print $name "-kube-vip" | toJson }}
 kubeVipEnvValueFrom:
   vip_nodename: { fieldRef: { fieldPath: spec.nodeName } }

@@ -3,18 +3,33 @@
 {{- if and (index .Values "kube-vip" | default dict).enabled .Values.loadBalancers.enabled }}true{{ end -}}
 {{- end }}
 
+{{/* The classes of the Services that are ours as a JSON list, where "" stands for none. */}}
+{{- define "ccm.classes" -}}
+{{- $balancers := .Values.loadBalancers -}}
+{{- list ($balancers.class | default "") | concat (empty $balancers.ignoreClassless | ternary (list "") list) | uniq | toJson -}}
+{{- end }}
+
 {{/*
 How kube-vip is installed, as JSON: its `name`, and whether it `elects` a Node for each Service.
 A change of either would restart the pods that hold the addresses, so a release keeps those that it has.
+A new release has one leader if a Service uses DHCP, since every Node would ask for an address of its own.
 */}}
 {{- define "ccm.kubeVipSetup" -}}
-{{- $setup := dict "name" ((include "ccm.provider" . | fromYaml).kubeVipName | default "kube-vip") "elects" true -}}
+{{- $setup := dict "name" ((include "ccm.provider" . | fromYaml).kubeVipName | default "kube-vip") "elects" true "isNew" true -}}
 {{- if include "ccm.hasKubeVip" . -}}
 {{- range $name := list $setup.name "kube-vip" | uniq -}}
 {{- $found := lookup "apps/v1" "DaemonSet" $.Release.Namespace $name -}}
 {{- if eq (dig "spec" "selector" "matchLabels" "app.kubernetes.io/instance" "" $found) $.Release.Name -}}
 {{- $env := (first $found.spec.template.spec.containers).env | default list -}}
 {{- $setup = dict "name" $name "elects" (has (dict "name" "svc_election" "value" "true") $env) -}}
+{{- end -}}
+{{- end -}}
+{{- if $setup.isNew -}}
+{{- $classes := include "ccm.classes" . | fromJsonArray -}}
+{{- range (lookup "v1" "Service" "" "").items -}}
+{{- if and (eq (dig "metadata" "annotations" "kube-vip.io/loadbalancerIPs" "" .) "0.0.0.0") (eq .spec.type "LoadBalancer") (has (.spec.loadBalancerClass | default "") $classes) -}}
+{{- $_ := set $setup "elects" false -}}
+{{- end -}}
 {{- end -}}
 {{- end -}}
 {{- $env := (index .Values "kube-vip").env | default dict -}}

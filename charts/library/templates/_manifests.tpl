@@ -8,7 +8,7 @@ Everything that a provider's chart installs. The chart says what is its own by d
   args, env     more flags, as a list, and environment variables, as a map
   systemRules   more RBAC rules in kube-system
   alerts        more Prometheus rules
-  kubeVipName, kubeVipEnv, kubeVipEnvValueFrom, kubeVipAffinity, kubeVipNeedsNoLeader
+  kubeVipName, kubeVipEnv, kubeVipEnvValueFrom, kubeVipAffinity, kubeVipNeedsNoLeader, kubeVipTakesRequests
                 defaults for kube-vip, in a chart that has its values
   name, replicas, clusterName, registry, leaseName, securePort
                 defaults and overrides for the shared values
@@ -18,7 +18,7 @@ Under `helm upgrade --reuse-values` a value that the older chart lacked is absen
 */}}
 {{- define "ccm.manifests" -}}
 {{- include "ccm.validate" . -}}
-{{- range list "rbac" "secret" "deployment" "disruptionBudget" "serviceMonitor" "alerts" "dashboard" "kubeVip" }}
+{{- range list "rbac" "secret" "deployment" "disruptionBudget" "serviceMonitor" "alerts" "dashboard" "kubeVip" "kubeVipPolicy" }}
 {{- with include (print "ccm." .) $ | trim }}
 ---
 {{ . }}

@@ -9,7 +9,7 @@ use std::net::IpAddr;
 use ccm_core::kube_vip::published;
 use ccm_core::{Error, Notice, Result, Service, first_few};
 
-use super::annotations::{self, HANDLED_REQUEST, KUBE_VIP_ADDRESSES};
+use super::annotations::{self, HANDLED_REQUEST};
 use super::history::{Assigned, is_in_our_care, written};
 use super::index::Hold;
 use super::site::Site;
@@ -139,9 +139,9 @@ fn choose_one(
 pub(super) fn notices(site: &Site<'_>, addresses: &[IpAddr]) -> Vec<Notice> {
     let (service, mut notices) = (site.service, Vec::new());
     let stays = |instead: &str| {
-        let (addresses, annotation) = (first_few(addresses), KUBE_VIP_ADDRESSES.name());
         format!(
-            "The Service stays on {addresses}, though it asks for {instead}; to move it, put the new address in the annotation {annotation}"
+            "The Service stays on {}, though it asks for {instead}; to move it, clear spec.loadBalancerIP and then set it to the new address",
+            first_few(addresses)
         )
     };
     if !annotations::asked(service).is_ok_and(|asked| asked.iter().all(|it| addresses.contains(it)))

@@ -1,6 +1,7 @@
 //! The charts, as the real `helm` renders them.
 
 mod config;
+mod kube_vip;
 mod options;
 mod recipes;
 mod start_up;
