@@ -22,7 +22,8 @@ impl Pki {
         authority.distinguished_name.push(DnType::CommonName, "sandbox authority");
         let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
         let key = KeyPair::generate()?;
-        let names = ["127.0.0.1".to_owned(), "localhost".to_owned()];
+        // Pods reach an API server at the last of these.
+        let names = ["127.0.0.1", "localhost", "10.96.0.1"].map(str::to_owned);
         let certificate = CertificateParams::new(names)?.signed_by(&key, &authority)?;
         Ok(Self { ca: authority.pem(), certificate: certificate.pem(), key: key.serialize_pem() })
     }

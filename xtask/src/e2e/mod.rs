@@ -5,7 +5,7 @@
 
 mod dns;
 mod node;
-mod registry;
+pub mod registry;
 mod release;
 mod runtime;
 mod scenario;

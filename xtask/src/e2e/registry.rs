@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
-use sandbox::{Process, until};
+use sandbox::Process;
 use serde_json::json;
 
 use crate::provider::Provider;
@@ -13,7 +13,7 @@ use crate::release::Destination;
 
 /// Debian's name for CNCF Distribution.
 pub const PROGRAM: &str = "docker-registry";
-const ADDRESS: &str = "127.0.0.1:5000";
+pub const ADDRESS: &str = "127.0.0.1:5000";
 
 pub struct Registry {
     /// As `helm install` takes it.
@@ -23,17 +23,19 @@ pub struct Registry {
 
 impl Registry {
     pub async fn with_release(provider: Provider, binary: PathBuf) -> Result<Self> {
-        let (path, storage) = ("/run/registry.json", json!({"inmemory": {}}));
-        let config = json!({"version": "0.1", "storage": storage, "http": {"addr": ADDRESS}});
-        fs::write(path, config.to_string())?;
-        let log = Path::new("/var/log/registry.log");
-        let process = Process::spawn(Command::new(PROGRAM).args(["serve", path]), log)?;
-        until("the registry listens", || async {
-            Ok(std::net::TcpStream::connect(ADDRESS).is_ok())
-        })
-        .await?;
+        let process = serve(Command::new(PROGRAM)).await?;
         let destination = Destination::new(&format!("{ADDRESS}/team"))?;
         destination.push(provider, &[binary], Path::new("/run")).await?;
         Ok(Self { chart: format!("oci://{}", destination.chart(provider)?), _process: process })
     }
+}
+
+/// Starts an empty registry with this command.
+pub async fn serve(mut program: Command) -> Result<Process> {
+    let (path, storage) = ("/run/registry.json", json!({"inmemory": {}}));
+    let config = json!({"version": "0.1", "storage": storage, "http": {"addr": ADDRESS}});
+    fs::write(path, config.to_string())?;
+    let process = Process::spawn(program.args(["serve", path]), "/var/log/registry.log".as_ref())?;
+    process.logged("listening on").await?;
+    Ok(process)
 }

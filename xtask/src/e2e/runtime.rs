@@ -33,6 +33,7 @@ restrict_oom_score_adj = true
 containerd.snapshotter = "native"
 cni.conf_dir = "CNI_CONFIGS"
 cni.bin_dir = "CNI_PLUGINS"
+registry.mirrors."docker.io".endpoint = ["http://127.0.0.1:5000"]
 "#;
 
 fn pause_archive() -> PathBuf {

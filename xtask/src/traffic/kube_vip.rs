@@ -19,6 +19,8 @@ use crate::provider::Provider;
 pub const CLASS: &str = "example.com/ours";
 /// These hold every simulator's pools.
 const POOLS: [&str; 2] = ["198.18.0.0/15", "2001:db8::/64"];
+/// An older kube-vip reads no other kubeconfig than the one in its home.
+const HOME: &str = "/run/kube-vip";
 const ROUTER_V6: &str = "fd00:10::ffff";
 const ROUTER_ASN: u32 = 65001;
 
@@ -29,19 +31,19 @@ impl Release {
     pub async fn render(provider: Provider, values: Value) -> Result<Self> {
         let base = json!({"kube-vip": {"enabled": true}, "loadBalancers": {"class": CLASS}});
         let values = merged(base, values);
-        Ok(Self(yaml_documents(
-            &crate::chart::helm(&["template", "ccm"], provider.name(), &values).await?,
-        )?))
+        let policies = "--api-versions=admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy";
+        let action = ["template", "ccm", policies];
+        Ok(Self(yaml_documents(&crate::chart::helm(&action, provider.name(), &values).await?)?))
     }
 
-    fn pod(&self, kind: &str) -> Result<&Value> {
+    pub fn pod(&self, kind: &str) -> Result<&Value> {
         let workload = self.0.iter().find(|object| object["kind"] == kind);
         Ok(
             &workload.with_context(|| format!("the chart has no {kind}"))?["spec"]["template"]["spec"],
         )
     }
 
-    /// Restarts the world's controller with the chart's cluster role, and with its flags for kube-vip.
+    /// Restarts the world's controller with the chart's cluster role and policy, and with its flags for kube-vip.
     pub async fn equip_controller(&self, world: &mut World) -> Result<()> {
         let (pod, account) = (self.pod("Deployment")?, &world.stage.identity);
         let is_own = |it: &&Value| name(it) == text(&pod["serviceAccountName"]);
@@ -53,6 +55,7 @@ impl Release {
             match text(&object["kind"]) {
                 "ClusterRole" => world.cluster().apply(&renamed).await?,
                 "ClusterRoleBinding" => world.cluster().apply(&merged(renamed, binding)).await?,
+                kind if kind.contains("Policy") => world.cluster().apply(object).await?,
                 _ => continue,
             };
         }
@@ -85,6 +88,8 @@ impl Daemons {
             kubeconfig: via_gateway(&identity.kubeconfig, world.network.gateway)?,
             processes: Vec::new(),
         };
+        fs::create_dir_all(format!("{HOME}/.kube"))?;
+        fs::copy(&daemons.kubeconfig, format!("{HOME}/.kube/config"))?;
         daemons.processes =
             world.nodes.iter().map(|it| daemons.spawn(it)).collect::<Result<_>>()?;
         Ok(daemons)
@@ -111,7 +116,7 @@ impl Daemons {
         command.args(["--uts", "sh", "-c", script, node.name()]);
         command.arg(format!("--bounding-set=-all{capabilities}"));
         command.arg(program).args(items(&container["args"]).iter().map(text));
-        command.env("KUBECONFIG", kubeconfig).env("k8s_config_file", kubeconfig);
+        command.env("KUBECONFIG", kubeconfig).env("k8s_config_file", kubeconfig).env("HOME", HOME);
         for entry in items(&container["env"]) {
             let is_node_name = entry["valueFrom"]["fieldRef"]["fieldPath"] == "spec.nodeName";
             let value = if is_node_name { node.name() } else { text(&entry["value"]) };

@@ -1,21 +1,24 @@
 //! The cases. Each starts with no Service, and names its own, since kube-vip's Leases go by name.
 
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use sandbox::objects::{ADDRESS_NAME, ingress, merged};
+use sandbox::objects::{ADDRESS_NAME, KEEP_ADDRESS, ingress, merged};
 use sandbox::scenarios::annotated;
+use sandbox::{Process, until_ok_within};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::site::{SLICES, Site, settle};
 use crate::traffic::client::Client;
 use crate::traffic::kube_vip::{CLASS, holders};
-use crate::traffic::network::ip;
+use crate::traffic::network::{BRIDGE, ip};
 
 const ADDRESSES: &str = "kube-vip.io/loadbalancerIPs";
 const EVERY_NODE: &[usize] = &[0, 1, 2, 3];
 const WAITING: usize = 50;
+const FAILOVERS: u32 = 3;
 
 fn policy(name: &str) -> Value {
     json!({"spec": {"externalTrafficPolicy": name}})
@@ -40,14 +43,8 @@ async fn loses_nothing(
 pub async fn lossless(site: &mut Site) -> Result<()> {
     site.add("web", 80, json!({}), &[0, 1]).await?;
     let (client, _) = site.answers("web").await?;
-    let world = &mut site.world;
-    loses_nothing("The controller restarts", &client, async {
-        world.controller = None;
-        world.controller = Some(world.spawn(&world.contender, &[])?);
-        Ok(())
-    })
-    .await?;
-    let first = world.cluster().service("web").await?["spec"]["ports"][0].take();
+    loses_nothing("The controller restarts", &client, restart_controller(site)).await?;
+    let first = site.world.cluster().service("web").await?["spec"]["ports"][0].take();
     let added = merged(first.clone(), json!({"name": "added", "port": 8443, "nodePort": null}));
     let edit = site.edit("web", json!({"spec": {"ports": [first, added]}}));
     loses_nothing("A port is added", &client, edit).await
@@ -120,13 +117,22 @@ pub async fn refused(site: &Site) -> Result<()> {
     ensure!(start.elapsed() < Duration::from_secs(20), "it was held up");
     site.edit("mistyped", annotated(json!({"ccm.k8s.rs/pool": null}))).await?;
     site.answers("mistyped").await?;
+
+    let (outside, own) = (["198.19.255.1", "198.19.255.2"], &site.world.nodes[3].machine.address);
+    for address in [outside[0], own] {
+        is_rejected(site.edit("next", annotated(json!({ADDRESSES: address}))).await)?;
+    }
+    site.answers("next").await?;
     if !site.elects {
+        let asking = |address| json!({"spec": {"loadBalancerIP": address}});
+        for address in [own.as_str()].into_iter().chain(site.is_darvaza().then_some(outside[0])) {
+            is_rejected(site.add("asking", 80, asking(address), EVERY_NODE).await)?;
+        }
         return Ok(());
     }
 
     // Harvester ignores the address that is asked for, so its Services are kept waiting as well.
     let waits = json!({"ccm.k8s.rs/pool": (!site.is_darvaza()).then_some("mistyped")});
-    let (outside, own) = (["198.19.255.1", "198.19.255.2"], &site.world.nodes[3].machine.address);
     for (name, patch) in [
         ("outside", json!({"spec": {"loadBalancerIP": outside[0]}})),
         ("annotated", annotated(json!({ADDRESSES: outside[1]}))),
@@ -143,6 +149,12 @@ pub async fn refused(site: &Site) -> Result<()> {
         sleep(Duration::from_millis(400)).await;
     }
     site.says("outside", "pool").await
+}
+
+fn is_rejected(write: Result<()>) -> Result<()> {
+    let error = write.err().context("the admission policy let the address through")?;
+    ensure!(format!("{error:#}").contains("kube-vip would bind"), error);
+    Ok(())
 }
 
 pub async fn changes(site: &Site) -> Result<()> {
@@ -188,7 +200,7 @@ pub async fn stopped(site: &mut Site) -> Result<()> {
 pub async fn failover(site: &mut Site) -> Result<()> {
     // A leader that takes over handles the Services in the order of their names.
     site.add("z-last", 80, json!({}), EVERY_NODE).await?;
-    let alone = cut_off(site, "z-last").await?;
+    let alone = mean_failover(site, "z-last").await?;
     for number in 0..WAITING {
         site.add_waiting(&format!("waiting-{number}")).await?;
     }
@@ -196,11 +208,91 @@ pub async fn failover(site: &mut Site) -> Result<()> {
         site.says(&format!("waiting-{number}"), "pool").await?;
     }
     settle().await;
-    let beside = cut_off(site, "z-last").await?;
+    let beside = mean_failover(site, "z-last").await?;
     println!(
         "        Failover takes {alone:.1?}, and {beside:.1?} beside {WAITING} waiting Services"
     );
     ensure!(beside <= alone.mul_f32(1.5), "the waiting Services held it up");
+
+    // kube-vip spends about three seconds on each new Service, which must not spill into the next case.
+    let has_caught_up = || async {
+        let last = format!(r#"for kube-vip "service name"=waiting-{}"#, WAITING - 1);
+        ensure!(site.daemons.processes.iter().any(|it| it.log().contains(&last)), "it has not");
+        Ok(())
+    };
+    until_ok_within(Duration::from_secs(240), "kube-vip catches up", has_caught_up).await
+}
+
+/// One failover varies by half, with the moments at which the Nodes read the Lease.
+async fn mean_failover(site: &mut Site, name: &str) -> Result<Duration> {
+    let mut total = Duration::ZERO;
+    for _ in 0..FAILOVERS {
+        total += cut_off(site, name).await?;
+    }
+    Ok(total / FAILOVERS)
+}
+
+pub async fn dhcp(site: &mut Site) -> Result<()> {
+    let network = site.world.network.gateway.to_string();
+    let network = Vec::from_iter(network.split('.').take(2)).join(".");
+    let mut dnsmasq = Command::new("dnsmasq");
+    dnsmasq.args(["--no-daemon", "--conf-file=/dev/null", "--port=0", "--no-ping"]);
+    dnsmasq.args(["--dhcp-leasefile=/run/dhcp", &format!("--interface={BRIDGE}")]);
+    dnsmasq.arg(format!("--dhcp-range={network}.200.1,{network}.200.250"));
+    let _server = Process::spawn(&mut dnsmasq, "/var/log/dnsmasq.log".as_ref())?;
+
+    let ipam = annotated(json!({"cloudprovider.harvesterhci.io/ipam": "dhcp"}));
+    site.add("leased", 80, ipam, &[0]).await?;
+    if site.elects {
+        return site.says("leased", "svc_election").await;
+    }
+    let (client, _) = site.answers("leased").await?;
+    loses_nothing("The controller restarts", &client, restart_controller(site)).await?;
+    cut_off(site, "leased").await?;
+    ensure!(site.answers("leased").await?.0.target == client.target, "the address has changed");
+    Ok(())
+}
+
+pub async fn reused(site: &mut Site) -> Result<()> {
+    let cluster = site.world.cluster().clone();
+    for (name, policy_name) in [("heir", "Local"), ("local", "Local"), ("spread", "Cluster")] {
+        // Only Node 3 stands for this Lease, so the others would remember the Service.
+        let former = format!("before-{name}");
+        // Harvester's pool would go on to its next address.
+        let kept = annotated(json!({ADDRESS_NAME: name, KEEP_ADDRESS: "true"}));
+        site.add(&former, 80, merged(kept.clone(), policy("Local")), &[3]).await?;
+        let address = site.answers(&former).await?.0.target.ip();
+        if name == "heir" {
+            cluster.remove_service(&former).await?;
+        } else {
+            site.edit(&former, json!({"spec": {"type": "ClusterIP"}})).await?;
+        }
+        site.is_withdrawn(address).await?;
+
+        site.add(name, 80, merged(kept, policy(policy_name)), &[0]).await?;
+        ensure!(site.answers(name).await?.0.target.ip() == address, "{name} has another address");
+        settle().await;
+        if policy_name == "Local" {
+            for node in [1, 2] {
+                site.place(name, &[node]).await?;
+                settle().await;
+                ensure!(site.answers(name).await?.1 == node, "a Node with no pod holds {address}");
+                settle().await;
+            }
+        } else {
+            cut_off(site, name).await?;
+        }
+        let is_started_afresh = cluster.service(name).await?.to_string().contains("handovers");
+        ensure!(is_started_afresh == (name != "heir"), "only a deleted Service can be forgotten");
+        cluster.remove_service(name).await?;
+        site.is_withdrawn(address).await?;
+    }
+    Ok(())
+}
+
+async fn restart_controller(Site { world, .. }: &mut Site) -> Result<()> {
+    world.controller = None;
+    world.controller = Some(world.spawn(&world.contender, &[])?);
     Ok(())
 }
 

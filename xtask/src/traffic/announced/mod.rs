@@ -1,14 +1,15 @@
 //! Traffic to an address that kube-vip announces, through the changes that a controller has a part in.
 
 mod cases;
-mod pods;
+mod readme;
 mod site;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use sandbox::Access;
 use sandbox::objects::merged;
 use serde_json::json;
 
@@ -25,9 +26,12 @@ pub struct Options {
     /// Run kube-vip with one leader, as after a takeover, and skip what needs an election for each Service
     #[arg(long, requires = "kube_vip", conflicts_with = "bgp")]
     one_leader: bool,
-    /// In place of the cases, run the chart's kube-vip as a pod on a real kubelet
-    #[arg(long, requires = "kube_vip", conflicts_with_all = ["bgp", "cases"])]
+    /// In place of the cases, follow the provider's README, with the chart's pods on a real kubelet
+    #[arg(long, requires = "kube_vip", conflicts_with_all = ["bgp", "one_leader", "cases"])]
     pub as_pod: bool,
+    /// After Harvester's README, install this darvaza beside it
+    #[arg(long, value_name = "BINARY", requires = "as_pod")]
+    beside: Option<PathBuf>,
     /// With kube-vip, run only these cases
     #[arg(long, value_name = "NAMES", value_delimiter = ',', requires = "kube_vip")]
     cases: Vec<Case>,
@@ -51,6 +55,10 @@ enum Case {
     Stopped,
     /// Failover takes as long beside 50 waiting Services as beside none
     Failover,
+    /// On Harvester, one leader serves an address from DHCP, and an election for each Service refuses it
+    Dhcp,
+    /// One Node holds an address that a Service had before it was deleted or changed its type
+    Reused,
 }
 
 pub async fn run(
@@ -62,18 +70,17 @@ pub async fn run(
 ) -> Result<()> {
     let mut world = World::start(cloud, timing, Contender::ours(binary)).await?;
     let _router = start_router(&world, options.bgp)?;
+    if options.as_pod {
+        return readme::run(world, kube_vip, options.beside.as_deref()).await;
+    }
     let mut values = if options.bgp { bgp_values(&world) } else { json!({}) };
     if options.one_leader {
         values = merged(values, json!({"kube-vip": {"env": {"svc_election": false}}}));
     }
-    if options.as_pod {
-        values = merged(values, pods::values());
-    }
+    let config = world.stage.cloud.launch("/etc/ccm".as_ref(), Access::Valid).files.remove(0).1;
+    values["cloudConfig"] = json!({"content": config});
     let release = Release::render(cloud.provider, values).await?;
     release.equip_controller(&mut world).await?;
-    if options.as_pod {
-        return pods::run(&world, &release, kube_vip).await;
-    }
     let daemons = Daemons::start(&release, &world, kube_vip).await?;
     let mut site = Site::start(world, daemons, !options.one_leader).await?;
 
@@ -86,13 +93,16 @@ pub async fn run(
             Case::Shared => cases::shared(&mut site).await,
             Case::Class => cases::class(&site).await,
             Case::Refused => cases::refused(&site).await,
-            Case::Changes | Case::Stopped if !site.elects => {
+            Case::Changes | Case::Stopped | Case::Reused if !site.elects => {
                 println!("        {case:?}: skipped, since it needs an election for each Service");
                 continue;
             }
             Case::Changes => cases::changes(&site).await,
             Case::Stopped => cases::stopped(&mut site).await,
             Case::Failover => cases::failover(&mut site).await,
+            Case::Dhcp if site.is_darvaza() => continue,
+            Case::Dhcp => cases::dhcp(&mut site).await,
+            Case::Reused => cases::reused(&mut site).await,
         };
         let verdict =
             outcome.as_ref().map_or_else(|it| format!("FAILED: {it:#}"), |()| "ok".into());

@@ -107,8 +107,7 @@ impl Site {
         self.world.until(&format!("no Node has {address}"), is_withdrawn).await
     }
 
-    /// Deletes every Service, and waits until their addresses have gone. It then restarts kube-vip,
-    /// which may remember a deleted Service and take the next one at its address for a sharer.
+    /// Deletes every Service, and waits until their addresses have gone.
     pub async fn clear(&mut self) -> Result<()> {
         self.daemons.revive(&self.world)?;
         let cluster = self.world.cluster();
@@ -125,10 +124,7 @@ impl Site {
         for address in services.iter().flat_map(ingress) {
             self.is_withdrawn(address.parse()?).await?;
         }
-        for process in &self.daemons.processes {
-            process.terminate().await?;
-        }
-        self.daemons.revive(&self.world)
+        Ok(())
     }
 
     /// Creates a Service that names a pool which does not exist.
