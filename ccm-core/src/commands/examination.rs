@@ -42,23 +42,13 @@ pub(super) struct Examination {
     pub problem: Option<Diagnosis>,
 }
 
-/// The Services that ask something of us, or only the one with this key.
-pub(super) async fn our_services(survey: &Survey, only: Option<&str>) -> Result<Vec<Arc<Service>>> {
-    let cluster = survey.cluster();
-    tokio::try_join!(cluster.services().synced(), cluster.nodes().synced())?;
-    let mut services = cluster.services().all();
-    services.retain(|it| ownership::duty(it, &cluster.classes).is_some());
-    services.retain(|it| only.is_none_or(|key| it.key() == key));
-    Ok(services)
-}
-
 /// Those that need a person come first. The lack of a leader explains work that is left undone.
 pub(super) async fn of_services(
     survey: &Survey,
     only: Option<&str>,
     leader: &Result<String>,
 ) -> Result<Vec<Examination>> {
-    let services = our_services(survey, only).await?;
+    let services = survey.services(|key| only.is_none_or(|only| key == only)).await?;
     let nodes = Aliases::of(&survey.cluster().nodes().all());
     let examine = async |service: Arc<Service>| {
         let mut it = Examination { service, ..Examination::default() };

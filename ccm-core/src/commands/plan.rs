@@ -18,17 +18,17 @@ use crate::{Effect, Error, Node, Orphan, Outcome, Result, Service, Step, StepAct
 
 /// The plan for one object.
 #[derive(Default, Serialize)]
-pub(super) struct Entry {
-    pub name: String,
+struct Entry {
+    name: String,
     /// The descriptions of `details`.
     steps: Vec<String>,
     details: Vec<Step>,
-    pub notes: Vec<String>,
+    notes: Vec<String>,
     /// Whether its steps wait for the end of a pause.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     paused: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub error: Option<String>,
+    error: Option<String>,
 }
 
 impl Entry {
@@ -73,25 +73,15 @@ async fn plan_proposal(
     survey: &Survey,
     Proposal { services, faults }: Proposal,
 ) -> Result<Preview> {
-    let (cluster, failed) =
-        (survey.cluster(), |name, error| Entry::new(name).ending_in(Err(error)));
-    let files =
-        faults.into_iter().map(|it| failed("manifests".to_owned(), Error::invalid(it))).collect();
-    let cluster_id = Some(cluster.read_id().await?);
-    let mut preview = Preview { cluster_id, files, ..Preview::default() };
-    let mut planned = Vec::new();
-    for (key, fault) in services {
-        match fault {
-            Some(error) => preview.services.push(failed(key, error)),
-            None => planned.extend(cluster.services().get(&key)),
-        }
-    }
+    let failed = |name: &str, error| Entry::new(name).ending_in(Err(error));
+    let files = faults.into_iter().map(|it| failed("manifests", Error::invalid(it))).collect();
+    let cluster_id = Some(survey.cluster().read_id().await?);
+    let mut entries =
+        Vec::from_iter(services.iter().filter_map(|(key, it)| Some(failed(key, it.clone()?))));
     if survey.runs(service::NAME) {
-        preview
-            .services
-            .extend(plan_each(survey, planned).await?.into_iter().map(|(_, entry)| entry));
+        entries.extend(plan_services(survey, |key| services.get(key) == Some(&None)).await?);
     }
-    Ok(preview)
+    Ok(Preview { cluster_id, files, services: entries, ..Preview::default() })
 }
 
 async fn plan_everything(survey: &Survey) -> Result<Preview> {
@@ -109,7 +99,7 @@ async fn plan_everything(survey: &Survey) -> Result<Preview> {
     }
     if survey.runs(service::NAME) {
         cluster_id = Some(cluster.read_id().await?);
-        services.extend(plan_services(survey).await?.into_iter().map(|(_, entry)| entry));
+        services = plan_services(survey, |_| true).await?;
         let found = survey.planner()?.orphans(&owners(cluster.services().all())).await;
         cloud.push(Entry::new("orphans").ending_in(found.map(|found| orphans = found)));
         let is_deleted = |name: &String| {
@@ -189,42 +179,24 @@ async fn plan_node(
     Ok(())
 }
 
-/// A plan for each Service that asks something of us.
-pub(super) async fn plan_services(survey: &Survey) -> Result<Vec<(Arc<Service>, Entry)>> {
-    let services = survey.cluster().services();
-    services.synced().await?;
-    plan_each(survey, services.all()).await
-}
-
-async fn plan_each(
-    survey: &Survey,
-    services: Vec<Arc<Service>>,
-) -> Result<Vec<(Arc<Service>, Entry)>> {
-    let cluster = survey.cluster();
-    cluster.nodes().synced().await?;
-    let with_duty =
-        |service: Arc<Service>| Some((ownership::duty(&service, &cluster.classes)?, service));
-    let services = services.into_iter().filter_map(with_duty).collect();
-    let plan = async |(duty, service): (Duty, Arc<Service>)| {
-        let mut entry = Entry::new(service.key());
-        entry.paused = ownership::is_paused(&service);
-        let result = plan_service(survey, &service, duty, &mut entry).await;
-        (service, entry.ending_in(result))
+async fn plan_services(survey: &Survey, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<Entry>> {
+    let plan = async |service: Arc<Service>| {
+        let mut entry =
+            Entry { paused: ownership::is_paused(&service), ..Entry::new(service.key()) };
+        let result = plan_service(survey, &service, &mut entry).await;
+        entry.ending_in(result)
     };
-    Ok(each("Services", services, plan).await)
+    Ok(each("Services", survey.services(is_wanted).await?, plan).await)
 }
 
 /// Our own bookkeeping, the finalizer and the condition, is no change.
-async fn plan_service(
-    survey: &Survey,
-    service: &Arc<Service>,
-    duty: Duty,
-    entry: &mut Entry,
-) -> Result<()> {
+async fn plan_service(survey: &Survey, service: &Arc<Service>, entry: &mut Entry) -> Result<()> {
     let planner = survey.planner()?;
-    let desired = match duty {
-        Duty::Serve => Some(planner.desired(service.clone(), planner.members(service).await?)),
-        Duty::Delete | Duty::DeleteDeparted => None,
+    let desired = match ownership::duty(service, &planner.cluster.classes) {
+        Some(Duty::Serve) => {
+            Some(planner.desired(service.clone(), planner.members(service).await?))
+        }
+        _ => None,
     };
     let (plan, assignment) = survey.plan(service, desired.as_ref()).await?;
     let resource = format!("Service {}", service.key());
@@ -249,7 +221,7 @@ async fn plan_service(
         Outcome::Pending { why, .. } => entry.notes.push(why.clone()),
         _ => {}
     }
-    if duty != Duty::Serve {
+    if desired.is_none() {
         entry.details.push(Step::update(resource, "remove the finalizer"));
     }
     plan.refusal().map_or(Ok(()), Err)

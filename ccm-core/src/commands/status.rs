@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use serde_json::{Value, json};
 
-use super::examination::{self, Examination, is_mild, our_services};
+use super::examination::{self, Examination, is_mild};
 use super::leader;
 use super::survey::{Report, Survey, count};
 use super::terminal::{Table, Tone, or_dash};
@@ -162,7 +162,7 @@ async fn of_node(survey: &Survey, name: &str) -> Result<Report> {
     let (mut table, mut memberships) = (Table::new(["CHOSEN", "SERVICE", "WHY NOT"]), Vec::new());
     if survey.runs(service::NAME) && uses_members(survey) {
         let planner = survey.planner()?;
-        for service in our_services(survey, None).await? {
+        for service in survey.services(|_| true).await? {
             let is_member =
                 planner.members(&service).await?.nodes.iter().any(|it| it.name() == name);
             let why = (!is_member)

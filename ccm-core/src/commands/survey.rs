@@ -11,6 +11,7 @@ use super::inheritance::Inheritance;
 use super::terminal::redraw;
 use crate::cluster::endpoints::Endpoints;
 use crate::controllers::service::names::Names;
+use crate::controllers::service::ownership::duty;
 use crate::controllers::service::planner::Planner;
 use crate::controllers::service::status;
 use crate::executor::Action;
@@ -108,6 +109,15 @@ impl Survey {
     pub async fn nodes(&self) -> Result<Vec<Arc<Node>>> {
         let nodes = self.cluster().nodes();
         nodes.synced().await.map(|()| nodes.all())
+    }
+
+    /// The Services that ask something of us, and whose key is wanted.
+    pub async fn services(&self, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<Arc<Service>>> {
+        let cluster = self.cluster();
+        tokio::try_join!(cluster.services().synced(), cluster.nodes().synced())?;
+        let mut services = cluster.services().all();
+        services.retain(|it| duty(it, &cluster.classes).is_some() && is_wanted(&it.key()));
+        Ok(services)
     }
 
     /// What the cloud knows of a Node. An unmanaged one is not asked about.
