@@ -8,7 +8,7 @@ mod site;
 use anyhow::{Result, ensure};
 use sandbox::objects::{self, ADDRESS_NAME, PAUSED, is_initialized, merged};
 use sandbox::scenarios::annotated;
-use sandbox::{Options, Simulator};
+use sandbox::{Access, Options, Simulator, yaml_documents};
 use sandbox_cloudstack::CloudStack;
 use sandbox_darvaza::Darvaza;
 use sandbox_harvester::Harvester;
@@ -17,7 +17,7 @@ use sandbox_stackit::Stackit;
 use serde_json::json;
 use tokio::time::sleep;
 
-use self::site::{MINUTE, NODES, SLICES, Site};
+use self::site::{FILES, MINUTE, NODES, SLICES, Site};
 use crate::keys::{EXCLUDED, NODE_SELECTOR, SOURCE_RANGES};
 use crate::provider::Provider;
 
@@ -111,6 +111,31 @@ async fn the_controllers_credentials_are_revoked() -> Result<()> {
     site.cloud.revoke_old_credentials().await?;
     site.add_service("new", json!({})).await?;
     site.expect_problem("new", "AccessDenied", "load-balancer", &["401", "check"]).await
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn harvesters_token_has_minutes_left() -> Result<()> {
+    /// It expires 13 minutes after the run began.
+    const TOKEN: &str = "e30.eyJleHAiOjE4OTM0NTY3ODB9.c2ln";
+    let site = Site::<Harvester>::healthy(Provider::Harvester).await?;
+    let (host, flags) = site.host(&site.cloud);
+    let (name, text) = site.cloud.launch(FILES.as_ref(), Access::Valid).files.remove(0);
+    let mut config = yaml_documents(&text)?.remove(0);
+    config["users"][0]["user"]["token"] = TOKEN.into();
+    host.write_file(format!("{FILES}/{name}"), config.to_string());
+    let check = host.start(site.provider.app(), flags.into_iter().chain(["check".into()])).await;
+    let line = check.stdout.lines().find(|line| line.contains("credentials expire in"));
+    ensure!(line.is_some_and(|it| it.contains("min; put new ones")), "{check:?}");
+    Ok(())
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn kube_vip_finds_no_pod() -> Result<()> {
+    let site = Site::<Harvester>::healthy(Provider::Harvester).await?;
+    let service = merged(site.cloud.service("new"), json!({"spec": {"selector": {"app": "new"}}}));
+    site.cluster.create(SLICES, &objects::endpoint_slice(&service, &[])).await?;
+    site.cluster.add_service(&service).await?;
+    site.expect_problem("new", "NoReadyPod", "endpoints", &["no ready pod", "start a pod"]).await
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]

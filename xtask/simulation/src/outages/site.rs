@@ -18,7 +18,7 @@ use crate::provider::Provider;
 
 pub const MINUTE: Duration = Duration::from_secs(60);
 pub const NODES: [&str; 2] = ["worker-1", "worker-2"];
-const FILES: &str = "/simulated/ccm";
+pub const FILES: &str = "/simulated/ccm";
 const SCREEN_LINES: usize = 24;
 const SERIES: &str = r#"job="ccm""#;
 const TEMPLATE: &str = include_str!("../../../../charts/library/templates/_monitoring.tpl");
@@ -165,6 +165,9 @@ impl<C: Simulator> Site<C> {
             events.iter().any(|it| it.kind == "Warning" && says_all(&it.message)),
             "{events:?}"
         );
+        // No other Service has ever been Ready.
+        let is_ensured = events.iter().any(|it| it.reason == "EnsuredLoadBalancer");
+        ensure!(is_ensured == (name == "web"), "{events:?}");
         for words in [&["check"][..], &["status"]] {
             ensure!(self.expect_screen(words, &[phrases, &[&key]].concat()).await?.code == 1);
         }
