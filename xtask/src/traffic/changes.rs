@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use sandbox::objects::{merged, name, text};
 use serde_json::{Value, json};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::client::{Client, Tally};
 use super::scenario::Outcome;
@@ -110,6 +110,9 @@ pub async fn replace_pods(world: &mut World, patch: Value, count: usize) -> Resu
         for node in (2..).take(count) {
             world.start_pod(node).await?;
             if let Some(pause) = world.timing.grace.checked_sub(STEP * 2) {
+                // A connection may still reach the pod that began to terminate a step earlier.
+                let left = world.next_exit().map(|exit| exit.duration_since(Instant::now() + STEP));
+                let pause = left.map_or(pause, |left| left.min(pause));
                 held.push(tokio::spawn(client.clone().hold_connections(pause)));
             }
             world.terminate_pod().await?;

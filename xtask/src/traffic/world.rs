@@ -198,6 +198,7 @@ impl World {
         // Health checks need time. With none, and members that have no pod, it never gets better.
         let is_whole = || async { client.pods().await.map(|_| true) };
         until_within(Duration::from_secs(12), "nothing is lost", is_whole).await.ok();
+        self.gateway.align_with_checks().await;
         Ok(client)
     }
 
