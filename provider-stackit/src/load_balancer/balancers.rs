@@ -12,7 +12,7 @@ use super::desired::Wanted;
 use super::observed::Observed;
 use super::remote_write::RemoteWrite;
 use super::security_groups::SecurityGroups;
-use super::{names, public_ip, targets};
+use super::{health_check, names, public_ip, targets};
 use crate::api::Project;
 use crate::api::wire::{Credential, LoadBalancer, PublicIp, Summary, Target};
 use crate::instances::{Listing, Servers};
@@ -169,14 +169,18 @@ impl Balancers {
         self.groups.since(since, fetch).await
     }
 
-    /// An older listing will do, unless it shows a fault or lacks a target of a new load balancer.
+    /// An older listing will do, unless it shows a fault or lacks a target of a new load balancer
+    /// or health check.
     async fn security_groups(
         &self,
+        wanted: &LoadBalancer,
         present: Option<&LoadBalancer>,
         targets: &[Target],
     ) -> Result<Arc<SecurityGroups>> {
         let (now, groups) = (Instant::now(), self.all_security_groups(ago(GROUPS_LIFETIME)).await?);
-        let is_in_doubt = present.map_or(groups.lack_some(targets), |it| groups.keep_out(it));
+        let is_new = present.is_none_or(|it| health_check::new_port(wanted, it).is_some());
+        let is_in_doubt =
+            (is_new && groups.lack_some(targets)) || present.is_some_and(|it| groups.keep_out(it));
         if is_in_doubt { self.all_security_groups(now).await } else { Ok(groups) }
     }
 
@@ -251,8 +255,8 @@ impl Balancers {
         }
         let targets = self.targets(desired.map_or(&[], |it| &it.members), request.since).await?;
         Ok(Observed {
-            security_groups: match desired {
-                Some(_) => self.security_groups(present, &targets).await?,
+            security_groups: match &wanted {
+                Some(it) => self.security_groups(&it.balancer, present, &targets).await?,
                 None => Arc::default(),
             },
             targets,

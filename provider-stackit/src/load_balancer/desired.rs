@@ -34,6 +34,8 @@ pub(crate) struct Wanted {
     pub objection: Option<Error>,
     /// Why no port may open and no range widen: a restriction cannot be read, or cannot be obeyed.
     pub restriction: Option<Error>,
+    /// Whether a health check is to be added even if nothing shows that its port is open.
+    pub insists_on_check: bool,
     pub notices: Vec<Notice>,
 }
 
@@ -78,7 +80,9 @@ impl Wanted {
             ..LoadBalancer::default()
         };
         let Reader { problems, objection, restriction, notices, .. } = reader;
-        Self { balancer, refusal: problems.finish().err(), objection, restriction, notices }
+        let (refusal, insists_on_check) =
+            (problems.finish().err(), health_check::is_requested(service, config));
+        Self { balancer, refusal, objection, restriction, insists_on_check, notices }
     }
 }
 

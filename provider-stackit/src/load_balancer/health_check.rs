@@ -7,7 +7,8 @@ use ccm_core::{HealthCheck, Protocol, Result, Service};
 use serde_json::{Value, json};
 
 use super::annotations::{USE_HEALTH_CHECK, switch};
-use crate::api::wire::Pool;
+use crate::api::wire::{LoadBalancer, Pool};
+use crate::config::Config;
 
 /// Where kube-proxy says whether it is healthy and its Node is staying.
 const KUBE_PROXY_PORT: u16 = 10256;
@@ -21,6 +22,18 @@ pub(super) fn port(service: &Service, use_kube_proxy: Option<bool>) -> Result<Op
     let has_udp = service.spec.ports.iter().any(|it| it.protocol == Protocol::Udp);
     let default = use_kube_proxy != Some(false) && !has_udp;
     Ok(switch(&USE_HEALTH_CHECK, &service.metadata)?.unwrap_or(default).then_some(port))
+}
+
+/// Whether someone has asked for the check in so many words, and so vouches for its port.
+pub(super) fn is_requested(service: &Service, config: &Config) -> bool {
+    matches!(switch(&USE_HEALTH_CHECK, &service.metadata), Ok(Some(true)))
+        || matches!(config.use_kube_proxy, Ok(Some(true)))
+}
+
+/// The port of a check of ours that `wanted` has and `present` lacks.
+pub(super) fn new_port(wanted: &LoadBalancer, present: &LoadBalancer) -> Option<u16> {
+    let port = wanted.target_pools.iter().filter(|it| is_ours(it)).find_map(Pool::probed_port)?;
+    present.target_pools.iter().all(|it| it.probed_port() != Some(port)).then_some(port)
 }
 
 /// What the core may count on when it chooses the members.

@@ -10,7 +10,7 @@ use ccm_core::{
 };
 use serde_json::Value;
 
-use super::annotations::{EXTERNAL_ADDRESS, NAMED_ADDRESS};
+use super::annotations::{EXTERNAL_ADDRESS, NAMED_ADDRESS, USE_HEALTH_CHECK};
 use super::desired::Wanted;
 use super::difference::{check_mutable, hold_openings, only_targets, sources, updated};
 use super::labels::MADE_STATIC;
@@ -19,7 +19,7 @@ use super::operation::{self, Operation};
 use super::remote_write::{self, RemoteWrite};
 use super::security_groups::{self, Port};
 use super::{health_check, public_ip, status};
-use crate::api::wire::{LoadBalancer, Pool, Target};
+use crate::api::wire::LoadBalancer;
 use crate::config::MAX_LABELS;
 
 pub(super) struct Serving<'a> {
@@ -76,7 +76,9 @@ impl Serving<'_> {
     }
 
     pub fn update(&self, wanted: Wanted, present: &LoadBalancer) -> Plan<Operation> {
-        let Wanted { balancer: mut asked, refusal, restriction, mut notices, .. } = wanted;
+        let Wanted {
+            balancer: mut asked, refusal, restriction, insists_on_check, mut notices, ..
+        } = wanted;
         let (service, address) = (&self.desired.service, &present.external_address);
         let mut refusals = Vec::from_iter(refusal.into_iter().chain(self.refuse_name(&asked)));
         if asked.options.ephemeral_address && self.is_to_be_static(present) {
@@ -100,7 +102,7 @@ impl Serving<'_> {
             refusals.extend(new_ports.into_iter().map(ccm_core::held_back));
         }
         self.set_targets(&mut body);
-        notices.extend(self.hold_blocked_checks(&mut body, present));
+        notices.extend(self.hold_blocked_checks(&mut body, present, insists_on_check));
         // STACKIT needs one listener at least, so the last ports are closed by emptying their pools.
         if body.listeners.is_empty() {
             body.listeners.clone_from(&present.listeners);
@@ -148,33 +150,36 @@ impl Serving<'_> {
     }
 
     /// A new health check would take away every target whose security groups keep its port closed.
+    /// So it waits until the port is known to be open, or someone insists and none shows it closed.
     fn hold_blocked_checks(
         &self,
         body: &mut LoadBalancer,
         present: &LoadBalancer,
+        insists: bool,
     ) -> Option<Notice> {
-        let groups = &self.observed.security_groups;
-        let number = body
-            .target_pools
-            .iter()
-            .filter(|it| health_check::is_ours(it))
-            .find_map(Pool::probed_port)?;
-        let is_closed = |it: &Target| {
-            groups.admit(present, it.ip, Port { number, is_udp: false }) == Some(false)
-        };
-        let is_new = present.target_pools.iter().all(|it| it.probed_port() != Some(number));
-        if !is_new || !self.observed.targets.iter().any(is_closed) {
+        let (number, Observed { targets, security_groups: groups, .. }) =
+            (health_check::new_port(body, present)?, self.observed);
+        let port = Port { number, is_udp: false };
+        let any = |verdict| targets.iter().any(|it| groups.admit(present, it.ip, port) == verdict);
+        let why = if any(Some(false)) {
+            let remedy = security_groups::remedy(present);
+            format!("security groups keep it from port {number}/TCP; {remedy}")
+        } else if any(None) && !insists {
+            format!(
+                "nothing shows that security groups let it reach port {number}/TCP; grant \
+                 iaas.server.list and iaas.security-group.list or, if the port is open on every \
+                 Node, set the annotation {} to \"true\"",
+                USE_HEALTH_CHECK.name()
+            )
+        } else {
             return None;
-        }
+        };
         for pool in &mut body.target_pools {
             let old = present.target_pools.iter().find(|it| it.name == pool.name);
             pool.active_health_check =
                 old.map(|it| health_check::merge(&Value::Null, it)).unwrap_or_default();
         }
-        let remedy = security_groups::remedy(present);
-        let text = format!(
-            "the load balancer gets no health check, since security groups keep it from port {number}/TCP; {remedy}"
-        );
+        let text = format!("the load balancer gets no health check, since {why}");
         Some(Notice::warning("HealthCheckBlocked", text))
     }
 

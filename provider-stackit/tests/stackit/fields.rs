@@ -18,7 +18,7 @@ fn check(rig: &Rig) -> Value {
 
 #[tokio::test]
 async fn a_takeover_obeys_them_in_one_update_that_interrupts_nothing() -> Result<()> {
-    let rig = Rig::new().await?;
+    let rig = Rig::new().await?.with_servers()?;
     rig.cloud.create_load_balancer(made_by_go(json!({})))?;
     let (provider, address) = (rig.connect().await?, rig.balancer()["externalAddress"].clone());
     let mut service = web(local());
@@ -78,7 +78,7 @@ async fn use_kube_proxy_gives_every_pool_a_check_or_none() -> Result<()> {
         ("true", json!([10256, 31000, null])),
         ("false", json!([null, null, null])),
     ] {
-        let mut rig = Rig::new().await?;
+        let mut rig = Rig::new().await?.with_servers()?;
         rig.config += &format!("  healthCheck: {{useKubeProxy: {setting}}}\n");
         let (provider, mut probed) = (rig.connect().await?, Vec::new());
         for mut service in [web(json!({})), web(local()), declining()] {

@@ -113,7 +113,7 @@ async fn taking_over_from_the_go_controller_is_one_read_for_each_service() -> Re
 
 #[tokio::test]
 async fn each_edit_and_its_undoing_is_one_update_that_the_plan_describes() -> Result<()> {
-    let rig = Rig::new().await?;
+    let rig = Rig::new().await?.with_servers()?;
     let provider = rig.connect().await?;
     served(provider.ensure(&mut web(json!({})), &nodes(1)).await)?;
     let original = rig.balancer();

@@ -58,6 +58,15 @@ impl Rig {
         Ok(Harness::connect(&provider_stackit::Stackit, &flags, &env).await?)
     }
 
+    /// Gives the first two [`nodes`] their servers, so that their security groups can be read.
+    pub fn with_servers(self) -> Result<Self> {
+        for (name, address) in [("w1", "10.0.0.1"), ("w2", "10.0.0.2")] {
+            self.cloud.add_server(name);
+            self.cloud.edit_server(name, |it| it.nics[0].ipv4 = Some(address.to_owned()))?;
+        }
+        Ok(self)
+    }
+
     pub fn traffic(&self) -> &Traffic {
         self.cloud.traffic()
     }

@@ -92,3 +92,24 @@ async fn a_takeover_adds_no_health_check_that_would_find_its_port_closed() -> Re
     assert_eq!(rig.balancer()["targetPools"][0]["activeHealthCheck"]["altPort"], 31000);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_takeover_that_cannot_see_the_groups_adds_a_health_check_only_on_request() -> Result<()> {
+    const ASKING: &str = "ccm.k8s.rs/use-health-check-node-port";
+    for denied in ["iaas.server.list", "iaas.security-group.list"] {
+        let (rig, nodes) = opening(30080).await?;
+        rig.cloud.configure(|settings| settings.denied.extend([denied]));
+        rig.cloud.create_load_balancer(made_by_go(json!({})))?;
+        let local = json!({"externalTrafficPolicy": "Local", "healthCheckNodePort": 31000});
+        let (provider, mut service) = (rig.connect().await?, web(json!({"spec": local})));
+        let report = provider.ensure(&mut service, &nodes).await;
+        let warning = report.notices.iter().find(|it| it.reason == "HealthCheckBlocked");
+        assert_mentions(&warning.unwrap().message, &[denied, ASKING, "31000/TCP"]);
+        assert!(rig.balancer()["targetPools"][0]["activeHealthCheck"].is_null());
+
+        service.metadata.annotations.insert(ASKING.to_owned(), "true".to_owned());
+        served(provider.ensure(&mut service, &nodes).await)?;
+        assert_eq!(rig.balancer()["targetPools"][0]["activeHealthCheck"]["altPort"], 31000);
+    }
+    Ok(())
+}
