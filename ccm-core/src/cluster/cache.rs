@@ -85,7 +85,8 @@ impl<K: Object> Cache<K> {
         let key = object.meta().key();
         self.unlisted.remove(&key);
         self.note_version(&object);
-        if self.objects.get(&key).is_none_or(|old| !object.is_same_as(old)) {
+        let is_same = |old: &Arc<K>| old.meta() == object.meta() && object.is_same_as(old);
+        if !self.objects.get(&key).is_some_and(is_same) {
             self.set(key, Some(object));
         }
     }
@@ -143,9 +144,8 @@ impl<K: Object> Cache<K> {
         for index in self.indexes.iter().filter_map(Weak::upgrade) {
             index.replace(&key, old.as_ref(), new.as_ref());
         }
-        let is_heartbeat =
-            new.as_ref().zip(old.as_ref()).is_some_and(|(new, old)| new.is_heartbeat_of(old));
-        if self.is_synced && !is_heartbeat && (old.is_some() || new.is_some()) {
+        let is_same = new.as_ref().zip(old.as_ref()).is_some_and(|(new, old)| new.is_same_as(old));
+        if self.is_synced && !is_same && (old.is_some() || new.is_some()) {
             let change = || Change {
                 key: key.clone(),
                 old: old.clone(),

@@ -22,15 +22,11 @@ pub trait Object: DeserializeOwned + Send + Sync + 'static {
         true
     }
 
-    /// Whether a listing shows just what is cached. A restored etcd uses its resource versions
-    /// again, so a kind that can compare more than its metadata should.
-    fn is_same_as(&self, cached: &Self) -> bool {
-        self.meta() == cached.meta()
-    }
-
-    /// Whether this version says nothing that `old` did not, so that no subscriber is told of it.
-    fn is_heartbeat_of(&self, _old: &Self) -> bool {
-        false
+    /// Whether this version says nothing that `old` did not, so that no subscriber is told of it. A
+    /// restored etcd uses its resource versions again, so a kind that can compare more than its
+    /// metadata should.
+    fn is_same_as(&self, old: &Self) -> bool {
+        self.meta() == old.meta()
     }
 }
 

@@ -139,11 +139,8 @@ impl Object for Node {
         &self.metadata
     }
 
-    fn is_same_as(&self, cached: &Self) -> bool {
-        self == cached
-    }
-
-    fn is_heartbeat_of(&self, old: &Self) -> bool {
+    /// A heartbeat changes only the resource version, of all that is kept.
+    fn is_same_as(&self, old: &Self) -> bool {
         let resource_version = self.metadata.resource_version.clone();
         self.status == old.status
             && self.spec == old.spec

@@ -196,8 +196,8 @@ impl Object for Service {
         &self.metadata
     }
 
-    fn is_same_as(&self, cached: &Self) -> bool {
-        self == cached
+    fn is_same_as(&self, old: &Self) -> bool {
+        self == old
     }
 }
 
