@@ -46,7 +46,7 @@ impl Cluster {
             (Store::new(&kube, Selection::all()), Store::new(&kube, Selection::all()));
         let (node_triggers, service_triggers) = Default::default();
         let (endpoints, classes) = (Endpoints::new(&kube), ClassFilter::from_flags(flags));
-        let pods = Pods::new(&kube);
+        let pods = Pods::new(&kube, &services);
         let identity = Arc::new(Identity::new(&kube, &services, flags));
         Self {
             kube,

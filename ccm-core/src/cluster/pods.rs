@@ -19,20 +19,25 @@ const WAITING: &str = "/waiting";
 pub(crate) struct Pods {
     pub store: Store<Pod>,
     index: Arc<Index<Pod>>,
+    /// By namespace, the Services that can hold a pod back.
+    services: Arc<Index<Service>>,
 }
 
 impl Pods {
-    pub fn new(kube: &Kube) -> Self {
+    pub fn new(kube: &Kube, services: &Store<Service>) -> Self {
         let store = Store::new(kube, Selection::all().optional());
         let index = Arc::new(store.index(|pod: &Pod| {
             let waiting = pod.is_waiting().then(|| WAITING.to_owned());
             waiting.into_iter().chain([pod.metadata.namespace.clone()]).collect()
         }));
-        Self { store, index }
+        let services = Arc::new(services.index(|service: &Service| {
+            Vec::from_iter(is_local_balancer(service).then(|| service.metadata.namespace.clone()))
+        }));
+        Self { store, index, services }
     }
 
     pub fn written_by(&self, kube: &Kube) -> Self {
-        Self { store: self.store.written_by(kube), index: self.index.clone() }
+        Self { store: self.store.written_by(kube), ..self.clone() }
     }
 
     /// Those that would be Ready but for the gate.
@@ -46,12 +51,23 @@ impl Pods {
         pods
     }
 
+    /// The LoadBalancer Services with `externalTrafficPolicy: Local` that select a pod.
+    pub fn services_of(&self, pod: &Pod) -> Vec<Arc<Service>> {
+        let mut services = self.services.find(&pod.metadata.namespace);
+        services.retain(|service| pod.is_selected_by(service));
+        services
+    }
+
     /// The Nodes on which one of a Service's pods could serve, or `None` if it has no such pods.
     pub fn nodes_of(&self, service: &Service) -> Option<NodeNames> {
         let pods = self.of(service);
         let nodes = pods.iter().filter_map(|pod| pod.serves_on().map(str::to_owned));
         (!pods.is_empty()).then(|| nodes.collect())
     }
+}
+
+pub(crate) fn is_local_balancer(service: &Service) -> bool {
+    service.is_load_balancer() && service.is_local()
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -96,7 +112,7 @@ impl Pod {
     }
 
     /// A Service with no selector selects nothing.
-    pub fn is_selected_by(&self, service: &Service) -> bool {
+    fn is_selected_by(&self, service: &Service) -> bool {
         let (meta, selector) = (&self.metadata, &service.spec.selector);
         meta.namespace == service.metadata.namespace
             && !selector.is_empty()

@@ -8,15 +8,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
+use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::sleep;
 
 use super::ownership::{self, Duty};
 use super::status::{self, SERVED_CLASS};
 use crate::cluster::endpoints::NodeNames;
-use crate::cluster::pods::{GATE, Pod};
+use crate::cluster::pods::{GATE, Pod, is_local_balancer};
 use crate::plan::INVALID_CONFIGURATION;
 use crate::sync::Watched;
-use crate::{Backoff, Cluster, Context, Patch, Permission, Result, Service};
+use crate::{Backoff, Change, Cluster, Context, Flags, Patch, Permission, Result, Service};
 
 const LOSS: &str = "a pod that lists our readiness gate never becomes Ready";
 pub(crate) const PERMISSIONS: [Permission; 2] = [
@@ -34,6 +35,9 @@ pub(super) struct Gates(Watched<BTreeMap<String, NodeNames>>);
 impl Gates {
     /// Says that the cloud has the members that were chosen for pods on these Nodes.
     pub fn open(&self, key: &str, nodes: NodeNames) {
+        if self.0.locked().get(key).map_or(nodes.is_empty(), |open| *open == nodes) {
+            return;
+        }
         self.0.update(|open| match nodes.is_empty() {
             true => drop(open.remove(key)),
             false => drop(open.insert(key.to_owned(), nodes)),
@@ -58,7 +62,7 @@ impl Gates {
                 tokio::select! {
                     biased;
                     _ = pods.recv() => {}
-                    _ = services.recv() => {}
+                    () = relevant_change(cluster, &mut services) => {}
                     () = opened => {}
                 }
             } else {
@@ -72,7 +76,10 @@ impl Gates {
     async fn release_pods(&self, context: &Context, uses_members: bool) -> bool {
         let (cluster, mut has_succeeded) = (context.cluster(), true);
         for pod in cluster.pods.waiting() {
-            let (ours, others): (Vec<_>, Vec<_>) = local_services_of(cluster, &pod)
+            let (ours, others): (Vec<_>, Vec<_>) = cluster
+                .pods
+                .services_of(&pod)
+                .into_iter()
                 .partition(|it| ownership::duty(it, &cluster.classes) == Some(Duty::Serve));
             // A controller of ours for another class of Services sees to the pods of those.
             let is_anothers = |it: &Arc<Service>| {
@@ -100,13 +107,19 @@ impl Gates {
     }
 }
 
-/// The LoadBalancer Services with `externalTrafficPolicy: Local` that select a pod.
-pub(super) fn local_services_of(
-    cluster: &Cluster,
-    pod: &Pod,
-) -> impl Iterator<Item = Arc<Service>> {
-    let services = cluster.services().all().into_iter();
-    services.filter(|it| it.is_load_balancer() && it.is_local() && pod.is_selected_by(it))
+/// Where load balancers have no members, no pod has anything to wait for. The pods are then watched
+/// only on request, for manifests that are shared with other clouds.
+pub(crate) fn is_served(flags: &Flags, uses_members: bool) -> bool {
+    flags.boolean("readiness-gate") && (uses_members || flags.is_given("readiness-gate"))
+}
+
+/// Waits for a change of a Service that selects a waiting pod, or did so until then.
+async fn relevant_change(cluster: &Cluster, services: &mut UnboundedReceiver<Change<Service>>) {
+    let selects = |service: &Arc<Service>| {
+        is_local_balancer(service) && cluster.pods.of(service).iter().any(|pod| pod.is_waiting())
+    };
+    // The store outlives the controller, so the channel never closes.
+    while services.recv().await.is_some_and(|it| !it.old.iter().chain(&it.new).any(selects)) {}
 }
 
 async fn release(cluster: &Cluster, pod: &Pod) -> Result<()> {

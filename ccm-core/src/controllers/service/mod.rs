@@ -73,7 +73,7 @@ async fn run(context: Context) -> Result<()> {
         let pods = follow_local(&worker, pods, |it| services_of_moved_pod(cluster, it));
         join3(follow_nodes(&worker), slices, pods)
     });
-    let has_gate = context.flags().boolean("readiness-gate");
+    let has_gate = gate::is_served(context.flags(), uses_members);
     let gate = OptionFuture::from(has_gate.then(|| worker.gates.run(&context, uses_members)));
     let orphans = orphans::count_periodically(&context, &worker.names);
     runner.run(worker.clone(), join4(services, OptionFuture::from(members), gate, orphans)).await;
@@ -193,7 +193,7 @@ fn services_of_moved_pod(cluster: &Cluster, change: &Change<Pod>) -> Vec<String>
         return Vec::new();
     }
     let pods = change.old.iter().chain(&change.new);
-    pods.flat_map(|pod| gate::local_services_of(cluster, pod)).map(|it| it.key()).collect()
+    pods.flat_map(|pod| cluster.pods.services_of(pod)).map(|it| it.key()).collect()
 }
 
 /// Waits for a change that matters, and then for a pause in those, but no longer than `longest`.
