@@ -31,6 +31,9 @@ pub struct Traits {
     /// How this Service's load balancer tests its members. That decides whether Nodes with no pod
     /// can stay members under `externalTrafficPolicy: Local`.
     pub health_check: fn(&Service) -> HealthCheck,
+    /// True if a Node needs slow work in the cloud before it can be a member. The provider then gets
+    /// the [spares](crate::Desired::spares) too, so that it can do that work before a pod arrives.
+    pub prepares_members: bool,
 }
 
 /// How a load balancer finds out that a member cannot serve.
@@ -53,6 +56,7 @@ impl Default for Traits {
             max_members: None,
             is_foreign: |_| false,
             health_check: |_| HealthCheck::None,
+            prepares_members: false,
         }
     }
 }
@@ -95,9 +99,9 @@ pub trait LoadBalancers: Send + Sync + 'static {
         Traits::default()
     }
 
-    /// Chooses the members from the Nodes that the Service's node selector admits. Options such
-    /// as `--max-members` may narrow the choice. A change of the members, or of a member's provider
-    /// ID or addresses, causes a new plan.
+    /// Chooses the members from the Nodes that the Service's node selector admits, and leaves them
+    /// in their order. Options such as `--max-members` may narrow the choice. A change of the
+    /// members, or of a member's provider ID or addresses, causes a new plan.
     fn members(&self, _service: &Service, mut nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
         nodes.retain(|node| node.may_be_member());
         nodes

@@ -50,6 +50,9 @@ pub struct Desired {
     pub service: Arc<Service>,
     /// The Nodes to send traffic to, sorted by name.
     pub members: Vec<Arc<Node>>,
+    /// The Nodes that become members as soon as they have a pod, sorted by name. It is empty unless
+    /// the cloud [prepares members](crate::Traits::prepares_members).
+    pub spares: Vec<Arc<Node>>,
     /// Whether every member has a ready endpoint of the Service, as long as any Node has one.
     pub follows_endpoints: bool,
     /// Who may connect, where an empty list means everyone. With `None` the ranges could not be

@@ -8,6 +8,7 @@ use super::leader;
 use super::survey::{Survey, UNREAD, each};
 use crate::cluster::endpoints::NodeNames;
 use crate::controllers::node::observation::{Observation, no_machine};
+use crate::controllers::service::members::LeftOut;
 use crate::controllers::service::ownership::{self, Duty};
 use crate::controllers::service::status::{self, DELETING, PAUSED, PROVISIONING};
 use crate::text::{age, roughly};
@@ -32,6 +33,7 @@ pub(super) struct Examination {
     pub service: Arc<Service>,
     /// `None` during a deletion.
     pub desired: Option<Desired>,
+    pub left_out: LeftOut,
     pub mark: Option<AddressMark>,
     pub announcer: Option<String>,
     /// Those that the cloud has, if it says so, and whether each is a Node.
@@ -76,7 +78,9 @@ impl Examination {
     ) -> Result<Option<Diagnosis>> {
         let (service, planner) = (&self.service, survey.planner()?);
         if ownership::duty(service, &planner.cluster.classes) == Some(Duty::Serve) {
-            self.desired = Some(planner.desired(service.clone(), planner.members(service).await?));
+            let mut members = planner.members(service).await?;
+            self.left_out = std::mem::take(&mut members.left_out);
+            self.desired = Some(planner.desired(service.clone(), members));
         }
         let (plan, assignment) = survey.plan(service, self.desired.as_ref()).await?;
         (self.mark, self.announcer) =

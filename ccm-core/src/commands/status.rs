@@ -9,7 +9,6 @@ use super::examination::{self, Examination, is_mild};
 use super::leader;
 use super::survey::{Report, Survey, count};
 use super::terminal::{Table, Tone, or_dash};
-use crate::controllers::service::outage::why_left_out;
 use crate::controllers::service::{self, status};
 use crate::text::one_line;
 use crate::{Diagnosis, Error, Hop, Presence, Result, first_few};
@@ -66,7 +65,7 @@ async fn of_service(survey: &Survey, key: &str) -> Result<Report> {
     };
     let (mut table, mut json) = (Table::new(["STATE", "HOP", "DETAIL"]), to_json(&it));
     let mut hops = Vec::new();
-    for (hop, details) in way(survey, &it)? {
+    for (hop, details) in way(survey, &it) {
         // Behind a broken hop, or with no address, the facts are only what the Service asks for.
         let (tone, state) = match &it.problem {
             Some(problem) if problem.hop < hop => (Tone::Plain, "-"),
@@ -89,7 +88,7 @@ async fn of_service(survey: &Survey, key: &str) -> Result<Report> {
 }
 
 /// The facts of each hop that the Service has, in lines.
-fn way(survey: &Survey, it: &Examination) -> Result<BTreeMap<Hop, Vec<String>>> {
+fn way(survey: &Survey, it: &Examination) -> BTreeMap<Hop, Vec<String>> {
     let (service, mut way) = (&it.service, BTreeMap::<Hop, Vec<String>>::new());
     let mut add = |hop, line: String| way.entry(hop).or_default().push(line);
     add(Hop::Address, or(service.ingress(), "none"));
@@ -105,7 +104,7 @@ fn way(survey: &Survey, it: &Examination) -> Result<BTreeMap<Hop, Vec<String>>> 
             format!("{}/{}{}", port.port, port.protocol, node_port.unwrap_or_default()),
         );
     }
-    let Some(desired) = &it.desired else { return Ok(way) };
+    let Some(desired) = &it.desired else { return way };
     add(
         Hop::Ranges,
         desired.source_ranges.as_ref().map_or("cannot be read".into(), |it| or(it, "everyone")),
@@ -123,13 +122,8 @@ fn way(survey: &Survey, it: &Examination) -> Result<BTreeMap<Hop, Vec<String>>> 
                 if it.members.is_some() { "chosen, but not in the cloud" } else { "chosen" };
             add(Hop::Members, format!("{words}: {}", first_few(missing)));
         }
-        let (policy, mut left_out) =
-            (survey.planner()?.policy(service), BTreeMap::<_, Vec<_>>::new());
-        for node in survey.cluster().nodes().all().iter().filter(|it| !members.contains(it.name()))
-        {
-            left_out.entry(why_left_out(node, &policy)).or_default().push(node.name().to_owned());
-        }
-        for (why, nodes) in left_out {
+        for (why, nodes) in &it.left_out {
+            let nodes = nodes.iter().map(|node| node.name());
             add(Hop::Members, format!("left out, as each {why}: {}", first_few(nodes)));
         }
     } else {
@@ -145,7 +139,7 @@ fn way(survey: &Survey, it: &Examination) -> Result<BTreeMap<Hop, Vec<String>>> 
     }
     // A provider may blame a hop of which the core knows no facts.
     it.problem.iter().for_each(|problem| _ = way.entry(problem.hop).or_insert(vec![String::new()]));
-    Ok(way)
+    way
 }
 
 async fn of_node(survey: &Survey, name: &str) -> Result<Report> {
@@ -163,10 +157,9 @@ async fn of_node(survey: &Survey, name: &str) -> Result<Report> {
     if survey.runs(service::NAME) && uses_members(survey) {
         let planner = survey.planner()?;
         for service in survey.services(|_| true).await? {
-            let is_member =
-                planner.members(&service).await?.nodes.iter().any(|it| it.name() == name);
-            let why = (!is_member)
-                .then(|| format!("it {}", why_left_out(&node, &planner.policy(&service))));
+            let mut left_out = planner.members(&service).await?.left_out.into_iter();
+            let found = left_out.find(|(_, nodes)| nodes.iter().any(|it| it.name() == name));
+            let (is_member, why) = (found.is_none(), found.map(|(why, _)| format!("it {why}")));
             let (tone, word) = if is_member { (Tone::Good, "yes") } else { (Tone::Notable, "no") };
             table.row(tone, [word, &service.key(), why.as_deref().unwrap_or_default()]);
             memberships.push(json!({"name": service.key(), "member": is_member, "whyNot": why}));

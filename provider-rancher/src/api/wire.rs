@@ -259,6 +259,12 @@ impl Balancer {
         let ruled = self.lb_config.port_rules.iter().map(|rule| rule.service_id.as_str());
         self.linked_services.iter().map(String::as_str).chain(ruled)
     }
+
+    /// The ids of the services that its rules lead to or, while it has no rule, that it links.
+    pub fn members(&self) -> impl Iterator<Item = &str> {
+        let has_rules = !self.lb_config.port_rules.is_empty();
+        self.consumed().skip(if has_rules { self.linked_services.len() } else { 0 })
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]

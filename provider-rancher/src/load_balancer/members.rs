@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use ccm_core::{Node, Result};
+use ccm_core::{Desired, Node, Result};
 
 use crate::instances::hosts::{Hosts, Listing};
 use crate::instances::identity;
@@ -15,6 +15,9 @@ const NO_ADDRESS: &str = "its host has no address";
 pub struct Member {
     pub node: String,
     pub address: IpAddr,
+    /// A spare has no pod of a `Local` Service. It gets an external service and a link but no rule,
+    /// so that a pod which moves there need not wait for Cattle to register and activate one.
+    pub is_spare: bool,
 }
 
 /// A balancer has no health check, so a Node that is not Ready would lose its share of the requests.
@@ -27,16 +30,17 @@ pub fn choose(mut nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {
     nodes
 }
 
-/// The members, and the Nodes that have no host with an address, each with its reason. A failed
-/// call is an error, and never leaves a Node out.
+/// The members and the spares, and the members that have no host with an address, each with its
+/// reason. A failed call is an error, and never leaves a Node out.
 pub async fn resolve(
     hosts: &Hosts,
     listing: &Listing,
-    nodes: &[Arc<Node>],
+    desired: &Desired,
 ) -> Result<(Vec<Member>, Vec<String>)> {
     hosts.require_any(listing)?;
-    let (mut members, mut left_out) = (Vec::with_capacity(nodes.len()), Vec::new());
-    for node in nodes {
+    let (mut members, mut left_out) = (Vec::with_capacity(desired.members.len()), Vec::new());
+    let spares = desired.spares.iter().map(|node| (node, true));
+    for (node, is_spare) in desired.members.iter().map(|node| (node, false)).chain(spares) {
         let host = match node.provider_id().map(identity::uuid) {
             // The Go provider goes by name alone, so a Node of another provider is a member too.
             None | Some(Ok(None)) => listing.named(node.name()),
@@ -51,7 +55,8 @@ pub async fn resolve(
             Err(error) => Err(error.to_string()),
         };
         match address {
-            Ok(address) => members.push(Member { node: node.name().to_owned(), address }),
+            Ok(address) => members.push(Member { node: node.name().to_owned(), address, is_spare }),
+            Err(_) if is_spare => {}
             Err(why) => left_out.push(format!("{} ({why})", node.name())),
         }
     }

@@ -72,7 +72,7 @@ impl LoadBalancers for Balancers {
 
     fn traits(&self) -> Traits {
         let is_foreign = |id: &str| !id.is_empty() && matches!(identity::uuid(id), Ok(None));
-        Traits { is_foreign, ..Traits::default() }
+        Traits { is_foreign, prepares_members: true, ..Traits::default() }
     }
 
     fn members(&self, _: &Service, nodes: Vec<Arc<Node>>) -> Vec<Arc<Node>> {

@@ -28,6 +28,7 @@ pub struct Observed {
     pub image: Option<String>,
     pub spec: Spec,
     pub targets: Vec<Target>,
+    pub spares: Vec<Target>,
     /// The listing that `targets` come from.
     pub(super) externals: Option<Arc<Externals>>,
     /// The Nodes that have no host with an address, each with its reason.
@@ -66,7 +67,7 @@ impl Balancers {
         let since = if may_be_old { request.since.min(ago(OLDEST_LISTING)) } else { request.since };
         // The listings come first, so that waiting for them does not age the read of the balancer.
         let (hosts, externals) = tokio::try_join!(self.hosts.since(since), self.externals(since))?;
-        let (members, left_out) = members::resolve(&self.hosts, &hosts, &desired.members).await?;
+        let (members, left_out) = members::resolve(&self.hosts, &hosts, desired).await?;
         let (name, listed_at) = (names::balancer(&desired.service), Some(externals.listed_at));
         let spec = Spec::new(&desired.service, desired.source_ranges.as_deref());
         let listed = match request.read {
@@ -75,7 +76,8 @@ impl Balancers {
         };
         let found = if listed.is_some() { listed } else { self.find(&name).await? };
         let mut observed = Observed { name, spec, left_out, listed_at, ..Observed::default() };
-        observed.keeps_members = members.is_empty() && !desired.members.is_empty();
+        observed.keeps_members =
+            members.iter().all(|it| it.is_spare) && !desired.members.is_empty();
         let Some(mut balancer) = found else {
             if observed.spec.refusal.is_none() {
                 let (image, stack) = tokio::try_join!(
@@ -99,6 +101,8 @@ impl Balancers {
             externals = self.externals(Instant::now()).await?;
             targets = assign(&externals);
         }
+        // A spare must hold nothing up, so one whose old external service is being removed waits.
+        targets.retain(|it| !it.member.is_spare || it.existing.is_none() || it.id().is_some());
         let used: HashSet<&str> = balancer.consumed().collect();
         let unlinked = targets.iter().filter(|it| it.id().is_none_or(|id| !used.contains(id)));
         observed.is_target_swept =
@@ -108,13 +112,9 @@ impl Balancers {
             observed.unused = self.unused(request, &observed.name, &externals, is_spare).await?;
         }
         let listed_at = Some(externals.listed_at);
-        Ok(Observed {
-            balancer: Some(balancer),
-            targets,
-            listed_at,
-            externals: Some(externals),
-            ..observed
-        })
+        let spares = targets.extract_if(.., |it| it.member.is_spare).collect();
+        let (balancer, externals) = (Some(balancer), Some(externals));
+        Ok(Observed { balancer, targets, spares, listed_at, externals, ..observed })
     }
 
     /// What is left of a Service or an orphan.

@@ -2,14 +2,15 @@
 //!
 //! A default that a load balancer takes in place counts for every Service, and is never written.
 //! Any other is written on a Service before it is first served, so that no change of the flag can
-//! disrupt one that has traffic.
+//! disrupt one that has traffic. If an edit drops it from there, it is written again.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 use super::lint::{Lint, common_annotations};
 use super::members::{self, Policy};
 use super::ownership::is_paused;
-use super::status;
+use super::{record, status};
 use crate::config::Annotation;
 use crate::config::exposure::{Addresses, INTERNAL};
 use crate::plan::INVALID_CONFIGURATION;
@@ -54,32 +55,42 @@ impl<'a> Defaults<'a> {
     pub fn apply(self, service: &Service) -> Cow<'_, Service> {
         let mut service = Cow::Borrowed(service);
         for (key, value, _) in self.missing(&service) {
-            service.to_mut().metadata.annotations.insert(key.into(), value.into());
+            service.to_mut().metadata.annotations.insert(key, value);
         }
         service
     }
 
-    /// Writes on a new Service the defaults that must not change under it.
+    /// Writes on a new Service the defaults that must not change under it, and on a served one the
+    /// annotations of ours that it has lost.
     pub async fn write(self, handle: &ServiceHandle) -> Result<()> {
-        let lasting = self.missing(&*handle.service().await).into_iter().filter(|it| !it.2);
-        handle.annotate(&Vec::from_iter(lasting.map(|(key, value, _)| (key, Some(value))))).await
+        let service = handle.service().await;
+        let is_lost = |key: &String| !service.metadata.annotations.contains_key(key);
+        let lost = record::of(&service).into_keys().filter(is_lost);
+        let mut edits = BTreeMap::from_iter(lost.map(|key| (key, None)));
+        let lasting = self.missing(&service).into_iter().filter(|it| !it.2);
+        edits.extend(lasting.map(|(key, value, _)| (key, Some(value))));
+        drop(service);
+        record::write(handle, edits).await
     }
 
     /// The key and value of each, and whether it can change in place.
-    fn missing(self, service: &Service) -> Vec<(&'a str, &'a str, bool)> {
+    fn missing(self, service: &Service) -> Vec<(String, String, bool)> {
         // A refused Service has our finalizer, though nothing serves it yet.
         let is_refused =
             status::condition(service).is_some_and(|it| it.reason == INVALID_CONFIGURATION);
         let is_new =
             service.ingress().is_empty() && (is_refused || !status::has_finalizer(service));
-        let missing = self.entries().filter_map(|(key, value)| {
-            let synonyms = self.synonyms(key);
-            let is_set = service.metadata.annotation(key).is_some()
-                || synonyms.iter().any(|it| it.get(&service.metadata).is_some());
-            let is_in_place = synonyms.iter().any(|it| it.changes_in_place);
-            (!is_set && (is_new || is_in_place)).then_some((key, value, is_in_place))
+        let given = self.entries().filter_map(|(key, value)| {
+            let is_in_place = self.synonyms(key).iter().any(|it| it.changes_in_place);
+            (is_new || is_in_place).then(|| (key.to_owned(), value.to_owned(), is_in_place))
         });
-        missing.collect()
+        let written = record::of(service).into_iter().filter(|_| !is_new);
+        let is_set = |key: &str| {
+            service.metadata.annotation(key).is_some()
+                || self.synonyms(key).iter().any(|it| it.get(&service.metadata).is_some())
+        };
+        let all = given.chain(written.map(|(key, value)| (key, value, false)));
+        all.filter(|(key, ..)| !is_set(key)).collect()
     }
 
     /// The annotations that decide the same as `key`. A Service that has one gets no default.

@@ -18,6 +18,7 @@ pub(crate) mod outage;
 pub(crate) mod ownership;
 pub(crate) mod planner;
 mod reconcile;
+mod record;
 mod report;
 pub(crate) mod status;
 mod worker;

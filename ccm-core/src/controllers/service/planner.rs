@@ -89,10 +89,9 @@ impl<'a> Planner<'a> {
         {
             placement.gated = pods.nodes_of(service);
         }
-        let all = || self.cluster.nodes().all();
-        let mut members = self.members_among(service, all, &placement);
+        let mut members = self.members_among(service, || self.cluster.nodes().all(), &placement);
         if self.load_balancers.traits().uses_members {
-            members.outage = outage::of_members(&members.nodes, all, &policy);
+            members.outage = outage::of_members(&members.nodes, &members.left_out);
         }
         Ok(members)
     }
@@ -116,6 +115,7 @@ impl<'a> Planner<'a> {
         Desired {
             service,
             members: members.nodes,
+            spares: members.spares,
             follows_endpoints: members.follows_endpoints,
             source_ranges: lint.source_ranges,
             unread_restriction: lint.unread_restriction,

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::members::RECORDS;
+use super::record;
 use crate::config::Annotation;
 use crate::text::{Clipped, age, roughly};
 use crate::{Condition, Diagnosis, Error, Ingress, Patch, Result, Service, ServiceHandle};
@@ -205,8 +206,8 @@ pub(super) async fn remove_finalizer(handle: &ServiceHandle, is_anothers: bool) 
         "$deleteFromPrimitiveList/finalizers": [FINALIZER],
         "annotations": {SERVED_CLASS.name(): null},
     }});
-    for record in RECORDS {
-        patch["metadata"]["annotations"][record.name()] = Value::Null;
+    for annotation in RECORDS {
+        patch["metadata"]["annotations"][annotation.name()] = Value::Null;
     }
     if is_anothers {
         // If that controller is another of ours, the finalizer and the condition may be its own now.
@@ -215,7 +216,8 @@ pub(super) async fn remove_finalizer(handle: &ServiceHandle, is_anothers: bool) 
         patch["status"]["loadBalancer"]["ingress"] = Value::Null;
     }
     if condition(&service).is_some() {
-        patch["status"]["conditions"] = json!([{"type": CONDITION, "$patch": "delete"}]);
+        patch["status"]["conditions"] =
+            json!([{"type": CONDITION, "$patch": "delete"}, record::deletion()]);
     }
     unless_gone(handle.write(Patch::Strategic(patch), |_, _| ()).await)
         .map_err(|error| error.context("removing the finalizer"))

@@ -22,6 +22,34 @@ async fn a_served_service_gets_only_the_defaults_that_change_in_place() -> Resul
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]
+async fn a_written_default_outlasts_a_replacement_of_the_service_and_of_the_flag() -> Result<()> {
+    const KEEP: &str = "ccm.k8s.rs/keep-address";
+    let mut it = Subject::served().await?;
+    it.flags.push("--default-annotations=ccm.k8s.rs/keep-address=true");
+    it.restart();
+    it.add("new", json!({})).await?;
+    sleep(MINUTE).await;
+    let served = it.status("new").await?;
+    assert!(served.starts_with("Ready "), "{served}");
+    it.flags.pop();
+    // No controller sees a replacement happen. The second one overrules the default.
+    it.process = None;
+    for (own, expected) in [(json!({}), json!("true")), (json!({KEEP_ALIAS: "false"}), json!(null))]
+    {
+        let bare = json!({"metadata": {"annotations": null, "finalizers": null}});
+        it.site.cluster.patch_service("new", &bare).await?;
+        it.site.cluster.patch_service("new", &annotated(own)).await?;
+        it.restart();
+        sleep(MINUTE).await;
+        let service = it.site.cluster.service("new").await?;
+        assert_eq!(service["metadata"]["annotations"][KEEP], expected);
+        assert_eq!(it.status("new").await?, served);
+        it.process = None;
+    }
+    Ok(())
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
 async fn a_default_that_no_service_could_use_stops_the_start() -> Result<()> {
     let site = Site::new().await?;
     for (default, complaint) in [

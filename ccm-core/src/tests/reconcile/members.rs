@@ -58,11 +58,28 @@ async fn a_slow_cloud_with_a_health_check_lists_every_node_until_it_is_quick_aga
     let writes = it.count("apply");
     it.restart();
     sleep(MINUTE).await;
+    // As `kubectl replace` does.
+    it.edit(json!({"metadata": {"annotations": null}})).await?;
+    sleep(MINUTE).await;
     assert_eq!(it.count("apply"), writes);
 
     it.world().job_time = SECOND;
     it.join(4).await?;
     sleep(MINUTE).await;
     assert_eq!(it.members("web"), "1");
+    Ok(())
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_cloud_that_is_quick_enough_for_one_port_is_too_slow_for_three() -> Result<()> {
+    let it = Subject::local(&[1]).await?;
+    (it.world().job_time, it.world().checks_node_ports) = (2 * SECOND, true);
+    it.place(&[2]).await?;
+    sleep(MINUTE).await;
+    assert_eq!(it.members("web"), "2");
+    let ports = [80, 81, 82].map(|port| json!({"name": format!("p{port}"), "port": port}));
+    it.edit(json!({"spec": {"ports": ports}})).await?;
+    sleep(MINUTE).await;
+    assert_eq!(it.members("web"), "123");
     Ok(())
 }

@@ -1,7 +1,6 @@
 //! The writes that a plan can have.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
@@ -23,9 +22,9 @@ pub enum Operation {
     CreateBalancer(Option<String>, Value),
     Repair(Repairs),
     /// With the URL of the balancer's action.
-    SetLinks(Option<String>, Arc<Routing>),
+    SetLinks(Option<String>, Routing),
     /// The new rules may name external services that the plan creates, so they are put in last.
-    Update(Links, Fields, Option<(Partial<LbConfig>, Arc<Routing>)>),
+    Update(Links, Fields, Option<(Partial<LbConfig>, Routing)>),
     /// With the URL of the balancer's action.
     Activate(Option<String>),
     /// Deletes the balancer of this name.

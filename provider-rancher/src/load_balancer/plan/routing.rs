@@ -47,15 +47,20 @@ impl Display for Delta {
 }
 
 impl Routing {
-    pub fn new(ports: Vec<Port>, targets: &[Target]) -> Self {
-        let ids = targets.iter().filter_map(Target::id).map(str::to_owned).collect();
-        let new = targets.iter().filter(|it| it.id().is_none()).map(|it| it.name.clone()).collect();
-        Self { ports, ids, new }
+    pub fn new<'a>(ports: Vec<Port>, targets: impl IntoIterator<Item = &'a Target>) -> Self {
+        let mut routing = Self { ports, ids: Vec::new(), new: Vec::new() };
+        for target in targets {
+            match target.id() {
+                Some(id) => routing.ids.push(id.to_owned()),
+                None => routing.new.push(target.name.clone()),
+            }
+        }
+        routing
     }
 
-    /// These ports, on the external services that the balancer has now.
-    pub fn keeping_members(ports: Vec<Port>, balancer: &Balancer) -> Self {
-        let ids: BTreeSet<&str> = balancer.consumed().filter(|id| !id.is_empty()).collect();
+    /// These ports, on external services that the balancer has now.
+    pub fn keeping<'a>(ports: Vec<Port>, ids: impl Iterator<Item = &'a str>) -> Self {
+        let ids: BTreeSet<&str> = ids.filter(|id| !id.is_empty()).collect();
         Self { ports, ids: ids.into_iter().map(str::to_owned).collect(), new: Vec::new() }
     }
 
@@ -65,13 +70,17 @@ impl Routing {
         Ok(Self { ports: self.ports.clone(), ids: ids.collect::<Result<_>>()?, new: Vec::new() })
     }
 
-    /// How the balancer's links differ, and how its rules do.
-    pub fn compare(&self, balancer: &Balancer) -> (Delta, Delta) {
+    pub fn compare_links(&self, balancer: &Balancer) -> Delta {
         let ids = HashSet::<&String>::from_iter(&self.ids);
-        let (rules, members) = (&balancer.lb_config.port_rules, self.ids.len() + self.new.len());
+        let wanted = self.ids.len() + self.new.len();
+        Delta::between(&balancer.linked_services, wanted, |id| ids.contains(id))
+    }
+
+    pub fn compare_rules(&self, balancer: &Balancer) -> Delta {
+        let ids = HashSet::<&String>::from_iter(&self.ids);
+        let wanted = (self.ids.len() + self.new.len()) * self.ports.len();
         let fits = |route: &Route| self.has_port(route) && ids.contains(&route.service_id);
-        let links = Delta::between(&balancer.linked_services, members, |id| ids.contains(id));
-        (links, Delta::between(rules, members * self.ports.len(), fits))
+        Delta::between(&balancer.lb_config.port_rules, wanted, fits)
     }
 
     /// Whether a rule leads from one of the ports to its node port.

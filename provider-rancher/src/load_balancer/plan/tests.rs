@@ -38,7 +38,11 @@ fn edit(external: &mut Arc<External>) -> &mut External {
 }
 
 pub(super) fn member(node: &str, last_octet: u8) -> Member {
-    Member { node: node.to_owned(), address: Ipv4Addr::new(192, 0, 2, last_octet).into() }
+    Member {
+        node: node.to_owned(),
+        address: Ipv4Addr::new(192, 0, 2, last_octet).into(),
+        is_spare: false,
+    }
 }
 
 /// An active external service as the Go provider leaves it. Its id is its name.
@@ -69,6 +73,27 @@ fn serving(ids: &[&str]) -> Balancer {
         "linkedServices": ids.iter().map(|id| (*id, *id)).collect::<Value>(),
         "publicEndpoints": (["192.0.2.10", "", "192.0.2.9", "192.0.2.10"].map(endpoint)),
     }))
+}
+
+#[test]
+fn a_spare_is_linked_gets_no_rule_and_holds_nothing_up() {
+    let planned = |members: &[Member], keeps_members, linked: &[&str]| {
+        let mut targets = assign(members, &[external("a", 1), external("b", 2)], STACK);
+        let (spares, mut balancer) = (targets.split_off(1), serving(&["a"]));
+        balancer.linked_services.extend(linked.iter().map(|id| (*id).to_owned()));
+        let mut update = update(&[WEB], targets, balancer);
+        (update.observed.spares, update.observed.keeps_members) = (spares, keeps_members);
+        steps(update)
+    };
+    let (a, b, c) = (|| member("a", 1), || member("b", 2), || member("c", 3));
+    assert_eq!(
+        planned(&[a(), b()], false, &[]),
+        ["set the service links of lb: 1 added, 0 dropped"]
+    );
+    assert_eq!(planned(&[a(), b()], false, &["b"]), [""; 0]);
+    assert_eq!(planned(&[a(), b()], true, &["b"]), [""; 0]);
+    let moved = planned(&[b(), a(), c()], false, &["b"]);
+    assert_eq!(moved.last().unwrap(), "set the port rules of lb: 1 added, 1 dropped", "{moved:?}");
 }
 
 #[test]
@@ -285,6 +310,6 @@ proptest! {
 
         let routes: HashSet<&Route> = balancer.lb_config.port_rules.iter().collect();
         prop_assert_eq!(routes.len(), 2 * routing.ports.len());
-        prop_assert!(!routing.compare(&balancer).1.is_change());
+        prop_assert!(!routing.compare_rules(&balancer).is_change());
     }
 }

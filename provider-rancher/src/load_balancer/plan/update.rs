@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::mem::take;
-use std::sync::Arc;
 use std::time::Duration;
 
 use ccm_core::{Effect, Error, Outcome, Plan, Result, StepAction, Write};
@@ -29,12 +28,19 @@ pub struct Update<'a> {
 impl Update<'_> {
     /// `unread` is the refusal for a port that stays closed.
     pub fn plan(mut self, timeout: Duration, unread: Option<&Error>) -> Result<Plan<Operation>> {
-        let (Observed { name, spec, targets, .. }, balancer) = (&self.observed, &self.balancer);
+        let (Observed { name, spec, targets, spares, .. }, balancer) =
+            (&self.observed, &self.balancer);
         let (ports, closed): (Vec<_>, Vec<_>) =
             spec.ports.iter().partition(|port| !self.is_restricted || is_open(port, balancer));
-        let routing = match self.observed.keeps_members {
-            true => Routing::keeping_members(ports, balancer),
-            false => Routing::new(ports, targets),
+        let (routing, linked) = match self.observed.keeps_members {
+            true => (
+                Routing::keeping(ports, balancer.members()),
+                Routing::keeping(Vec::new(), balancer.consumed()),
+            ),
+            false => (
+                Routing::new(ports, targets),
+                Routing::new(Vec::new(), targets.iter().chain(spares)),
+            ),
         };
         let (stage, why) = state::waiting_for(targets, balancer);
         let (serving_at, ingress) = (state::serving_at(balancer), state::addresses(balancer));
@@ -50,7 +56,7 @@ impl Update<'_> {
         let may_edit = may_write && state::can_route(targets, balancer);
         let sweep = writes::sweep(name, &self.observed.unused);
 
-        let (repairs, edits) = (self.repairs(), self.edits(routing)?);
+        let (repairs, edits) = (self.repairs(), self.edits(routing, linked)?);
         let plan = if is_serving && repairs.is_empty() && edits.is_empty() {
             Plan::new(Outcome::Ready(ingress)).then(sweep)
         } else {
@@ -62,9 +68,10 @@ impl Update<'_> {
     }
 
     fn repairs(&self) -> Vec<Vec<Write<Operation>>> {
-        let Observed { targets, listed_at, .. } = &self.observed;
+        let Observed { targets, spares, listed_at, .. } = &self.observed;
         let write = |repair| {
-            let needy = targets.iter().filter(|it| it.repair(self.marks_existing) == Some(repair));
+            let all = targets.iter().chain(spares);
+            let needy = all.filter(|it| it.repair(self.marks_existing) == Some(repair));
             writes::repair(Repairs {
                 repair,
                 targets: needy.cloned().collect(),
@@ -77,11 +84,12 @@ impl Update<'_> {
         all.into_iter().filter_map(write).map(|write| vec![write]).collect()
     }
 
-    /// The writes to the balancer itself, in order.
-    fn edits(&mut self, routing: Routing) -> Result<Vec<Write<Operation>>> {
+    /// The writes to the balancer itself, in order. `linked` has the spares too.
+    fn edits(&mut self, routing: Routing, linked: Routing) -> Result<Vec<Write<Operation>>> {
         let (name, balancer) = (&self.observed.name, &mut self.balancer);
         let step = |description| writes::on_balancer(StepAction::Update, name, description);
-        let (mut links, mut rules) = routing.compare(balancer);
+        let (mut links, mut rules) =
+            (linked.compare_links(balancer), routing.compare_rules(balancer));
         let (ports, present) = (Port::all_published(&routing.ports), &balancer.launch_config.ports);
         // A balancer that published no port would not show its host, so it only loses its rules.
         let publishes =
@@ -109,9 +117,9 @@ impl Update<'_> {
         ];
         let changes = Vec::from_iter(changes.into_iter().flatten());
 
-        let (mut edits, routing) = (Vec::new(), Arc::new(routing));
+        let mut edits = Vec::new();
         if sets_links {
-            let set = Operation::SetLinks(balancer.actions.set_links.take(), routing.clone());
+            let set = Operation::SetLinks(balancer.actions.set_links.take(), linked);
             let step = step(format!("set the service links of {name}: {links}"));
             edits.push(Write::new(Effect::Other, step, set));
         }

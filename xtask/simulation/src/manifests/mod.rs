@@ -2,6 +2,7 @@
 
 mod gate;
 mod ingress;
+mod members;
 
 use std::path::Path;
 use std::time::Duration;

@@ -1,6 +1,7 @@
 //! Which Nodes a load balancer sends traffic to, and when that has changed.
 
 mod annotations;
+mod choice;
 mod subset;
 #[cfg(test)]
 mod tests;
@@ -10,6 +11,9 @@ use std::time::Duration;
 
 pub(crate) use self::annotations::{ANNOTATIONS, RECORDS};
 use self::annotations::{DRAIN, FOLLOW, MAX_MEMBERS, NODE_SELECTOR, SERVED_SELECTOR, SLOW_JOBS};
+use self::choice::Choice;
+pub(crate) use self::choice::LeftOut;
+use super::record;
 use crate::cluster::endpoints::NodeNames;
 use crate::config::{Annotation, parse_bool};
 use crate::hash::hash;
@@ -24,11 +28,14 @@ pub(super) const QUIET: Duration = Duration::from_millis(500);
 /// Nodes that keep changing delay the members by no more than this.
 pub(super) const LONGEST_DELAY: Duration = Duration::from_secs(5);
 
-/// With longer jobs, pods that do not wait are gone before their successors' Nodes are members. That
+/// If a change takes longer, pods that do not wait are gone before their successors' Nodes are members. That
 /// loses more than a health check over every Node does.
 const SLOW_JOB: Duration = Duration::from_secs(4);
 /// The gap up to a slow job keeps a cloud of middling speed from having its members rewritten.
 const QUICK_JOB: Duration = Duration::from_secs(2);
+
+const NO_POD: &str = "has no ready pod";
+const DRAINED: &str = "is being drained";
 
 /// What a Service needs if it [depends on its endpoints](Policy::needs_endpoints).
 pub(crate) const WATCH_ENDPOINTS: Permission =
@@ -61,6 +68,9 @@ impl Placement {
 #[derive(Default)]
 pub(crate) struct Members {
     pub nodes: Vec<Arc<Node>>,
+    /// The Nodes that lack only a pod, if the cloud [prepares](Traits::prepares_members) them.
+    pub spares: Vec<Arc<Node>>,
+    pub left_out: LeftOut,
     pub follows_endpoints: bool,
     /// The Nodes of the gated pods that this choice has taken into account.
     pub gated: NodeNames,
@@ -73,7 +83,8 @@ pub(crate) struct Members {
 impl Members {
     /// Equal for two choices that a load balancer cannot tell apart.
     pub fn digest(&self) -> u64 {
-        self.nodes.iter().fold(self.outage.is_some().into(), |digest, node| {
+        let first = hash(&(self.outage.is_some(), self.nodes.len()));
+        self.nodes.iter().chain(&self.spares).fold(first, |digest, node| {
             hash(&(digest, node.name(), &node.spec.provider_id, &node.status.addresses))
         })
     }
@@ -82,6 +93,7 @@ impl Members {
 /// What the flags and a Service's annotations say about its members.
 pub(crate) struct Policy {
     uses_members: bool,
+    prepares_members: bool,
     is_foreign: fn(&str) -> bool,
     selector: Selector,
     is_local: bool,
@@ -118,6 +130,7 @@ impl Policy {
         });
         Self {
             uses_members: traits.uses_members,
+            prepares_members: traits.prepares_members,
             is_foreign: traits.is_foreign,
             selector: selector.ok().flatten().unwrap_or_default(),
             is_local,
@@ -151,18 +164,25 @@ impl Policy {
         usable: impl Fn(Vec<Arc<Node>>) -> Vec<Arc<Node>>,
         pods: &Placement,
     ) -> Members {
-        let mut nodes =
-            if self.uses_members { self.eligible(nodes(), usable, pods) } else { Vec::new() };
-        let lists_all = self.relies_on_health_check(pods) && nodes.len() <= self.limit;
-        if !lists_all {
-            nodes = self.narrow(&service.metadata.uid, nodes, pods);
+        let mut choice = Choice::default();
+        if self.uses_members {
+            choice.nodes = nodes();
+            self.keep_eligible(&mut choice, usable, pods);
         }
+        let lists_all = self.relies_on_health_check(pods) && choice.nodes.len() <= self.limit;
+        if !lists_all {
+            self.narrow(&mut choice, &service.metadata.uid, pods);
+        }
+        let Choice { nodes, left_out } = choice;
+        let spares = left_out.get(NO_POD).filter(|_| self.prepares_members);
         Members {
+            spares: spares.cloned().unwrap_or_default(),
             follows_endpoints: self.follows && pods.endpoints.is_some() && !lists_all,
             gated: pods.gated.clone().unwrap_or_default(),
             refusals: self.refusals.clone(),
             notices: self.notices(service, nodes.len(), pods.is_forbidden),
             nodes,
+            left_out,
             outage: None,
         }
     }
@@ -170,13 +190,16 @@ impl Policy {
     /// Notes on the Service how fast the cloud has turned out to be, if the members depend on that.
     /// Returns whether that is news.
     pub async fn record_speed(&self, handle: &ServiceHandle, job: Duration) -> Result<bool> {
-        let is_slow = job > if self.has_slow_jobs { QUICK_JOB } else { SLOW_JOB };
+        // Each port may take a job of its own, and the last port has to wait for them all.
+        let ports = u32::try_from(handle.service().await.spec.ports.len()).unwrap_or(u32::MAX);
+        let is_slow =
+            job.saturating_mul(ports) > if self.has_slow_jobs { QUICK_JOB } else { SLOW_JOB };
         let matters =
             self.follows && !self.always_follows && self.health_check == HealthCheck::NodePort;
         if !matters || is_slow == self.has_slow_jobs {
             return Ok(false);
         }
-        handle.annotate(&[(SLOW_JOBS.name(), is_slow.then_some("true"))]).await.map(|()| true)
+        note(handle, SLOW_JOBS, is_slow.then_some("true")).await.map(|()| true)
     }
 
     /// Whether fewer requests are lost if every Node stays a member, ready for a pod to arrive.
@@ -190,53 +213,55 @@ impl Policy {
         is_better && self.follows && !self.always_follows
     }
 
-    pub fn admits(&self, node: &Node) -> bool {
-        !node.is_unmanaged() && self.selector.matches(&node.metadata)
-    }
-
-    /// Those that the selector admits and the cloud can use. Karpenter and the autoscaler exclude a
-    /// Node before they move its pods, so such a Node stays while no other has an endpoint.
-    fn eligible(
+    /// Keeps those that the selector admits and the cloud can use. Karpenter and the autoscaler
+    /// exclude a Node before they move its pods, so such a Node stays while no other has an endpoint.
+    fn keep_eligible(
         &self,
-        mut nodes: Vec<Arc<Node>>,
+        choice: &mut Choice,
         usable: impl Fn(Vec<Arc<Node>>) -> Vec<Arc<Node>>,
         pods: &Placement,
-    ) -> Vec<Arc<Node>> {
-        nodes.retain(|node| self.admits(node));
+    ) {
+        choice.keep(|node| !node.is_unmanaged(), "has the label ccm.k8s.rs/unmanaged");
+        let is_selected = |node: &Node| self.selector.matches(&node.metadata);
+        choice.keep(is_selected, "does not match the annotation ccm.k8s.rs/node-selector");
         let may_be_needed = |node: &Arc<Node>| pods.has_endpoint(node) && node.is_leaving();
-        if nodes.iter().any(may_be_needed)
-            && !usable(nodes.clone()).iter().any(|it| pods.has_endpoint(it))
+        if choice.nodes.iter().any(may_be_needed)
+            && !usable(choice.nodes.clone()).iter().any(|it| pods.has_endpoint(it))
         {
-            for node in nodes.iter_mut().filter(|node| may_be_needed(node)) {
+            for node in choice.nodes.iter_mut().filter(|node| may_be_needed(node)) {
                 *node = Arc::new(node.readmitted());
             }
         }
-        usable(nodes)
+        choice.select(usable, why_unusable);
     }
 
     /// Narrows the provider's choice, but never to Nodes that are less likely to serve than one
     /// that is left out.
-    fn narrow(&self, uid: &str, mut nodes: Vec<Arc<Node>>, pods: &Placement) -> Vec<Arc<Node>> {
+    fn narrow(&self, choice: &mut Choice, uid: &str, pods: &Placement) {
         let doubt = |node: &Node| (!node.is_ready(), (self.is_foreign)(&node.spec.provider_id));
-        let mut prefer = |is_wanted: &dyn Fn(&Node) -> bool| {
-            if nodes.iter().all(|node| is_wanted(node)) {
+        let mut prefer = |is_wanted: &dyn Fn(&Node) -> bool, why| {
+            if choice.nodes.iter().all(|node| is_wanted(node)) {
                 return;
             }
-            let least = nodes.iter().map(|node| doubt(node)).min();
-            if nodes.iter().any(|node| is_wanted(node) && Some(doubt(node)) == least) {
-                nodes.retain(|node| is_wanted(node));
+            let least = choice.nodes.iter().map(|node| doubt(node)).min();
+            if choice.nodes.iter().any(|node| is_wanted(node) && Some(doubt(node)) == least) {
+                choice.keep(is_wanted, why);
             }
         };
         if self.drains {
-            prefer(&|node| !node.has_taint(Node::SHUTDOWN));
-            prefer(&|node| !node.is_leaving() || (self.is_local && pods.may_have_pod(node)));
+            prefer(&|node| !node.has_taint(Node::SHUTDOWN), "has a stopped machine");
+            let is_needed = |node: &Node| self.is_local && pods.may_have_pod(node);
+            prefer(&|node| !node.is_leaving() || is_needed(node), DRAINED);
         }
         // A Node with no pod cannot serve a Local Service, however sound it is.
-        if self.follows && nodes.iter().any(|node| pods.may_have_pod(node)) {
-            nodes.retain(|node| pods.may_have_pod(node));
+        if self.follows && choice.nodes.iter().any(|node| pods.may_have_pod(node)) {
+            choice.keep(|node| pods.may_have_pod(node), NO_POD);
         }
         let any_will_do = !self.is_local || (self.follows && pods.endpoints.is_some());
-        if any_will_do { subset::choose(uid, nodes, self.limit, doubt) } else { nodes }
+        if any_will_do && choice.nodes.len() > self.limit {
+            let subset = |nodes| subset::choose(uid, nodes, self.limit, doubt);
+            choice.select(subset, |_| "is beyond the limit on members");
+        }
     }
 
     fn notices(&self, service: &Service, members: usize, is_forbidden: bool) -> Vec<Notice> {
@@ -273,7 +298,24 @@ impl Policy {
 pub(super) async fn record_selector(handle: &ServiceHandle) -> Result<()> {
     match NODE_SELECTOR.get(&handle.service().await.metadata) {
         Some(text) if text.parse::<Selector>().is_err() => Ok(()),
-        text => handle.annotate(&[(SERVED_SELECTOR.name(), text)]).await,
+        text => note(handle, SERVED_SELECTOR, text).await,
+    }
+}
+
+async fn note(handle: &ServiceHandle, annotation: Annotation, value: Option<&str>) -> Result<()> {
+    record::write(handle, [(annotation.name().to_owned(), value.map(str::to_owned))].into()).await
+}
+
+/// A provider gives no reason for leaving a Node out, so this names what sets the Node apart.
+fn why_unusable(node: &Node) -> &'static str {
+    match () {
+        () if node.metadata.is_terminating() => "is being deleted",
+        () if node.has_exclusion_label() => {
+            "has the label node.kubernetes.io/exclude-from-external-load-balancers"
+        }
+        () if node.is_excluded_from_load_balancers() => DRAINED,
+        () if !node.is_ready() => "is not Ready",
+        () => "is of no use to this cloud",
     }
 }
 

@@ -17,9 +17,6 @@ pub(super) fn choose<D: Copy + Ord>(
     limit: usize,
     doubt: impl Fn(&Node) -> D,
 ) -> Vec<Arc<Node>> {
-    if nodes.len() <= limit {
-        return nodes;
-    }
     let seed = score(0, uid);
     let mut groups: BTreeMap<(D, &str), Vec<(u64, usize)>> = BTreeMap::new();
     for (index, node) in nodes.iter().enumerate() {

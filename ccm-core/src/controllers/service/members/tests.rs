@@ -7,6 +7,7 @@ use crate::testing::{node, service};
 
 const PLAIN: Policy = Policy {
     uses_members: true,
+    prepares_members: false,
     is_foreign: |provider_id| provider_id == "other://",
     selector: Selector::EVERYTHING,
     is_local: false,
@@ -24,9 +25,9 @@ fn ready(name: &str, patch: Value) -> Arc<Node> {
     node(merged(json!({"metadata": {"name": name}, "status": {"conditions": conditions}}), patch))
 }
 
-/// Node `c` is cordoned, `f` is another provider's, `u` is not Ready, and the machine of `s` is
-/// stopped. Each letter is a name.
-fn narrowed(policy: &Policy, nodes: &str, endpoints: Option<&str>) -> String {
+/// Node `c` is cordoned, `f` is another provider's, `u` is not Ready, the machine of `s` is
+/// stopped, and the cloud cannot use `x`. Each letter is a name.
+fn chosen(policy: &Policy, nodes: &str, endpoints: Option<&str>) -> Members {
     let node = |name: char| {
         let spec = match name {
             'c' => json!({"unschedulable": true}),
@@ -40,8 +41,35 @@ fn narrowed(policy: &Policy, nodes: &str, endpoints: Option<&str>) -> String {
     let endpoints = endpoints.map(|names| names.chars().map(String::from).collect());
     let (pods, all) =
         (Placement { endpoints, ..Placement::default() }, || nodes.chars().map(node).collect());
-    let members = policy.choose(&Service::default(), all, |nodes| nodes, &pods).nodes;
-    members.iter().map(|node| node.name()).collect()
+    let usable = |mut nodes: Vec<Arc<Node>>| {
+        nodes.retain(|node| node.name() != "x");
+        nodes
+    };
+    policy.choose(&Service::default(), all, usable, &pods)
+}
+
+fn letters(nodes: &[Arc<Node>]) -> String {
+    nodes.iter().map(|node| node.name()).collect()
+}
+
+fn narrowed(policy: &Policy, nodes: &str, endpoints: Option<&str>) -> String {
+    letters(&chosen(policy, nodes, endpoints).nodes)
+}
+
+#[test]
+fn the_reason_for_a_node_is_the_rule_that_left_it_out() {
+    let policy = Policy { is_local: true, follows: true, drains: true, limit: 1, ..PLAIN };
+    let members = chosen(&Policy { prepares_members: true, ..policy }, "abcfsux", Some("af"));
+    let reasons = members.left_out.iter().map(|(why, nodes)| format!("{} {why}", letters(nodes)));
+    let expected = [
+        "s has a stopped machine",
+        "bu has no ready pod",
+        "c is being drained",
+        "f is beyond the limit on members",
+        "x is of no use to this cloud",
+    ];
+    assert_eq!(Vec::from_iter(reasons), expected);
+    assert_eq!([letters(&members.nodes), letters(&members.spares)], ["a", "bu"]);
 }
 
 #[test]
@@ -145,7 +173,9 @@ fn zoned(count: usize, zones: usize) -> Vec<Arc<Node>> {
 }
 
 fn limited(uid: &str, nodes: Vec<Arc<Node>>, limit: usize) -> Vec<Arc<Node>> {
-    Policy { limit, ..PLAIN }.narrow(uid, nodes, &Placement::default())
+    let mut choice = Choice { nodes, ..Choice::default() };
+    Policy { limit, ..PLAIN }.narrow(&mut choice, uid, &Placement::default());
+    choice.nodes
 }
 
 fn names(nodes: &[Arc<Node>]) -> NodeNames {
