@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::handover::{Handover, Known};
+use super::handover::{HANDOVERS, Handover, Known};
 use super::lease::Lease;
 use super::leases::{self, PREFIX, lease_of};
 use super::service::{Edit, addresses_of, birth, told};
@@ -34,8 +34,8 @@ pub(super) const DELETED_SLICE: Annotation = Annotation::new(
     "The UID of the Service's last EndpointSlice to be deleted. Writing it makes kube-vip look at the Service again",
 );
 
-/// By Service, the holder of its Lease and whether it is Ready.
-type Standings = BTreeMap<String, (Option<String>, bool)>;
+/// By Service: the holder of its Lease, how often that has changed hands, and whether it is Ready.
+type Standings = BTreeMap<String, (Option<String>, Option<i64>, bool)>;
 
 enum Chore<'a> {
     Annotate(Arc<Service>, Vec<Edit>),
@@ -187,12 +187,8 @@ impl KubeVip {
                 let labelled = json!({"metadata": {"name": name, "labels": {&label: class}}});
                 let Err(error) = store.create(namespace, &labelled).await else { return Ok(()) };
                 // A kube-vip that ran before us has created its own, which only needs our label.
-                match self
-                    .cluster
-                    .kube()
-                    .get::<Lease>(&Lease::RESOURCE.path(namespace, name))
-                    .await?
-                {
+                let path = Lease::RESOURCE.path(namespace, name);
+                match self.cluster.kube().get::<Lease>(&path).await? {
                     Some(it) if it.meta().label(&label).is_none() && name.starts_with(PREFIX) => {
                         store.patch(&it, Patch::Merge(labelled)).await.map(drop)
                     }
@@ -202,12 +198,13 @@ impl KubeVip {
             Chore::DeleteLease(store, lease) => store.delete(&lease).await,
             Chore::Restart(store, lease, services, edit) => {
                 store.delete(&lease).await?;
-                let patch = json!({"metadata": {"annotations": Value::from_iter([edit])}});
+                // A Node that has just lost the Lease needs an event before it can notice a change.
+                let first = (HANDOVERS.name(), Some(lease.metadata.uid.clone()));
                 for service in services {
-                    self.cluster
-                        .services()
-                        .patch_status(&service, Patch::Merge(patch.clone()))
-                        .await?;
+                    for edit in [first.clone(), edit.clone()] {
+                        let patch = json!({"metadata": {"annotations": Value::from_iter([edit])}});
+                        self.cluster.services().patch_status(&service, Patch::Merge(patch)).await?;
+                    }
                 }
                 Ok(())
             }
@@ -217,8 +214,11 @@ impl KubeVip {
     /// Wakes the Services whose Lease has another holder than `before`, and returns how they stand.
     fn follow_holders(&self, before: &Standings) -> Standings {
         // A holder can come and go between two passes, and leave only a Ready condition behind.
-        let standing =
-            |it: Arc<Service>| (it.key(), (self.holder(&it).flatten(), status::is_ready(&it)));
+        let standing = |it: Arc<Service>| {
+            let lease = self.leases.as_ref().and_then(|store| store.get(&lease_of(&it)));
+            let handovers = lease.map(|lease| lease.spec.lease_transitions);
+            (it.key(), (self.holder(&it).flatten(), handovers, status::is_ready(&it)))
+        };
         let now = Standings::from_iter(self.announced.find(ANY).into_iter().map(standing));
         let changed = now.iter().filter(|(key, now)| before.get(*key) != Some(*now));
         changed.for_each(|(key, _)| self.cluster.wake_service(key));

@@ -135,7 +135,7 @@ impl Site {
 
     pub fn last_words(&self) -> String {
         let tails =
-            self.daemons.processes.iter().map(|it| format!("== kube-vip\n{}\n", it.log_tail(15)));
+            self.daemons.processes.iter().map(|it| format!("== kube-vip\n{}\n", it.log_tail(40)));
         tails.chain([self.world.last_words()]).collect()
     }
 }
