@@ -41,10 +41,12 @@ impl Routes for VpcRoutes {
         let read = |StaticRoute { id, cidr, nexthop, state, tags }| {
             let mut route = Route::new(id, cidr, "");
             route.next_hop = nexthop.parse().ok();
-            route.is_blackhole =
-                route.next_hop.is_none() || [api::DELETING, "Revoke"].contains(&state.as_str());
             let mark = tags.into_iter().find(|tag| tag.key == CLUSTER_TAG);
             route.cluster_id = mark.unwrap_or_default().value;
+            // Only a route with our mark can be replaced, so one that has none is marked first.
+            route.is_blackhole = route.next_hop.is_none()
+                || [api::DELETING, "Revoke"].contains(&state.as_str())
+                || (state == api::UNAPPLIED && !route.cluster_id.is_empty());
             route
         };
         Ok(self.api.list(&[("vpcid", &self.vpc)]).await?.into_iter().map(read).collect())
@@ -77,6 +79,12 @@ impl Routes for VpcRoutes {
     }
 
     async fn mark(&self, route: &Route) -> Result<()> {
-        self.finish(self.tag(&route.name, &route.cluster_id).await?).await
+        self.finish(self.tag(&route.name, &route.cluster_id).await?).await?;
+        match self.api.get::<StaticRoute>(&route.name, &[]).await? {
+            Some(it) if it.state == api::UNAPPLIED => {
+                Err(Error::transient("the route never reached the router, and will be replaced"))
+            }
+            _ => Ok(()),
+        }
     }
 }

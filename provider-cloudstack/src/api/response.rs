@@ -28,7 +28,7 @@ struct Refusal {
 pub enum Cause {
     /// The key's role lacks the command, whatever it acts on.
     OutsideRole,
-    /// The server never had the entity in the parameter `id`.
+    /// The server never had the entity in the parameter `id`, or keeps no record of it.
     UnknownId,
     /// What was to be created is there already.
     Exists,

@@ -393,6 +393,13 @@ pub struct Internal {
     ports: Vec<InternalPort>,
 }
 
+impl Rule {
+    /// Whether the server died, or lost the router, between storing the rule and applying it.
+    pub fn is_unapplied(&self) -> bool {
+        self.state == UNAPPLIED && !self.members.is_empty()
+    }
+}
+
 impl From<Internal> for Rule {
     fn from(Internal { id, rule, mut ports }: Internal) -> Self {
         let InternalPort { source, instance, state } = ports.pop().unwrap_or_default();

@@ -86,6 +86,8 @@ pub struct Internals {
     pub present: Vec<Rule>,
     /// `None` if no ACL list is known to filter the tier.
     pub acl_items: Option<Vec<AclItem>>,
+    /// Known whenever a rule has to be applied again.
+    pub version: Option<Version>,
 }
 
 /// What is left of a load balancer that is to go.
@@ -190,7 +192,10 @@ impl Balancers {
             settings.make_internal();
             members.confine(&network.id, &internals);
             let acl_items = reader.filtering_items(&network).await?;
-            let internals = Internals { settings, members, network, present: internals, acl_items };
+            let needs_version = internals.iter().any(Rule::is_unapplied);
+            let version = if needs_version { Some(reader.version().await?) } else { None };
+            let present = internals;
+            let internals = Internals { settings, members, network, present, acl_items, version };
             return Ok(Subject::Internal(Box::new(internals)));
         }
         let mut target = match search.target(&settings, &network).await? {

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
-use ccm_core::{Locked, Neighbour, Result, Snapshot, ago};
+use ccm_core::{Error, Locked, Neighbour, Result, Snapshot, ago};
 use futures::future::try_join_all;
 use tokio::time::Instant;
 
 use crate::api::{
-    AclItem, AclList, Address, Api, FirewallRule, Internal, Listed, Member, Network, PortForward,
-    Rule, SETTINGS_LIFETIME, Version,
+    AclItem, AclList, Address, Api, Cause, FirewallRule, Internal, Listed, Member, Network,
+    PortForward, Rule, SETTINGS_LIFETIME, Version,
 };
 use crate::load_balancer::desired::PublicPort;
 use crate::load_balancer::marks::BaseName;
@@ -202,7 +202,12 @@ impl Reader {
         let public = rules.iter_mut().filter(|rule| !rule.address.is_empty());
         let reads = public.map(|rule| async move {
             let is_plausible = |it: &[Member]| !it.is_empty() || rule.state != "Active";
-            rule.members = self.list(&[("id", &rule.id)], is_plausible).await?;
+            rule.members = match self.list(&[("id", &rule.id)], is_plausible).await {
+                Err(error) if Cause::of(&error) == Some(Cause::UnknownId) => {
+                    return Err(Error::conflict(format!("rule {} has just gone", rule.name)));
+                }
+                members => members?,
+            };
             Ok(())
         });
         try_join_all(reads).await.map(drop)

@@ -9,13 +9,16 @@ use ccm_core::{Effect, Error, Outcome, Plan, Request, Service};
 use ipnet::IpNet;
 
 use super::{access, notices};
-use crate::api::{DELETING, Rule};
+use crate::api::{DELETING, Rule, Version};
 use crate::load_balancer::marks::{BaseName, Layout, owner};
 use crate::load_balancer::observe::Internals;
 use crate::load_balancer::write::{NewRule, Operation, RuleRef, commands};
 
+/// From here on an update with no algorithm applies a rule, and before it only one with an algorithm.
+const APPLIES_WITH_NO_ALGORITHM: Version = Version(4, 22, 0);
+
 pub fn plan(request: &Request<'_>, service: &Service, observed: &Internals) -> Plan<Operation> {
-    let (Internals { settings, members, network, present, acl_items }, base) =
+    let (Internals { settings, members, network, present, acl_items, version }, base) =
         (observed, BaseName::of(service));
     let mut refusals = Vec::from_iter(settings.refusals());
     if request.address.name().is_some() {
@@ -54,6 +57,13 @@ pub fn plan(request: &Request<'_>, service: &Service, observed: &Internals) -> P
         let mut sequence = Vec::from_iter(old.filter(|_| kept.is_none()).map(delete));
         sequence.extend(kept.is_none().then(|| new.internal(effect, ip)));
         sequence.extend(rule.set_members(members, kept.map_or(&[], |it| &it.members)));
+        // A change of members applies it anyway.
+        if sequence.is_empty() && kept.is_some_and(Rule::is_unapplied) {
+            let algorithm = Some(algorithm).filter(|_| *version < Some(APPLIES_WITH_NO_ALGORITHM));
+            let command = rule.command("updateLoadBalancerRule", "id");
+            let command = command.with_text("algorithm", algorithm);
+            sequence.push(rule.update(command, format!("apply internal rule {}", rule.name)));
+        }
         used.extend(old.map(|it| &it.id));
         sequences.push(sequence);
     }

@@ -8,7 +8,7 @@ use ccm_core::{Desired, Effect, Error, Request, Result, ServicePort, first_few};
 
 use super::access::{self, Filters};
 use super::firewall::{self, Behind};
-use crate::api::{CONSERVE_REMEDY, DELETING, Policy, Rule, UNAPPLIED, Version};
+use crate::api::{CONSERVE_REMEDY, DELETING, Policy, Rule, Version};
 use crate::load_balancer::desired::{PublicPort, SSL, Sources, Stickiness, protocol_of};
 use crate::load_balancer::marks::{BaseName, Layout, owner};
 use crate::load_balancer::observe::{Frontend, Public};
@@ -249,13 +249,11 @@ impl Ports<'_> {
         let algorithm = self.observed.settings.algorithm;
         let new_protocol = Some(protocol).filter(|it| protocol_of(present) != *it);
         let sources = Some(sources).filter(|it| !it.equals(&present.cidrs));
-        // The server died, or lost the router, between storing the rule and applying it.
-        let is_unapplied = present.state == UNAPPLIED && !present.members.is_empty();
         let mut fields = Vec::new();
         fields.extend((present.algorithm != algorithm).then(|| format!("algorithm {algorithm}")));
         fields.extend(new_protocol.map(|protocol| format!("protocol {protocol}")));
         fields.extend(sources.map(|sources| format!("CIDRs {sources}")));
-        fields.extend(is_unapplied.then(|| "apply it to the router".to_owned()));
+        fields.extend(present.is_unapplied().then(|| "apply it to the router".to_owned()));
         let is_marked = owner::cluster_of(&present.description) == Some(self.request.cluster_id);
         let sent_protocol = match (fields.is_empty(), present.protocol.as_str()) {
             (true, _) if is_marked || !self.request.marks_existing => return None,

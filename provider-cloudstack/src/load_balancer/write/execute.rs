@@ -111,6 +111,11 @@ impl Writer<'_> {
             "deleteLoadBalancer" => api.is_gone::<Internal>(id, &error).await?,
             "deleteFirewallRule" => api.is_gone::<FirewallRule>(id, &error).await?,
             "deleteNetworkACL" => api.is_gone::<AclItem>(id, &error).await?,
+            // For an internal rule the job does its work, and then fails for lack of a public address.
+            "updateLoadBalancerRule" if error.status() == Some(530) => {
+                let internal = api.list_if_allowed::<Internal>(&[("id", id)]).await?.pop();
+                internal.is_some_and(|it| !Rule::from(it).is_unapplied())
+            }
             "createTags" | "deleteTags" if api::is_forbidden(&error) => skip(TAGGING),
             // A tag that was sent before a restart, or by another Service, has landed since the plan.
             "createTags" if cause == Some(Cause::Exists) => {
