@@ -21,6 +21,7 @@ mod sim;
 mod simulate;
 mod table;
 mod takeover;
+mod target;
 mod test;
 #[cfg(test)]
 mod together;

@@ -6,13 +6,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use sandbox::objects::{self, addresses, condition, ingress, items, merged, name};
-use sandbox::{Access, Controller, Invocation, NODES, Options, Stage, each, scenarios, until};
+use sandbox::{
+    Access, Controller, Invocation, NODES, Options, Stage, each, scenarios, until_ok_within,
+    until_within,
+};
 use serde_json::{Value, json};
 
 use crate::provider::Provider;
+use crate::target::Target;
 
 /// How long a controller must write nothing to the cloud for its work to count as over.
 const QUIET: Duration = Duration::from_secs(3);
+/// A Go controller serves one Service at a time, and a real server takes seconds for each write.
+const PATIENCE: Duration = Duration::from_secs(600);
 
 /// Takes over from a peer with no cloud write unasked, and hands back with no address changed
 #[derive(Debug, clap::Args)]
@@ -27,6 +33,8 @@ pub struct Args {
     /// Run this controller instead of building one
     #[arg(long, value_name = "PATH")]
     binary: Option<PathBuf>,
+    #[command(flatten)]
+    target: Target,
 }
 
 /// What no change of controller may alter, by the object that has it.
@@ -35,37 +43,49 @@ type Identities = BTreeMap<String, String>;
 pub async fn run(args: Args) -> Result<()> {
     ensure!(args.peer.is_file(), "there is no program at {}", args.peer.display());
     let binary = args.provider.binary(args.binary.as_deref())?;
-    between(args.provider, &binary, &args.peer, &args.peer_flag).await
+    between(args.provider, &args.target, &binary, &args.peer, &args.peer_flag).await
 }
 
 pub async fn between(
     provider: Provider,
+    target: &Target,
     binary: &Path,
     peer: &Path,
     flags: &[String],
 ) -> Result<()> {
-    let stage = provider.stage(binary, Options::default()).await?;
+    let stage =
+        target.stage(provider, binary, Options { has_peer: true, ..Options::default() }).await?;
+    let outcome = there_and_back(&stage, provider, peer, flags).await;
+    outcome.and(stage.cloud.close().await)
+}
+
+async fn there_and_back(
+    stage: &Stage,
+    provider: Provider,
+    peer: &Path,
+    flags: &[String],
+) -> Result<()> {
     // A Go controller leaves its Lease held, and each successor would wait for it to expire.
     let ours = stage.invocation(Access::Valid).args(&["--leader-elect=false"]);
     let mut peer = Invocation { binary: peer.to_owned(), ..ours.clone() }.confined()?;
     peer.args.extend_from_slice(flags);
     let titled = |title| format!("{}: {title}", provider.name());
 
-    let built = under(&peer, titled("The peer builds the state"), build_state(&stage)).await?;
+    let built = under(&peer, titled("The peer builds the state"), build_state(stage)).await?;
     stage.clear_counts()?;
-    let updates = planned_updates(&stage, provider).await?;
+    let updates = planned_updates(stage, provider).await?;
     let title = titled("We take over with no cloud write that a Service does not ask for");
-    under(&ours, title, take_over(&stage, &built, updates)).await?;
+    under(&ours, title, take_over(stage, &built, updates)).await?;
     let edited =
-        under(&ours, titled("We edit it with no address changed"), edit(&stage, "ours", &built))
+        under(&ours, titled("We edit it with no address changed"), edit(stage, "ours", &built))
             .await?;
     under(
         &peer,
         titled("The peer takes back with no address changed"),
-        edit(&stage, "back", &edited),
+        edit(stage, "back", &edited),
     )
     .await?;
-    under(&peer, titled("The peer deletes everything"), delete_all(&stage)).await
+    under(&peer, titled("The peer deletes everything"), delete_all(stage)).await
 }
 
 /// Runs a controller for as long as `work` takes.
@@ -117,7 +137,7 @@ async fn build_state(stage: &Stage) -> Result<Identities> {
     }
     services.retain(|(_, spec)| !stage.cloud.refuses(spec));
     each(services, |(name, spec)| stage.add_service(name, json!({"spec": spec}))).await?;
-    stage.converged().await?;
+    settle(stage).await?;
     join(stage, "node-3").await?;
     settle(stage).await?;
     identities(stage).await
@@ -170,8 +190,11 @@ async fn edit(stage: &Stage, suffix: &str, before: &Identities) -> Result<Identi
 
 async fn delete_all(stage: &Stage) -> Result<()> {
     let services = stage.cluster.load_balancer_services().await?;
-    each(&services, |service| stage.cluster.remove_service(name(service))).await?;
-    until("nothing is left in the cloud", || async {
+    each(&services, |service| {
+        until_ok_within(PATIENCE, "it goes", || stage.cluster.remove_service(name(service)))
+    })
+    .await?;
+    until_within(PATIENCE, "nothing is left in the cloud", || async {
         let (balancers, rest) =
             (stage.cloud.balancers(&services).await?, stage.cloud.leftovers().await?);
         ensure!(balancers.is_empty() && rest.is_empty(), "it still has {balancers:?} and {rest:?}");
@@ -195,7 +218,7 @@ async fn join(stage: &Stage, node: &str) -> Result<()> {
 
 /// Waits until every load balancer is right, and stays so.
 async fn settle(stage: &Stage) -> Result<()> {
-    until("the controller stops writing", || async {
+    until_within(PATIENCE, "the controller stops writing", || async {
         stage.converged().await?;
         let writes = stage.cloud.traffic().writes().len();
         tokio::time::sleep(QUIET).await;

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use crate::isolation::output;
 use crate::provider::Provider;
+use crate::target::Target;
 use crate::{chart, takeover};
 
 /// The commits of the format versions, which are those of the releases 0.1.0 and 0.2.0.
@@ -52,7 +53,9 @@ async fn upgrade_from(commit: &str, binaries: Option<PathBuf>) -> Result<()> {
         pairs.push((provider, provider.binary(None)?, binaries.join(provider.binary_name())));
     }
     let take_over = async |(provider, new, old): (Provider, PathBuf, PathBuf)| {
-        takeover::between(provider, &new, &old, &[]).await.context(provider.name())
+        takeover::between(provider, &Target::default(), &new, &old, &[])
+            .await
+            .context(provider.name())
     };
     try_join_all(pairs.into_iter().map(take_over)).await.map(drop)
 }

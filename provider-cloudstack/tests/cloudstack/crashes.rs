@@ -327,3 +327,50 @@ async fn the_source_nat_address_of_a_young_network_is_no_suspect() -> Result<()>
     assert_eq!(world.remove(&mut web).await?, "");
     Ok(())
 }
+
+#[tokio::test(start_paused = true)]
+async fn members_that_a_dying_server_stored_and_never_applied_are_applied() -> Result<()> {
+    for (version, is_internal) in [("4.22.0.0", false), ("4.22.0.0", true), ("4.20.1.0", true)] {
+        let world = World::with(|cloud| {
+            cloud.settings.version = version.into();
+            if is_internal {
+                crate::features::internal_tier(cloud);
+            }
+        })
+        .await?;
+        let mut web = plain();
+        annotate(&mut web, "ccm.k8s.rs/internal", &is_internal.to_string());
+        world.cloud().held_jobs.push("assignToLoadBalancerRule".into());
+        let die = async {
+            world.job_is_polled("assignToLoadBalancerRule").await;
+            world.cloud().restart_server();
+            world.cloud().held_jobs.clear();
+        };
+        assert_says(tokio::join!(die, world.refusal(&mut web)).1?, &["cancelled"]);
+        let listeners = || sandbox::Simulator::listeners(&world.simulator).len();
+        assert_eq!((world.rules()[0].members.len(), listeners()), (2, 0));
+        let steps = world.provider.plan_steps(&web, &world.nodes).await?;
+        assert!(steps.iter().all(|step| !step.is_disruptive), "{steps:?}");
+        world.serve(&mut web).await?;
+        assert_eq!(listeners(), 1, "{version}, internal: {is_internal}");
+    }
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rule_that_goes_between_two_reads_is_no_fault() -> Result<()> {
+    let (world, mut web) = (World::new().await?, plain());
+    world.serve(&mut web).await?;
+    world.traffic().clear();
+    let delay = Fault::Delay(std::time::Duration::from_secs(5));
+    world.traffic().fail("listLoadBalancerRuleInstances", 1, delay);
+    let delete = async {
+        while world.traffic().count("listLoadBalancerRuleInstances") == 0 {
+            later().await;
+        }
+        world.cloud().rules.clear();
+    };
+    let ((), plan) = tokio::join!(delete, world.provider.plan(&web, &world.nodes));
+    assert_eq!(plan.err().map(|error| error.kind()), Some(ccm_core::ErrorKind::Conflict));
+    Ok(())
+}

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::future::try_join_all;
-use sandbox::Fault;
+use sandbox::{Fault, Simulator};
 use serde_json::json;
 use tokio::time::sleep;
 
@@ -68,5 +68,25 @@ async fn a_tier_has_one_deletion_of_an_internal_load_balancer_at_a_time() -> Res
     };
     tokio::join!(watch, try_join_all(services.iter_mut().map(|it| world.remove(it)))).1?;
     assert_eq!(world.rules().len(), 0);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_call_of_ours_waits_for_a_lock_as_those_of_two_plain_clients_do() -> Result<()> {
+    let world = World::with(|cloud| {
+        cloud.settings.lock_time = Duration::from_millis(200);
+        cloud.settings.job_time = Duration::from_millis(300);
+    })
+    .await?;
+    let ports = [80, 81, 82].map(|port| json!({"port": port, "nodePort": 30000 + port}));
+    let mut services = [1, 2, 3].map(|number| service(number, json!({"spec": {"ports": ports}})));
+    try_join_all(services.iter_mut().map(|it| world.serve(it))).await?;
+    try_join_all(services.iter_mut().map(|it| world.remove(it))).await?;
+    assert_eq!(world.cloud().lock_waits, 0);
+
+    let mut clients =
+        Vec::from_iter([1, 2].into_iter().flat_map(|_| world.simulator.plain_client()));
+    try_join_all(clients.iter_mut().map(|client| client.create(&[], &[]))).await?;
+    assert_eq!(world.cloud().lock_waits, 1);
     Ok(())
 }

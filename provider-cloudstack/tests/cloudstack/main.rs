@@ -15,6 +15,7 @@ mod leaseweb;
 mod locks;
 mod marks;
 mod named;
+mod real_server;
 mod refusals;
 mod routes;
 mod rules;

@@ -15,6 +15,7 @@ mod pki;
 mod port;
 mod process;
 pub mod programs;
+mod real;
 mod run;
 pub mod scenarios;
 mod simulator;
@@ -35,9 +36,11 @@ pub use network::Network;
 pub use pki::{http_client, install_crypto};
 pub use port::{Port, free_port};
 pub use process::{Process, Scratch};
+pub use real::{Real, RealServer, Setup};
 pub use run::{EPOCH, Run, env_var, now, uuid};
 pub use simulator::{
-    Abilities, Access, Balancer, Launch, Machine, Naming, Options, POD_NETWORKS, Simulator,
+    Abilities, Access, Balancer, Launch, Machine, Naming, Options, POD_NETWORKS, PlainClient,
+    Simulator,
 };
 pub use stage::{Stage, each};
 pub use traffic::{Call, Effect, Fault, Moment, Operation, Relay, Server, Traffic};

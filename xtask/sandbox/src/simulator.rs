@@ -8,7 +8,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use serde_json::Value;
 
-use crate::{ControlPlane, Listener, Traffic, objects};
+use crate::{Call, ControlPlane, Listener, Traffic, objects};
 
 /// The `--cluster-cidr` of a controller that makes routes.
 pub const POD_NETWORKS: &str = "10.128.0.0/9,fd00:244::/48";
@@ -28,6 +28,8 @@ pub struct Options {
     pub has_kube_vip: bool,
     /// Whether a cloud that is itself Kubernetes gets a control plane of its own.
     pub has_own_control_plane: bool,
+    /// Whether a Go controller runs too, which may need more rights on a real server.
+    pub has_peer: bool,
 }
 
 /// What the provider can do, so that shared scenarios ask for nothing else.
@@ -107,6 +109,19 @@ pub struct Balancer {
     /// The CIDRs that can reach any port right now: `0.0.0.0/0` if open, empty if closed. `None`
     /// where the cloud does not filter.
     pub sources: Option<BTreeSet<String>>,
+}
+
+/// Makes a controller's writes with no reads, and awaits each before the next.
+#[async_trait]
+pub trait PlainClient: Send {
+    /// Makes a load balancer with an address of its own.
+    async fn create(&mut self, ports: &[u16], members: &[Machine]) -> Result<()>;
+
+    /// Adds a machine to each load balancer that it has made.
+    async fn add_member(&mut self, machine: &Machine) -> Result<()>;
+
+    /// Deletes them, with their addresses.
+    async fn delete_all(&mut self) -> Result<()>;
 }
 
 /// A stateful cloud on loopback. Dropping it stops it.
@@ -229,4 +244,19 @@ pub trait Simulator: Send + Sync + 'static {
 
     /// Every key, password and token issued so far. None may appear in a log or event.
     fn secrets(&self) -> Vec<String>;
+
+    /// Whether a call asks if a write has finished.
+    fn is_job_poll(&self, _call: &Call) -> bool {
+        false
+    }
+
+    /// What the benchmark holds the controllers against.
+    fn plain_client(&self) -> Option<Box<dyn PlainClient>> {
+        None
+    }
+
+    /// Removes what it has made on a [real server](crate::Real).
+    async fn close(&self) -> Result<()> {
+        Ok(())
+    }
 }

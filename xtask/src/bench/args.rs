@@ -7,11 +7,17 @@ use clap::ValueEnum;
 use sandbox::Options;
 
 use crate::provider::Provider;
+use crate::target::Target;
 
-/// Measures the binary that is shipped, and a peer, against a real API server and the simulator
+/// Measures the binary that is shipped, and a peer, against a real API server and a cloud
 #[derive(Debug, clap::Args)]
 pub struct Args {
     pub provider: Provider,
+    #[command(flatten)]
+    pub target: Target,
+    /// Also measure a plain client that makes the same writes one at a time
+    #[arg(long)]
+    pub plain_client: bool,
     /// Another controller with the same flags, such as the Go one
     #[arg(long, value_name = "BINARY")]
     pub peer: Option<PathBuf>,
@@ -39,7 +45,7 @@ pub struct Args {
     /// What to measure after the Nodes and Services are brought up
     #[arg(long, value_delimiter = ',', default_value = "floor,one-service,join,plan,restart")]
     pub scenarios: Vec<Scenario>,
-    /// Milliseconds added to every cloud call [default: 20; Harvester 0, being a real API server]
+    /// Milliseconds added to every cloud call [default: 20; 0 for Harvester and a real server]
     #[arg(long)]
     pub latency_ms: Option<u64>,
     /// Milliseconds that an asynchronous job takes
@@ -77,8 +83,12 @@ pub enum Scenario {
     Floor,
     /// Five Services, one at a time
     OneService,
+    /// One Service of 12 ports
+    Ports,
     /// One Node joins
     Join,
+    /// A new Service, just after a Node has joined
+    Backlog,
     /// 100 Nodes join at once
     JoinMany,
     /// `plan` on the converged cluster
@@ -91,6 +101,10 @@ pub enum Scenario {
     Restart,
     /// SIGTERM to the leader of two replicas
     Failover,
+    /// Every Service is deleted
+    Delete,
+    /// Ten times, as many Services as at first are created and deleted
+    Bursts,
     /// Everything above
     All,
 }
@@ -111,12 +125,14 @@ impl Args {
     }
 
     pub fn cloud(&self) -> Options {
-        let latency = if self.provider == Provider::Harvester { 0 } else { 20 };
+        let is_real = self.provider == Provider::Harvester || self.target.server.is_some();
+        let latency = if is_real { 0 } else { 20 };
         Options {
             latency: Duration::from_millis(self.latency_ms.unwrap_or(latency)),
             job_time: Duration::from_millis(self.job_ms),
             provisioning_time: Duration::from_secs(self.provisioning_seconds),
             has_routes: self.routes,
+            has_peer: self.peer.is_some(),
             ..Options::default()
         }
     }

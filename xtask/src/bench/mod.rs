@@ -5,6 +5,7 @@ mod progress;
 mod report;
 mod run;
 mod steady;
+mod waves;
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -32,13 +33,22 @@ pub async fn run(args: Args) -> Result<()> {
         ensure!(binary.is_file(), "there is no program at {}", binary.display());
     }
     let mut reports = Vec::new();
+    if args.plain_client {
+        eprintln!("Measuring a plain client");
+        let stage = args.target.stage(args.provider, binary, args.cloud()).await?;
+        let mut report = Report::new("plain client".to_owned());
+        report.failure = waves::plain_client(&stage, &args, &mut report).await.err();
+        reports.push(report);
+        stage.cloud.close().await?;
+    }
     for (title, binary, flags, is_ours) in contenders {
         eprintln!("Measuring {title}: {}", binary.display());
-        let stage = args.provider.stage(binary, args.cloud()).await?;
+        let stage = args.target.stage(args.provider, binary, args.cloud()).await?;
         let mut report = Report::new(title);
         // What was measured before a failure is still worth printing.
         report.failure = Run::measure(&stage, &args, flags, is_ours, &mut report).await.err();
         reports.push(report);
+        stage.cloud.close().await?;
     }
     println!(
         "{}",

@@ -30,6 +30,26 @@ impl Progress {
         Ok(Self { done, _watch: watch.await? })
     }
 
+    /// An object is done once it is gone. Those of `names` that are gone already are done now.
+    pub async fn watch_deletions(
+        cluster: &ControlPlane,
+        path: &str,
+        names: &[String],
+    ) -> Result<Self> {
+        let done = Arc::new(Mutex::new(HashMap::new()));
+        let shared = done.clone();
+        let watch = cluster.watch(path, move |change, object| {
+            if change == Change::Deleted {
+                lock(&shared).insert(name(&object).to_owned(), Instant::now());
+            }
+        });
+        let (_watch, present) = (watch.await?, cluster.list(path).await?);
+        for gone in names.iter().filter(|it| present.iter().all(|object| name(object) != *it)) {
+            lock(&done).entry(gone.clone()).or_insert_with(Instant::now);
+        }
+        Ok(Self { done, _watch })
+    }
+
     /// When the last of `names` was done; an error while one is not.
     pub fn finished(&self, names: &[String]) -> Result<Instant> {
         let done = lock(&self.done);

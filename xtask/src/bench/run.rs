@@ -15,6 +15,8 @@ use crate::numbered;
 /// How long both sides must be still for a step's work to count as over.
 const QUIET: Duration = Duration::from_secs(2);
 const LEASES: &str = "/apis/coordination.k8s.io/v1/leases";
+pub const SERVED: &str = "Services: served";
+pub const JOINED: &str = "in every load balancer";
 
 pub struct Run<'a> {
     pub stage: &'a Stage,
@@ -56,6 +58,13 @@ impl<'a> Run<'a> {
         if args.wants(Scenario::Failover) {
             run.failover().await?;
         }
+        if args.wants(Scenario::Delete) || args.wants(Scenario::Bursts) {
+            let controller = run.restarted().await?;
+            run.delete_all().await?;
+            if args.wants(Scenario::Bursts) {
+                run.bursts(&controller).await?;
+            }
+        }
         Ok(())
     }
 
@@ -66,8 +75,14 @@ impl<'a> Run<'a> {
         if self.args.wants(Scenario::OneService) {
             self.one_service(controller).await?;
         }
+        if self.args.wants(Scenario::Ports) {
+            self.many_ports(controller).await?;
+        }
         if self.args.wants(Scenario::Join) {
             self.join(controller, "One Node joins", &numbered("late", 1)).await?;
+        }
+        if self.args.wants(Scenario::Backlog) {
+            self.backlog(controller).await?;
         }
         if self.args.wants(Scenario::JoinMany) {
             self.join(controller, "100 Nodes join", &numbered("wave", 100)).await?;
@@ -101,7 +116,7 @@ impl<'a> Run<'a> {
     }
 
     /// The time from `start` until the last of `names` is done.
-    async fn timed(
+    pub async fn timed(
         &self,
         controller: &Controller,
         progress: &Progress,
@@ -115,12 +130,12 @@ impl<'a> Run<'a> {
         Ok(progress.finished(names).context("the controller ended")? - start)
     }
 
-    fn limit(&self) -> Duration {
+    pub fn limit(&self) -> Duration {
         Duration::from_secs(self.args.limit)
     }
 
     /// Waits until neither the cloud nor the cluster has seen anything for [`QUIET`].
-    async fn quiet(&self) -> Result<()> {
+    pub async fn quiet(&self) -> Result<()> {
         let activity =
             || anyhow::Ok((self.stage.cloud.traffic().total(), self.stage.cluster.writes()?.len()));
         until_within(self.limit(), "the controller is quiet", || async {
@@ -206,12 +221,12 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    async fn watch_services(&self) -> Result<Progress> {
+    pub async fn watch_services(&self) -> Result<Progress> {
         Progress::watch(&self.stage.cluster, SERVICES, |service| !ingress(service).is_empty()).await
     }
 
     /// The time from creating Services until the last has an address.
-    async fn serve(
+    pub async fn serve(
         &self,
         controller: &Controller,
         progress: &Progress,
@@ -233,7 +248,7 @@ impl<'a> Run<'a> {
         let time = self.timed(controller, &progress, &names, start).await?;
         self.settle().await?;
         self.report.time("Services: created", creation);
-        self.report.time("Services: served", time);
+        self.report.time(SERVED, time);
         self.report.calls("Services", self.stage.cloud.traffic().counts());
         self.report.count("Services: cluster writes", self.stage.cluster.writes()?.len());
 
@@ -274,6 +289,9 @@ impl<'a> Run<'a> {
         let time = self.timed(controller, &progress, names, start).await?;
         self.settle().await?;
         self.report.time(&format!("{step}: initialised"), time);
+        if let Some(end) = self.end_of_writes() {
+            self.report.time(&format!("{step}: {JOINED}"), end - start);
+        }
         self.report.calls(step, traffic.counts());
         let writes = traffic.writes().len() as f64 / self.args.size().1 as f64;
         self.report.figure(&format!("{step}: cloud writes per load balancer"), writes, 2);
@@ -283,8 +301,9 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    async fn restart(&mut self) -> Result<()> {
-        let (stage, traffic) = (self.stage, self.stage.cloud.traffic());
+    /// A new controller that has looked at everything.
+    async fn restarted(&self) -> Result<Controller> {
+        let stage = self.stage;
         stage.clear_counts()?;
         let controller = self.spawn(false)?;
         // Silence means nothing until the controller has read the cluster.
@@ -299,6 +318,12 @@ impl<'a> Run<'a> {
             "the restarted controller ended:\n{}",
             controller.log_tail(10)
         );
+        Ok(controller)
+    }
+
+    async fn restart(&mut self) -> Result<()> {
+        let (stage, traffic) = (self.stage, self.stage.cloud.traffic());
+        let controller = self.restarted().await?;
         self.report.calls("Restart", traffic.counts());
         self.report.count(
             "Restart: writes to either side",
@@ -316,9 +341,10 @@ impl<'a> Run<'a> {
         })
         .await?;
         self.report.time("Restart: ready", start.elapsed());
-        let time = self.serve(&controller, &progress, &numbered("urgent", 1)).await?;
+        let names = numbered("urgent", 1);
+        let time = self.serve(&controller, &progress, &names).await?;
         self.report.time("Restart: a new Service served, once ready", time);
-        Ok(())
+        self.delete(&names).await.map(drop)
     }
 
     async fn failover(&mut self) -> Result<()> {

@@ -26,6 +26,7 @@ const CLOUD: Options = Options {
     has_routes: false,
     has_kube_vip: false,
     has_own_control_plane: true,
+    has_peer: false,
 };
 /// Longer than the controller's longest backoff.
 const RECOVERY: Duration = Duration::from_secs(330);

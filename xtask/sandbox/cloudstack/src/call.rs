@@ -89,7 +89,7 @@ impl Call {
         self.get(name).is_none_or(|wanted| wanted == value)
     }
 
-    /// Refuses control characters, long texts, and ids that the server never had. The id of a removed entity passes.
+    /// Refuses control characters, long texts, and ids that the server does not know.
     pub fn check(&self, cloud: &Cloud) -> Result<(), Fault> {
         for (name, value) in &self.0 {
             Fault::when(
@@ -108,7 +108,7 @@ impl Call {
             let holds_ids =
                 (name.ends_with("id") || name.ends_with("ids")) && name != "customjobid";
             if holds_ids
-                && let Some(id) = self.list(name).iter().find(|&id| !cloud.issued.contains(id))
+                && let Some(id) = self.list(name).iter().find(|&id| !self.is_known(cloud, name, id))
             {
                 return Err(Fault::parameter(format!(
                     "Unable to execute API command {} due to invalid value. Invalid parameter {name} value={id} due to \
@@ -119,6 +119,20 @@ impl Call {
             }
         }
         Ok(())
+    }
+
+    /// The server keeps the record of a VM that is gone, but none of a rule, an ACL item or a route.
+    fn is_known(&self, cloud: &Cloud, parameter: &str, id: &str) -> bool {
+        const FORGETTING: [&str; 5] =
+            ["LoadBalancer", "FirewallRule", "deleteNetworkACL", "listNetworkACLs", "StaticRoute"];
+        let forgets = FORGETTING.iter().any(|word| self.command().contains(word));
+        if parameter == "lbruleid" || (parameter == "id" && forgets) {
+            return cloud.rules.contains_key(id)
+                || cloud.firewall.contains_key(id)
+                || cloud.acl_items.contains_key(id)
+                || cloud.routes.contains_key(id);
+        }
+        cloud.issued.contains(id)
     }
 
     /// Whether the call looks at the project, or the account, that holds the resources.

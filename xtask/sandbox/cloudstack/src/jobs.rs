@@ -71,7 +71,13 @@ impl Cloud {
                     (job.effect)(self).ok();
                     self.rules.entry(id.clone()).and_modify(|it| it.programmed_cidrs = programmed);
                 }
-                ("createFirewallRule", _) => self.unapplied.extend(job.created),
+                ("assignToLoadBalancerRule", Some(id)) => {
+                    (job.effect)(self).ok();
+                    self.unapplied.insert(id.clone());
+                }
+                ("createFirewallRule" | "createStaticRoute", _) => {
+                    self.unapplied.extend(job.created)
+                }
                 _ => {}
             }
             self.jobs.cancelled.push(job.id);

@@ -1,13 +1,20 @@
 //! A CloudStack management server on loopback.
 //!
 //! It checks signatures, roles and versions, cuts listings at the page size, runs asynchronous
-//! jobs, and enforces the rules of isolated networks and of VPCs.
+//! jobs, and enforces the rules of isolated networks and of VPCs. [`RealCloudStack`] puts Apache's
+//! own server in its place.
 
 mod call;
+mod client;
 mod commands;
+mod differential;
 mod fault;
 mod jobs;
+mod launch;
+mod locks;
 mod model;
+mod plain;
+mod real;
 mod records;
 mod role;
 mod router;
@@ -27,7 +34,10 @@ use axum::http::{Method, StatusCode, request::Parts};
 use axum::{Json, Router, routing};
 use sandbox::{Operation, Options, Server, Traffic, lock};
 
+use crate::client::Client;
 use crate::fault::Fault;
+use crate::plain::Place;
+pub use crate::real::RealCloudStack;
 pub use crate::role::Role;
 use crate::spec::Spec;
 pub use crate::variety::Variety;
@@ -95,17 +105,22 @@ impl CloudStack {
 
     /// A cloud-config with the newest keys, as the CloudStack Kubernetes Service writes it.
     pub fn config(&self) -> String {
-        let (key, secret) = model::key_pair(self.rotations.load(Ordering::Relaxed));
+        launch::config(&self.url(), &self.keys(), self.project().as_deref())
+    }
+
+    fn keys(&self) -> (String, String) {
+        model::key_pair(self.rotations.load(Ordering::Relaxed))
+    }
+
+    fn project(&self) -> Option<String> {
         let cloud = self.state();
-        let project = if cloud.settings.in_project {
-            format!("project-id = {}", cloud.project)
-        } else {
-            String::new()
-        };
-        format!(
-            "[Global]\napi-url = {}\napi-key = {key}\nsecret-key = {secret}\n{project}\n",
-            self.url()
-        )
+        cloud.settings.in_project.then(|| cloud.project.clone())
+    }
+
+    fn client(&self) -> Result<(Client, Place)> {
+        let (client, cloud) =
+            (Client::new(&self.url(), self.keys(), self.project())?, self.state());
+        Ok((client, Place { network: cloud.network.clone(), vpc: cloud.vpc().map(str::to_owned) }))
     }
 }
 
@@ -115,6 +130,7 @@ fn routes(cloud: Arc<Mutex<Cloud>>, spec: Option<Arc<Spec>>) -> Router {
             .iter()
             .find(|(name, _)| name == "command")
             .map_or("", |(_, command)| command);
+        locks::pass(&cloud, &call::Call::new(&parameters)).await;
         let mut numbers = None;
         if command == "createNetworkACL" {
             numbers = Some(lock(&cloud).highest_acl_numbers());

@@ -9,6 +9,7 @@ use tokio::time::Instant;
 
 use crate::Role;
 use crate::fault::Response;
+use crate::locks::Locks;
 use crate::records::*;
 use crate::throttle::Throttle;
 
@@ -46,6 +47,8 @@ pub struct Settings {
     pub address_limit: usize,
     /// How long a job takes.
     pub job_time: Duration,
+    /// How long a call holds its lock on the account or an address. With zero nothing is locked.
+    pub lock_time: Duration,
     /// Whether the jobs of one network wait for each other, as on a real server.
     pub serial_jobs: bool,
     /// Whether the router takes UDP rules. The stock virtual router does not.
@@ -72,6 +75,7 @@ impl Default for Settings {
             vpc_conserve_mode: false,
             address_limit: usize::MAX,
             job_time: Duration::ZERO,
+            lock_time: Duration::ZERO,
             serial_jobs: false,
             udp: false,
             routes_pods: false,
@@ -129,7 +133,7 @@ pub struct Cloud {
     pub certificates: BTreeSet<String>,
     /// The ids of the certificates that other accounts have uploaded.
     pub foreign_certificates: BTreeSet<String>,
-    /// The ids of the firewall rules whose job was cancelled, and that the router has not been given.
+    /// The ids of the rules and routes whose job was cancelled, and that the router has not been given.
     pub(crate) unapplied: BTreeSet<String>,
     /// Firewall rules.
     pub firewall: BTreeMap<String, FirewallRule>,
@@ -147,6 +151,9 @@ pub struct Cloud {
     pub revoked: BTreeSet<String>,
     /// Each list's highest number, as the present call read it.
     pub(crate) acl_numbers_read: BTreeMap<String, u32>,
+    /// How often a call has found its lock taken.
+    pub lock_waits: usize,
+    pub(crate) locks: Locks,
     pub(crate) jobs: Jobs,
     pub(crate) throttle: Throttle,
     pub(crate) issued: HashSet<String>,
@@ -177,6 +184,8 @@ impl Default for Cloud {
             revoked: BTreeSet::new(),
             global_acl_lists: BTreeSet::new(),
             acl_numbers_read: BTreeMap::new(),
+            lock_waits: 0,
+            locks: Locks::new(),
             jobs: Jobs::default(),
             throttle: Throttle::default(),
             issued: HashSet::new(),
@@ -334,9 +343,13 @@ impl Cloud {
         self.acl_lists.keys().map(highest).collect()
     }
 
-    /// The `state` of a rule or ACL item. The server's own word, `Revoke`, is never listed.
+    /// The `state` of a rule, route or ACL item. The server's own word, `Revoke`, is never listed.
     pub(crate) fn state_of(&self, id: &str, otherwise: &'static str) -> &'static str {
-        if self.revoked.contains(id) { "Deleting" } else { otherwise }
+        match self.revoked.contains(id) {
+            true => "Deleting",
+            false if self.unapplied.contains(id) => "Add",
+            false => otherwise,
+        }
     }
 
     pub(crate) fn has_firewall(&self, network: Option<&String>) -> bool {

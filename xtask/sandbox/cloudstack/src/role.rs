@@ -1,7 +1,7 @@
 //! What the caller's account may do.
 
 /// All that the "Project Kubernetes Service Role" allows, of the commands that are simulated.
-const FOR_KUBERNETES_SERVICE: [&str; 19] = [
+pub(crate) const FOR_KUBERNETES_SERVICE: [&str; 19] = [
     "queryAsyncJobResult",
     "listVirtualMachines",
     "listNetworks",

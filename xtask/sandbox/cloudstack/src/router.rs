@@ -81,7 +81,12 @@ impl Cloud {
                 ends_tls: rule.certificate.is_some(),
             })
         };
-        self.rules.values().filter(|rule| !rule.members.is_empty()).filter_map(listener).collect()
+        let applied = self.rules.iter().filter(|(id, _)| !self.unapplied.contains(*id));
+        applied
+            .map(|(_, rule)| rule)
+            .filter(|it| !it.members.is_empty())
+            .filter_map(listener)
+            .collect()
     }
 }
 

@@ -80,7 +80,7 @@ impl Cloud {
 }
 
 /// The signature that the server expects. Values are encoded as by Java's `URLEncoder`, with `%20` for a space.
-fn sign(parameters: &[(String, String)], secret: &str) -> String {
+pub(crate) fn sign(parameters: &[(String, String)], secret: &str) -> String {
     let mut sorted: Vec<_> =
         parameters.iter().filter(|(name, _)| !name.eq_ignore_ascii_case("signature")).collect();
     sorted.sort();

@@ -9,17 +9,18 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use sandbox::objects::EVERYONE;
 use sandbox::{
-    Access, Balancer, ControlPlane, Launch, Listener, Machine, Naming, Options, POD_NETWORKS,
+    Access, Balancer, Call, ControlPlane, Launch, Listener, Machine, Naming, Options, PlainClient,
     Simulator, Traffic, lock, objects,
 };
 use serde_json::{Value, json};
 
+use crate::launch::{self, WRONG_SECRET};
 use crate::model::key_pair;
+use crate::plain::Plain;
 use crate::{Cloud, CloudStack, FirewallRule, Rule, StaticRoute};
 
 /// Another cluster's pod network, which lies inside ours.
-const FOREIGN_PODS: &str = "10.255.255.0/24";
-const WRONG_SECRET: &str = "sandbox-wrong-secret";
+pub(crate) const FOREIGN_PODS: &str = "10.255.255.0/24";
 
 /// The length of `a` and the 31 digits of a Service's UID that start a rule's name.
 const BASE_NAME_LENGTH: usize = 32;
@@ -38,6 +39,33 @@ impl Cloud {
             address: address.clone(),
             provider_id: format!("external-cloudstack://{id}"),
         })
+    }
+
+    /// The load balancers on all but the `foreign` addresses.
+    pub(crate) fn balancers(&self, services: &[Value], foreign: &[String]) -> Vec<Balancer> {
+        let base_name = |uid: &str| {
+            format!("a{}", uid.replace('-', "")).chars().take(BASE_NAME_LENGTH).collect()
+        };
+        let owners: BTreeMap<String, &str> =
+            services.iter().map(objects::uid).map(|uid| (base_name(uid), uid)).collect();
+        let mut groups: BTreeMap<(&str, &str), Vec<&Rule>> = BTreeMap::new();
+        for rule in self.rules.values().filter(|rule| !foreign.contains(&rule.address)) {
+            let name = rule.name.get(..BASE_NAME_LENGTH).unwrap_or(&rule.name);
+            groups
+                .entry((name, rule.internal_ip.as_ref().unwrap_or(&rule.address)))
+                .or_default()
+                .push(rule);
+        }
+        groups
+            .iter()
+            .map(|(&(name, _), rules)| self.balancer(name, rules, owners.get(name).copied()))
+            .collect()
+    }
+
+    /// The acquired addresses that have no rule and are not `foreign`.
+    pub(crate) fn leftovers(&self, foreign: &[String]) -> Vec<String> {
+        let used = BTreeSet::from_iter(self.rules.values().map(|it| &it.address).chain(foreign));
+        self.acquired().filter(|(id, _)| !used.contains(id)).map(|(_, it)| it.ip.clone()).collect()
     }
 
     fn balancer(&self, name: &str, rules: &[&Rule], owner: Option<&str>) -> Balancer {
@@ -99,39 +127,13 @@ impl Simulator for CloudStack {
     }
 
     fn launch(&self, dir: &Path, access: Access) -> Launch {
-        // The last value of a key wins.
-        let overridden = match access {
-            Access::Valid => String::new(),
-            Access::WrongKey => format!("secret-key = {WRONG_SECRET}\n"),
-            Access::OtherScope => format!("project-id = {}\n", self.state().empty_project),
-        };
-        // The first two come from the image's entry point.
-        let args = [
-            "--cloud-provider",
-            "external-cloudstack",
-            "--leader-elect=true",
-            "--cloud-provider=external-cloudstack",
-        ];
-        let config = format!("--cloud-config={}", dir.join("cloud-config").display());
-        let state = self.state();
-        let vpc = state
-            .vpc()
-            .filter(|_| state.settings.routes_pods)
-            .map(|id| format!("route-vpc-id = {id}\n"));
-        let pods = vpc.as_ref().map(|_| format!("--cluster-cidr={POD_NETWORKS}"));
-        drop(state);
-        Launch {
-            args: args.into_iter().map(str::to_owned).chain(pods).chain([config]).collect(),
-            env: Vec::new(),
-            files: vec![(
-                "cloud-config".into(),
-                self.config() + &vpc.unwrap_or_default() + &overridden,
-            )],
-        }
+        let (config, cloud) = (self.config(), self.state());
+        let vpc = cloud.vpc().filter(|_| cloud.settings.routes_pods);
+        launch::launch(dir, access, &config, vpc, &cloud.empty_project)
     }
 
     fn rbac(&self) -> String {
-        include_str!("rbac.yaml").into()
+        launch::RBAC.into()
     }
 
     async fn add_machine(&self, name: &str) -> Result<Machine> {
@@ -204,35 +206,11 @@ impl Simulator for CloudStack {
     }
 
     async fn balancers(&self, services: &[Value]) -> Result<Vec<Balancer>> {
-        let base_name = |uid: &str| {
-            format!("a{}", uid.replace('-', "")).chars().take(BASE_NAME_LENGTH).collect()
-        };
-        let owners: BTreeMap<String, &str> =
-            services.iter().map(objects::uid).map(|uid| (base_name(uid), uid)).collect();
-        let (cloud, foreign) = (self.state(), lock(&self.foreign_addresses));
-        let mut groups: BTreeMap<(&str, &str), Vec<&Rule>> = BTreeMap::new();
-        for rule in cloud.rules.values().filter(|rule| !foreign.contains(&rule.address)) {
-            let name = rule.name.get(..BASE_NAME_LENGTH).unwrap_or(&rule.name);
-            groups
-                .entry((name, rule.internal_ip.as_ref().unwrap_or(&rule.address)))
-                .or_default()
-                .push(rule);
-        }
-        Ok(groups
-            .iter()
-            .map(|(&(name, _), rules)| cloud.balancer(name, rules, owners.get(name).copied()))
-            .collect())
+        Ok(self.state().balancers(services, &lock(&self.foreign_addresses)))
     }
 
     async fn leftovers(&self) -> Result<Vec<String>> {
-        let (cloud, foreign) = (self.state(), lock(&self.foreign_addresses));
-        let used: BTreeSet<&String> =
-            cloud.rules.values().map(|rule| &rule.address).chain(foreign.iter()).collect();
-        Ok(cloud
-            .acquired()
-            .filter(|(id, _)| !used.contains(id))
-            .map(|(_, address)| address.ip.clone())
-            .collect())
+        Ok(self.state().leftovers(&lock(&self.foreign_addresses)))
     }
 
     /// Another cluster's load balancer on the same network, and an address held in reserve.
@@ -306,5 +284,14 @@ impl Simulator for CloudStack {
             .map(key_pair)
             .flat_map(<[String; 2]>::from);
         issued.chain([WRONG_SECRET.into()]).collect()
+    }
+
+    fn is_job_poll(&self, call: &Call) -> bool {
+        call.operation == "queryAsyncJobResult"
+    }
+
+    fn plain_client(&self) -> Option<Box<dyn PlainClient>> {
+        let (client, place) = self.client().ok()?;
+        Some(Box::new(Plain::new(client, place)))
     }
 }

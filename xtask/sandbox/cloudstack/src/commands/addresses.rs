@@ -111,6 +111,9 @@ pub fn associate(cloud: &mut Cloud, call: &Call) -> Response {
 
 pub fn disassociate(cloud: &mut Cloud, call: &Call) -> Response {
     let id = call.required("id")?.to_owned();
+    if cloud.addresses.get(&id).is_some_and(|address| address.allocated.is_none()) {
+        return Err(Fault::new(530, "Internal error executing command"));
+    }
     cloud.start_job(call, None, move |cloud| {
         let source_nat = cloud.addresses.get(&id).is_some_and(|address| address.source_nat);
         Fault::when(
@@ -144,7 +147,7 @@ fn tagged_address(call: &Call) -> Result<String, Fault> {
 
 fn held<'a>(cloud: &'a mut Cloud, id: &str) -> Result<&'a mut Address, Fault> {
     let address = cloud.addresses.get_mut(id).filter(|address| address.allocated.is_some());
-    address.ok_or_else(|| Fault::parameter(format!("Unable to find resource by id {id}")))
+    address.ok_or_else(|| Fault::new(530, format!("The entity {id} is null")))
 }
 
 pub fn create_tags(cloud: &mut Cloud, call: &Call) -> Response {

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use serde_json::{Value, json};
 
-use super::rules::existing;
+use super::rules::{STATISTICS_PORT, existing};
 use crate::call::Call;
 use crate::fault::{Fault, Response};
 use crate::{Cloud, Rule};
@@ -23,7 +23,7 @@ fn render(cloud: &Cloud, id: &str, rule: &Rule) -> Value {
     json!({
         "id": id, "name": rule.name, "description": rule.description, "algorithm": rule.algorithm,
         "networkid": rule.network, "sourceipaddress": rule.internal_ip,
-        "loadbalancerrule": [{"sourceport": rule.public_port, "instanceport": rule.private_port, "state": cloud.state_of(id, "Active")}],
+        "loadbalancerrule": [{"sourceport": rule.public_port, "instanceport": rule.private_port, "state": cloud.state_of(id, if rule.members.is_empty() { "Add" } else { "Active" })}],
         "loadbalancerinstance": Vec::from_iter(rule.members.iter().map(member)),
     })
 }
@@ -76,6 +76,7 @@ pub fn create(cloud: &mut Cloud, call: &Call) -> Response {
             format!("The range specified, {port}-{port}, conflicts with a rule"),
         ));
     }
+    Fault::when(port == STATISTICS_PORT, "LB service provider cannot support this rule")?;
     let rule = Rule {
         name: call.required("name")?.into(),
         description: call.get("description").map(str::to_owned),

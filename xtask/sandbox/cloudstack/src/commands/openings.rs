@@ -8,10 +8,10 @@ use crate::fault::{Fault, Response};
 use crate::jobs::success;
 use crate::{AclItem, Cloud, FirewallRule, Role};
 
-fn cidrs_or_everyone(call: &Call) -> Result<Vec<String>, Fault> {
+fn cidrs_or(call: &Call, everyone: &[&str]) -> Result<Vec<String>, Fault> {
     Ok(Some(call.cidrs()?)
         .filter(|cidrs| !cidrs.is_empty())
-        .unwrap_or_else(|| vec!["0.0.0.0/0".into()]))
+        .unwrap_or_else(|| everyone.iter().map(|&cidr| cidr.into()).collect()))
 }
 
 fn render_firewall_rule(cloud: &Cloud, id: &str, rule: &FirewallRule) -> Value {
@@ -20,7 +20,7 @@ fn render_firewall_rule(cloud: &Cloud, id: &str, rule: &FirewallRule) -> Value {
     json!({
         "id": id, "ipaddressid": rule.address, "protocol": rule.protocol, "cidrlist": rule.cidrs.join(","),
         "startport": rule.ports.map(|(start, _)| port(start)), "endport": rule.ports.map(|(_, end)| port(end)),
-        "state": cloud.state_of(id, if cloud.unapplied.contains(id) { "Add" } else { "Active" }),
+        "state": cloud.state_of(id, "Active"),
     })
 }
 
@@ -38,12 +38,13 @@ pub fn firewall_rules(cloud: &mut Cloud, call: &Call) -> Response {
 }
 
 pub fn create_firewall_rule(cloud: &mut Cloud, call: &Call) -> Response {
-    let rule = FirewallRule {
+    let mut rule = FirewallRule {
         address: call.required("ipaddressid")?.into(),
         protocol: call.required("protocol")?.into(),
         ports: call.port_range()?,
-        cidrs: cidrs_or_everyone(call)?,
+        cidrs: cidrs_or(call, &["0.0.0.0/0"])?,
     };
+    rule.cidrs.sort();
     let address = addresses::allocated(cloud, &rule.address)?.clone();
     // In a VPC, which has a firewall from 4.23, the address needs no tier yet.
     let tier =
@@ -77,7 +78,7 @@ pub fn create_firewall_rule(cloud: &mut Cloud, call: &Call) -> Response {
     cloud.firewall.insert(id.clone(), rule);
     cloud.start_job(call, Some(id), move |cloud| {
         // The job gives the router every rule of the address.
-        cloud.unapplied.retain(|id| cloud.firewall.get(id).is_some_and(|it| it.address != address));
+        cloud.unapplied.retain(|id| cloud.firewall.get(id).is_none_or(|it| it.address != address));
         Ok(result)
     })
 }
@@ -133,7 +134,7 @@ pub fn create_acl_item(cloud: &mut Cloud, call: &Call) -> Response {
         ports: call.port_range()?,
         action: call.get("action").unwrap_or("Allow").into(),
         traffic: call.get("traffictype").unwrap_or("Ingress").into(),
-        cidrs: cidrs_or_everyone(call)?,
+        cidrs: cidrs_or(call, &["0.0.0.0/0", "::/0"])?,
         reason: call.get("reason").map(str::to_owned),
     };
     let is_default = cloud

@@ -60,7 +60,11 @@ pub fn create(cloud: &mut Cloud, call: &Call) -> Response {
             tags: Default::default(),
         },
     );
-    cloud.start_job(call, Some(id.clone()), move |_| Ok(json!({"staticroute": {"id": id}})))
+    cloud.start_job(call, Some(id.clone()), move |cloud| {
+        // The job gives the router every route.
+        cloud.unapplied.retain(|id| !cloud.routes.contains_key(id));
+        Ok(json!({"staticroute": {"id": id}}))
+    })
 }
 
 pub fn delete(cloud: &mut Cloud, call: &Call) -> Response {

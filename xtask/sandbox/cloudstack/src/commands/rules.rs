@@ -9,7 +9,7 @@ use crate::jobs::success;
 use crate::{Cloud, FirewallRule, Rule};
 
 /// HAProxy's statistics page listens here on the virtual router.
-const STATISTICS_PORT: u16 = 8081;
+pub const STATISTICS_PORT: u16 = 8081;
 
 fn render(cloud: &Cloud, id: &str, rule: &Rule) -> Value {
     let is_applied = !rule.members.is_empty() && rule.programmed_cidrs.is_none();
@@ -19,7 +19,7 @@ fn render(cloud: &Cloud, id: &str, rule: &Rule) -> Value {
         "protocol": rule.protocol, "publicipid": rule.address, "networkid": rule.network, "state": state,
         "publicip": cloud.addresses.get(&rule.address).map(|address| &address.ip),
         "publicport": rule.public_port.to_string(), "privateport": rule.private_port.to_string(),
-        "cidrlist": rule.cidrs.join(" "),
+        "cidrlist": (!rule.cidrs.is_empty()).then(|| rule.cidrs.join(" ")),
     })
 }
 
@@ -155,8 +155,11 @@ pub fn update(cloud: &mut Cloud, call: &Call) -> Response {
     // An older server passes over a parameter that it does not know.
     let cidrs = (call.get("cidrlist").is_some() && cloud.is_at_least(22))
         .then(|| stored_cidrs(call, ","))
-        .transpose()?;
+        .transpose();
     cloud.start_job(call, None, move |cloud| {
+        let cidrs = cidrs?;
+        let is_empty = [&name, &description, &algorithm, &protocol].iter().all(|it| it.is_none())
+            && cidrs.is_none();
         Fault::when(
             is_netris && (algorithm.is_some() || protocol.as_deref() == Some("tcp-proxy")),
             "An algorithm or the PROXY protocol is not supported for the Netris provider",
@@ -178,8 +181,18 @@ pub fn update(cloud: &mut Cloud, call: &Call) -> Response {
         rule.protocol = protocol.or(rule.protocol.take());
         rule.cidrs = cidrs.unwrap_or_else(|| rule.cidrs.clone());
         rule.programmed_cidrs.take_if(|_| programs_router);
-        if programs_router && is_new_server && rule.protocol.is_none() {
+        let (has_protocol, is_internal) = (rule.protocol.is_some(), rule.internal_ip.is_some());
+        if programs_router {
+            cloud.unapplied.remove(&id);
+        }
+        if programs_router && is_new_server && !has_protocol {
             return Err(Fault::new(530, "The return value of getLbProtocol() is null"));
+        }
+        if is_empty {
+            return Err(Fault::new(530, "Failed to update load balancer rule"));
+        }
+        if is_internal {
+            return Err(Fault::new(530, "The return value of getSourceIpAddressId() is null"));
         }
         job_result(cloud, &id)
     })
@@ -225,21 +238,20 @@ fn rule_and_vms(cloud: &mut Cloud, call: &Call) -> Result<(String, Vec<String>),
 pub fn assign(cloud: &mut Cloud, call: &Call) -> Response {
     let (id, vms) = rule_and_vms(cloud, call)?;
     cloud.start_job(call, None, move |cloud| {
-        let network = existing(cloud, &id)?.network.clone();
-        for vm in vms.iter().map(|vm| cloud.vms.get(vm)) {
-            let vm = vm.filter(|vm| !["Destroyed", "Expunging"].contains(&vm.state.as_str()));
-            let vm = vm.ok_or_else(|| Fault::new(530, "Failed to assign load balancer rule"))?;
-            Fault::when(
-                vm.nics.iter().all(|(id, _)| *id != network),
-                "VM doesn't belong in the rule's network",
-            )?;
+        // The command hides the reason of every failure.
+        let failure = || Fault::new(530, "Failed to assign load balancer rule");
+        let rule = cloud.rules.get_mut(&id).ok_or_else(failure)?;
+        let can_join = |id: &String| {
+            let vm =
+                cloud.vms.get(id).filter(|vm| !["Destroyed", "Expunging"].contains(&&*vm.state));
+            vm.is_some_and(|vm| vm.nics.iter().any(|(network, _)| *network == rule.network))
+                && !rule.members.contains(id)
+        };
+        if !vms.iter().all(can_join) {
+            return Err(failure());
         }
-        let members = &mut existing(cloud, &id)?.members;
-        Fault::when(
-            vms.iter().any(|vm| members.contains(vm)),
-            "VM is already mapped to load balancer.",
-        )?;
-        members.extend(vms);
+        rule.members.extend(vms);
+        cloud.unapplied.remove(&id);
         success()
     })
 }
@@ -251,6 +263,7 @@ pub fn remove(cloud: &mut Cloud, call: &Call) -> Response {
         for vm in &vms {
             members.remove(vm);
         }
+        cloud.unapplied.remove(&id);
         success()
     })
 }

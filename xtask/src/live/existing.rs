@@ -1,6 +1,6 @@
-//! `cargo xtask live`: a Service's life on a cloud that we do not simulate, under a local control plane.
+//! One Service's life in a cloud that has machines already, and may have much else.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -8,28 +8,10 @@ use sandbox::objects::{self, ingress};
 use sandbox::scenarios::moved_port;
 use sandbox::{ControlPlane, Invocation, SERVICES, until_ok_within};
 
-use crate::provider::Provider;
-
 /// A real cloud may start a machine for a load balancer.
 const PATIENCE: Duration = Duration::from_secs(600);
 
-/// Creates, edits and deletes one load balancer in the cloud that a cloud-config names
-#[derive(Debug, clap::Args)]
-pub struct Args {
-    provider: Provider,
-    #[arg(long, value_name = "PATH")]
-    cloud_config: PathBuf,
-    /// Machines of that cloud, each of which gets a Node
-    #[arg(required = true)]
-    machines: Vec<String>,
-}
-
-pub async fn run(args: Args) -> Result<()> {
-    let binary = args.provider.binary(None)?;
-    exercise(&binary, &args.cloud_config, &args.machines).await
-}
-
-async fn exercise(binary: &Path, config: &Path, machines: &[String]) -> Result<()> {
+pub async fn exercise(binary: &Path, config: &Path, machines: &[String]) -> Result<()> {
     let cluster = ControlPlane::start().await?;
     let flags = [
         format!("--cloud-config={}", config.display()),
@@ -77,6 +59,7 @@ mod tests {
     use sandbox_cloudstack::CloudStack;
 
     use super::*;
+    use crate::provider::Provider;
 
     #[tokio::test]
     async fn it_takes_a_load_balancer_through_its_life() -> Result<()> {
