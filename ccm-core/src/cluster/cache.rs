@@ -32,6 +32,8 @@ pub(super) struct Cache<K> {
     unlisted: BTreeSet<String>,
     /// The latest resource version that came from the server's own stream.
     watched_version: u64,
+    /// The direct reads that are under way, and that no deletion or listing has overtaken.
+    reads: Vec<Weak<str>>,
     subscribers: Vec<mpsc::UnboundedSender<Change<K>>>,
     indexes: Vec<Weak<Entries<K>>>,
 }
@@ -39,7 +41,8 @@ pub(super) struct Cache<K> {
 impl<K> Default for Cache<K> {
     fn default() -> Self {
         let (objects, unlisted, subscribers, indexes) = Default::default();
-        Self { objects, is_synced: false, unlisted, watched_version: 0, subscribers, indexes }
+        let (is_synced, watched_version, reads) = Default::default();
+        Self { objects, is_synced, unlisted, watched_version, reads, subscribers, indexes }
     }
 }
 
@@ -92,6 +95,7 @@ impl<K: Object> Cache<K> {
     }
 
     pub fn end_listing(&mut self) {
+        self.reads.clear();
         for key in std::mem::take(&mut self.unlisted) {
             self.set(key, None);
         }
@@ -111,13 +115,33 @@ impl<K: Object> Cache<K> {
     pub fn deleted(&mut self, object: &K) {
         let key = object.meta().key();
         self.note_version(object);
+        self.reads.retain(|read| read.upgrade().is_some_and(|it| *it != key));
         let is_meant = |old: &Arc<K>| old.meta().uid == object.meta().uid || is_newer(object, old);
         if self.objects.get(&key).is_some_and(is_meant) {
             self.set(key, None);
         }
     }
 
-    /// The response to a write or direct read. An absent object that the watch has passed was deleted.
+    /// Notes a direct read of this key, for as long as the result is held.
+    pub fn begin_read(&mut self, key: &str) -> Arc<str> {
+        let read = Arc::from(key);
+        self.reads.retain(|read| read.strong_count() > 0);
+        self.reads.push(Arc::downgrade(&read));
+        read
+    }
+
+    /// The response to a direct read. Unless something has overtaken that, an object that the cache
+    /// lacks was left out of a listing, and the watch would never show it.
+    pub fn fetched(&mut self, read: &Arc<str>, object: Arc<K>) {
+        let key = object.meta().key();
+        let is_current = self.reads.iter().any(|it| it.ptr_eq(&Arc::downgrade(read)));
+        match self.is_synced && is_current && !self.objects.contains_key(&key) {
+            true => self.set(key, Some(object)),
+            false => self.returned(object),
+        }
+    }
+
+    /// The response to a write. An absent object that the watch has passed was deleted.
     pub fn returned(&mut self, object: Arc<K>) {
         let key = object.meta().key();
         let is_news = match self.objects.get(&key) {
@@ -261,6 +285,17 @@ mod tests {
             cache.watched(Arc::new(labelled));
         }
         assert_eq!(drain(&mut changes), ["a@1", "a@3", "a@4"]);
+    }
+
+    #[test]
+    fn a_direct_read_adds_what_a_listing_left_out_unless_a_deletion_overtook_it() {
+        let mut cache = Cache::default();
+        list(&mut cache, &[node("a", "1", 9)]);
+        let [of_a, of_omitted] = ["a", "omitted"].map(|key| cache.begin_read(key));
+        cache.deleted(&node("a", "1", 10));
+        cache.fetched(&of_a, node("a", "1", 9));
+        cache.fetched(&of_omitted, node("omitted", "2", 2));
+        assert_eq!(drain(&mut cache.subscribe()), ["omitted@2"]);
     }
 
     #[test]

@@ -92,8 +92,10 @@ impl<K: Object> Store<K> {
 
     /// Reads one object from the server: see [`Kube::get`].
     pub async fn fetch(&self, namespace: &str, name: &str) -> Result<Option<Arc<K>>> {
-        let object = self.writer.get(&K::RESOURCE.path(namespace, name)).await?;
-        Ok(object.map(|object| self.record(object)))
+        let key = if namespace.is_empty() { name } else { &format!("{namespace}/{name}") };
+        let read = self.watch.cache.locked().begin_read(key);
+        let object = self.writer.get::<K>(&K::RESOURCE.path(namespace, name)).await?.map(Arc::new);
+        Ok(object.inspect(|it| self.watch.cache.locked().fetched(&read, it.clone())))
     }
 
     /// Creates an object.

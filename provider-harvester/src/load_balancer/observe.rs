@@ -150,19 +150,18 @@ impl Observer {
         {
             host.fetch(&host.balancers, &name_under(&self.config.cluster_name, service)).await?;
         }
-        // A named load balancer can bear another Service's name, so only a listing finds it.
-        let served = goal.desired().map(|it| &*it.service.metadata.namespace);
-        let namespace = request.address.name().map(|(namespace, _)| namespace).or(served);
-        if let Some(namespace) = namespace
-            && found.iter().all(|(_, address)| address.link == Link::Remembered)
-        {
+        // A load balancer can bear the name of another Service or cluster, so only a listing finds it.
+        if found.iter().all(|(_, address)| address.link == Link::Remembered) {
             let [_, namespace_label, name_label, ..] = AddressMark::LABELS;
-            let mut selector = format!("{namespace_label}={namespace}");
-            // Only a Service that has an address can be at one of another name.
-            let is_new = goal.service().and_then(address_of).is_none();
-            if let Some((_, name)) = request.address.name().filter(|_| is_new) {
-                selector += &format!(",{name_label}={name}");
-            }
+            let has_address = goal.service().and_then(address_of).is_some();
+            let selector = match request.address.name() {
+                _ if has_address && goal.desired().is_some() => String::new(),
+                Some((namespace, _)) if has_address => format!("{namespace_label}={namespace}"),
+                Some((namespace, name)) => {
+                    format!("{namespace_label}={namespace},{name_label}={name}")
+                }
+                None => return Ok(()),
+            };
             host.refresh_balancers(&selector).await?;
         }
         Ok(())
