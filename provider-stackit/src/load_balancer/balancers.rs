@@ -80,10 +80,10 @@ impl Balancers {
 
     /// `None` if we may not list. The Go controller needs no right to, and a 403 shows that the
     /// path exists.
-    async fn is_listed(&self, name: &str) -> Result<Option<bool>> {
+    async fn listing(&self) -> Result<Option<Arc<Vec<Summary>>>> {
         match self.all_balancers().await {
             Err(error) if error.is_forbidden() => Ok(None),
-            listing => Ok(Some(listing?.iter().any(|it| it.name == name))),
+            listing => listing.map(Some),
         }
     }
 
@@ -222,12 +222,13 @@ impl Balancers {
         // A 404 may be a gateway's, so a listing has to agree before it costs anything. A deletion
         // that is being confirmed has had its 404 already.
         let is_address = matches!(request.goal, Goal::Discard(orphan) if orphan.named.is_some());
-        let mut is_listed = match desired {
-            _ if is_address => Some(false),
-            None if is_direct => self.is_listed(&name).await?,
+        let mut listing = match desired {
+            _ if is_address => Some(Arc::default()),
+            None if is_direct => self.listing().await?,
             _ => None,
         };
-        let balancer = match is_listed {
+        let has_it = |all: &Arc<Vec<Summary>>| all.iter().any(|it| it.name == name);
+        let balancer = match listing.as_ref().map(has_it) {
             Some(false) => None,
             _ => self.balancer(request, &name).await?,
         };
@@ -251,8 +252,11 @@ impl Balancers {
             None => has_remains && !is_direct && !is_address,
         };
         if balancer.is_none() && is_costly {
-            is_listed = self.is_listed(&name).await?;
+            listing = self.listing().await?;
         }
+        let others = listing.iter().flat_map(|all| all.iter()).filter(|it| it.name != name);
+        let mut taken = Vec::from_iter(others.map(|it| it.external_address.clone()));
+        taken.retain(|address| desired.is_some_and(|it| it.service.is_at(address)));
         let targets = self.targets(desired.map_or(&[], |it| &it.members), request.since).await?;
         Ok(Observed {
             security_groups: match &wanted {
@@ -260,7 +264,8 @@ impl Balancers {
                 None => Arc::default(),
             },
             targets,
-            is_only_listed: balancer.is_none() && is_listed == Some(true),
+            is_only_listed: balancer.is_none() && listing.as_ref().is_some_and(has_it),
+            taken,
             bars_ephemeral_updates: self.barred.locked().contains(&name),
             name,
             balancer,

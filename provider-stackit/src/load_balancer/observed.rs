@@ -16,6 +16,8 @@ pub(crate) struct Observed {
     pub wanted: Option<Wanted>,
     /// Whether STACKIT lists the load balancer although reading it gives a 404.
     pub is_only_listed: bool,
+    /// The addresses in the Service's status that another load balancer has.
+    pub taken: Vec<String>,
     /// Whether STACKIT has refused to update it while its address is ephemeral.
     pub bars_ephemeral_updates: bool,
     /// The error is a 403, which holds up no load balancer while remote write is off.

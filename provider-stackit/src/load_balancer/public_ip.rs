@@ -80,7 +80,15 @@ pub(super) fn report(request: &Request<'_>, observed: &Observed) -> Vec<Address>
     let taken = first.as_ref().map(|it| it.ip.clone());
     let others = observed.public_ips.iter().flatten().filter(|it| Some(&it.ip) != taken.as_ref());
     let others = others.filter_map(|it| Some(unused(&it.ip, link(request, &observed.name, it)?)));
-    first.into_iter().chain(others).collect()
+    let mut addresses = Vec::from_iter(first.into_iter().chain(others));
+    for ip in &observed.taken {
+        if addresses.iter().all(|it| it.ip != *ip) {
+            let mut copied = Address::new(ip, Link::Remembered, None);
+            copied.is_anothers = true;
+            addresses.push(copied);
+        }
+    }
+    addresses
 }
 
 fn own(request: &Request<'_>, observed: &Observed, present: &LoadBalancer) -> Address {

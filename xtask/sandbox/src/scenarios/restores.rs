@@ -9,7 +9,8 @@ use crate::objects::{self, ADDRESS_NAME, KEEP_ADDRESS, items, merged, name, text
 use crate::{Naming, SERVICES, Stage, until};
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases";
-const FLAGS: &[&str] = &["--leader-elect=false"];
+/// The delay protects only an address that was the Service's own, so no copy may wait for it.
+const FLAGS: &[&str] = &["--leader-elect=false", "--address-change-delay=1h"];
 
 fn keeping(keeps: bool) -> Value {
     annotated(json!({KEEP_ADDRESS: keeps.to_string()}))
