@@ -95,8 +95,11 @@ impl<'a> Site<'a> {
                 "spec.loadBalancerIP and annotations such as {}",
                 KUBE_VIP_ADDRESSES.name()
             );
-            Err(Error::invalid(format!("{address} {why}"))
-                .remedy(format!("ask for another, or remove it from {places}")))
+            let remedy = match self.name.filter(|_| self.named().contains(&address)) {
+                Some(name) => format!("free it, or ask for another name than {name}"),
+                None => format!("ask for another, or remove it from {places}"),
+            };
+            Err(Error::invalid(format!("{address} {why}")).remedy(remedy))
         };
         if let Some(node) = (self.node_at)(address) {
             return refuse(format!("is the address of Node {node}"));
