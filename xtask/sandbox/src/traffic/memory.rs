@@ -36,8 +36,10 @@ impl Memory {
             older: None,
             seen: call.at,
         });
-        if versions.newest.1 != now.1 {
-            versions.older = Some((std::mem::replace(&mut versions.newest, now), versions.seen));
+        // The headers can differ under one body, as when they name the caller's account.
+        let last = std::mem::replace(&mut versions.newest, now);
+        if last.1 != versions.newest.1 {
+            versions.older = Some((last, versions.seen));
         }
         versions.seen = call.at;
         let older = versions.older.as_ref().filter(|(_, seen)| seen.elapsed() < lag);
