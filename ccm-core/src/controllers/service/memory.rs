@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::damper::Damper;
 use super::fingerprint::Fingerprint;
-use crate::{Cloud, Notice};
+use crate::{Cloud, Diagnosis, Notice};
 
 /// Why the cloud is being changed, which picks the events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,11 +40,15 @@ pub(super) struct Memory {
     pub seen: Option<Fingerprint>,
     /// The digest of the members that the last reconcile had.
     pub members: Option<u64>,
+    /// Why those can carry no traffic, which holds whether or not the cloud can be read.
+    pub outage: Option<Box<Diagnosis>>,
     /// How many changes of Nodes and endpoints there had been when those were chosen.
     pub members_as_of: u64,
     /// The digest of the members that the cloud has, while no others are on their way.
     pub applied_members: Option<u64>,
     pub cloud: Weak<Cloud>,
+    /// When this process first saw the Service, if another had worked on it before.
+    pub inherited_at: Option<Instant>,
     /// Why the load balancer may not match the Service, until it does again.
     pub cause: Option<Cause>,
     /// When the work for that cause was queued, once an event has told of it.

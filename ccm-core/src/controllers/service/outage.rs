@@ -7,11 +7,18 @@ use crate::{Diagnosis, Hop, Node};
 
 /// A Node that is only not Ready may well carry traffic, so that is no outage. The text names no
 /// Node, so that it stays the same while Nodes come and go.
-pub(super) fn of_members(members: &[Arc<Node>], left_out: &LeftOut) -> Option<Diagnosis> {
+pub(super) fn of_members(
+    members: &[Arc<Node>],
+    left_out: &LeftOut,
+    is_foreign: fn(&str) -> bool,
+) -> Option<Diagnosis> {
     if !members.is_empty() {
         let (cause, remedy) =
             ("the machine of every member is stopped", "start one, or add a Node");
-        let are_stopped = members.iter().all(|node| node.has_taint(Node::SHUTDOWN));
+        // The cloud may have no way to another provider's Node, so that makes up for no stopped one.
+        let is_stopped = |node: &Arc<Node>| node.has_taint(Node::SHUTDOWN);
+        let are_stopped = members.iter().any(is_stopped)
+            && members.iter().all(|node| is_stopped(node) || is_foreign(&node.spec.provider_id));
         return are_stopped
             .then(|| Diagnosis::outage(Hop::Members, "MembersStopped", cause, remedy));
     }

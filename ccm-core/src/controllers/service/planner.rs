@@ -90,8 +90,10 @@ impl<'a> Planner<'a> {
             placement.gated = pods.nodes_of(service);
         }
         let mut members = self.members_among(service, || self.cluster.nodes().all(), &placement);
-        if self.load_balancers.traits().uses_members {
-            members.outage = outage::of_members(&members.nodes, &members.left_out);
+        let traits = self.load_balancers.traits();
+        if traits.uses_members {
+            members.outage =
+                outage::of_members(&members.nodes, &members.left_out, traits.is_foreign);
         }
         Ok(members)
     }

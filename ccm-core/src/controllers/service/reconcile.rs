@@ -27,6 +27,8 @@ const LONGEST_POLL: Duration = Duration::from_secs(12);
 /// How soon a load balancer that carries no traffic is looked at again.
 const OUTAGE_POLL: Backoff =
     Backoff { first: Duration::from_secs(5), longest: Duration::from_secs(120) };
+/// How long a job that an earlier leader started may stay queued, where no read shows it.
+const LATE_JOBS: Duration = Duration::from_secs(150);
 const WORKING: &str = "The cloud is carrying out the changes";
 
 /// How a reconcile ends, unless it fails.
@@ -129,6 +131,7 @@ impl Reconcile<'_> {
         let members = members.await.transpose();
         let chosen = members.iter().flatten().next();
         let (earlier, digest) = (self.report.memory.members, chosen.map(Members::digest));
+        self.report.memory.outage = chosen.and_then(|it| it.outage.clone()).map(Box::new);
         self.update_gate(digest, chosen.map(|it| it.gated.clone()));
         if let Some(requeue) = self.find_cause(&service, digest).await {
             return Ok(Break(Next::Skip(requeue)));
@@ -245,6 +248,9 @@ impl Reconcile<'_> {
             return skip;
         }
         let (memory, is_edited) = (&mut *self.report.memory, difference == Difference::Edited);
+        if difference == Difference::Unseen && status::has_finalizer(service) {
+            memory.inherited_at.get_or_insert_with(Instant::now);
+        }
         if is_edited {
             memory.explain_at = Some(Instant::now() + BRIEF_WAIT);
             memory.status_repairs = Default::default();
@@ -333,8 +339,14 @@ impl Reconcile<'_> {
         self.history.recheck_at.map(|at| Requeue::resume(at.duration_since(Instant::now())))
     }
 
+    /// The first check after a change of leader comes early, to undo what a late job has done.
     fn drift_check(&self) -> Requeue {
+        let may_have_job = !self.planner.read_lag.is_zero()
+            && self.report.memory.inherited_at.is_some_and(|at| at.elapsed() < LATE_JOBS);
         match self.planner.flags.duration("drift-check-period") {
+            period if may_have_job && (period.is_zero() || period > LATE_JOBS) => {
+                Requeue::next_round(LATE_JOBS)
+            }
             Duration::ZERO => Requeue::NEVER,
             period => Requeue::next_round(period),
         }

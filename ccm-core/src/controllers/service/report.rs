@@ -222,9 +222,10 @@ impl Report<'_> {
         if updates_members {
             self.context.metrics().increment(&MEMBER_UPDATE_ERRORS, &[]);
         }
-        if is_unready {
+        let outage = self.memory.outage.as_deref().filter(|_| is_serving).cloned();
+        if let Some(diagnosis) = is_unready.then(|| Diagnosis::of(error)).or(outage) {
             self.memory.explain_at = None;
-            self.write_status(Diagnosis::of(error), None).await?;
+            self.write_status(diagnosis, None).await?;
         }
         Ok(())
     }
