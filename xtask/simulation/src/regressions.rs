@@ -92,6 +92,16 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     // A restored status does not give a Service the address that is kept under another name.
     (Cloudstack, 186, &[4, 6, 12, 16, 35]),
     (Stackit, 1089, &[15, 20]),
+    // A direct read finds the load balancer that a watch's listing left out.
+    (Harvester, 10092, &[8, 10, 23, 24, 25, 26, 27, 29, 30, 31, 36, 41]),
+    (Harvester, 20040, &[14, 16, 18, 20, 21, 22, 29, 30, 31, 49]),
+    (Harvester, 20671, &[9, 11, 15, 17, 21, 22, 23, 24, 25, 26, 28]),
+    // What the queued job of an earlier leader does is undone before the drift check.
+    (Cloudstack, 20276, &[25, 48, 72, 75, 77, 78, 83]),
+    // Another provider's Node does not keep a Service Ready whose machines are all stopped.
+    (Cloudstack, 20460, &[16, 19, 23, 24]),
+    // A Service with no member is not Ready, even if no plan can be made for it.
+    (Cloudstack, 21052, &[16, 24, 27, 33, 38, 53]),
 ];
 
 #[test]

@@ -159,6 +159,11 @@ impl Addresses {
 
     fn check_name(&mut self, holder: &Holder, address: &str) -> Option<Violation> {
         let key = holder.name.as_ref().filter(|_| holder.is_firm)?;
+        // The design asks for two listings that lack the name, and here the cloud may have given them.
+        // The name may then have another address, even one that no Service has shown.
+        if self.is_misled {
+            self.make_ambiguous(key);
+        }
         let name = self.names.get(key).filter(|name| !name.is_ambiguous)?;
         let is_other = |other: &&String| *other != address;
         let sharers = Vec::from_iter(self.holders_of(key).filter(|other| other.is_firm));
@@ -168,11 +173,6 @@ impl Addresses {
             None => (Kind::KeptLost, name.kept.as_ref().filter(is_other)?),
         };
         let what = format!("{} got {address}, but the name {} has {other}", holder.title, key.1);
-        // The design asks for two listings that lack the name, and here the cloud may have given them.
-        if self.is_misled {
-            self.make_ambiguous(key);
-            return None;
-        }
         Some(kind.because(what))
     }
 

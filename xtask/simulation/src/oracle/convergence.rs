@@ -174,6 +174,17 @@ impl Oracle<'_> {
         if self.naming == Naming::Exclusive && (is_in_use || self.addresses.is_ambiguous(&key)) {
             return None;
         }
+        // A restore of etcd can bring back a Service that darvaza served at what is now a kept address.
+        let said = text(&condition(service, "LoadBalancerReady")["message"]);
+        let is_holder = |other: &std::sync::Arc<Value>| {
+            let refusal = |it| format!("{it} is in use by Service {}", key_of(other));
+            shown_address(other).is_some_and(|it| said.starts_with(&refusal(it)))
+        };
+        if self.addresses.is_ambiguous(&key)
+            && view.clusters[cluster].services.iter().any(is_holder)
+        {
+            return None;
+        }
         let is_stuck = |(other, theirs): &(&std::sync::Arc<Value>, Want)| {
             !theirs.is_servable() || self.is_starved(&view.members(cluster, other, theirs))
         };

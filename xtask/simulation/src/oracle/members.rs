@@ -18,6 +18,8 @@ pub struct Members<'a> {
     /// The design lets each cloud decide whether a Node that cannot serve stays a member, since
     /// some have health checks. So those are allowed too.
     pub allowed: BTreeSet<&'a str>,
+    /// The Nodes that are leaving with the last pods of a Service that follows them. They are enough.
+    last_pods: BTreeSet<&'a str>,
     max: Option<usize>,
 }
 
@@ -60,11 +62,18 @@ impl<'a> Members<'a> {
         let allowed = nodes.iter().copied().chain(all().filter(|node| has_pod(node)));
         let allowed =
             allowed.flat_map(|it| addresses(it, "InternalIP").into_iter().chain(of_machine(it)));
-        Self { required: required.collect(), allowed: allowed.collect(), max: want.max_members }
+        let has_last_pods = want.follows && !nodes.iter().any(|node| has_pod(node));
+        let last_pods = all().filter(|node| has_last_pods && has_pod(node) && can_serve(node));
+        let last_pods = last_pods.filter_map(of_machine).collect();
+        let (required, allowed) = (required.collect(), allowed.collect());
+        Self { required, allowed, last_pods, max: want.max_members }
     }
 
     /// What is wrong with a port that forwards to these addresses.
     pub fn judge(&self, actual: &BTreeSet<&str>) -> Option<Kind> {
+        if !actual.is_empty() && actual.is_subset(&self.last_pods) {
+            return None;
+        }
         let is_right_size = match self.max {
             Some(max) if actual.len() >= max => actual.len() == max,
             Some(_) => actual.is_superset(&self.required),
