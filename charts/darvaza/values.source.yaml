@@ -61,7 +61,3 @@
   default: system-node-critical
 - key: kube-vip.nodeSelector
   default: { kubernetes.io/os: linux }
-
-- key: loadBalancers.readinessGate
-  help: Off, since these load balancers have no members. Turn it on if pods list the gate for another cloud, or they never become Ready.
-  default: false

@@ -120,7 +120,7 @@ loadBalancers:
   # Grant that right even with both options off, for Services that turn one on by annotation.
   watchEndpoints: false
   # Serve the pod readiness gate `ccm.k8s.rs/load-balancer-ready`. Also grants the rights to watch pods and to patch their status.
-  readinessGate: false
+  readinessGate: true
   # Annotations for the Services that lack them. One that could disrupt a served Service goes only to new ones.
   defaultAnnotations: {}
   # Under `externalTrafficPolicy` `Cluster`, the most Nodes in one load balancer. 0 means the cloud's limit.

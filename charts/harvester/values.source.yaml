@@ -53,7 +53,3 @@
   default:
     - { effect: NoSchedule, key: node-role.kubernetes.io/control-plane, operator: Exists }
     - { effect: NoExecute, key: node-role.kubernetes.io/etcd, operator: Exists }
-
-- key: loadBalancers.readinessGate
-  help: Off, since these load balancers have no members. Turn it on if pods list the gate for another cloud, or they never become Ready.
-  default: false

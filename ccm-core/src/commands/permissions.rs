@@ -55,8 +55,7 @@ fn needs<'a>(survey: &'a Survey) -> Result<Needs<'a>> {
         }
     }
     let endpoints = needs_endpoints(survey).then_some(&members::WATCH_ENDPOINTS);
-    let uses_members = survey.planner().is_ok_and(|it| it.load_balancers.traits().uses_members);
-    let has_gate = service::gate::is_served(flags, uses_members) && survey.runs(service::NAME);
+    let has_gate = flags.boolean("readiness-gate") && survey.runs(service::NAME);
     let pods = service::gate::PERMISSIONS.iter().filter(|_| has_gate);
     let tokens = TOKENS.iter().filter(|_| has_accounts);
     for it in survey.cloud.profile.permissions.iter().chain(tokens).chain(endpoints).chain(pods) {

@@ -64,7 +64,7 @@ pub(crate) const CONTROLLERS: &[Flag] = &[
     Flag::boolean(
         "readiness-gate",
         "true",
-        "Watch pods, and make those that list our readiness gate wait for their load balancers. Unless given, only where those have members",
+        "Watch pods, and make those that list our readiness gate wait for their load balancers",
     ),
     Flag::list(
         "default-annotations",

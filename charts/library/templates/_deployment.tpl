@@ -15,8 +15,7 @@
 {{- if $balancers.ignoreClassless }}{{ $args = append $args "--ignore-classless-services" }}{{ end -}}
 {{- if not $balancers.drainCordonedNodes }}{{ $args = append $args "--drain-cordoned-nodes=false" }}{{ end -}}
 {{- if not $balancers.followEndpoints }}{{ $args = append $args "--follow-endpoints=false" }}{{ end -}}
-{{- $hasMembers := not (hasKey .Values "kube-vip") -}}
-{{- if ne $hasMembers (dig "readinessGate" $hasMembers $balancers) }}{{ $args = append $args (print "--readiness-gate=" (not $hasMembers)) }}{{ end -}}
+{{- if not (dig "readinessGate" true $balancers) }}{{ $args = append $args "--readiness-gate=false" }}{{ end -}}
 {{- /* The flag takes a line of CSV, so a value with a comma needs quotes. */ -}}
 {{- range $key, $value := $balancers.defaultAnnotations }}{{ $args = append $args (print "--default-annotations=\"" $key "=" (replace "\"" "\"\"" $value) "\"") }}{{ end -}}
 {{- with $balancers.maxMembers }}{{ $args = append $args (print "--max-members=" (int .)) }}{{ end -}}

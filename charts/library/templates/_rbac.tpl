@@ -28,7 +28,7 @@ rules:
   {{- if or .Values.loadBalancers.drainCordonedNodes .Values.loadBalancers.followEndpoints .Values.loadBalancers.watchEndpoints (include "ccm.hasKubeVip" .) }}
   - { apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch] }
   {{- end }}
-  {{- if dig "readinessGate" (not (hasKey .Values "kube-vip")) .Values.loadBalancers }}
+  {{- if dig "readinessGate" true .Values.loadBalancers }}
   - { apiGroups: [""], resources: [pods], verbs: [list, watch] }
   - { apiGroups: [""], resources: [pods/status], verbs: [patch] }
   {{- end }}

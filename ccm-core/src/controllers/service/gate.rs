@@ -17,7 +17,7 @@ use crate::cluster::endpoints::NodeNames;
 use crate::cluster::pods::{GATE, Pod, is_local_balancer};
 use crate::plan::INVALID_CONFIGURATION;
 use crate::sync::Watched;
-use crate::{Backoff, Change, Cluster, Context, Flags, Patch, Permission, Result, Service};
+use crate::{Backoff, Change, Cluster, Context, Patch, Permission, Result, Service};
 
 const LOSS: &str = "a pod that lists our readiness gate never becomes Ready";
 pub(crate) const PERMISSIONS: [Permission; 2] = [
@@ -105,12 +105,6 @@ impl Gates {
             && !ownership::is_paused(service)
             && !self.0.locked().get(&service.key()).is_some_and(has_node)
     }
-}
-
-/// Where load balancers have no members, no pod has anything to wait for. The pods are then watched
-/// only on request, for manifests that are shared with other clouds.
-pub(crate) fn is_served(flags: &Flags, uses_members: bool) -> bool {
-    flags.boolean("readiness-gate") && (uses_members || flags.is_given("readiness-gate"))
 }
 
 /// Waits for a change of a Service that selects a waiting pod, or did so until then.

@@ -74,7 +74,7 @@ async fn run(context: Context) -> Result<()> {
         let pods = follow_local(&worker, pods, |it| services_of_moved_pod(cluster, it));
         join3(follow_nodes(&worker), slices, pods)
     });
-    let has_gate = gate::is_served(context.flags(), uses_members);
+    let has_gate = context.flags().boolean("readiness-gate");
     let gate = OptionFuture::from(has_gate.then(|| worker.gates.run(&context, uses_members)));
     let orphans = orphans::count_periodically(&context, &worker.names);
     runner.run(worker.clone(), join4(services, OptionFuture::from(members), gate, orphans)).await;

@@ -87,16 +87,13 @@ async fn a_service_that_is_internal_by_default_stays_so_when_it_is_replaced() ->
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]
-async fn with_no_members_the_gate_is_served_only_on_request() -> Result<()> {
-    for flag in [None, Some("--readiness-gate")] {
-        let mut site = Site::new(Provider::Darvaza).await?;
-        site.flags.extend(flag.map(str::to_owned));
-        let _controller = site.start_controller().await?;
-        site.cluster.create(PODS, &objects::gated_pod("web", "web", super::NODE)).await?;
-        site.cluster.patch(&format!("{PODS}/web/status"), &objects::containers_ready()).await?;
-        sleep(SETTLING).await;
-        let pod = site.cluster.find(&format!("{PODS}/web")).await?;
-        ensure!(pod.is_some_and(|it| objects::is_gate_open(&it)) == flag.is_some(), "{flag:?}");
-    }
+async fn with_no_members_the_gate_opens_at_once() -> Result<()> {
+    let site = Site::new(Provider::Darvaza).await?;
+    let _controller = site.start_controller().await?;
+    site.cluster.create(PODS, &objects::gated_pod("web", "web", super::NODE)).await?;
+    site.cluster.patch(&format!("{PODS}/web/status"), &objects::containers_ready()).await?;
+    sleep(SETTLING).await;
+    let pod = site.cluster.find(&format!("{PODS}/web")).await?;
+    ensure!(pod.is_some_and(|it| objects::is_gate_open(&it)));
     Ok(())
 }

@@ -23,16 +23,14 @@ async fn the_member_options_bring_the_right_that_they_need() {
     let off = json!({"drainCordonedNodes": false, "followEndpoints": false});
     let watching = sandbox::objects::merged(off.clone(), json!({"watchEndpoints": true}));
     let default = json!({"defaultAnnotations": {"a/b": "x,\"y\""}});
-    for (chart, values, flag, rights) in [
-        ("rancher", json!({"maxMembers": 25}), "--max-members=25", [true, true]),
-        ("rancher", json!({"readinessGate": false}), "--readiness-gate=false", [true, false]),
-        ("darvaza", json!({"readinessGate": true}), "--readiness-gate=true", [true, true]),
-        ("darvaza", off, "--drain-cordoned-nodes=false", [false, false]),
-        ("darvaza", watching, "--follow-endpoints=false", [true, false]),
-        ("darvaza", default, r#"--default-annotations="a/b=x,""y""""#, [true, false]),
+    for (values, flag, rights) in [
+        (json!({"maxMembers": 25}), "--max-members=25", [true, true]),
+        (off, "--drain-cordoned-nodes=false", [false, true]),
+        (watching, "--follow-endpoints=false", [true, true]),
+        (json!({"readinessGate": false}), "--readiness-gate=false", [true, false]),
+        (default, r#"--default-annotations="a/b=x,""y""""#, [true, true]),
     ] {
-        let all = json!({"cloudConfig": {"secretName": "cloud"}, "loadBalancers": values});
-        let release = Release::of(chart, &all).await;
+        let release = Release::of("darvaza", &json!({"loadBalancers": values})).await;
         assert!(release.has_arg(flag), "{values}");
         let granted = [("watch", "endpointslices"), ("patch", "pods/status")];
         assert_eq!(
