@@ -31,7 +31,7 @@ impl Update<'_> {
         let (Observed { name, spec, targets, spares, .. }, balancer) =
             (&self.observed, &self.balancer);
         let (ports, closed): (Vec<_>, Vec<_>) =
-            spec.ports.iter().partition(|port| !self.is_restricted || is_open(port, balancer));
+            spec.ports.iter().partition(|port| !self.is_restricted || is_forwarded(port, balancer));
         let (routing, linked) = match self.observed.keeps_members {
             true => (
                 Routing::keeping(ports, balancer.members()),
@@ -143,8 +143,12 @@ impl Update<'_> {
 
 /// Whether the balancer publishes the port, and has rules for it unless it has no members.
 fn is_open(port: &Port, balancer: &Balancer) -> bool {
-    let mut rules = balancer.lb_config.port_rules.iter();
+    let is_published = balancer.launch_config.ports.contains(&port.published());
+    (is_published && balancer.linked_services.is_empty()) || is_forwarded(port, balancer)
+}
+
+/// Whether a client can reach a member on the port now.
+fn is_forwarded(port: &Port, balancer: &Balancer) -> bool {
     balancer.launch_config.ports.contains(&port.published())
-        && (balancer.linked_services.is_empty()
-            || rules.any(|it| it.source_port == u32::from(port.port)))
+        && balancer.lb_config.port_rules.iter().any(|it| it.source_port == u32::from(port.port))
 }
