@@ -98,6 +98,11 @@ impl Index {
         self.waiting.extend(Vec::from_iter(keys));
     }
 
+    /// The Services that are being deleted, in no order.
+    pub(super) fn leaving(&self) -> impl Iterator<Item = &Service> {
+        self.entries.values().map(|it| &*it.service).filter(|it| it.metadata.is_terminating())
+    }
+
     /// Says that an address may have become free.
     pub(super) fn loosen(&mut self) {
         self.has_loosened = true;

@@ -1,5 +1,6 @@
 //! Which addresses a Service may have, given the pools and everyone else. Nothing here writes.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -61,7 +62,17 @@ impl<'a> Site<'a> {
         let has_name =
             |it: &&Arc<Service>| Assigned::of(it).is_none_or(|it| it.name.as_deref() == self.name);
         let shared = self.sharers.iter().filter(has_name).flat_map(|it| self.index.given(it));
-        self.named_record().iter().flat_map(|it| it.addresses.clone()).chain(shared).collect()
+        // A Service that is being deleted may have yet to write the record that keeps its address.
+        let leaving = self.index.leaving().filter(|it| self.was_given_the_name(it));
+        let left = BTreeSet::from_iter(leaving.flat_map(|it| self.index.given(it)));
+        let kept = self.named_record().into_iter().flat_map(|it| it.addresses.clone());
+        kept.chain(shared).chain(left).collect()
+    }
+
+    fn was_given_the_name(&self, other: &Service) -> bool {
+        other.metadata.namespace == self.service.metadata.namespace
+            && self.name.is_some()
+            && Assigned::of(other).is_some_and(|it| it.name.as_deref() == self.name)
     }
 
     /// Whether it is kept under a name that the Service does not ask for, and at another's wish.
@@ -194,9 +205,7 @@ impl<'a> Site<'a> {
 
     fn may_share(&self, other: &Service) -> bool {
         // A Service that is being deleted is no sharer, but it still has the name.
-        let name = Assigned::of(other).and_then(|it| it.name);
-        let is_near = other.metadata.namespace == self.service.metadata.namespace;
-        (is_near && name.is_some() && name.as_deref() == self.name)
+        self.was_given_the_name(other)
             || self.sharers.iter().any(|it| it.metadata.uid == other.metadata.uid)
             || sharing_key(other).is_some_and(|key| Some(key) == sharing_key(self.service))
     }
