@@ -102,6 +102,12 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     (Cloudstack, 20460, &[16, 19, 23, 24]),
     // A Service with no member is not Ready, even if no plan can be made for it.
     (Cloudstack, 21052, &[16, 24, 27, 33, 38, 53]),
+    // A first member does not open a port whose source ranges cannot be enforced.
+    (Rancher, 22027, &[45, 55, 58, 69]),
+    // A new Service gets the address of its name from one that is deleted before it has a record.
+    (Darvaza, 22006, &[0, 1, 6, 15]),
+    // The controller is not silent while one of its writes hangs.
+    (Harvester, 22007, &[1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 13]),
 ];
 
 #[test]

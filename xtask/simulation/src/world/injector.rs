@@ -122,6 +122,9 @@ impl State {
         let topic = if is_news { Topic::Change } else { Topic::Routine };
         self.trace.note_request(topic, text, call.uri.clone(), call.body.clone());
 
+        if purpose == Purpose::Change && fault == Some(Fault::Hang) {
+            self.report(Report::HungWrite);
+        }
         let (cluster, at) = (sender.cluster, call.at);
         match (purpose, sender.replica) {
             (Purpose::Change, replica) => self.report(Report::Write { side, cluster, replica, at }),

@@ -68,7 +68,7 @@ pub struct World<'a> {
     /// Commands that run beside the events.
     commands: Vec<Process>,
     job_time: Duration,
-    /// The last write of a controller, on either side.
+    /// The last write of a controller on either side, or the deadline of one that hangs.
     written_at: Instant,
     /// When the cloud's last job ends, at the latest.
     busy_until: Instant,

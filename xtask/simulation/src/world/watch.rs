@@ -17,6 +17,9 @@ use crate::provider::Provider;
 use crate::script::{CLUSTERS, Side};
 use crate::trace::{Topic, Trace};
 
+/// How long the controller waits for the response to a write.
+const WRITE_DEADLINE: Duration = Duration::from_secs(40);
+
 pub enum Report {
     Node {
         cluster: usize,
@@ -55,6 +58,8 @@ pub enum Report {
         replica: Option<usize>,
         at: Instant,
     },
+    /// A write will get no response.
+    HungWrite,
     WrongRead {
         is_deceptive: bool,
     },
@@ -178,11 +183,12 @@ impl World<'_> {
             }
             Report::Write { side, cluster, replica, at } => {
                 replica.inspect(|replica| oracle.saw_write(cluster, *replica, at));
-                self.written_at = at;
+                self.written_at = self.written_at.max(at);
                 if side == Side::Cloud {
                     self.note_cloud_write();
                 }
             }
+            Report::HungWrite => self.written_at = Instant::now() + WRITE_DEADLINE,
             Report::WrongRead { is_deceptive } => {
                 oracle.saw_blinding(Duration::ZERO);
                 if is_deceptive {
