@@ -9,8 +9,7 @@ use crate::objects::{self, ADDRESS_NAME, KEEP_ADDRESS, items, merged, name, text
 use crate::{Naming, SERVICES, Stage, until};
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases";
-/// The delay protects only an address that was the Service's own, so no copy may wait for it.
-const FLAGS: &[&str] = &["--leader-elect=false", "--address-change-delay=1h"];
+const FLAGS: &[&str] = &["--leader-elect=false"];
 
 fn keeping(keeps: bool) -> Value {
     annotated(json!({KEEP_ADDRESS: keeps.to_string()}))
@@ -102,8 +101,10 @@ async fn discard(stage: &Stage, key: &str) -> Result<()> {
 /// original is a plain Service, one that keeps its address, and one that has gone and left it kept.
 /// Neither a copy nor its deletion touches the original's address.
 pub async fn copied_services(stage: &Stage) -> Result<()> {
-    let (cluster, mut controller) = (&stage.cluster, stage.run(FLAGS)?);
     let has_names = stage.cloud.naming() != Naming::None;
+    // No copy may wait for the delay, unless addresses are the hosts', and so show no owner.
+    let flags = &[FLAGS, if has_names { &["--address-change-delay=1h"] } else { &[] }].concat();
+    let (cluster, mut controller) = (&stage.cluster, stage.run(flags)?);
     populate(stage, &["worker"], &["plain"]).await?;
     let mut originals = vec![(cluster.service("plain").await?, true)];
     if has_names {
@@ -130,7 +131,7 @@ pub async fn copied_services(stage: &Stage) -> Result<()> {
         cluster.patch_service("kube-public/brief", &merged(keeping(false), finalizers)).await?;
         let brief = "/api/v1/namespaces/kube-public/services/brief";
         cluster.delete(brief).await?;
-        controller = stage.run(FLAGS)?;
+        controller = stage.run(flags)?;
         cluster.wait_gone(brief).await?;
         moves_off(stage, copies[2], saved).await?;
         stage.converged().await?;
@@ -146,7 +147,7 @@ pub async fn copied_services(stage: &Stage) -> Result<()> {
     if let Some((saved, _)) = originals.last().filter(|_| has_names) {
         controller.stop().await?;
         restore(stage, saved, "web", true).await?;
-        controller = stage.run(FLAGS)?;
+        controller = stage.run(flags)?;
         stage.converged().await?;
         stage.planned_nothing().await?;
         let back = ready(stage, "web").await?;
