@@ -3,7 +3,7 @@
 //! It adds one thing, the addresses just handed out, since a write takes time to show in the watch
 //! and may land although it seemed to fail.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -28,7 +28,7 @@ pub(super) enum Hold {
 #[derive(Default)]
 pub(super) struct Index {
     /// By UID.
-    entries: HashMap<String, Entry>,
+    entries: BTreeMap<String, Entry>,
     /// Each address that a Service has any hold on, with that Service's UID.
     holders: BTreeSet<(IpAddr, String)>,
     /// For the start of a range, an address below which none is free. It keeps drawing linear.
@@ -98,7 +98,7 @@ impl Index {
         self.waiting.extend(Vec::from_iter(keys));
     }
 
-    /// The Services that are being deleted, in no order.
+    /// The Services that are being deleted.
     pub(super) fn leaving(&self) -> impl Iterator<Item = &Service> {
         self.entries.values().map(|it| &*it.service).filter(|it| it.metadata.is_terminating())
     }

@@ -1,6 +1,5 @@
 //! Which addresses a Service may have, given the pools and everyone else. Nothing here writes.
 
-use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -64,7 +63,7 @@ impl<'a> Site<'a> {
         let shared = self.sharers.iter().filter(has_name).flat_map(|it| self.index.given(it));
         // A Service that is being deleted may have yet to write the record that keeps its address.
         let leaving = self.index.leaving().filter(|it| self.was_given_the_name(it));
-        let left = BTreeSet::from_iter(leaving.flat_map(|it| self.index.given(it)));
+        let left = leaving.flat_map(|it| self.index.given(it));
         let kept = self.named_record().into_iter().flat_map(|it| it.addresses.clone());
         kept.chain(shared).chain(left).collect()
     }
