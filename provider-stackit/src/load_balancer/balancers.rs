@@ -164,7 +164,8 @@ impl Balancers {
         });
         let fetch = async {
             let listed = timeout(GROUPS_DEADLINE, list).await.ok().flatten();
-            Ok(listed.or_else(|| self.groups.latest().as_deref().cloned()).unwrap_or_default())
+            let known = listed.or_else(|| self.groups.latest().as_deref().cloned());
+            Ok(known.unwrap_or_else(SecurityGroups::after_failure))
         };
         self.groups.since(since, fetch).await
     }

@@ -22,6 +22,8 @@ pub(crate) struct SecurityGroups {
     interfaces: Arc<Interfaces>,
     /// By the ID of their group.
     rules: HashMap<String, Vec<Rule>>,
+    /// Whether nothing is known only because a listing failed, and not because it is forbidden.
+    has_failed: bool,
 }
 
 /// A port on the targets.
@@ -41,7 +43,11 @@ struct Closed<'a> {
 impl SecurityGroups {
     pub(super) fn new(interfaces: Arc<Interfaces>, groups: Vec<SecurityGroup>) -> Self {
         let rules = groups.into_iter().filter_map(|group| Some((group.id, group.rules?)));
-        Self { interfaces, rules: rules.collect() }
+        Self { interfaces, rules: rules.collect(), has_failed: false }
+    }
+
+    pub(super) fn after_failure() -> Self {
+        Self { has_failed: true, ..Self::default() }
     }
 
     /// Whether the load balancer reaches this port of a target, or `None` if we cannot tell.
@@ -67,7 +73,7 @@ impl SecurityGroups {
 
     /// Whether it shows servers, but not every one of the targets.
     pub(super) fn lack_some(&self, targets: &[Target]) -> bool {
-        !self.interfaces.is_empty()
+        (self.has_failed || !self.interfaces.is_empty())
             && targets.iter().any(|it| !self.interfaces.contains_key(&it.ip))
     }
 

@@ -106,6 +106,8 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     (Rancher, 22027, &[45, 55, 58, 69]),
     // A new Service gets the address of its name from one that is deleted before it has a record.
     (Darvaza, 22006, &[0, 1, 6, 15]),
+    // One failed listing of security groups does not hold a health check back for minutes.
+    (Stackit, 22514, &[3, 10, 27, 28, 61, 62, 63, 64, 66, 67, 68, 111]),
     // The controller is not silent while one of its writes hangs.
     (Harvester, 22007, &[1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 13]),
 ];
