@@ -15,8 +15,8 @@ mod write;
 use std::sync::Arc;
 
 use ccm_core::{
-    Address, Assignment, Error, Instance, LoadBalancers, Notice, Orphan, Plan, Request, Result,
-    Run, Service, Traits, async_trait,
+    Address, Assignment, Error, Instance, LoadBalancers, Notice, Orphan, Plan, Protocol, Request,
+    Result, Run, Service, Traits, async_trait,
 };
 
 use self::desired::Settings;
@@ -93,5 +93,15 @@ pub fn check(service: &Service) -> Result<Vec<Notice>> {
         settings.make_internal();
     }
     let refusal = settings.refusals().reduce(Error::remedy);
+    // A manifest does not tell what balances the Nodes' network, and others may take these ports.
+    for it in service.spec.ports.iter().filter(|_| !settings.is_internal) {
+        if it.protocol == Protocol::Udp || it.port == 8081 {
+            let (port, protocol) = (it.port, it.protocol);
+            let message = format!(
+                "Port {port}/{protocol} is refused if the virtual router balances the Nodes' network"
+            );
+            settings.notices.push(Notice::warning("PortMayBeRefused", message));
+        }
+    }
     refusal.map_or(Ok(settings.notices), Err)
 }

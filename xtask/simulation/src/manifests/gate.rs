@@ -87,6 +87,17 @@ async fn both_gates_find_the_services_that_cannot_share_an_address() -> Result<(
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]
+async fn check_warns_of_the_ports_that_the_virtual_router_refuses() -> Result<()> {
+    let site = Site::new(Provider::Cloudstack).await?;
+    for (port, protocol) in [(53, "UDP"), (8081, "TCP")] {
+        let manifest = named("web", "web", port, protocol);
+        let report = site.gate(&["check", "--fail-on=warnings"], &[&manifest], 1).await?;
+        ensure!(report.contains(&format!("Port {port}/{protocol} is refused if")), "{report}");
+    }
+    Ok(())
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
 async fn check_reads_the_cloud_config_and_calls_no_cloud() -> Result<()> {
     for &provider in Provider::value_variants() {
         let (site, web) = (Site::new(provider).await?, objects::service("web"));
