@@ -314,6 +314,7 @@ fn why_unusable(node: &Node) -> &'static str {
             "has the label node.kubernetes.io/exclude-from-external-load-balancers"
         }
         () if node.is_excluded_from_load_balancers() => DRAINED,
+        () if node.is_uninitialized() => "waits for a controller to initialise it",
         () if !node.is_ready() => "is not Ready",
         () => "is of no use to this cloud",
     }

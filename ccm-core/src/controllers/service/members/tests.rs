@@ -73,6 +73,14 @@ fn the_reason_for_a_node_is_the_rule_that_left_it_out() {
 }
 
 #[test]
+fn a_new_node_is_said_to_wait_for_a_controller() {
+    let key = "node.cloudprovider.kubernetes.io/uninitialized";
+    let taints = serde_json::json!({"spec": {"taints": [{"key": key, "effect": "NoSchedule"}]}});
+    let why = why_unusable(&node(taints));
+    assert_eq!(why, "waits for a controller to initialise it");
+}
+
+#[test]
 fn draining_drops_cordoned_and_stopped_nodes_but_not_the_last() {
     assert_eq!(narrowed(&PLAIN, "acs", None), "acs");
     let cluster = Policy { drains: true, ..PLAIN };
