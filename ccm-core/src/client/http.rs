@@ -189,6 +189,9 @@ impl Call<'_> {
         let _permit = http.limiter.acquire().await;
         let start = Instant::now();
         let exchange = async { read(fetch(request).await?, http.budget.reserve(limit)).await };
+        // The exchange takes kilobytes. Unless it is boxed, every future above it holds several copies,
+        // even while it waits for its turn.
+        let exchange = Box::pin(exchange);
         let response = within(deadline, http.fence.guard(is_write, contain_async(exchange))).await;
         let code = response
             .as_ref()

@@ -41,10 +41,14 @@ impl<'a> Site<'a> {
             let mut rivals = self.index.rivals(self.service, address, Hold::Announced);
             rivals.any(|it| written(it).contains(&address) && !self.may_share(it))
         };
+        // A restore of etcd can bring such a Service back after its address has gone to another.
+        let is_unshared = sharing_key(self.service).is_none()
+            && Assigned::of(self.service).is_some_and(|it| it.name.is_none());
         let mut own = self.index.given(self.service);
         own.retain(|&address| match announced.contains(&address) {
             _ if self.index.is_confirmed(self.service) => true,
             _ if self.is_kept_elsewhere(address) => false,
+            _ if is_unshared && self.is_kept_for_another(address) => false,
             // A kubelet may report an address that kube-vip has put on its Node.
             true => !is_copied(address),
             false => (self.node_at)(address).is_none(),

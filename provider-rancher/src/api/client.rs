@@ -129,8 +129,7 @@ impl Client {
 
     async fn read(&self, operation: Name, url: Url) -> Result<Answer> {
         let call = self.http.read(operation, self.request(Method::GET, url));
-        // The call's future takes kilobytes, and each layer above would hold another copy.
-        Box::pin(call.with_deadline(self.config.request_timeout).send()).await
+        call.with_deadline(self.config.request_timeout).send().await
     }
 
     fn request(&self, method: Method, url: Url) -> RequestBuilder {

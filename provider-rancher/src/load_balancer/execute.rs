@@ -61,7 +61,8 @@ impl Balancers {
             let key = format!("{repair:?} {stack} {} {}", target.name, target.member.address);
             let write = async {
                 has_written.store(true, Ordering::Relaxed);
-                self.repair(repairs, target).await
+                // Most Services only wait for another's write, and need no room for a call.
+                Box::pin(self.repair(repairs, target)).await
             };
             let id = self.shared.writes.once(key, *observed_at, write).await;
             run.set_id(&target.name, id.map_err(|error| error.context(&target.name))?);

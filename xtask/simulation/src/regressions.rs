@@ -108,6 +108,14 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     (Darvaza, 22006, &[0, 1, 6, 15]),
     // One failed listing of security groups does not hold a health check back for minutes.
     (Stackit, 22514, &[3, 10, 27, 28, 61, 62, 63, 64, 66, 67, 68, 111]),
+    // A firewall rule whose job has not run does not make its Service Ready.
+    (Cloudstack, 22280, &[0, 1, 2, 3, 4, 5, 6, 9, 10, 11, 16, 17]),
+    // A Service that a restore of etcd brings back leaves an address that is kept for another.
+    (Darvaza, 22378, &[11, 21, 22, 28, 49, 55]),
+    // A Service that is denied a name has no say in whether that name's address is kept.
+    (Harvester, 22748, &[3, 37, 42]),
+    // A Service that is restored from before it kept its address returns there.
+    (Harvester, 22614, &[3, 16, 21, 25, 30]),
     // The controller is not silent while one of its writes hangs.
     (Harvester, 22007, &[1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 13]),
 ];

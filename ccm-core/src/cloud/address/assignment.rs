@@ -253,7 +253,10 @@ impl Applicant<'_> {
         let is_borrowed = address.is_some_and(|it| it.is_borrowed);
         let is_arriving = address.is_some_and(|it| it.link != Link::Own);
         let sharers = self.claim.sharers_of(&format!("{}/{name}", meta.namespace));
-        let other = sharers.iter().find(|(_, naming)| naming.keep == Some(true));
+        // A Service that stays on another address has no say in whether this one is kept.
+        let ip = address.map_or("", |it| &it.ip);
+        let mut here = sharers.iter().filter(|(sharer, _)| !sharer.is_elsewhere_than(ip));
+        let other = here.find(|(_, naming)| naming.keep == Some(true));
         let recorded = present.map_or(&meta.name, |mark| &mark.service);
         let is_leaving = matches!(self.claim.claimant, Claimant::Leaving(..));
         let (service, keep) = match (present.map(|mark| mark.keep), self.naming.keep, other) {

@@ -348,6 +348,7 @@ impl Cloud {
         match self.revoked.contains(id) {
             true => "Deleting",
             false if self.unapplied.contains(id) => "Add",
+            false if self.firewall.contains_key(id) && self.job_on(id).is_some() => "Add",
             false => otherwise,
         }
     }

@@ -48,6 +48,8 @@ struct Holder {
 struct Name {
     /// The address, while it must outlive its Services.
     kept: Option<String>,
+    /// The titles of the Services that have kept it.
+    keepers: BTreeSet<String>,
     /// Whether anyone has asked to keep it.
     may_be_kept: bool,
     /// A served Service never moves for a name. So once one has taken up or dropped this name
@@ -127,6 +129,7 @@ impl Addresses {
     /// `holder` is not among the others meanwhile.
     fn assign(&mut self, holder: &mut Holder, address: &str) -> Option<Violation> {
         let title = holder.title.clone();
+        self.follow_return(holder, address);
         holder.restored.clear();
         match holder.address.replace(address.to_owned()) {
             Some(old) if old == address => return None,
@@ -141,6 +144,21 @@ impl Addresses {
             self.check_owner(holder, address).or_else(|| self.check_name(holder, address));
         self.confirm_kept(holder);
         violation
+    }
+
+    /// A Service that is restored from before it asked to keep its address may return to it, since
+    /// the mark records that Service. It then shares the address with whoever names it.
+    fn follow_return(&mut self, holder: &mut Holder, address: &str) {
+        let is_its_own = |name: &Name| {
+            name.kept.as_deref() == Some(address) && name.keepers.contains(&holder.title)
+        };
+        let key = self.names.iter().find(|(_, name)| is_its_own(name)).map(|(key, _)| key.clone());
+        if let Some(key) = key.filter(|key| holder.name.as_ref() != Some(key))
+            && holder.restored.contains(address)
+        {
+            self.make_ambiguous(&key);
+            holder.was_named = true;
+        }
     }
 
     fn check_owner(&self, holder: &Holder, address: &str) -> Option<Violation> {
@@ -182,6 +200,7 @@ impl Addresses {
         let name = self.names.entry(key.clone()).or_default();
         if holder.is_firm && holder.keep == Some(true) && !is_disputed && !name.is_ambiguous {
             name.kept = holder.address.clone().or(name.kept.take());
+            name.keepers.insert(holder.title.clone());
         }
     }
 
