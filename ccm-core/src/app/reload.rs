@@ -9,7 +9,7 @@ use super::connector::{Connector, RETRY, may_pass};
 use crate::cloud::visibility::{HIDDEN_REASON, hidden};
 use crate::metrics::names::{CONFIG_IS_CURRENT, CONFIG_RELOADS};
 use crate::sync::Watched;
-use crate::{Cloud, Error, Notice, Result};
+use crate::{Cloud, Error, Locked, Notice, Result, excerpt};
 
 /// Files are polled because the kubelet swaps a symlink, which a file watch does not follow.
 const POLL: Duration = Duration::from_secs(2);
@@ -53,6 +53,7 @@ impl Connector {
                     current.set(Arc::new(cloud));
                     tracing::info!("reloaded the configuration");
                     count("applied");
+                    *self.setup.refusal.locked() = None;
                 }
                 Err(Refusal { result, error, is_retried }) => {
                     retry_at = is_retried.then(|| Instant::now() + RETRY.after(failures));
@@ -61,6 +62,7 @@ impl Connector {
                         tracing::error!("{message}");
                         warn(Notice::warning("ReloadRefused", message));
                         count(result);
+                        *self.setup.refusal.locked() = Some(excerpt(&error.to_string()));
                     }
                 }
             }

@@ -26,6 +26,8 @@ pub struct Setup {
     pub(crate) metrics: Metrics,
     pub(crate) fence: Fence,
     pub(crate) files: ReadFiles,
+    /// Why the files as they are now were not taken, while the last good ones stay in use.
+    pub(crate) refusal: Arc<Mutex<Option<String>>>,
     /// Certificate authorities that a test adds to the system's.
     pub(crate) roots: Vec<reqwest::Certificate>,
 }
@@ -34,8 +36,8 @@ impl Setup {
     pub(crate) fn new(flags: Flags, environment: BTreeMap<String, String>, kube: Kube) -> Self {
         let KubeOptions { metrics, fence, .. } = kube.options().clone();
         let cluster = Cluster::new(kube, &flags);
-        let (flags, files) = (Arc::new(flags), ReadFiles::default());
-        Self { flags, environment, cluster, metrics, fence, files, roots: Vec::new() }
+        let (flags, (files, refusal)) = (Arc::new(flags), Default::default());
+        Self { flags, environment, cluster, metrics, fence, files, refusal, roots: Vec::new() }
     }
 
     /// The command line.

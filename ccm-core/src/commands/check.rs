@@ -10,7 +10,7 @@ use super::survey::{Report, Survey, count};
 use super::{leader, permissions};
 use crate::controllers::trouble::expiry_warning;
 use crate::controllers::{lifecycle, node, service};
-use crate::{Diagnosis, Instances, Presence, Result};
+use crate::{Diagnosis, Instances, Presence, Result, excerpt};
 
 const NODES: &str = "nodes";
 const SERVICES: &str = "services";
@@ -48,6 +48,10 @@ pub(super) async fn run(survey: &Survey, config: Result<String>) -> Report {
     match leader.clone() {
         Err(error) if !error.has_reason(leader::OTHER_PROVIDER) => findings.warn("leader", error),
         result => findings.conclude("leader", result),
+    }
+    if let Some(refusal) = survey.inheritance.refusal.as_ref().filter(|_| leader.is_ok()) {
+        let problem = "it has refused its own copy of the cloud-config, which a restart would read";
+        findings.fail("leader", format!("{problem}: {}", excerpt(refusal)));
     }
     let manages_nodes = survey.runs(node::NAME) || survey.runs(lifecycle::NAME);
     if let Some(instances) = instances.filter(|_| has_cloud && manages_nodes) {

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::aliases::Aliases;
 use super::leader;
 use super::survey::{Survey, UNREAD, each};
 use crate::cluster::endpoints::NodeNames;
 use crate::controllers::node::observation::{Observation, no_machine};
-use crate::controllers::service::members::LeftOut;
+use crate::controllers::service::members::{Aliases, LeftOut};
+use crate::controllers::service::outage;
 use crate::controllers::service::ownership::{self, Duty};
 use crate::controllers::service::status::{self, DELETING, PAUSED, PROVISIONING};
 use crate::text::{age, roughly};
@@ -18,6 +18,7 @@ use crate::{
 };
 
 const DRIFTED: &str = "Drifted";
+const GATE_CLOSED: &str = "ReadinessGateClosed";
 const NO_ENDPOINTS: &str = "NoReadyEndpoints";
 const UNINITIALIZED: &str = "Uninitialized";
 
@@ -40,6 +41,8 @@ pub(super) struct Examination {
     pub members: Option<BTreeMap<String, bool>>,
     /// The Nodes that have a ready endpoint, unless that cannot be read or there is no selector.
     pub endpoints: Option<NodeNames>,
+    /// The pods that would be Ready but for our readiness gate.
+    pub held_pods: Vec<String>,
     pub warnings: Vec<String>,
     pub problem: Option<Diagnosis>,
 }
@@ -79,6 +82,8 @@ impl Examination {
         let (service, planner) = (&self.service, survey.planner()?);
         if ownership::duty(service, &planner.cluster.classes) == Some(Duty::Serve) {
             let mut members = planner.members(service).await?;
+            let pods = planner.cluster.pods.of(service).into_iter().filter(|pod| pod.is_waiting());
+            self.held_pods = pods.map(|pod| pod.metadata.name.clone()).collect();
             self.left_out = std::mem::take(&mut members.left_out);
             self.desired = Some(planner.desired(service.clone(), members));
         }
@@ -103,23 +108,31 @@ impl Examination {
         // has left those in the condition.
         let shown = status::shown(service);
         let failure = shown.clone().filter(|it| !is_mild(it));
-        Ok(plan.diagnosis().or(failure).or(undone).or(shown))
+        Ok(plan.diagnosis().or(failure).or(self.held_by_gate(leader)).or(undone).or(shown))
+    }
+
+    /// Only a controller opens the readiness gate, so a rollout stands still while none leads.
+    fn held_by_gate(&self, leader: &Result<String>) -> Option<Diagnosis> {
+        let cause = format!("the readiness gate holds back pod {}", first_few(&self.held_pods));
+        let message = format!("no controller of this release leads, so {cause}");
+        (leader::is_absent(leader) && !self.held_pods.is_empty())
+            .then(|| Diagnosis { hop: Hop::Endpoints, ..Diagnosis::new(GATE_CLOSED, message) })
     }
 
     /// Says why `what` is still to do.
     fn explain(&self, hop: Hop, what: &str, leader: &Result<String>) -> Diagnosis {
-        let (reason, mut remedy) = match self.desired {
+        let (reason, remedy) = match self.desired {
             Some(_) if status::is_served(&self.service) => {
                 (DRIFTED, "the next drift check does that")
             }
             Some(_) => (PROVISIONING, "if that lasts, read the Service's events"),
             None => (DELETING, "if that lasts, read the Service's events"),
         };
-        if leader::is_absent(leader) {
-            remedy = "no controller of this release leads";
-        }
-        let it =
-            Diagnosis { hop, ..Diagnosis::new(reason, format!("still to do: {what}; {remedy}")) };
+        let message = match leader::is_absent(leader) {
+            true => format!("no controller of this release leads; still to do: {what}"),
+            false => format!("still to do: {what}; {remedy}"),
+        };
+        let it = Diagnosis { hop, ..Diagnosis::new(reason, message) };
         if (reason, hop) == (DRIFTED, Hop::LoadBalancer) { self.or_lack_of_members(it) } else { it }
     }
 
@@ -129,8 +142,7 @@ impl Examination {
         if !has_none || self.service.ingress().is_empty() || self.desired.is_none() {
             return lesser;
         }
-        let cause = "its load balancer forwards to no Node of this cluster";
-        Diagnosis::outage(Hop::Members, "MembersMissing", cause, lesser.message)
+        outage::members_missing(&lesser.message)
     }
 
     /// The condition speaks of the load balancer, and so does not say this.

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use crate::election::{DESCRIPTION, LEASES, program_of};
 use crate::flags::Given;
-use crate::{Cluster, Error, Profile, Result, Setup};
+use crate::{Cluster, Error, Locked, Profile, Result, Setup};
 
 pub(super) const LEASE_FLAG: &str = "leader-elect-resource-name";
 /// `instances` and `check` have something to show even if the cluster is silent.
@@ -23,6 +23,9 @@ struct Description {
     /// Its role, such as a Go controller's, lacks these optional rights, so it chooses other members.
     lacks_endpoints: bool,
     lacks_pods: bool,
+    /// Why it goes on with an earlier cloud-config.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    refusal: Option<String>,
 }
 
 impl Description {
@@ -38,10 +41,11 @@ impl Description {
 /// What the leader writes with each renewal.
 pub(crate) fn describe_leader(setup: &Setup, program: String) -> impl Fn() -> String + use<> {
     let (Cluster { endpoints, pods, .. }, flags) = (setup.cluster().clone(), setup.flags.clone());
+    let refusal = setup.refusal.clone();
     move || {
-        let (program, flags) = (program.clone(), flags.to_inherit());
+        let (program, flags, refusal) = (program.clone(), flags.to_inherit(), refusal.locked().clone());
         let (lacks_endpoints, lacks_pods) = (endpoints.is_forbidden(), pods.store.is_forbidden());
-        json!(Description { program, flags, lacks_endpoints, lacks_pods }).to_string()
+        json!(Description { program, flags, lacks_endpoints, lacks_pods, refusal }).to_string()
     }
 }
 
@@ -54,6 +58,8 @@ pub(super) struct Inheritance {
     /// Whether the leader is known to be allowed to watch these.
     pub has_endpoints: bool,
     pub has_pods: bool,
+    /// Why the leader has refused its latest cloud-config.
+    pub refusal: Option<String>,
 }
 
 impl Inheritance {
@@ -71,7 +77,7 @@ pub(super) async fn inherit(setup: &mut Setup, profile: &Profile) -> Result<Inhe
         unfound => return Ok(Inheritance { failure: unfound.err(), ..Inheritance::default() }),
     };
     let is_known = found.is_some();
-    let Description { flags: mut theirs, lacks_endpoints, lacks_pods, .. } =
+    let Description { flags: mut theirs, lacks_endpoints, lacks_pods, refusal, .. } =
         found.unwrap_or_default();
     let mut flags = setup.flags().clone();
     theirs.extend((name != flags.text(LEASE_FLAG)).then(|| (LEASE_FLAG.to_owned(), vec![name])));
@@ -86,7 +92,7 @@ pub(super) async fn inherit(setup: &mut Setup, profile: &Profile) -> Result<Inhe
         setup.cluster().pods.store.refuse();
     }
     let (has_endpoints, has_pods) = (is_known && !lacks_endpoints, is_known && !lacks_pods);
-    Ok(Inheritance { arguments, failure: None, has_endpoints, has_pods })
+    Ok(Inheritance { arguments, failure: None, has_endpoints, has_pods, refusal })
 }
 
 /// Unless a name is given, it also tries those that the charts give to a provider's own Lease. No

@@ -1,6 +1,5 @@
 //! The commands. Only `cleanup` and `hand-over` ever open the fence, so no other can write to the cloud.
 
-mod aliases;
 mod check;
 mod cleanup;
 mod clusters;

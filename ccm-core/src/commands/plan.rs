@@ -80,6 +80,14 @@ async fn plan_proposal(
         Vec::from_iter(services.iter().filter_map(|(key, it)| Some(failed(key, it.clone()?))));
     if survey.runs(service::NAME) {
         entries.extend(plan_services(survey, |key| services.get(key) == Some(&None)).await?);
+        // The provider may know of a request that the cloud refuses only once it is made.
+        for entry in entries.iter_mut().filter(|entry| !entry.steps.is_empty()) {
+            let (service, profile) = (survey.cluster().services().get(&entry.name), &survey.cloud.profile);
+            let checked = service.zip(profile.service_check).and_then(|(it, check)| check(&it).ok());
+            let mut notes = Vec::from_iter(checked.into_iter().flatten().map(|it| it.message));
+            notes.retain(|note| !entry.notes.contains(note));
+            entry.notes.extend(notes);
+        }
     }
     Ok(Preview { cluster_id, files, services: entries, ..Preview::default() })
 }
@@ -126,6 +134,7 @@ fn report(preview: Preview, fail_on: &str, is_proposal: bool) -> Report {
     // What a manifest asks of a paused Service happens when the pause ends, and no gate sees it then.
     let steps = || entries().filter(|it| is_proposal || !it.paused).flat_map(|it| &it.details);
     let (changes, disruptive) = (steps().count(), steps().filter(|it| it.is_disruptive).count());
+    let waiting = entries().map(|it| it.details.len()).sum::<usize>() - changes;
     let errors = entries().filter(|entry| entry.error.is_some()).count();
     let mut json = json!({
         "changes": changes, "disruptive": disruptive, "errors": errors,
@@ -147,6 +156,9 @@ fn report(preview: Preview, fail_on: &str, is_proposal: bool) -> Report {
     let (nodes, services) = (count(node_count, "Node"), count(service_count, "Service"));
     let examined = if is_proposal { services } else { format!("{nodes} and {services}") };
     text += &format!("{} for {examined}.\n", summary(changes, disruptive, errors));
+    if waiting > 0 {
+        text += &format!("A pause holds back {}.\n", count(waiting, "change"));
+    }
     let failing = if fail_on == "changes" { changes } else { disruptive };
     Report { text, json, exit_code: exit_code(errors, failing) }
 }

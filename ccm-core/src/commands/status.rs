@@ -9,9 +9,10 @@ use super::examination::{self, Examination, is_mild};
 use super::leader;
 use super::survey::{Report, Survey, count};
 use super::terminal::{Table, Tone, or_dash};
+use crate::controllers::service::members::NODE_SELECTOR;
 use crate::controllers::service::{self, status};
 use crate::text::one_line;
-use crate::{Diagnosis, Error, Hop, Presence, Result, first_few};
+use crate::{Diagnosis, Error, Hop, Presence, Result, excerpt, first_few};
 
 const UNREAD_PODS: &str = "not known, since you may not list EndpointSlices";
 
@@ -122,6 +123,9 @@ fn way(survey: &Survey, it: &Examination) -> BTreeMap<Hop, Vec<String>> {
                 if it.members.is_some() { "chosen, but not in the cloud" } else { "chosen" };
             add(Hop::Members, format!("{words}: {}", first_few(missing)));
         }
+        if let Some(selector) = NODE_SELECTOR.get(&desired.service.metadata) {
+            add(Hop::Members, format!("selector: {}", excerpt(selector)));
+        }
         for (why, nodes) in &it.left_out {
             let nodes = nodes.iter().map(|node| node.name());
             add(Hop::Members, format!("left out, as each {why}: {}", first_few(nodes)));
@@ -136,6 +140,9 @@ fn way(survey: &Survey, it: &Examination) -> BTreeMap<Hop, Vec<String>> {
         add(Hop::Endpoints, format!("ready on {}", or(nodes, "no Node")));
     } else if survey.endpoints.is_forbidden() {
         add(Hop::Endpoints, UNREAD_PODS.into());
+    }
+    if !it.held_pods.is_empty() {
+        add(Hop::Endpoints, format!("waiting for the readiness gate: {}", first_few(&it.held_pods)));
     }
     // A provider may blame a hop of which the core knows no facts.
     it.problem.iter().for_each(|problem| _ = way.entry(problem.hop).or_insert(vec![String::new()]));

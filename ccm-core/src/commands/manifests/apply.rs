@@ -1,6 +1,6 @@
 //! The Service that the API server would store once a manifest is applied. Pure.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -15,16 +15,19 @@ const MERGED: [&[&str]; 3] = [&["metadata", "annotations"], &["metadata", "label
 /// Stands in for the API server, which gives a Service its node ports and IP families.
 pub(super) struct Allocator {
     used: BTreeSet<u16>,
+    /// The key of the live Service that has each node port.
+    holders: BTreeMap<u16, String>,
     family: String,
 }
 
 impl Allocator {
     pub fn new(live: &[Arc<Service>]) -> Self {
-        let ports = live.iter().flat_map(|it| it.spec.ports.iter().map(|port| port.node_port));
-        let used = ports.chain(live.iter().map(|it| it.spec.health_check_node_port)).collect();
+        let held = |it: &Arc<Service>| Vec::from_iter(node_ports(it).map(|port| (port, it.key())));
+        let holders = BTreeMap::from_iter(live.iter().flat_map(held));
+        let used = holders.keys().copied().collect();
         let first = live.iter().find(|it| it.key() == "default/kubernetes");
         let family = first.and_then(|it| it.spec.ip_families.first().cloned());
-        Self { used, family: family.unwrap_or_else(|| "IPv4".into()) }
+        Self { used, holders, family: family.unwrap_or_else(|| "IPv4".into()) }
     }
 
     /// `live` is the whole object of that name in the cluster, if there is one.
@@ -46,6 +49,7 @@ impl Allocator {
             port.as_object_mut().into_iter().for_each(|port| port.retain(|_, value| value != ""));
         }
         let mut new = Service::deserialize(&object).map_err(Error::from_source)?;
+        self.take_node_ports(&new)?;
         if !new.is_load_balancer() {
             new.spec.load_balancer_class = None;
             new.status = ServiceStatus { conditions: new.status.conditions, ..Default::default() };
@@ -58,6 +62,19 @@ impl Allocator {
             self.complete(&mut new, &old, object["spec"]["allocateLoadBalancerNodePorts"] != false);
         }
         Ok(new)
+    }
+
+    /// Fails if the Service asks for a node port that another has. An earlier manifest may have given
+    /// that port up.
+    fn take_node_ports(&mut self, service: &Service) -> Result<()> {
+        let (key, asked) = (service.key(), Vec::from_iter(node_ports(service)));
+        let is_left_to_server = service.spec.ports.iter().any(|port| port.node_port == 0);
+        self.holders.retain(|port, it| *it != key || is_left_to_server || asked.contains(port));
+        match asked.iter().find_map(|port| self.holders.get_key_value(port).filter(|it| *it.1 != key)) {
+            Some((port, holder)) => Err(Error::invalid(format!("node port {port} is taken by Service {holder}"))
+                .remedy("choose another, or leave it out")),
+            None => Ok(()),
+        }
     }
 
     fn complete(&mut self, Service { spec, .. }: &mut Service, old: &Service, allocates: bool) {
@@ -103,6 +120,11 @@ impl Allocator {
     fn allocate(&mut self) -> u16 {
         (30_000..u16::MAX).find(|&port| self.used.insert(port)).unwrap_or(u16::MAX)
     }
+}
+
+fn node_ports(Service { spec, .. }: &Service) -> impl Iterator<Item = u16> {
+    let ports = spec.ports.iter().map(|port| port.node_port);
+    ports.chain([spec.health_check_node_port]).filter(|&port| port != 0)
 }
 
 fn at<'a>(object: &'a Value, path: &[&str]) -> &'a Value {

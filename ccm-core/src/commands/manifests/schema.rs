@@ -95,7 +95,7 @@ const SPEC: Shape = Fields(&[
     ("sessionAffinity", OneOf(&["None", "ClientIP", ""])),
     (
         "sessionAffinityConfig",
-        Fields(&[("clientIP", Fields(&[("timeoutSeconds", Number(1, 86_400))]))]),
+        Fields(&[("clientIP", Fields(&[("timeoutSeconds", Number(0, 86_400))]))]),
     ),
     ("ipFamilies", List(&OneOf(&["IPv4", "IPv6"]))),
     ("ipFamilyPolicy", OneOf(&["SingleStack", "PreferDualStack", "RequireDualStack"])),

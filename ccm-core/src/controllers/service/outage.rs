@@ -1,9 +1,17 @@
-//! What the Nodes alone show: that a load balancer can reach none.
+//! The ways in which a load balancer can be left with no Node to forward to.
 
 use std::sync::Arc;
 
 use super::members::LeftOut;
 use crate::{Diagnosis, Hop, Node};
+
+pub(super) const MEMBERS_MISSING: &str = "MembersMissing";
+
+/// For a load balancer whose members are all gone from the cluster, after a drift or a pause.
+pub(crate) fn members_missing(remedy: &str) -> Diagnosis {
+    let cause = "its load balancer forwards to no Node of this cluster";
+    Diagnosis::outage(Hop::Members, MEMBERS_MISSING, cause, remedy)
+}
 
 /// A Node that is only not Ready may well carry traffic, so that is no outage. The text names no
 /// Node, so that it stays the same while Nodes come and go.

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::defaults::Defaults;
 use super::lint::Lint;
-use super::members::{Members, Placement, Policy};
+use super::members::{Aliases, Members, Placement, Policy};
 use super::names::Names;
 use super::{outage, status};
 use crate::cloud::READ_LAG;
@@ -35,7 +35,7 @@ pub(crate) struct Planner<'a> {
     pub names: &'a Names,
     /// What is to be done with an orphan.
     pub order: Order,
-    /// Whether a plan names the members that the cloud has, which only a command needs.
+    /// Whether a plan names the members that the cloud has, which only a report needs.
     pub lists_members: bool,
     /// How long a read may fail to show a write.
     pub read_lag: Duration,
@@ -175,6 +175,14 @@ impl<'a> Planner<'a> {
             plan = hold_back_refused(plan, desired, &assignment, carries_traffic);
         }
         Ok((plan, assignment))
+    }
+
+    /// Whether the cloud shows a load balancer none of whose members is a Node. It writes nothing.
+    pub async fn lacks_members(&self, desired: &Desired, since: Instant) -> Result<bool> {
+        let planner = Self { lists_members: true, ..self.clone() };
+        let (plan, _) = planner.plan(Goal::Serve(desired), since, Read::Normal).await?;
+        let nodes = Aliases::of(&self.cluster.nodes().all());
+        Ok(plan.members.is_some_and(|members| members.iter().all(|it| !nodes.resolve(it).1)))
     }
 
     /// Fails unless an absence in the cloud can be believed. If the provider has no machines, the

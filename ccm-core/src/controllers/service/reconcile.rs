@@ -125,27 +125,43 @@ impl Reconcile<'_> {
         if duty == Duty::Serve && !ownership::is_paused(&*handle.service().await) {
             planner.defaults().write(handle).await?;
         }
-        self.report.memory.members_as_of = self.member_changes.load(Ordering::Relaxed);
         let service = handle.service().await;
+        // The members of a paused Service are not those that are chosen, so any Node may be its last.
+        let may_have_none = ownership::is_paused(&service) && !self.has_same_nodes();
+        self.report.memory.members_as_of = self.member_changes.load(Ordering::Relaxed);
         let members = OptionFuture::from((duty == Duty::Serve).then(|| planner.members(&service)));
         let members = members.await.transpose();
         let chosen = members.iter().flatten().next();
         let (earlier, digest) = (self.report.memory.members, chosen.map(Members::digest));
         self.report.memory.outage = chosen.and_then(|it| it.outage.clone()).map(Box::new);
         self.update_gate(digest, chosen.map(|it| it.gated.clone()));
-        if let Some(requeue) = self.find_cause(&service, digest).await {
+        if let Some(requeue) = self.find_cause(&service, digest).await.filter(|_| !may_have_none) {
             return Ok(Break(Next::Skip(requeue)));
         }
         if ownership::is_paused(&service) {
-            self.history.pause();
-            self.report.paused(earlier.zip(digest).is_some_and(|(old, new)| old != new)).await?;
-            return Ok(Break(Next::Requeue(Requeue::after(LONG_PAUSE))));
+            let has_new_members = earlier.zip(digest).is_some_and(|(old, new)| old != new);
+            return self.pause(members.ok().flatten(), has_new_members).await.map(Break);
         }
         self.report.add_finalizer().await?;
         if duty == Duty::Serve && planner.load_balancers.traits().uses_members {
             members::record_selector(handle).await?;
         }
         members.map(Continue)
+    }
+
+    /// Reports on a paused Service. The cloud is read, since a pause can outlast every member.
+    async fn pause(&mut self, members: Option<Members>, has_new_members: bool) -> Result<Next> {
+        let (planner, service) = (self.planner, self.report.handle.service().await);
+        self.history.pause();
+        let uses_members = planner.load_balancers.traits().uses_members;
+        let members = members.filter(|_| uses_members && !service.ingress().is_empty());
+        let lacks_members = match members.map(|it| planner.desired(service, it)) {
+            Some(desired) => planner.lacks_members(&desired, self.report.request.since).await.ok(),
+            None => Some(false),
+        };
+        self.report.paused(has_new_members, lacks_members).await?;
+        let wait = if lacks_members.is_some() { LONG_PAUSE } else { OUTAGE_POLL.longest };
+        Ok(Next::Requeue(Requeue::after(wait)))
     }
 
     /// Reports how things stand now that the plan has run, and says when to come back.

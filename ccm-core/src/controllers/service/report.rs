@@ -9,6 +9,7 @@ use super::attempt::Guarded;
 use super::lint::is_about_exposure;
 use super::members;
 use super::memory::{Cause, Difference, Memory};
+use super::outage::{self, MEMBERS_MISSING};
 use super::ownership::{Duty, PAUSED};
 use super::status::{self, DELETING, PROVISIONING};
 use crate::cloud::visibility::HIDDEN_REASON;
@@ -29,6 +30,7 @@ const LONG_WAIT: Duration = Duration::from_secs(30);
 pub(super) const LONG_PAUSE: Duration = Duration::from_secs(3600);
 /// Failures in a row after which one is no longer taken for a passing one.
 const PERSISTENT: u32 = 3;
+const UNAVAILABLE: &str = "UnAvailableLoadBalancer";
 
 pub(super) struct Report<'a> {
     pub context: &'a Context,
@@ -41,11 +43,16 @@ pub(super) struct Report<'a> {
 
 impl Report<'_> {
     /// A pause is easily forgotten, so there is a Warning if it lasts or the members would change.
-    pub async fn paused(&mut self, has_new_members: bool) -> Result<()> {
+    /// `lacks_members` is `None` if the cloud could not be read, which changes nothing.
+    pub async fn paused(&mut self, has_new_members: bool, lacks_members: Option<bool>) -> Result<()> {
         let (name, service) = (PAUSED.name(), self.handle.service().await);
-        let was_paused = status::condition(&service).is_some_and(|it| it.reason == status::PAUSED);
-        if was_paused && (has_new_members || status::unready_for(&service) >= LONG_PAUSE) {
+        let showed = |reason| status::condition(&service).is_some_and(|it| it.reason == reason);
+        if showed(status::PAUSED) && (has_new_members || status::unready_for(&service) >= LONG_PAUSE) {
             self.warn("StillPaused", &status::pause_reminder(&service)).await;
+        }
+        if lacks_members.unwrap_or(showed(MEMBERS_MISSING)) {
+            let remedy = format!("it is paused, so remove the annotation {name}");
+            return self.show(UNAVAILABLE, outage::members_missing(&remedy), None).await;
         }
         let waits = if self.duty == Duty::Serve { "" } else { ", so its deletion waits" };
         let message =
@@ -190,7 +197,7 @@ impl Report<'_> {
             _ => None,
         };
         let event =
-            if diagnosis.is_outage { "UnAvailableLoadBalancer" } else { "SyncLoadBalancerFailed" };
+            if diagnosis.is_outage { UNAVAILABLE } else { "SyncLoadBalancerFailed" };
         self.show(event, diagnosis, ingress).await
     }
 

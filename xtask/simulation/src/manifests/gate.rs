@@ -87,12 +87,14 @@ async fn both_gates_find_the_services_that_cannot_share_an_address() -> Result<(
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]
-async fn check_warns_of_the_ports_that_the_virtual_router_refuses() -> Result<()> {
+async fn both_gates_warn_of_the_ports_that_the_virtual_router_refuses() -> Result<()> {
     let site = Site::new(Provider::Cloudstack).await?;
     for (port, protocol) in [(53, "UDP"), (8081, "TCP")] {
         let manifest = named("web", "web", port, protocol);
         let report = site.gate(&["check", "--fail-on=warnings"], &[&manifest], 1).await?;
-        ensure!(report.contains(&format!("Port {port}/{protocol} is refused if")), "{report}");
+        for report in [report, site.gate(&["plan"], &[&manifest], 2).await?] {
+            ensure!(report.contains(&format!("Port {port}/{protocol} is refused if")), "{report}");
+        }
     }
     Ok(())
 }
@@ -180,6 +182,10 @@ async fn plan_shows_what_manifests_would_do_to_the_live_cloud_and_writes_nothing
             let report = site.gate(&["plan"], &[&merged(web.clone(), patch)], 1).await?;
             ensure!(report.contains(cause), "{provider}: {report}");
         }
+        let port = json!({"name": "http", "port": 80, "nodePort": live["spec"]["ports"][0]["nodePort"]});
+        let rival = merged(new.clone(), json!({"spec": {"ports": [port]}}));
+        let report = site.gate(&["plan"], &[&rival], 1).await?;
+        ensure!(report.contains("is taken by Service default/web"), "{provider}: {report}");
         ensure!(site.gate(&["plan"], &[], 1).await?.contains("no object"));
 
         tokio::time::sleep(SETTLING).await;

@@ -31,7 +31,7 @@ async fn a_selector_matches_no_node_any_more() -> Result<()> {
     site.cluster.patch_node(NODES[0], &json!({"metadata": {"labels": {"pool": "edge"}}})).await?;
     sleep(MINUTE).await;
     let exit =
-        site.expect_screen(&["status", "default/web"], &["in order", "left out", NODES[1]]).await?;
+        site.expect_screen(&["status", "default/web"], &["in order", "pool=edge", "left out", NODES[1]]).await?;
     ensure!(exit.code == 0);
     site.expect_screen(&["status", "node/worker-2"], &["default/web", NODE_SELECTOR]).await?;
     site.expect_alerts("", 0)
@@ -230,11 +230,57 @@ async fn a_pause_is_forgotten_while_every_node_is_replaced() -> Result<()> {
     }
     sleep(MINUTE).await;
     ensure!(is_warned().await?);
-    sleep(60 * MINUTE).await;
-    let phrases = ["forwards to no Node", "It is paused", "remove the annotation", "this waits"];
-    ensure!(site.expect_screen(&["check"], &phrases).await?.code == 1);
+    let phrases = ["forwards to no Node", "paused", "remove the annotation"];
+    site.expect_problem("web", "MembersMissing", "members", &phrases).await?;
+    site.expect_screen(&["plan"], &["waits: ", "A pause holds back"]).await.map(drop)
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_pause_outlasts_a_member_that_was_drained_first() -> Result<()> {
+    let site = Site::<CloudStack>::healthy(Provider::Cloudstack).await?;
+    site.cluster.patch_service("web", &annotated(json!({PAUSED: "true"}))).await?;
+    site.join("worker-3").await?;
+    for node in NODES {
+        site.cluster.patch_node(node, &json!({"spec": {"unschedulable": true}})).await?;
+    }
+    sleep(62 * MINUTE).await;
     site.expect_health("web", "Suspended").await?;
-    site.expect_alert("ServicePaused", r#"name="default/web""#)
+    site.expect_alert("ServicePaused", r#"name="default/web""#)?;
+    for node in NODES {
+        site.cluster.delete_node(node).await?;
+    }
+    site.expect_problem("web", "MembersMissing", "members", &["paused"]).await
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn no_controller_runs_and_the_gate_holds_a_pod() -> Result<()> {
+    const PODS: &str = "/api/v1/namespaces/default/pods";
+    let mut site = Site::<CloudStack>::healthy(Provider::Cloudstack).await?;
+    site.cluster.patch_service("web", &json!({"spec": {"externalTrafficPolicy": "Local"}})).await?;
+    sleep(MINUTE).await;
+    site.kill_controller();
+    site.cluster.create(PODS, &objects::gated_pod("web-2", "web", NODES[1])).await?;
+    site.cluster.patch(&format!("{PODS}/web-2/status"), &objects::containers_ready()).await?;
+    sleep(5 * MINUTE).await;
+    let phrases = ["ReadinessGateClosed", "holds back pod web-2", "start ccm-cloudstack"];
+    site.expect_screen(&["status"], &phrases).await?;
+    site.expect_alert("HasNoLeader", "")
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn the_leaders_cloud_config_is_broken_and_the_operators_is_not() -> Result<()> {
+    let mut site = Site::<CloudStack>::healthy(Provider::Cloudstack).await?;
+    let (host, flags) = site.host(&site.cloud);
+    site.controller = Some(host.start(site.provider.app(), flags));
+    sleep(MINUTE).await;
+    let (name, text) = site.cloud.launch(FILES.as_ref(), Access::Valid).files.remove(0);
+    host.write_file(format!("{FILES}/{name}"), "[{ \"this is no config\n");
+    sleep(MINUTE).await;
+    ensure!(site.expect_screen(&["check"], &["refused its own copy", "line 1"]).await?.code == 1);
+    host.write_file(format!("{FILES}/{name}"), text);
+    sleep(MINUTE).await;
+    ensure!(site.command(&["check"]).await.code == 0);
+    Ok(())
 }
 
 async fn shows_the_clouds_members<C: Simulator>(provider: Provider) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Which Nodes a load balancer sends traffic to, and when that has changed.
 
+mod aliases;
 mod annotations;
 mod choice;
 mod subset;
@@ -9,8 +10,9 @@ mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use self::annotations::{ANNOTATIONS, RECORDS};
-use self::annotations::{DRAIN, FOLLOW, MAX_MEMBERS, NODE_SELECTOR, SERVED_SELECTOR, SLOW_JOBS};
+pub(crate) use self::aliases::Aliases;
+pub(crate) use self::annotations::{ANNOTATIONS, NODE_SELECTOR, RECORDS};
+use self::annotations::{DRAIN, FOLLOW, MAX_MEMBERS, SERVED_SELECTOR, SLOW_JOBS};
 use self::choice::Choice;
 pub(crate) use self::choice::LeftOut;
 use super::record;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::{Node, excerpt};
 
 /// The name of each Node, by all that a cloud may call it.
-pub(super) struct Aliases(BTreeMap<String, String>);
+pub(crate) struct Aliases(BTreeMap<String, String>);
 
 impl Aliases {
     pub fn of(nodes: &[Arc<Node>]) -> Self {
