@@ -8,7 +8,7 @@ spec:
   source:
     repoURL: registry.example/team/charts
     chart: ccm-cloudstack
-    targetRevision: 0.2.0
+    targetRevision: 0.3.0
     helm:
       valuesObject:
         cloudConfig:

@@ -7,7 +7,7 @@ spec:
   interval: 1h
   url: oci://registry.example/team/charts/ccm-cloudstack
   ref:
-    tag: 0.2.0
+    tag: 0.3.0
   layerSelector:
     mediaType: application/vnd.cncf.helm.chart.content.v1.tar+gzip
     operation: copy

@@ -4,5 +4,5 @@ imageVectorOverwrite: |
   images:
     - name: stackit-cloud-controller-manager
       repository: registry.example/team/ccm-stackit
-      tag: 0.2.0
+      tag: 0.3.0
       targetVersion: 1.34.x # One entry for each targetVersion in the extension's images.yaml.

@@ -10,7 +10,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use reqwest::Certificate;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
@@ -103,7 +102,7 @@ impl Harness {
     ) -> Result<Self> {
         crate::client::install_crypto();
         let profile = provider.profile();
-        let roots = Certificate::from_pem_bundle(pem.as_bytes()).map_err(Error::from_source)?;
+        let roots = crate::client::parse_chain(pem.as_bytes()).unwrap_or_default();
         let (flags, _) = parse(&sections(&profile, &[])?, arguments)?;
         let options =
             KubeOptions::new(&Metrics::default(), &Fence::opened()).with_profile(&profile);

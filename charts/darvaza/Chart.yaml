@@ -2,9 +2,9 @@ apiVersion: v2
 name: ccm-darvaza
 description: The Kubernetes cloud controller manager for clusters with no cloud API
 type: application
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
 dependencies:
   # `cargo xtask docs` packs it into charts/, so this folder works wherever it is copied.
   - name: ccm-library
-    version: 0.2.0
+    version: 0.3.0

@@ -2,4 +2,4 @@ apiVersion: v2
 name: ccm-library
 description: The templates that every provider's chart shares
 type: library
-version: 0.2.0
+version: 0.3.0

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-/// Runs every test, fetching etcd, kube-apiserver and helm if they are missing
+/// Runs every test, fetching etcd, kube-apiserver, helm and promtool if they are missing
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// Harvester's own load balancer controller, to run in place of the simulated one
@@ -24,6 +24,8 @@ pub async fn run(args: Args) -> Result<()> {
         sandbox::programs::find(program).await?;
     }
     let mut cargo = crate::cargo();
+    // The tests that run promtool have a virtual clock, on which nothing can be fetched.
+    cargo.env("PROMTOOL", sandbox::programs::find("promtool").await?);
     // Most tests wait for timers, so more of them than there are cores can run at once.
     let cores = std::thread::available_parallelism()?.get();
     if std::env::var_os("RUST_TEST_THREADS").is_none() {

@@ -10,8 +10,8 @@ use crate::text::LogLines;
 use crate::{Error, Flags, Result};
 
 /// Libraries that log URLs, headers or bodies, any of which can hold a secret.
-const SILENCED: [&str; 8] =
-    ["kube_client", "kube_runtime", "reqwest", "hyper", "hyper_util", "h2", "rustls", "tower"];
+const SILENCED: [&str; 7] =
+    ["kube_client", "reqwest", "hyper", "hyper_util", "h2", "rustls", "tower"];
 
 /// A command that prints a report logs nothing unless `-v` asks for it.
 pub(super) fn start(flags: &Flags, is_report: bool) -> Result<()> {

@@ -9,6 +9,7 @@ use http_body_util::combinators::UnsyncBoxBody;
 use hyper::body::Bytes;
 use k8s_openapi::jiff::fmt::rfc2822::DateTimeParser;
 use reqwest::{IntoUrl, Method, RequestBuilder};
+use rustls::pki_types::CertificateDer;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
 
@@ -34,6 +35,8 @@ pub(crate) type Chunks = UnsyncBoxBody<Bytes, Error>;
 #[must_use]
 pub struct HttpBuilder {
     client: reqwest::ClientBuilder,
+    /// The authorities to trust beside the system's. With `None`, no certificate is verified.
+    roots: Option<Vec<CertificateDer<'static>>>,
     metrics: Metrics,
     fence: Fence,
 }
@@ -48,9 +51,7 @@ impl HttpBuilder {
             .connect_timeout(CONNECT_DEADLINE)
             // A redirect would carry credentials to a place that nobody configured.
             .redirect(reqwest::redirect::Policy::none());
-        // Loading the system's certificates would be most of the cost of a simulated start.
-        if_simulated!(_ => Self { client: client.tls_certs_only([]), metrics, fence });
-        Self { client, metrics, fence }
+        Self { client, roots: Some(Vec::new()), metrics, fence }
     }
 
     pub(crate) fn with_user_agent(self, user_agent: HeaderValue) -> Self {
@@ -65,19 +66,17 @@ impl HttpBuilder {
 
     /// Whether to skip verifying the server's certificate.
     pub fn accept_invalid_certificates(self, accept: bool) -> Self {
-        Self { client: self.client.danger_accept_invalid_certs(accept), ..self }
+        Self { roots: self.roots.filter(|_| !accept), ..self }
     }
 
     /// Also trusts the certificate authorities in this PEM text.
     pub fn with_root_certificates(self, pem: &str) -> Result<Self> {
-        match reqwest::Certificate::from_pem_bundle(pem.as_bytes()) {
-            Ok(roots) if !roots.is_empty() => Ok(self.trusting(roots)),
-            _ => Err(Error::invalid("it holds no PEM certificate")),
-        }
+        let roots = tls::parse_chain(pem.as_bytes());
+        Ok(self.trusting(roots.map_err(|_| Error::invalid("it holds no PEM certificate"))?))
     }
 
-    pub(crate) fn trusting(self, roots: Vec<reqwest::Certificate>) -> Self {
-        Self { client: self.client.tls_certs_merge(roots), ..self }
+    pub(crate) fn trusting(self, more: Vec<CertificateDer<'static>>) -> Self {
+        Self { roots: self.roots.map(|roots| [roots, more].concat()), ..self }
     }
 
     /// Ignores `HTTP_PROXY` and its like, for a link-local service.
@@ -87,7 +86,7 @@ impl HttpBuilder {
 
     /// The client. It follows no redirect and keeps at most 64 calls in flight.
     pub fn build(self) -> Result<Http> {
-        let client = self.client.build().map_err(|cause| {
+        let client = secure(self.client, self.roots)?.build().map_err(|cause| {
             Error::from_source(cause)
                 .with_kind(ErrorKind::Invalid)
                 .context("setting up the HTTP client")
@@ -100,6 +99,18 @@ impl HttpBuilder {
             fence: self.fence,
         })
     }
+}
+
+fn secure(
+    client: reqwest::ClientBuilder,
+    roots: Option<Vec<CertificateDer<'static>>>,
+) -> Result<reqwest::ClientBuilder> {
+    // Loading the system's certificates would be most of the cost of a simulated start.
+    if_simulated!(_ => Ok(client.tls_certs_only([])));
+    Ok(match roots {
+        Some(roots) => client.tls_backend_preconfigured(tls::client_config(roots)?),
+        None => client.danger_accept_invalid_certs(true),
+    })
 }
 
 /// A client for one cloud API. Clones share connections and pauses.

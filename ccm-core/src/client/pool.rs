@@ -3,6 +3,7 @@
 //! kube's own client speaks only HTTP/1.1, on which a dead watch looks like a quiet one. reqwest
 //! cannot present a kubeconfig's `tls-server-name` while it connects to another host.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::{Request, Response, Uri};
@@ -25,6 +26,7 @@ use tower::{BoxError, ServiceExt, service_fn};
 use super::Chunks;
 use super::keepalive::{LONGEST_IDLE, PING_AFTER, PING_DEADLINE};
 use super::kube_error::load_credentials;
+use super::tls::Verifier;
 use crate::host::if_simulated;
 use crate::{Error, Result};
 
@@ -37,7 +39,7 @@ pub(crate) type Connections = BoxCloneSyncService<Request<Body>, Response<Chunks
 
 pub(super) fn open(config: &kube::Config) -> Result<Connections> {
     if_simulated!(process => Ok(process.connections()));
-    let tls = &load_credentials(|| config.rustls_client_config())?;
+    let tls = &tls_config(config)?;
     let name = config.tls_server_name.clone().map(ServerName::try_from).transpose();
     let name = name.map_err(|cause| {
         Error::invalid("tls-server-name is not a host name or an address").with_source(cause)
@@ -66,6 +68,20 @@ pub(super) fn open(config: &kube::Config) -> Result<Connections> {
     });
     let boxed = |body: Incoming| body.map_err(Error::from_source).boxed_unsync();
     Ok(Connections::new(send.map_response(move |it| it.map(boxed)).map_err(BoxError::from)))
+}
+
+fn tls_config(config: &kube::Config) -> Result<ClientConfig> {
+    let mut tls = load_credentials(|| config.rustls_client_config())?;
+    let verifier = match &config.root_cert {
+        _ if config.accept_invalid_certs => return Ok(tls),
+        Some(roots) => {
+            let trusted = roots.iter().map(|it| it.clone().into()).collect();
+            Verifier { trusted, file: config.root_cert_file.clone() }
+        }
+        None => Verifier::of_system(Vec::new()),
+    };
+    tls.dangerous().set_certificate_verifier(Arc::new(verifier));
+    Ok(tls)
 }
 
 fn is_watch(uri: &Uri) -> bool {

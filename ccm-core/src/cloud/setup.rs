@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http::HeaderValue;
+use rustls::pki_types::CertificateDer;
 use tokio::time::timeout;
 
 use crate::client::{Fence, KubeOptions, Proxies, kubeconfig};
@@ -29,7 +30,7 @@ pub struct Setup {
     /// Why the files as they are now were not taken, while the last good ones stay in use.
     pub(crate) refusal: Arc<Mutex<Option<String>>>,
     /// Certificate authorities that a test adds to the system's.
-    pub(crate) roots: Vec<reqwest::Certificate>,
+    pub(crate) roots: Vec<CertificateDer<'static>>,
 }
 
 impl Setup {

@@ -125,9 +125,15 @@ pub(crate) const CONTROLLERS: &[Flag] = &[
     .advanced(),
     Flag::integer("concurrent-node-syncs", "32", "Nodes worked on at once").advanced(),
     Flag::integer(
+        "concurrent-node-lifecycle-syncs",
+        "0",
+        "Nodes that are checked at once for a lost machine; 0 for --concurrent-node-syncs",
+    )
+    .advanced(),
+    Flag::integer(
         "concurrent-node-status-updates",
         "0",
-        "Of those, periodic refreshes; 0 for most of them",
+        "Nodes whose addresses are refreshed at once; 0 for most of --concurrent-node-syncs",
     )
     .advanced(),
     Flag::boolean(
@@ -251,6 +257,8 @@ pub(crate) const IGNORED: &[Flag] = &[
     ignored_text("external-cloud-volume-plugin"),
     ignored_boolean("profiling"),
     ignored_boolean("contention-profiling"),
+    // A leader that misses its renew deadline exits, and its restart takes a moment.
+    ignored_duration("leader-elect-recovery-deadline"),
     ignored_boolean("enable-leader-migration"),
     ignored_text("leader-migration-config"),
     ignored_text("webhooks"),

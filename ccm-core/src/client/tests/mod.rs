@@ -1,3 +1,4 @@
+mod certificates;
 mod credentials;
 mod limits;
 mod routes;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use http::Method;
-use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, KeyPair};
+use rcgen::{CertificateParams, DnType, KeyPair};
 use rustls::pki_types::PrivateKeyDer;
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
@@ -17,7 +17,7 @@ use super::stub::{Stub, failure, sent};
 use crate::{Http, Result};
 
 /// Serves until the test ends.
-async fn listen<F>(serve: impl Fn(TcpStream) -> F + Send + 'static) -> SocketAddr
+pub async fn listen<F>(serve: impl Fn(TcpStream) -> F + Send + 'static) -> SocketAddr
 where
     F: Future<Output = std::io::Result<()>> + Send + 'static,
 {
@@ -53,7 +53,7 @@ async fn proxy(target: SocketAddr) -> (SocketAddr, mpsc::UnboundedReceiver<Strin
     (listen(serve).await, greetings)
 }
 
-async fn get(http: &Http, url: String) -> Result<Value> {
+pub async fn get(http: &Http, url: String) -> Result<Value> {
     http.read("get", http.request(Method::GET, url)).send().await?.json()
 }
 
@@ -117,11 +117,10 @@ async fn handshake_failures(address: SocketAddr, authority: &str) -> [String; 2]
     [failure(sent(&kube, "user-agent").await), failure(get(&stub.http().await, url).await)]
 }
 
-/// A server that only shakes hands, and its self-signed certificate as PEM.
-async fn self_signed_server(is_ca: IsCa) -> (SocketAddr, String) {
+/// A server that only shakes hands, with a self-signed certificate.
+async fn self_signed_server() -> SocketAddr {
     let mut params = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
     params.distinguished_name.push(DnType::CommonName, "stranger");
-    params.is_ca = is_ca;
     let key = KeyPair::generate().unwrap();
     let certificate = params.self_signed(&key).unwrap();
     let builder = rustls::ServerConfig::builder_with_provider(crate::client::crypto().into());
@@ -135,35 +134,13 @@ async fn self_signed_server(is_ca: IsCa) -> (SocketAddr, String) {
         );
     let acceptor = TlsAcceptor::from(Arc::new(config.unwrap()));
     let accept = move |stream| futures::TryFutureExt::map_ok(acceptor.accept(stream), drop);
-    (listen(accept).await, certificate.pem())
-}
-
-#[tokio::test]
-async fn a_certificate_that_is_its_own_authority_is_explained() {
-    let (address, pem) = self_signed_server(IsCa::Ca(BasicConstraints::Unconstrained)).await;
-    for error in handshake_failures(address, &pem).await {
-        assert!(error.contains("CA:FALSE"), "{error}");
-    }
-}
-
-#[tokio::test]
-async fn a_server_whose_key_we_cannot_verify_is_explained() {
-    // What a server with only a P-521 key says to a client that does not offer that curve.
-    const HANDSHAKE_FAILURE: [u8; 7] = [21, 3, 3, 0, 2, 2, 40];
-    let refuse = async |mut stream: TcpStream| {
-        let _hello = stream.read(&mut [0; 4096]).await?;
-        stream.write_all(&HANDSHAKE_FAILURE).await
-    };
-    let authority = rcgen::generate_simple_self_signed(["a".to_owned()]).unwrap().cert.pem();
-    for error in handshake_failures(listen(refuse).await, &authority).await {
-        assert!(error.contains("P-521") && error.contains("P-256"), "{error}");
-    }
+    listen(accept).await
 }
 
 #[tokio::test]
 async fn an_unknown_authority_and_a_port_without_tls_are_explained() {
     let authority = rcgen::generate_simple_self_signed(["a".to_owned()]).unwrap().cert.pem();
-    let (address, _) = self_signed_server(IsCa::NoCa).await;
+    let address = self_signed_server().await;
     for error in handshake_failures(address, &authority).await {
         assert!(error.contains("trust the CA"), "{error}");
     }

@@ -42,7 +42,11 @@ pub(super) fn controller() -> Controller {
 async fn run(context: Context) -> Result<()> {
     let Some(()) = context.until_stopped(context.wait_for_nodes()).await else { return Ok(()) };
     context.metrics().declare(&NODE_DELETIONS, &["deleted", "held", "failed"]);
-    let limits = Limits::new(count_flag(context.flags(), "concurrent-node-syncs"), LONGEST_BACKOFF);
+    let flag = match context.flags().integer("concurrent-node-lifecycle-syncs") {
+        0 => "concurrent-node-syncs",
+        _ => "concurrent-node-lifecycle-syncs",
+    };
+    let limits = Limits::new(count_flag(context.flags(), flag), LONGEST_BACKOFF);
     let runner = Runner::named(&context, "node_lifecycle", limits);
     let first = context.flags().duration("node-monitor-period").max(Duration::from_millis(100));
     let worker = Worker {

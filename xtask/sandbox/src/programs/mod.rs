@@ -17,12 +17,14 @@ pub use release::Sites;
 const KUBERNETES: &str = "1.34.3";
 const ETCD_RELEASE: &str = "3.6.5";
 const HELM_RELEASE: &str = "4.2.0";
+const PROMETHEUS_RELEASE: &str = "3.5.0";
 
 #[derive(Clone, Copy)]
 enum Maker {
     Kubernetes,
     Etcd,
     Helm,
+    Prometheus,
 }
 
 /// A program's conda-forge package, and its maker.
@@ -34,11 +36,12 @@ fn origin(name: &str) -> Option<(String, Maker)> {
         "kubectl" => kubernetes("client"),
         "etcd" => ("etcd".to_owned(), Maker::Etcd),
         "helm" => (format!("kubernetes-helm={HELM_RELEASE}"), Maker::Helm),
+        "prometheus" | "promtool" => ("prometheus".to_owned(), Maker::Prometheus),
         _ => return None,
     })
 }
 
-/// The path of a program. `etcd`, `helm` and those of Kubernetes are fetched if need be; any other,
+/// The path of a program. `etcd`, `helm` and those of Kubernetes and Prometheus are fetched if need be; any other,
 /// such as `containerd`, must be installed.
 pub async fn find(name: &str) -> Result<PathBuf> {
     Finder::from_environment().find(name).await

@@ -5,7 +5,7 @@ use std::io::Read;
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
-use super::{ETCD_RELEASE, HELM_RELEASE, KUBERNETES, Maker};
+use super::{ETCD_RELEASE, HELM_RELEASE, KUBERNETES, Maker, PROMETHEUS_RELEASE};
 
 /// Where each maker's releases are.
 #[derive(Clone, Debug)]
@@ -16,6 +16,8 @@ pub struct Sites {
     pub etcd: String,
     /// Of Helm.
     pub helm: String,
+    /// Of Prometheus.
+    pub prometheus: String,
 }
 
 impl Default for Sites {
@@ -24,6 +26,7 @@ impl Default for Sites {
             kubernetes: "https://dl.k8s.io/release".into(),
             etcd: "https://github.com/etcd-io/etcd/releases/download".into(),
             helm: "https://get.helm.sh".into(),
+            prometheus: "https://github.com/prometheus/prometheus/releases/download".into(),
         }
     }
 }
@@ -52,6 +55,10 @@ pub(super) async fn download(
         Maker::Helm => {
             let file = format!("helm-v{HELM_RELEASE}-linux-{architecture}.tar.gz");
             (sites.helm.clone(), file.clone(), format!("{file}.sha256sum"))
+        }
+        Maker::Prometheus => {
+            let file = format!("prometheus-{PROMETHEUS_RELEASE}.linux-{architecture}.tar.gz");
+            (format!("{}/v{PROMETHEUS_RELEASE}", sites.prometheus), file, "sha256sums.txt".to_owned())
         }
     };
     let sums = String::from_utf8(fetch(client, &format!("{folder}/{sums}")).await?)?;

@@ -49,9 +49,9 @@ async fn makers(traffic: &Traffic, dir: &Scratch) -> Result<(Server, Finder)> {
         files.get(uri.path()).cloned().ok_or(StatusCode::NOT_FOUND)
     });
     let server = traffic.serve(routes, |_, _| Operation::read("get")).await?;
-    let [kubernetes, etcd, helm] =
-        ["k8s", "etcd", "helm"].map(|site| format!("{}/{site}", server.url()));
-    let sites = Sites { kubernetes, etcd, helm };
+    let [kubernetes, etcd, helm, prometheus] =
+        ["k8s", "etcd", "helm", "prometheus"].map(|site| format!("{}/{site}", server.url()));
+    let sites = Sites { kubernetes, etcd, helm, prometheus };
     Ok((
         server,
         Finder { folders: vec![dir.path().into()], cache: dir.path().join("cache"), sites },

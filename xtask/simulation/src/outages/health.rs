@@ -1,8 +1,6 @@
 //! Runs the health rule for Argo CD in Lua 5.1, which is the version that Argo CD embeds.
 
-use std::process::Command;
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use sandbox::objects::{self, condition, merged, text};
 use sandbox::yaml_documents;
 use serde_json::{Value, json};
@@ -16,12 +14,10 @@ pub fn expect(service: &Value, expected: &str) -> Result<()> {
     let program = format!(
         "local function rule()\n{rule}\nend
          local health = setfenv(rule, {{ obj = {}, ipairs = ipairs }})()
-         io.write(health.status, ': ', health.message or '')",
+         return health.status .. ': ' .. (health.message or '')",
         literal(service)
     );
-    let output =
-        Command::new("lua5.1").args(["-e", &program]).output().context("running lua5.1")?;
-    let said = String::from_utf8([output.stdout, output.stderr].concat())?;
+    let said: String = mlua::Lua::new().load(program).eval().map_err(|error| anyhow!("{error}"))?;
     let message = text(&condition(service, "LoadBalancerReady")["message"]);
     ensure!(said == format!("{expected}: {message}"), "Argo CD says {said} of {service}");
     Ok(())

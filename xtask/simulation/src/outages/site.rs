@@ -213,8 +213,9 @@ impl<C: Simulator> Site<C> {
             "tests.json",
             json!({"rule_files": ["rules.json"], "tests": [test]}).to_string(),
         )?;
-        let output = Command::new("promtool").args(["test", "rules"]).arg(tests).output();
-        let output = output.context("running promtool, which comes with Prometheus")?;
+        let promtool = std::env::var_os("PROMTOOL").unwrap_or_else(|| "promtool".into());
+        let output = Command::new(promtool).args(["test", "rules"]).arg(tests).output();
+        let output = output.context("running promtool, which `cargo xtask test` fetches")?;
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         ensure!(output.status.success(), "{said}\n{}", test["input_series"]);
         Ok(())

@@ -1,14 +1,20 @@
 //! The cryptography behind every TLS connection, and what to do when a handshake fails.
 
+mod p521;
+mod verifier;
+
+use std::sync::Arc;
+
 use kube::client::RustlsTlsError;
-use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use rustls::{AlertDescription, CertificateError, InvalidMessage};
+use rustls::{AlertDescription, CertificateError, ClientConfig, InvalidMessage};
 
+pub(crate) use self::p521::crypto;
+pub(super) use self::verifier::Verifier;
 use crate::{Error, Result};
 
-const KEYS: &str = "use RSA of 2048 bits or more, P-256, P-384 or Ed25519; P-521 is not supported";
+const KEYS: &str = "use RSA of 2048 bits or more, P-256, P-384 or Ed25519";
 
 /// Adds the remedy to an error that comes from TLS.
 pub(super) fn explain(error: Error) -> Error {
@@ -38,7 +44,7 @@ fn remedy(error: &rustls::Error) -> Option<&'static str> {
         rustls::Error::InvalidCertificate(fault) => certificate_remedy(fault),
         rustls::Error::AlertReceived(AlertDescription::HandshakeFailure) => Some(
             "the server must offer TLS 1.2 or 1.3, with ECDHE and AES-GCM or ChaCha20, and a key of \
-             RSA, P-256, P-384 or Ed25519; P-521 is not supported",
+             RSA, P-256, P-384, P-521 or Ed25519",
         ),
         rustls::Error::InvalidMessage(InvalidMessage::InvalidContentType) => {
             Some("this port does not speak TLS; check the URL's port and scheme")
@@ -57,7 +63,7 @@ fn certificate_remedy(fault: &CertificateError) -> Option<&'static str> {
         | CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext { .. } => KEYS,
         CertificateError::Other(other) => match other.0.downcast_ref()? {
             webpki::Error::CaUsedAsEndEntity => {
-                "the server's certificate is marked as a CA; issue it again with basicConstraints=CA:FALSE"
+                "the server's certificate is marked as a CA, so trust that very certificate"
             }
             webpki::Error::UnsupportedCertVersion => {
                 "issue the certificate again as X.509 version 3"
@@ -76,12 +82,15 @@ pub(crate) fn parse_chain(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     chain.ok_or_else(|| Error::invalid("expected certificates in PEM format"))
 }
 
-#[expect(
-    deprecated,
-    reason = "ring has no post-quantum key exchange, but is the one crypto library we link"
-)]
-pub(crate) fn crypto() -> CryptoProvider {
-    ring::default_provider()
+/// For a client that has no certificate of its own, and trusts the system's authorities and `more`.
+pub(super) fn client_config(more: Vec<CertificateDer<'static>>) -> Result<ClientConfig> {
+    let builder = ClientConfig::builder_with_provider(crypto().into());
+    let builder = builder.with_safe_default_protocol_versions().map_err(Error::from_source)?;
+    let verifier = Arc::new(Verifier::of_system(more));
+    let mut config =
+        builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth();
+    config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+    Ok(config)
 }
 
 /// reqwest and kube both panic without this.
