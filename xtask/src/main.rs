@@ -4,6 +4,7 @@ mod bench;
 mod cargo;
 mod chaos;
 mod chart;
+mod conformance;
 mod demo;
 mod docs;
 mod e2e;
@@ -59,6 +60,7 @@ enum Task {
     Image(image::Args),
     Release(release::Args),
     E2e(e2e::Args),
+    Conformance(conformance::Args),
     Docs(docs::Args),
     Examples(examples::Args),
 }
@@ -82,6 +84,7 @@ async fn main() -> ExitCode {
         Task::Image(args) => image::run(args).await.map(drop),
         Task::Release(args) => release::run(args).await,
         Task::E2e(args) => e2e::run(args).await,
+        Task::Conformance(args) => conformance::run(args).await,
         Task::Docs(args) => docs::run(&args),
         Task::Examples(_) => examples::run(),
     };

@@ -43,7 +43,8 @@ pub(crate) fn describe_leader(setup: &Setup, program: String) -> impl Fn() -> St
     let (Cluster { endpoints, pods, .. }, flags) = (setup.cluster().clone(), setup.flags.clone());
     let refusal = setup.refusal.clone();
     move || {
-        let (program, flags, refusal) = (program.clone(), flags.to_inherit(), refusal.locked().clone());
+        let (program, flags, refusal) =
+            (program.clone(), flags.to_inherit(), refusal.locked().clone());
         let (lacks_endpoints, lacks_pods) = (endpoints.is_forbidden(), pods.store.is_forbidden());
         json!(Description { program, flags, lacks_endpoints, lacks_pods, refusal }).to_string()
     }

@@ -82,8 +82,10 @@ async fn plan_proposal(
         entries.extend(plan_services(survey, |key| services.get(key) == Some(&None)).await?);
         // The provider may know of a request that the cloud refuses only once it is made.
         for entry in entries.iter_mut().filter(|entry| !entry.steps.is_empty()) {
-            let (service, profile) = (survey.cluster().services().get(&entry.name), &survey.cloud.profile);
-            let checked = service.zip(profile.service_check).and_then(|(it, check)| check(&it).ok());
+            let (service, profile) =
+                (survey.cluster().services().get(&entry.name), &survey.cloud.profile);
+            let checked =
+                service.zip(profile.service_check).and_then(|(it, check)| check(&it).ok());
             let mut notes = Vec::from_iter(checked.into_iter().flatten().map(|it| it.message));
             notes.retain(|note| !entry.notes.contains(note));
             entry.notes.extend(notes);

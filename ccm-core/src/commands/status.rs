@@ -142,7 +142,10 @@ fn way(survey: &Survey, it: &Examination) -> BTreeMap<Hop, Vec<String>> {
         add(Hop::Endpoints, UNREAD_PODS.into());
     }
     if !it.held_pods.is_empty() {
-        add(Hop::Endpoints, format!("waiting for the readiness gate: {}", first_few(&it.held_pods)));
+        add(
+            Hop::Endpoints,
+            format!("waiting for the readiness gate: {}", first_few(&it.held_pods)),
+        );
     }
     // A provider may blame a hop of which the core knows no facts.
     it.problem.iter().for_each(|problem| _ = way.entry(problem.hop).or_insert(vec![String::new()]));

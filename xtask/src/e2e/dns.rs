@@ -1,4 +1,6 @@
-//! The node's name server. It knows one name, so a pod that reaches that name has resolved it.
+//! A name server that has only `A` records.
+
+use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::Result;
 use tokio::net::UdpSocket;
@@ -9,30 +11,41 @@ pub const RESOLV_CONF: &str = "nameserver 127.0.0.1\n";
 
 const HEADER: usize = 12;
 
-pub async fn serve() -> Result<()> {
-    let socket = UdpSocket::bind("127.0.0.1:53").await?;
+/// Serves until the run ends.
+pub async fn serve<F>(address: IpAddr, resolve: impl Fn(String) -> F + Send + 'static) -> Result<()>
+where
+    F: Future<Output = Option<Ipv4Addr>> + Send,
+{
+    let socket = UdpSocket::bind((address, 53)).await?;
     tokio::spawn(async move {
         let mut query = [0; 512];
         while let Ok((length, client)) = socket.recv_from(&mut query).await {
-            if let Some(answer) = answer(&query[..length]) {
-                socket.send_to(&answer, client).await.ok();
+            if let Some((name, question)) = read_question(&query[..length]) {
+                let found = resolve(name).await;
+                socket.send_to(&response(&query[..2], question, found), client).await.ok();
             }
         }
     });
     Ok(())
 }
 
-/// 127.0.0.1 for our name's `A` record, and no records for any other question.
-fn answer(query: &[u8]) -> Option<Vec<u8>> {
+/// The name that is asked for, and the question as it came.
+fn read_question(query: &[u8]) -> Option<(String, &[u8])> {
+    let (mut labels, mut rest) = (Vec::new(), query.get(HEADER..)?);
+    while let [length @ 1..=u8::MAX, after @ ..] = rest {
+        let (label, after) = after.split_at_checked((*length).into())?;
+        labels.push(str::from_utf8(label).ok()?);
+        rest = after;
+    }
     // A name ends with a zero, and is followed by two bytes each of type and class.
-    let name_length = query.get(HEADER..)?.iter().position(|byte| *byte == 0)?;
-    let question = query.get(HEADER..HEADER + name_length + 5)?;
-    let labels =
-        API_HOST.split('.').flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes()));
-    let known = labels.chain([0, 0, 1, 0, 1]).eq(question.iter().copied());
+    Some((labels.join("."), query.get(HEADER..query.len() - rest.len() + 5)?))
+}
+
+fn response(id: &[u8], question: &[u8], address: Option<Ipv4Addr>) -> Vec<u8> {
+    let address = address.filter(|_| question.ends_with(&[0, 1, 0, 1]));
     // A pointer to the question's name, type A, class IN, no caching, and four bytes of address.
-    let record: &[u8] =
-        if known { &[0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4, 127, 0, 0, 1] } else { &[] };
-    let flags_and_counts = [0x85, 0x80, 0, 1, 0, u8::from(known), 0, 0, 0, 0];
-    Some([&query[..2], &flags_and_counts, question, record].concat())
+    let record =
+        address.map(|it| [&[0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4][..], &it.octets()].concat());
+    let flags_and_counts = [0x85, 0x80, 0, 1, 0, u8::from(record.is_some()), 0, 0, 0, 0];
+    [id, &flags_and_counts, question, &record.unwrap_or_default()].concat()
 }

@@ -3,7 +3,8 @@
 //! The command builds the binary, then runs itself again in private namespaces. There it releases
 //! both to a real registry, from which Helm and the kubelet pull them.
 
-mod dns;
+mod control_loops;
+pub mod dns;
 mod node;
 pub mod registry;
 mod release;
@@ -14,8 +15,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+pub use self::control_loops::ControlLoops;
 pub use self::node::{Node, Site};
-pub use self::runtime::{CNI_CONFIGS, CNI_PLUGINS};
+pub use self::release::Release;
+pub use self::runtime::CNI_PLUGINS;
 use crate::image;
 use crate::isolation::{self, output};
 use crate::provider::Provider;

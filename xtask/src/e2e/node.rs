@@ -1,6 +1,7 @@
-//! A real kubelet that waits to be initialised, with what it takes to schedule and run pods.
+//! A real kubelet that waits to be initialised, and its containerd.
 
 use std::fs;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -9,22 +10,20 @@ use sandbox::{ControlPlane, Machine, Process, programs};
 use serde_json::{Value, json};
 
 use super::dns;
-use super::runtime::{self, Runtime};
+use super::runtime::Runtime;
 
 /// The certificate that the API server shows under its DNS name. It signed itself.
 pub const API_CERTIFICATE: &str = "/run/api.crt";
 
 /// Starts a control plane that pods reach by name.
 pub async fn control_plane() -> Result<ControlPlane> {
-    dns::serve().await?;
+    // The name server knows one name, so a pod that reaches that name has resolved it.
+    let resolve = async |name: String| (name == dns::API_HOST).then_some(Ipv4Addr::LOCALHOST);
+    dns::serve(Ipv4Addr::LOCALHOST.into(), resolve).await?;
     let identity = rcgen::generate_simple_self_signed([dns::API_HOST.to_owned()])?;
     fs::write(API_CERTIFICATE, identity.cert.pem())?;
     fs::write("/run/api.key", identity.signing_key.serialize_pem())?;
-    ControlPlane::start_with(&[
-        &format!("--tls-sni-cert-key={API_CERTIFICATE},/run/api.key"),
-        "--kubelet-preferred-address-types=InternalIP",
-    ])
-    .await
+    ControlPlane::start_with(&[&format!("--tls-sni-cert-key={API_CERTIFICATE},/run/api.key")]).await
 }
 
 /// Where a node runs.
@@ -33,14 +32,15 @@ pub struct Site<'a> {
     pub command: &'a dyn Fn(&Path) -> Command,
     /// Reaches the API server from there.
     pub kubeconfig: &'a Path,
-    /// For kube-controller-manager.
-    pub manager_flags: Vec<String>,
+    /// The addresses of its pods and their name server, unless it is to have no pod network.
+    pub pod_network: Option<(String, IpAddr)>,
 }
 
 /// The programs that run pods. They stop in this order, so the kubelet cannot restart a container.
 pub struct Node {
-    daemons: Vec<(&'static str, Process)>,
-    runtime: Runtime,
+    kubelet: Process,
+    pub runtime: Runtime,
+    home: PathBuf,
 }
 
 impl Node {
@@ -52,56 +52,59 @@ impl Node {
         archives: &[PathBuf],
         site: Site<'_>,
     ) -> Result<Self> {
-        let mut kubelet = vec![
-            format!("--config={}", kubelet_config()?),
-            format!("--hostname-override={}", machine.name),
-            "--cloud-provider=external".to_owned(),
-        ];
+        let (home, (pod_range, name_server)) =
+            (Path::new("/run").join(&machine.name), site.pod_network.unzip());
+        fs::create_dir_all(&home)?;
+        let containerd = (site.command)("containerd".as_ref());
+        let runtime = Runtime::start(containerd, &home, pod_range, archives).await?;
+        let mut kubelet = (site.command)(&programs::find("kubelet").await?);
+        kubelet.args(["--cloud-provider=external", "--hostname-override", &machine.name]);
+        kubelet.arg("--config").arg(kubelet_config(&home, &runtime, name_server)?);
+        kubelet
+            .arg("--kubeconfig")
+            .arg(site.kubeconfig)
+            .arg("--root-dir")
+            .arg(home.join("kubelet"));
+        kubelet.arg("--cert-dir").arg(home.join("certificates"));
         if sample["metadata"]["annotations"]["alpha.kubernetes.io/provided-node-ip"].is_string() {
-            kubelet.push(format!("--node-ip={}", machine.address));
+            kubelet.arg(format!("--node-ip={}", machine.address));
         }
-        let alone = ["--leader-elect=false", "--secure-port=0"].map(str::to_owned).to_vec();
-        let manager = [site.manager_flags, alone.clone()].concat();
-
-        let mut node = Self {
-            daemons: Vec::new(),
-            runtime: Runtime::start((site.command)("containerd".as_ref()), archives).await?,
-        };
-        for (name, flags) in
-            [("kubelet", kubelet), ("kube-controller-manager", manager), ("kube-scheduler", alone)]
-        {
-            let mut command = (site.command)(&programs::find(name).await?);
-            command.args(flags).arg("--kubeconfig").arg(site.kubeconfig);
-            let log = format!("/var/log/{name}.log");
-            node.daemons.push((name, Process::spawn(&mut command, log.as_ref())?));
-        }
-        Ok(node)
+        Ok(Self {
+            kubelet: Process::spawn(&mut kubelet, &home.join("kubelet.log"))?,
+            runtime,
+            home,
+        })
     }
 
     /// The last words of every program and container, to explain a failure.
     pub fn logs(&self) -> String {
-        let daemons = self.daemons.iter().map(|(name, process)| (*name, process));
-        let tails = daemons.chain([("containerd", &self.runtime.0)]);
-        let mut text: String =
-            tails.map(|(name, process)| format!("--- {name}\n{}\n", process.log_tail(8))).collect();
-        for log in fs::read_dir("/var/log/containers").into_iter().flatten().flatten() {
-            let content = fs::read_to_string(log.path()).unwrap_or_default();
-            text += &format!("--- {}\n{content}", log.file_name().display());
+        let tails = [("kubelet", &self.kubelet), ("containerd", &self.runtime.process)];
+        let mut text =
+            String::from_iter(tails.map(|(name, it)| format!("--- {name}\n{}\n", it.log_tail(8))));
+        let entries = |folder: PathBuf| {
+            fs::read_dir(folder).into_iter().flatten().flatten().map(|it| it.path())
+        };
+        for log in entries(self.home.join("logs")).flat_map(entries).flat_map(entries) {
+            text +=
+                &format!("--- {}\n{}", log.display(), fs::read_to_string(&log).unwrap_or_default());
         }
         text
     }
 }
 
-fn kubelet_config() -> Result<&'static str> {
-    let (path, resolv_conf) = ("/run/kubelet.json", "/run/resolv.conf");
+fn kubelet_config(home: &Path, runtime: &Runtime, name_server: Option<IpAddr>) -> Result<PathBuf> {
+    let (path, resolv_conf) = (home.join("kubelet.json"), home.join("resolv.conf"));
     let config = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
-        "containerRuntimeEndpoint": format!("unix://{}", runtime::SOCKET),
+        "containerRuntimeEndpoint": format!("unix://{}", runtime.socket.display()),
+        "podLogsDir": home.join("logs"),
+        "clusterDNS": Vec::from_iter(name_server),
+        "clusterDomain": "cluster.local",
         "resolvConf": resolv_conf,
         "volumePluginDir": "/run/no-volume-plugins",
-        // How soon a changed Secret reaches a pod; a minute by default.
-        "syncFrequency": "1s",
+        // This is how soon a changed Secret reaches a pod. Many pods would keep the kubelet busy.
+        "syncFrequency": if name_server.is_some() { "1m" } else { "1s" },
         // Only the API server shares its network.
         "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
         "authorization": {"mode": "AlwaysAllow"},
@@ -117,6 +120,6 @@ fn kubelet_config() -> Result<&'static str> {
         "imageGCHighThresholdPercent": 100,
     });
     fs::write(resolv_conf, dns::RESOLV_CONF)?;
-    fs::write(path, config.to_string())?;
+    fs::write(&path, config.to_string())?;
     Ok(path)
 }

@@ -6,22 +6,21 @@ use std::process::Command;
 
 use anyhow::Result;
 use sandbox::{Process, until};
+use serde_json::json;
 
 use super::output;
 use crate::image::{Binary, Contents, File, Image, Name};
 
-/// On the private /run, where `ctr` looks by default.
-pub const SOCKET: &str = "/run/containerd/containerd.sock";
-
-/// The pod network, if there is to be one, and where Debian keeps its plugins.
-pub const CNI_CONFIGS: &str = "/run/cni";
+/// Where Debian keeps them.
 pub const CNI_PLUGINS: &str = "/usr/lib/cni";
 
 const PAUSE: &str = "localhost/pause:1";
 
 const CONFIG: &str = r#"
 version = 2
-root = "/run/containerd-root"
+root = "HOME/containerd-root"
+state = "HOME/containerd"
+grpc.address = "HOME/containerd.sock"
 disabled_plugins = ["io.containerd.internal.v1.opt"]
 
 [plugins."io.containerd.grpc.v1.cri"]
@@ -31,7 +30,7 @@ disable_cgroup = true
 disable_apparmor = true
 restrict_oom_score_adj = true
 containerd.snapshotter = "native"
-cni.conf_dir = "CNI_CONFIGS"
+cni.conf_dir = "HOME/cni"
 cni.bin_dir = "CNI_PLUGINS"
 registry.mirrors."docker.io".endpoint = ["http://127.0.0.1:5000"]
 "#;
@@ -44,6 +43,10 @@ fn pause_archive() -> PathBuf {
 pub fn build_pause_image() -> Result<()> {
     let [source, program] = ["pause.rs", "pause"].map(|name| pause_archive().with_file_name(name));
     fs::create_dir_all(crate::target_dir().join("e2e"))?;
+    // Another run may be about to read it.
+    if pause_archive().exists() {
+        return Ok(());
+    }
     fs::write(&source, "fn main() { loop { std::thread::park() } }")?;
     let flags = ["-Ctarget-feature=+crt-static", "-Cstrip=symbols", "-o"];
     output(Command::new("rustc").arg(source).args(flags).arg(&program))?;
@@ -58,33 +61,54 @@ pub fn build_pause_image() -> Result<()> {
 }
 
 /// Dropping it removes its containers, and with them the control groups that runc made.
-pub struct Runtime(pub Process);
+pub struct Runtime {
+    pub process: Process,
+    pub socket: PathBuf,
+}
 
 impl Runtime {
-    pub async fn start(mut containerd: Command, archives: &[PathBuf]) -> Result<Self> {
-        let config = "/run/containerd.toml";
-        let text = CONFIG.replace("PAUSE", PAUSE).replace("CNI_CONFIGS", CNI_CONFIGS);
-        fs::write(config, text.replace("CNI_PLUGINS", CNI_PLUGINS))?;
-        let log = Path::new("/var/log/containerd.log");
-        let runtime = Self(Process::spawn(containerd.args(["--config", config]), log)?);
-        until("containerd listens", || async { Ok(Path::new(SOCKET).exists()) }).await?;
+    /// It keeps its files in `home`. With no `pod_range`, only pods on the host's network can run.
+    pub async fn start(
+        mut containerd: Command,
+        home: &Path,
+        pod_range: Option<String>,
+        archives: &[PathBuf],
+    ) -> Result<Self> {
+        fs::create_dir_all(home.join("cni"))?;
+        if let Some(subnet) = pod_range {
+            let routes = json!([{"dst": "0.0.0.0/0"}]);
+            let ipam =
+                json!({"type": "host-local", "subnet": subnet, "routes": routes, "dataDir": home});
+            let network =
+                json!({"cniVersion": "1.0.0", "name": "pods", "type": "ptp", "ipam": ipam});
+            fs::write(home.join("cni/pods.conf"), network.to_string())?;
+        }
+        let (config, socket) = (home.join("containerd.toml"), home.join("containerd.sock"));
+        let text = CONFIG.replace("PAUSE", PAUSE).replace("CNI_PLUGINS", CNI_PLUGINS);
+        fs::write(&config, text.replace("HOME", &home.to_string_lossy()))?;
+        let process =
+            Process::spawn(containerd.arg("--config").arg(config), &home.join("containerd.log"))?;
+        let runtime = Self { process, socket };
+        until("containerd listens", || async { Ok(runtime.socket.exists()) }).await?;
         for archive in archives.iter().chain([&pause_archive()]) {
-            output(ctr().args(["images", "import", "--snapshotter=native"]).arg(archive))?;
+            let import = ["images", "import", "--snapshotter=native"];
+            output(runtime.ctr(Command::new("ctr")).args(import).arg(archive))?;
         }
         Ok(runtime)
+    }
+
+    /// Points a command that runs `ctr` at this containerd.
+    pub fn ctr(&self, mut ctr: Command) -> Command {
+        ctr.arg("--address").arg(&self.socket).args(["--namespace", "k8s.io"]);
+        ctr
     }
 }
 
 impl Drop for Runtime {
     fn drop(&mut self) {
+        let ctr = || self.ctr(Command::new("ctr"));
         if let Ok(tasks) = output(ctr().args(["tasks", "list", "--quiet"])) {
             output(ctr().args(["tasks", "delete", "--force"]).args(tasks.lines())).ok();
         }
     }
-}
-
-fn ctr() -> Command {
-    let mut ctr = Command::new("ctr");
-    ctr.args(["--address", SOCKET, "--namespace", "k8s.io"]);
-    ctr
 }

@@ -11,6 +11,7 @@ use sandbox::objects::{addresses, condition, ingress, is_initialized, merged, te
 use sandbox::{Access, Machine, Options, until};
 use serde_json::{Map, Value, json};
 
+use super::control_loops::ControlLoops;
 use super::dns::API_HOST;
 use super::node::{self, API_CERTIFICATE, Node, Site};
 use super::output;
@@ -33,12 +34,11 @@ pub async fn run(provider: Provider, binary: PathBuf) -> Result<()> {
     let site = Site {
         command: &|program| Command::new(program),
         kubeconfig: &cluster.admin_kubeconfig(),
-        manager_flags: vec![
-            format!("--root-ca-file={API_CERTIFICATE}"),
-            format!("--controllers={CONTROLLERS}"),
-        ],
+        pod_network: None,
     };
     let node = Node::start(&machine, &cloud.node(&machine), &[], site).await?;
+    let control_loops =
+        ControlLoops::start(&cluster, CONTROLLERS, API_CERTIFICATE.as_ref()).await?;
     let scenario = Scenario {
         release: Release { cluster: &cluster, cloud: &*cloud, chart: &registry.chart },
         provider,
@@ -47,7 +47,7 @@ pub async fn run(provider: Provider, binary: PathBuf) -> Result<()> {
     };
     let outcome = scenario.run().await;
     if outcome.is_err() {
-        eprintln!("{}", node.logs());
+        eprintln!("{}{}", node.logs(), control_loops.logs());
     }
     outcome
 }

@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::fmt::Write;
 use std::process::Command;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use sandbox::{HealthCheck, Listener, Stage, lock};
+use sandbox::{Listener, Stage};
 use tokio::task::block_in_place;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -18,31 +18,29 @@ use super::proxy::Proxy;
 use crate::isolation::output;
 
 const POLL: Duration = Duration::from_millis(20);
-/// The scenarios act on whole seconds, which must not coincide with a check.
-const BETWEEN_CHECKS: Duration = Duration::from_millis(400);
+/// Every member has been checked by then. The scenarios act on whole seconds, which must not coincide
+/// with a check.
+const FIRST_CHECKS: Duration = Duration::from_millis(6400);
 
 pub struct Gateway {
     task: AbortOnDropHandle<Result<()>>,
     is_broken: Arc<AtomicBool>,
-    /// When the health checks were last started.
-    applied_at: Arc<Mutex<Instant>>,
+    must_restart: Arc<AtomicBool>,
 }
 
 impl Gateway {
     /// What the simulator shows takes effect `lag` later.
     pub fn start(stage: Arc<Stage>, uses_haproxy: bool, lag: Duration) -> Self {
-        let is_broken = Arc::<AtomicBool>::default();
-        let applied_at = Arc::new(Mutex::new(Instant::now()));
-        let following = follow(stage, uses_haproxy, lag, is_broken.clone(), applied_at.clone());
-        Self { task: AbortOnDropHandle::new(tokio::spawn(following)), is_broken, applied_at }
+        let [is_broken, must_restart] = <[Arc<AtomicBool>; 2]>::default();
+        let following = follow(stage, uses_haproxy, lag, is_broken.clone(), must_restart.clone());
+        Self { task: AbortOnDropHandle::new(tokio::spawn(following)), is_broken, must_restart }
     }
 
-    /// Waits for a fixed point in the health checks' interval. What a dead member costs depends on
-    /// when the next check comes, so only counts that begin at the same point can be compared.
-    pub async fn align_with_checks(&self) {
-        let (interval, elapsed) = (HealthCheck::CONNECT.interval, lock(&self.applied_at).elapsed());
-        let spent = Duration::from_secs_f64(elapsed.as_secs_f64() % interval.as_secs_f64());
-        tokio::time::sleep(interval.saturating_sub(spent) + BETWEEN_CHECKS).await;
+    /// Starts the health checks afresh, and waits for their first round. What a dead member costs
+    /// depends on when its next check comes, so only counts that begin at the same point can be compared.
+    pub async fn restart_checks(&self) {
+        self.must_restart.store(true, Ordering::Relaxed);
+        tokio::time::sleep(FIRST_CHECKS).await;
     }
 
     /// While it is broken, the cloud's API looks well and no packet gets through.
@@ -61,7 +59,7 @@ async fn follow(
     uses_haproxy: bool,
     lag: Duration,
     is_broken: Arc<AtomicBool>,
-    applied_at: Arc<Mutex<Instant>>,
+    must_restart: Arc<AtomicBool>,
 ) -> Result<()> {
     let (mut haproxy, mut proxy) = (Haproxy::default(), Proxy::default());
     let (mut latest, mut waiting) = (Vec::new(), VecDeque::new());
@@ -86,7 +84,10 @@ async fn follow(
                 output(Command::new("nft").arg(firewall(&listeners)?))?;
                 if uses_haproxy { haproxy.apply(&listeners) } else { proxy.apply(&listeners) }
             })?;
-            *lock(&applied_at) = Instant::now();
+        }
+        if must_restart.swap(false, Ordering::Relaxed) {
+            block_in_place(|| haproxy.reload())?;
+            proxy.restart_checks();
         }
         tokio::time::sleep(POLL).await;
     }

@@ -21,17 +21,21 @@ pub struct Haproxy {
 }
 
 impl Haproxy {
-    /// Reloads as the real ones do, by starting a new process, which forgets every health check.
     pub fn apply(&mut self, listeners: &[Listener]) -> Result<()> {
-        let config = haproxy_config(listeners, CERTIFICATE);
-        if config == self.config {
+        let old = std::mem::replace(&mut self.config, haproxy_config(listeners, CERTIFICATE));
+        if old == self.config { Ok(()) } else { self.reload() }
+    }
+
+    /// Reloads as the real ones do, by starting a new process, which forgets every health check.
+    pub fn reload(&mut self) -> Result<()> {
+        if self.config.is_empty() {
             return Ok(());
         }
-        fs::write(CONFIG, &config)?;
+        fs::write(CONFIG, &self.config)?;
         let mut command = Command::new("haproxy");
         command.args(["-D", "-f", CONFIG, "-p", PID_FILE]);
         output(command.args(self.pid.iter().flat_map(|pid| ["-sf", pid])))?;
-        (self.config, self.pid) = (config, Some(fs::read_to_string(PID_FILE)?.trim().to_owned()));
+        self.pid = Some(fs::read_to_string(PID_FILE)?.trim().to_owned());
         Ok(())
     }
 }

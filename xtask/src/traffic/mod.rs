@@ -5,14 +5,15 @@
 //! the control plane share one network namespace, and each Node has its own, with a real kube-proxy.
 
 mod announced;
+mod behaviours;
 mod changes;
 mod client;
 mod cloud;
-mod conformance;
 mod features;
 mod gateway;
 mod haproxy;
 mod kube_vip;
+pub mod kubelets;
 mod network;
 pub mod pod;
 mod proxy;
@@ -26,12 +27,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
-use self::cloud::Cloud;
+pub use self::cloud::Cloud;
+pub use self::kube_vip::start_router;
+pub use self::network::ip;
 use self::scenario::{Outcome, Scenario};
-use self::world::{Contender, Timing, World};
+pub use self::world::{Contender, Timing, World};
 use crate::provider::Provider;
 use crate::table::table;
-use crate::{e2e, image, isolation};
+use crate::{image, isolation};
 
 /// Counts the requests that each change loses, with a real kube-proxy; needs root
 #[derive(Debug, clap::Args)]
@@ -128,10 +131,14 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
+pub async fn require_tools() -> Result<()> {
+    let tools = [("haproxy", "-v"), ("nft", "-v"), ("nsenter", "-V")];
+    isolation::require(&tools, "haproxy and nftables", &["kube-proxy", "helm"]).await
+}
+
 /// Fetches and builds what the run needs while there is a network, and returns the controller.
 async fn prepare(args: &Args) -> Result<PathBuf> {
-    let tools = [("haproxy", "-v"), ("nft", "-v"), ("nsenter", "-V")];
-    isolation::require(&tools, "haproxy and nftables", &["kube-proxy", "helm"]).await?;
+    require_tools().await?;
     for program in args.peer.iter().chain(&args.binary).chain(&args.kube_vip) {
         ensure!(program.is_file(), "there is no program at {}", program.display());
     }
@@ -140,8 +147,7 @@ async fn prepare(args: &Args) -> Result<PathBuf> {
         given => args.provider.binary(given)?,
     };
     if args.verify || args.announced.as_pod {
-        verify::require_plugins()?;
-        e2e::prepare().await?;
+        kubelets::prepare().await?;
     }
     if args.verify {
         image::build(args.provider, binary.clone()).await?;

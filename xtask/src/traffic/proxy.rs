@@ -45,6 +45,14 @@ impl Proxy {
         }
         Ok(())
     }
+
+    pub fn restart_checks(&self) {
+        for mut pool in self.0.values().map(|(pool, _)| lock(pool)) {
+            let listener = pool.listener.clone();
+            pool.health.clear();
+            pool.update(&listener);
+        }
+    }
 }
 
 fn listen(listener: &Listener) -> Result<(Arc<Mutex<Pool>>, Task)> {

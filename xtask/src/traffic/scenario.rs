@@ -8,7 +8,7 @@ use clap::ValueEnum;
 
 use super::client::Tally;
 use super::world::{Contender, Timing, World};
-use super::{changes, conformance};
+use super::{behaviours, changes};
 
 /// Half a second of requests.
 const NOISE: usize = 10;
@@ -86,16 +86,16 @@ impl Scenario {
             Self::RollGated => changes::roll_with_gate(world).await,
             Self::LeaderDies => changes::leader_dies(world).await,
             Self::Takeover => changes::takeover(world, predecessor).await,
-            Self::Ports => conformance::ports(world).await,
-            Self::SwapRanges => conformance::swap_ranges(world).await,
-            Self::Affinity => conformance::affinity(world).await,
-            Self::Udp => conformance::udp(world).await,
-            Self::ToCluster => conformance::to_cluster(world).await,
-            Self::ToLocal => conformance::to_local(world, false).await,
-            Self::NarrowToLocal => conformance::to_local(world, true).await,
-            Self::NoPods => conformance::no_pods(world).await,
-            Self::ClusterIp => conformance::cluster_ip(world).await,
-            Self::ClientAddress => conformance::client_address(world).await,
+            Self::Ports => behaviours::ports(world).await,
+            Self::SwapRanges => behaviours::swap_ranges(world).await,
+            Self::Affinity => behaviours::affinity(world).await,
+            Self::Udp => behaviours::udp(world).await,
+            Self::ToCluster => behaviours::to_cluster(world).await,
+            Self::ToLocal => behaviours::to_local(world, false).await,
+            Self::NarrowToLocal => behaviours::to_local(world, true).await,
+            Self::NoPods => behaviours::no_pods(world).await,
+            Self::ClusterIp => behaviours::cluster_ip(world).await,
+            Self::ClientAddress => behaviours::client_address(world).await,
         };
         world.gateway.check().await?;
         Ok(outcome.unwrap_or_else(Outcome::Failed))
@@ -113,9 +113,8 @@ impl Scenario {
             Self::RollGated => timing.grace >= timing.job + Duration::from_secs(4),
             _ => timing.grace >= timing.job * 5,
         };
-        // A count depends on where in its interval a health check happens to be.
         let is_no_worse = |other: &Outcome| match other {
-            Outcome::Counted(other) => lost <= other.lost + other.lost / 4 + NOISE,
+            Outcome::Counted(other) => lost <= other.lost + NOISE,
             _ => true,
         };
         if has_time { lost == 0 } else { others.iter().all(is_no_worse) }

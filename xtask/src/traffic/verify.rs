@@ -1,7 +1,6 @@
 //! The `verify` command, with its backend on a real kubelet: on a sound data path, on a broken one,
 //! and cut off by Ctrl-C.
 
-use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -9,37 +8,18 @@ use sandbox::objects::items;
 use sandbox::{Access, Invocation, until};
 use serde_json::json;
 
+use super::kubelets::Kubelets;
 use super::world::World;
-use crate::e2e::{self, CNI_CONFIGS, CNI_PLUGINS, Site};
 use crate::image;
 
-const CONTROLLERS: &str = "serviceaccount,endpointslice,namespace";
-
-pub fn require_plugins() -> Result<()> {
-    let is_installed = Path::new(CNI_PLUGINS).join("ptp").is_file();
-    ensure!(is_installed, "--verify needs the package containernetworking-plugins");
-    Ok(())
-}
-
 pub async fn run(world: World, binary: &Path) -> Result<()> {
-    let (provider, node) = (world.cloud.provider, &world.nodes[0]);
+    let provider = world.cloud.provider;
     // Only the first Node gets a kubelet.
     let taint = json!({"spec": {"taints": [{"key": "no-kubelet", "effect": "NoSchedule"}]}});
     for other in &world.nodes[1..] {
         world.cluster().patch_node(other.name(), &taint).await?;
     }
-    let routes = json!([{"dst": "0.0.0.0/0"}]);
-    let ipam = json!({"type": "host-local", "subnet": node.pod_range(), "routes": routes});
-    let network = json!({"cniVersion": "1.0.0", "name": "pods", "type": "ptp", "ipam": ipam});
-    fs::create_dir_all(CNI_CONFIGS)?;
-    fs::write(Path::new(CNI_CONFIGS).join("pods.conf"), network.to_string())?;
-    let site = Site {
-        command: &|program| node.command(program),
-        kubeconfig: &world.network.kubeconfig,
-        manager_flags: vec![format!("--controllers={CONTROLLERS}")],
-    };
-    let (sample, archive) = (world.stage.cloud.node(&node.machine), image::archive_path(provider));
-    let kubelet = e2e::Node::start(&node.machine, &sample, &[archive], site).await?;
+    let kubelet = Kubelets::start(&world, 1, &[image::archive_path(provider)]).await?;
 
     let image = image::Name::parse(None, &provider.binary_name())?.to_string();
     let admin = format!("--kubeconfig={}", world.cluster().admin_kubeconfig().display());

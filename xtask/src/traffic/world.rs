@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use sandbox::objects::{self, addresses, merged};
-use sandbox::{Access, ControlPlane, Controller, Options, Stage, until_within};
+use sandbox::{Access, ControlPlane, Controller, Options, Stage};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
@@ -195,10 +195,7 @@ impl World {
         }
         self.until("the Service responds", async || client.request().await).await?;
         self.quiet().await;
-        // Health checks need time. With none, and members that have no pod, it never gets better.
-        let is_whole = || async { client.pods().await.map(|_| true) };
-        until_within(Duration::from_secs(12), "nothing is lost", is_whole).await.ok();
-        self.gateway.align_with_checks().await;
+        self.gateway.restart_checks().await;
         Ok(client)
     }
 

@@ -10,7 +10,9 @@ use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair, date_time_ymd};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::sign::{CertifiedKey, Signer, SigningKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
-use rustls::{NamedGroup, ServerConfig, SignatureAlgorithm, SignatureScheme, SupportedProtocolVersion};
+use rustls::{
+    NamedGroup, ServerConfig, SignatureAlgorithm, SignatureScheme, SupportedProtocolVersion,
+};
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_rustls::TlsAcceptor;
@@ -104,7 +106,8 @@ impl Identity {
                 stream.shutdown().await
             }
         };
-        let (url, stub) = (format!("https://{}", listen(respond).await), Stub::start(Router::new()).await);
+        let (url, stub) =
+            (format!("https://{}", listen(respond).await), Stub::start(Router::new()).await);
         stub.files.write("ca.crt", trusted).unwrap();
         let kubeconfig = stub.kubeconfig("certificate-authority: ca.crt", "");
         let kube = stub.kube_from(kubeconfig.replace(&stub.server.url(), &url)).await.unwrap();
@@ -122,7 +125,8 @@ impl Identity {
 }
 
 #[tokio::test]
-async fn a_certificate_that_is_its_own_authority_is_taken_only_if_it_is_trusted_current_and_named() {
+async fn a_certificate_that_is_its_own_authority_is_taken_only_if_it_is_trusted_current_and_named()
+{
     let own = Identity::own_authority("127.0.0.1", 2200);
     assert_eq!(own.responses(&own.pem, &TLS13).await, [Ok(7.into()), Ok(7.into())]);
 
@@ -156,8 +160,10 @@ fn a_certificate_may_be_signed_with_p521_and_a_shorter_hash() {
     let key = certificate.tbs_certificate.subject_public_key_info.subject_public_key.raw_bytes();
     let takers = |message: &[u8]| {
         let all = crypto().signature_verification_algorithms.all.iter();
-        all.filter(|it| it.verify_signature(key, message, certificate.signature.raw_bytes()).is_ok())
-            .count()
+        all.filter(|it| {
+            it.verify_signature(key, message, certificate.signature.raw_bytes()).is_ok()
+        })
+        .count()
     };
     assert_eq!((takers(&certificate.tbs_certificate.to_der().unwrap()), takers(b"other")), (1, 0));
 }

@@ -53,7 +53,8 @@ fn of_ring() -> CryptoProvider {
 
 /// Under TLS 1.2, a server uses its P-521 key only if we also offer that curve for the key exchange.
 pub(crate) fn crypto() -> CryptoProvider {
-    let mut provider = CryptoProvider { signature_verification_algorithms: *ALGORITHMS, ..of_ring() };
+    let mut provider =
+        CryptoProvider { signature_verification_algorithms: *ALGORITHMS, ..of_ring() };
     provider.kx_groups.push(&Group);
     provider
 }
@@ -71,7 +72,8 @@ impl SignatureVerificationAlgorithm for Ecdsa {
         // The crate refuses a short hash. Zeros in front leave its value as it is.
         let hash = digest::digest(self.0, message);
         let hash = [&[0; SHA512_OUTPUT_LEN][hash.as_ref().len()..], hash.as_ref()].concat();
-        let verify = |key: VerifyingKey| key.verify_prehash(&hash, &Signature::from_der(signature)?);
+        let verify =
+            |key: VerifyingKey| key.verify_prehash(&hash, &Signature::from_der(signature)?);
         VerifyingKey::from_sec1_bytes(key).and_then(verify).map_err(|_| InvalidSignature)
     }
 
@@ -106,7 +108,8 @@ struct Exchange {
 
 impl ActiveKeyExchange for Exchange {
     fn complete(self: Box<Self>, theirs: &[u8]) -> Result<SharedSecret, Error> {
-        let theirs = PublicKey::from_sec1_bytes(theirs).map_err(|_| PeerMisbehaved::InvalidKeyShare)?;
+        let theirs =
+            PublicKey::from_sec1_bytes(theirs).map_err(|_| PeerMisbehaved::InvalidKeyShare)?;
         Ok(self.secret.diffie_hellman(&theirs).raw_secret_bytes().as_slice().into())
     }
 

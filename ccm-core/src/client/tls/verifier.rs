@@ -40,7 +40,9 @@ impl Verifier {
 /// Whether the certificate only lacks a chain to an authority. Its dates are checked before that.
 fn lacks_chain(fault: &CertificateError) -> bool {
     match fault {
-        CertificateError::Other(it) => it.0.downcast_ref() == Some(&webpki::Error::CaUsedAsEndEntity),
+        CertificateError::Other(it) => {
+            it.0.downcast_ref() == Some(&webpki::Error::CaUsedAsEndEntity)
+        }
         fault => *fault == CertificateError::UnknownIssuer,
     }
 }
@@ -57,7 +59,8 @@ impl ServerCertVerifier for Verifier {
         let (parsed, trusted) = (ParsedCertificate::try_from(certificate)?, self.trusted_now());
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(trusted.iter().map(|it| it.as_ref().into()));
-        match verify_server_cert_signed_by_trust_anchor(&parsed, &roots, chain, now, ALGORITHMS.all) {
+        match verify_server_cert_signed_by_trust_anchor(&parsed, &roots, chain, now, ALGORITHMS.all)
+        {
             Err(Error::InvalidCertificate(fault))
                 if lacks_chain(&fault) && trusted.contains(certificate) => {}
             verdict => verdict?,

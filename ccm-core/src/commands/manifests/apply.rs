@@ -70,9 +70,14 @@ impl Allocator {
         let (key, asked) = (service.key(), Vec::from_iter(node_ports(service)));
         let is_left_to_server = service.spec.ports.iter().any(|port| port.node_port == 0);
         self.holders.retain(|port, it| *it != key || is_left_to_server || asked.contains(port));
-        match asked.iter().find_map(|port| self.holders.get_key_value(port).filter(|it| *it.1 != key)) {
-            Some((port, holder)) => Err(Error::invalid(format!("node port {port} is taken by Service {holder}"))
-                .remedy("choose another, or leave it out")),
+        match asked
+            .iter()
+            .find_map(|port| self.holders.get_key_value(port).filter(|it| *it.1 != key))
+        {
+            Some((port, holder)) => {
+                Err(Error::invalid(format!("node port {port} is taken by Service {holder}"))
+                    .remedy("choose another, or leave it out"))
+            }
             None => Ok(()),
         }
     }

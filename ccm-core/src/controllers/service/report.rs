@@ -44,10 +44,16 @@ pub(super) struct Report<'a> {
 impl Report<'_> {
     /// A pause is easily forgotten, so there is a Warning if it lasts or the members would change.
     /// `lacks_members` is `None` if the cloud could not be read, which changes nothing.
-    pub async fn paused(&mut self, has_new_members: bool, lacks_members: Option<bool>) -> Result<()> {
+    pub async fn paused(
+        &mut self,
+        has_new_members: bool,
+        lacks_members: Option<bool>,
+    ) -> Result<()> {
         let (name, service) = (PAUSED.name(), self.handle.service().await);
         let showed = |reason| status::condition(&service).is_some_and(|it| it.reason == reason);
-        if showed(status::PAUSED) && (has_new_members || status::unready_for(&service) >= LONG_PAUSE) {
+        if showed(status::PAUSED)
+            && (has_new_members || status::unready_for(&service) >= LONG_PAUSE)
+        {
             self.warn("StillPaused", &status::pause_reminder(&service)).await;
         }
         if lacks_members.unwrap_or(showed(MEMBERS_MISSING)) {
@@ -196,8 +202,7 @@ impl Report<'_> {
             Outcome::Removed if self.duty == Duty::Serve => Some(Vec::new()),
             _ => None,
         };
-        let event =
-            if diagnosis.is_outage { UNAVAILABLE } else { "SyncLoadBalancerFailed" };
+        let event = if diagnosis.is_outage { UNAVAILABLE } else { "SyncLoadBalancerFailed" };
         self.show(event, diagnosis, ingress).await
     }
 

@@ -136,6 +136,7 @@ fn prepare_api_server(dir: &Scratch, pki: &Pki, admin_token: &str) -> Result<Vec
         "--authorization-mode=Node,RBAC",
         // With no controller manager, nothing would ever lift the `not-ready` taint.
         "--disable-admission-plugins=TaintNodesByCondition",
+        "--kubelet-preferred-address-types=InternalIP",
         "--audit-log-maxsize=10000",
     ]
     .map(str::to_owned)

@@ -58,7 +58,11 @@ pub(super) async fn download(
         }
         Maker::Prometheus => {
             let file = format!("prometheus-{PROMETHEUS_RELEASE}.linux-{architecture}.tar.gz");
-            (format!("{}/v{PROMETHEUS_RELEASE}", sites.prometheus), file, "sha256sums.txt".to_owned())
+            (
+                format!("{}/v{PROMETHEUS_RELEASE}", sites.prometheus),
+                file,
+                "sha256sums.txt".to_owned(),
+            )
         }
     };
     let sums = String::from_utf8(fetch(client, &format!("{folder}/{sums}")).await?)?;

@@ -182,7 +182,8 @@ async fn plan_shows_what_manifests_would_do_to_the_live_cloud_and_writes_nothing
             let report = site.gate(&["plan"], &[&merged(web.clone(), patch)], 1).await?;
             ensure!(report.contains(cause), "{provider}: {report}");
         }
-        let port = json!({"name": "http", "port": 80, "nodePort": live["spec"]["ports"][0]["nodePort"]});
+        let port =
+            json!({"name": "http", "port": 80, "nodePort": live["spec"]["ports"][0]["nodePort"]});
         let rival = merged(new.clone(), json!({"spec": {"ports": [port]}}));
         let report = site.gate(&["plan"], &[&rival], 1).await?;
         ensure!(report.contains("is taken by Service default/web"), "{provider}: {report}");

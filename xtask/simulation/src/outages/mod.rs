@@ -30,8 +30,9 @@ async fn a_selector_matches_no_node_any_more() -> Result<()> {
 
     site.cluster.patch_node(NODES[0], &json!({"metadata": {"labels": {"pool": "edge"}}})).await?;
     sleep(MINUTE).await;
-    let exit =
-        site.expect_screen(&["status", "default/web"], &["in order", "pool=edge", "left out", NODES[1]]).await?;
+    let exit = site
+        .expect_screen(&["status", "default/web"], &["in order", "pool=edge", "left out", NODES[1]])
+        .await?;
     ensure!(exit.code == 0);
     site.expect_screen(&["status", "node/worker-2"], &["default/web", NODE_SELECTOR]).await?;
     site.expect_alerts("", 0)

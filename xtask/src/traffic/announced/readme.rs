@@ -3,27 +3,22 @@
 //! Only its placeholders are filled in: the chart's location, and Harvester's address and
 //! credentials. Nothing can be pulled here, so each image is made of the program that it would hold.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use sandbox::objects::{items, name, text};
+use sandbox::objects::{name, text};
 use sandbox::{Access, programs, yaml_documents};
-use serde_json::json;
 
 use crate::chart::package;
-use crate::e2e::{self, CNI_CONFIGS, Site, registry};
-use crate::image::{File, digest, pack};
+use crate::e2e::registry;
 use crate::isolation::output;
 use crate::provider::Provider;
-use crate::traffic::kube_vip::Release;
+use crate::traffic::kubelets::{self, Kubelets, image_of, kube_vip_image};
 use crate::traffic::network::{BRIDGE, ip};
 use crate::traffic::world::World;
 
-const CONTROLLERS: &str =
-    "deployment,replicaset,daemonset,endpointslice,serviceaccount,root-ca-cert-publisher";
 /// The reader's working folder, which also holds the programs on their `PATH`.
 const HOME: &str = "/run/home";
 const NGINX: &str = "docker.io/library/nginx:latest";
@@ -60,8 +55,8 @@ pub async fn run(mut world: World, kube_vip: &Path, beside: Option<&Path>) -> Re
     // The kubelet always asks a registry for the tag `latest`.
     let _registry = registry::serve(node.command(registry::PROGRAM)).await?;
     let mirrored = NGINX.replace("docker.io", registry::ADDRESS);
-    let push = ["--namespace=k8s.io", "images", "push", "--plain-http", &mirrored, NGINX];
-    output(node.command("ctr").args(push))?;
+    let push = ["images", "push", "--plain-http", &mirrored, NGINX];
+    output(kubelet.nodes[0].runtime.ctr(node.command("ctr")).args(push))?;
 
     let outcome = async {
         curl_answers(&world, &script(&world)?, "hello")?;
@@ -113,22 +108,8 @@ fn script(world: &World) -> Result<String> {
 fn fill_in(world: &World, template: &str) -> Result<String> {
     let launch = world.stage.cloud.launch(HOME.as_ref(), Access::Valid);
     let real = yaml_documents(&launch.files[0].1)?.remove(0);
-    let (cluster, gateway) = (&real["clusters"][0]["cluster"], world.network.gateway);
-    let port = reqwest::Url::parse(text(&cluster["server"]))?.port().context("no port")?;
-    // The simulator listens on the gateway's loopback, and its certificate names no other address.
-    let redirect = |mut shell: Command, hook, from: &str, to: &str| {
-        let rules = format!(
-            "table ip harvester {{
-               chain to {{ type nat hook {hook} priority -110; ip daddr {from} tcp dport {port} dnat to {to}; }}
-               chain from {{ type nat hook postrouting priority 90; ip daddr {gateway} tcp dport {port} masquerade; }}
-             }}\n"
-        );
-        let script =
-            r#"echo 1 > /proc/sys/net/ipv4/conf/all/route_localnet && echo "$0" | nft -f -"#;
-        output(shell.args(["-c", script, &rules]))
-    };
-    redirect(world.nodes[0].command("sh"), "output", "127.0.0.1", &gateway.to_string())?;
-    redirect(Command::new("sh"), "prerouting", &gateway.to_string(), "127.0.0.1")?;
+    let cluster = &real["clusters"][0]["cluster"];
+    kubelets::share_loopback(world, &[])?;
     Ok(template
         .replace("https://harvester.example:6443", text(&cluster["server"]))
         .replace("TOKEN", text(&real["users"][0]["user"]["token"]))
@@ -147,54 +128,20 @@ async fn publish(provider: Provider, binary: &Path, kube_vip: &Path) -> Result<[
             std::os::unix::fs::symlink(programs::find(program).await?, home.join(program))?;
         }
     }
-    let release = Release::render(provider, json!({})).await?;
-    let theirs = text(&items(&release.pod("DaemonSet")?["containers"])[0]["image"]);
     let ours = format!("{repository}:{}", env!("CARGO_PKG_VERSION"));
-    Ok([image_of(binary, &ours)?, image_of(kube_vip, theirs)?])
+    Ok([image_of(binary, &ours)?, kube_vip_image(provider, kube_vip).await?])
 }
 
 /// Leaves one Node, which waits to be initialised, and gives it a kubelet and a pod network.
-async fn start_kubelet(world: &mut World, images: &[PathBuf]) -> Result<e2e::Node> {
-    world.controller = None;
+async fn start_kubelet(world: &mut World, images: &[PathBuf]) -> Result<Kubelets> {
     while world.nodes.len() > 1 {
         world.remove_node(1).await?;
     }
-    let (cluster, node) = (world.cluster(), &world.nodes[0]);
-    // The world's controller had the account that the chart is to create.
-    for object in yaml_documents(&world.stage.cloud.rbac())? {
-        cluster.delete(&cluster.path_of(&object).await?).await?;
-    }
-    let sample = world.stage.cloud.node(&node.machine);
-    cluster.patch_node(node.name(), &json!({"spec": {"taints": sample["spec"]["taints"]}})).await?;
-    let api_server = json!({
-        "apiVersion": "discovery.k8s.io/v1",
-        "kind": "EndpointSlice",
-        "metadata": {
-            "namespace": "default",
-            "name": "kubernetes",
-            "labels": {"kubernetes.io/service-name": "kubernetes"},
-        },
-        "addressType": "IPv4",
-        "endpoints": [{"addresses": [world.network.gateway]}],
-        "ports": [{"name": "https", "port": 6443}],
-    });
-    cluster.apply(&api_server).await?;
+    kubelets::make_way_for_chart(world).await?;
     // darvaza's README has its pool there.
     ip("route delete local 192.0.2.0/24 dev lo")?;
     ip(&format!("route add 192.0.2.0/24 dev {BRIDGE}"))?;
-
-    let ipam =
-        json!({"type": "host-local", "subnet": node.pod_range(), "routes": [{"dst": "0.0.0.0/0"}]});
-    let network = json!({"cniVersion": "1.0.0", "name": "pods", "type": "ptp", "ipam": ipam});
-    fs::create_dir_all(CNI_CONFIGS)?;
-    fs::write(Path::new(CNI_CONFIGS).join("pods.conf"), network.to_string())?;
-    let authority = format!("--root-ca-file={}", cluster.dir().join("ca.crt").display());
-    let site = Site {
-        command: &|program| node.command(program),
-        kubeconfig: &world.network.kubeconfig,
-        manager_flags: vec![format!("--controllers={CONTROLLERS}"), authority],
-    };
-    e2e::Node::start(&node.machine, &sample, images, site).await
+    Kubelets::start(world, 1, images).await
 }
 
 fn build_web_server() -> Result<PathBuf> {
@@ -202,30 +149,4 @@ fn build_web_server() -> Result<PathBuf> {
     fs::write(source, SERVER)?;
     output(Command::new("rustc").args([source, "-Cstrip=symbols", "-o", program]))?;
     image_of(program.as_ref(), NGINX)
-}
-
-/// An archive as `docker save` writes it, with a program of any size and the libraries that it needs.
-fn image_of(program: &Path, name: &str) -> Result<PathBuf> {
-    let mut files = BTreeMap::from([("/program".into(), File::Program(fs::read(program)?))]);
-    // `ldd` fails on a static program.
-    let libraries = output(Command::new("ldd").arg(program)).unwrap_or_default();
-    for path in libraries.split_whitespace().filter(|word| word.starts_with('/')) {
-        files.insert(path.into(), File::Program(fs::read(path)?));
-    }
-    let layer = pack(&files)?;
-    let config = json!({
-        "os": "linux",
-        "architecture": if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" },
-        "config": {"Entrypoint": ["/program"]},
-        "rootfs": {"type": "layers", "diff_ids": [digest(&layer)]},
-    });
-    let manifest = json!([{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]);
-    let parts = [
-        ("manifest.json", manifest.to_string().into()),
-        ("config.json", config.to_string().into()),
-        ("layer.tar", layer),
-    ];
-    let archive = PathBuf::from(format!("/run/{}.tar", name.replace('/', "_")));
-    fs::write(&archive, pack(&parts.map(|(path, data)| (path.into(), File::Data(data))).into())?)?;
-    Ok(archive)
 }
