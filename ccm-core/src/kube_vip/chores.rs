@@ -58,8 +58,9 @@ impl KubeVip {
         let (mut times, mut holders) = (BTreeMap::new(), BTreeMap::new());
         // The UID of each deleted EndpointSlice, by the key of its Service.
         let mut deleted = BTreeMap::new();
-        let (mut known, is_ours) =
-            (Known::default(), |it: &&Arc<_>| self.cluster.classes.covers(it));
+        // Only an election for each Service needs this, and only there is a deleted Service forgotten.
+        let mut known = Known::default();
+        let is_ours = |it: &&Arc<_>| self.elects() && self.cluster.classes.covers(it);
         services.ready().await;
         services.all().iter().filter(is_ours).for_each(|it| known.note(it));
         loop {

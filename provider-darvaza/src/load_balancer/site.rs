@@ -46,9 +46,9 @@ impl<'a> Site<'a> {
             && Assigned::of(self.service).is_some_and(|it| it.name.is_none());
         let mut own = self.index.given(self.service);
         own.retain(|&address| match announced.contains(&address) {
+            _ if is_unshared && self.is_kept_for_another(address) => false,
             _ if self.index.is_confirmed(self.service) => true,
             _ if self.is_kept_elsewhere(address) => false,
-            _ if is_unshared && self.is_kept_for_another(address) => false,
             // A kubelet may report an address that kube-vip has put on its Node.
             true => !is_copied(address),
             false => (self.node_at)(address).is_none(),
@@ -66,7 +66,8 @@ impl<'a> Site<'a> {
             |it: &&Arc<Service>| Assigned::of(it).is_none_or(|it| it.name.as_deref() == self.name);
         let shared = self.sharers.iter().filter(has_name).flat_map(|it| self.index.given(it));
         // A Service that is being deleted may have yet to write the record that keeps its address.
-        let leaving = self.index.leaving().filter(|it| self.was_given_the_name(it));
+        let leaving = self.name.into_iter().flat_map(|_| self.index.leaving());
+        let leaving = leaving.filter(|it| self.was_given_the_name(it));
         let left = leaving.flat_map(|it| self.index.given(it));
         let kept = self.named_record().into_iter().flat_map(|it| it.addresses.clone());
         kept.chain(shared).chain(left).collect()
