@@ -26,6 +26,8 @@ pub struct Options {
     pub has_routes: bool,
     /// Whether the real kube-vip runs, so that nothing must stand in for it.
     pub has_kube_vip: bool,
+    /// Whether node ports have their default range, which is too small for the benchmarks.
+    pub has_usual_node_ports: bool,
     /// Whether a cloud that is itself Kubernetes gets a control plane of its own.
     pub has_own_control_plane: bool,
     /// Whether a Go controller runs too, which may need more rights on a real server.

@@ -39,7 +39,10 @@ impl<S: Simulator> Stage<S> {
     /// [`start`](Self::start) with a slower cloud.
     pub async fn start_with(binary: impl AsRef<Path>, options: Options) -> Result<Self> {
         // An older etcd cannot tell the cache that it is current, so kube-vip's watches would hang.
-        let flags = Vec::from_iter(options.has_kube_vip.then_some("--watch-cache=false"));
+        let mut flags = Vec::from_iter(options.has_kube_vip.then_some("--watch-cache=false"));
+        flags.extend(
+            options.has_usual_node_ports.then_some("--service-node-port-range=30000-32767"),
+        );
         let cluster = ControlPlane::start_with(&flags).await?;
         let cloud = S::start(options, &cluster).await?;
         Self::assemble(binary, cluster, cloud).await

@@ -25,6 +25,7 @@ const CLOUD: Options = Options {
     provisioning_time: Duration::from_millis(300),
     has_routes: false,
     has_kube_vip: false,
+    has_usual_node_ports: false,
     has_own_control_plane: true,
     has_peer: false,
 };

@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use sandbox::objects::text;
 use sandbox::{ControlPlane, programs};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use self::runner::{Runner, Verdict};
 use crate::e2e::registry::{self, Registry};
@@ -135,6 +135,15 @@ async fn install(world: &mut World, binary: &Path, has_kube_vip: bool) -> Result
     Ok(registry)
 }
 
+/// e2e.test ignores `tls-server-name`, and the API server's certificate lacks the gateway's address.
+fn for_clients(kubeconfig: &Path) -> Result<PathBuf> {
+    let mut config: Value = serde_json::from_slice(&std::fs::read(kubeconfig)?)?;
+    let entry = &mut config["clusters"][0]["cluster"];
+    *entry = json!({"server": entry["server"], "insecure-skip-tls-verify": true});
+    let copy = kubeconfig.with_extension("on-client");
+    Ok(std::fs::write(&copy, config.to_string()).map(|()| copy)?)
+}
+
 async fn run_specs(world: &mut World, args: &Args) -> Result<()> {
     let mut titles = specs::list(&args.e2e_test)?;
     titles.retain(|title| args.only.is_empty() || args.only.iter().any(|it| title.contains(it)));
@@ -144,7 +153,7 @@ async fn run_specs(world: &mut World, args: &Args) -> Result<()> {
     let runner = Runner {
         program: &args.e2e_test,
         kubectl: &programs::find("kubectl").await?,
-        kubeconfig: &world.network.kubeconfig,
+        kubeconfig: &for_clients(&world.network.kubeconfig)?,
         logs: &log_folder(args)?,
     };
     let to_run = titles.iter().filter(|title| rule(title).is_none());

@@ -96,6 +96,7 @@ impl World {
         let options = Options {
             job_time: timing.job,
             has_kube_vip: true,
+            has_usual_node_ports: true,
             has_routes: cloud.has_routes,
             ..Options::default()
         };
