@@ -4,9 +4,9 @@
 //! against the Lease or the Service's endpoints.
 
 use super::leases::lease_of;
-use super::service::{HOST, told};
+use super::service::{DHCP, HOST, ingress, told};
 use super::state::{Election, KubeVip};
-use crate::{Diagnosis, Hop, Locked, Plan, Service};
+use crate::{Diagnosis, Hop, Ingress, Locked, Outcome, Plan, Service};
 
 const NOT_ANNOUNCED: &str = "NotAnnounced";
 
@@ -15,11 +15,16 @@ const NOT_ANNOUNCED: &str = "NotAnnounced";
 pub struct Announcement {
     node: Option<String>,
     outage: Option<Diagnosis>,
+    /// The status to write in kube-vip's place, which writes none until the Service has a pod.
+    early: Vec<Ingress>,
 }
 
 impl Announcement {
     /// Adds it to the Service's plan.
-    pub fn tell<O>(&self, plan: Plan<O>) -> Plan<O> {
+    pub fn tell<O>(&self, mut plan: Plan<O>) -> Plan<O> {
+        if !self.early.is_empty() && !plan.has_writes() && plan.refusals.is_empty() {
+            plan.outcome = Outcome::Ready(self.early.clone());
+        }
         plan.announced_by(self.node.clone()).with_outages(self.outage.clone())
     }
 }
@@ -62,7 +67,11 @@ impl KubeVip {
             ),
             _ => None,
         };
-        Announcement { node, outage }
+        // Without a Lease, only the status could show later that kube-vip has announced the address.
+        let is_idle = !is_published && outage.is_some() && self.holder(service) == Some(None);
+        let list = told(service).filter(|it| is_idle && *it != DHCP).unwrap_or_default();
+        let early = ingress(service, list.split(',').filter_map(|it| it.trim().parse().ok()));
+        Announcement { node, outage, early }
     }
 
     /// The Node that holds the Service's Lease now. The outer `None` means that we cannot tell.

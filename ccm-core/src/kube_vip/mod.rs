@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 pub use self::announcer::Announcement;
 pub use self::ports::{REFUSED_PORTS, neighbours, refused_ports};
-pub use self::service::{ADDRESSES, DHCP, Edit, FROM_DHCP, HOST, published, reason, told};
+pub use self::service::{ADDRESSES, DHCP, Edit, FROM_DHCP, HOST, ingress, published, reason, told};
 use self::service::{addresses_of, split};
 pub use self::state::KubeVip;
 use self::state::{ANY, Election};

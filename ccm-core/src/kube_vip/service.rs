@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use crate::Service;
 use crate::controllers::service::status;
+use crate::{Ingress, IngressPort, Service};
 
 /// The annotation with the addresses to announce, which commas separate.
 pub const ADDRESSES: &str = "kube-vip.io/loadbalancerIPs";
@@ -25,6 +25,13 @@ pub fn told(service: &Service) -> Option<&str> {
 /// The addresses in the Service's status.
 pub fn published(service: &Service) -> impl Iterator<Item = IpAddr> {
     service.ingress().iter().filter_map(|ingress| ingress.ip.as_ref()?.parse().ok())
+}
+
+/// The status that kube-vip would write for these addresses. It withdraws one that lacks the ports.
+pub fn ingress(service: &Service, addresses: impl IntoIterator<Item = IpAddr>) -> Vec<Ingress> {
+    let ports = service.spec.ports.iter().map(|it| IngressPort::new(it.port, it.protocol));
+    let with_ports = |address| Ingress { ports: ports.clone().collect(), ..Ingress::ip(address) };
+    addresses.into_iter().map(with_ports).collect()
 }
 
 /// The reason of the Service's `LoadBalancerReady` condition.

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use ccm_core::kube_vip::{self, Edit, HANDED_OVER, published};
 use ccm_core::{
-    AddressClaim, AddressMark, Assignment, Effect, Error, Fate, Ingress, IngressPort, Keep, Link,
-    Notice, Outcome, Result, Service, Step, Write, first_few,
+    AddressClaim, AddressMark, Assignment, Effect, Error, Fate, Ingress, Keep, Link, Notice,
+    Outcome, Result, Service, Step, Write, first_few,
 };
 
 use super::annotations::{ASSIGNED, HANDLED_REQUEST, announced, join};
@@ -227,17 +227,10 @@ fn has_status(service: &Service, addresses: &[IpAddr]) -> bool {
 }
 
 /// kube-vip writes the status too, in the annotation's order. A status that has the right addresses
-/// therefore stays as it is, or the two would overwrite each other for ever. A new one has the
-/// ports, without which kube-vip withdraws the address.
+/// therefore stays as it is, or the two would overwrite each other for ever.
 fn ingress(service: &Service, addresses: &[IpAddr]) -> Vec<Ingress> {
-    if has_status(service, addresses) {
-        return service.ingress().to_vec();
+    match has_status(service, addresses) {
+        true => service.ingress().to_vec(),
+        false => kube_vip::ingress(service, addresses.iter().copied()),
     }
-    let ports = service.spec.ports.iter().map(|it| IngressPort::new(it.port, it.protocol));
-    let with_ports = |address| {
-        let mut ingress = Ingress::ip(address);
-        ingress.ports.extend(ports.clone());
-        ingress
-    };
-    addresses.iter().map(with_ports).collect()
 }

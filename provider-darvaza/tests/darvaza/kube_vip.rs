@@ -115,6 +115,10 @@ async fn kube_vip_binds_what_was_given_on_one_node_and_waits_for_nothing() -> Re
     stage.add_service("web", named(80)).await?;
     site.place("web", &[]).await?;
     site.until("web", "no ready pod", |it| it.bound.is_empty()).await?;
+    let has_address = |it: &Value| sandbox::objects::ingress(it) == ["192.0.2.1"];
+    let web =
+        stage.cluster.wait_for(&format!("{SERVICES}/web"), "has its address", has_address).await?;
+    ensure!(condition(&web, "LoadBalancerReady")["reason"] == "NoReadyPod", "{web}");
     stage.add_service("waiting", Value::Null).await?;
     site.place("waiting", &["w4"]).await?;
     site.place("web", &["w1"]).await?;

@@ -10,8 +10,8 @@ use super::client::Tally;
 use super::world::{Contender, Timing, World};
 use super::{behaviours, changes};
 
-/// Half a second of requests.
-const NOISE: usize = 10;
+/// Two contenders with the same members differ by up to this many, as their health checks drift.
+const NOISE: usize = 15;
 
 /// Each comment is the scenario's title.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
