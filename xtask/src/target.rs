@@ -16,6 +16,10 @@ macro_rules! with_real {
                 type $cloud = sandbox_cloudstack::RealCloudStack;
                 $body
             }
+            Provider::Rancher => {
+                type $cloud = sandbox_rancher::RealRancher;
+                $body
+            }
             other => bail!("--server does not work with {}", other.name()),
         }
     };

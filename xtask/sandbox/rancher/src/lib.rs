@@ -4,7 +4,10 @@
 //! past the traffic log.
 
 mod cattle;
+mod client;
+mod differential;
 mod metadata;
+mod real;
 mod server;
 mod simulator;
 
@@ -18,7 +21,9 @@ pub use cattle::access::Role;
 pub use cattle::model::Host;
 use cattle::model::Service;
 use cattle::{Cattle, Query, Request};
+pub use real::RealRancher;
 use server::Shared;
+use simulator::Samples;
 
 /// One Rancher environment, with a key for each [`Role`].
 pub struct Rancher {
@@ -37,6 +42,12 @@ pub struct Key {
     pub access: String,
     /// Its password.
     pub secret: String,
+}
+
+impl Key {
+    fn with_wrong_secret(self) -> Self {
+        Self { secret: "not-the-secret-key".to_owned(), ..self }
+    }
 }
 
 /// How the controller is told to authenticate.
@@ -59,9 +70,7 @@ impl Default for Login {
 struct Issued {
     keys: Vec<(Key, Role)>,
     login: Login,
-    addresses: u32,
-    /// The sample Services, in the order of their ports.
-    services: Vec<String>,
+    samples: Samples,
 }
 
 impl Rancher {
@@ -110,9 +119,7 @@ impl Rancher {
         match access {
             Access::Valid => self.key_of(Role::Environment),
             Access::OtherScope => self.key_of(Role::OtherEnvironment),
-            Access::WrongKey => {
-                Key { secret: "not-the-secret-key".to_owned(), ..self.key_of(Role::Environment) }
-            }
+            Access::WrongKey => self.key_of(Role::Environment).with_wrong_secret(),
         }
     }
 

@@ -58,7 +58,7 @@ pub async fn serve_metadata(shared: Arc<Shared>, traffic: &Traffic) -> Result<Se
 }
 
 /// Such as `list hosts`, `find hosts` (by uuid), `create stacks` or `activate externalservices`.
-fn cattle_operation(request: &Parts) -> Operation {
+pub fn cattle_operation(request: &Parts) -> Operation {
     let query = query_of(&request.uri);
     let segments: Vec<&str> =
         request.uri.path().split('/').filter(|segment| !segment.is_empty()).skip(1).collect();

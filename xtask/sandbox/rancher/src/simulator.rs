@@ -17,20 +17,88 @@ use crate::cattle::model::{Kind, PROJECT_ID, Project, Rule, Service};
 use crate::{Host, Key, Login, Rancher, Role};
 
 const CONFIG_FILE: &str = "cloud-config";
-const CONTROLLER_STACK: &str = "kubernetes-loadbalancers";
-const FOREIGN_STACK: &str = "operations";
+pub const CONTROLLER_STACK: &str = "kubernetes-loadbalancers";
+pub const FOREIGN_STACK: &str = "operations";
 const FIRST_SERVICE_PORT: usize = 8000;
+pub const ABILITIES: Abilities =
+    Abilities { power_states: false, removals: true, source_ranges: false, credentials: true };
 
 /// The Go provider ran inside `kube-controller-manager` and has no manifest, so this is the least that a
 /// cloud controller manager needs.
-const RBAC: &str = include_str!("rbac.yaml");
+pub const RBAC: &str = include_str!("rbac.yaml");
 
-impl Rancher {
-    fn next_address(&self) -> String {
-        let mut issued = lock(&self.issued);
-        issued.addresses += 1;
-        Ipv4Addr::from_bits(Ipv4Addr::new(10, 64, 0, 10).to_bits() + issued.addresses).to_string()
+/// The addresses and ports that machines and sample Services have been given.
+#[derive(Default)]
+pub struct Samples {
+    addresses: u32,
+    /// In the order of their ports.
+    services: Vec<String>,
+}
+
+impl Samples {
+    pub fn next_address(&mut self) -> String {
+        self.addresses += 1;
+        Ipv4Addr::from_bits(Ipv4Addr::new(10, 64, 0, 10).to_bits() + self.addresses).to_string()
     }
+
+    /// Each gets a port of its own, since a host can publish a port for one balancer only.
+    pub fn service(&mut self, name: &str) -> Value {
+        let index = self.services.iter().position(|known| known == name).unwrap_or_else(|| {
+            self.services.push(name.to_owned());
+            self.services.len() - 1
+        });
+        let mut service = objects::service(name);
+        service["spec"]["ports"][0]["port"] = json!(FIRST_SERVICE_PORT + index);
+        service
+    }
+}
+
+/// An empty `metadata_url` turns the metadata service off.
+pub fn launch(dir: &Path, url: &str, key: Option<Key>, metadata_url: &str) -> Launch {
+    let key = key.map(|Key { access, secret }| {
+        format!("cattle-access-key = {access}\ncattle-secret-key = {secret}\n")
+    });
+    let key = key.unwrap_or_default();
+    let config = format!("[Global]\ncattle-url = {url}\n{key}metadata-url = {metadata_url}\n");
+    Launch {
+        args: vec![
+            "--cloud-provider=rancher".to_owned(),
+            format!("--cloud-config={}", dir.join(CONFIG_FILE).display()),
+        ],
+        // In the environment too, so that the default name is never used, whatever becomes of the file.
+        env: vec![("RANCHER_METADATA_URL".to_owned(), metadata_url.to_owned())],
+        files: vec![(CONFIG_FILE.to_owned(), config)],
+    }
+}
+
+pub fn refuses(spec: &Value) -> bool {
+    spec["sessionAffinity"] == "ClientIP"
+        || objects::items(&spec["ports"]).iter().any(|port| port["protocol"] == "UDP")
+}
+
+/// The UID of the Service that a balancer is named for.
+pub fn owner_of(balancer: &str, services: &[Value]) -> Option<String> {
+    let digits = balancer.strip_prefix("lb-a").filter(|digits| digits.len() == 31)?;
+    let is_named = |uid: &&str| uid.chars().filter(|it| *it != '-').take(31).eq(digits.chars());
+    services.iter().map(objects::uid).find(is_named).map(str::to_owned)
+}
+
+/// An operator's balancer, and unused external services that are named like nodes, each with its
+/// collection.
+pub fn foreign_services<'a>(
+    stack: &str,
+    hostnames: impl Iterator<Item = &'a str>,
+) -> Vec<(&'static str, Value)> {
+    let external = |name: &str| {
+        let name = name.replace('.', "-");
+        let body = json!({"name": name, "stackId": stack, "externalIpAddresses": ["192.0.2.200"]});
+        ("externalservices", body)
+    };
+    let launch = json!({"ports": ["443:443/tcp"]});
+    let balancer =
+        json!({"name": "lb-admin", "stackId": stack, "lbConfig": {}, "launchConfig": launch});
+    let externals = hostnames.take(3).chain(["database"]).map(external);
+    externals.chain([("loadbalancerservices", balancer)]).collect()
 }
 
 fn machine(host: &Host) -> Machine {
@@ -116,7 +184,7 @@ impl Simulator for Rancher {
     }
 
     fn abilities(&self) -> Abilities {
-        Abilities { power_states: false, removals: true, source_ranges: false, credentials: true }
+        ABILITIES
     }
 
     fn set_job_time(&self, time: Duration) -> Option<Duration> {
@@ -144,24 +212,7 @@ impl Simulator for Rancher {
         };
         // The URL that Cattle injects ends in /v1.
         let path = if selects { format!("v2-beta/projects/{PROJECT_ID}") } else { "v1".to_owned() };
-        let key = key.map(|Key { access, secret }| {
-            format!("cattle-access-key = {access}\ncattle-secret-key = {secret}\n")
-        });
-        let config = format!(
-            "[Global]\ncattle-url = {}/{path}\n{}metadata-url = {}\n",
-            self.cattle_url(),
-            key.unwrap_or_default(),
-            self.metadata_url(),
-        );
-        Launch {
-            args: vec![
-                "--cloud-provider=rancher".to_owned(),
-                format!("--cloud-config={}", dir.join(CONFIG_FILE).display()),
-            ],
-            // In the environment too, so that the default name is never used, whatever becomes of the file.
-            env: vec![("RANCHER_METADATA_URL".to_owned(), self.metadata_url())],
-            files: vec![(CONFIG_FILE.to_owned(), config)],
-        }
+        launch(dir, &format!("{}/{path}", self.cattle_url()), key, &self.metadata_url())
     }
 
     fn rbac(&self) -> String {
@@ -169,7 +220,7 @@ impl Simulator for Rancher {
     }
 
     async fn add_machine(&self, name: &str) -> Result<Machine> {
-        let mut host = Host::new(name, &self.next_address());
+        let mut host = Host::new(name, &lock(&self.issued).samples.next_address());
         host.labels.insert("io.rancher.host.region".to_owned(), "north".to_owned());
         host.labels.insert("io.rancher.host.zone".to_owned(), "north-a".to_owned());
         let machine = machine(&host);
@@ -188,25 +239,16 @@ impl Simulator for Rancher {
     }
 
     async fn readdress_machine(&self, name: &str) -> Result<Machine> {
-        let address = self.next_address();
+        let address = lock(&self.issued).samples.next_address();
         self.edit_host(name, |host| host.set_address(Some(&address))).map(|host| machine(&host))
     }
 
-    /// Each gets a port of its own, since a host can publish a port for one balancer only.
     fn service(&self, name: &str) -> Value {
-        let services = &mut lock(&self.issued).services;
-        let index = services.iter().position(|known| known == name).unwrap_or_else(|| {
-            services.push(name.to_owned());
-            services.len() - 1
-        });
-        let mut service = objects::service(name);
-        service["spec"]["ports"][0]["port"] = json!(FIRST_SERVICE_PORT + index);
-        service
+        lock(&self.issued).samples.service(name)
     }
 
     fn refuses(&self, spec: &Value) -> bool {
-        spec["sessionAffinity"] == "ClientIP"
-            || objects::items(&spec["ports"]).iter().any(|port| port["protocol"] == "UDP")
+        refuses(spec)
     }
 
     fn listeners(&self) -> Vec<Listener> {
@@ -215,16 +257,13 @@ impl Simulator for Rancher {
     }
 
     async fn balancers(&self, services: &[Value]) -> Result<Vec<Balancer>> {
-        let name_for = |uid: &str| format!("lb-{:.32}", format!("a{}", uid.replace('-', "")));
-        let owners: HashMap<String, &str> =
-            services.iter().map(objects::uid).map(|uid| (name_for(uid), uid)).collect();
         let project = &self.cattle().project;
         let destinations = destinations(project);
         let balancers = services_in(project, CONTROLLER_STACK)
             .filter(|(_, service)| service.kind == Kind::Balancer);
         let describe = |(_, balancer): (_, &Service)| Balancer {
             name: balancer.name.clone(),
-            owner: owners.get(&balancer.name).map(|uid| (*uid).to_owned()),
+            owner: owner_of(&balancer.name, services),
             address: (balancer.placed_on.first().filter(|_| !balancer.published.is_empty()))
                 .and_then(|host| project.hosts[host].agent_ip.clone()),
             ports: Some(balancer.published.iter().copied().collect()),
@@ -247,26 +286,12 @@ impl Simulator for Rancher {
         Ok(unused.map(|(_, service)| service.name.clone()).collect())
     }
 
-    /// An operator's stack with a balancer, and unused external services that are named like nodes.
     async fn add_foreign(&self) -> Result<()> {
         let stack = self.call("POST", "stacks", &json!({"name": FOREIGN_STACK}))?["id"].take();
-        let hostnames: Vec<String> = self
-            .cattle()
-            .project
-            .hosts
-            .values()
-            .take(3)
-            .map(|host| host.hostname.replace('.', "-"))
-            .collect();
-        for name in hostnames.iter().map(String::as_str).chain(["database"]) {
-            let external =
-                json!({"name": name, "stackId": stack, "externalIpAddresses": ["192.0.2.200"]});
-            self.call("POST", "externalservices", &external)?;
-        }
-        let launch = json!({"ports": ["443:443/tcp"]});
-        let balancer =
-            json!({"name": "lb-admin", "stackId": stack, "lbConfig": {}, "launchConfig": launch});
-        self.call("POST", "loadbalancerservices", &balancer).map(drop)
+        let hosts = self.cattle().project.hosts.clone();
+        let hostnames = hosts.values().map(|host| host.hostname.as_str());
+        let services = foreign_services(objects::text(&stack), hostnames);
+        services.iter().try_for_each(|(path, body)| self.call("POST", path, body).map(drop))
     }
 
     async fn foreign(&self) -> Result<Value> {
