@@ -24,6 +24,11 @@ pub fn is_mid_upgrade(balancer: &Balancer) -> bool {
     matches!(balancer.state.as_str(), "upgraded" | "canceled-upgrade")
 }
 
+/// Cattle calls a balancer active once its container has started, which is before HAProxy listens.
+fn is_initializing(balancer: &Balancer) -> bool {
+    balancer.health_state.as_deref() == Some("initializing")
+}
+
 /// Whether it serves every port, from targets that are all serving too.
 pub fn is_serving(ports: &[Port], targets: &[Target], balancer: &Balancer) -> bool {
     let is_published = |wanted: &Port| {
@@ -31,6 +36,7 @@ pub fn is_serving(ports: &[Port], targets: &[Target], balancer: &Balancer) -> bo
         endpoints.any(|it| it.ip_address.is_some() && it.port == u32::from(wanted.port))
     };
     (balancer.state == "active" || is_mid_upgrade(balancer))
+        && !is_initializing(balancer)
         && targets.iter().all(Target::is_serving)
         && ports.iter().all(is_published)
 }
@@ -78,6 +84,9 @@ pub fn waiting_for(targets: &[Target], balancer: &Balancer) -> (String, String) 
     let target_state = target.and_then(|it| it.existing.as_ref()).map_or("new", |it| &it.state);
     let why = match (target, balancer.transitioning_message.as_deref()) {
         (Some(target), _) => format!("external service {} is {target_state}", target.name),
+        _ if state == "active" && is_initializing(balancer) => {
+            format!("balancer {name} has yet to pass Cattle's health check")
+        }
         _ if state == "active" => {
             format!("balancer {name} does not show its new links or public endpoints yet")
         }

@@ -76,6 +76,15 @@ fn serving(ids: &[&str]) -> Balancer {
 }
 
 #[test]
+fn a_balancer_serves_only_once_its_container_has_passed_a_health_check() {
+    let targets = assign(&[member("a", 1)], &[external("a", 1)], STACK);
+    for (health, serves) in [("initializing", false), ("healthy", true), ("degraded", true)] {
+        let balancer = Balancer { health_state: Some(health.to_owned()), ..serving(&["a"]) };
+        assert_eq!(is_serving(&[WEB], &targets, &balancer), serves, "{health}");
+    }
+}
+
+#[test]
 fn a_spare_is_linked_gets_no_rule_and_holds_nothing_up() {
     let planned = |members: &[Member], keeps_members, linked: &[&str]| {
         let mut targets = assign(members, &[external("a", 1), external("b", 2)], STACK);
