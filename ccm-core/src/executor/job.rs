@@ -6,8 +6,9 @@ use tokio::time::{Instant, sleep};
 
 use crate::error::{Error, Result};
 
-/// A job is polled after half of the time that it has run so far, within these bounds.
-const SOONEST_POLL: Duration = Duration::from_millis(250);
+/// A job is polled after a third of the time that it has run so far, within these bounds. A short job
+/// ends in about 100 ms on CloudStack's real server, and the next write may wait for its lock.
+const SOONEST_POLL: Duration = Duration::from_millis(120);
 const LATEST_POLL: Duration = Duration::from_secs(15);
 /// A new member loses requests until its pod is Ready. Clients send a lost first packet again after
 /// a second, so the pod must learn of the job's end sooner than that.
@@ -32,7 +33,7 @@ where
     let latest = if is_awaited { AWAITED_POLL } else { LATEST_POLL };
     let (start, mut failures) = (Instant::now(), 0);
     while start.elapsed() < DEADLINE {
-        sleep((start.elapsed() / 2).clamp(SOONEST_POLL, latest)).await;
+        sleep((start.elapsed() / 3).clamp(SOONEST_POLL, latest)).await;
         match poll().await {
             Ok(Some(result)) => return Ok(result),
             Ok(None) => failures = 0,

@@ -112,8 +112,8 @@ async fn a_job_is_polled_less_and_less_often_and_survives_two_failed_polls() {
         }
     };
     assert_eq!(await_job(poll).await, Ok("done"));
-    assert_eq!(polls.locked()[..4], [250, 500, 750, 1125]);
-    assert!(polls.locked().len() < 21 && start.elapsed().as_secs() <= 135);
+    assert_eq!(polls.locked()[..4], [120, 240, 360, 480]);
+    assert!(polls.locked().len() < 28 && start.elapsed().as_secs() <= 135);
     let down = await_job(|| async { Err::<Option<()>, _>(Error::transient("503")) }).await;
     assert_eq!(down, Err(Error::transient("503")));
     let endless = await_job(|| async { Ok(None::<()>) }).await.unwrap_err();
