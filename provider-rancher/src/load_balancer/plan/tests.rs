@@ -79,7 +79,8 @@ fn serving(ids: &[&str]) -> Balancer {
 fn a_balancer_serves_only_once_its_container_has_passed_a_health_check() {
     let targets = assign(&[member("a", 1)], &[external("a", 1)], STACK);
     for (health, serves) in [("initializing", false), ("healthy", true), ("degraded", true)] {
-        let balancer = Balancer { health_state: Some(health.to_owned()), ..serving(&["a"]) };
+        let mut balancer = serving(&["a"]);
+        balancer.health_state = Some(health.to_owned());
         assert_eq!(is_serving(&[WEB], &targets, &balancer), serves, "{health}");
     }
 }
