@@ -132,7 +132,8 @@ async fn a_pause_holds_back_every_change_and_the_deletion_until_it_ends() -> Res
             it.delete("web").await?;
         }
         sleep(20 * MINUTE).await;
-        assert_eq!((it.count("plan"), it.status("web").await?), (0, format!("Paused {OLD}")));
+        assert_eq!((it.count("apply"), it.status("web").await?), (0, format!("Paused {OLD}")));
+        assert!(it.count("plan") <= 1, "a pause reads the members once");
         it.edit(annotated(json!({PAUSED: null}))).await?;
         sleep(MINUTE).await;
         let events = if deletes { "Deleted Deleting" } else { "Ensured Ensuring" };
