@@ -7,6 +7,7 @@ mod clusters;
 mod connection;
 mod end_to_end;
 mod instances;
+mod real_server;
 mod recovery;
 mod schemas;
 mod sharing;

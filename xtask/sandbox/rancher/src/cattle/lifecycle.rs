@@ -87,6 +87,10 @@ impl Project {
         else {
             return;
         };
+        let is_update = matches!(service.state, "updating-active" | "updating-inactive");
+        if is_update || service.state == "registering" || !service.formerly_ruled.is_empty() {
+            service.link_as_ruled();
+        }
         match (service.state, service.kind) {
             ("registering", _) if service.starts_on_create => self.begin(id, "activating"),
             ("removing", _) => self.finish_removal(id),

@@ -119,6 +119,8 @@ pub struct Service {
     pub links: BTreeSet<u64>,
     /// Links that `setservicelinks` dropped and that still show.
     pub fading_links: BTreeSet<u64>,
+    /// The services of the rules that an update has replaced, until its process has run.
+    pub formerly_ruled: BTreeSet<u64>,
     /// The hosts that run the balancer's containers.
     pub placed_on: Vec<u64>,
     /// The address that each of those hosts had when the container started. The balancer's own
@@ -137,6 +139,13 @@ impl Service {
 
     pub fn all_links(&self) -> impl Iterator<Item = u64> + '_ {
         self.links.union(&self.fading_links).copied()
+    }
+
+    /// The process of an update links each service that has a rule, and unlinks each that has lost its last.
+    pub fn link_as_ruled(&mut self) {
+        let unruled = std::mem::take(&mut self.formerly_ruled);
+        self.links.retain(|link| !unruled.contains(link));
+        self.links.extend(self.rules.iter().map(|rule| rule.service));
     }
 
     pub fn links_to(&self, target: u64) -> bool {

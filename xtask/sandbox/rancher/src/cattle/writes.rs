@@ -51,11 +51,11 @@ impl Project {
             _ => {}
         }
         let starts_on_create = sent.get("startOnCreate") == Some(&Value::Bool(true));
-        let rules = self.admit(kind, &mut sent)?.unwrap_or_default();
         let key = (stack, name.to_lowercase());
         if self.service_names.contains_key(&key) {
             return Err(Refusal::invalid("NotUnique", "name"));
         }
+        let rules = self.admit(kind, &mut sent)?.unwrap_or_default();
         if let Some(Value::Object(launch)) = sent.get_mut("launchConfig") {
             launch.insert(
                 "healthCheck".to_owned(),
@@ -84,6 +84,7 @@ impl Project {
             rules,
             links: BTreeSet::new(),
             fading_links: BTreeSet::new(),
+            formerly_ruled: BTreeSet::new(),
             placed_on: Vec::new(),
             started_at: BTreeMap::new(),
             published: Vec::new(),
@@ -132,17 +133,16 @@ impl Project {
         let changed = |field: &str| {
             sent.get(field).is_some_and(|value| service.fields.get(field) != Some(value))
         };
-        let needs_process =
-            ["lbConfig", "launchConfig", "externalIpAddresses", "scale", "metadata"]
-                .into_iter()
-                .any(changed)
-                || rules.as_ref().is_some_and(|rules| *rules != service.rules);
+        // Cattle compares a nested object with its own typed form, which no request equals.
+        let needs_process = ["lbConfig", "launchConfig"].iter().any(|it| sent.contains_key(*it))
+            || ["externalIpAddresses", "scale", "metadata"].into_iter().any(changed);
         let process = needs_process
             .then(|| updating_state(service.state).ok_or(Refusal::new(409, "Conflict")));
         let process = process.transpose()?;
         service.fields.extend(sent);
         if let Some(rules) = rules {
-            service.rules = rules;
+            let replaced = std::mem::replace(&mut service.rules, rules);
+            service.formerly_ruled.extend(replaced.iter().map(|rule| rule.service));
         }
         if let Some(state) = process {
             self.begin(id, state);
