@@ -56,8 +56,8 @@ impl<K: Object> Store<K> {
         self.watch.state.locked().failure.clone()
     }
 
-    /// Whether an [optional](Selection::optional) store is empty only because every listing so far
-    /// was refused. It then says nothing of what exists.
+    /// Whether an [optional](Selection::optional) store is empty only because it has always been
+    /// refused. It then says nothing of what exists.
     pub fn is_forbidden(&self) -> bool {
         self.watch.state.locked().is_forbidden
     }

@@ -108,6 +108,7 @@ impl<K: Object> Watch<K> {
 
     /// Puts each page into the cache. Returns the listing's version, and how many objects it had.
     async fn list(&self, page_size: u32) -> Result<(String, usize)> {
+        self.check_right_to_watch().await?;
         self.cache.locked().begin_listing();
         let (limit, mut position) = (page_size.to_string(), String::new());
         let (mut count, mut kept) = (0, 0);
@@ -127,6 +128,20 @@ impl<K: Object> Watch<K> {
             }
         }
         Err(over_limit(MAX_PAGES, "pages"))
+    }
+
+    /// A Go controller's role may grant `list` without `watch`. An optional store would then be
+    /// minutes out of date, and would list the whole cluster's objects at every retry.
+    async fn check_right_to_watch(&self) -> Result<()> {
+        let SyncState { is_synced, is_forbidden, .. } = *self.state.locked();
+        let is_wide = self.selection.is_optional && self.selection.name.is_none();
+        if !is_wide || (is_synced && !is_forbidden) {
+            return Ok(());
+        }
+        // A watch from an expired version costs the server nothing.
+        let opened =
+            self.kube.stream(&self.path(&[("watch", "true"), ("resourceVersion", "1")])).await;
+        opened.err().filter(Error::is_forbidden).map_or(Ok(()), Err)
     }
 
     /// Opens one watch after another, and returns the first failure.

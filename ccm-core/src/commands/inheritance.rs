@@ -59,6 +59,8 @@ pub(super) struct Inheritance {
     /// Whether the leader is known to be allowed to watch these.
     pub has_endpoints: bool,
     pub has_pods: bool,
+    /// The resources that the leader has said it may not watch.
+    pub unwatched: Vec<&'static str>,
     /// Why the leader has refused its latest cloud-config.
     pub refusal: Option<String>,
 }
@@ -86,14 +88,17 @@ pub(super) async fn inherit(setup: &mut Setup, profile: &Profile) -> Result<Inhe
         error.context("the leader's flags").remedy("give that flag, or --inherit-flags=false")
     })?;
     *setup = Setup::new(flags, setup.environment.clone(), setup.cluster().kube().clone());
+    let mut unwatched = Vec::new();
     if lacks_endpoints {
+        unwatched.push("endpointslices");
         setup.cluster().endpoints.slices.refuse();
     }
     if lacks_pods {
+        unwatched.push("pods");
         setup.cluster().pods.store.refuse();
     }
     let (has_endpoints, has_pods) = (is_known && !lacks_endpoints, is_known && !lacks_pods);
-    Ok(Inheritance { arguments, failure: None, has_endpoints, has_pods, refusal })
+    Ok(Inheritance { arguments, failure: None, has_endpoints, has_pods, unwatched, refusal })
 }
 
 /// Unless a name is given, it also tries those that the charts give to a provider's own Lease. No

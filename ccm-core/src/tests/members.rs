@@ -104,3 +104,23 @@ async fn without_the_right_to_endpoints_it_says_so_and_lists_every_node() -> Res
     assert!(checks.contains("may not watch pods"), "{checks}");
     Ok(())
 }
+
+#[tokio::test]
+async fn a_role_that_may_list_pods_but_not_watch_them_counts_as_having_neither() -> Result<()> {
+    let rule = "{apiGroups: [''], resources: [pods], verbs: [list]}";
+    let fixture =
+        Fixture::with_role(&ROLE.replace("rules:", &format!("rules:\n  - {rule}"))).await?;
+    let _replica = three_nodes(&fixture, &["--leader-elect=true"]).await?;
+    fixture.serve("local", local()).await?;
+    let lease =
+        "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/cloud-controller-manager";
+    let says_so = |it: &Value| it["metadata"].to_string().contains(r#"lacksPods\":true"#);
+    fixture.cluster.wait_for(lease, "says that pods are refused", says_so).await?;
+
+    // The command has the right, as an admin would.
+    let rule = rule.replace("list", "list, watch");
+    fixture.cluster.identity(&ROLE.replace("rules:", &format!("rules:\n  - {rule}"))).await?;
+    let checks = fixture.report("check").await?.to_string();
+    assert!(checks.contains("the leader may not watch pods"), "{checks}");
+    Ok(())
+}
