@@ -16,8 +16,8 @@ use crate::controllers::service::planner::Planner;
 use crate::controllers::service::status;
 use crate::executor::Action;
 use crate::{
-    Assignment, Cloud, Cluster, Controller, Desired, Flags, Freshness, Goal, Instances, Node,
-    Notice, Plan, Presence, Read, Result, Service, Setup,
+    Assignment, Cloud, Cluster, Controller, Desired, Effect, Flags, Freshness, Goal, Instances,
+    Node, Notice, Plan, Presence, Read, Result, Service, Setup,
 };
 
 /// The reason of the Warning that a plan's members may not be those that the controller chooses.
@@ -84,7 +84,11 @@ impl Survey {
         let planner = Planner { lists_members: true, ..self.planner()? };
         let goal = desired.map_or(Goal::Delete(service), Goal::Serve);
         let read = if status::is_served(service) { Read::Routine } else { Read::Normal };
-        let (plan, assignment) = planner.plan(goal, self.since, read).await?;
+        let (mut plan, mut assignment) = planner.plan(goal, self.since, read).await?;
+        // Like the controller, a command looks again before it says that an address is lost.
+        if plan.has(|effect| effect == Effect::Acquires) && !service.ingress().is_empty() {
+            (plan, assignment) = planner.plan(goal, self.since, Read::Direct).await?;
+        }
         if plan.has_steps() || desired.is_none() {
             self.cloud.before_write(self.cluster()).await?;
         }

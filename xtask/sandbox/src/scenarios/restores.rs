@@ -125,6 +125,8 @@ pub async fn copied_services(stage: &Stage) -> Result<()> {
         }
         controller.stop().await?;
         restore(stage, saved, copies[2], true).await?;
+        let plan = stage.command(&["plan"]).await?.expect_code(2)?.stdout;
+        ensure!(!has_names || !plan.contains("no longer shows"), "`plan` expects a delay: {plan}");
         // This one is deleted before it is ever served.
         restore(stage, saved, "kube-public/brief", true).await?;
         let finalizers = json!({"metadata": {"finalizers": saved["metadata"]["finalizers"]}});
