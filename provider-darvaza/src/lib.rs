@@ -47,7 +47,7 @@ impl Provider for Darvaza {
             .with_flags(&[Flag::boolean(
                 WAIT_FOR_KUBE_VIP,
                 "false",
-                "Leave the status to kube-vip, and call a Service ready only once a Node announces it",
+                "Leave the status to kube-vip, and call a Service ready only once a Node announces it. --kube-vip-election=service implies it",
             )
             .inherited()])
             .with_flags(kube_vip::FLAGS)
@@ -76,15 +76,15 @@ impl Provider for Darvaza {
         let cloud = Cloud::new()
             .with_scope("this cluster's own machines")
             .with_instances(Inventory { machines, node_selector, cluster: cluster.clone() });
-        let (allocator, waits_for_kube_vip) =
-            (self.allocator.clone(), setup.flags().boolean(WAIT_FOR_KUBE_VIP));
+        let allocator = self.allocator.clone();
         // With no pool, the Services' owners choose their addresses.
         let is_given: fn(&Service) -> bool =
             if pools.is_empty() { |_| true } else { history::is_given };
         let kube_vip = KubeVip::new(setup, is_given)?;
+        let waits_for_kube_vip = setup.flags().boolean(WAIT_FOR_KUBE_VIP) || kube_vip.elects();
         let pools = Pools { pools: pools.into(), cluster, allocator, kube_vip, waits_for_kube_vip };
         let mut cloud = cloud.with_task(usage::report(pools.clone(), setup.metrics().clone()));
-        if waits_for_kube_vip || pools.kube_vip.elects() {
+        if waits_for_kube_vip {
             cloud = cloud.with_service_task(pools.kube_vip.clone().run());
         }
         if pools.pools.is_empty() {

@@ -6,7 +6,7 @@
 use super::leases::lease_of;
 use super::service::{DHCP, HOST, ingress, told};
 use super::state::{Election, KubeVip};
-use crate::{Diagnosis, Hop, Ingress, Locked, Outcome, Plan, Service};
+use crate::{Diagnosis, Error, Hop, Ingress, Locked, Notice, Outcome, Plan, Service};
 
 const NOT_ANNOUNCED: &str = "NotAnnounced";
 
@@ -17,6 +17,7 @@ pub struct Announcement {
     outage: Option<Diagnosis>,
     /// The status to write in kube-vip's place, which writes none until the Service has a pod.
     early: Vec<Ingress>,
+    warning: Option<Notice>,
 }
 
 impl Announcement {
@@ -25,7 +26,8 @@ impl Announcement {
         if !self.early.is_empty() && !plan.has_writes() && plan.refusals.is_empty() {
             plan.outcome = Outcome::Ready(self.early.clone());
         }
-        plan.announced_by(self.node.clone()).with_outages(self.outage.clone())
+        let plan = plan.announced_by(self.node.clone()).with_outages(self.outage.clone());
+        plan.with_notices(self.warning.clone())
     }
 }
 
@@ -71,7 +73,15 @@ impl KubeVip {
         let is_idle = !is_published && outage.is_some() && self.holder(service) == Some(None);
         let list = told(service).filter(|it| is_idle && *it != DHCP).unwrap_or_default();
         let early = ingress(service, list.split(',').filter_map(|it| it.trim().parse().ok()));
-        Announcement { node, outage, early }
+        Announcement { node, outage, early, warning: self.lack_of_rights() }
+    }
+
+    /// This is no outage, since a kube-vip of the user's own may create its Leases by itself.
+    fn lack_of_rights(&self) -> Option<Notice> {
+        self.leases.as_ref()?.failure().filter(Error::is_forbidden)?;
+        let message = "The controller may not watch Leases, so it can neither create kube-vip's nor \
+                       see who holds them; let it get, list, watch, create, patch and delete Leases";
+        Some(Notice::warning("LeasesForbidden", message))
     }
 
     /// The Node that holds the Service's Lease now. The outer `None` means that we cannot tell.

@@ -56,7 +56,9 @@ impl Diagnosis {
         let hop = match reason {
             "AddressLost" | "PoolExhausted" => Hop::Address,
             "PortConflict" => Hop::Ports,
-            "NoEligibleNodes" => Hop::Members,
+            "NoEligibleNodes" | "MembersMissing" => Hop::Members,
+            "NotAnnounced" => Hop::Announcer,
+            "NoReadyPod" => Hop::Endpoints,
             _ => Hop::LoadBalancer,
         };
         Self { hop, reason: reason.into(), message: one_line(message.into()), is_outage: false }

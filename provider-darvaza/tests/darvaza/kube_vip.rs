@@ -99,7 +99,7 @@ async fn kube_vip_binds_what_was_given_on_one_node_and_waits_for_nothing() -> Re
     let stage = stage().await?;
     stage.cluster.identity(&(stage.cloud.rbac() + RIGHTS)).await?;
     configure(&stage, "pools: [{name: lan, addresses: [192.0.2.1]}]")?;
-    let controller = stage.run(&["--wait-for-kube-vip", "--kube-vip-election=service"])?;
+    let controller = stage.run(&["--kube-vip-election=service"])?;
     let mut site = Site { cluster: &stage.cluster, kube_vip: KubeVip::default() };
     let named = |port: u16| {
         merged(
@@ -163,5 +163,17 @@ async fn kube_vip_binds_what_was_given_on_one_node_and_waits_for_nothing() -> Re
     stage.cluster.patch_strategic(&format!("{SERVICES}/waiting"), &held).await?;
     stage.cluster.delete(&format!("{SERVICES}/waiting")).await?;
     site.until("waiting", "", |it| it.remembered.values().any(String::is_empty)).await?;
+    controller.stop().await
+}
+
+#[tokio::test]
+async fn without_the_right_to_leases_a_service_is_told_so_and_is_not_ready() -> Result<()> {
+    let stage = stage().await?;
+    configure(&stage, "pools: [{name: lan, addresses: [192.0.2.1]}]")?;
+    let controller = stage.run(&["--kube-vip-election=service"])?;
+    stage.add_service("web", Value::Null).await?;
+    stage.cluster.wait_event("web", "LeasesForbidden").await?;
+    let web = stage.cluster.service("web").await?;
+    ensure!(condition(&web, "LoadBalancerReady")["status"] != "True", "{web}");
     controller.stop().await
 }

@@ -66,7 +66,7 @@ pub(crate) fn unready_for(service: &Service) -> Duration {
 
 pub(crate) fn pause_reminder(service: &Service) -> String {
     format!(
-        "It is paused, and has not been Ready for {}. Its load balancer follows neither edits nor \
+        "it is paused, and has not been Ready for {}. Its load balancer follows neither edits nor \
          the Nodes; remove the annotation ccm.k8s.rs/paused",
         roughly(if is_ready(service) { Duration::ZERO } else { unready_for(service) })
     )
