@@ -9,7 +9,7 @@ use super::examination::{self, Examination, is_mild};
 use super::leader;
 use super::survey::{Report, Survey, count};
 use super::terminal::{Table, Tone, or_dash};
-use crate::controllers::service::members::NODE_SELECTOR;
+use crate::controllers::service::members::selector_in_force;
 use crate::controllers::service::{self, status};
 use crate::text::one_line;
 use crate::{Diagnosis, Error, Hop, Presence, Result, excerpt, first_few};
@@ -123,7 +123,7 @@ fn way(survey: &Survey, it: &Examination) -> BTreeMap<Hop, Vec<String>> {
                 if it.members.is_some() { "chosen, but not in the cloud" } else { "chosen" };
             add(Hop::Members, format!("{words}: {}", first_few(missing)));
         }
-        if let Some(selector) = NODE_SELECTOR.get(&desired.service.metadata) {
+        if let Some(selector) = selector_in_force(&desired.service) {
             add(Hop::Members, format!("selector: {}", excerpt(selector)));
         }
         for (why, nodes) in &it.left_out {

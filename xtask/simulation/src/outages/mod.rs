@@ -35,7 +35,12 @@ async fn a_selector_matches_no_node_any_more() -> Result<()> {
         .await?;
     ensure!(exit.code == 0);
     site.expect_screen(&["status", "node/worker-2"], &["default/web", NODE_SELECTOR]).await?;
-    site.expect_alerts("", 0)
+    site.expect_alerts("", 0)?;
+
+    site.cluster.patch_service("web", &annotated(json!({NODE_SELECTOR: "pool in (a"}))).await?;
+    sleep(MINUTE).await;
+    site.expect_screen(&["status", "default/web"], &["BROKEN", "selector: pool=edge"]).await?;
+    Ok(())
 }
 
 #[tokio::test(flavor = "local", start_paused = true)]

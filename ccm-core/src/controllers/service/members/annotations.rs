@@ -2,7 +2,7 @@
 
 use crate::config::Annotation;
 
-pub(crate) const NODE_SELECTOR: Annotation = Annotation::new(
+pub(super) const NODE_SELECTOR: Annotation = Annotation::new(
     "ccm.k8s.rs/node-selector",
     "label selector",
     "every Node",

@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use self::aliases::Aliases;
-pub(crate) use self::annotations::{ANNOTATIONS, NODE_SELECTOR, RECORDS};
-use self::annotations::{DRAIN, FOLLOW, MAX_MEMBERS, SERVED_SELECTOR, SLOW_JOBS};
+pub(crate) use self::annotations::{ANNOTATIONS, RECORDS};
+use self::annotations::{DRAIN, FOLLOW, MAX_MEMBERS, NODE_SELECTOR, SERVED_SELECTOR, SLOW_JOBS};
 use self::choice::Choice;
 pub(crate) use self::choice::LeftOut;
 use super::record;
@@ -294,6 +294,12 @@ impl Policy {
         }
         notices
     }
+}
+
+/// The text of the selector that chooses the members, which is an earlier one after a typo.
+pub(crate) fn selector_in_force(service: &Service) -> Option<&str> {
+    let text = NODE_SELECTOR.get(&service.metadata)?;
+    text.parse::<Selector>().map_or(SERVED_SELECTOR.get(&service.metadata), |_| Some(text))
 }
 
 /// Notes the Service's selector on it, so that a later typo does not make every Node a member.
