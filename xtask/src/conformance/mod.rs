@@ -92,12 +92,12 @@ async fn prepare(args: &Args) -> Result<PathBuf> {
     traffic::require_tools().await?;
     isolation::require(&[(registry::PROGRAM, "--version")], registry::PROGRAM, &[]).await?;
     kubelets::prepare().await?;
-    let given = args.peer.iter().chain(&args.binary);
+    let mut given = args.peer.iter().chain(&args.binary);
     for file in given.clone().chain(&args.image).chain(&args.kube_vip).chain([&args.e2e_test]) {
         ensure!(file.is_file(), "there is no file {}", file.display());
     }
     println!("The logs go to {}", log_folder(args)?.display());
-    given.cloned().next().map_or_else(|| image::compile_one(args.provider), Ok)
+    given.next().cloned().map_or_else(|| image::compile_one(args.provider), Ok)
 }
 
 fn log_folder(args: &Args) -> Result<PathBuf> {
