@@ -65,10 +65,19 @@ fn envoy_gateway(provider: Provider) -> Result<Installation> {
 }
 
 /// Does what kube-vip does on the Node that has the pod, with the Lease that the controller made.
-async fn hold_lease(site: &Site, service: &str) -> Result<()> {
-    let path = format!("/apis/coordination.k8s.io/v1/namespaces/default/leases/kubevip-{service}");
+async fn announce(site: &Site, name: &str) -> Result<()> {
+    let path = format!("/apis/coordination.k8s.io/v1/namespaces/default/leases/kubevip-{name}");
     let held = json!({"spec": {"holderIdentity": NODE, "leaseDurationSeconds": 3600}});
     site.cluster.patch(&path, &held).await?;
+    let service = site.cluster.service(name).await?;
+    let address = &service["metadata"]["annotations"]["kube-vip.io/loadbalancerIPs"];
+    let status = json!({
+        "metadata": {"annotations": {"kube-vip.io/vipHost": NODE}},
+        "status": {"loadBalancer": {"ingress": [{"ip": address}]}},
+    });
+    site.cluster
+        .patch(&format!("/api/v1/namespaces/default/services/{name}/status"), &status)
+        .await?;
     tokio::time::sleep(2 * SETTLING).await;
     Ok(())
 }
@@ -98,7 +107,7 @@ async fn every_ingress_controller_is_served_on_every_provider() -> Result<()> {
             site.gate(&["check", "--fail-on=warnings"], &[&manifest], 0).await?;
             site.create(&manifest).await?;
             if has_kube_vip {
-                hold_lease(&site, name).await?;
+                announce(&site, name).await?;
             }
             let (service, mut warnings) =
                 (site.cluster.service(name).await?, site.warnings(name).await?);
