@@ -40,6 +40,7 @@ pub struct Plan<O> {
     pub(crate) locks: Vec<String>,
     /// The stage that the cloud is in, and how long one stage may last.
     pub(crate) transition: Option<(String, Duration)>,
+    pub(crate) is_provisional: bool,
 }
 
 impl<O> Plan<O> {
@@ -47,7 +48,7 @@ impl<O> Plan<O> {
     pub fn new(outcome: Outcome) -> Self {
         let (phases, refusals, notices, serving_at, later_steps, locks, transition) =
             Default::default();
-        let (outages, announcer, members) = Default::default();
+        let (outages, announcer, members, is_provisional) = Default::default();
         Self {
             phases,
             outcome,
@@ -60,6 +61,7 @@ impl<O> Plan<O> {
             later_steps,
             locks,
             transition,
+            is_provisional,
         }
     }
 
@@ -94,6 +96,12 @@ impl<O> Plan<O> {
         self.outages.extend(outages);
         self.outages.sort_by_key(|outage| outage.hop);
         self
+    }
+
+    /// Says whether the plan leaves out something that the cloud cannot do or show just now. The
+    /// Service may be Ready all the same, and is planned again every 5 s to 2 minutes.
+    pub fn provisional(self, is_provisional: bool) -> Self {
+        Self { is_provisional, ..self }
     }
 
     /// Names the Node that announces the address, on a cloud that carries no traffic.
@@ -218,6 +226,7 @@ impl<O> Plan<O> {
             later_steps: self.later_steps,
             locks: self.locks,
             transition: self.transition,
+            is_provisional: self.is_provisional,
         }
     }
 }

@@ -29,6 +29,8 @@ pub struct Observed {
     pub spec: Spec,
     pub targets: Vec<Target>,
     pub spares: Vec<Target>,
+    /// Whether a spare is left out until its old external service has been removed.
+    pub lacks_spare: bool,
     /// The listing that `targets` come from.
     pub(super) externals: Option<Arc<Externals>>,
     /// The Nodes that have no host with an address, each with its reason.
@@ -102,7 +104,9 @@ impl Balancers {
             targets = assign(&externals);
         }
         // A spare must hold nothing up, so one whose old external service is being removed waits.
-        targets.retain(|it| !it.member.is_spare || it.existing.is_none() || it.id().is_some());
+        let waits = |it: &Target| it.member.is_spare && it.existing.is_some() && it.id().is_none();
+        observed.lacks_spare = targets.iter().any(waits);
+        targets.retain(|it| !waits(it));
         let used: HashSet<&str> = balancer.consumed().collect();
         let unlinked = targets.iter().filter(|it| it.id().is_none_or(|id| !used.contains(id)));
         observed.is_target_swept =

@@ -115,6 +115,10 @@ impl Listing {
         Self { on_target_network: Arc::new(interfaces), ..listing }
     }
 
+    pub fn has_servers(&self) -> bool {
+        !self.by_id.is_empty()
+    }
+
     /// Among servers of one name, the address that the kubelet reported decides.
     fn by_name(&self, node: &Node) -> Result<Option<&Server>> {
         let ids = self.ids_by_name.get(node.name()).map_or(&[][..], Vec::as_slice);

@@ -154,18 +154,20 @@ impl Balancers {
         let list = Box::pin(async {
             let interfaces = match self.servers.listing(since).await {
                 Err(error) if error.is_forbidden() => return Some(SecurityGroups::default()),
-                listing => listing.ok()?.on_target_network.clone(),
+                listing => listing.ok().filter(|it| it.has_servers())?.on_target_network.clone(),
             };
+            // An empty listing counts as a failure, since a server's groups must exist.
+            let has_groups = interfaces.values().flatten().any(|groups| !groups.is_empty());
             let groups = match self.project.iaas.security_groups().await {
                 Err(error) if error.is_forbidden() => Vec::new(),
-                groups => groups.ok()?,
+                groups => groups.ok().filter(|it| !it.is_empty() || !has_groups)?,
             };
             Some(SecurityGroups::new(interfaces, groups))
         });
         let fetch = async {
             let listed = timeout(GROUPS_DEADLINE, list).await.ok().flatten();
-            let known = listed.or_else(|| self.groups.latest().as_deref().cloned());
-            Ok(known.unwrap_or_else(SecurityGroups::after_failure))
+            Ok(listed
+                .unwrap_or_else(|| SecurityGroups::after_failure(self.groups.latest().as_deref())))
         };
         self.groups.since(since, fetch).await
     }
@@ -180,8 +182,8 @@ impl Balancers {
     ) -> Result<Arc<SecurityGroups>> {
         let (now, groups) = (Instant::now(), self.all_security_groups(ago(GROUPS_LIFETIME)).await?);
         let is_new = present.is_none_or(|it| health_check::new_port(wanted, it).is_some());
-        let is_in_doubt =
-            (is_new && groups.lack_some(targets)) || present.is_some_and(|it| groups.keep_out(it));
+        let is_in_doubt = (is_new && (groups.has_failed || groups.lack_some(targets)))
+            || present.is_some_and(|it| groups.keep_out(it));
         if is_in_doubt { self.all_security_groups(now).await } else { Ok(groups) }
     }
 

@@ -102,7 +102,9 @@ impl Serving<'_> {
             refusals.extend(new_ports.into_iter().map(ccm_core::held_back));
         }
         self.set_targets(&mut body);
-        notices.extend(self.hold_blocked_checks(&mut body, present, insists_on_check));
+        let blocked = self.hold_blocked_checks(&mut body, present, insists_on_check);
+        let is_provisional = blocked.is_some() && self.observed.security_groups.has_failed;
+        notices.extend(blocked);
         // STACKIT needs one listener at least, so the last ports are closed by emptying their pools.
         if body.listeners.is_empty() {
             body.listeners.clone_from(&present.listeners);
@@ -138,6 +140,7 @@ impl Serving<'_> {
             .refusing(refusals)
             .with_notices(notices)
             .with_outages(outages)
+            .provisional(is_provisional)
             .serving_at(serving_at)
     }
 

@@ -22,8 +22,8 @@ pub(crate) struct SecurityGroups {
     interfaces: Arc<Interfaces>,
     /// By the ID of their group.
     rules: HashMap<String, Vec<Rule>>,
-    /// Whether nothing is known only because a listing failed, and not because it is forbidden.
-    has_failed: bool,
+    /// Whether the latest listing failed, so that the next may show more. A forbidden one never does.
+    pub(super) has_failed: bool,
 }
 
 /// A port on the targets.
@@ -46,8 +46,8 @@ impl SecurityGroups {
         Self { interfaces, rules: rules.collect(), has_failed: false }
     }
 
-    pub(super) fn after_failure() -> Self {
-        Self { has_failed: true, ..Self::default() }
+    pub(super) fn after_failure(earlier: Option<&Self>) -> Self {
+        Self { has_failed: true, ..earlier.cloned().unwrap_or_default() }
     }
 
     /// Whether the load balancer reaches this port of a target, or `None` if we cannot tell.
@@ -73,7 +73,7 @@ impl SecurityGroups {
 
     /// Whether it shows servers, but not every one of the targets.
     pub(super) fn lack_some(&self, targets: &[Target]) -> bool {
-        (self.has_failed || !self.interfaces.is_empty())
+        !self.interfaces.is_empty()
             && targets.iter().any(|it| !self.interfaces.contains_key(&it.ip))
     }
 

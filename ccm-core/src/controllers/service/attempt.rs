@@ -50,6 +50,8 @@ pub(crate) struct History {
     has_deleted: bool,
     /// When to plan again, because the last plan may rest on a read that lagged.
     pub recheck_at: Option<Instant>,
+    /// Whether the last plan was [provisional](Plan::provisional).
+    pub is_provisional: bool,
     /// A plan may come twice, since the second may rest on a read that lags the first's writes.
     plans: Damper<2>,
 }
@@ -124,6 +126,7 @@ impl<'a> Attempt<'a> {
                 }
             }
             let due = self.confirm(&plan, &assignment).await?;
+            self.history.is_provisional = plan.is_provisional;
             self.history.observe_from = due.or(observe_from);
             self.history.recheck_at = recheck_at.filter(|at| *at > self.since);
             match due.map(|due| due.duration_since(Instant::now())) {

@@ -90,7 +90,8 @@ impl Reconcile<'_> {
         let service = handle.service().await;
         let desired = members.map(|members| planner.desired(service.clone(), members));
         let goal = desired.as_ref().map_or(Goal::Delete(&service), Goal::Serve);
-        let (read, is_recheck) = (self.read(&service), self.history.recheck_at.is_some());
+        let is_recheck = self.history.recheck_at.is_some() || self.history.is_provisional;
+        let read = self.read(&service);
         let mut attempt =
             Attempt::new(planner, executor, self.history, self.held, goal, request.since);
         let guarded = context.breakers.load_balancers.call(attempt.plan(read)).await?;
@@ -360,6 +361,7 @@ impl Reconcile<'_> {
         let may_have_job = !self.planner.read_lag.is_zero()
             && self.report.memory.inherited_at.is_some_and(|at| at.elapsed() < LATE_JOBS);
         match self.planner.flags.duration("drift-check-period") {
+            _ if self.history.is_provisional => Requeue::recheck(OUTAGE_POLL),
             period if may_have_job && (period.is_zero() || period > LATE_JOBS) => {
                 Requeue::next_round(LATE_JOBS)
             }

@@ -75,7 +75,7 @@ impl Report<'_> {
         Ok(())
     }
 
-    /// Tells of a plan before it runs. `is_recheck` says that the last plan may have lagged.
+    /// Tells of a plan before it runs. `is_recheck` says that the last plan was not final.
     pub async fn planned(&mut self, guarded: &Guarded, is_recheck: bool) -> Result<()> {
         let (Guarded { plan, problem }, service) = (guarded, self.handle.service().await);
         self.memory.announcer.clone_from(&plan.announcer);

@@ -64,6 +64,7 @@ impl Update<'_> {
                 .then_each(repairs.into_iter().filter(|_| may_repair))
                 .then(edits.into_iter().filter(|_| may_edit))
         };
+        let plan = plan.provisional(self.observed.lacks_spare);
         Ok(plan.in_transition(stage, timeout).serving_at(serving_at).refusing(unread))
     }
 
