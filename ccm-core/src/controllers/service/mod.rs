@@ -130,6 +130,12 @@ fn handle_change(worker: &Worker, change: &Change<Service>) {
 
 /// The other Services that name an address may be waiting for this Service's address, or for one of its ports.
 fn wake_sharers(worker: &Worker, change: &Change<Service>) {
+    // Once a Service no longer asks to keep the address, the others decide whether it is kept.
+    let [kept, keeps] = [&change.old, &change.new].map(|it| worker.names.kept_by(it.as_ref()?));
+    if let Some(name) = kept.filter(|name| Some(name) != keeps.as_ref()) {
+        let others = worker.names.services(&name).into_iter().filter(|it| it.key() != change.key);
+        others.for_each(|service| worker.queue.add(&service.key(), Priority::Bulk));
+    }
     let shared =
         |it: &Arc<Service>| (worker.names.of(it), it.spec.ports.clone(), it.ingress().to_vec());
     if change.old.as_ref().map(shared) == change.new.as_ref().map(shared) {

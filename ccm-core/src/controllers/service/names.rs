@@ -42,6 +42,12 @@ impl Names {
         Naming::key(service, self.keep.as_ref()?)
     }
 
+    /// The same, if the Service asks to keep that address.
+    pub fn kept_by(&self, service: &Service) -> Option<String> {
+        self.of(service)
+            .filter(|_| self.keep.is_some_and(|it| Naming::of(service, &it).keep == Some(true)))
+    }
+
     /// Every Service that names this address.
     pub fn services(&self, key: &str) -> Vec<Arc<Service>> {
         self.services.find(key)
