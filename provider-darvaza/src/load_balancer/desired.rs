@@ -69,10 +69,15 @@ pub(super) fn choose(site: &mut Site<'_>) -> Result<Desired> {
     let asked = annotations::asked(service)?.into_iter().map(|address| (address, Hold::Asked));
     // What we wrote on the original of a copied Service is nothing that its owner asks for.
     let written = Assigned::of(service).map(|_| written(service)).unwrap_or_default();
+    let is_name_elsewhere = |it: &IpAddr| {
+        site.named().iter().any(|named| named != it && family_of(named) == family_of(it))
+    };
     let is_copied = |it: &IpAddr| {
         written.contains(it)
             && !own.contains(it)
-            && (site.is_kept_for_another(*it) || site.may_take(*it, Hold::Announced).is_err())
+            && (site.is_kept_for_another(*it)
+                || is_name_elsewhere(it)
+                || site.may_take(*it, Hold::Announced).is_err())
     };
     let announced = Vec::from_iter(announced.into_iter().filter(|it| !is_copied(it)));
     let announced = announced.into_iter().map(|address| (address, Hold::Announced));
