@@ -35,6 +35,12 @@ pub trait Instances: Send + Sync + 'static {
     fn is_watched(&self) -> bool {
         false
     }
+
+    /// Whether a look-up may be served by something else than a listing, such as a watch or a
+    /// metadata service. A machine that it finds then does not show that the credentials see it now.
+    fn has_second_source(&self) -> bool {
+        self.is_watched()
+    }
 }
 
 /// How recent a look-up's knowledge must be.

@@ -76,9 +76,8 @@ impl Visibility {
                 found =
                     find(instances, nodes.all().into_iter().map(by_name).collect(), since).await?;
             }
-            // A watch goes on showing its machines while the cloud's listings are empty.
             let must_list = if found.is_some() {
-                service.is_some() && instances.is_watched()
+                service.is_some() && instances.has_second_source()
             } else {
                 has_address
             };

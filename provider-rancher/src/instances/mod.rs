@@ -56,6 +56,14 @@ impl Instances for HostInstances {
         }
         Ok(instances)
     }
+
+    async fn lists_any(&self) -> Result<bool> {
+        Ok(!self.hosts.since(Instant::now()).await?.by_uuid.is_empty())
+    }
+
+    fn has_second_source(&self) -> bool {
+        self.metadata.is_some()
+    }
 }
 
 impl HostInstances {
