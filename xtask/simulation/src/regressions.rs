@@ -118,6 +118,23 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     (Harvester, 22614, &[3, 16, 21, 25, 30]),
     // The controller is not silent while one of its writes hangs.
     (Harvester, 22007, &[1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 13]),
+    // A Service's "false" ends the keeping of an address, once the sharer that kept it has gone.
+    (Cloudstack, 10066, &[2, 16, 20, 29]),
+    (Darvaza, 10799, &[66, 78, 83, 90]),
+    (Darvaza, 10927, &[46, 65, 73, 78]),
+    // A restored Service follows its name to another address.
+    (Darvaza, 11629, &[25, 28, 38, 39, 40, 45, 59, 61]),
+    // One empty listing does not hold a health check back until the drift check.
+    (Stackit, 10831, &[0, 1, 2, 3, 4, 5, 6, 7, 39, 42, 44, 45, 46, 50, 51, 55, 56, 58, 74]),
+    (Stackit, 10988, &[30, 74, 75, 81, 82, 83, 88]),
+    // The metadata service does not vouch for a key of another environment.
+    (Rancher, 11057, &[30, 34, 35, 43, 48, 68, 69, 73]),
+    // A spare is linked once its old external service has been removed.
+    (Rancher, 10544, &[0, 1, 2, 3, 4, 8, 9, 10, 13, 15, 16, 17, 18, 19, 20, 22, 23, 26, 30, 31, 32, 35, 36, 37, 38, 39, 40, 41, 42, 43, 46, 47, 49, 51, 52, 53, 57]),
+    // A paused Service that a restore of etcd has removed no longer shields its load balancer.
+    (Cloudstack, 10427, &[10, 48, 49, 57, 68]),
+    // A Service that is paused before its load balancer has a port still holds its address.
+    (Stackit, 10483, &[0, 1, 2, 3, 4, 5, 7, 8, 10]),
 ];
 
 #[test]

@@ -124,7 +124,11 @@ impl ControlPlane {
         self.stop_api_server();
         match &self.0 {
             Backend::Real(real) => lock(&real.etcd).restore()?,
-            Backend::Model(model) => model.server.restore()?,
+            Backend::Model(model) => {
+                // No real restore fits between a client's listing and its watch.
+                tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+                model.server.restore()?;
+            }
         }
         self.restart_api_server().await
     }

@@ -77,9 +77,8 @@ impl Oracle<'_> {
             return None;
         }
         if !want.is_wanted {
-            let is_held =
-                items(&service["metadata"]["finalizers"]).contains(&CLEANUP_FINALIZER.into());
-            return is_held.then(|| (Kind::NeverDeleted, format!("keeps its finalizer: {said}")));
+            return has_finalizer(service)
+                .then(|| (Kind::NeverDeleted, format!("keeps its finalizer: {said}")));
         }
         let members = view.members(cluster, service, &want);
         if is_ready(service) && !self.has_way(view, &want, &members) {
@@ -166,9 +165,10 @@ impl Oracle<'_> {
         sharers.retain(|(_, theirs)| theirs.address_name == want.address_name);
         let key = (cluster, format!("{}/{address_name}", namespace(service)));
         // Where an address has one Service at a time, the second is rightly refused.
-        // One that was paused while the cloud built its load balancer has ports, and no status.
+        // One that was paused while the cloud built its load balancer has no status, and may have no port.
         let is_in_use = sharers.iter().any(|(other, theirs)| {
             shown_address(other).is_some()
+                || (theirs.is_paused && has_finalizer(other))
                 || of_block(&view.listeners, theirs.block).next().is_some()
         });
         if self.naming == Naming::Exclusive && (is_in_use || self.addresses.is_ambiguous(&key)) {
@@ -256,4 +256,8 @@ fn route_difference(view: &View) -> Option<Violation> {
     let [missing, extra] = [want.difference(&have), have.difference(&want)].map(Vec::from_iter);
     let what = format!("the routes lack {missing:?}, and should not include {extra:?}");
     (want != have || routes.len() != want.len()).then(|| Kind::WrongRoutes.because(what))
+}
+
+fn has_finalizer(service: &Value) -> bool {
+    items(&service["metadata"]["finalizers"]).contains(&CLEANUP_FINALIZER.into())
 }

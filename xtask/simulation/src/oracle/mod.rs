@@ -176,6 +176,7 @@ impl<'a> Oracle<'a> {
 
     /// This state of a Service is about to be lost, with no finalizer to hold it.
     pub fn saw_loss(&mut self, service: &Value) {
+        self.exposure.saw_gone(&Want::of(service, self.setup));
         self.lost_requests +=
             usize::from(keys::annotation(service, keys::ACQUIRING_SINCE).is_some());
     }
