@@ -103,7 +103,7 @@ impl Serving<'_> {
         }
         self.set_targets(&mut body);
         let blocked = self.hold_blocked_checks(&mut body, present, insists_on_check);
-        let is_provisional = blocked.is_some() && self.observed.security_groups.has_failed;
+        let awaits_groups = blocked.is_some() && self.observed.security_groups.has_failed;
         notices.extend(blocked);
         // STACKIT needs one listener at least, so the last ports are closed by emptying their pools.
         if body.listeners.is_empty() {
@@ -140,7 +140,7 @@ impl Serving<'_> {
             .refusing(refusals)
             .with_notices(notices)
             .with_outages(outages)
-            .provisional(is_provisional)
+            .provisional(awaits_groups || self.is_named_ip_unlisted(present))
             .serving_at(serving_at)
     }
 
@@ -206,6 +206,14 @@ impl Serving<'_> {
             Ok(_) => self.assignment.mark.is_some() && !present.external_address.is_empty(),
             Err(_) => present.is_static() && public_ip::are_needed(self.request),
         }
+    }
+
+    /// Whether the address is to have a name, but the listing of public IPs lacks it.
+    fn is_named_ip_unlisted(&self, present: &LoadBalancer) -> bool {
+        self.assignment.mark.is_some()
+            && present.is_static()
+            && self.observed.public_ips.is_ok()
+            && self.observed.public_ip(&present.external_address).is_none()
     }
 
     fn name_address(

@@ -127,6 +127,10 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     // One empty listing does not hold a health check back until the drift check.
     (Stackit, 10831, &[0, 1, 2, 3, 4, 5, 6, 7, 39, 42, 44, 45, 46, 50, 51, 55, 56, 58, 74]),
     (Stackit, 10988, &[30, 74, 75, 81, 82, 83, 88]),
+    // Nor does it leave an address without its name.
+    (Stackit, 11603, &[39, 52, 53, 57, 58, 59, 60, 64, 73, 74]),
+    // A read that lags for long may bring a host's old address back for a while.
+    (Rancher, 11722, &[13, 19, 24, 26, 28, 91, 92, 93]),
     // The metadata service does not vouch for a key of another environment.
     (Rancher, 11057, &[30, 34, 35, 43, 48, 68, 69, 73]),
     // A spare is linked once its old external service has been removed.

@@ -25,6 +25,8 @@ pub struct Addresses {
     pub retired: BTreeSet<String>,
     /// Whether listings have lied since the cluster last settled, in a way that no reader can detect.
     pub is_misled: bool,
+    /// Until when a read may lag for longer than the controller assumes, and show a host's old address.
+    pub lags_until: Option<Instant>,
 }
 
 struct Holder {
@@ -133,6 +135,7 @@ impl Addresses {
         holder.restored.clear();
         match holder.address.replace(address.to_owned()) {
             Some(old) if old == address => return None,
+            _ if self.retired.contains(address) && self.lags_until > Some(Instant::now()) => {}
             Some(old) if !self.retired.contains(&old) => {
                 return Some(
                     Kind::AddressMoved.because(format!("{title} went from {old} to {address}")),

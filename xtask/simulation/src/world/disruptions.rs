@@ -62,6 +62,8 @@ impl World<'_> {
             Disruption::Outage(fault, length) => (Rule::Outage(fault), length),
             Disruption::LaggingReads { lag, length } => {
                 self.cloud.traffic().set_longest_lag(lag);
+                let until = (lag > ASSUMED_LAG).then(|| Instant::now() + length + lag);
+                self.oracle.addresses.lags_until = self.oracle.addresses.lags_until.max(until);
                 (Rule::Lag { is_long: lag > ASSUMED_LAG }, length)
             }
             Disruption::Partition(length) => {
