@@ -91,6 +91,10 @@ impl Balancers {
             return Ok(observed);
         };
         self.shared.usage.locked().adopt(&balancer);
+        let hosts = match may_predate_container(&hosts, &balancer) {
+            true => self.hosts.since(Instant::now()).await?,
+            false => hosts,
+        };
         observed.neighbours = neighbours(&observed.spec, &balancer, &hosts);
         correct_endpoints(&mut balancer, &hosts);
 
@@ -137,6 +141,17 @@ impl Balancers {
         let unused = self.unused(request, &name, &externals, is_near).await?;
         Ok(Observed { name, balancer, unused, ..Observed::default() })
     }
+}
+
+/// Whether a host is at another address than the balancer's endpoint on it, and the listing has no
+/// endpoint that could correct that.
+fn may_predate_container(hosts: &Listing, balancer: &Balancer) -> bool {
+    balancer.public_endpoints.iter().any(|endpoint| {
+        hosts.with_id(&endpoint.host_id).is_some_and(|host| {
+            host.agent_ip_address.is_some_and(|ip| Some(ip) != endpoint.ip_address)
+                && host.public_endpoints.iter().all(|it| it.service_id != balancer.id)
+        })
+    })
 }
 
 /// When a host changes its address, Cattle updates the host's endpoints and not the balancer's.
