@@ -121,7 +121,12 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     // A Service's "false" ends the keeping of an address, once the sharer that kept it has gone.
     (Cloudstack, 10066, &[2, 16, 20, 29]),
     (Darvaza, 10799, &[66, 78, 83, 90]),
-    (Darvaza, 10927, &[46, 65, 73, 78]),
+    // A sharer that is denied another name still has its say.
+    (Darvaza, 10927, &[46, 65, 73, 78, 85]),
+    // The controller is not done while one of its reads hangs.
+    (Cloudstack, 10066, &[1, 2, 3, 9, 13, 15, 16, 19, 20, 22, 23, 24, 25, 26, 28, 29, 30, 33, 34]),
+    // A balancer whose host changes its address while it starts is not Ready at the old one.
+    (Rancher, 10526, &[0, 1, 2, 3, 4, 8, 10, 11, 12, 13, 14, 16, 18, 21, 22, 23, 32, 35, 38, 41, 43, 44, 45, 47, 48, 49, 50, 51, 53, 54, 55, 59, 60, 61, 62, 63, 65, 69, 70, 71, 72]),
     // A restored Service follows its name to another address.
     (Darvaza, 11629, &[25, 28, 38, 39, 40, 45, 59, 61]),
     // One empty listing does not hold a health check back until the drift check.

@@ -252,14 +252,16 @@ impl Applicant<'_> {
         let (meta, present) = (&self.service.metadata, address.and_then(|it| it.mark.as_ref()));
         let is_borrowed = address.is_some_and(|it| it.is_borrowed);
         let is_arriving = address.is_some_and(|it| it.link != Link::Own);
-        let sharers = self.claim.sharers_of(&format!("{}/{name}", meta.namespace));
-        // A Service that stays on another address has no say in whether this one is kept.
-        let ip = address.map_or("", |it| &it.ip);
-        let mut here = sharers.iter().filter(|(sharer, _)| !sharer.is_elsewhere_than(ip));
+        // The say is with the Services that are at the address or on their way there, by any name.
+        let (key, ip) = (format!("{}/{name}", meta.namespace), address.map_or("", |it| &it.ip));
+        let sharers = ip.split(',').chain([&*key]).flat_map(|key| self.claim.sharers_of(key));
+        let mut here = sharers.filter(|(sharer, _)| {
+            sharer.metadata.namespace == meta.namespace && !sharer.is_elsewhere_than(ip)
+        });
         let other = here.find(|(_, naming)| naming.keep == Some(true));
         let recorded = present.map_or(&meta.name, |mark| &mark.service);
         let is_leaving = matches!(self.claim.claimant, Claimant::Leaving(..));
-        let (service, keep) = match (present.map(|mark| mark.keep), self.naming.keep, other) {
+        let (service, keep) = match (present.map(|mark| mark.keep), self.naming.keep, &other) {
             (kept, ..) if is_borrowed || kept == Some(Keep::Always) => (recorded, Keep::Always),
             // `keep-address` stays in force after its Service is deleted. Only a Service that sets
             // it to "false" clears it.

@@ -50,7 +50,7 @@ pub(crate) struct History {
     has_deleted: bool,
     /// When to plan again, because the last plan may rest on a read that lagged.
     pub recheck_at: Option<Instant>,
-    /// Whether the last plan was [provisional](Plan::provisional).
+    /// Whether the last plan was [provisional](Plan::provisional), or has turned out to be.
     pub is_provisional: bool,
     /// A plan may come twice, since the second may rest on a read that lags the first's writes.
     plans: Damper<2>,

@@ -133,8 +133,12 @@ fn wake_sharers(worker: &Worker, change: &Change<Service>) {
     // Once a Service no longer asks to keep the address, the others decide whether it is kept.
     let [kept, keeps] = [&change.old, &change.new].map(|it| worker.names.kept_by(it.as_ref()?));
     if let Some(name) = kept.filter(|name| Some(name) != keeps.as_ref()) {
-        let others = worker.names.services(&name).into_iter().filter(|it| it.key() != change.key);
-        others.for_each(|service| worker.queue.add(&service.key(), Priority::Bulk));
+        let ips = change.old.iter().flat_map(|it| it.ingress()).filter_map(|it| it.ip.as_ref());
+        let others = ips.chain([&name]).flat_map(|key| worker.names.services(key));
+        others
+            .map(|it| it.key())
+            .filter(|key| *key != change.key)
+            .for_each(|key| worker.prompt(&key));
     }
     let shared =
         |it: &Arc<Service>| (worker.names.of(it), it.spec.ports.clone(), it.ingress().to_vec());
@@ -149,7 +153,7 @@ fn wake_sharers(worker: &Worker, change: &Change<Service>) {
     let [old, new] = [&change.old, &change.new].map(|it| worker.names.of(it.as_ref()?));
     if old.is_some() && old != new {
         let denied = std::mem::take(&mut *worker.names.denied.locked());
-        denied.iter().for_each(|key| worker.queue.add(key, Priority::Bulk));
+        denied.iter().for_each(|key| worker.prompt(key));
     }
 }
 

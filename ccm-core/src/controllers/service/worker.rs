@@ -1,6 +1,6 @@
 //! Keeps what is remembered of each Service, and sets up its reconciles.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
@@ -21,7 +21,7 @@ use crate::controllers::context::Context;
 use crate::controllers::runner::Reconciler;
 use crate::executor::Executor;
 use crate::executor::locks::{Held, Locks};
-use crate::queue::{Queue, ReconcileRequest, Requeue};
+use crate::queue::{Priority, Queue, ReconcileRequest, Requeue};
 use crate::{Locked, Result, Service, ServiceHandle};
 
 #[derive(Default)]
@@ -41,6 +41,7 @@ pub(super) struct Worker {
     /// visits every Node, so a reconcile leaves that out while this count stands still.
     pub member_changes: AtomicU64,
     cloud_locks: Arc<Locks>,
+    prompted: Mutex<HashSet<Arc<str>>>,
     /// Only the key's reconcile takes the inner lock, which keeps what it learned if it is cut off.
     records: Mutex<HashMap<Arc<str>, Arc<tokio::sync::Mutex<Record>>>>,
 }
@@ -61,14 +62,22 @@ impl Reconciler for Worker {
 impl Worker {
     pub fn new(context: Context, queue: Queue) -> Self {
         let names = Names::new(context.cluster(), &context.cloud().profile);
-        let (gates, member_changes, cloud_locks, records) = Default::default();
-        Self { context, queue, names, gates, member_changes, cloud_locks, records }
+        let (gates, member_changes, cloud_locks, prompted, records) = Default::default();
+        Self { context, queue, names, gates, member_changes, cloud_locks, prompted, records }
     }
 
     /// Notes a Service that may have a load balancer, should it go before it is first reconciled.
     pub fn remember(&self, owner: &Arc<Service>) {
         let record = Record { owner: Some(owner.clone()), ..Record::default() };
         self.records.locked().insert(owner.key().into(), Arc::new(record.into()));
+    }
+
+    /// Has a Service planned again because another has changed, which is no drift.
+    pub fn prompt(&self, key: &str) {
+        if self.remembers(key) {
+            self.prompted.locked().insert(key.into());
+            self.queue.add(key, Priority::Bulk);
+        }
     }
 
     pub fn remembers(&self, key: &str) -> bool {
@@ -83,6 +92,8 @@ impl Worker {
     ) -> Option<Result<Requeue>> {
         let (cluster, mut held) = (self.context.cluster(), Held::default());
         let latest = || cluster.services().get(&request.key);
+        // The last plan rested on what another Service asked for then.
+        record.history.is_provisional |= self.prompted.locked().remove(&request.key);
         // Services that name one address take turns, so each sees what the one before it did.
         let names = Vec::from_iter(latest().and_then(|service| self.names.of(&service)));
         held.add(&self.names.locks, &names, || self.queue.free_worker(&request.key)).await;

@@ -14,6 +14,8 @@ use crate::oracle::Kind;
 use crate::script::{CLUSTERS, Edit, Feature};
 use crate::trace::Topic;
 
+/// A controller whose read hangs is silent for this long, and still has work to do.
+const READ_DEADLINE: Duration = Duration::from_secs(30);
 /// With no write for this long, the controllers have finished.
 const SILENCE: Duration = Duration::from_secs(20);
 /// A Node's addresses are read every 5 minutes, and the longest backoff or delay is as long again.
@@ -131,8 +133,9 @@ impl World<'_> {
         // A change by hand may alter no packet's way, and the manual gives its repair a whole period.
         // The oracle does not wait for the addresses of a stopped machine either.
         let has_stopped_machine = self.machines.values().any(|machine| !machine.is_running);
-        if exit.code == 2 && (self.setup.has(Feature::Drift) || has_stopped_machine) {
-            self.pass(DRIFT_CHECK_PERIOD).await?;
+        let awaits_drift_check = self.setup.has(Feature::Drift) || has_stopped_machine;
+        if exit.code == 2 {
+            self.pass(if awaits_drift_check { DRIFT_CHECK_PERIOD } else { READ_DEADLINE }).await?;
             self.settle().await?;
             exit = self.command(cluster, &["plan"]).await?;
         }
