@@ -157,6 +157,7 @@ impl Balancers {
                 listing => listing.ok().filter(|it| it.has_servers())?.on_target_network.clone(),
             };
             // An empty listing counts as a failure, since a server's groups must exist.
+            #[expect(clippy::disallowed_methods, reason = "the order cannot change the result")]
             let has_groups = interfaces.values().flatten().any(|groups| !groups.is_empty());
             let groups = match self.project.iaas.security_groups().await {
                 Err(error) if error.is_forbidden() => Vec::new(),
