@@ -152,18 +152,19 @@ impl Balancers {
     async fn all_security_groups(&self, since: Instant) -> Result<Arc<SecurityGroups>> {
         // These calls take kilobytes, and each layer above would hold another copy.
         let list = Box::pin(async {
-            let interfaces = match self.servers.listing(since).await {
+            let servers = match self.servers.listing(since).await {
                 Err(error) if error.is_forbidden() => return Some(SecurityGroups::default()),
-                listing => listing.ok().filter(|it| it.has_servers())?.on_target_network.clone(),
+                listing => listing.ok()?,
             };
-            // An empty listing counts as a failure, since a server's groups must exist.
+            let interfaces = servers.on_target_network.clone();
+            // An empty listing counts as a failure, since our servers and their groups must exist.
             #[expect(clippy::disallowed_methods, reason = "the order cannot change the result")]
             let has_groups = interfaces.values().flatten().any(|groups| !groups.is_empty());
             let groups = match self.project.iaas.security_groups().await {
                 Err(error) if error.is_forbidden() => Vec::new(),
                 groups => groups.ok().filter(|it| !it.is_empty() || !has_groups)?,
             };
-            Some(SecurityGroups::new(interfaces, groups))
+            servers.has_servers().then(|| SecurityGroups::new(interfaces, groups))
         });
         let fetch = async {
             let listed = timeout(GROUPS_DEADLINE, list).await.ok().flatten();
