@@ -55,6 +55,26 @@ async fn an_address_has_one_firewall_job_at_a_time() -> Result<()> {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_new_node_leaves_room_in_the_routers_queue_for_a_local_service() -> Result<()> {
+    const ASSIGN: &str = "assignToLoadBalancerRule";
+    let mut world = World::new().await?;
+    let mut services = Vec::from_iter((1..=9).map(|number| service(number, json!({}))));
+    services.push(service(10, json!({"spec": {"externalTrafficPolicy": "Local"}})));
+    try_join_all(services.iter_mut().map(|it| world.serve(it))).await?;
+    world.join("late");
+    world.writes();
+    world.cloud().held_jobs.push(ASSIGN.into());
+    let watch = async {
+        settle_after(&world, ASSIGN).await;
+        assert_eq!(world.traffic().count(ASSIGN), 3 + 1);
+        world.cloud().held_jobs.clear();
+    };
+    tokio::join!(watch, try_join_all(services.iter_mut().map(|it| world.serve(it)))).1?;
+    assert_eq!(world.traffic().count(ASSIGN), 10);
+    Ok(())
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_tier_has_one_deletion_of_an_internal_load_balancer_at_a_time() -> Result<()> {
     let world = World::with(crate::features::internal_tier).await?;
     let internal = json!({"metadata": {"annotations": {"ccm.k8s.rs/internal": "true"}}});

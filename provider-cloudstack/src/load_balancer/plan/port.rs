@@ -20,6 +20,7 @@ use crate::load_balancer::write::{
 const PROTOCOL_ON_UPDATE: Version = Version(4, 18, 0);
 /// From here on it takes `cidrlist`.
 const CIDRS_ON_UPDATE: Version = Version(4, 22, 0);
+const MEMBER_JOBS_AT_ONCE: usize = 3;
 
 /// What the plans for all ports of one Service rest on.
 pub struct Ports<'a> {
@@ -124,7 +125,21 @@ impl Ports<'_> {
             if narrows { self.open(port, firewall, Behind::Same) } else { Default::default() };
         let members = RuleRef::new(rule.name.clone(), Some(rule))
             .set_members(&self.observed.members, &rule.members);
-        [before.into_iter().chain(after).collect(), members]
+        [before.into_iter().chain(after).collect(), self.in_turn(&rule.name, members)]
+    }
+
+    /// A Node's arrival changes every rule, and a virtual router takes one change at a time. The
+    /// rules therefore share a few locks, which keeps the router busy and its queue short. A `Local`
+    /// Service takes none, since its pods are waiting.
+    fn in_turn(&self, rule: &str, changes: Sequence) -> Sequence {
+        let network = &self.observed.network;
+        let has_router = network.lb_providers().iter().any(|it| it.ends_with("VirtualRouter"));
+        if !has_router || self.desired.service.is_local() {
+            return changes;
+        }
+        let place = rule.bytes().map(usize::from).sum::<usize>() % MEMBER_JOBS_AT_ONCE;
+        let lock = format!("place {place} in the queue of network {}", network.id);
+        changes.into_iter().map(|write| write.locking(&lock)).collect()
     }
 
     fn protocol(&self, port: PublicPort) -> &'static str {
@@ -200,7 +215,7 @@ impl Ports<'_> {
             sequence.append(&mut membership);
         }
         sequence.extend(opening);
-        [sequence, membership]
+        [sequence, self.in_turn(&rule.name, membership)]
     }
 
     /// What comes before and after a change of the port's rule, so that the port lets `sources` in.
