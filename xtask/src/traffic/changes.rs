@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use sandbox::objects::{merged, name, text};
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::client::{Client, Tally};
 use super::scenario::Outcome;
@@ -104,10 +104,23 @@ pub async fn drain(world: &mut World) -> Result<Outcome> {
 /// starts terminating as soon as its successor is ready. Connections that were opened just before
 /// that must last for as long as the pod does.
 pub async fn replace_pods(world: &mut World, patch: Value, count: usize) -> Result<Outcome> {
+    replace_slowly(world, patch, count, Duration::ZERO).await
+}
+
+/// As [`replace_pods`], with pods that take `start_time` to become ready.
+async fn replace_slowly(
+    world: &mut World,
+    patch: Value,
+    count: usize,
+    start_time: Duration,
+) -> Result<Outcome> {
     const STEP: Duration = Duration::from_secs(1);
     let (client, mut held) = (world.deploy(patch, &[0, 1]).await?, Vec::new());
     let tally = client.count(async {
         for node in (2..).take(count) {
+            let ready_at = Instant::now() + start_time;
+            world.stop_pods_until(Some(ready_at)).await?;
+            sleep_until(ready_at).await;
             world.start_pod(node).await?;
             if let Some(pause) = world.timing.grace.checked_sub(STEP * 2) {
                 // A connection may still reach the pod that began to terminate a step earlier.
@@ -118,10 +131,7 @@ pub async fn replace_pods(world: &mut World, patch: Value, count: usize) -> Resu
             world.terminate_pod().await?;
             sleep(STEP).await;
         }
-        while let Some(exit) = world.next_exit() {
-            tokio::time::sleep_until(exit).await;
-            world.stop_pod().await?;
-        }
+        world.stop_pods_until(None).await?;
         sleep(aftermath(world)).await;
         Ok(())
     });
@@ -132,10 +142,12 @@ pub async fn replace_pods(world: &mut World, patch: Value, count: usize) -> Resu
     Ok(Outcome::Counted(tally))
 }
 
-/// Only our controller opens the gate.
+/// Only our controller opens the gate. The others get pods with no gate, which start as late as
+/// ours do, since two pods that end together cost less than two that end apart.
 pub async fn roll_with_gate(world: &mut World) -> Result<Outcome> {
     if !world.contender.is_judged {
-        return Ok(Outcome::NotApplicable);
+        let wait = if world.cloud.gate_waits { world.timing.job } else { Duration::ZERO };
+        return replace_slowly(world, local(), 2, wait).await;
     }
     let account =
         json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}});

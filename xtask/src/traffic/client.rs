@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -24,6 +25,13 @@ const LATE_AFTER: Duration = Duration::from_millis(900);
 /// Enough requests to reach every member more than once.
 const SAMPLE: usize = 12;
 const HELD: usize = 4;
+
+/// A Node remembers a connection that came before kube-proxy's rules, and for two minutes it also
+/// sends the next one from that port past them. So no client uses a port again so soon.
+fn unused_port() -> u16 {
+    static CONNECTIONS: AtomicU16 = AtomicU16::new(0);
+    16_384 + CONNECTIONS.fetch_add(1, Ordering::Relaxed) % 16_384
+}
 
 #[derive(Clone)]
 pub struct Client {
@@ -69,7 +77,7 @@ impl Client {
                 return timeout(EVERY * 10, socket.recv_buf(&mut response)).await?;
             }
             let socket = TcpSocket::new_v4()?;
-            socket.bind((self.source, 0).into())?;
+            socket.bind((self.source, unused_port()).into())?;
             let mut stream = socket.connect(self.target).await?;
             tokio::time::sleep(pause).await;
             stream.write_all(REQUEST).await?;

@@ -11,6 +11,8 @@ pub struct Cloud {
     /// Whether the simulator shows a change as soon as it is accepted, so that the data path has to
     /// wait for the job time itself.
     pub lags: bool,
+    /// False if every Node is a member already, so that a readiness gate opens at once.
+    pub gate_waits: bool,
     /// Annotations, each to be set to `true`.
     pub proxy_protocol: Option<&'static str>,
     pub affinity: Option<&'static str>,
@@ -23,6 +25,7 @@ impl Cloud {
             uses_haproxy: true,
             has_routes: false,
             lags: true,
+            gate_waits: true,
             proxy_protocol: None,
             affinity: None,
         };
@@ -36,6 +39,7 @@ impl Cloud {
             },
             Provider::Stackit => Self {
                 uses_haproxy: false,
+                gate_waits: false,
                 proxy_protocol: Some("lb.stackit.cloud/tcp-proxy-protocol"),
                 affinity: Some("lb.stackit.cloud/session-persistence-with-source-ip"),
                 ..plain

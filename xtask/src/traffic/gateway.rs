@@ -69,6 +69,8 @@ async fn follow(
         block_in_place(|| reroute(&routes, &wanted))?;
         routes = wanted;
         let mut listeners = stage.cloud.listeners();
+        // HAProxy staggers its checks in the order of the members, which must not favour a contender.
+        listeners.iter_mut().for_each(|listener| listener.targets.sort());
         if is_broken.load(Ordering::Relaxed) {
             listeners.iter_mut().for_each(|listener| listener.sources.clear());
         }

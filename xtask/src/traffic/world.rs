@@ -237,9 +237,7 @@ impl World {
         self.cluster().patch(&format!("{path}/status"), &objects::containers_ready()).await?;
         while !self.cluster().find(&path).await?.is_some_and(|pod| objects::is_gate_open(&pod)) {
             ensure!(Instant::now() < deadline, "the gate of pod {address} has not opened");
-            if self.next_exit().is_some_and(|at| at <= Instant::now()) {
-                self.stop_pod().await?;
-            }
+            self.stop_pods_until(Some(Instant::now())).await?;
             sleep(Duration::from_millis(50)).await;
         }
         Ok(())
@@ -260,6 +258,15 @@ impl World {
 
     pub fn next_exit(&self) -> Option<Instant> {
         self.pods.first()?.exits_at
+    }
+
+    /// Stops each terminating pod at its time, unless that is after `limit`.
+    pub async fn stop_pods_until(&mut self, limit: Option<Instant>) -> Result<()> {
+        while let Some(exit) = self.next_exit().filter(|at| limit.is_none_or(|it| *at <= it)) {
+            tokio::time::sleep_until(exit).await;
+            self.stop_pod().await?;
+        }
+        Ok(())
     }
 
     /// The oldest pod leaves the EndpointSlice, and exits a moment later.

@@ -214,10 +214,10 @@ pub async fn failover(site: &mut Site) -> Result<()> {
     );
     ensure!(beside <= alone.mul_f32(1.5), "the waiting Services held it up");
 
-    // kube-vip spends about three seconds on each new Service, which must not spill into the next case.
+    // kube-vip spends a second on each new Service, which must not spill into the next case.
     let has_caught_up = || async {
         let last = format!(r#"for kube-vip "service name"=waiting-{}"#, WAITING - 1);
-        ensure!(site.daemons.processes.iter().any(|it| it.log().contains(&last)), "it has not");
+        ensure!(site.daemons.processes.iter().all(|it| it.log().contains(&last)), "it has not");
         Ok(())
     };
     until_ok_within(Duration::from_secs(240), "kube-vip catches up", has_caught_up).await
