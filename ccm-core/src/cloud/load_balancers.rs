@@ -34,6 +34,8 @@ pub struct Traits {
     /// True if a Node needs slow work in the cloud before it can be a member. The provider then gets
     /// the [spares](crate::Desired::spares) too, so that it can do that work before a pod arrives.
     pub prepares_members: bool,
+    /// The annotations that a new Service gets in the controller's first write to it.
+    pub first_annotations: fn(&Service) -> Vec<(&'static str, &'static str)>,
 }
 
 /// How a load balancer finds out that a member cannot serve.
@@ -57,6 +59,7 @@ impl Default for Traits {
             is_foreign: |_| false,
             health_check: |_| HealthCheck::None,
             prepares_members: false,
+            first_annotations: |_| Vec::new(),
         }
     }
 }

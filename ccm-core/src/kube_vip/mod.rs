@@ -22,6 +22,7 @@ pub use self::service::{ADDRESSES, DHCP, Edit, FROM_DHCP, HOST, ingress, publish
 use self::service::{addresses_of, split};
 pub use self::state::KubeVip;
 use self::state::{ANY, Election};
+pub use self::waiting::hide;
 use crate::config::Annotation;
 use crate::{Error, Flag, Outcome, Result, Run, Selection, Service, Setup, Store};
 

@@ -82,6 +82,10 @@ impl LoadBalancers for Pools {
     }
 
     fn traits(&self) -> Traits {
-        Traits { reads_may_lag: false, uses_members: false, ..Traits::default() }
+        let traits = Traits { reads_may_lag: false, uses_members: false, ..Traits::default() };
+        match self.waits_for_kube_vip {
+            true => Traits { first_annotations: kube_vip::hide, ..traits },
+            false => traits,
+        }
     }
 }

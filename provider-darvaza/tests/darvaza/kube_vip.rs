@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use sandbox::objects::{ADDRESS_NAME, Endpoint, condition, endpoint_slice, merged, text, uid};
+use sandbox::objects::{
+    ADDRESS_NAME, Endpoint, condition, endpoint_slice, merged, name, text, uid,
+};
 use sandbox::scenarios::annotated;
 use sandbox::{ControlPlane, SERVICES, Simulator};
 use sandbox_darvaza::KubeVip;
@@ -12,6 +14,8 @@ use serde_json::{Value, json};
 
 use crate::{configure, stage};
 
+const ADDRESSES: &str = "kube-vip.io/loadbalancerIPs";
+const IGNORE: &str = "kube-vip.io/ignore";
 const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
 const RIGHTS: &str = "
@@ -163,6 +167,31 @@ async fn kube_vip_binds_what_was_given_on_one_node_and_waits_for_nothing() -> Re
     stage.cluster.patch_strategic(&format!("{SERVICES}/waiting"), &held).await?;
     stage.cluster.delete(&format!("{SERVICES}/waiting")).await?;
     site.until("waiting", "", |it| it.remembered.values().any(String::is_empty)).await?;
+    controller.stop().await
+}
+
+/// kube-vip waits a second at each event of a Service that has no address and is not to be ignored.
+#[tokio::test]
+async fn only_its_creation_shows_kube_vip_a_service_with_no_address() -> Result<()> {
+    let stage = stage().await?;
+    configure(&stage, "pools: [{name: lan, addresses: [192.0.2.1]}]")?;
+    let (sender, events) = std::sync::mpsc::channel();
+    let _watch = stage.cluster.watch(SERVICES, move |_, it| drop(sender.send(it))).await?;
+    let controller = stage.run(&["--wait-for-kube-vip"])?;
+    let annotation =
+        |it: &Value, key: &str| it["metadata"]["annotations"][key].as_str().map(str::to_owned);
+    for (service, addresses) in [("served", "192.0.2.1"), ("waiting", "")] {
+        stage.add_service(service, Value::Null).await?;
+        let is_told = |it: &Value| annotation(it, ADDRESSES).as_deref() == Some(addresses);
+        let told = stage.cluster.wait_service(service, "has its addresses", is_told).await?;
+        assert_eq!(annotation(&told, IGNORE).is_some(), addresses.is_empty());
+    }
+    let is_awaited = |it: &Value| {
+        it["spec"]["type"] == "LoadBalancer"
+            && annotation(it, ADDRESSES).or(annotation(it, IGNORE)).is_none()
+    };
+    let awaited = events.try_iter().filter(is_awaited).map(|it| name(&it).to_owned());
+    assert_eq!(Vec::from_iter(awaited), ["served", "waiting"]);
     controller.stop().await
 }
 

@@ -17,7 +17,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use ccm_core::kube_vip::{DHCP, KubeVip};
+use ccm_core::kube_vip::{self, DHCP, KubeVip};
 use ccm_core::{
     Address, Assignment, Cluster, Desired, Error, Instance, LoadBalancers, Notice, Orphan, Request,
     Result, Run, Service, Traits,
@@ -123,7 +123,8 @@ impl LoadBalancers for Balancers {
 
     /// A load balancer that the cache lacks is read from Harvester's API server itself.
     fn traits(&self) -> Traits {
-        Traits { reads_may_lag: false, uses_members: false, ..Traits::default() }
+        let first_annotations = kube_vip::hide;
+        Traits { reads_may_lag: false, uses_members: false, first_annotations, ..Traits::default() }
     }
 }
 

@@ -143,8 +143,9 @@ impl Reconcile<'_> {
             let has_new_members = earlier.zip(digest).is_some_and(|(old, new)| old != new);
             return self.pause(members.ok().flatten(), has_new_members).await.map(Break);
         }
-        self.report.add_finalizer().await?;
-        if duty == Duty::Serve && planner.load_balancers.traits().uses_members {
+        let traits = planner.load_balancers.traits();
+        self.report.add_finalizer(traits).await?;
+        if duty == Duty::Serve && traits.uses_members {
             members::record_selector(handle).await?;
         }
         members.map(Continue)

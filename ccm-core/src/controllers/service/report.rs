@@ -20,6 +20,7 @@ use crate::metrics::names::{
 use crate::plan::step;
 use crate::{
     Diagnosis, Error, ErrorKind, Ingress, Notice, Outcome, ReconcileRequest, Result, ServiceHandle,
+    Traits,
 };
 
 /// A wait shorter than this is not worth a write to the condition.
@@ -66,10 +67,10 @@ impl Report<'_> {
         self.write_status(Diagnosis::new(status::PAUSED, message), None).await
     }
 
-    pub async fn add_finalizer(&mut self) -> Result<()> {
+    pub async fn add_finalizer(&mut self, traits: Traits) -> Result<()> {
         if self.duty == Duty::Serve && !status::has_finalizer(&*self.handle.service().await) {
             self.record_repair();
-            status::add_finalizer(self.handle).await?;
+            status::add_finalizer(self.handle, traits).await?;
             self.begin(Cause::Edit).await;
         }
         Ok(())

@@ -3,15 +3,17 @@
 //! All go to `services/status` as strategic patches, so the spec is never written and others'
 //! finalizers and conditions survive. Each is also made on the handle's copy.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::members::RECORDS;
 use super::record;
 use crate::config::Annotation;
 use crate::text::{Clipped, age, roughly};
-use crate::{Condition, Diagnosis, Error, Ingress, Patch, Result, Service, ServiceHandle};
+use crate::{Condition, Diagnosis, Error, Ingress, Patch, Result, Service, ServiceHandle, Traits};
 
 /// Upstream's finalizer. Services hold it, so it never changes.
 pub(super) const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
@@ -136,11 +138,13 @@ pub(crate) fn changed_ingress(service: &Service, ingress: &[Ingress]) -> Option<
     (wanted.len() != stored.len() || !wanted.iter().zip(stored).all(is_stored)).then_some(wanted)
 }
 
-/// Adds the finalizer, and a first condition in the same write.
-pub(super) async fn add_finalizer(handle: &ServiceHandle) -> Result<()> {
+/// Adds the finalizer, a first condition and the provider's first annotations in one write.
+pub(super) async fn add_finalizer(handle: &ServiceHandle, traits: Traits) -> Result<()> {
+    let service = handle.service().await;
     let first = Diagnosis::new(PROVISIONING, "The load balancer is being set up");
-    let first = condition(&*handle.service().await).is_none().then_some(&first);
-    let patch = json!({"metadata": {"finalizers": [FINALIZER]}});
+    let first = condition(&service).is_none().then_some(&first);
+    let annotations = Value::from_iter((traits.first_annotations)(&service));
+    let patch = json!({"metadata": {"finalizers": [FINALIZER], "annotations": annotations}});
     let written = write(handle, patch, first, None, true).await;
     written.map_err(|error| error.context("adding the finalizer"))
 }
@@ -180,14 +184,16 @@ async fn write(
         patch["status"]["loadBalancer"]["ingress"] = json!(ingress);
     }
     // The class goes along with another write, so that an upgrade stays silent.
-    let class = serves.then(|| service.spec.load_balancer_class.clone().unwrap_or_default());
-    if let Some(class) = &class {
+    if serves {
+        let class = service.spec.load_balancer_class.as_deref().unwrap_or_default();
         patch["metadata"]["annotations"][SERVED_CLASS.name()] = json!(class);
     }
+    let annotations: BTreeMap<String, String> =
+        Deserialize::deserialize(&patch["metadata"]["annotations"]).unwrap_or_default();
     let adds_finalizer = patch["metadata"]["finalizers"].is_array();
     let apply = |Service { metadata, status, .. }: &mut Service, stored: Option<&Service>| {
         metadata.finalizers.extend(adds_finalizer.then(|| FINALIZER.to_owned()));
-        metadata.annotations.extend(class.map(|class| (SERVED_CLASS.name().to_owned(), class)));
+        metadata.annotations.extend(annotations);
         status.conditions.retain(|other| condition.is_none() || other.kind != CONDITION);
         status.conditions.extend(condition);
         if let Some(ingress) = ingress {
