@@ -56,16 +56,18 @@ pub(super) struct Inheritance {
     arguments: Vec<String>,
     /// Why it has nothing, if that is for want of a read.
     failure: Option<Error>,
-    /// Whether the leader is known to be allowed to watch these.
-    pub has_endpoints: bool,
-    pub has_pods: bool,
-    /// The resources that the leader has said it may not watch.
-    pub unwatched: Vec<&'static str>,
+    /// The resources that the leader may not watch, if it has said so.
+    unwatched: Option<Vec<&'static str>>,
     /// Why the leader has refused its latest cloud-config.
     pub refusal: Option<String>,
 }
 
 impl Inheritance {
+    /// Whether the leader may watch EndpointSlices or pods, if that is known.
+    pub fn watches(&self, resource: &str) -> Option<bool> {
+        Some(!self.unwatched.as_ref()?.iter().any(|it| it.eq_ignore_ascii_case(resource)))
+    }
+
     pub fn describe(&self) -> Option<String> {
         let failure = self.failure.as_ref().map(|error| format!("not known: {error}"));
         failure.or(Some(self.arguments.join(" ")).filter(|it| !it.is_empty()))
@@ -97,8 +99,7 @@ pub(super) async fn inherit(setup: &mut Setup, profile: &Profile) -> Result<Inhe
         unwatched.push("pods");
         setup.cluster().pods.store.refuse();
     }
-    let (has_endpoints, has_pods) = (is_known && !lacks_endpoints, is_known && !lacks_pods);
-    Ok(Inheritance { arguments, failure: None, has_endpoints, has_pods, unwatched, refusal })
+    Ok(Inheritance { arguments, failure: None, unwatched: is_known.then_some(unwatched), refusal })
 }
 
 /// Unless a name is given, it also tries those that the charts give to a provider's own Lease. No

@@ -88,7 +88,7 @@ pub(super) async fn check(survey: &Survey, found: &mut Findings) -> Result<Strin
     let reviews = each("Permissions", needs.keys().collect(), async |it| allows(&kube, it).await);
     for ((need, loss), is_allowed) in needs.iter().zip(reviews.await) {
         let Need { verb, resource, .. } = need;
-        let is_lacking = *verb == "watch" && survey.inheritance.unwatched.contains(resource);
+        let is_lacking = *verb == "watch" && survey.inheritance.watches(resource) == Some(false);
         match (is_allowed, loss) {
             (Ok(true), Some(loss)) if is_lacking => found
                 .warn(CHECK, format!("the leader may not watch {resource}; without it, {loss}")),

@@ -93,15 +93,13 @@ impl Survey {
             self.cloud.before_write(self.cluster()).await?;
         }
         let (Cluster { endpoints, pods, .. }, policy) = (self.cluster(), planner.policy(service));
-        let Inheritance { has_endpoints, has_pods, .. } = self.inheritance;
         let unread = [
-            (
-                "EndpointSlices",
-                policy.needs_endpoints() && has_endpoints && endpoints.is_forbidden(),
-            ),
-            ("pods", policy.needs_pods() && has_pods && pods.store.is_forbidden()),
+            ("EndpointSlices", policy.needs_endpoints() && endpoints.is_forbidden()),
+            ("pods", policy.needs_pods() && pods.store.is_forbidden()),
         ];
-        let warnings = unread.into_iter().filter(|it| it.1).map(|(kind, _)| {
+        let unread =
+            unread.into_iter().filter(|it| it.1 && self.inheritance.watches(it.0) == Some(true));
+        let warnings = unread.map(|(kind, _)| {
             let message = format!(
                 "you may not list {kind}, so the controller may choose other members than these"
             );

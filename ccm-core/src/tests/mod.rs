@@ -21,6 +21,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Result, ensure};
+use sandbox::objects::has_finalizer;
 use sandbox::{ControlPlane, Identity, Scratch, objects, until};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
@@ -54,10 +55,6 @@ subjects: [{kind: ServiceAccount, name: ccm, namespace: kube-system}]
 
 fn ready(service: &Value) -> &Value {
     objects::condition(service, "LoadBalancerReady")
-}
-
-fn has_finalizer(service: &Value) -> bool {
-    objects::items(&service["metadata"]["finalizers"]).contains(&json!(objects::CLEANUP_FINALIZER))
 }
 
 struct Fixture {

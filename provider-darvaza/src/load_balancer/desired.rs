@@ -69,9 +69,9 @@ pub(super) fn choose(site: &mut Site<'_>) -> Result<Desired> {
     let asked = annotations::asked(service)?.into_iter().map(|address| (address, Hold::Asked));
     // What we wrote on the original of a copied Service is nothing that its owner asks for.
     let written = Assigned::of(service).map(|_| written(service)).unwrap_or_default();
-    let is_name_elsewhere = |it: &IpAddr| {
-        site.named().iter().any(|named| named != it && family_of(named) == family_of(it))
-    };
+    let named = site.named();
+    let is_name_elsewhere =
+        |it: &IpAddr| named.iter().any(|named| named != it && family_of(named) == family_of(it));
     let is_copied = |it: &IpAddr| {
         written.contains(it)
             && !own.contains(it)

@@ -135,12 +135,13 @@ impl Serving<'_> {
             Err(outage) => outages.push(outage),
         }
         let writes = login.before.into_iter().chain(updates).chain(login.after).collect();
+        let (naming, unlisted) = self.name_address(present);
         Plan::new(outcome)
-            .then_each([self.name_address(present, &mut notices), writes])
+            .then_each([naming, writes])
             .refusing(refusals)
-            .with_notices(notices)
+            .provisional(awaits_groups || unlisted.is_some())
+            .with_notices(notices.into_iter().chain(unlisted))
             .with_outages(outages)
-            .provisional(awaits_groups || self.is_named_ip_unlisted(present))
             .serving_at(serving_at)
     }
 
@@ -208,23 +209,12 @@ impl Serving<'_> {
         }
     }
 
-    /// Whether the address is to have a name, but the listing of public IPs lacks it.
-    fn is_named_ip_unlisted(&self, present: &LoadBalancer) -> bool {
-        self.assignment.mark.is_some()
-            && present.is_static()
-            && self.observed.public_ips.is_ok()
-            && self.observed.public_ip(&present.external_address).is_none()
-    }
-
-    fn name_address(
-        &self,
-        present: &LoadBalancer,
-        notices: &mut Vec<Notice>,
-    ) -> Vec<Write<Operation>> {
+    /// Also returns a notice if the listing of public IPs lacks the address.
+    fn name_address(&self, present: &LoadBalancer) -> (Vec<Write<Operation>>, Option<Notice>) {
         let address = present.external_address.as_str();
         let is_nameable = !address.is_empty() && self.observed.public_ips.is_ok();
         let Some(mark) = self.assignment.mark.as_ref().filter(|_| is_nameable) else {
-            return Vec::new();
+            return (Vec::new(), None);
         };
         let record = operation::annotate(&self.desired.service, &NAMED_ADDRESS, Some(address));
         let mut writes = Vec::from_iter(record);
@@ -232,9 +222,9 @@ impl Serving<'_> {
             _ if !present.is_static() => {}
             Some(ip) if public_ip::mark_on(ip).as_ref() == Some(mark) => {}
             Some(ip) => writes.push(operation::label_ip(ip, mark)),
-            None => notices.push(status::unlisted_notice("AddressNameIgnored", address)),
+            None => return (writes, Some(status::unlisted_notice("AddressNameIgnored", address))),
         }
-        writes
+        (writes, None)
     }
 
     /// Where STACKIT accepts no update while the address is ephemeral, targets have a call of their

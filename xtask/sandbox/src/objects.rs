@@ -158,6 +158,11 @@ pub fn is_initialized(node: &Value) -> bool {
     !has_taint(node, UNINITIALIZED)
 }
 
+/// Whether a Service has the [`CLEANUP_FINALIZER`].
+pub fn has_finalizer(service: &Value) -> bool {
+    items(&service["metadata"]["finalizers"]).contains(&CLEANUP_FINALIZER.into())
+}
+
 /// A Node's addresses of one type, such as `InternalIP`.
 pub fn addresses<'a>(node: &'a Value, kind: &str) -> Vec<&'a str> {
     let all = items(&node["status"]["addresses"]).iter();

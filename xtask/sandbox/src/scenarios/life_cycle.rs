@@ -4,9 +4,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::{moved_port, populate, ready, tear_down};
-use crate::objects::{
-    self, CLEANUP_FINALIZER, SHUTDOWN, addresses, has_taint, ingress, items, text,
-};
+use crate::objects::{self, SHUTDOWN, addresses, has_finalizer, has_taint, ingress, items, text};
 use crate::{Controller, Invocation, Stage, programs, until, yaml_documents};
 
 /// Under the Go manifest's RBAC and flags: Nodes are initialised, stopped and deleted, and a load
@@ -115,10 +113,6 @@ async fn live_through(stage: &Stage, flags: &[&str]) -> Result<()> {
     cluster.patch_service("life", &json!({"spec": {"type": "LoadBalancer"}})).await?;
     stage.converged().await?;
     tear_down(stage, controller).await
-}
-
-fn has_finalizer(service: &Value) -> bool {
-    items(&service["metadata"]["finalizers"]).iter().any(|finalizer| finalizer == CLEANUP_FINALIZER)
 }
 
 async fn edit_service(stage: &Stage, name: &str) -> Result<()> {

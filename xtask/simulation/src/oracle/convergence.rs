@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use sandbox::objects::{
-    CLEANUP_FINALIZER, SHUTDOWN, addresses, condition, has_taint, is_initialized, items, name,
-    text, uid,
+    SHUTDOWN, addresses, condition, has_finalizer, has_taint, is_initialized, items, name, text,
+    uid,
 };
 use sandbox::{Listener, Naming};
 use serde_json::Value;
@@ -256,8 +256,4 @@ fn route_difference(view: &View) -> Option<Violation> {
     let [missing, extra] = [want.difference(&have), have.difference(&want)].map(Vec::from_iter);
     let what = format!("the routes lack {missing:?}, and should not include {extra:?}");
     (want != have || routes.len() != want.len()).then(|| Kind::WrongRoutes.because(what))
-}
-
-fn has_finalizer(service: &Value) -> bool {
-    items(&service["metadata"]["finalizers"]).contains(&CLEANUP_FINALIZER.into())
 }

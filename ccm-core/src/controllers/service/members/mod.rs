@@ -126,15 +126,12 @@ impl Policy {
         let asked = readable(MAX_MEMBERS.parse(meta, number), &mut refusals)
             .unwrap_or(usize::try_from(flags.integer("max-members")).unwrap_or_default());
         let cloud_limit = traits.max_members.unwrap_or(usize::MAX);
-        let selector = NODE_SELECTOR.parse(meta, str::parse).or_else(|error| {
-            refusals.push(error);
-            SERVED_SELECTOR.parse(meta, str::parse)
-        });
+        refusals.extend(NODE_SELECTOR.parse(meta, str::parse::<Selector>).err());
         Self {
             uses_members: traits.uses_members,
             prepares_members: traits.prepares_members,
             is_foreign: traits.is_foreign,
-            selector: selector.ok().flatten().unwrap_or_default(),
+            selector: selector_in_force(service).and_then(|it| it.parse().ok()).unwrap_or_default(),
             is_local,
             drains,
             follows,
@@ -304,9 +301,12 @@ pub(crate) fn selector_in_force(service: &Service) -> Option<&str> {
 
 /// Notes the Service's selector on it, so that a later typo does not make every Node a member.
 pub(super) async fn record_selector(handle: &ServiceHandle) -> Result<()> {
-    match NODE_SELECTOR.get(&handle.service().await.metadata) {
-        Some(text) if text.parse::<Selector>().is_err() => Ok(()),
-        text => note(handle, SERVED_SELECTOR, text).await,
+    let service = handle.service().await;
+    match selector_in_force(&service) {
+        text if text == NODE_SELECTOR.get(&service.metadata) => {
+            note(handle, SERVED_SELECTOR, text).await
+        }
+        _ => Ok(()),
     }
 }
 
