@@ -47,6 +47,12 @@ async fn nodes_and_services_live_and_die_under_the_kubernetes_services_role() ->
 }
 
 #[tokio::test]
+async fn cleanup_releases_the_addresses_of_a_role_that_may_not_tag() -> Result<()> {
+    scenarios::cleanup(&stage_of(Variety::KubernetesService).await?).await?;
+    scenarios::proof_before_a_loss(&stage_of(Variety::KubernetesService).await?).await
+}
+
+#[tokio::test]
 async fn the_charts_rbac_is_enough_in_a_vpc_on_4_20() -> Result<()> {
     scenarios::life_cycle_under_chart(&mut stage_of(Variety::V4_20).await?).await
 }

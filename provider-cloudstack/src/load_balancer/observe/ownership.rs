@@ -86,8 +86,12 @@ impl Ownership {
         let is_older = created
             .zip(address.allocated_at())
             .is_some_and(|(created, at)| created.duration_since(at) > CLOCK_SKEW);
+        let is_marked = |rule: &Rule| owner::cluster_of(&rule.description).is_some();
         if is_older || evidence.rules.iter().any(owner::is_on_borrowed_address) {
             Self::Borrowed
+        } else if service.is_none() && evidence.rules.iter().any(is_marked) {
+            // Our description would say so if the address had not been acquired for the orphan.
+            Self::Ours
         } else if !is_pinned && requested != Some("") {
             // It asks for another address now or, as an orphan, may have asked for this one.
             Self::Unproven

@@ -106,7 +106,7 @@ impl Simulator for CloudStack {
     }
 
     fn naming(&self) -> Naming {
-        Naming::Shared
+        if self.state().settings.role.allows("createTags") { Naming::Shared } else { Naming::None }
     }
 
     fn set_job_time(&self, time: Duration) -> Option<Duration> {

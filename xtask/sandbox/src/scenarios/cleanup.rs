@@ -81,7 +81,12 @@ pub async fn cleanup_preview(stage: &Stage) -> Result<()> {
         }
         let report = run.json()?;
         if report["pending"] == 0 {
-            ensure!(report["steps"] == preview["steps"], "{preview} led to {report}");
+            // A key that may write no tags learns that from the first, and leaves out the others.
+            let may_tag = stage.cloud.naming() != Naming::None;
+            let is_needed = |step: &&Value| may_tag || !text(step).starts_with("tag ");
+            let [ran, shown] =
+                [&report, &preview].map(|it| items(&it["steps"]).iter().filter(is_needed));
+            ensure!(ran.eq(shown), "{preview} led to {report}");
             run.expect_code(0)?;
             break;
         }

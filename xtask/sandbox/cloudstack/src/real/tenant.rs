@@ -22,6 +22,7 @@ pub const KUBERNETES_SERVICE: Setup = Setup {
     omits: &[
         "one-name",
         "named-addresses",
+        "lasting-id",
         "restore-after-hand-over",
         "hand-over-to-another-name",
         "hand-over-from-a-dead-cluster",
