@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -200,7 +201,13 @@ impl Simulator for RealCloudStack {
     }
 
     fn routes(&self) -> Option<Vec<(String, String)>> {
-        let read = || tokio::runtime::Handle::current().block_on(self.static_routes());
+        let runtime = tokio::runtime::Handle::current();
+        // On the caller's own thread, `block_on` would swallow the wake-ups of the caller's other futures.
+        let read = || {
+            let joined =
+                thread::scope(|it| it.spawn(|| runtime.block_on(self.static_routes())).join());
+            joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
         Some(match self.has_routes.then(|| tokio::task::block_in_place(read))? {
             Ok(routes) => routes
                 .iter()

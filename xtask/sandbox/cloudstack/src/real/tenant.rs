@@ -177,6 +177,10 @@ impl Tenant {
             let vpc = self.owner.create(&vpc).await?;
             let acl =
                 self.owner.create(&format!("createNetworkACLList&name=custom&vpcid={vpc}")).await?;
+            if setup == INTERNAL {
+                let item = "protocol=all&action=Allow&traffictype=Ingress&cidrlist=10.1.0.0/16";
+                self.owner.create(&format!("createNetworkACL&aclid={acl}&{item}")).await?;
+            }
             network += &format!("&vpcid={vpc}&aclid={acl}");
             self.place.vpc = Some(vpc);
         }

@@ -104,6 +104,9 @@ impl Project {
                 service.published.clear();
             }
         }
+        // Cattle passes an update on to the balancers that link to the service.
+        let linking = self.services.values_mut().filter(|it| is_update && it.links.contains(&id));
+        linking.for_each(Service::link_as_ruled);
     }
 
     /// Gives a balancer its containers. A service has no error state: without a host it keeps trying.

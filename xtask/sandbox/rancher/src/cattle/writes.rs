@@ -127,8 +127,12 @@ impl Project {
 
     /// Replaces each top-level field that was sent, whole.
     pub fn update_service(&mut self, id: u64, mut sent: Fields) -> Result<(), Refusal> {
-        let kind = self.services.get(&id).ok_or(Refusal::NOT_FOUND)?.kind;
-        let rules = self.admit(kind, &mut sent)?;
+        let Service { kind, stack, name, .. } = self.services.get(&id).ok_or(Refusal::NOT_FOUND)?;
+        // Only a removed service can have lost its name to another.
+        if self.service_names.get(&(*stack, name.to_lowercase())).is_some_and(|it| *it != id) {
+            return Err(Refusal::invalid("NotUnique", "name"));
+        }
+        let rules = self.admit(*kind, &mut sent)?;
         let service = self.services.get_mut(&id).ok_or(Refusal::NOT_FOUND)?;
         let changed = |field: &str| {
             sent.get(field).is_some_and(|value| service.fields.get(field) != Some(value))
