@@ -36,6 +36,12 @@ pub fn existing<'a>(cloud: &'a mut Cloud, id: &str) -> Result<&'a mut Rule, Faul
         .ok_or_else(|| Fault::parameter(format!("Unable to find load balancer rule {id}")))
 }
 
+/// From 4.23 the server accepts a change to a rule that was deleted, and only the job fails.
+fn accept_change(cloud: &mut Cloud, id: &str) -> Result<(), Fault> {
+    let was_made = cloud.is_at_least(23) && cloud.issued.contains(id);
+    if was_made { Ok(()) } else { existing(cloud, id).map(drop) }
+}
+
 fn job_result(cloud: &mut Cloud, id: &str) -> Response {
     let rule = existing(cloud, id)?.clone();
     Ok(json!({"loadbalancer": render(cloud, id, &rule)}))
@@ -147,9 +153,9 @@ pub fn create(cloud: &mut Cloud, call: &Call) -> Response {
 
 pub fn update(cloud: &mut Cloud, call: &Call) -> Response {
     let id = call.required("id")?.to_owned();
-    let network = existing(cloud, &id)?.network.clone();
-    let is_netris =
-        cloud.networks.get(&network).is_some_and(|network| network.provider == "Netris");
+    accept_change(cloud, &id)?;
+    let network = cloud.rules.get(&id).and_then(|rule| cloud.networks.get(&rule.network));
+    let is_netris = network.is_some_and(|network| network.provider == "Netris");
     let [name, description, algorithm, protocol] = ["name", "description", "algorithm", "protocol"]
         .map(|field| call.get(field).map(str::to_owned));
     // An older server passes over a parameter that it does not know.
@@ -230,7 +236,7 @@ pub fn members(cloud: &mut Cloud, call: &Call) -> Response {
 
 fn rule_and_vms(cloud: &mut Cloud, call: &Call) -> Result<(String, Vec<String>), Fault> {
     let (id, vms) = (call.required("id")?, call.list("virtualmachineids"));
-    existing(cloud, id)?;
+    accept_change(cloud, id)?;
     Fault::when(vms.is_empty(), "Both instanceids and vmidipmap can't be null")?;
     Ok((id.to_owned(), vms))
 }
@@ -238,7 +244,10 @@ fn rule_and_vms(cloud: &mut Cloud, call: &Call) -> Result<(String, Vec<String>),
 pub fn assign(cloud: &mut Cloud, call: &Call) -> Response {
     let (id, vms) = rule_and_vms(cloud, call)?;
     cloud.start_job(call, None, move |cloud| {
-        // The command hides the reason of every failure.
+        if cloud.is_at_least(23) {
+            existing(cloud, &id)?;
+        }
+        // The command hides the reason of every other failure.
         let failure = || Fault::new(530, "Failed to assign load balancer rule");
         let rule = cloud.rules.get_mut(&id).ok_or_else(failure)?;
         let can_join = |id: &String| {

@@ -88,7 +88,9 @@ impl Project {
             return;
         };
         let is_update = matches!(service.state, "updating-active" | "updating-inactive");
-        if is_update || service.state == "registering" || !service.formerly_ruled.is_empty() {
+        let is_written = is_update || service.state == "registering";
+        let relinks_all = is_written && service.kind == Kind::External;
+        if is_written || !service.formerly_ruled.is_empty() {
             service.link_as_ruled();
         }
         match (service.state, service.kind) {
@@ -98,15 +100,20 @@ impl Project {
             ("activating" | "updating-active" | "finishing-upgrade", Kind::Balancer) => {
                 self.schedule(id, epoch)
             }
+            // The update activates the ports of the stopped containers too.
+            ("updating-inactive", Kind::Balancer) if !service.started_at.is_empty() => {
+                (service.state, service.published) = ("inactive", wanted_ports(service));
+            }
             _ => {
                 service.state = "inactive";
                 service.placed_on.clear();
                 service.published.clear();
             }
         }
-        // Cattle passes an update on to the balancers that link to the service.
-        let linking = self.services.values_mut().filter(|it| is_update && it.links.contains(&id));
-        linking.for_each(Service::link_as_ruled);
+        // Whenever another service is made or updated, every balancer is linked to its rules' services.
+        for other in self.services.values_mut().filter(|_| relinks_all) {
+            other.links.extend(other.rules.iter().map(|rule| rule.service));
+        }
     }
 
     /// Gives a balancer its containers. A service has no error state: without a host it keeps trying.

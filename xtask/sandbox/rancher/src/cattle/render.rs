@@ -146,8 +146,9 @@ impl View<'_> {
     }
 
     fn balancer(&self, id: u64, service: &Service, mut rest: Value) -> String {
+        let is_stopped = service.state == "inactive";
         let hosts =
-            service.placed_on.iter().filter_map(|row| service.started_at.get_key_value(row));
+            service.started_at.iter().filter(|it| is_stopped || service.placed_on.contains(it.0));
         let endpoints =
             hosts.flat_map(|(row, address)| endpoints(*row, address, Some(id), &service.published));
         let is_unhealthy = service.is_unhealthy || service.placed_on.is_empty();
