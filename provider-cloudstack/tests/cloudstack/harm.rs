@@ -120,6 +120,24 @@ async fn a_new_process_warns_of_an_address_that_a_deletion_leaves() -> Result<()
 }
 
 #[tokio::test]
+async fn cleanup_keeps_an_address_that_its_service_asked_for_later() -> Result<()> {
+    for variety in [Variety::V4_22, Variety::KubernetesService] {
+        let (stage, controller) = running(variety).await?;
+        stage.add_service("web", Value::Null).await?;
+        let ip = stage.cluster.served("web").await?;
+        stage.cluster.patch_service("web", &json!({"spec": {"loadBalancerIP": ip}})).await?;
+        stage.planned_nothing().await?;
+        controller.stop().await?;
+        stage.cluster.patch_service("web", &json!({"metadata": {"finalizers": null}})).await?;
+        stage.cluster.delete(&format!("{}/web", sandbox::SERVICES)).await?;
+        stage.command(&["cleanup", "--yes"]).await?.expect_code(0)?;
+        stage.command(&["cleanup"]).await?.expect_code(0)?;
+        assert_eq!((acquired(&stage), stage.cloud.state().rules.len()), (vec![ip], 0));
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_restart_while_the_job_is_queued_acquires_no_second_address() -> Result<()> {
     let (stage, controller) = running(Variety::V4_22).await?;
     let ip = start_acquiring(&stage).await?;

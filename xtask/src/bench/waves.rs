@@ -97,18 +97,21 @@ impl Run<'_> {
 pub async fn plain_client(stage: &Stage, args: &Args, report: &mut Report) -> Result<()> {
     let (cloud, (nodes, services)) = (&stage.cloud, args.size());
     let machines = each(&numbered("node", nodes), |name| cloud.add_machine(name)).await?;
-    let mut client = cloud.plain_client().context("this cloud has no plain client")?;
-    if args.wants(Scenario::Ports) {
-        let start = Instant::now();
-        client.create(&Vec::from_iter(7001..=7012), &machines).await?;
-        report.time(MANY_PORTS, start.elapsed());
-        client.delete_all().await?;
-    }
+    let new_client = || cloud.plain_client().context("this cloud has no plain client");
+    let mut client = new_client()?;
     let start = Instant::now();
     for _ in 0..services {
         client.create(&[80], &machines).await?;
     }
     report.time(SERVED, start.elapsed());
+    // A job applies every rule of the network, so the order of the scenarios must be a controller's.
+    if args.wants(Scenario::Ports) {
+        let mut client = new_client()?;
+        let start = Instant::now();
+        client.create(&Vec::from_iter(7001..=7012), &machines).await?;
+        report.time(MANY_PORTS, start.elapsed());
+        client.delete_all().await?;
+    }
     if args.wants(Scenario::Join) {
         let machine = cloud.add_machine("late-1").await?;
         let start = Instant::now();

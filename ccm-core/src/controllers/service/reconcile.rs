@@ -327,7 +327,10 @@ impl Reconcile<'_> {
         if !self.report.handle.service().await.ingress().is_empty() {
             return self.publish(None).await;
         }
-        self.report.memory.writes_addresses = false;
+        let (memory, soon) = (&mut *self.report.memory, Instant::now() + BRIEF_WAIT);
+        memory.writes_addresses = false;
+        // The plan has succeeded, so a problem that the condition still names is over.
+        memory.explain_at = Some(memory.explain_at.map_or(soon, |at| at.min(soon)));
         let explain_in =
             self.report.waiting(format!("Waiting for {to} to announce the address")).await?;
         Ok(explain_in.map_or(self.drift_check(), Requeue::resume))

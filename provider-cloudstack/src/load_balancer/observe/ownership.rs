@@ -67,10 +67,16 @@ impl Ownership {
         // It was asked for by number just now, so whatever tag it has is an earlier holder's.
         let is_just_acquired = is_pinned && service.and_then(annotations::asked_at).is_some();
         let is_left = |it: Owner<'_>| it.is_shared && it.cluster == Some(evidence.cluster);
+        let is_noted_as_borrowed = evidence.rules.iter().any(owner::is_on_borrowed_address);
         match Owner::of(address) {
             _ if address.is_source_nat || address.is_system => return Self::Borrowed,
             Some(owner) if is_left(owner) && owner.base != base.as_str() => return Self::Shared,
             _ if is_pinned && !is_annotated => return Self::Borrowed,
+            Some(owner)
+                if owner.base == base.as_str() && service.is_none() && is_noted_as_borrowed =>
+            {
+                return Self::Borrowed;
+            }
             Some(owner) if owner.base == base.as_str() && owner.is_proven => return Self::Ours,
             Some(owner) if owner.base == base.as_str() => return Self::Likely,
             _ if address_name::is_named(address) => return Self::Shared,
@@ -87,7 +93,7 @@ impl Ownership {
             .zip(address.allocated_at())
             .is_some_and(|(created, at)| created.duration_since(at) > CLOCK_SKEW);
         let is_marked = |rule: &Rule| owner::cluster_of(&rule.description).is_some();
-        if is_older || evidence.rules.iter().any(owner::is_on_borrowed_address) {
+        if is_older || is_noted_as_borrowed {
             Self::Borrowed
         } else if service.is_none() && evidence.rules.iter().any(is_marked) {
             // Our description would say so if the address had not been acquired for the orphan.

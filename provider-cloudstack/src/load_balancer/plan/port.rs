@@ -20,7 +20,6 @@ use crate::load_balancer::write::{
 const PROTOCOL_ON_UPDATE: Version = Version(4, 18, 0);
 /// From here on it takes `cidrlist`.
 const CIDRS_ON_UPDATE: Version = Version(4, 22, 0);
-const MEMBER_JOBS_AT_ONCE: usize = 3;
 
 /// What the plans for all ports of one Service rest on.
 pub struct Ports<'a> {
@@ -128,18 +127,15 @@ impl Ports<'_> {
         [before.into_iter().chain(after).collect(), self.in_turn(&rule.name, members)]
     }
 
-    /// A Node's arrival changes every rule, and a virtual router takes one change at a time. The
-    /// rules therefore share a few locks, which keeps the router busy and its queue short. A `Local`
-    /// Service takes none, since its pods are waiting.
+    /// A Node's arrival changes every rule. A `Local` Service goes ahead of that, since its pods are
+    /// waiting, and only a virtual router is known to have a queue.
     fn in_turn(&self, rule: &str, changes: Sequence) -> Sequence {
-        let network = &self.observed.network;
-        let has_router = network.lb_providers().iter().any(|it| it.ends_with("VirtualRouter"));
-        if !has_router || self.desired.service.is_local() {
-            return changes;
+        let providers = self.observed.network.lb_providers();
+        let has_router = providers.iter().any(|it| it.ends_with("VirtualRouter"));
+        match has_router && !self.desired.service.is_local() {
+            true => commands::in_turn(rule, changes),
+            false => changes,
         }
-        let place = rule.bytes().map(usize::from).sum::<usize>() % MEMBER_JOBS_AT_ONCE;
-        let lock = format!("place {place} in the queue of network {}", network.id);
-        changes.into_iter().map(|write| write.locking(&lock)).collect()
     }
 
     fn protocol(&self, port: PublicPort) -> &'static str {
@@ -270,8 +266,16 @@ impl Ports<'_> {
         fields.extend(sources.map(|sources| format!("CIDRs {sources}")));
         fields.extend(present.is_unapplied().then(|| "apply it to the router".to_owned()));
         let is_marked = owner::cluster_of(&present.description) == Some(self.request.cluster_id);
+        // Once the Service is gone, only the description tells `cleanup` that the address is to stay.
+        let is_pinned =
+            self.observed.settings.requested.as_ref() == Some(&self.frontend.address.ip);
+        let is_outdated = is_marked
+            && (is_pinned || self.owns_address)
+            && owner::is_on_borrowed_address(present) == self.owns_address;
         let sent_protocol = match (fields.is_empty(), present.protocol.as_str()) {
-            (true, _) if is_marked || !self.request.marks_existing => return None,
+            (true, _) if !is_outdated && (is_marked || !self.request.marks_existing) => {
+                return None;
+            }
             (true, stored) => {
                 Some(stored).filter(|it| !it.is_empty() && self.can_update_algorithm())
             }
@@ -279,13 +283,19 @@ impl Ports<'_> {
             (false, _) => new_protocol,
         };
         fields.extend((!is_marked).then(|| "the cluster's ID in its description".to_owned()));
+        let fate = if self.owns_address { "goes with it" } else { "stays" };
+        fields
+            .extend(is_outdated.then(|| format!("say in its description that the address {fate}")));
         let command = rule
             .command("updateLoadBalancerRule", "id")
             .with_text("algorithm", self.can_update_algorithm().then_some(algorithm))
             .with_text("protocol", sent_protocol)
             .with_text("name", new_protocol.map(|_| &rule.name))
             .with_text("cidrlist", sources)
-            .with_text("description", (!is_marked).then(|| self.description(&present.description)));
+            .with_text(
+                "description",
+                (!is_marked || is_outdated).then(|| self.description(&present.description)),
+            );
         let fields = first_few(fields);
         Some(rule.update(command, format!("update rule {}: {fields}", rule.name)))
     }

@@ -72,9 +72,10 @@ pub fn plan(
                     own_tags = owner.tags(address);
                 }
                 match other_use(frontend, &own) {
-                    None if *fate == Fate::Released => {
-                        last.push(release(&base, address, &own_tags, tagging))
-                    }
+                    None if *fate == Fate::Released => last.push(commands::in_turn(
+                        base.as_str(),
+                        release(&base, address, &own_tags, tagging),
+                    )),
                     Some(what) if !is_shared => {
                         told.push(notices::address_in_use(&address.ip, &what))
                     }
@@ -83,10 +84,11 @@ pub fn plan(
             }
             // It may have gone back to the pool, and on to someone else.
             (_, Ownership::Advertised) if !frontend.neighbours.is_empty() => {}
-            (_, Ownership::Borrowed) => last.push(untag),
+            // The tag must not outlive the rules, which say that the address is to stay.
+            (_, Ownership::Borrowed) => first.push(untag),
             _ => told.push(notices::address_left(&address.ip)),
         }
-        rules.extend(own);
+        rules.extend(own.into_iter().map(|it| commands::in_turn(base.as_str(), it)));
     }
     let delete = |it| vec![commands::delete_internal(Effect::Releases, it)];
     last.extend(remains.internals.iter().map(delete));

@@ -20,6 +20,7 @@ const POLICY_NAME: &str = "kubernetes";
 const GO_POLICY: &str = "Managed by the CloudStack Kubernetes Provider";
 /// Keeps a request within a management server's default limits on a form and on a job's record.
 const VMS_PER_CALL: usize = 1000;
+const JOBS_IN_TURN: usize = 3;
 
 /// An address, which the plan may have yet to acquire. The server locks it while it creates a rule
 /// or a firewall rule on it, and while a firewall job runs.
@@ -186,6 +187,14 @@ impl RuleRef {
     pub fn update(&self, command: Command, description: String) -> Write {
         command.shown_as(Effect::Other, Step::update(rule(&self.name), description))
     }
+}
+
+/// Has the writes share a few locks, of which `name` picks one. A virtual router takes one change at
+/// a time, so a few jobs keep it busy, and more would only make urgent ones wait.
+pub fn in_turn(name: &str, writes: Sequence) -> Sequence {
+    let place = name.bytes().map(usize::from).sum::<usize>() % JOBS_IN_TURN;
+    let lock = format!("place {place} in the router's queue");
+    writes.into_iter().map(|it| if it.lock.is_some() { it } else { it.locking(&lock) }).collect()
 }
 
 /// Whether a controller made it, and not a person.

@@ -122,10 +122,14 @@ impl Call {
     }
 
     /// The server keeps the record of a VM that is gone, but none of a rule, an ACL item or a route.
+    /// From 4.23 it accepts a change to a rule that was deleted, and only the job fails.
     fn is_known(&self, cloud: &Cloud, parameter: &str, id: &str) -> bool {
         const FORGETTING: [&str; 5] =
             ["LoadBalancer", "FirewallRule", "deleteNetworkACL", "listNetworkACLs", "StaticRoute"];
-        let forgets = FORGETTING.iter().any(|word| self.command().contains(word));
+        let changes_rule =
+            ["update", "assignTo", "removeFrom"].iter().any(|it| self.command().starts_with(it));
+        let forgets = FORGETTING.iter().any(|word| self.command().contains(word))
+            && !(changes_rule && cloud.is_at_least(23));
         if parameter == "lbruleid" || (parameter == "id" && forgets) {
             return cloud.rules.contains_key(id)
                 || cloud.firewall.contains_key(id)

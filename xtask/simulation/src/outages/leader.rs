@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use ccm_core::testing::{Exit, Process};
+use sandbox::objects::condition;
 use sandbox::{Access, Simulator, kubeconfig};
 use sandbox_cloudstack::CloudStack;
 use sandbox_darvaza::Darvaza;
@@ -95,4 +96,23 @@ async fn a_right_that_only_one_side_has_is_no_drift() -> Result<()> {
     );
     site.run_as(admin, &["plan"], 0).await?;
     site.run_as(admin, &["plan", "--inherit-flags=false"], 2).await.map(drop)
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_service_that_waits_for_kube_vip_no_longer_names_a_problem_that_is_over() -> Result<()> {
+    let mut site = Site::<Darvaza>::healthy(Provider::Darvaza).await?;
+    let admin = &site.cluster.admin_token().to_owned();
+    site.restart_as(admin, &["--wait-for-kube-vip"]).await;
+    let address = site.cluster.served("web").await?;
+    site.add_service("heir", json!({"spec": {"loadBalancerIP": address}})).await?;
+    sleep(5 * MINUTE).await;
+    let is_waiting = async || {
+        let heir = site.cluster.service("heir").await?;
+        anyhow::Ok(condition(&heir, "LoadBalancerReady")["reason"] == "Provisioning")
+    };
+    ensure!(!is_waiting().await?);
+    site.cluster.remove_service("web").await?;
+    sleep(MINUTE / 6).await;
+    ensure!(is_waiting().await?, "{}", site.cluster.service("heir").await?["status"]);
+    Ok(())
 }

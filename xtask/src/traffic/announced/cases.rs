@@ -217,7 +217,8 @@ pub async fn failover(site: &mut Site) -> Result<()> {
     // kube-vip spends a second on each new Service, which must not spill into the next case.
     let has_caught_up = || async {
         let last = format!(r#"for kube-vip "service name"=waiting-{}"#, WAITING - 1);
-        ensure!(site.daemons.processes.iter().all(|it| it.log().contains(&last)), "it has not");
+        let done = site.daemons.processes.iter().filter(|it| it.log().contains(&last)).count();
+        ensure!(done >= if site.elects { EVERY_NODE.len() } else { 1 }, "{done} Nodes have");
         Ok(())
     };
     until_ok_within(Duration::from_secs(240), "kube-vip catches up", has_caught_up).await

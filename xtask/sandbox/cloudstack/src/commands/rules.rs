@@ -36,12 +36,6 @@ pub fn existing<'a>(cloud: &'a mut Cloud, id: &str) -> Result<&'a mut Rule, Faul
         .ok_or_else(|| Fault::parameter(format!("Unable to find load balancer rule {id}")))
 }
 
-/// From 4.23 the server accepts a change to a rule that was deleted, and only the job fails.
-fn accept_change(cloud: &mut Cloud, id: &str) -> Result<(), Fault> {
-    let was_made = cloud.is_at_least(23) && cloud.issued.contains(id);
-    if was_made { Ok(()) } else { existing(cloud, id).map(drop) }
-}
-
 fn job_result(cloud: &mut Cloud, id: &str) -> Response {
     let rule = existing(cloud, id)?.clone();
     Ok(json!({"loadbalancer": render(cloud, id, &rule)}))
@@ -153,7 +147,6 @@ pub fn create(cloud: &mut Cloud, call: &Call) -> Response {
 
 pub fn update(cloud: &mut Cloud, call: &Call) -> Response {
     let id = call.required("id")?.to_owned();
-    accept_change(cloud, &id)?;
     let network = cloud.rules.get(&id).and_then(|rule| cloud.networks.get(&rule.network));
     let is_netris = network.is_some_and(|network| network.provider == "Netris");
     let [name, description, algorithm, protocol] = ["name", "description", "algorithm", "protocol"]
@@ -234,15 +227,14 @@ pub fn members(cloud: &mut Cloud, call: &Call) -> Response {
     Ok(listing("loadbalancerruleinstance", shown.len(), shown))
 }
 
-fn rule_and_vms(cloud: &mut Cloud, call: &Call) -> Result<(String, Vec<String>), Fault> {
+fn rule_and_vms(call: &Call) -> Result<(String, Vec<String>), Fault> {
     let (id, vms) = (call.required("id")?, call.list("virtualmachineids"));
-    accept_change(cloud, id)?;
     Fault::when(vms.is_empty(), "Both instanceids and vmidipmap can't be null")?;
     Ok((id.to_owned(), vms))
 }
 
 pub fn assign(cloud: &mut Cloud, call: &Call) -> Response {
-    let (id, vms) = rule_and_vms(cloud, call)?;
+    let (id, vms) = rule_and_vms(call)?;
     cloud.start_job(call, None, move |cloud| {
         if cloud.is_at_least(23) {
             existing(cloud, &id)?;
@@ -266,7 +258,7 @@ pub fn assign(cloud: &mut Cloud, call: &Call) -> Response {
 }
 
 pub fn remove(cloud: &mut Cloud, call: &Call) -> Response {
-    let (id, vms) = rule_and_vms(cloud, call)?;
+    let (id, vms) = rule_and_vms(call)?;
     cloud.start_job(call, None, move |cloud| {
         let members = &mut existing(cloud, &id)?.members;
         for vm in &vms {
