@@ -11,7 +11,7 @@ use super::firewall::{self, Behind};
 use crate::api::{CONSERVE_REMEDY, DELETING, Policy, Rule, Version};
 use crate::load_balancer::desired::{PublicPort, SSL, Sources, Stickiness, protocol_of};
 use crate::load_balancer::marks::{BaseName, Layout, owner};
-use crate::load_balancer::observe::{Frontend, Public};
+use crate::load_balancer::observe::{Frontend, Ownership, Public};
 use crate::load_balancer::write::{
     AddressRef, NewRule, Operation, RuleRef, Sequence, Write, commands,
 };
@@ -267,8 +267,9 @@ impl Ports<'_> {
         fields.extend(present.is_unapplied().then(|| "apply it to the router".to_owned()));
         let is_marked = owner::cluster_of(&present.description) == Some(self.request.cluster_id);
         // Once the Service is gone, only the description tells `cleanup` that the address is to stay.
-        let is_pinned =
-            self.observed.settings.requested.as_ref() == Some(&self.frontend.address.ip);
+        let Public { settings, target, .. } = self.observed;
+        let is_pinned = target.ownership == Ownership::Borrowed
+            && settings.requested.as_ref() == Some(&self.frontend.address.ip);
         let is_outdated = is_marked
             && (is_pinned || self.owns_address)
             && owner::is_on_borrowed_address(present) == self.owns_address;
