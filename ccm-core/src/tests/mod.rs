@@ -23,7 +23,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use anyhow::{Result, ensure};
 use sandbox::objects::has_finalizer;
 use sandbox::{ControlPlane, Identity, Scratch, objects, until};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::sync::oneshot;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
