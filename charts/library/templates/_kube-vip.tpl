@@ -12,6 +12,7 @@
 {{/*
 How kube-vip is installed, as JSON: its `name`, and whether it `elects` a Node for each Service.
 A change of either would restart the pods that hold the addresses, so a release keeps those that it has.
+It also keeps `enable_service_security`, which RKE2's older charts set, since an address would otherwise open the Node's other ports.
 A new release has one leader if a Service uses DHCP, since every Node would ask for an address of its own.
 */}}
 {{- define "ccm.kubeVipSetup" -}}
@@ -22,6 +23,7 @@ A new release has one leader if a Service uses DHCP, since every Node would ask 
 {{- if eq (dig "spec" "selector" "matchLabels" "app.kubernetes.io/instance" "" $found) $.Release.Name -}}
 {{- $env := (first $found.spec.template.spec.containers).env | default list -}}
 {{- $setup = dict "name" $name "elects" (has (dict "name" "svc_election" "value" "true") $env) -}}
+{{- $_ := set $setup "isSecured" (has (dict "name" "enable_service_security" "value" "true") $env) -}}
 {{- end -}}
 {{- end -}}
 {{- if $setup.isNew -}}
@@ -74,6 +76,7 @@ field: any difference would restart the pods that hold the addresses. So nothing
 {{- /* Another kube-vip on the same hosts has the default port and Lease. */ -}}
 {{- $env = merge (dict "prometheus_server" ":2113" "svc_leasename" $setup.name) $env -}}
 {{- end -}}
+{{- if $setup.isSecured }}{{ $_ := set $env "enable_service_security" "true" }}{{ end -}}
 {{- if $setup.elects -}}
 {{- /* Under the policy Local, the Node of any pod must be able to announce, and must know its own name. */ -}}
 {{- $_ := set $env "svc_election" "true" -}}

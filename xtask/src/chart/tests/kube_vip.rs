@@ -110,3 +110,21 @@ async fn the_policy_rejects_what_kube_vip_would_bind_unchecked() -> Result<()> {
     let rows = [(true, asks(NODE), "Node w1"), (false, told(Some("192.0.2.11")), "as it is")];
     expect(&cluster, &rows).await
 }
+
+/// RKE2's older charts have this setting among their defaults, which an upgrade does not carry over.
+#[tokio::test]
+async fn an_upgrade_keeps_the_nodes_other_ports_closed_on_an_address() -> Result<()> {
+    let cluster = ControlPlane::start().await?;
+    let setting_after = async |action, env: Value| {
+        release(&cluster, action, "harvester", json!({"kube-vip": {"env": env}})).await?;
+        let set = cluster.get("/apis/apps/v1/namespaces/kube-system/daemonsets/kube-vip").await?;
+        let mut env = items(&set["spec"]["template"]["spec"]["containers"][0]["env"]).iter();
+        let entry = env.find(|it| it["name"] == "enable_service_security");
+        anyhow::Ok(entry.map(|it| it["value"].clone()).unwrap_or_default())
+    };
+    assert_eq!(setting_after("install", json!({"enable_service_security": "true"})).await?, "true");
+    assert_eq!(setting_after("upgrade", json!({})).await?, "true");
+    assert_eq!(setting_after("upgrade", json!({"enable_service_security": false})).await?, "false");
+    assert_eq!(setting_after("upgrade", json!({})).await?, Value::Null);
+    Ok(())
+}
