@@ -20,7 +20,7 @@ use crate::e2e::{Release, dns};
 use crate::provider::Provider;
 use crate::table::table;
 use crate::traffic::kubelets::{self, Kubelets};
-use crate::traffic::{self, Cloud, Contender, Timing, World};
+use crate::traffic::{self, Cloud, Contender, Daemons, Timing, World};
 use crate::{image, isolation};
 
 const NODES: usize = 2;
@@ -49,7 +49,7 @@ pub struct Args {
     #[arg(long, value_name = "PATH")]
     binary: Option<PathBuf>,
     /// In place of our chart, run another controller with the same flags, such as the Go one
-    #[arg(long, value_name = "BINARY", conflicts_with_all = ["binary", "kube_vip"])]
+    #[arg(long, value_name = "BINARY", conflicts_with = "binary")]
     peer: Option<PathBuf>,
     /// The controller, which the command passes to itself inside the namespaces
     #[arg(long, hide = true)]
@@ -68,10 +68,13 @@ pub async fn run(args: Args) -> Result<()> {
     for number in 0..args.parallel {
         world.stage.cloud.add_machine(&format!("gateway-{number}")).await?;
     }
-    let mut images = args.image.clone();
+    let (mut images, mut _daemons) = (args.image.clone(), None);
     if let Some(program) = &args.kube_vip {
         traffic::start_router(world, false)?;
-        images.push(kubelets::kube_vip_image(args.provider, program).await?);
+        match args.peer {
+            Some(_) => _daemons = Some(Daemons::with_one_leader(world, program).await?),
+            None => images.push(kubelets::kube_vip_image(args.provider, program).await?),
+        }
     }
     serve_names(world).await?;
     let kubelets = Kubelets::start(world, NODES, &images).await?;

@@ -95,6 +95,12 @@ impl Daemons {
         Ok(daemons)
     }
 
+    /// Starts them as the chart of Harvester's Go controller does.
+    pub async fn with_one_leader(world: &World, program: &Path) -> Result<Self> {
+        let values = json!({"kube-vip": {"env": {"svc_election": false}}});
+        Self::start(&Release::render(world.cloud.provider, values).await?, world, program).await
+    }
+
     /// Starts again those that have ended, as a leader does when it loses its Lease.
     pub fn revive(&mut self, world: &World) -> Result<()> {
         for (index, node) in world.nodes.iter().enumerate() {

@@ -28,7 +28,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 pub use self::cloud::Cloud;
-pub use self::kube_vip::start_router;
+pub use self::kube_vip::{Daemons, start_router};
 pub use self::network::ip;
 use self::scenario::{Outcome, Scenario};
 pub use self::world::{Contender, Timing, World};
