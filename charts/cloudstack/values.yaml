@@ -51,7 +51,7 @@ apiServer:
   port: 6443
 
 nodes:
-  # Initialise Nodes, and delete those whose machine is gone. Off also drops the rights for it.
+  # Initialise Nodes, and delete those whose machine is gone. With false, the chart does not grant the rights for that.
   enabled: true
   # Keep the type and zone labels current after a resize or a move.
   refreshLabels: false
@@ -59,7 +59,7 @@ nodes:
   taintOutOfService: false
 
 loadBalancers:
-  # Serve Services of type LoadBalancer. Off also drops the rights for it.
+  # Serve Services of type LoadBalancer. With false, the chart does not grant the rights for that.
   enabled: true
   # Also claim the Services of this `loadBalancerClass`.
   class: ""
@@ -67,13 +67,13 @@ loadBalancers:
   ignoreClassless: false
   # Take Nodes that are being removed, and stopped machines, out of load balancers. Also grants the right to watch EndpointSlices.
   drainCordonedNodes: true
-  # Under `externalTrafficPolicy` `Local`, list only the Nodes with a pod, where that loses fewer requests. Also grants that right.
+  # Under `externalTrafficPolicy` `Local`, list only the Nodes with a pod, where that loses fewer requests. Also grants the right to watch EndpointSlices.
   followEndpoints: true
-  # Grant that right even with both options off, for Services that turn one on by annotation.
+  # Grant the right to watch EndpointSlices even if `drainCordonedNodes` and `followEndpoints` are false. Services that turn one on by annotation need it.
   watchEndpoints: false
   # Serve the pod readiness gate `ccm.k8s.rs/load-balancer-ready`. Also grants the rights to watch pods and to patch their status.
   readinessGate: true
-  # Annotations for the Services that lack them. One that could disrupt a served Service goes only to new ones.
+  # Annotations for the Services that lack them. An annotation that could disrupt a load balancer is given only to new Services.
   defaultAnnotations: {}
   # Under `externalTrafficPolicy` `Cluster`, the most Nodes in one load balancer. 0 means the cloud's limit.
   maxMembers: 0
@@ -138,7 +138,7 @@ nodeSelector:
 # Empty means that control-plane Nodes are preferred, and that replicas never share a host.
 affinity: {}
 
-# Empty means every taint, since a new cluster's Nodes carry taints that no list can foresee, and `unreachable` for two minutes.
+# If empty, the pods tolerate every taint, since a new cluster's Nodes can have any. They tolerate `unreachable` for two minutes only.
 tolerations: []
 
 # The pods' priority class.
@@ -150,7 +150,7 @@ podAnnotations: {}
 # Added to the pods.
 podLabels: {}
 
-# Laid over the pod's security context, which is user and group 65532 with the runtime's seccomp profile.
+# Merged into the pod's security context. That sets user and group 65532, and the runtime's seccomp profile.
 podSecurityContext: {}
 
 serviceAccount:
@@ -176,5 +176,5 @@ extraEnv: []
 # More volumes, such as one with a private CA.
 extraVolumes: []
 
-# Where the controller sees them.
+# Where `extraVolumes` are mounted in the controller's container.
 extraVolumeMounts: []

@@ -2,11 +2,11 @@
 # The odd names are those of the Go controller's chart, so that its values carry over.
 
 - key: cloudConfigPath
-  help: A kubeconfig for Harvester on every host, used when no Secret holds one. The pod then runs as user 0 with no capability, since the file may be for root alone, unless `podSecurityContext.runAsUser` is set.
+  help: The path of a kubeconfig for Harvester on every host, used when no Secret holds one. Often only root may read that file, so the pod then runs as user 0 with no capability. `podSecurityContext.runAsUser` overrides that.
   default: /var/lib/rancher/rke2/etc/config-files/cloud-provider-config
   schema: &path { pattern: "^(/.*)?$" }
 - key: cloudConfig.hostPath
-  help: The same, used when `cloudConfigPath` is empty.
+  help: Another name for `cloudConfigPath`, used when that is empty.
   default: /var/lib/rancher/rke2/etc/config-files/cloud-provider-config
   schema: *path
 - key: replicasCount
@@ -24,14 +24,14 @@
   help: The network whose NIC gives a Node its addresses, as `namespace/name`. Empty means the first one.
   default: ""
 - key: harvester.nodeIpCidr
-  help: Picks the InternalIP. At most one CIDR per family, separated by a comma.
+  help: The range from which a Node's InternalIP is chosen. At most one CIDR per family, separated by a comma.
   default: ""
 
 - key: fullnameOverride
   help: Accepted, and without effect, as in the Go controller's chart.
   default: ""
 - key: serviceAccount.name
-  help: The same.
+  help: Accepted, and without effect, as in the Go controller's chart.
   default: ""
 
 - key: kube-vip.enabled

@@ -1,10 +1,10 @@
 # Written by `cargo xtask docs` from values.source.yaml.
 
-# A kubeconfig for Harvester on every host, used when no Secret holds one. The pod then runs as user 0 with no capability, since the file may be for root alone, unless `podSecurityContext.runAsUser` is set.
+# The path of a kubeconfig for Harvester on every host, used when no Secret holds one. Often only root may read that file, so the pod then runs as user 0 with no capability. `podSecurityContext.runAsUser` overrides that.
 cloudConfigPath: "/var/lib/rancher/rke2/etc/config-files/cloud-provider-config"
 
 cloudConfig:
-  # The same, used when `cloudConfigPath` is empty.
+  # Another name for `cloudConfigPath`, used when that is empty.
   hostPath: "/var/lib/rancher/rke2/etc/config-files/cloud-provider-config"
   # The whole cloud-config as text, usually given with `--set-file`. The chart keeps it in a Secret.
   content: ""
@@ -26,14 +26,14 @@ global:
 harvester:
   # The network whose NIC gives a Node its addresses, as `namespace/name`. Empty means the first one.
   managementNetwork: ""
-  # Picks the InternalIP. At most one CIDR per family, separated by a comma.
+  # The range from which a Node's InternalIP is chosen. At most one CIDR per family, separated by a comma.
   nodeIpCidr: ""
 
 # Accepted, and without effect, as in the Go controller's chart.
 fullnameOverride: ""
 
 serviceAccount:
-  # The same.
+  # Accepted, and without effect, as in the Go controller's chart.
   name: ""
   # Added to the ServiceAccount.
   annotations: {}
@@ -50,7 +50,7 @@ kube-vip:
     tag: "v1.2.3"
     # When the kubelet pulls it.
     pullPolicy: "IfNotPresent"
-  # Empty means the controller's.
+  # If empty, kube-vip uses `imagePullSecrets`.
   imagePullSecrets: []
   # kube-vip's settings. `svc_election` is true on a new release, and an upgrade keeps what the release has. With false, one leader announces every address.
   env:
@@ -72,9 +72,9 @@ kube-vip:
     address: ""
   # Which Nodes may run it.
   nodeSelector: {}
-  # Empty means every Node, but on Harvester with one leader only control-plane Nodes.
+  # If empty, kube-vip runs on every Node. On Harvester with one leader, it runs only on control-plane Nodes.
   affinity: {}
-  # Empty means every taint.
+  # If empty, kube-vip tolerates every taint.
   tolerations: [{"effect":"NoSchedule","key":"node-role.kubernetes.io/control-plane","operator":"Exists"},{"effect":"NoExecute","key":"node-role.kubernetes.io/etcd","operator":"Exists"}]
   # Its pods' priority class.
   priorityClassName: ""
@@ -123,7 +123,7 @@ apiServer:
   port: 6443
 
 nodes:
-  # Initialise Nodes, and delete those whose machine is gone. Off also drops the rights for it.
+  # Initialise Nodes, and delete those whose machine is gone. With false, the chart does not grant the rights for that.
   enabled: true
   # Keep the type and zone labels current after a resize or a move.
   refreshLabels: false
@@ -131,7 +131,7 @@ nodes:
   taintOutOfService: false
 
 loadBalancers:
-  # Serve Services of type LoadBalancer. Off also drops the rights for it.
+  # Serve Services of type LoadBalancer. With false, the chart does not grant the rights for that.
   enabled: true
   # Also claim the Services of this `loadBalancerClass`.
   class: ""
@@ -139,13 +139,13 @@ loadBalancers:
   ignoreClassless: false
   # Take Nodes that are being removed, and stopped machines, out of load balancers. Also grants the right to watch EndpointSlices.
   drainCordonedNodes: true
-  # Under `externalTrafficPolicy` `Local`, list only the Nodes with a pod, where that loses fewer requests. Also grants that right.
+  # Under `externalTrafficPolicy` `Local`, list only the Nodes with a pod, where that loses fewer requests. Also grants the right to watch EndpointSlices.
   followEndpoints: true
-  # Grant that right even with both options off, for Services that turn one on by annotation.
+  # Grant the right to watch EndpointSlices even if `drainCordonedNodes` and `followEndpoints` are false. Services that turn one on by annotation need it.
   watchEndpoints: false
   # Serve the pod readiness gate `ccm.k8s.rs/load-balancer-ready`. Also grants the rights to watch pods and to patch their status.
   readinessGate: true
-  # Annotations for the Services that lack them. One that could disrupt a served Service goes only to new ones.
+  # Annotations for the Services that lack them. An annotation that could disrupt a load balancer is given only to new Services.
   defaultAnnotations: {}
   # Under `externalTrafficPolicy` `Cluster`, the most Nodes in one load balancer. 0 means the cloud's limit.
   maxMembers: 0
@@ -210,7 +210,7 @@ nodeSelector:
 # Empty means that control-plane Nodes are preferred, and that replicas never share a host.
 affinity: {}
 
-# Empty means every taint, since a new cluster's Nodes carry taints that no list can foresee, and `unreachable` for two minutes.
+# If empty, the pods tolerate every taint, since a new cluster's Nodes can have any. They tolerate `unreachable` for two minutes only.
 tolerations: []
 
 # The pods' priority class.
@@ -222,7 +222,7 @@ podAnnotations: {}
 # Added to the pods.
 podLabels: {}
 
-# Laid over the pod's security context, which is user and group 65532 with the runtime's seccomp profile.
+# Merged into the pod's security context. That sets user and group 65532, and the runtime's seccomp profile.
 podSecurityContext: {}
 
 rbac:
@@ -244,5 +244,5 @@ extraEnv: []
 # More volumes, such as one with a private CA.
 extraVolumes: []
 
-# Where the controller sees them.
+# Where `extraVolumes` are mounted in the controller's container.
 extraVolumeMounts: []

@@ -20,7 +20,7 @@
   default: IfNotPresent
   schema: { enum: [Always, IfNotPresent, Never] }
 - key: kube-vip.imagePullSecrets
-  help: Empty means the controller's.
+  help: If empty, kube-vip uses `imagePullSecrets`.
   default: []
   schema: &objects { items: { type: object } }
 - key: kube-vip.env
@@ -43,10 +43,10 @@
   default: {}
   schema: &texts { additionalProperties: { type: string } }
 - key: kube-vip.affinity
-  help: Empty means every Node, but on Harvester with one leader only control-plane Nodes.
+  help: If empty, kube-vip runs on every Node. On Harvester with one leader, it runs only on control-plane Nodes.
   default: {}
 - key: kube-vip.tolerations
-  help: Empty means every taint.
+  help: If empty, kube-vip tolerates every taint.
   default: []
   schema: *objects
 - key: kube-vip.priorityClassName

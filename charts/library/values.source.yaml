@@ -54,7 +54,7 @@
   schema: { minimum: 1, maximum: 65535 }
 
 - key: nodes.enabled
-  help: Initialise Nodes, and delete those whose machine is gone. Off also drops the rights for it.
+  help: Initialise Nodes, and delete those whose machine is gone. With false, the chart does not grant the rights for that.
   default: true
 - key: nodes.refreshLabels
   help: Keep the type and zone labels current after a resize or a move.
@@ -64,7 +64,7 @@
   default: false
 
 - key: loadBalancers.enabled
-  help: Serve Services of type LoadBalancer. Off also drops the rights for it.
+  help: Serve Services of type LoadBalancer. With false, the chart does not grant the rights for that.
   default: true
 - key: loadBalancers.class
   help: Also claim the Services of this `loadBalancerClass`.
@@ -76,16 +76,16 @@
   help: Take Nodes that are being removed, and stopped machines, out of load balancers. Also grants the right to watch EndpointSlices.
   default: true
 - key: loadBalancers.followEndpoints
-  help: Under `externalTrafficPolicy` `Local`, list only the Nodes with a pod, where that loses fewer requests. Also grants that right.
+  help: Under `externalTrafficPolicy` `Local`, list only the Nodes with a pod, where that loses fewer requests. Also grants the right to watch EndpointSlices.
   default: true
 - key: loadBalancers.watchEndpoints
-  help: Grant that right even with both options off, for Services that turn one on by annotation.
+  help: Grant the right to watch EndpointSlices even if `drainCordonedNodes` and `followEndpoints` are false. Services that turn one on by annotation need it.
   default: false
 - key: loadBalancers.readinessGate
   help: Serve the pod readiness gate `ccm.k8s.rs/load-balancer-ready`. Also grants the rights to watch pods and to patch their status.
   default: true
 - key: loadBalancers.defaultAnnotations
-  help: Annotations for the Services that lack them. One that could disrupt a served Service goes only to new ones.
+  help: Annotations for the Services that lack them. An annotation that could disrupt a load balancer is given only to new Services.
   default: {}
   schema: { additionalProperties: { type: string } }
 - key: loadBalancers.maxMembers
@@ -163,7 +163,7 @@
   help: Empty means that control-plane Nodes are preferred, and that replicas never share a host.
   default: {}
 - key: tolerations
-  help: Empty means every taint, since a new cluster's Nodes carry taints that no list can foresee, and `unreachable` for two minutes.
+  help: If empty, the pods tolerate every taint, since a new cluster's Nodes can have any. They tolerate `unreachable` for two minutes only.
   default: []
   schema: &objects { items: { type: object } }
 - key: priorityClassName
@@ -179,7 +179,7 @@
   default: {}
   schema: *texts
 - key: podSecurityContext
-  help: Laid over the pod's security context, which is user and group 65532 with the runtime's seccomp profile.
+  help: Merged into the pod's security context. That sets user and group 65532, and the runtime's seccomp profile.
   default: {}
 - key: serviceAccount.annotations
   help: Added to the ServiceAccount.
@@ -211,6 +211,6 @@
   default: []
   schema: *named
 - key: extraVolumeMounts
-  help: Where the controller sees them.
+  help: Where `extraVolumes` are mounted in the controller's container.
   default: []
   schema: *named

@@ -7,7 +7,7 @@
 - key: cattle.accessKey
   help: An environment API key. Leave both keys unset for a server with access control off.
 - key: cattle.secretKey
-  help: Its secret.
+  help: The secret of that API key.
 - key: cattle.metadataUrl
   help: The metadata service. Unset means the controller's default, and empty turns it off.
   schema: { pattern: "^(https?://\\S+)?$" }

@@ -19,7 +19,7 @@
 - key: stackit.organizationId
   help: The organisation of that table, if it is in a network area.
 - key: stackit.areaId
-  help: Its network area.
+  help: The network area of that table.
 - key: stackit.defaultNetwork
   help: The name or ID of the network whose addresses come first on a Node.
 - key: stackit.healthCheck.useKubeProxy

@@ -59,7 +59,7 @@ pub(crate) const CONTROLLERS: &[Flag] = &[
     Flag::boolean(
         "follow-endpoints",
         "true",
-        "Under externalTrafficPolicy Local, list only the Nodes with a pod. Unless given, only where that loses fewer requests",
+        "Send a Local Service's traffic only to Nodes with a pod. If the flag is not given, this is done only where it loses fewer requests",
     ),
     Flag::boolean(
         "readiness-gate",
@@ -84,7 +84,7 @@ pub(crate) const CONTROLLERS: &[Flag] = &[
     Flag::boolean(
         "mark-existing",
         "false",
-        "Put this cluster's ID on adopted cloud resources now, and not with their next write",
+        "Write this cluster's ID on adopted cloud resources at once. Otherwise each gets it when it next changes",
     )
     .advanced(),
     Flag::duration(
@@ -114,38 +114,38 @@ pub(crate) const CONTROLLERS: &[Flag] = &[
     Flag::duration(
         "node-monitor-period",
         "5s",
-        "First pause between checks of a Node that is not Ready",
+        "How soon a Node that is not Ready is checked again; later pauses are longer",
     )
     .advanced(),
     Flag::integer(
         "concurrent-service-syncs",
         "64",
-        "Services worked on at once; unless given, it falls to 4 as members grow",
+        "How many Services are worked on at once. If the flag is not given, large clusters use as few as 4",
     )
     .advanced(),
-    Flag::integer("concurrent-node-syncs", "32", "Nodes worked on at once").advanced(),
+    Flag::integer("concurrent-node-syncs", "32", "How many Nodes are worked on at once").advanced(),
     Flag::integer(
         "concurrent-node-lifecycle-syncs",
         "0",
-        "Nodes that are checked at once for a lost machine; 0 for --concurrent-node-syncs",
+        "How many Nodes are checked at once for a lost machine; 0 uses --concurrent-node-syncs",
     )
     .advanced(),
     Flag::integer(
         "concurrent-node-status-updates",
         "0",
-        "Nodes whose addresses are refreshed at once; 0 for most of --concurrent-node-syncs",
+        "How many Nodes have their addresses read at once; 0 uses most of --concurrent-node-syncs",
     )
     .advanced(),
     Flag::boolean(
         "configure-cloud-routes",
         "true",
-        "Keep the cloud's routes in step, if it has any",
+        "Give each Node a route to its pods, if the cloud-config names a route table",
     )
     .advanced(),
     Flag::text(
         "cluster-cidr",
         "",
-        "The pod network whose routes are ours: one CIDR, or one of each family",
+        "The pod network, as one CIDR or one of each family. Only routes inside it are changed",
     )
     .advanced(),
     Flag::duration(
@@ -157,7 +157,7 @@ pub(crate) const CONTROLLERS: &[Flag] = &[
     Flag::list(
         "feature-gates",
         "",
-        "Name=bool pairs; only the gate for watch-based routes has an effect",
+        "Name=bool pairs. Only CloudControllerManagerWatchBasedRoutesReconciliation has an effect",
     )
     .advanced(),
 ];
@@ -167,17 +167,21 @@ pub(crate) const ELECTION: &[Flag] = &[
     Flag::duration(
         "leader-elect-lease-duration",
         "15s",
-        "How long a standby waits for a silent leader",
+        "How long a standby waits before it takes a Lease that is not renewed",
     )
     .advanced(),
     Flag::duration(
         "leader-elect-renew-deadline",
         "10s",
-        "How long the leader acts without renewing",
+        "How long the leader goes on working while it cannot renew the Lease",
     )
     .advanced(),
-    Flag::duration("leader-elect-retry-period", "2s", "Pause between attempts on the Lease")
-        .advanced(),
+    Flag::duration(
+        "leader-elect-retry-period",
+        "2s",
+        "Pause between attempts to take or renew the Lease",
+    )
+    .advanced(),
     Flag::text("leader-elect-resource-name", "cloud-controller-manager", "Name of the Lease")
         .inherited()
         .advanced(),
@@ -198,7 +202,7 @@ pub(crate) const COMMANDS: &[Flag] = &[
     Flag::text(
         "fail-on",
         "changes",
-        "What makes plan exit with 2: changes or disruptive. For check -f: warnings",
+        "Makes plan exit with 2 on any changes, or only on disruptive ones. With warnings, check -f fails on a Warning too",
     ),
     Flag::boolean(
         "inherit-flags",
@@ -206,7 +210,7 @@ pub(crate) const COMMANDS: &[Flag] = &[
         "For status, check, plan, instances and verify: take the flags that are not given from the leader",
     )
     .advanced(),
-    Flag::boolean("yes", "false", "Let cleanup delete"),
+    Flag::boolean("yes", "false", "Let cleanup delete what it lists"),
     Flag::boolean("dry-run", "false", "Let hand-over show its steps and write nothing"),
     Flag::text(
         "cluster-id",

@@ -36,7 +36,7 @@ pub const ANNOTATIONS: &[Annotation] =
 pub const FLAGS: &[Flag] = &[Flag::text(
     ELECTION,
     "leader",
-    "Which Node kube-vip announces from: its one leader, one for each service (svc_election), or with none every Node (BGP)",
+    "How kube-vip chooses a Node: leader (one for all addresses), service (one for each, with svc_election) or none (every Node, by BGP)",
 )
 .inherited()];
 

@@ -30,11 +30,11 @@ metrics! {
     SERVICES_PENDING = gauge(
         "ccm_services_pending", &[], "Services of ours whose load balancer is not ready");
     SERVICE_NOT_READY = gauge(
-        "ccm_service_not_ready_seconds", &["name", "reason"], "How long a Service has not been Ready, with its condition's reason; the 100 longest");
+        "ccm_service_not_ready_seconds", &["name", "reason"], "How long a Service has not been Ready, and why. Only the 100 that have waited longest are listed");
     SERVICE_WITHOUT_POD = gauge(
         "ccm_service_without_ready_pod", &["name"], "1 for a Ready Service whose selector finds no ready pod; at most 100");
     NODE_UNINITIALIZED = gauge(
-        "ccm_node_uninitialized_seconds", &["name"], "The age of a Node that still has its start-up taint; the 100 oldest");
+        "ccm_node_uninitialized_seconds", &["name"], "The age of a Node that still has its start-up taint. Only the 100 oldest are listed");
     CREDENTIALS_REMAINING = gauge(
         "ccm_credentials_remaining_seconds", &[], "Time until the cloud's credentials expire, if that is known");
     ORPHANS = gauge(
@@ -44,7 +44,7 @@ metrics! {
     CONFIG_RELOADS = counter(
         "ccm_config_reloads_total", &["result"], "Changes of the cloud-config: `applied`, `failed` or `refused`");
     CONFIG_IS_CURRENT = gauge(
-        "ccm_config_last_reload_successful", &[], "0 for as long as the files hold a cloud-config that was not taken, which a restart would meet");
+        "ccm_config_last_reload_successful", &[], "0 while the controller has rejected the cloud-config in the files and uses the previous one. A restart would load the rejected one");
     BUILD_INFO = gauge(
         "kubernetes_build_info", &["git_version", "platform"], "Always 1, labelled with this binary's version");
     LEADER = gauge(

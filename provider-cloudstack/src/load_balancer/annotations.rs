@@ -39,7 +39,7 @@ pub const ACQUIRING_SINCE: Annotation = Annotation::new(
     "ccm.k8s.rs/cloudstack-acquiring-since",
     "RFC 3339 time",
     "none",
-    "Set by the controller while it acquires an address. It leads to the request's job, and so to the address, after a crash",
+    "Set by the controller while it acquires an address. After a crash, the controller uses this time to find the job and its address",
 );
 
 pub const INTERNAL: Annotation = Annotation::new(
@@ -83,21 +83,21 @@ pub const APPLIED: Annotation = Annotation::new(
     "ccm.k8s.rs/cloudstack-applied",
     "written by the controller",
     "none",
-    "The stickiness and TLS ports that the controller has set, and the ports whose rule it is replacing, so that it undoes its own work and never a person's",
+    "The stickiness and TLS ports that the controller has set, and the ports whose rule it is replacing. The controller removes only the settings that are recorded here",
 );
 
 pub const ADDRESS: Annotation = Annotation::new(
     "service.beta.kubernetes.io/cloudstack-load-balancer-address",
     "IPv4 address",
     "none",
-    "The name in leaseweb's controller for `spec.loadBalancerIP`, which wins if both are set",
+    "From leaseweb's controller. Acts like `spec.loadBalancerIP`, which is used if both are set",
 );
 
 pub const KEEP_IP: Annotation = Annotation::new(
     "service.beta.kubernetes.io/cloudstack-load-balancer-keep-ip",
     "boolean",
     "`false`",
-    "The name in leaseweb's controller for `ccm.k8s.rs/keep-address`",
+    "From leaseweb's controller. Acts like `ccm.k8s.rs/keep-address`",
 );
 
 pub const KEEP_ALIASES: &[&str] = &[KEEP_IP.name()];

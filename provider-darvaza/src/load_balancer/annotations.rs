@@ -44,7 +44,7 @@ pub(super) const HANDLED_REQUEST: Annotation = Annotation::new(
     "ccm.k8s.rs/darvaza-request",
     "written by the controller",
     "none",
-    "The IP families and addresses that the Service asked for when it was last served. It tells an edit from a stale field",
+    "The IP families and addresses that the Service asked for when it was last served. The address moves only if the request differs from this",
 );
 
 /// Services hold it, so its form never changes.
@@ -52,7 +52,7 @@ pub(super) const ASSIGNED: Annotation = Annotation::new(
     "ccm.k8s.rs/darvaza-assigned",
     "written by the controller",
     "none",
-    "The addresses that the Service was given, with its UID. It tells the Service from a copy, and what the controller wrote from what you did",
+    "The Service's UID and the addresses that it was given. With these the controller recognises a copied Service, and an address that you edited",
 );
 
 pub(crate) const ALL: &[Annotation] =

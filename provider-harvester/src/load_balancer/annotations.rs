@@ -54,7 +54,7 @@ pub const ASSIGNED: Annotation = Annotation::new(
     "ccm.k8s.rs/harvester-assigned",
     "written by the controller",
     "none",
-    "The Service's UID, and the load balancer whose address it was given. It tells the Service from a copy",
+    "The Service's UID, and the load balancer whose address it was given. With these the controller recognises a copied Service",
 );
 
 pub const POOL: Annotation = Annotation::new(

@@ -127,7 +127,7 @@ pub(super) const STORED_LOGIN: Annotation = Annotation::new(
     "ccm.k8s.rs/remote-write-login",
     "written by the controller",
     "none",
-    "A salted digest of the remote-write login that STACKIT holds. Any other value stores it again",
+    "A salted digest of the remote-write login that STACKIT holds. If you change the value, the controller sends the login again",
 );
 
 pub(super) const NAMED_ADDRESS: Annotation = Annotation::new(

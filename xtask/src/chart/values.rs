@@ -157,7 +157,12 @@ impl Entry {
             None if self.required => "required".to_owned(),
             None => String::new(),
         };
-        format!("| `{}` | {default} | {} |\n", self.key, self.help)
+        // An entry with no help only gives a shared value another default.
+        let help = match self.help.as_str() {
+            "" => "A [shared value](../values.md), with another default in this chart.",
+            help => help,
+        };
+        format!("| `{}` | {default} | {help} |\n", self.key)
     }
 
     fn schema(&self) -> Value {

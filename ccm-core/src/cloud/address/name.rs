@@ -16,7 +16,7 @@ pub(crate) const KEEP_ADDRESS: Annotation = Annotation::new(
     "ccm.k8s.rs/keep-address",
     "boolean",
     "`false`",
-    "Keep the address when its last Service goes. With no `address-name`, it is named like the Service",
+    "Keep the address after the last Service that uses it is deleted. With no `address-name`, the address gets the Service's name",
 );
 
 /// What a Service's annotations ask of its address.

@@ -9,7 +9,7 @@ pub(crate) const PAUSED: Annotation = Annotation::new(
     "ccm.k8s.rs/paused",
     "boolean",
     "`false`",
-    "Write nothing of the Service to the cloud, not even its deletion",
+    "Change nothing in the cloud for this Service, even if it is deleted",
 );
 
 /// What we owe a Service.

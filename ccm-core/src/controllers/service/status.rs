@@ -22,7 +22,7 @@ pub(crate) const SERVED_CLASS: Annotation = Annotation::new(
     "ccm.k8s.rs/served-class",
     "a `loadBalancerClass`, or empty for none",
     "written by the controller",
-    "The class under which the Service was served. It tells whose finalizer this is after the class has changed",
+    "The class that the Service had when it was served. If the class changes, this shows which controller must remove the load balancer",
 );
 const CONDITION: &str = "LoadBalancerReady";
 /// Where kube-vip says which Node announces the address.

@@ -14,14 +14,14 @@ pub(super) const SERVED_SELECTOR: Annotation = Annotation::new(
     "ccm.k8s.rs/served-node-selector",
     "label selector",
     "written by the controller",
-    "The last `node-selector` that could be read. It holds while the present one cannot",
+    "The last valid `node-selector`. The controller goes on using it while the present one is invalid",
 );
 
 pub(super) const DRAIN: Annotation = Annotation::new(
     "ccm.k8s.rs/drain-cordoned-nodes",
     "boolean",
     "`--drain-cordoned-nodes`",
-    "Nodes that are being removed, and stopped machines, leave the members",
+    "Take Nodes that are being removed, and stopped machines, out of this load balancer",
 )
 .changing_in_place();
 
@@ -46,7 +46,7 @@ pub(super) const SLOW_JOBS: Annotation = Annotation::new(
     "ccm.k8s.rs/slow-jobs",
     "`true`",
     "written by the controller",
-    "The cloud took too long over a change for the members to follow the pods, so every Node is listed",
+    "The cloud changes members too slowly to follow this Service's pods, so every Node is a member",
 );
 
 /// Those that the controller writes.
