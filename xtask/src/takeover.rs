@@ -71,7 +71,8 @@ async fn there_and_back(
     peer.args.extend_from_slice(flags);
     let titled = |title| format!("{}: {title}", provider.name());
 
-    let built = under(&peer, titled("The peer builds the state"), build_state(stage)).await?;
+    let built =
+        under(&peer, titled("The peer builds the state"), build_state(stage, provider)).await?;
     stage.clear_counts()?;
     let updates = planned_updates(stage, provider).await?;
     let title = titled("We take over with no cloud write that a Service does not ask for");
@@ -118,7 +119,7 @@ async fn ended(controller: &Controller) -> anyhow::Error {
     }
 }
 
-async fn build_state(stage: &Stage) -> Result<Identities> {
+async fn build_state(stage: &Stage, provider: Provider) -> Result<Identities> {
     each(["node-1", "node-2"], |node| join(stage, node)).await?;
     let sample = stage.cloud.service("sample")["spec"]["ports"][0].clone();
     let port = |name, number, protocol| {
@@ -136,6 +137,10 @@ async fn build_state(stage: &Stage) -> Result<Identities> {
         services.push(("restricted", json!({"loadBalancerSourceRanges": ranges})));
     }
     services.retain(|(_, spec)| !stage.cloud.refuses(spec));
+    // No peer on Rancher can serve these two.
+    services.retain(|(name, _)| {
+        provider != Provider::Rancher || !["sticky", "restricted"].contains(name)
+    });
     each(services, |(name, spec)| stage.add_service(name, json!({"spec": spec}))).await?;
     settle(stage).await?;
     join(stage, "node-3").await?;

@@ -27,9 +27,16 @@ impl<T> Partial<T> {
 
     /// The object as it was read, but for one field.
     pub fn with(&self, field: &str, value: impl Serialize) -> Result<Box<RawValue>> {
-        let value = to_json(value)?;
+        self.with_all([(field, &*to_json(value)?)])
+    }
+
+    /// The object as it was read, but for these fields.
+    pub fn with_all<'a>(
+        &'a self,
+        new: impl IntoIterator<Item = (&'a str, &'a RawValue)>,
+    ) -> Result<Box<RawValue>> {
         let mut fields: BTreeMap<Box<str>, &RawValue> = self.reread()?;
-        fields.insert(field.into(), &value);
+        fields.extend(new.into_iter().map(|(field, value)| (field.into(), value)));
         to_json(fields)
     }
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 use tokio::sync::OnceCell;
 
-use super::partial::Partial;
+use super::partial::{Partial, to_json};
 
 /// Text that is no IP address, an empty one included, counts as none.
 pub fn address<'de, D: Deserializer<'de>>(from: D) -> Result<Option<IpAddr>, D::Error> {
@@ -278,15 +278,22 @@ pub struct LaunchConfig {
 pub struct LbConfig<R = Route> {
     #[serde(default, deserialize_with = "null_as_default")]
     pub port_rules: Vec<R>,
+    /// Lines that the balancer's image adds to its `haproxy.cfg`.
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub config: String,
 }
 
 impl Partial<LbConfig> {
-    /// The object as it was read, but for what `edit` does to its rules.
+    /// The object as it was read, but for what `edit` does to its rules, and for a new `config`.
     pub fn with_rules(
         &self,
         edit: impl Fn(Vec<PortRule>) -> Vec<PortRule>,
+        config: Option<&str>,
     ) -> Result<Box<RawValue>> {
-        self.with("portRules", edit(self.reread::<LbConfig<PortRule>>()?.port_rules))
+        let rules = to_json(edit(self.reread::<LbConfig<PortRule>>()?.port_rules))?;
+        let config = config.map(to_json).transpose()?;
+        let config = config.as_deref().map(|text| ("config", text));
+        self.with_all([("portRules", &*rules)].into_iter().chain(config))
     }
 }
 
@@ -388,7 +395,7 @@ mod tests {
     fn settings_that_we_do_not_manage_go_back_as_read() {
         let rule = json!({"sourcePort": 80, "targetPort": 1, "protocol": "tcp", "serviceId": "1s1", "priority": 3});
         let config = json!({"config": "defaults\n  timeout client 5m", "certificateIds": ["1c1"], "portRules": [rule]});
-        let sent = fixture::<Partial<LbConfig>>(config.clone()).with_rules(|rules| rules);
+        let sent = fixture::<Partial<LbConfig>>(config.clone()).with_rules(|rules| rules, None);
         assert_eq!(json!(sent.unwrap()), config);
     }
 }

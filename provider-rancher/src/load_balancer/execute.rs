@@ -37,9 +37,10 @@ impl Balancers {
             }
             Operation::Update(links, mut fields, rules) => {
                 // The old rules are dropped here, so that they are not held while Cattle works.
-                if let Some((config, routing)) = rules {
+                if let Some((config, routing, text)) = rules {
                     let routing = routing.resolve(run)?;
-                    fields.insert("lbConfig", config.with_rules(|it| routing.port_rules(it))?);
+                    let config = config.with_rules(|it| routing.port_rules(it), text.as_deref())?;
+                    fields.insert("lbConfig", config);
                 }
                 cattle.update("updateBalancer", &links, fields).await
             }

@@ -11,8 +11,10 @@ const RESERVED_PORT: u16 = 42;
 pub struct Spec {
     /// Those that a balancer can carry.
     pub ports: Vec<Port>,
-    /// Whether it has source ranges, which a balancer cannot enforce.
-    pub is_restricted: bool,
+    /// Whether each client is to stay with one member.
+    pub is_sticky: bool,
+    /// The clients that may connect: all if it is empty. It is `None` if the ranges cannot be read.
+    pub ranges: Option<Vec<IpNet>>,
     /// Every reason why a balancer cannot honour the Service.
     pub refusal: Option<Error>,
 }
@@ -46,22 +48,12 @@ impl Spec {
         if !spec.load_balancer_ip.is_empty() {
             problems.add("loadBalancerIP cannot be honoured, as a Rancher balancer has its host's address: remove it");
         }
-        if !matches!(spec.session_affinity.as_str(), "" | "None") {
-            problems.add("sessionAffinity is not supported by Rancher balancers: set it to None");
-        }
-        let is_everyone = |range: &IpNet| range.prefix_len() == 0 && range.addr().is_ipv4();
-        let is_restricted = ranges.is_some_and(|it| !it.is_empty() && !it.iter().any(is_everyone));
-        if is_restricted {
-            problems.add(
-                "loadBalancerSourceRanges cannot be enforced, as a Rancher balancer is open to all: \
-                 remove the ranges and filter on the hosts",
-            );
-        }
         if spec.ports.is_empty() {
             problems.add("the Service has no ports: add one");
         }
         let ports = spec.ports.iter().filter_map(|it| problems.keep(carried(it))).collect();
-        Self { ports, is_restricted, refusal: problems.finish().err() }
+        let (is_sticky, ranges) = (spec.session_affinity == "ClientIP", ranges.map(<[_]>::to_vec));
+        Self { ports, is_sticky, ranges, refusal: problems.finish().err() }
     }
 }
 
@@ -96,7 +88,7 @@ mod tests {
                 "spec": {"ports": [{"port": port, "nodePort": node_port}]},
             }));
             match check(&service) {
-                Ok(_) => prop_assert!(!ranges.contains("10.0.0.0/8") || ranges.contains("/0")),
+                Ok(_) => prop_assert!(service.source_ranges().is_ok()),
                 Err(error) => prop_assert!(!error.to_string().contains('\n')),
             }
         }

@@ -47,10 +47,10 @@ async fn the_status_follows_the_container_in_any_state_and_for_a_refused_service
 
     rancher.move_balancer(&name, "b")?;
     let mut refused = web.clone();
-    refused.spec.session_affinity = "ClientIP".to_owned();
+    refused.spec.load_balancer_ip = "192.0.2.9".to_owned();
     assert_says(
         world.ensure_once(&mut refused, &nodes).await.outcome.unwrap_err(),
-        "sessionAffinity",
+        "loadBalancerIP",
     );
     assert_eq!(shown(&refused), ["192.0.2.2"]);
     assert_eq!(world.take_writes(), [""; 0]);

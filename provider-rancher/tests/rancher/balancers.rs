@@ -3,6 +3,7 @@
 use anyhow::Result;
 use ccm_core::testing::{self, Harness};
 use ccm_core::{ErrorKind, Outcome, StepAction};
+use sandbox::Simulator;
 use sandbox::objects::items;
 use serde_json::{Value, json};
 
@@ -145,14 +146,47 @@ async fn ports_change_in_place_and_an_operators_settings_survive() -> Result<()>
 }
 
 #[tokio::test]
+async fn ranges_and_affinity_come_and_go_beside_an_operators_own_lines() -> Result<()> {
+    let world = World::start().await?;
+    let nodes = [world.join("a", 1)];
+    let before = world.balancer(&world.lay_out_like_go(80, &[("a", 1)])?)?;
+    let mut config = before["lbConfig"].clone();
+    config["config"] = json!("defaults\n  balance leastconn");
+    world.operate("PUT", &before, "", json!({"lbConfig": config}))?;
+    let listeners = || {
+        let listeners = world.rancher.listeners().into_iter();
+        Vec::from_iter(listeners.map(|it| format!("{} {:?}", it.is_sticky, it.sources)))
+    };
+
+    let spec = json!({"sessionAffinity": "ClientIP", "loadBalancerSourceRanges": ["10.0.0.0/8"]});
+    let mut web = service_with(80, spec);
+    world.serve(&web, &nodes).await?;
+    web.spec.ports.extend(service(81).spec.ports);
+    world.serve(&web, &nodes).await?;
+    assert_eq!(listeners(), [r#"true {"10.0.0.0/8"}"#; 2]);
+    assert_eq!(
+        world.take_writes(),
+        ["update loadbalancerservices"; 2],
+        "a port must open in the same write as its filter"
+    );
+
+    web.spec.load_balancer_source_ranges = vec!["ten".to_owned()];
+    web.spec.session_affinity = "None".to_owned();
+    assert_says(world.failure(&web, &nodes).await, "ten");
+    assert_eq!(listeners(), [r#"false {"10.0.0.0/8"}"#; 2]);
+
+    world.serve(&service(80), &nodes).await?;
+    assert_eq!(listeners(), [r#"false {"0.0.0.0/0"}"#]);
+    assert_eq!(world.balancer(&web)?["lbConfig"]["config"], config["config"]);
+    Ok(())
+}
+
+#[tokio::test]
 async fn what_cattle_cannot_do_is_refused_before_any_write() -> Result<()> {
     let world = World::start().await?;
     let nodes = [world.join("a", 1)];
     world.traffic().clear();
     let port = |port: Value| service_with(80, json!({"ports": [port]}));
-    let mut annotated = service(80);
-    let annotation = "service.beta.kubernetes.io/load-balancer-source-ranges";
-    annotated.metadata.annotations.insert(annotation.to_owned(), "10.0.0.0/8".to_owned());
     for (mut refused, why) in [
         (port(json!({"port": 53, "nodePort": 30053, "protocol": "UDP"})), "port 53 is UDP"),
         (port(json!({"port": 42, "nodePort": 30042})), "port 42 is reserved"),
@@ -162,16 +196,6 @@ async fn what_cattle_cannot_do_is_refused_before_any_write() -> Result<()> {
             service_with(80, json!({"loadBalancerIP": "192.0.2.1"})),
             "loadBalancerIP cannot be honoured",
         ),
-        (
-            service_with(80, json!({"sessionAffinity": "ClientIP"})),
-            "sessionAffinity is not supported",
-        ),
-        (
-            service_with(80, json!({"loadBalancerSourceRanges": ["10.0.0.0/8"]})),
-            "cannot be enforced",
-        ),
-        (service_with(80, json!({"loadBalancerSourceRanges": ["::/0"]})), "cannot be enforced"),
-        (annotated, "cannot be enforced"),
     ] {
         let error = world.ensure_once(&mut refused, &nodes).await.outcome.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Invalid);
@@ -179,11 +203,6 @@ async fn what_cattle_cannot_do_is_refused_before_any_write() -> Result<()> {
     }
     assert_eq!(world.take_writes(), [""; 0]);
 
-    let open = service_with(
-        80,
-        json!({"loadBalancerSourceRanges": ["0.0.0.0/0"], "sessionAffinity": "None"}),
-    );
-    assert!(!world.plan(&open, &nodes).await?.is_empty());
     world.lay_out_like_go(80, &[("a", 1)])?;
     world.remove(&port(json!({"port": 53, "protocol": "UDP"}))).await?;
     assert_eq!(world.live("services")?.len(), 0, "an invalid Service can still be deleted");
@@ -249,8 +268,7 @@ async fn with_no_usable_node_the_members_stay_and_a_removed_port_closes() -> Res
 }
 
 #[tokio::test]
-async fn a_refused_service_gains_its_valid_ports_unless_it_means_to_keep_clients_out() -> Result<()>
-{
+async fn a_refused_service_gains_its_valid_ports_unless_its_ranges_cannot_be_read() -> Result<()> {
     let world = World::start().await?;
     let nodes = [world.join("a", 1), world.join("b", 2)];
     let mut web = service(80);
@@ -258,11 +276,9 @@ async fn a_refused_service_gains_its_valid_ports_unless_it_means_to_keep_clients
     let udp = json!({"port": 80, "nodePort": 30080, "protocol": "UDP"});
     web.spec.ports.extend(service_with(80, json!({"ports": [udp]})).spec.ports);
     web.spec.ports.extend(service(81).spec.ports);
-    for (ranges, why) in [("10.0.0.0/8", "cannot be enforced"), ("ten", "ten")] {
-        web.spec.load_balancer_source_ranges = vec![ranges.to_owned()];
-        assert_says(world.failure(&web, &nodes[1..]).await, why);
-        assert_eq!(world.routes(&web)?, ["80 tcp 192.0.2.2:30080"]);
-    }
+    web.spec.load_balancer_source_ranges = vec!["ten".to_owned()];
+    assert_says(world.failure(&web, &nodes[1..]).await, "ten");
+    assert_eq!(world.routes(&web)?, ["80 tcp 192.0.2.2:30080"]);
     web.spec.load_balancer_source_ranges.clear();
     assert_says(world.failure(&web, &nodes[1..]).await, "carry only TCP");
     assert_eq!(world.routes(&web)?, ["80 tcp 192.0.2.2:30080", "81 tcp 192.0.2.2:30081"]);

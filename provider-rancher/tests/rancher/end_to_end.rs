@@ -229,8 +229,6 @@ async fn the_injected_variables_are_enough_and_bad_input_holds_up_nothing_else()
         ("udp", json!({"ports": [{"port": 53, "protocol": "UDP"}]}), "carry only TCP"),
         ("reserved", json!({"ports": [{"port": 42}]}), "port 42 is reserved"),
         ("address", json!({"loadBalancerIP": "192.0.2.1"}), "loadBalancerIP"),
-        ("affinity", json!({"sessionAffinity": "ClientIP"}), "sessionAffinity"),
-        ("ranges", json!({"loadBalancerSourceRanges": ["10.0.0.0/8"]}), "loadBalancerSourceRanges"),
     ] {
         stage.add_service(name, json!({"spec": spec})).await?;
         assert_eq!(cluster.wait_event(name, why).await?.kind, "Warning");

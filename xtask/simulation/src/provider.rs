@@ -60,10 +60,6 @@ impl Provider {
         matches!(self, Self::Cloudstack | Self::Stackit)
     }
 
-    pub fn enforces_ranges(self) -> bool {
-        matches!(self, Self::Cloudstack | Self::Stackit)
-    }
-
     /// On Rancher a load balancer has its host's address, which it shares and cannot keep.
     pub fn owns_addresses(self) -> bool {
         self != Self::Rancher

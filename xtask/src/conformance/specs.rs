@@ -14,8 +14,6 @@ const PROXIES: &[Provider] = &[Cloudstack, Stackit, Rancher];
 /// Part of a title, the clouds that cannot pass such a spec, and why.
 const RULES: &[(&str, &[Provider], &str)] = &[
     ("UDP", &[Cloudstack, Rancher], "HAProxy does not balance UDP"),
-    ("source ranges", &[Rancher], "a balancer cannot restrict its clients"),
-    ("session affinity", &[Rancher], "a balancer has no affinity for TCP"),
     ("without NodePort", PROXIES, "the load balancer can forward only to node ports"),
     ("should work for type=LoadBalancer", PROXIES, "a proxy hides the client's address"),
     ("only target nodes with endpoints", &[Cloudstack], "the router keeps port 8081 for itself"),

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use sandbox::objects::EVERYONE;
 use sandbox::{Listener, Stage};
 use tokio::task::block_in_place;
 use tokio_util::task::AbortOnDropHandle;
@@ -71,6 +72,12 @@ async fn follow(
         let mut listeners = stage.cloud.listeners();
         // HAProxy staggers its checks in the order of the members, which must not favour a contender.
         listeners.iter_mut().for_each(|listener| listener.targets.sort());
+        // HAProxy itself must keep strangers out of a listener that has a rule for it.
+        for listener in &mut listeners {
+            if listener.directives.iter().any(|line| line.starts_with("tcp-request")) {
+                listener.sources = [EVERYONE.to_owned()].into();
+            }
+        }
         if is_broken.load(Ordering::Relaxed) {
             listeners.iter_mut().for_each(|listener| listener.sources.clear());
         }

@@ -72,7 +72,7 @@ fn lines(page: &[u8]) -> Vec<String> {
             assert_eq!(targets.len(), 2);
             lines.push(state::waiting_for(&targets, &balancer).1);
             let routing = Routing::new(ports.to_vec(), &targets);
-            let config = balancer.lb_config.with_rules(|rules| routing.port_rules(rules));
+            let config = balancer.lb_config.with_rules(|rules| routing.port_rules(rules), None);
             let failures = [config.err(), balancer.metadata.marked("green").err()];
             lines.extend(failures.iter().flatten().map(ToString::to_string));
             match (Update { is_restricted, ..update(&ports, targets, balancer) })

@@ -5,6 +5,7 @@
 
 #[cfg(test)]
 mod fuzz;
+mod haproxy;
 pub mod operation;
 mod routing;
 mod state;
@@ -44,7 +45,7 @@ pub fn plan(
         None => creation(observed, request, timeout),
         Some(balancer) => {
             observed.spec.ports.retain(|it| !taken_ports.iter().any(|taken| taken.port == it.port));
-            let is_restricted = observed.spec.is_restricted || desired.unread_restriction.is_some();
+            let is_restricted = desired.unread_restriction.is_some();
             let Request { cluster_id, marks_existing, .. } = *request;
             let outage = state::outage(&balancer).filter(|_| !desired.service.ingress().is_empty());
             let update = Update { observed, balancer, cluster_id, marks_existing, is_restricted };

@@ -24,7 +24,8 @@ pub enum Operation {
     /// With the URL of the balancer's action.
     SetLinks(Option<String>, Routing),
     /// The new rules may name external services that the plan creates, so they are put in last.
-    Update(Links, Fields, Option<(Partial<LbConfig>, Routing)>),
+    /// Beside them is the custom `haproxy.cfg`, if that changes.
+    Update(Links, Fields, Option<(Partial<LbConfig>, Routing, Option<String>)>),
     /// With the URL of the balancer's action.
     Activate(Option<String>),
     /// Deletes the balancer of this name.

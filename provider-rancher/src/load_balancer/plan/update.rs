@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::operation::{CHECK_IN, Operation, Repairs};
 use super::routing::{Delta, Routing};
-use super::{state, writes};
+use super::{haproxy, state, writes};
 use crate::api::Fields;
 use crate::api::wire::Balancer;
 use crate::load_balancer::observe::Observed;
@@ -21,7 +21,7 @@ pub struct Update<'a> {
     pub balancer: Balancer,
     pub cluster_id: &'a str,
     pub marks_existing: bool,
-    /// Whether the Service means to keep some clients out, so that nothing may open.
+    /// Whether the Service has a restriction that cannot be read, so that nothing may open.
     pub is_restricted: bool,
 }
 
@@ -97,12 +97,13 @@ impl Update<'_> {
             !ports.is_empty() && BTreeSet::from_iter(&ports) != BTreeSet::from_iter(present);
         let opens = !routing.ports.iter().all(|port| is_open(port, balancer));
         let may_start = !self.is_restricted && !ports.is_empty();
+        let text = haproxy::revise(&balancer.lb_config.config, &self.observed.spec, &routing.ports);
         // Each update puts off the start of a balancer that carries no traffic yet. So its members
         // wait until it does, or Nodes that keep joining would keep it from ever starting.
         let is_starting = may_start && state::serving_at(balancer).is_empty();
         let has_its_ports =
             !publishes && balancer.lb_config.port_rules.iter().all(|it| routing.has_port(it));
-        if is_starting && has_its_ports && !opens && rules.kept > 0 {
+        if is_starting && has_its_ports && !opens && text.is_none() && rules.kept > 0 {
             (links, rules) = (Delta::default(), Delta::default());
         }
         // A dropped link still shows while Cattle works on the rules that went with it.
@@ -114,6 +115,7 @@ impl Update<'_> {
         let changes = [
             rules.is_change().then(|| format!("set the port rules of {name}: {rules}")),
             publishes.then(|| format!("publish {} on {name}", ports.join(", "))),
+            text.is_some().then(|| format!("set the affinity and source ranges of {name}")),
             marks.then(|| format!("put the cluster ID on balancer {name}")),
         ];
         let changes = Vec::from_iter(changes.into_iter().flatten());
@@ -130,7 +132,9 @@ impl Update<'_> {
             if publishes {
                 fields.insert("launchConfig", balancer.launch_config.with("ports", ports)?);
             }
-            let rules = rules.is_change().then(|| (take(&mut balancer.lb_config), routing));
+            // A port and its source ranges come in one write, so the port is never open to all.
+            let rules = (rules.is_change() || text.is_some())
+                .then(|| (take(&mut balancer.lb_config), routing, text));
             let update = Operation::Update(take(&mut balancer.links), fields, rules);
             edits.push(Write::new(if opens { Effect::Opens } else { Effect::Other }, step, update));
         } else if may_start && balancer.state == "inactive" {

@@ -5,6 +5,7 @@
 
 mod cattle;
 mod client;
+mod custom_config;
 mod differential;
 mod metadata;
 mod real;

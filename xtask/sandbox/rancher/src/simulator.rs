@@ -14,6 +14,7 @@ use sandbox::{
 use serde_json::{Value, json};
 
 use crate::cattle::model::{Kind, PROJECT_ID, Project, Rule, Service};
+use crate::custom_config::CustomConfig;
 use crate::{Host, Key, Login, Rancher, Role};
 
 const CONFIG_FILE: &str = "cloud-config";
@@ -21,7 +22,7 @@ pub const CONTROLLER_STACK: &str = "kubernetes-loadbalancers";
 pub const FOREIGN_STACK: &str = "operations";
 const FIRST_SERVICE_PORT: usize = 8000;
 pub const ABILITIES: Abilities =
-    Abilities { power_states: false, removals: true, source_ranges: false, credentials: true };
+    Abilities { power_states: false, removals: true, source_ranges: true, credentials: true };
 
 /// The Go provider ran inside `kube-controller-manager` and has no manifest, so this is the least that a
 /// cloud controller manager needs.
@@ -72,8 +73,7 @@ pub fn launch(dir: &Path, url: &str, key: Option<Key>, metadata_url: &str) -> La
 }
 
 pub fn refuses(spec: &Value) -> bool {
-    spec["sessionAffinity"] == "ClientIP"
-        || objects::items(&spec["ports"]).iter().any(|port| port["protocol"] == "UDP")
+    objects::items(&spec["ports"]).iter().any(|port| port["protocol"] == "UDP")
 }
 
 /// The UID of the Service that a balancer is named for.
@@ -153,6 +153,7 @@ fn listeners(project: &Project, balancer: &Service) -> Vec<Listener> {
         let is_active = matches!(external.state, "active" | "updating-active");
         socket(external.external_addresses().first().filter(|_| is_active)?, rule.target_port)
     };
+    let custom = CustomConfig::of(balancer.fields.get("lbConfig"));
     let listener = |host: &u64, port: u16| {
         let rules = balancer.rules.iter().filter(|rule| rule.source_port == port);
         // HAProxy has a frontend only for a port that has a rule, whatever the container publishes.
@@ -160,10 +161,10 @@ fn listeners(project: &Project, balancer: &Service) -> Vec<Listener> {
         Some(Listener {
             address: socket(project.hosts.get(host)?.agent_ip.as_deref()?, port)?,
             is_udp: false,
-            sources: [objects::EVERYONE.to_owned()].into(),
+            sources: custom.sources(port),
             targets: rules.filter_map(target).collect(),
-            is_sticky: false,
-            directives: Vec::new(),
+            is_sticky: custom.is_sticky(),
+            directives: custom.frontend(port).into_iter().map(str::to_owned).collect(),
             ends_tls: false,
             sends_proxy_header: false,
             check: None,
@@ -268,7 +269,8 @@ impl Simulator for Rancher {
                 .and_then(|host| project.hosts[host].agent_ip.clone()),
             ports: Some(balancer.published.iter().copied().collect()),
             members: Some(members(balancer, &destinations)),
-            sources: None,
+            sources: CustomConfig::of(balancer.fields.get("lbConfig"))
+                .sources_of(&balancer.rules.iter().map(|rule| rule.source_port).collect()),
         };
         Ok(balancers.map(describe).collect())
     }

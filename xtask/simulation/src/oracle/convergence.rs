@@ -133,7 +133,7 @@ impl Oracle<'_> {
             // CloudStack's internal load balancer has no filter, so there is no step that narrows it.
             let has_no_filter = self.setup.provider == Provider::Cloudstack
                 && matches!(listener.address.ip(), IpAddr::V4(ip) if ip.is_private());
-            let is_wider = self.setup.provider.enforces_ranges()
+            let is_wider = self.setup.provider.has_members()
                 && !has_no_filter
                 && !is_within(listener, &want.ranges);
             (is_removed && !listener.sources.is_empty()) || is_wider

@@ -88,7 +88,7 @@ impl Want {
                     || (annotation(service, keys::INTERNAL).is_some() && is_restricted_or_named)
             }
             Provider::Stackit => has("SCTP"),
-            Provider::Rancher => has("UDP") || has("SCTP") || is_restricted_or_named,
+            Provider::Rancher => has("UDP") || has("SCTP") || self.address_name.is_some(),
             // Their service proxy enforces the ranges, and does not read the annotation.
             Provider::Harvester | Provider::Darvaza => {
                 annotation(service, keys::SOURCE_RANGES).is_some()

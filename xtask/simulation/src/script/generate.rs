@@ -340,7 +340,7 @@ impl Writer<'_> {
     }
 
     fn ranges(&mut self) -> Edit {
-        // Rancher refuses source ranges, so there they are an invalid edit.
+        // Only some of Rancher's runs get ranges, since the seeds in `regressions.rs` need these draws.
         let is_allowed =
             self.setup.provider != Provider::Rancher || self.setup.has(Feature::InvalidEdits);
         let ranges = RANGES.into_iter().filter(|_| is_allowed && self.chance(35)).collect();

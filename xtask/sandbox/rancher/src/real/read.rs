@@ -8,6 +8,7 @@ use sandbox::objects::{items, text};
 use serde_json::Value;
 
 use crate::client::Client;
+use crate::custom_config::CustomConfig;
 use crate::simulator::owner_of;
 
 pub struct Stack {
@@ -36,8 +37,8 @@ impl Stack {
                 owner: owner_of(name, services),
                 address: host.map(|host| text(&host["agentIpAddress"]).to_owned()),
                 members: Some(self.members(balancer, &ports)),
+                sources: CustomConfig::of(balancer.get("lbConfig")).sources_of(&ports),
                 ports: Some(ports),
-                sources: None,
             }
         };
         self.of_type("loadBalancerService").map(describe).collect()
