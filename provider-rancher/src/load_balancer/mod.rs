@@ -11,6 +11,7 @@ mod moves;
 mod names;
 mod observe;
 mod plan;
+mod ranges;
 mod shared_writes;
 mod spec;
 mod sweep;

@@ -71,7 +71,9 @@ impl Balancers {
         let (hosts, externals) = tokio::try_join!(self.hosts.since(since), self.externals(since))?;
         let (members, left_out) = members::resolve(&self.hosts, &hosts, desired).await?;
         let (name, listed_at) = (names::balancer(&desired.service), Some(externals.listed_at));
-        let spec = Spec::new(&desired.service, desired.source_ranges.as_deref());
+        // Ranges that cannot be read count as everyone, since the plan then widens none.
+        let spec =
+            Spec::new(&desired.service, desired.source_ranges.as_deref().unwrap_or_default());
         let listed = match request.read {
             Read::Routine => self.take_listed(&name, since, &externals).await?,
             _ => None,

@@ -3,6 +3,8 @@
 use ccm_core::ipnet::IpNet;
 use ccm_core::{Error, Notice, Problems, Protocol, Result, Service, ServicePort};
 
+use super::ranges::Ranges;
+
 pub const PROTOCOL: &str = "tcp";
 /// Cattle's health check of the balancer's own container listens here.
 const RESERVED_PORT: u16 = 42;
@@ -13,8 +15,8 @@ pub struct Spec {
     pub ports: Vec<Port>,
     /// Whether each client is to stay with one member.
     pub is_sticky: bool,
-    /// The clients that may connect: all if it is empty. It is `None` if the ranges cannot be read.
-    pub ranges: Option<Vec<IpNet>>,
+    /// The clients that may connect.
+    pub ranges: Ranges,
     /// Every reason why a balancer cannot honour the Service.
     pub refusal: Option<Error>,
 }
@@ -38,12 +40,12 @@ impl Port {
 
 /// For `check -f`.
 pub fn check(service: &Service) -> Result<Vec<Notice>> {
-    Spec::new(service, Some(&service.source_ranges()?)).refusal.map_or(Ok(Vec::new()), Err)
+    let spec = Spec::new(service, &service.source_ranges()?);
+    spec.refusal.clone().map_or_else(|| Ok(Vec::from_iter(spec.notice())), Err)
 }
 
 impl Spec {
-    /// `ranges` is `None` if they cannot be read, which the core refuses.
-    pub fn new(service: &Service, ranges: Option<&[IpNet]>) -> Self {
+    pub fn new(service: &Service, ranges: &[IpNet]) -> Self {
         let (spec, mut problems) = (&service.spec, Problems::default());
         if !spec.load_balancer_ip.is_empty() {
             problems.add("loadBalancerIP cannot be honoured, as a Rancher balancer has its host's address: remove it");
@@ -52,8 +54,13 @@ impl Spec {
             problems.add("the Service has no ports: add one");
         }
         let ports = spec.ports.iter().filter_map(|it| problems.keep(carried(it))).collect();
-        let (is_sticky, ranges) = (spec.session_affinity == "ClientIP", ranges.map(<[_]>::to_vec));
+        let (is_sticky, ranges) = (spec.session_affinity == "ClientIP", Ranges::of_service(ranges));
         Self { ports, is_sticky, ranges, refusal: problems.finish().err() }
+    }
+
+    pub fn notice(&self) -> Option<Notice> {
+        let message = "Every source range is IPv6, and a Rancher balancer has an IPv4 address, so it admits nobody";
+        self.ranges.is_nobody().then(|| Notice::warning("NoClientAdmitted", message))
     }
 }
 

@@ -182,6 +182,25 @@ async fn ranges_and_affinity_come_and_go_beside_an_operators_own_lines() -> Resu
 }
 
 #[tokio::test]
+async fn under_a_mistyped_restriction_ranges_narrow_and_never_widen() -> Result<()> {
+    let world = World::start().await?;
+    let nodes = [world.join("a", 1)];
+    let mut web = service_with(80, json!({"loadBalancerSourceRanges": ["10.0.0.0/8"]}));
+    world.ensure(&mut web, &nodes).await.outcome?;
+    let typo = "service.beta.kubernetes.io/load-balancer-source-range";
+    web.metadata.annotations.insert(typo.to_owned(), "10.0.0.0/8".to_owned());
+    for (ranges, admitted) in
+        [(&[][..], "10.0.0.0/8"), (&["10.1.0.0/16", "192.0.2.0/24"], "10.1.0.0/16")]
+    {
+        web.spec.load_balancer_source_ranges = ranges.iter().map(ToString::to_string).collect();
+        let outcome = world.ensure(&mut web, &nodes).await.outcome;
+        assert_eq!(world.rancher.listeners()[0].sources, [admitted.to_owned()].into());
+        assert_says(outcome.unwrap_err(), typo);
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn what_cattle_cannot_do_is_refused_before_any_write() -> Result<()> {
     let world = World::start().await?;
     let nodes = [world.join("a", 1)];

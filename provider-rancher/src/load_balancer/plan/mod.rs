@@ -39,8 +39,10 @@ pub fn plan(
 ) -> Result<Plan<Operation>> {
     let Some(desired) = request.goal.desired() else { return Ok(deletion(observed)) };
     let (refusal, notice) = left_out(&observed);
-    let (refusals, notices) =
-        ([observed.spec.refusal.clone(), refusal], [notice, unprobed(desired)]);
+    let (refusals, notices) = (
+        [observed.spec.refusal.clone(), refusal],
+        [notice, unprobed(desired), observed.spec.notice()],
+    );
     let plan = match observed.balancer.take() {
         None => creation(observed, request, timeout),
         Some(balancer) => {

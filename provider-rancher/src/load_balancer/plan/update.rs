@@ -7,9 +7,10 @@ use std::time::Duration;
 use ccm_core::{Effect, Error, Outcome, Plan, Result, StepAction, Write};
 use tokio::time::Instant;
 
+use super::haproxy::Revision;
 use super::operation::{CHECK_IN, Operation, Repairs};
 use super::routing::{Delta, Routing};
-use super::{haproxy, state, writes};
+use super::{state, writes};
 use crate::api::Fields;
 use crate::api::wire::Balancer;
 use crate::load_balancer::observe::Observed;
@@ -26,7 +27,7 @@ pub struct Update<'a> {
 }
 
 impl Update<'_> {
-    /// `unread` is the refusal for a port that stays closed.
+    /// `unread` is the refusal for a port that stays closed, or a range that stays narrow.
     pub fn plan(mut self, timeout: Duration, unread: Option<&Error>) -> Result<Plan<Operation>> {
         let (Observed { name, spec, targets, spares, .. }, balancer) =
             (&self.observed, &self.balancer);
@@ -46,7 +47,10 @@ impl Update<'_> {
         let (serving_at, ingress) = (state::serving_at(balancer), state::addresses(balancer));
         let is_serving = state::is_serving(&routing.ports, targets, balancer);
         let is_stopped = balancer.state == "inactive";
-        let unread = unread.filter(|_| !closed.is_empty() || is_stopped).cloned();
+        let revision =
+            Revision::new(&balancer.lb_config.config, spec, &routing.ports, !self.is_restricted);
+        let unread =
+            unread.filter(|_| !closed.is_empty() || is_stopped || revision.is_held_back).cloned();
         let held =
             closed.iter().filter(|_| unread.is_some()).map(|it| ccm_core::held_back(it.port));
         let unread = Vec::from_iter(unread.clone().into_iter().chain(held));
@@ -56,7 +60,7 @@ impl Update<'_> {
         let may_edit = may_write && state::can_route(targets, balancer);
         let sweep = writes::sweep(name, &self.observed.unused);
 
-        let (repairs, edits) = (self.repairs(), self.edits(routing, linked)?);
+        let (repairs, edits) = (self.repairs(), self.edits(routing, linked, revision)?);
         let plan = if is_serving && repairs.is_empty() && edits.is_empty() {
             Plan::new(Outcome::Ready(ingress)).then(sweep)
         } else {
@@ -86,7 +90,12 @@ impl Update<'_> {
     }
 
     /// The writes to the balancer itself, in order. `linked` has the spares too.
-    fn edits(&mut self, routing: Routing, linked: Routing) -> Result<Vec<Write<Operation>>> {
+    fn edits(
+        &mut self,
+        routing: Routing,
+        linked: Routing,
+        revision: Revision,
+    ) -> Result<Vec<Write<Operation>>> {
         let (name, balancer) = (&self.observed.name, &mut self.balancer);
         let step = |description| writes::on_balancer(StepAction::Update, name, description);
         let (mut links, mut rules) =
@@ -95,9 +104,9 @@ impl Update<'_> {
         // A balancer that published no port would not show its host, so it only loses its rules.
         let publishes =
             !ports.is_empty() && BTreeSet::from_iter(&ports) != BTreeSet::from_iter(present);
-        let opens = !routing.ports.iter().all(|port| is_open(port, balancer));
+        let Revision { text, changes: purposes, widens, .. } = revision;
+        let opens = widens || !routing.ports.iter().all(|port| is_open(port, balancer));
         let may_start = !self.is_restricted && !ports.is_empty();
-        let text = haproxy::revise(&balancer.lb_config.config, &self.observed.spec, &routing.ports);
         // Each update puts off the start of a balancer that carries no traffic yet. So its members
         // wait until it does, or Nodes that keep joining would keep it from ever starting.
         let is_starting = may_start && state::serving_at(balancer).is_empty();
@@ -115,7 +124,10 @@ impl Update<'_> {
         let changes = [
             rules.is_change().then(|| format!("set the port rules of {name}: {rules}")),
             publishes.then(|| format!("publish {} on {name}", ports.join(", "))),
-            text.is_some().then(|| format!("set the affinity and source ranges of {name}")),
+            text.is_some().then(|| {
+                let purposes = Vec::from_iter(purposes.iter().map(|it| format!(" to {it}")));
+                format!("edit the custom haproxy.cfg of {name}{}", purposes.join(" and"))
+            }),
             marks.then(|| format!("put the cluster ID on balancer {name}")),
         ];
         let changes = Vec::from_iter(changes.into_iter().flatten());
