@@ -5,8 +5,9 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use sandbox::programs;
+use tokio::signal::unix::{SignalKind, signal};
 
 /// The kubelet and the network plugins write here whatever they are told, so each needs a tmpfs.
 const STATE_FOLDERS: [&str; 2] = ["/var/lib/kubelet", "/var/lib/cni"];
@@ -50,6 +51,22 @@ pub fn run_again(built: &Path) -> Result<()> {
     STATE_FOLDERS.iter().try_for_each(fs::create_dir_all)?;
     ensure!(unshare.status()?.success(), "the run failed");
     Ok(())
+}
+
+/// Runs a task. The first process of a namespace gets only the signals that it handles, so there
+/// this ends the task at Ctrl-C.
+pub async fn interruptible(task: impl Future<Output = Result<()>>) -> Result<()> {
+    if std::process::id() != 1 {
+        return task.await;
+    }
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    tokio::select! {
+        outcome = task => return outcome,
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+    }
+    bail!("interrupted")
 }
 
 /// Covers every place that the node writes to.

@@ -31,9 +31,10 @@ pub async fn run(args: Args) -> Result<()> {
     println!("Run a controller:\n  {}\n", shell_line(&stage.invocation(Access::Valid)));
     println!("Look at the cluster:\n  {}\n", kubectl_line(&stage).await?);
     println!("Calls to the cloud follow. Ctrl-C stops everything.");
+    let mut interrupted = std::pin::pin!(tokio::signal::ctrl_c());
     loop {
         tokio::select! {
-            stop = tokio::signal::ctrl_c() => return Ok(stop?),
+            stop = &mut interrupted => return Ok(stop?),
             () = tokio::time::sleep(Duration::from_millis(200)) => {}
         }
         for call in stage.cloud.traffic().clear() {
