@@ -64,10 +64,6 @@ pub async fn run(args: Args) -> Result<()> {
     while world.nodes.len() > NODES {
         world.remove_node(NODES).await?;
     }
-    // Rancher puts a balancer on a host that has its port free, and most specs use port 80.
-    for number in 0..args.parallel {
-        world.stage.cloud.add_machine(&format!("gateway-{number}")).await?;
-    }
     let (mut images, mut _daemons) = (args.image.clone(), None);
     if let Some(program) = &args.kube_vip {
         traffic::start_router(world, false)?;
@@ -99,6 +95,9 @@ async fn prepare(args: &Args) -> Result<PathBuf> {
     for file in given.clone().chain(&args.image).chain(&args.kube_vip).chain([&args.e2e_test]) {
         ensure!(file.is_file(), "there is no file {}", file.display());
     }
+    specs::list(&args.e2e_test, &args.only)?;
+    specs::require_agnhost(&args.e2e_test, &args.image)?;
+    args.binary.as_deref().map(image::Binary::read).transpose()?;
     println!("The logs go to {}", log_folder(args)?.display());
     given.next().cloned().map_or_else(|| image::compile_one(args.provider), Ok)
 }
@@ -148,9 +147,7 @@ fn for_clients(kubeconfig: &Path) -> Result<PathBuf> {
 }
 
 async fn run_specs(world: &mut World, args: &Args) -> Result<()> {
-    let mut titles = specs::list(&args.e2e_test)?;
-    titles.retain(|title| args.only.is_empty() || args.only.iter().any(|it| title.contains(it)));
-    ensure!(!titles.is_empty(), "no spec has such a title");
+    let titles = specs::list(&args.e2e_test, &args.only)?;
     let rule =
         |title: &str| specs::excluded_by(args.provider, title).filter(|_| args.only.is_empty());
     let runner = Runner {

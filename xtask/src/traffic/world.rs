@@ -16,6 +16,7 @@ use super::cloud::Cloud;
 use super::gateway::Gateway;
 use super::network::{Network, Node, ip};
 use super::pod::Pod;
+use crate::provider::Provider;
 
 pub const SERVICE: &str = "web";
 /// One client in each range that a scenario may list.
@@ -25,6 +26,7 @@ pub const CLIENTS: [(&str, [u8; 4]); 3] = [
     ("203.0.113.0/24", [203, 0, 113, 7]),
 ];
 const NODES: usize = 4;
+const BALANCER_HOSTS: usize = 32;
 const PODS: &str = "/api/v1/namespaces/default/pods";
 
 /// The charts grant these, and the Go controllers' roles do not.
@@ -102,8 +104,14 @@ impl World {
         };
         let stage: Arc<Stage> = cloud.provider.stage(&contender.binary, options).await?.into();
         stage.cluster.identity(&(stage.cloud.rbac() + ENDPOINT_RIGHTS)).await?;
-        // The cloud's first machine is no Node. Rancher puts its balancers there.
         let router = stage.cloud.add_machine("gateway").await?.address.parse()?;
+        // Rancher puts a balancer on the first host that has its ports free. The gateway takes that
+        // host's address, so the host must not be a Node.
+        if cloud.provider == Provider::Rancher {
+            for number in 0..BALANCER_HOSTS {
+                stage.cloud.add_machine(&format!("gateway-{number}")).await?;
+            }
+        }
         let lag = if cloud.lags { timing.job } else { Duration::ZERO };
         let mut world = Self {
             cloud,
