@@ -19,7 +19,7 @@
 - key: cloudstack.region
   help: The region label of every Node. Unset means the zone's name.
 - key: cloudstack.version
-  help: The server's version, such as `4.22.0`, for a key that may not ask for it.
+  help: The server's version, such as `4.22.0`, if the API key is not allowed to read it.
 - key: cloudstack.sslNoVerify
   help: Accept any certificate from the endpoint.
   schema: { type: boolean }

@@ -73,7 +73,7 @@
   help: Leave Services with no class to another controller. Needs `loadBalancers.class`.
   default: false
 - key: loadBalancers.drainCordonedNodes
-  help: Take Nodes that are being removed, and stopped machines, out of load balancers. Also grants the right to watch EndpointSlices.
+  help: Take cordoned Nodes, Nodes that are being removed and stopped machines out of load balancers. Also grants the right to watch EndpointSlices.
   default: true
 - key: loadBalancers.followEndpoints
   help: Under `externalTrafficPolicy` `Local`, list only the Nodes with a pod, where that loses fewer requests. Also grants the right to watch EndpointSlices.
@@ -85,7 +85,7 @@
   help: Serve the pod readiness gate `ccm.k8s.rs/load-balancer-ready`. Also grants the rights to watch pods and to patch their status.
   default: true
 - key: loadBalancers.defaultAnnotations
-  help: Annotations for the Services that lack them. An annotation that could disrupt a load balancer is given only to new Services.
+  help: Annotations for the Services that lack them. Those for members and idle timeouts apply to every Service, and any other only to new Services.
   default: {}
   schema: { additionalProperties: { type: string } }
 - key: loadBalancers.maxMembers
@@ -107,7 +107,7 @@
   default: auto
   schema: { type: [integer, string], minimum: 0, pattern: "^auto$" }
 - key: leaseName
-  help: The Lease in `kube-system` that elects the leader. The default is the Go controller's, so the two never act together.
+  help: The Lease in `kube-system` that elects the leader. The default is the Go controller's, so the two never act together. Rancher's Go provider does not use it.
   default: cloud-controller-manager
   schema: { pattern: "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$", maxLength: 253 }
 - key: securePort

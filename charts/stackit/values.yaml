@@ -86,7 +86,7 @@ loadBalancers:
   class: ""
   # Leave Services with no class to another controller. Needs `loadBalancers.class`.
   ignoreClassless: false
-  # Take Nodes that are being removed, and stopped machines, out of load balancers. Also grants the right to watch EndpointSlices.
+  # Take cordoned Nodes, Nodes that are being removed and stopped machines out of load balancers. Also grants the right to watch EndpointSlices.
   drainCordonedNodes: true
   # Under `externalTrafficPolicy` `Local`, list only the Nodes with a pod, where that loses fewer requests. Also grants the right to watch EndpointSlices.
   followEndpoints: true
@@ -94,7 +94,7 @@ loadBalancers:
   watchEndpoints: false
   # Serve the pod readiness gate `ccm.k8s.rs/load-balancer-ready`. Also grants the rights to watch pods and to patch their status.
   readinessGate: true
-  # Annotations for the Services that lack them. An annotation that could disrupt a load balancer is given only to new Services.
+  # Annotations for the Services that lack them. Those for members and idle timeouts apply to every Service, and any other only to new Services.
   defaultAnnotations: {}
   # Under `externalTrafficPolicy` `Cluster`, the most Nodes in one load balancer. 0 means the cloud's limit.
   maxMembers: 0
@@ -108,7 +108,7 @@ routes:
 # Replicas, one per host. `auto` is two, or one when Helm finds a single matching Node as it installs or upgrades.
 replicaCount: "auto"
 
-# The Lease in `kube-system` that elects the leader. The default is the Go controller's, so the two never act together.
+# The Lease in `kube-system` that elects the leader. The default is the Go controller's, so the two never act together. Rancher's Go provider does not use it.
 leaseName: "stackit-cloud-controller-manager"
 
 # The host port for health checks and authenticated metrics.

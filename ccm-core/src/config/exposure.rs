@@ -8,7 +8,7 @@ use crate::{Error, Meta, Notice, Result, Service};
 pub(crate) const INTERNAL: Annotation = Annotation::new(
     "ccm.k8s.rs/internal",
     "boolean",
-    "`true` if another provider's annotation asks for an internal load balancer",
+    "`false`, unless another provider's annotation asks for an internal load balancer",
     "Give a new load balancer a private address, or refuse it where the cloud has none. With `false`, other providers' annotations are ignored",
 )
 .restricting_access();

@@ -54,12 +54,12 @@ pub(crate) const CONTROLLERS: &[Flag] = &[
     Flag::boolean(
         "drain-cordoned-nodes",
         "true",
-        "Take Nodes that are being removed, and stopped machines, out of load balancers",
+        "Take cordoned Nodes, Nodes that are being removed and stopped machines out of load balancers",
     ),
     Flag::boolean(
         "follow-endpoints",
         "true",
-        "Send a Local Service's traffic only to Nodes with a pod. If the flag is not given, this is done only where it loses fewer requests",
+        "Send a Local Service's traffic only to Nodes with a pod. With no flag, that is done on Rancher and on a fast CloudStack; giving true does it on every cloud",
     ),
     Flag::boolean(
         "readiness-gate",
@@ -120,7 +120,7 @@ pub(crate) const CONTROLLERS: &[Flag] = &[
     Flag::integer(
         "concurrent-service-syncs",
         "64",
-        "How many Services are worked on at once. If the flag is not given, large clusters use as few as 4",
+        "How many Services are worked on at once. With no flag, the number falls to 4 as the cluster grows",
     )
     .advanced(),
     Flag::integer("concurrent-node-syncs", "32", "How many Nodes are worked on at once").advanced(),
@@ -151,7 +151,7 @@ pub(crate) const CONTROLLERS: &[Flag] = &[
     Flag::duration(
         "route-reconciliation-period",
         "10s",
-        "If given, replaces --drift-check-period for routes",
+        "How often routes are checked. With no flag, --drift-check-period applies in place of this default",
     )
     .advanced(),
     Flag::list(
@@ -202,12 +202,12 @@ pub(crate) const COMMANDS: &[Flag] = &[
     Flag::text(
         "fail-on",
         "changes",
-        "Makes plan exit with 2 on any changes, or only on disruptive ones. With warnings, check -f fails on a Warning too",
+        "What counts as failure. For plan: changes (any change) or disruptive. For check -f: warnings",
     ),
     Flag::boolean(
         "inherit-flags",
         "true",
-        "For status, check, plan, instances and verify: take the flags that are not given from the leader",
+        "For status, check, plan, instances and verify: use the leader's value for each flag that you do not give",
     )
     .advanced(),
     Flag::boolean("yes", "false", "Let cleanup delete what it lists"),

@@ -19,7 +19,7 @@ pub(super) const HANDOVERS: Annotation = Annotation::new(
     "ccm.k8s.rs/lease-handovers",
     "written by the controller",
     "none",
-    "The UID of kube-vip's Lease, and how often its holder has changed. Written only if kube-vip knows another Service at the same address",
+    "The UID of kube-vip's Lease, and how often its holder has changed. Written only if a second Service shares the address, asks for it or had it",
 );
 
 /// What kube-vip remembers, as far as this process has seen.

@@ -16,7 +16,7 @@ pub(crate) const SOURCE_RANGES: Annotation = Annotation::new(
     "service.beta.kubernetes.io/load-balancer-source-ranges",
     "comma list of CIDRs",
     "everyone",
-    "Clients that may connect, when `spec.loadBalancerSourceRanges` is empty",
+    "Clients that may connect, when `spec.loadBalancerSourceRanges` is empty. Harvester and darvaza refuse it, and take only that field",
 )
 .restricting_access();
 

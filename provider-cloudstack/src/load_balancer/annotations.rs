@@ -32,7 +32,7 @@ pub const ACQUIRED: Annotation = Annotation::new(
     "service.beta.kubernetes.io/cloudstack-load-balancer-ip-associated-by-controller",
     "`true`",
     "none",
-    "Set by the controller when it acquires `spec.loadBalancerIP`. Remove it to keep the address after the Service",
+    "Set by the controller when it acquires `spec.loadBalancerIP`. Remove it to keep the address after the Service is deleted",
 );
 
 pub const ACQUIRING_SINCE: Annotation = Annotation::new(

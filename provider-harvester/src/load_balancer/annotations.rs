@@ -10,7 +10,7 @@ pub const IPAM: Annotation = Annotation::new(
     "cloudprovider.harvesterhci.io/ipam",
     "`pool` or `dhcp`",
     "`pool`",
-    "Where the address comes from. Fixed once the load balancer has an address",
+    "Where the address comes from. `dhcp` needs kube-vip's `svc_election` to be false. Fixed once the load balancer has an address",
 );
 pub const NETWORK: Annotation = Annotation::new(
     "cloudprovider.harvesterhci.io/network",
@@ -29,13 +29,13 @@ pub const PROJECT: Annotation = Annotation::new(
     "cloudprovider.harvesterhci.io/project",
     "text",
     "none",
-    "Passed to Harvester, which overwrites it",
+    "Has no effect. It is passed on as Go does, and Harvester overwrites it",
 );
 pub const NAMESPACE: Annotation = Annotation::new(
     "cloudprovider.harvesterhci.io/namespace",
     "text",
     "none",
-    "Passed to Harvester, which overwrites it",
+    "Has no effect. It is passed on as Go does, and Harvester overwrites it",
 );
 pub const VIP: Annotation = Annotation::new(
     kube_vip::ADDRESSES,

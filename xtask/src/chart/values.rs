@@ -89,7 +89,8 @@ impl Values {
         let rows =
             |name| anyhow::Ok(String::from_iter(read("library", name)?.iter().map(Entry::row)));
         Ok(format!(
-            "# Values of every chart\n\nA wrong or unknown value stops the installation.\n\n{HEAD}{}\n\
+            "# Values of every chart\n\nAn unknown key or a wrong type stops the installation. Values that go to Kubernetes as they are, \
+             such as `resources` and `affinity`, are not checked.\n\n{HEAD}{}\n\
              ## kube-vip\n\nHarvester's and darvaza's charts have these too.\n\n{HEAD}{}",
             rows("values")?,
             rows("kube-vip")?

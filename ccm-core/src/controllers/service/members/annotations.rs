@@ -21,7 +21,7 @@ pub(super) const DRAIN: Annotation = Annotation::new(
     "ccm.k8s.rs/drain-cordoned-nodes",
     "boolean",
     "`--drain-cordoned-nodes`",
-    "Take Nodes that are being removed, and stopped machines, out of this load balancer",
+    "Take cordoned Nodes, Nodes that are being removed and stopped machines out of this load balancer",
 )
 .changing_in_place();
 
