@@ -155,9 +155,15 @@ async fn run_specs(world: &mut World, args: &Args) -> Result<()> {
         kubectl: &programs::find("kubectl").await?,
         kubeconfig: &for_clients(&world.network.kubeconfig)?,
         logs: &log_folder(args)?,
+        clients: (0..args.parallel).map(runner::add_client).collect::<Result<_>>()?,
     };
-    let to_run = titles.iter().filter(|title| rule(title).is_none());
-    let verdicts = runner.run_all(to_run.map(String::as_str).collect(), args.parallel).await?;
+    let to_run = titles.iter().map(String::as_str).filter(|title| rule(title).is_none());
+    let (last, first): (Vec<_>, Vec<_>) =
+        to_run.partition(|title| specs::needs_one_node(args.provider, title));
+    let mut verdicts = runner.run_all(first).await?;
+    let cordon = json!({"spec": {"unschedulable": true}});
+    world.cluster().patch_node(world.nodes[1].name(), &cordon).await?;
+    verdicts.extend(runner.run_all(last).await?);
     world.gateway.check().await?;
 
     let mut rows = vec![vec!["Spec".to_owned(), "Result".to_owned()]];

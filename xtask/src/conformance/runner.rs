@@ -38,21 +38,19 @@ pub struct Runner<'a> {
     pub kubectl: &'a Path,
     pub kubeconfig: &'a Path,
     pub logs: &'a Path,
+    /// The network namespaces, each of which runs one spec at a time.
+    pub clients: Vec<String>,
 }
 
 impl Runner<'_> {
-    pub async fn run_all<'t>(
-        &self,
-        titles: Vec<&'t str>,
-        clients: u8,
-    ) -> Result<BTreeMap<&'t str, Verdict>> {
+    pub async fn run_all<'t>(&self, titles: Vec<&'t str>) -> Result<BTreeMap<&'t str, Verdict>> {
         let waiting = Mutex::new(titles.into_iter());
         let next = || lock(&waiting).next();
-        let work = async |number| {
-            let (client, mut verdicts) = (add_client(number)?, Vec::new());
+        let work = async |client: &String| {
+            let mut verdicts = Vec::new();
             while let Some(title) = next() {
                 let start = Instant::now();
-                let verdict = self.run(&client, title).await?;
+                let verdict = self.run(client, title).await?;
                 println!(
                     "{:>4} s  {}: {verdict}",
                     start.elapsed().as_secs(),
@@ -62,7 +60,7 @@ impl Runner<'_> {
             }
             anyhow::Ok(verdicts)
         };
-        Ok(try_join_all((0..clients).map(work)).await?.into_iter().flatten().collect())
+        Ok(try_join_all(self.clients.iter().map(work)).await?.into_iter().flatten().collect())
     }
 
     async fn run(&self, client: &str, title: &str) -> Result<Verdict> {
@@ -99,7 +97,7 @@ impl Runner<'_> {
 
 /// Makes a network namespace behind the gateway, and returns its name. Two specs send from one fixed
 /// port, so specs that run at once cannot share a client.
-fn add_client(number: u8) -> Result<String> {
+pub fn add_client(number: u8) -> Result<String> {
     let (name, network) = (format!("client-{number}"), format!("100.64.{number}"));
     for words in [
         format!("netns add {name}"),

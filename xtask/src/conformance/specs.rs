@@ -74,6 +74,13 @@ pub fn excluded_by(provider: Provider, title: &str) -> Option<&'static str> {
     rules.find(|(words, ..)| title.contains(words)).map(|(.., rule)| *rule)
 }
 
+/// Whether the spec's pods must all run on one Node. This one must reach two of its three pods, and
+/// by ARP it reaches only those on the Node that has the address.
+pub fn needs_one_node(provider: Provider, title: &str) -> bool {
+    let is_such = title.contains("switch session affinity") && title.contains("Local");
+    is_such && !PROXIES.contains(&provider)
+}
+
 /// A title without its tags.
 pub fn shorten(title: &str) -> String {
     let is_shown = |word: &&str| !word.starts_with('[') && *word != "LoadBalancers";
