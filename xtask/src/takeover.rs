@@ -157,7 +157,20 @@ async fn planned_updates(stage: &Stage, provider: Provider) -> Result<usize> {
     }
     let json = plan.json()?;
     let entries = ["nodes", "services", "cloud"].into_iter().flat_map(|kind| items(&json[kind]));
-    let changed = Vec::from_iter(entries.filter(|entry| !items(&entry["steps"]).is_empty()));
+    // With an admin's key, Go gives a CloudStack Node its hypervisor's name, which we correct.
+    let restores_hostname = |entry: &Value| {
+        let (node, step) = (objects::text(&entry["name"]), objects::text(&entry["steps"][0]));
+        provider == Provider::Cloudstack
+            && items(&entry["steps"]).len() == 1
+            && step.starts_with("set addresses to ")
+            && step.ends_with(&format!(", {node}"))
+    };
+    let (restored, changed): (Vec<_>, Vec<_>) = entries
+        .filter(|entry| !items(&entry["steps"]).is_empty())
+        .partition(|entry| restores_hostname(entry));
+    if plan.code == 2 && changed.is_empty() && !restored.is_empty() {
+        return Ok(0);
+    }
     let is_asked = |entry: &&Value| {
         ["default/local", "default/sticky"].contains(&objects::text(&entry["name"]))
             && items(&entry["steps"]).len() == 1
