@@ -38,12 +38,17 @@ impl Endpoints {
         if self.is_forbidden() {
             return Ok(None);
         }
+        let Placement { ready, terminating } = self.placement(service);
+        Ok(Some(if ready.is_empty() { terminating } else { ready }))
+    }
+
+    /// The Service's endpoints, as far as they have been seen.
+    pub fn placement(&self, service: &Service) -> Placement {
         let slices = self.by_service.find(&service.key());
         let gather = |part: fn(&Placement) -> &NodeNames| -> NodeNames {
             slices.iter().flat_map(|slice| part(&slice.endpoints)).cloned().collect()
         };
-        let ready = gather(|placement| &placement.ready);
-        Ok(Some(if ready.is_empty() { gather(|placement| &placement.terminating) } else { ready }))
+        Placement { ready: gather(|it| &it.ready), terminating: gather(|it| &it.terminating) }
     }
 }
 
@@ -83,9 +88,10 @@ impl Object for EndpointSlice {
 /// All that is kept of a slice's endpoints.
 #[derive(Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(from = "Option<Vec<Endpoint>>")]
-struct Placement {
-    ready: NodeNames,
-    terminating: NodeNames,
+pub(crate) struct Placement {
+    pub ready: NodeNames,
+    /// The Nodes with an endpoint that still serves while it terminates.
+    pub terminating: NodeNames,
 }
 
 #[derive(Default, Deserialize)]

@@ -10,6 +10,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
+use super::draining::Drains;
 use super::handover::{HANDOVERS, Handover, Known};
 use super::lease::Lease;
 use super::leases::{self, PREFIX, lease_of};
@@ -41,6 +42,8 @@ enum Chore<'a> {
     Annotate(Arc<Service>, Vec<Edit>),
     CreateLease(&'a Store<Lease>, String),
     DeleteLease(&'a Store<Lease>, Arc<Lease>),
+    /// Names this Node as the holder. Its kube-vip then announces, and the old holder's lets go.
+    MoveLease(&'a Store<Lease>, Arc<Lease>, String),
     /// Deletes the Lease, and then annotates the Services.
     Restart(&'a Store<Lease>, Arc<Lease>, Vec<Arc<Service>>, Edit),
 }
@@ -60,6 +63,7 @@ impl KubeVip {
         let mut deleted = BTreeMap::new();
         // Only an election for each Service needs this, and only there is a deleted Service forgotten.
         let mut known = Known::default();
+        let mut drains = Drains::default();
         let is_ours = |it: &&Arc<_>| self.elects() && self.cluster.classes.covers(it);
         services.ready().await;
         services.all().iter().filter(is_ours).for_each(|it| known.note(it));
@@ -78,6 +82,10 @@ impl KubeVip {
                 change.old.zip(change.new).inspect(|(old, new)| self.elect_again(old, new));
             }
             let mut chores = self.lease_chores(&known).await;
+            if let Some(store) = &self.leases {
+                let moves = drains.moves(&self).into_iter();
+                chores.extend(moves.map(|(lease, node)| Chore::MoveLease(store, lease, node)));
+            }
             let due = due.find(ANY).into_iter();
             chores.extend(due.map(|it| Chore::Annotate(it.clone(), edits(&it))));
             chores.extend(self.reminders(&mut deleted));
@@ -96,13 +104,14 @@ impl KubeVip {
         let (mut times, start) = (BTreeMap::new(), Instant::now());
         for chore in chores {
             // A Service that is just being given its address needs none of these a moment later.
-            let (name, is_urgent) = (chore.describe(), matches!(chore, Chore::CreateLease(..)));
+            let (name, creates) = (chore.describe(), matches!(chore, Chore::CreateLease(..)));
+            let is_urgent = creates || matches!(chore, Chore::MoveLease(..));
             let first = if is_urgent { start } else { start + PERIOD };
             let mut time = earlier.get(&name).copied().unwrap_or(first);
             if time <= start {
                 match self.perform(chore).await {
                     Ok(()) => continue,
-                    Err(error) if error.kind() == ErrorKind::Conflict && !is_urgent => {}
+                    Err(error) if error.kind() == ErrorKind::Conflict && !creates => {}
                     // The Lease is another controller's.
                     Err(error) if error.kind() == ErrorKind::Conflict => time = start + RETRY * 30,
                     Err(error) => {
@@ -197,6 +206,14 @@ impl KubeVip {
                 }
             }
             Chore::DeleteLease(store, lease) => store.delete(&lease).await,
+            Chore::MoveLease(store, lease, node) => {
+                let transitions = lease.spec.lease_transitions.saturating_add(1);
+                let patch = json!({
+                    "metadata": {"resourceVersion": lease.metadata.resource_version},
+                    "spec": {"holderIdentity": node, "leaseTransitions": transitions},
+                });
+                store.patch(&lease, Patch::Merge(patch)).await.map(drop)
+            }
             Chore::Restart(store, lease, services, edit) => {
                 store.delete(&lease).await?;
                 // A Node that has just lost the Lease needs an event before it can notice a change.
@@ -236,6 +253,7 @@ impl Chore<'_> {
             }
             Self::CreateLease(_, key) => format!("creating kube-vip's Lease {key}"),
             Self::DeleteLease(_, it) => format!("deleting kube-vip's Lease {}", it.meta().key()),
+            Self::MoveLease(_, it, _) => format!("moving kube-vip's Lease {}", it.meta().key()),
             Self::Restart(_, it, ..) => format!("replacing kube-vip's Lease {}", it.meta().key()),
         }
     }

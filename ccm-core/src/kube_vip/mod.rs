@@ -6,6 +6,7 @@
 
 mod announcer;
 mod chores;
+mod draining;
 mod handover;
 mod lease;
 mod leases;

@@ -206,3 +206,37 @@ async fn without_the_right_to_leases_a_service_is_told_so_and_is_not_ready() -> 
     ensure!(condition(&web, "LoadBalancerReady")["status"] != "True", "{web}");
     controller.stop().await
 }
+
+#[tokio::test]
+async fn a_node_whose_last_pod_terminates_is_relieved_of_a_local_address_once() -> Result<()> {
+    let stage = stage().await?;
+    stage.cluster.identity(&(stage.cloud.rbac() + RIGHTS)).await?;
+    configure(&stage, "pools: [{name: lan, addresses: [192.0.2.1]}]")?;
+    let _controller = stage.run(&["--kube-vip-election=service"])?;
+    let (cluster, lease) = (&stage.cluster, format!("{LEASES}/kubevip-web"));
+    let mut site = Site { cluster, kube_vip: KubeVip::default() };
+    stage.add_service("web", json!({"spec": {"externalTrafficPolicy": "Local"}})).await?;
+    site.place("web", &["w1", "w2"]).await?;
+    site.until("web", "Node w1 announces", |_| true).await?;
+    let held_by_w1 = |transitions: u8| json!({"spec": {"holderIdentity": "w1", "leaseDurationSeconds": 600, "leaseTransitions": transitions}});
+    cluster.patch(&lease, &held_by_w1(1)).await?;
+
+    let mut slice = site.slice("web", &["w1", "w2"]).await?;
+    slice["endpoints"][0]["conditions"] =
+        json!({"ready": false, "serving": true, "terminating": true});
+    cluster.apply(&slice).await?;
+    let moved =
+        cluster.wait_for(&lease, "is w2's", |it| it["spec"]["holderIdentity"] == "w2").await?;
+    assert_eq!(moved["spec"]["leaseTransitions"], 2);
+    let names = |node: &'static str| {
+        move |it: &Value| text(&condition(it, "LoadBalancerReady")["message"]).contains(node)
+    };
+    cluster.wait_service("web", "names w2", names("w2")).await?;
+
+    // w1 takes the Lease back, as it does if no kube-vip runs on w2. Each further move would cost a gap.
+    cluster.patch(&lease, &held_by_w1(3)).await?;
+    cluster.wait_service("web", "names w1", names("w1")).await?;
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    assert_eq!(cluster.get(&lease).await?["spec"]["holderIdentity"], "w1");
+    Ok(())
+}
