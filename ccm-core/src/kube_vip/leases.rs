@@ -45,6 +45,8 @@ impl KubeVip {
     pub(super) fn elect_again(&self, old: &Service, new: &Service) {
         let (key, addresses) = (lease_of(new), addresses_of(new));
         let has_changed = old.is_local() != new.is_local() || addresses_of(old) != addresses;
+        // A Service's first address tears nothing down, although its Lease may be held by now.
+        let has_changed = has_changed && !addresses_of(old).is_empty();
         // A holder that loses the Lease of a shared address would keep that address, and a Lease
         // that the Service names may be another's.
         if has_changed
