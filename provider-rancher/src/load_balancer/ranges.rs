@@ -7,7 +7,7 @@ use ccm_core::first_few;
 use ccm_core::ipnet::{IpNet, Ipv4Net};
 
 /// With no range, it admits nobody. The default admits everyone.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ranges(BTreeSet<Ipv4Net>);
 
 impl Ranges {

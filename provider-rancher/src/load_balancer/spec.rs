@@ -95,7 +95,10 @@ mod tests {
                 "spec": {"ports": [{"port": port, "nodePort": node_port}]},
             }));
             match check(&service) {
-                Ok(_) => prop_assert!(service.source_ranges().is_ok()),
+                Ok(_) => {
+                    let is_open = Spec::new(&service, &service.source_ranges().unwrap()).ranges.is_everyone();
+                    prop_assert!(!is_open || !ranges.contains("10.0.0.0/8") || ranges.contains("/0"));
+                }
                 Err(error) => prop_assert!(!error.to_string().contains('\n')),
             }
         }
