@@ -7,6 +7,7 @@ use ccm_core::{Error, Locked, Result, Snapshot, excerpt, first_few};
 use futures::StreamExt;
 use tokio::time::Instant;
 
+use super::dropped_links::DroppedLinks;
 use super::shared_writes::SharedWrites;
 use super::usage::Usage;
 use crate::api::Cattle;
@@ -38,6 +39,7 @@ pub struct Shared {
     pub(super) externals: Snapshot<Externals>,
     pub(super) writes: SharedWrites,
     pub(super) usage: Mutex<Usage>,
+    pub(super) dropped_links: Mutex<DroppedLinks>,
     /// When `usage` last covered the whole project.
     survey: Snapshot<()>,
     /// The live balancers of a routine check by name, each until its Service has taken it.

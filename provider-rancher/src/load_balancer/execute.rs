@@ -32,8 +32,10 @@ impl Balancers {
                 cattle.create_balancer(body).await
             }
             Operation::Repair(repairs) => self.repair_all(&repairs, run).await,
-            Operation::SetLinks(action, routing) => {
-                cattle.set_links(action.as_deref(), &routing.resolve(run)?.ids).await
+            Operation::SetLinks { balancer, action, routing, dropped } => {
+                cattle.set_links(action.as_deref(), &routing.resolve(run)?.ids).await?;
+                self.shared.dropped_links.locked().record(balancer, dropped);
+                Ok(())
             }
             Operation::Update(links, mut fields, rules) => {
                 // The old rules are dropped here, so that they are not held while Cattle works.

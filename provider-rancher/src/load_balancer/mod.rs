@@ -4,6 +4,7 @@
 //! [`observe`] reads Cattle, [`plan`] is pure, and [`execute`] and [`sweep`] write.
 
 mod balancers;
+mod dropped_links;
 mod execute;
 mod inventory;
 mod members;

@@ -1,6 +1,6 @@
 //! Reads what Cattle holds for a goal. It writes nothing.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,6 +31,8 @@ pub struct Observed {
     pub spares: Vec<Target>,
     /// Whether a spare is left out until its old external service has been removed.
     pub lacks_spare: bool,
+    /// The links that the balancer shows although we have dropped them.
+    pub dropped_links: BTreeSet<String>,
     /// The listing that `targets` come from.
     pub(super) externals: Option<Arc<Externals>>,
     /// The Nodes that have no host with an address, each with its reason.
@@ -93,6 +95,8 @@ impl Balancers {
             return Ok(observed);
         };
         self.shared.usage.locked().adopt(&balancer);
+        observed.dropped_links =
+            self.shared.dropped_links.locked().among(&observed.name, &balancer.linked_services);
         let hosts = match may_predate_container(&hosts, &balancer) {
             true => self.hosts.since(Instant::now()).await?,
             false => hosts,

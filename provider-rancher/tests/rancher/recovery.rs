@@ -162,6 +162,31 @@ async fn a_dropped_link_that_still_shows_is_not_dropped_again() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_dropped_link_that_still_shows_is_set_again_for_a_node_that_returns() -> Result<()> {
+    let world = World::start().await?;
+    let nodes = [world.join("a", 1), world.join("b", 2)];
+    let web = world.lay_out_like_go(80, &[("a", 1)])?;
+    world.lay_out_like_go(81, &[("b", 2)])?;
+    // Node b has a link and no rule, so the balancer stays active while Cattle removes the link.
+    let link =
+        |name| anyhow::Ok(json!({"serviceId": world.named("externalservices", name)?["id"]}));
+    let links = json!({"serviceLinks": [link("a")?, link("b")?]});
+    world.operate("POST", &world.balancer(&web)?, "?action=setservicelinks", links)?;
+
+    world.rancher.set_paused(true);
+    for _ in 0..3 {
+        pending(&world, &web, &nodes[..1]).await?;
+    }
+    assert_eq!(world.take_writes(), ["setservicelinks loadbalancerservices"]);
+    pending(&world, &web, &nodes).await?;
+    assert_eq!(
+        world.take_writes(),
+        ["setservicelinks loadbalancerservices", "update loadbalancerservices"]
+    );
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_host_that_paging_hides_stays_a_member() -> Result<()> {
     let world = World::start().await?;
     let nodes = [world.join("a", 1), world.join("b", 2)];

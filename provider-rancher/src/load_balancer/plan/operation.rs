@@ -21,8 +21,13 @@ pub enum Operation {
     /// The stack's ID and the balancer. With no ID, it goes into the stack that the plan creates.
     CreateBalancer(Option<String>, Value),
     Repair(Repairs),
-    /// With the URL of the balancer's action.
-    SetLinks(Option<String>, Routing),
+    /// `action` is the URL of the balancer's action, and `dropped` has the links that are to go.
+    SetLinks {
+        balancer: String,
+        action: Option<String>,
+        routing: Routing,
+        dropped: BTreeSet<String>,
+    },
     /// The new rules may name external services that the plan creates, so they are put in last.
     /// Beside them is the custom `haproxy.cfg`, if that changes.
     Update(Links, Fields, Option<(Partial<LbConfig>, Routing, Option<String>)>),

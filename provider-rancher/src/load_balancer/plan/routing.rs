@@ -29,7 +29,11 @@ pub struct Delta {
 
 impl Delta {
     /// Between what is `present`, and the `wanted` number of things that `fit`.
-    fn between<T: Ord>(present: &[T], wanted: usize, fit: impl Fn(&T) -> bool) -> Self {
+    fn between<'a, T: Ord + 'a>(
+        present: impl IntoIterator<Item = &'a T>,
+        wanted: usize,
+        fit: impl Fn(&T) -> bool,
+    ) -> Self {
         let present = BTreeSet::from_iter(present);
         let kept = present.iter().filter(|it| fit(it)).count();
         Self { added: wanted.saturating_sub(kept), kept, dropped: present.len() - kept }
@@ -70,10 +74,16 @@ impl Routing {
         Ok(Self { ports: self.ports.clone(), ids: ids.collect::<Result<_>>()?, new: Vec::new() })
     }
 
-    pub fn compare_links(&self, balancer: &Balancer) -> Delta {
+    /// The links in `dropped` still show, and count as gone.
+    pub fn compare_links(&self, balancer: &Balancer, dropped: &BTreeSet<String>) -> Delta {
         let ids = HashSet::<&String>::from_iter(&self.ids);
-        let wanted = self.ids.len() + self.new.len();
-        Delta::between(&balancer.linked_services, wanted, |id| ids.contains(id))
+        let present = balancer.linked_services.iter().filter(|id| !dropped.contains(*id));
+        Delta::between(present, self.ids.len() + self.new.len(), |id| ids.contains(id))
+    }
+
+    pub fn unwanted_links(&self, balancer: &Balancer) -> BTreeSet<String> {
+        let ids = HashSet::<&String>::from_iter(&self.ids);
+        balancer.linked_services.iter().filter(|id| !ids.contains(id)).cloned().collect()
     }
 
     pub fn compare_rules(&self, balancer: &Balancer) -> Delta {

@@ -45,7 +45,9 @@ impl Update<'_> {
         };
         let (stage, why) = state::waiting_for(targets, balancer);
         let (serving_at, ingress) = (state::serving_at(balancer), state::addresses(balancer));
-        let is_serving = state::is_serving(&routing.ports, targets, balancer);
+        // An external service is swept only once no link to it shows.
+        let is_settled = state::is_serving(&routing.ports, targets, balancer)
+            && self.observed.dropped_links.is_empty();
         let is_stopped = balancer.state == "inactive";
         let revision =
             Revision::new(&balancer.lb_config.config, spec, &routing.ports, !self.is_restricted);
@@ -61,7 +63,7 @@ impl Update<'_> {
         let sweep = writes::sweep(name, &self.observed.unused);
 
         let (repairs, edits) = (self.repairs(), self.edits(routing, linked, revision)?);
-        let plan = if is_serving && repairs.is_empty() && edits.is_empty() {
+        let plan = if is_settled && repairs.is_empty() && edits.is_empty() {
             Plan::new(Outcome::Ready(ingress)).then(sweep)
         } else {
             Plan::new(Outcome::pending(CHECK_IN, why))
@@ -96,10 +98,10 @@ impl Update<'_> {
         linked: Routing,
         revision: Revision,
     ) -> Result<Vec<Write<Operation>>> {
-        let (name, balancer) = (&self.observed.name, &mut self.balancer);
+        let (Observed { name, dropped_links, .. }, balancer) = (&self.observed, &mut self.balancer);
         let step = |description| writes::on_balancer(StepAction::Update, name, description);
         let (mut links, mut rules) =
-            (linked.compare_links(balancer), routing.compare_rules(balancer));
+            (linked.compare_links(balancer, dropped_links), routing.compare_rules(balancer));
         let (ports, present) = (Port::all_published(&routing.ports), &balancer.launch_config.ports);
         // A balancer that published no port would not show its host, so it only loses its rules.
         let publishes =
@@ -115,10 +117,6 @@ impl Update<'_> {
         if is_starting && has_its_ports && !opens && text.is_none() && rules.kept > 0 {
             (links, rules) = (Delta::default(), Delta::default());
         }
-        // A dropped link still shows while Cattle works on the rules that went with it.
-        let is_at_rest = matches!(balancer.state.as_str(), "active" | "inactive");
-        let sets_links =
-            links.added > 0 || (links.is_change() && (is_at_rest || rules.is_change()));
         let metadata = balancer.metadata.marked(self.cluster_id)?;
         let marks = self.marks_existing && metadata.is_some();
         let changes = [
@@ -133,8 +131,13 @@ impl Update<'_> {
         let changes = Vec::from_iter(changes.into_iter().flatten());
 
         let mut edits = Vec::new();
-        if sets_links {
-            let set = Operation::SetLinks(balancer.actions.set_links.take(), linked);
+        if links.is_change() {
+            let set = Operation::SetLinks {
+                balancer: name.clone(),
+                action: balancer.actions.set_links.take(),
+                dropped: linked.unwanted_links(balancer),
+                routing: linked,
+            };
             let step = step(format!("set the service links of {name}: {links}"));
             edits.push(Write::new(Effect::Other, step, set));
         }
