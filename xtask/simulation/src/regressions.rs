@@ -142,6 +142,8 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     (Rancher, 10544, &[0, 1, 2, 3, 4, 8, 9, 10, 13, 15, 16, 17, 18, 19, 20, 22, 23, 26, 30, 31, 32, 35, 36, 37, 38, 39, 40, 41, 42, 43, 46, 47, 49, 51, 52, 53, 57]),
     // A link that Cattle is still removing is not dropped again, and does not count as a link.
     (Rancher, 30069, &[3, 47, 54, 57, 63, 66]),
+    // A Node gets back the NetworkUnavailable condition that a restore of etcd has taken.
+    (Cloudstack, 40275, &[11, 18, 20, 31]),
     // A paused Service that a restore of etcd has removed no longer shields its load balancer.
     (Cloudstack, 10427, &[10, 48, 49, 57, 68]),
     // A Service that is paused before its load balancer has a port still holds its address.

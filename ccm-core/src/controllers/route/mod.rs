@@ -14,7 +14,7 @@ mod writes;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::plan::cluster_cidrs;
+use self::plan::{cluster_cidrs, loses_condition};
 pub(crate) use self::planner::Planner;
 use self::worker::{Worker, needs_same_routes};
 pub(crate) use self::writes::deletion;
@@ -66,7 +66,9 @@ async fn trigger(worker: &Worker) {
         worker.enqueue();
         tokio::time::sleep(PAUSE_BETWEEN_TRIGGERS).await;
         let is_idle = |it: Change<Node>| {
-            it.old.zip(it.new).is_some_and(|(old, new)| needs_same_routes(&old, &new))
+            it.old.zip(it.new).is_some_and(|(old, new)| {
+                needs_same_routes(&old, &new) && !loses_condition(&old, &new)
+            })
         };
         let relevant = async { while changes.recv().await.is_some_and(is_idle) {} };
         tokio::select! {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use crate::text::Clipped;
-use crate::{AddressKind, Error, Node, Result, Route};
+use crate::{AddressKind, Error, Node, NodeCondition, Result, Route};
 
 pub(super) const NETWORK_UNAVAILABLE: &str = "NetworkUnavailable";
 
@@ -32,9 +32,19 @@ impl Reachability {
     };
 
     pub fn is_shown_by(self, node: &Node) -> bool {
-        let own = node.status.conditions.iter().find(|it| it.kind == NETWORK_UNAVAILABLE);
-        own.is_some_and(|it| it.status == self.status && it.reason == self.reason)
+        condition(node).is_some_and(|it| it.status == self.status && it.reason == self.reason)
     }
+}
+
+fn condition(node: &Node) -> Option<&NodeCondition> {
+    node.status.conditions.iter().find(|it| it.kind == NETWORK_UNAVAILABLE)
+}
+
+/// Whether a routed Node has fallen back to an earlier state, as after a restore of etcd. What a
+/// CNI writes does not count, so that we never race with one.
+pub(super) fn loses_condition(old: &Node, new: &Node) -> bool {
+    Reachability::ROUTED.is_shown_by(old)
+        && (condition(new).is_none() || Reachability::UNROUTED.is_shown_by(new))
 }
 
 #[derive(Debug, Default)]

@@ -2,14 +2,14 @@ use std::sync::Mutex;
 
 use async_trait::async_trait;
 use sandbox::{ControlPlane, Run, objects};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::worker::{SLOW, WATCH_GATE, period};
 use super::*;
 use crate::flags::common::CONTROLLERS;
 use crate::flags::parser::{Section, parse};
-use crate::testing::Host;
+use crate::testing::{Host, Process};
 use crate::{App, Error, Locked, Profile, Provider, Route, Routes, Setup};
 
 #[test]
@@ -71,25 +71,52 @@ impl Routes for Table {
     }
 }
 
-#[tokio::test(flavor = "local", start_paused = true)]
-async fn a_slow_route_is_neither_cut_off_nor_repeated_and_delays_no_other() -> anyhow::Result<()> {
-    let (run, cluster, table) = (Run::begin(), ControlPlane::in_memory()?, Table::default());
+fn start(run: &Run, cluster: &ControlPlane, table: &Table) -> Process {
     let host = Host::new(run.network(), sandbox::now());
     let kubeconfig =
         sandbox::kubeconfig(cluster.url(), cluster.ca_pem(), cluster.admin_token(), "default");
     host.write_file("/kubeconfig", kubeconfig);
-    let join = async |name: &str, number: u8| {
-        let pods = format!("10.244.{number}.0/24");
-        let spec = json!({"spec": {"podCIDR": pods, "podCIDRs": [pods]}});
-        cluster.add_node(&objects::merged(objects::node(name), spec)).await
-    };
+    let flags =
+        ["--kubeconfig=/kubeconfig", "--cluster-cidr=10.244.0.0/16", "--leader-elect=false"];
+    host.start(App::new(table.clone()), flags)
+}
+
+fn node(name: &str, number: u8) -> Value {
+    let pods = format!("10.244.{number}.0/24");
+    objects::merged(objects::node(name), json!({"spec": {"podCIDR": pods, "podCIDRs": [pods]}}))
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_node_that_loses_its_condition_gets_it_back_at_once() -> anyhow::Result<()> {
+    let (run, cluster, table) = (Run::begin(), ControlPlane::in_memory()?, Table::default());
+    cluster.add_node(&node("a", 1)).await?;
+    let _controller = start(&run, &cluster, &table);
+    let of = |status, reason| json!([{"type": "NetworkUnavailable", "status": status, "reason": reason}]);
+    // A restore of etcd can bring back the first two. A CNI writes the last.
+    for (conditions, reason) in [
+        (json!([]), "RouteCreated"),
+        (of("True", "NoRouteCreated"), "RouteCreated"),
+        (of("False", "CalicoIsUp"), "CalicoIsUp"),
+    ] {
+        sleep(Duration::from_secs(10)).await;
+        let patch = json!({"status": {"conditions": conditions}});
+        cluster.patch("/api/v1/nodes/a/status", &patch).await?;
+        sleep(Duration::from_secs(1)).await;
+        let node = cluster.node("a").await?.unwrap_or_default();
+        assert_eq!(objects::condition(&node, "NetworkUnavailable")["reason"], reason);
+    }
+    Ok(())
+}
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_slow_route_is_neither_cut_off_nor_repeated_and_delays_no_other() -> anyhow::Result<()> {
+    let (run, cluster, table) = (Run::begin(), ControlPlane::in_memory()?, Table::default());
+    let join = async |name, number| cluster.add_node(&node(name, number)).await;
     let routed = || Vec::from_iter(table.routes.locked().iter().map(|it| it.node.clone()));
     join("slow", 1).await?;
     join("beside", 2).await?;
     join("unlucky", 5).await?;
-    let flags =
-        ["--kubeconfig=/kubeconfig", "--cluster-cidr=10.244.0.0/16", "--leader-elect=false"];
-    let _controller = host.start(App::new(table.clone()), flags);
+    let _controller = start(&run, &cluster, &table);
     sleep(SLOW / 2).await;
     join("soon", 3).await?;
     sleep(SLOW * 2).await;
