@@ -46,6 +46,8 @@ pub(super) struct Memory {
     pub members_as_of: u64,
     /// The digest of the members that the cloud has, while no others are on their way.
     pub applied_members: Option<u64>,
+    /// Whether a Node had the Service's address at the last reconcile.
+    pub is_on_node: bool,
     pub cloud: Weak<Cloud>,
     /// When this process first saw the Service, if another had worked on it before.
     pub inherited_at: Option<Instant>,

@@ -19,8 +19,8 @@ use crate::executor::Action;
 use crate::object::label_value;
 use crate::plan::{Sequence, step};
 use crate::{
-    Assignment, Cloud, Cluster, Desired, Effect, Error, Flags, Goal, Node, Orphan, Outcome, Plan,
-    Read, Request, Result, Service,
+    Assignment, Cloud, Cluster, Desired, Effect, Error, Flags, Goal, Ingress, IpMode, Node,
+    NodeAddress, Orphan, Outcome, Plan, Read, Request, Result, Service,
 };
 
 /// How many other load balancers are looked for, on a cloud that has no machines to look for.
@@ -174,7 +174,25 @@ impl<'a> Planner<'a> {
             let carries_traffic = self.load_balancers.traits().uses_members;
             plan = hold_back_refused(plan, desired, &assignment, carries_traffic);
         }
+        let ready = if let Outcome::Ready(ingress) = &mut plan.outcome {
+            &mut ingress[..]
+        } else {
+            &mut []
+        };
+        for ingress in ready.iter_mut().chain(&mut plan.serving_at).filter(|it| self.is_on_node(it))
+        {
+            ingress.ip_mode = Some(IpMode::Proxy);
+        }
         Ok((plan, assignment))
+    }
+
+    /// Whether the load balancer listens on a Node's own address, which must then not be a VIP.
+    /// That Node's kube-proxy would take the traffic to a VIP first, and under `Local` drop it all
+    /// unless the Node has a pod.
+    pub fn is_on_node(&self, ingress: &Ingress) -> bool {
+        let is_same = |it: &NodeAddress| Some(&it.address) == ingress.ip.as_ref();
+        self.load_balancers.traits().uses_members
+            && self.cluster.nodes().all().iter().any(|it| it.status.addresses.iter().any(is_same))
     }
 
     /// Whether the cloud shows a load balancer none of whose members is a Node. It writes nothing.

@@ -256,7 +256,11 @@ impl Reconcile<'_> {
         let Report { request, duty, difference, .. } = self.report;
         let has_new_members =
             std::mem::replace(&mut self.report.memory.members, members) != members;
-        let (has_new_duty, must_plan) = (self.has_new_duty(), self.is_due() || has_new_members);
+        let is_on_node = service.ingress().iter().any(|it| self.planner.is_on_node(it));
+        let has_new_mode =
+            std::mem::replace(&mut self.report.memory.is_on_node, is_on_node) != is_on_node;
+        let has_new_duty = self.has_new_duty();
+        let must_plan = self.is_due() || has_new_members || has_new_mode;
         let skip = match difference {
             Difference::None => Some(Requeue::AS_BEFORE),
             Difference::Overwritten => self.damp_status_repairs().await,

@@ -83,3 +83,27 @@ async fn a_cloud_that_is_quick_enough_for_one_port_is_too_slow_for_three() -> Re
     assert_eq!(it.members("web"), "123");
     Ok(())
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn an_address_is_in_proxy_mode_for_as_long_as_a_node_has_it() -> Result<()> {
+    let it = Subject::served().await?;
+    let mode = async |name| {
+        let service = it.site.cluster.service(name).await?;
+        anyhow::Ok(text(&service["status"]["loadBalancer"]["ingress"][0]["ipMode"]).to_owned())
+    };
+    it.world().next_address = Some("192.0.2.1");
+    it.add("on-node", json!({})).await?;
+    sleep(SECOND).await;
+    assert_eq!([mode("web").await?, mode("on-node").await?], ["VIP", "Proxy"]);
+
+    // A Node that is no member runs kube-proxy too.
+    it.world().add_machine("host", OLD);
+    let excluded = json!({"metadata": {"labels": {EXCLUDED: ""}}});
+    it.site.cluster.add_node(&merged(objects::node("host"), excluded)).await?;
+    sleep(2 * SECOND).await;
+    assert_eq!(mode("web").await?, "Proxy");
+    it.site.cluster.delete_node("host").await?;
+    sleep(2 * SECOND).await;
+    assert_eq!([mode("web").await?, mode("on-node").await?], ["VIP", "Proxy"]);
+    Ok(())
+}
