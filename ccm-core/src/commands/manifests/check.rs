@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::apply::Allocator;
 use super::input::Input;
+use super::rules;
 use super::sharing::conflicts;
 use crate::client::{Fence, KubeOptions};
 use crate::cloud::address::name::Naming;
@@ -55,15 +56,8 @@ pub(in crate::commands) async fn check(provider: &dyn Provider, flags: Flags) ->
 
     input.faults.iter().for_each(|fault| findings.fail(CHECK, fault));
     for (manifest, service) in input.services.iter().zip(&stored) {
-        let mut verdict = Verdict { failures: manifest.faults.clone(), warnings: Vec::new() };
-        if manifest.object["metadata"]["name"]
-            .as_str()
-            .is_some_and(|it| it.starts_with(char::is_numeric))
-        {
-            verdict.warnings.push(
-                "metadata.name begins with a digit, which API servers such as 1.34 refuse".into(),
-            );
-        }
+        let warnings = rules::broken_on_some_servers(&manifest.object);
+        let mut verdict = Verdict { failures: manifest.faults.clone(), warnings };
         if let Some(service) = service {
             verdict.lint(service, setup.flags(), &profile);
             verdict.refuse(conflicts.get(&service.key()).cloned());

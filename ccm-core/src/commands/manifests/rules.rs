@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use ipnet::IpNet;
 use serde_json::{Value, json};
 
 /// A fault for each rule that the Service breaks.
@@ -61,6 +62,26 @@ pub(super) fn broken(service: &Value) -> Vec<String> {
     ];
     let broken = rules.into_iter().filter(|(is_broken, _)| *is_broken).map(|(_, it)| it.to_owned());
     broken.chain(of_ports(ports)).collect()
+}
+
+/// The same for the rules that only some supported versions of Kubernetes have.
+pub(super) fn broken_on_some_servers(service: &Value) -> Vec<String> {
+    let name = service["metadata"]["name"].as_str().unwrap_or_default();
+    let digit = "metadata.name begins with a digit, which API servers such as 1.34 refuse";
+    let ranges = service["spec"]["loadBalancerSourceRanges"].as_array().into_iter().flatten();
+    let ranges = ranges.filter_map(|it| it.as_str()?.trim().parse::<IpNet>().ok());
+    let host_bits = ranges.filter(|it| *it != it.trunc()).map(|it| {
+        format!(
+            "spec.loadBalancerSourceRanges has {it}, which API servers such as 1.37 refuse; write {} or {}",
+            it.trunc(),
+            IpNet::from(it.addr())
+        )
+    });
+    name.starts_with(char::is_numeric)
+        .then(|| digit.to_owned())
+        .into_iter()
+        .chain(host_bits)
+        .collect()
 }
 
 fn of_ports(ports: &[Value]) -> Vec<String> {

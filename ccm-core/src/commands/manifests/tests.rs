@@ -273,3 +273,15 @@ proptest! {
         prop_assert!(faults.iter().all(|fault| !fault.contains('\n')));
     }
 }
+
+#[test]
+fn what_only_some_api_servers_refuse_is_a_warning() {
+    let warnings = |name: &str, range: &str| {
+        let service =
+            json!({"metadata": {"name": name}, "spec": {"loadBalancerSourceRanges": [range]}});
+        super::rules::broken_on_some_servers(&service).concat()
+    };
+    assert_eq!(warnings("web", " 192.0.2.0/24"), "");
+    assert!(warnings("web", "192.0.2.7/24").ends_with("write 192.0.2.0/24 or 192.0.2.7/32"));
+    assert!(warnings("1st", "2001:db8::/32").starts_with("metadata.name begins with a digit"));
+}
