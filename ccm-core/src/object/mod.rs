@@ -8,6 +8,7 @@ mod node;
 mod selector;
 mod service;
 
+pub(crate) use label::{is_annotation_key, is_domain, is_key, is_name};
 pub use label::{is_label_value, label_value};
 pub use labels::Labels;
 pub use meta::{Meta, Object, Resource, null_as_default};

@@ -2,7 +2,8 @@
 
 use crate::config::{Annotation, parse_bool};
 use crate::error::Error;
-use crate::object::{Service, is_label_value};
+use crate::object::Service;
+use crate::object::is_name;
 use crate::text::Clipped;
 
 pub(crate) const ADDRESS_NAME: Annotation = Annotation::new(
@@ -50,8 +51,7 @@ impl Naming {
 
 pub(crate) fn parse_name(text: &str) -> Result<String, String> {
     let name = text.trim();
-    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
-    match !name.is_empty() && name.chars().all(is_plain) && is_label_value(name) {
+    match is_name(name) {
         true => Ok(name.to_owned()),
         false => Err(format!(
             "\"{}\" is not a name; write up to 63 lower-case letters, digits and inner hyphens",

@@ -8,7 +8,7 @@ use strsim::damerau_levenshtein as distance;
 
 use self::Shape::*;
 use super::rules;
-use crate::cloud::address::name::parse_name;
+use crate::object::{is_annotation_key, is_domain, is_key, is_name};
 use crate::text::Clipped;
 use crate::{excerpt, is_label_value};
 
@@ -140,11 +140,9 @@ impl Shape {
             }
             (Map(shape), Value::Object(entries)) => {
                 for (key, entry) in entries {
-                    // Only an annotation's domain may have capitals.
-                    let is_valid =
-                        is_key(key) || (matches!(shape, Text) && is_key(&key.to_lowercase()));
+                    let is_valid = if matches!(shape, Text) { is_annotation_key } else { is_key };
                     let path = format!("{path}[{}]", excerpt(key));
-                    if !is_valid {
+                    if !is_valid(key) {
                         faults.push(format!(
                             "{path} is no valid key; write name or example.com/name"
                         ));
@@ -213,19 +211,6 @@ impl Shape {
     }
 }
 
-fn is_name(text: &str) -> bool {
-    parse_name(text).is_ok_and(|name| name == text)
-}
-
 fn is_port_name(text: &str) -> bool {
     is_name(text) && text.len() <= 15 && !text.contains("--") && text.contains(char::is_alphabetic)
-}
-
-fn is_domain(text: &str) -> bool {
-    text.len() <= 253 && text.split('.').all(is_name)
-}
-
-fn is_key(key: &str) -> bool {
-    let (domain, name) = key.split_once('/').unwrap_or(("example.com", key));
-    is_domain(domain) && !name.is_empty() && is_label_value(name)
 }

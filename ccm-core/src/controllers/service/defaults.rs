@@ -13,6 +13,7 @@ use super::ownership::is_paused;
 use super::{record, status};
 use crate::config::Annotation;
 use crate::config::exposure::{Addresses, INTERNAL};
+use crate::object::is_annotation_key;
 use crate::plan::INVALID_CONFIGURATION;
 use crate::{Flags, Problems, Profile, Result, Service, ServiceHandle, Traits, excerpt};
 
@@ -113,10 +114,7 @@ impl<'a> Defaults<'a> {
 /// The API server would refuse a whole write for one bad key.
 fn split(entry: &str) -> Option<(&str, &str)> {
     let (key, value) = entry.split_once('=').map(|(key, value)| (key.trim(), value.trim()))?;
-    let (prefix, name) = key.split_once('/').unwrap_or(("", key));
-    let is_domain =
-        prefix.split_terminator('.').all(|it| !it.is_empty() && crate::is_label_value(it));
-    (is_domain && !name.is_empty() && crate::is_label_value(name)).then_some((key, value))
+    is_annotation_key(key).then_some((key, value))
 }
 
 #[cfg(test)]

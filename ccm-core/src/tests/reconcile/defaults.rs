@@ -55,12 +55,16 @@ async fn a_default_that_no_service_could_use_stops_the_start() -> Result<()> {
     for (default, complaint) in [
         ("internal", "is not key=value"),
         ("a b=c", "is not key=value"),
+        ("/a=b", "is not key=value"),
+        ("my_team.example/a=b", "is not key=value"),
+        ("example.com./a=b", "is not key=value"),
         ("ccm.k8s.rs/max-members=ten", "write a whole number"),
         ("ccm.k8s.rs/interal=true", "the nearest known key is ccm.k8s.rs/internal"),
         ("ccm.k8s.rs/internal=true", "has none"),
         ("ccm.k8s.rs/served-class=a", "only the controller writes"),
     ] {
-        let exit = site.start(site.app(), &[&format!("--default-annotations={default}")]).await;
+        let process = site.start(site.app(), &[&format!("--default-annotations={default}")]);
+        let exit = tokio::time::timeout(MINUTE, process).await.expect(default);
         let error = exit.error.unwrap_or_default();
         assert!(error.contains("--default-annotations: ") && error.contains(complaint), "{error}");
     }
