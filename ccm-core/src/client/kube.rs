@@ -363,10 +363,7 @@ fn says_not_found(response: &Answer) -> bool {
 }
 
 fn refusal(response: &Answer) -> Error {
-    let message = match response.json::<Status>() {
-        Ok(status) => status.message,
-        Err(_) => String::from_utf8_lossy(&response.body).into_owned(),
-    };
-    let error = status_error(response.status, &message);
+    let of_proxy = |_| Status::failure(&String::from_utf8_lossy(&response.body), "");
+    let error = status_error(&response.json().unwrap_or_else(of_proxy).with_code(response.status));
     if says_not_found(response) { error.for_missing_object() } else { error }
 }

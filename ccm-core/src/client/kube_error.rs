@@ -1,13 +1,16 @@
 //! Our errors from those of a Kubernetes API server and of kube.
 
 use kube::client::AuthError;
+use kube::core::Status;
 use tower::BoxError;
 
 use super::tls;
 use crate::panics::contain;
 use crate::{Error, ErrorKind, Result, excerpt};
 
-pub(crate) fn status_error(code: u16, message: &str) -> Error {
+pub(crate) fn status_error(status: &Status) -> Error {
+    let (code, message) = (status.code, status.message.as_str());
+    let mut causes = status.details.iter().flat_map(|details| &details.causes);
     let is_readable = !message.is_empty() && !message.trim_start().starts_with('<');
     let message =
         if is_readable { message } else { "the response is not from a Kubernetes API server" };
@@ -15,7 +18,7 @@ pub(crate) fn status_error(code: u16, message: &str) -> Error {
     match code {
         401 => error.remedy("check the token or client certificate"),
         // Every patch carries the UID that it is meant for.
-        422 if message.contains("metadata.uid") => error.with_kind(ErrorKind::Conflict),
+        422 if causes.any(|it| it.field == "metadata.uid") => error.with_kind(ErrorKind::Conflict),
         _ => error,
     }
 }

@@ -31,5 +31,6 @@ pub use self::paging::paginate;
 #[cfg(any(test, feature = "testing"))]
 pub(crate) use self::pool::Connections;
 pub(crate) use self::proxy::Proxies;
+pub(crate) use self::service_account::ACCOUNTS;
 pub use self::snapshot::{Snapshot, ago};
 pub(crate) use self::tls::{crypto, install_crypto, parse_chain};

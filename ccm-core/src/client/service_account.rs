@@ -14,7 +14,7 @@ use super::kube::Account;
 use super::token::bearer;
 use crate::{Error, ErrorKind, Kube, Resource, Result};
 
-const ACCOUNTS: Resource = Resource::new("", "v1", "ServiceAccount", "serviceaccounts");
+pub(crate) const ACCOUNTS: Resource = Resource::new("", "v1", "ServiceAccount", "serviceaccounts");
 const NAMESPACE: &str = "kube-system";
 const LIFETIME: Duration = Duration::from_secs(3600);
 

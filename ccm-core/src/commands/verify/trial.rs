@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use super::backend::Client;
 use super::objects::{self, NAME, NAMESPACES, PODS};
-use crate::client::WRITE_DEADLINE;
+use crate::client::{ACCOUNTS, WRITE_DEADLINE};
 use crate::commands::finding::Findings;
 use crate::commands::survey::Survey;
 use crate::commands::terminal::say;
@@ -140,9 +140,12 @@ impl<'a> Trial<'a> {
         let (namespace, pod) = (&self.namespace, objects::pod(&self.image, &self.namespace));
         self.kube.create::<Value>(&NAMESPACES.path("", ""), &objects::namespace(namespace)).await?;
         // A pod is refused until its namespace has a ServiceAccount.
-        self.until(async || match self.kube.create(&PODS.path(namespace, ""), &pod).await {
-            Err(error) if error.to_string().contains("serviceaccount") => Err(error),
-            result => Ok(result.map(|_: Value| ())),
+        self.until(async || {
+            let account = self.kube.get::<Value>(&ACCOUNTS.path(namespace, "default")).await;
+            match self.kube.create::<Value>(&PODS.path(namespace, ""), &pod).await {
+                Err(error) if error.is_forbidden() && !matches!(account, Ok(Some(_))) => Err(error),
+                result => Ok(result),
+            }
         })
         .await??;
         self.until(async || {

@@ -51,7 +51,10 @@ impl Failure {
 
     pub fn invalid(kind: &Kind, name: &str, why: &str) -> Self {
         let message = format!("{} {name:?} is invalid: {why}", kind.name);
-        Self::new(StatusCode::UNPROCESSABLE_ENTITY, "Invalid", message).about(kind, name)
+        let mut failure =
+            Self::new(StatusCode::UNPROCESSABLE_ENTITY, "Invalid", message).about(kind, name);
+        failure.details["causes"] = json!([{"field": why.split(':').next()}]);
+        failure
     }
 
     pub fn expired(revision: u64) -> Self {

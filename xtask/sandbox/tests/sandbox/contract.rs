@@ -90,7 +90,10 @@ impl Client {
             ])
         } else if response["kind"] == "Status" {
             let is_about_an_object = parts.status == 404 && response["details"]["name"].is_string();
-            json!([response["status"], text(&response["reason"]), is_about_an_object])
+            let blames_uid = items(&response["details"]["causes"])
+                .iter()
+                .any(|it| it["field"] == "metadata.uid");
+            json!([response["status"], text(&response["reason"]), is_about_an_object, blames_uid])
         } else if path.ends_with("reviews") {
             response["status"]["allowed"].clone()
         } else {
