@@ -43,7 +43,7 @@ pub fn mark_on(address: &Address, claim: &AddressClaim) -> Option<AddressMark> {
         .max_by_key(|mark| (claim.is_for(mark), mark.keep != Keep::No || !claim.owns(mark)))
 }
 
-/// The tags that hold `mark` for the allocation that was made at `time`.
+/// The tag that holds `mark` for the allocation that was made at `time`, and then the cluster's name.
 pub fn tags(mark: &AddressMark, time: String) -> Vec<Tag> {
     let key = format!("{PREFIX}{}", mark.values().join("/"));
     let name =

@@ -42,6 +42,13 @@ impl Writer<'_> {
             }
             Operation::Claim { base, cluster, mark } => self.claim(&base, cluster, mark).await,
             Operation::Release(base, allocation) => self.release(&base, &allocation).await,
+            Operation::DropName { allocation, delete, restore } => {
+                self.send(&delete).await?;
+                let address: Address = self.api.require(&allocation.id).await?;
+                let is_bare =
+                    address.allocation() == Some(allocation) && !address_name::is_named(&address);
+                if is_bare { self.send(&restore).await } else { Ok(()) }
+            }
             Operation::VerifyRule(id, sources) => self.verify_rule(&id, &sources).await,
             Operation::VerifyFirewall(id, port, to) => self.verify_firewall(&id, port, &to).await,
             Operation::Annotate(edits) => {

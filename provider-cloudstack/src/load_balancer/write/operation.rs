@@ -29,6 +29,12 @@ pub enum Operation {
         mark: Option<AddressMark>,
     },
     Release(BaseName, Allocation),
+    /// Deletes one of an address's two names, and creates the other again if that has gone too.
+    DropName {
+        allocation: Allocation,
+        delete: Command,
+        restore: Command,
+    },
     /// Reads back whom the rule with this id admits.
     VerifyRule(Value, Sources),
     /// Reads back whom a port of the address with this id admits.

@@ -2,7 +2,7 @@
 
 use ccm_core::{AddressMark, Effect, Step};
 
-use super::operation::{Command, Sequence, Write};
+use super::operation::{Command, Operation, Sequence, Write};
 use crate::api::{Address, Tag};
 use crate::load_balancer::marks::{Owner, address_name, owner};
 
@@ -17,12 +17,19 @@ pub fn set_owner(address: &Address, owner: Owner<'_>) -> Sequence {
 pub fn set_name(address: &Address, mark: &AddressMark) -> Sequence {
     let Some(allocation) = address.allocation() else { return Vec::new() };
     let (present, wanted) =
-        (address_name::tags_on(address), address_name::tags(mark, allocation.time));
+        (address_name::tags_on(address), address_name::tags(mark, allocation.time.clone()));
     let is_in_the_way = |tag: &Tag| wanted.iter().any(|it| it.key == tag.key);
     let (in_the_way, old): (Vec<_>, Vec<_>) =
         only_in(&present, &wanted).into_iter().partition(is_in_the_way);
     let new = add(address, &only_in(&wanted, &present), &format!("the name {}", mark.describe()));
-    let [first, last] = [in_the_way, old].map(|tags| delete(address, &tags, "its old name"));
+    let [first, mut last] = [in_the_way, old].map(|tags| delete(address, &tags, "its old name"));
+    // The change that left both names was cut off, and its queued job may yet delete the wanted one.
+    let has_two_names = address_name::marks_on(address).nth(1).is_some();
+    if let Some(last) = last.as_mut().filter(|_| new.is_none() && has_two_names) {
+        let delete = command("deleteTags", address, &only_in(&present, &wanted));
+        let restore = command("createTags", address, &wanted[..1]);
+        last.operation = Operation::DropName { allocation, delete, restore };
+    }
     [first, new, last].into_iter().flatten().collect()
 }
 
@@ -50,17 +57,19 @@ fn write(
     tags: &[Tag],
     description: String,
 ) -> Option<Write> {
-    let command =
-        Command::new(name, &[("resourcetype", "PublicIpAddress"), ("resourceids", &address.id)])
-            .with_pairs("tags", "key", tags.iter().map(|tag| (&tag.key, &tag.value)));
     let step = Step::update(format!("public address {}", address.ip), description);
-    (!tags.is_empty() && address.allocated.is_some()).then(|| command.shown_as(Effect::Other, step))
+    (!tags.is_empty() && address.allocated.is_some())
+        .then(|| command(name, address, tags).shown_as(Effect::Other, step))
+}
+
+fn command(name: &'static str, address: &Address, tags: &[Tag]) -> Command {
+    Command::new(name, &[("resourcetype", "PublicIpAddress"), ("resourceids", &address.id)])
+        .with_pairs("tags", "key", tags.iter().map(|tag| (&tag.key, &tag.value)))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::load_balancer::write::operation::Operation;
 
     #[test]
     fn a_new_mark_is_written_before_the_old_one_goes_and_the_longest_fits_a_key() {
