@@ -28,6 +28,8 @@ use crate::{Cluster, Error, Instances, LoadBalancers, Profile, Result, Routes, S
 
 /// How long a cloud's reads may fail to show a write.
 pub(crate) const READ_LAG: Duration = Duration::from_secs(3);
+/// How long a job that an earlier leader started may stay queued, where no read shows it.
+pub(crate) const LATE_JOBS: Duration = Duration::from_secs(150);
 
 /// A cloud, as the framework first meets it.
 #[async_trait]

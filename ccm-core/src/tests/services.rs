@@ -41,7 +41,7 @@ async fn a_service_is_served_explained_and_cleaned_up() -> Result<()> {
     cluster
         .add_service(&merged(objects::service("inner"), json!({"spec": {"type": "ClusterIP"}})))
         .await?;
-    fixture.serve("classy", class("example.com/ours")).await?;
+    fixture.serve("classy", json!({"spec": {"loadBalancerClass": "example.com/ours"}})).await?;
 
     // The finalizer comes before the cloud, and waiting earns no Warning.
     fixture.world().held.insert("plan web".into());

@@ -144,6 +144,13 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     (Rancher, 30069, &[3, 47, 54, 57, 63, 66]),
     // A Node gets back the NetworkUnavailable condition that a restore of etcd has taken.
     (Cloudstack, 40275, &[11, 18, 20, 31]),
+    // A route that an earlier leader's job marks late is deleted before the drift check.
+    (Cloudstack, 41169, &[8, 19, 22, 24]),
+    (Cloudstack, 42533, &[4, 9, 23, 31]),
+    // A Service that an earlier leader left unfinished is not Ready with the members of its late job.
+    (Cloudstack, 41519, &[4, 12, 15, 16, 22, 23, 24, 25, 27, 37, 40, 41]),
+    // An address keeps a name when a Service takes it back from a hand-over whose job still waits.
+    (Cloudstack, 42164, &[2, 8, 22, 28, 30, 31]),
     // A paused Service that a restore of etcd has removed no longer shields its load balancer.
     (Cloudstack, 10427, &[10, 48, 49, 57, 68]),
     // A Service that is paused before its load balancer has a port still holds its address.

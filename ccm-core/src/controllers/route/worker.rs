@@ -18,8 +18,8 @@ use super::attempts::Attempts;
 use super::plan::{NETWORK_UNAVAILABLE, NodePlan, Reachability};
 use super::planner::Planner;
 use super::writes::Change;
-use crate::cloud::READ_LAG;
 use crate::cloud::visibility::HIDDEN_REASON;
+use crate::cloud::{LATE_JOBS, READ_LAG};
 use crate::config::parse_bool;
 use crate::executor::Executor;
 use crate::metrics::names::ROUTE_SYNCS;
@@ -50,6 +50,7 @@ pub(super) struct Worker {
     runner: Runner,
     attempts: Attempts,
     passes: Mutex<Passes>,
+    started_at: Instant,
 }
 
 /// What the passes know of each other.
@@ -99,7 +100,15 @@ impl Reconciler for Worker {
         Ok(match period(&context.flags) {
             _ if is_beside_another => Requeue::poll(WHILE_BUSY),
             _ if may_be_stale => Requeue::resume(READ_LAG),
-            period if period.is_zero() || &*request.key != KEY => Requeue::NEVER,
+            _ if &*request.key != KEY => Requeue::NEVER,
+            // An early pass undoes what an earlier leader's queued job has done.
+            period
+                if self.started_at.elapsed() < LATE_JOBS
+                    && (period.is_zero() || period > LATE_JOBS) =>
+            {
+                Requeue::after(LATE_JOBS)
+            }
+            Duration::ZERO => Requeue::NEVER,
             period => Requeue::after(period),
         })
     }
@@ -117,7 +126,8 @@ impl Passes {
 
 impl Worker {
     pub fn new(context: Context, runner: Runner) -> Self {
-        Self { context, runner, attempts: Attempts::default(), passes: Mutex::default() }
+        let (attempts, passes) = Default::default();
+        Self { context, runner, attempts, passes, started_at: Instant::now() }
     }
 
     /// Asks for a pass, under the first key that no slow pass has.

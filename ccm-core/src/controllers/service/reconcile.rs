@@ -16,6 +16,7 @@ use super::planner::Planner;
 use super::report::{BRIEF_WAIT, LONG_PAUSE, Report};
 use super::status;
 use crate::backoff::Backoff;
+use crate::cloud::LATE_JOBS;
 use crate::cluster::endpoints::NodeNames;
 use crate::executor::locks::Held;
 use crate::executor::{AWAITED_POLL, Executor};
@@ -27,8 +28,6 @@ const LONGEST_POLL: Duration = Duration::from_secs(12);
 /// How soon a load balancer that carries no traffic is looked at again.
 const OUTAGE_POLL: Backoff =
     Backoff { first: Duration::from_secs(5), longest: Duration::from_secs(120) };
-/// How long a job that an earlier leader started may stay queued, where no read shows it.
-const LATE_JOBS: Duration = Duration::from_secs(150);
 const WORKING: &str = "The cloud is carrying out the changes";
 
 /// How a reconcile ends, unless it fails.
@@ -271,7 +270,12 @@ impl Reconcile<'_> {
         }
         let (memory, is_edited) = (&mut *self.report.memory, difference == Difference::Edited);
         if difference == Difference::Unseen && status::has_finalizer(service) {
-            memory.inherited_at.get_or_insert_with(Instant::now);
+            let (at, lag) =
+                (*memory.inherited_at.get_or_insert_with(Instant::now), self.planner.read_lag);
+            // The earlier leader's last job ends before ours do, so a read after ours shows its effect.
+            if !status::is_served(service) && !lag.is_zero() {
+                self.history.recheck_at.get_or_insert(at + lag);
+            }
         }
         if is_edited {
             memory.explain_at = Some(Instant::now() + BRIEF_WAIT);
