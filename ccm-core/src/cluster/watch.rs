@@ -183,7 +183,12 @@ impl<K: Object> Watch<K> {
                 }
             }
         }
-        Ok(())
+        // A proxy may answer with a page of its own while the API server is down for a restore.
+        if line.is_empty() {
+            Ok(())
+        } else {
+            Err(Error::transient("the response ends with no whole event"))
+        }
     }
 
     /// Returns the event's resource version.
