@@ -78,6 +78,10 @@ impl Index {
         self.has_loosened |= known.is_some_and(|it| {
             it.service.spec != service.spec || sharing_key(&it.service) != sharing_key(service)
         });
+        // A Service goes back to an earlier version when etcd is restored, and so do the other
+        // Services, one of which may have had its addresses then.
+        let version = |it: &Service| it.metadata.resource_version.parse::<u64>().ok();
+        let known = known.filter(|it| version(&it.service) <= version(service));
         let handed_out = known.map(|entry| entry.handed_out.clone()).unwrap_or_default();
         let entry = Entry { service: service.clone(), recorded: recorded(service), handed_out };
         self.replace(
