@@ -130,11 +130,11 @@ fn handle_change(worker: &Worker, change: &Change<Service>) {
 
 /// The other Services that name an address may be waiting for this Service's address, or for one of its ports.
 fn wake_sharers(worker: &Worker, change: &Change<Service>) {
-    // Once a Service no longer asks to keep the address, the others decide whether it is kept.
+    // Whether an address is kept depends on all the Services that share it.
     let [kept, keeps] = [&change.old, &change.new].map(|it| worker.names.kept_by(it.as_ref()?));
-    if let Some(name) = kept.filter(|name| Some(name) != keeps.as_ref()) {
+    if kept != keeps {
         let ips = change.old.iter().flat_map(|it| it.ingress()).filter_map(|it| it.ip.as_ref());
-        let others = ips.chain([&name]).flat_map(|key| worker.names.services(key));
+        let others = ips.chain(&kept).chain(&keeps).flat_map(|key| worker.names.services(key));
         others
             .map(|it| it.key())
             .filter(|key| *key != change.key)
