@@ -90,7 +90,7 @@ pub(crate) const CONTROLLERS: &[Flag] = &[
     Flag::duration(
         "address-change-delay",
         "30s",
-        "How long a Service's address must be missing from the cloud before it gets another",
+        "How long a Service's address must be missing from the cloud before it gets another, or is deleted without it",
     )
     .advanced(),
     Flag::duration(

@@ -218,7 +218,7 @@ impl<'a> Attempt<'a> {
             Absent::OwnAddress | Absent::SharedAddress | Absent::RefusedAddress => {
                 address_change_delay
             }
-            Absent::LeftAddress => read_lag,
+            Absent::LeftAddress => address_change_delay.max(read_lag),
             Absent::Remains | Absent::Resource => Duration::ZERO,
         };
         let due = visible_at.unwrap_or(since).max(since + patience.max(self.second_look()));
