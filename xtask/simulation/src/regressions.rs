@@ -151,6 +151,18 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     (Cloudstack, 41519, &[4, 12, 15, 16, 22, 23, 24, 25, 27, 37, 40, 41]),
     // An address keeps a name when a Service takes it back from a hand-over whose job still waits.
     (Cloudstack, 42164, &[2, 8, 22, 28, 30, 31]),
+    // A watch that gets a proxy's page is followed by a listing.
+    (Darvaza, 41594, &[1, 2, 3, 14, 15, 17, 30, 33, 53, 54, 55, 56, 60, 62, 66]),
+    // A restore of etcd undoes the assignments that were made since the backup.
+    (Darvaza, 41476, &[45, 47, 52, 63, 78, 85]),
+    // A sharer's second address is kept as soon as another Service asks to keep the name.
+    (Darvaza, 41284, &[13, 37]),
+    // A stale read does not make a Service that arrives at a kept address seem to give it up.
+    (Stackit, 41311, &[0, 1, 3, 4, 5, 16, 18, 28, 30, 32, 42, 44, 45, 49]),
+    // A deletion outwaits listings that leave its static address out for 10 s.
+    (Stackit, 42341, &[34, 64, 65, 68, 70]),
+    // A restored Service may return to an address that it had asked to keep with a typo.
+    (Harvester, 42800, &[46, 71, 97, 102, 109]),
     // A paused Service that a restore of etcd has removed no longer shields its load balancer.
     (Cloudstack, 10427, &[10, 48, 49, 57, 68]),
     // A Service that is paused before its load balancer has a port still holds its address.

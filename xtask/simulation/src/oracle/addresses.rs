@@ -50,8 +50,8 @@ struct Holder {
 struct Name {
     /// The address, while it must outlive its Services.
     kept: Option<String>,
-    /// The titles of the Services that have kept it.
-    keepers: BTreeSet<String>,
+    /// The title of each Service that has asked to keep it, with the address that it had.
+    keepers: BTreeSet<(String, String)>,
     /// Whether anyone has asked to keep it.
     may_be_kept: bool,
     /// A served Service never moves for a name. So once one has taken up or dropped this name
@@ -97,6 +97,11 @@ impl Addresses {
             holder.restored.extend(announced.chain(shown).map(str::to_owned));
         } else if let Some(shown) = shown.filter(|it| !holder.restored.contains(*it)) {
             violation = self.assign(&mut holder, shown);
+        }
+        if let (Some(key), Some(true), Some(address)) = (&holder.name, holder.keep, &holder.address)
+        {
+            let name = self.names.entry(key.clone()).or_default();
+            name.keepers.insert((holder.title.clone(), address.clone()));
         }
         self.holders.insert(uid(service).to_owned(), holder);
         violation
@@ -152,9 +157,8 @@ impl Addresses {
     /// A Service that is restored from before it asked to keep its address may return to it, since
     /// the mark records that Service. It then shares the address with whoever names it.
     fn follow_return(&mut self, holder: &mut Holder, address: &str) {
-        let is_its_own = |name: &Name| {
-            name.kept.as_deref() == Some(address) && name.keepers.contains(&holder.title)
-        };
+        let keeper = (holder.title.clone(), address.to_owned());
+        let is_its_own = |name: &Name| name.keepers.contains(&keeper);
         let key = self.names.iter().find(|(_, name)| is_its_own(name)).map(|(key, _)| key.clone());
         if let Some(key) = key.filter(|key| holder.name.as_ref() != Some(key))
             && holder.restored.contains(address)
@@ -203,7 +207,6 @@ impl Addresses {
         let name = self.names.entry(key.clone()).or_default();
         if holder.is_firm && holder.keep == Some(true) && !is_disputed && !name.is_ambiguous {
             name.kept = holder.address.clone().or(name.kept.take());
-            name.keepers.insert(holder.title.clone());
         }
     }
 
