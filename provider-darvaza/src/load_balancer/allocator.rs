@@ -149,10 +149,10 @@ impl Allocations {
     }
 
     fn catch_up(&mut self, cluster_id: &str) {
-        while let Ok(Change { old, new, .. }) = self.service_changes.try_recv() {
+        while let Ok(Change { old, new, is_initial, .. }) = self.service_changes.try_recv() {
             let uid = new.as_ref().map(|new| &new.metadata.uid);
             old.filter(|old| Some(&old.metadata.uid) != uid).inspect(|old| self.index.forget(old));
-            new.inspect(|new| self.index.observe(new));
+            new.inspect(|new| self.index.observe(new, is_initial));
         }
         // The records of a ConfigMap that is deleted stay in force, and are written again.
         let changes = std::iter::from_fn(|| self.kept_changes.try_recv().ok());

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use ccm_core::{AddressClaim, Result, Run, kube_vip};
+use ccm_core::{AddressClaim, ErrorKind, Result, Run, kube_vip};
 
 use super::allocator::Pools;
 use super::annotations::{ASSIGNED, HANDLED_REQUEST, announced, join, parse_addresses};
@@ -37,6 +37,14 @@ async fn assign(
     run: &Run,
 ) -> Result<()> {
     let service = run.service()?.service().await;
+    // A restore of etcd may have brought back a record that the broken watch has yet to show.
+    let failure = pools.records().store.failure().filter(|it| it.kind() != ErrorKind::Denied);
+    if let Some(error) =
+        failure.filter(|_| planned.choices.iter().any(|it| it.drawn_from.is_some()))
+    {
+        run.postpone(Duration::from_secs(1), format!("The kept addresses cannot be read: {error}"));
+        return Ok(());
+    }
     // The allocator checks the plan and draws under one lock, so two plans cannot share an address.
     let hand_out = |site: &mut Site<'_>| {
         let addresses = choose(site).ok().filter(|now| now.fulfils(planned))?.addresses();

@@ -43,6 +43,8 @@ struct Entry {
     service: Arc<Service>,
     recorded: Vec<(IpAddr, Hold)>,
     handed_out: Vec<IpAddr>,
+    /// Whether it has appeared or gone back in time, and has been handed out nothing since.
+    may_be_restored: bool,
 }
 
 impl Entry {
@@ -71,19 +73,21 @@ fn recorded(service: &Service) -> Vec<(IpAddr, Hold)> {
 
 impl Index {
     /// Takes in a Service of any type or class.
-    pub(super) fn observe(&mut self, service: &Arc<Service>) {
+    pub(super) fn observe(&mut self, service: &Arc<Service>, is_initial: bool) {
         let uid = &service.metadata.uid;
         let known = self.entries.get(uid).filter(|_| service.is_load_balancer());
         // A port or a sharing key that it gives up may be what another Service waits for.
         self.has_loosened |= known.is_some_and(|it| {
             it.service.spec != service.spec || sharing_key(&it.service) != sharing_key(service)
         });
-        // A Service goes back to an earlier version when etcd is restored, and so do the other
-        // Services, one of which may have had its addresses then.
+        // A restore of etcd takes a Service back to an earlier version, or revives one that we had
+        // served. Another Service may have been given its addresses since the backup.
         let version = |it: &Service| it.metadata.resource_version.parse::<u64>().ok();
-        let known = known.filter(|it| version(&it.service) <= version(service));
-        let handed_out = known.map(|entry| entry.handed_out.clone()).unwrap_or_default();
-        let entry = Entry { service: service.clone(), recorded: recorded(service), handed_out };
+        let entry = match known.filter(|it| version(&it.service) <= version(service)) {
+            Some(known) => known.clone(),
+            None => Entry { may_be_restored: !is_initial, ..Entry::default() },
+        };
+        let entry = Entry { service: service.clone(), recorded: recorded(service), ..entry };
         self.replace(
             uid,
             Some(entry).filter(|entry| service.is_load_balancer() || !entry.recorded.is_empty()),
@@ -125,12 +129,19 @@ impl Index {
     pub(super) fn hand_out(&mut self, service: &Service, addresses: &[IpAddr]) -> bool {
         let uid = &service.metadata.uid;
         let Some(entry) = self.entries.get(uid).cloned() else { return false };
-        self.replace(uid, Some(Entry { handed_out: addresses.to_vec(), ..entry }));
+        self.replace(
+            uid,
+            Some(Entry { handed_out: addresses.to_vec(), may_be_restored: false, ..entry }),
+        );
         true
     }
 
     pub(super) fn handed_out(&self, service: &Service) -> &[IpAddr] {
         self.entries.get(&service.metadata.uid).map_or(&[], |entry| &entry.handed_out)
+    }
+
+    pub(super) fn may_be_restored(&self, service: &Service) -> bool {
+        self.entries.get(&service.metadata.uid).is_some_and(|entry| entry.may_be_restored)
     }
 
     /// The addresses that a Service has been given.

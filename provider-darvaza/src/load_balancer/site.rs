@@ -41,12 +41,13 @@ impl<'a> Site<'a> {
             let mut rivals = self.index.rivals(self.service, address, Hold::Announced);
             rivals.any(|it| written(it).contains(&address) && !self.may_share(it))
         };
-        // A restore of etcd can bring such a Service back after its address has gone to another.
-        let is_unshared = sharing_key(self.service).is_none()
+        // A restore of etcd can bring a Service back after its address has gone to another.
+        let may_be_outdated = self.index.may_be_restored(self.service)
+            && sharing_key(self.service).is_none()
             && Assigned::of(self.service).is_some_and(|it| it.name.is_none());
         let mut own = self.index.given(self.service);
         own.retain(|&address| match announced.contains(&address) {
-            _ if is_unshared && self.is_kept_for_another(address) => false,
+            _ if may_be_outdated && self.is_kept_for_another(address) => false,
             _ if self.index.is_confirmed(self.service) => true,
             _ if self.is_kept_elsewhere(address) => false,
             // A kubelet may report an address that kube-vip has put on its Node.
