@@ -204,16 +204,15 @@ impl Observer {
             .balancers_of(service)
             .into_iter()
             .partition(|it| is_handed_over(it, claim, &self.config));
-        let mut linked =
-            Vec::from_iter(own.into_iter().zip(links).map(|(it, link)| (it, link, false)));
-        for holder in self.holders(service).into_iter().chain(lost) {
-            // A Service stays on a named address that it was given, whatever it names now.
-            let is_own = linked.is_empty()
-                && name_mark(&holder).is_some_and(|it| claim.owns(&it))
-                && was_given(service, &holder);
-            linked.push((holder, if is_own { Link::Own } else { Link::Remembered }, !is_own));
-        }
-        linked
+        // A Service stays on a named address that it was given, whatever it names now, and even if
+        // it got a load balancer of its own while listings left that address out.
+        let is_given = |it: &Arc<Balancer>| {
+            name_mark(it).is_some_and(|it| claim.owns(&it)) && was_given(service, it)
+        };
+        let (given, others): (Vec<_>, Vec<_>) =
+            self.holders(service).into_iter().chain(lost).partition(is_given);
+        let own = given.into_iter().chain(own).zip(links).map(|(it, link)| (it, link, false));
+        own.chain(others.into_iter().map(|it| (it, Link::Remembered, true))).collect()
     }
 
     /// The load balancers that have the address at which a Service is announced, unless it has that
