@@ -163,6 +163,15 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     (Stackit, 42341, &[34, 64, 65, 68, 70]),
     // A restored Service may return to an address that it had asked to keep with a typo.
     (Harvester, 42800, &[46, 71, 97, 102, 109]),
+    // A Service that has dropped a shared address's name stays there when another keeps the address.
+    (Darvaza, 54709, &[23, 24, 66, 69, 73, 74]),
+    // No address is drawn while the records of the kept ones may be out of date.
+    (Darvaza, 54244, &[60, 65, 66, 69, 73, 77, 81, 82]),
+    // A sharer stays on its address when listings that had left it out show it again.
+    (Harvester, 51446, &[1, 2, 3, 4, 5, 8, 9, 10, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 28, 29, 30, 31, 32, 33, 34, 35, 36, 38, 39, 41, 42, 43, 44, 45, 46, 49, 50]),
+    // A controller that is down is not silent because it has finished.
+    (Darvaza, 54279, &[29, 30, 35, 40, 41, 52, 53]),
+    (Harvester, 51755, &[0, 72, 73]),
     // A paused Service that a restore of etcd has removed no longer shields its load balancer.
     (Cloudstack, 10427, &[10, 48, 49, 57, 68]),
     // A Service that is paused before its load balancer has a port still holds its address.

@@ -82,6 +82,11 @@ impl Replica {
 }
 
 impl World<'_> {
+    /// When the replica that was killed last comes back, or came back.
+    pub(super) fn restarted_at(&self) -> Option<Instant> {
+        self.clusters.iter().flat_map(|it| &it.replicas).filter_map(|it| it.down_until).max()
+    }
+
     /// Starts each replica that is down and due.
     pub(super) fn start_replicas(&mut self) {
         for cluster in 0..self.clusters.len() {

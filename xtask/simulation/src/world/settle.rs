@@ -40,7 +40,8 @@ impl World<'_> {
             self.pass((start.elapsed() / 10).clamp(SILENCE / 4, SILENCE)).await?;
             let is_overdue = Instant::now() > idle_from + RECOVERY + drift;
             let is_silent = self.commands.is_empty()
-                && start.max(self.written_at).max(self.busy_until).elapsed() >= SILENCE;
+                && start.max(self.written_at).max(self.busy_until).elapsed() >= SILENCE
+                && self.restarted_at().is_none_or(|at| at.elapsed() >= SILENCE);
             if is_silent || is_overdue {
                 let held = self.held().await?;
                 let mut differences = self.oracle.differences(&self.view(), &held);
