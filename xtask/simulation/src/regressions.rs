@@ -172,6 +172,9 @@ const REGRESSIONS: &[(Provider, u64, &[usize])] = &[
     // A controller that is down is not silent because it has finished.
     (Darvaza, 54279, &[29, 30, 35, 40, 41, 52, 53]),
     (Harvester, 51755, &[0, 72, 73]),
+    // A Service that is restored from before it had a status is served, though it has left a kept address.
+    (Cloudstack, 51688, &[25, 26, 34, 38, 47, 51]),
+    (Cloudstack, 52093, &[0, 1, 5, 9, 13, 30, 90]),
     // A paused Service that a restore of etcd has removed no longer shields its load balancer.
     (Cloudstack, 10427, &[10, 48, 49, 57, 68]),
     // A Service that is paused before its load balancer has a port still holds its address.

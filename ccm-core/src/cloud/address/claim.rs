@@ -79,7 +79,9 @@ impl AddressClaim {
     /// Whether the Service may return to an address with this mark when only its status points at it.
     /// A status can be copied, so the mark must have the name that it asks for, or record the Service.
     pub fn may_return_to(&self, mark: &AddressMark) -> bool {
-        let is_recorded = self.service().is_some_and(|it| it.metadata.name == mark.service);
+        let is_recorded = self
+            .service()
+            .is_some_and(|it| [&it.metadata.name, &it.metadata.uid].contains(&&mark.service));
         self.is_for(mark) || (self.owns(mark) && is_recorded)
     }
 

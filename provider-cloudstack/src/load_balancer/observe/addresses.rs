@@ -37,6 +37,10 @@ impl Search<'_> {
         marked.retain(|address| self.is_certain(address) || !address.is_outside(network));
         // An owner's tag can stay on an address that is handed over.
         marked.retain(|address| !self.has_foreign_name(address));
+        // A restored Service may have acquired an address that it has since left to a name.
+        marked.retain(|it| {
+            self.has_own_tag(it) || !address_name::is_named(it) || self.may_return(it)
+        });
         if let Some(address) = marked.into_iter().min_by_key(|address| !self.is_former(address)) {
             return self.held(address, settings).await;
         }
@@ -119,13 +123,10 @@ impl Search<'_> {
     async fn former(&mut self) -> Result<Option<Address>> {
         let Some(ip) = self.former_ip() else { return Ok(None) };
         let mut former = self.by_ip(ip).await?;
-        let may_return = |it: &Address| {
-            address_name::marks_on(it).any(|mark| self.request.address.may_return_to(&mark))
-        };
         let is_anothers = match &former {
             None => false,
             Some(it) if self.has_foreign_name(it) || self.is_anothers(it) => true,
-            Some(it) if address_name::is_named(it) => !may_return(it),
+            Some(it) if address_name::is_named(it) => !self.may_return(it),
             Some(it) if !it.is_usable() => false,
             // With no tag, only its rules show that another Service has it.
             Some(it) => {
@@ -135,9 +136,14 @@ impl Search<'_> {
         };
         if is_anothers {
             // One with a name of our namespace is found by that name, if the Service asks for it.
-            self.foreign = former.take().filter(|it| self.has_foreign_name(it) || !may_return(it));
+            self.foreign =
+                former.take().filter(|it| self.has_foreign_name(it) || !self.may_return(it));
         }
         Ok(former)
+    }
+
+    fn may_return(&self, address: &Address) -> bool {
+        address_name::marks_on(address).any(|mark| self.request.address.may_return_to(&mark))
     }
 
     async fn held(&mut self, address: Address, settings: &Settings) -> Result<Found<Held>> {
