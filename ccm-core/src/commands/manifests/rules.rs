@@ -5,6 +5,8 @@ use std::collections::BTreeSet;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
+use crate::object::SOURCE_RANGES;
+
 /// A fault for each rule that the Service breaks.
 pub(super) fn broken(service: &Value) -> Vec<String> {
     let spec = &service["spec"];
@@ -68,11 +70,13 @@ pub(super) fn broken(service: &Value) -> Vec<String> {
 pub(super) fn broken_on_some_servers(service: &Value) -> Vec<String> {
     let name = service["metadata"]["name"].as_str().unwrap_or_default();
     let digit = "metadata.name begins with a digit, which API servers such as 1.34 refuse";
-    let ranges = service["spec"]["loadBalancerSourceRanges"].as_array().into_iter().flatten();
-    let ranges = ranges.filter_map(|it| it.as_str()?.trim().parse::<IpNet>().ok());
+    let field = service["spec"]["loadBalancerSourceRanges"].as_array().into_iter().flatten();
+    let annotation = &service["metadata"]["annotations"][SOURCE_RANGES.name()];
+    let ranges = field.chain([annotation]).filter_map(Value::as_str).flat_map(|it| it.split(','));
+    let ranges = ranges.filter_map(|it| it.trim().parse::<IpNet>().ok());
     let host_bits = ranges.filter(|it| *it != it.trunc()).map(|it| {
         format!(
-            "spec.loadBalancerSourceRanges has {it}, which API servers such as 1.37 refuse; write {} or {}",
+            "the source range {it} has host bits, which API servers such as 1.37 refuse; write {} or {}",
             it.trunc(),
             IpNet::from(it.addr())
         )

@@ -283,5 +283,8 @@ fn what_only_some_api_servers_refuse_is_a_warning() {
     };
     assert_eq!(warnings("web", " 192.0.2.0/24"), "");
     assert!(warnings("web", "192.0.2.7/24").ends_with("write 192.0.2.0/24 or 192.0.2.7/32"));
+    let annotations = json!({crate::object::SOURCE_RANGES.name(): "10.0.0.0/8, 192.0.2.7/24"});
+    let annotated = json!({"metadata": {"annotations": annotations}});
+    assert_eq!(super::rules::broken_on_some_servers(&annotated).len(), 1);
     assert!(warnings("1st", "2001:db8::/32").starts_with("metadata.name begins with a digit"));
 }

@@ -33,7 +33,10 @@ impl<'a> Defaults<'a> {
         }
         let (mut problems, mut service) = (Problems::default(), Service::default());
         for entry in self.flags.list(FLAG).iter().filter(|entry| split(entry).is_none()) {
-            problems.add(format_args!("\"{}\" is not key=value", excerpt(entry)));
+            problems.add(format_args!(
+                "\"{}\" is not key=value, with a key such as name or example.com/name",
+                excerpt(entry)
+            ));
         }
         for (key, value) in self.entries() {
             if members::RECORDS.iter().chain([&status::SERVED_CLASS]).any(|it| it.name() == key) {
