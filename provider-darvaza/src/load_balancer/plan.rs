@@ -83,7 +83,15 @@ pub(super) fn serve(
     let (key, ports) = kube_vip::refused_ports(&observed.taken_ports);
     let note = (service.metadata.annotation(key) != ports.as_deref())
         .then(|| Write::bookkeeping(Operation::Annotate(vec![(key, ports)])));
-    Ok(plan.refusing(keeping.as_ref().err().cloned()).then(keeping.ok().flatten()).then(note))
+    let plan = holding_own(plan, observed).refusing(keeping.as_ref().err().cloned());
+    Ok(plan.then(keeping.ok().flatten()).then(note))
+}
+
+/// Services on one address may ask for different names, and the address must get only one record.
+fn holding_own(plan: Plan, observed: &Observed) -> Plan {
+    let own =
+        observed.held.iter().filter(|_| observed.addresses.iter().any(|it| it.link == Link::Own));
+    own.fold(plan, |plan, address| plan.holding(format!("address {address}")))
 }
 
 /// All that changes of a Service's addresses is one write, and so one step.
@@ -197,7 +205,7 @@ pub(super) fn delete(
         [] => Write::bookkeeping(it),
         _ => Write::new(Effect::Releases, release(&ours).disruptive(true), it),
     });
-    Ok(plan.then(keeping.ok().flatten()).then(edit))
+    Ok(holding_own(plan, observed).then(keeping.ok().flatten()).then(edit))
 }
 
 fn release(addresses: &[IpAddr]) -> Step {

@@ -180,3 +180,41 @@ async fn a_running_controller_restores_a_deleted_config_map() -> Result<()> {
     stage.cluster.wait_for(RECORDS, "is back", |it| it["data"] == before["data"]).await?;
     controller.stop().await
 }
+
+#[tokio::test]
+async fn sharers_that_ask_for_two_names_keep_their_address_in_one_record() -> Result<()> {
+    let stage = stage().await?;
+    let controller = stage.run(FLAGS)?;
+    for (name, port) in [("a", 80), ("b", 81)] {
+        let ports = json!({"spec": {"ports": [{"port": port}]}});
+        stage.add_service(name, merged(annotated(json!({ADDRESS_NAME: "x"})), ports)).await?;
+        stage.cluster.served(name).await?;
+    }
+    controller.stop().await?;
+    // The next controller plans for both at once.
+    for name in ["a", "b"] {
+        let kept = annotated(json!({ADDRESS_NAME: name, KEEP_ADDRESS: "true"}));
+        stage.cluster.patch_service(name, &kept).await?;
+    }
+    let _controller = stage.run(FLAGS)?;
+    until("nothing is left to do", || async { Ok(stage.command(&["plan"]).await?.code == 0) })
+        .await?;
+    let records = stage.cluster.get(RECORDS).await?;
+    assert_eq!(records["data"].as_object().map(|it| it.len()), Some(1), "{}", records["data"]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_service_that_is_not_announced_yet_can_stop_keeping_its_address() -> Result<()> {
+    let stage = stage().await?;
+    let _controller = stage.run(&[FLAGS, &["--kube-vip-election=service"]].concat())?;
+    let has_records = async |count: usize| {
+        let records = stage.cluster.find(RECORDS).await?.unwrap_or_default();
+        Ok(records["data"].as_object().map_or(0, |it| it.len()) == count)
+    };
+    stage.add_service("web", annotated(json!({KEEP_ADDRESS: "true"}))).await?;
+    until("the address is kept", || has_records(1)).await?;
+    let web = stage.cluster.patch_service("web", &annotated(json!({KEEP_ADDRESS: null}))).await?;
+    assert!(ingress(&web).is_empty(), "{}", web["status"]);
+    until("it is no longer kept", || has_records(0)).await
+}

@@ -251,9 +251,8 @@ impl Applicant<'_> {
     fn keeper(&self, name: &str, address: Option<&Address>) -> (String, Keep) {
         let (meta, present) = (&self.service.metadata, address.and_then(|it| it.mark.as_ref()));
         let is_borrowed = address.is_some_and(|it| it.is_borrowed);
-        // The mark that we wrote on its arrival may not show yet, while its load balancer does.
         let is_arriving =
-            address.is_some_and(|it| it.link != Link::Own || self.service.ingress().is_empty());
+            self.claim.found_it_kept || address.is_some_and(|it| it.link != Link::Own);
         // The say is with the Services that are at the address or on their way there, by any name.
         let (key, ip) = (format!("{}/{name}", meta.namespace), address.map_or("", |it| &it.ip));
         let sharers = ip.split(',').chain([&*key]).flat_map(|key| self.claim.sharers_of(key));

@@ -38,6 +38,9 @@ pub struct AddressClaim {
     pub(crate) cluster_id: String,
     pub(crate) cluster_name: String,
     pub(crate) sharers: Sharers,
+    /// Whether the Service came to an address that an earlier Service of its name had kept. The
+    /// mark says so too, but a read may lag.
+    pub(crate) found_it_kept: bool,
 }
 
 impl std::fmt::Debug for AddressClaim {

@@ -33,6 +33,7 @@ fn claim(claimant: Claimant, others: &[Named]) -> AddressClaim {
         others.iter().filter(names_it).cloned().collect()
     };
     AddressClaim {
+        found_it_kept: false,
         claimant,
         cluster_id: "c1".into(),
         cluster_name: String::new(),

@@ -48,6 +48,8 @@ pub(crate) struct History {
     transition: Option<(String, Instant)>,
     /// Whether the last writes were a deletion's, which explains why nothing is left.
     has_deleted: bool,
+    /// Whether the last plan's mark has the Service's UID in the place of a keeper's name.
+    found_it_kept: bool,
     /// When to plan again, because the last plan may rest on a read that lagged.
     pub recheck_at: Option<Instant>,
     /// Whether the last plan was [provisional](Plan::provisional), or has turned out to be.
@@ -63,6 +65,11 @@ impl History {
         let visible_at = self.written_at.map(|at| at + read_lag).filter(|at| *at > since);
         self.recheck_at = self.recheck_at.max(visible_at.filter(|_| !read_lag.is_zero()));
         self.plans = Damper::default();
+    }
+
+    /// Says that the last plan rested on what another Service asked for then.
+    pub fn outdate(&mut self) {
+        (self.is_provisional, self.plans) = (true, Damper::default());
     }
 
     /// Says that nobody watches the cloud for a while, so that an absence must be proved anew.
@@ -110,14 +117,17 @@ impl<'a> Attempt<'a> {
             read = Read::Poll;
         }
         loop {
-            let History { observe_from, recheck_at, .. } = *self.history;
+            let History { observe_from, recheck_at, found_it_kept, .. } = *self.history;
             let recheck = recheck_at.filter(|at| *at <= Instant::now());
             let floor = observe_from.max(recheck).max(self.held.written_by_another(self.writer()));
             self.since = floor.map_or(self.since, |at| at.min(Instant::now()).max(self.since));
             if self.history.absent_since.is_some() {
                 read = Read::Direct;
             }
-            let (plan, assignment) = self.planner.plan(self.goal, self.since, read).await?;
+            let planner = Planner { found_it_kept, ..self.planner.clone() };
+            let (plan, assignment) = planner.plan(self.goal, self.since, read).await?;
+            self.history.found_it_kept =
+                assignment.mark.as_ref().is_some_and(|it| it.service == self.writer());
             if plan.has_writes() {
                 let (locks, on_wait) = (&self.planner.names.locks, &*self.executor.free_worker);
                 self.held.add(locks, &plan.locks, on_wait).await;
@@ -138,6 +148,11 @@ impl<'a> Attempt<'a> {
                 Some(wait) => return Ok(self.await_confirmation(plan, wait)),
             }
         }
+    }
+
+    /// Whether another Service has just written to something that the plan rests on.
+    pub fn follows_another(&self) -> bool {
+        self.held.written_by_another(self.writer()).is_some_and(|at| at.elapsed() < LONGEST_HOLD)
     }
 
     /// Executes the plan. Its outcome is `Removed` only once a plan has confirmed that.

@@ -82,7 +82,8 @@ impl Names {
             let live = services.find(key).into_iter().filter(&is_live);
             live.map(|service| (service.clone(), naming(&service))).collect()
         };
-        let (cluster_id, cluster_name) = (id.to_owned(), name.to_owned());
-        AddressClaim { claimant, cluster_id, cluster_name, sharers: Arc::new(sharers) }
+        let (cluster_id, cluster_name, sharers) =
+            (id.to_owned(), name.to_owned(), Arc::new(sharers));
+        AddressClaim { claimant, cluster_id, cluster_name, sharers, found_it_kept: false }
     }
 }

@@ -19,8 +19,8 @@ use crate::executor::Action;
 use crate::object::label_value;
 use crate::plan::{Sequence, step};
 use crate::{
-    Assignment, Cloud, Cluster, Desired, Effect, Error, Flags, Goal, Ingress, IpMode, Node,
-    NodeAddress, Orphan, Outcome, Plan, Read, Request, Result, Service,
+    AddressClaim, Assignment, Cloud, Cluster, Desired, Effect, Error, Flags, Goal, Ingress, IpMode,
+    Node, NodeAddress, Orphan, Outcome, Plan, Read, Request, Result, Service,
 };
 
 /// How many other load balancers are looked for, on a cloud that has no machines to look for.
@@ -37,6 +37,8 @@ pub(crate) struct Planner<'a> {
     pub order: Order,
     /// Whether a plan names the members that the cloud has, which only a report needs.
     pub lists_members: bool,
+    /// What an earlier plan has found: see [`AddressClaim::found_it_kept`].
+    pub found_it_kept: bool,
     /// How long a read may fail to show a write.
     pub read_lag: Duration,
     /// How long a served address must stay missing before its Service gets another.
@@ -61,6 +63,7 @@ impl<'a> Planner<'a> {
             names,
             order: Order::Delete,
             lists_members: false,
+            found_it_kept: false,
             read_lag: if load_balancers.traits().reads_may_lag { READ_LAG } else { Duration::ZERO },
             address_change_delay: flags.duration("address-change-delay"),
         })
@@ -138,7 +141,8 @@ impl<'a> Planner<'a> {
         let (cluster_id, marks_existing) =
             (&self.cluster.read_id().await?, self.flags.boolean("mark-existing"));
         let cluster_name = &label_value(self.flags.text("cluster-name"), '-');
-        let address = &self.names.claim(goal, &self.order, cluster_id, cluster_name);
+        let claim = self.names.claim(goal, &self.order, cluster_id, cluster_name);
+        let address = &AddressClaim { found_it_kept: self.found_it_kept, ..claim };
         let is_in_order =
             |(plan, _): &(Plan<_>, _)| !plan.has_writes() && plan.diagnosis().is_none();
         // A routine read serves only to show that a live Service needs nothing. Where reads cannot

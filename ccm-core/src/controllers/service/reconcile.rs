@@ -94,7 +94,7 @@ impl Reconcile<'_> {
         let mut attempt =
             Attempt::new(planner, executor, self.history, self.held, goal, request.since);
         let guarded = context.breakers.load_balancers.call(attempt.plan(read)).await?;
-        self.report.planned(&guarded, is_recheck).await?;
+        self.report.planned(&guarded, is_recheck || attempt.follows_another()).await?;
 
         // Execute. An edit ends that between two writes.
         let findings = Findings::of(&guarded);

@@ -92,11 +92,12 @@ impl Worker {
     ) -> Option<Result<Requeue>> {
         let (cluster, mut held) = (self.context.cluster(), Held::default());
         let latest = || cluster.services().get(&request.key);
-        // The last plan rested on what another Service asked for then.
-        record.history.is_provisional |= self.prompted.locked().remove(&request.key);
         // Services that name one address take turns, so each sees what the one before it did.
         let names = Vec::from_iter(latest().and_then(|service| self.names.of(&service)));
         held.add(&self.names.locks, &names, || self.queue.free_worker(&request.key)).await;
+        if self.prompted.locked().remove(&request.key) {
+            record.history.outdate();
+        }
 
         let has_departed = |owner: &Arc<Service>| {
             ownership::has_departed(owner, latest().as_deref(), &cluster.classes)
