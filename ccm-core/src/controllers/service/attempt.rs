@@ -46,8 +46,8 @@ pub(crate) struct History {
     absent_since: Option<(Absent, Instant)>,
     /// The stage of the last plan's transition, and since when it has made no progress.
     transition: Option<(String, Instant)>,
-    /// Whether the last writes were a deletion's, which explains why nothing is left.
-    has_deleted: bool,
+    /// When we last wrote, if that was for a deletion. It explains why nothing is left.
+    deleted_at: Option<Instant>,
     /// Whether the last plan's mark has the Service's UID in the place of a keeper's name.
     found_it_kept: bool,
     /// When to plan again, because the last plan may rest on a read that lagged.
@@ -62,7 +62,8 @@ impl History {
     /// Says that the inputs have changed, so that earlier plans are not held against the next. If
     /// a read could still miss our last write, the next plan is checked once it cannot.
     pub fn start_over(&mut self, since: Instant, read_lag: Duration) {
-        let visible_at = self.written_at.map(|at| at + read_lag).filter(|at| *at > since);
+        let written_at = self.written_at.max(self.deleted_at);
+        let visible_at = written_at.map(|at| at + read_lag).filter(|at| *at > since);
         self.recheck_at = self.recheck_at.max(visible_at.filter(|_| !read_lag.is_zero()));
         self.plans = Damper::default();
     }
@@ -170,7 +171,7 @@ impl<'a> Attempt<'a> {
         self.held.record_write(&writer);
         self.history.observe_from = Some(now);
         if has_steps {
-            self.history.has_deleted = self.goal.desired().is_none();
+            self.history.deleted_at = self.goal.desired().is_none().then_some(now);
         }
         if has_steps && self.goal.desired().is_some() {
             self.history.written_at = Some(now);
@@ -224,7 +225,7 @@ impl<'a> Attempt<'a> {
             return Ok(visible_at.filter(|at| *at > self.since));
         };
         // If this fails, what seemed absent so far proves nothing, and the count starts anew.
-        let is_explained = self.history.has_deleted && absent == Absent::Remains;
+        let is_explained = self.history.deleted_at.is_some() && absent == Absent::Remains;
         let service = self.goal.service().filter(|_| !is_explained);
         self.planner.before_loss(service, self.since).await?;
         let since =

@@ -317,7 +317,8 @@ impl Reconcile<'_> {
         if !lag.is_zero() && memory.cause == Some(Cause::Members) && memory.began_at.is_none() {
             (memory.cause, self.history.recheck_at) = (None, Some(Instant::now() + lag));
         }
-        if !status::is_ready(&service) {
+        // A change of type erases the addresses, and leaves the condition as it was.
+        if !status::is_ready(&service) || service.ingress().is_empty() {
             let is_outdated = !self.has_same_nodes()
                 && Some(self.planner.members(&service).await?.digest())
                     != self.report.memory.members;

@@ -167,3 +167,20 @@ async fn one_empty_listing_releases_no_finalizer() -> Result<()> {
     assert!(it.world().balancers.is_empty());
     Ok(())
 }
+
+#[tokio::test(flavor = "local", start_paused = true)]
+async fn a_read_that_lags_a_deletion_does_not_serve_a_service_that_is_wanted_again() -> Result<()> {
+    let it = Subject::served().await?;
+    it.world().freeze_reads();
+    it.edit(json!({"spec": {"type": "ClusterIP"}})).await?;
+    sleep(SECOND / 10).await;
+    assert!(it.world().balancer("web").is_none());
+    it.edit(json!({"spec": {"type": "LoadBalancer"}})).await?;
+    sleep(SECOND).await;
+    assert_eq!(it.status("web").await?, format!("Provisioning {OLD}"));
+    it.world().stale = None;
+    sleep(MINUTE).await;
+    assert!(it.world().balancer("web").is_some());
+    assert_eq!(it.status("web").await?, format!("Ready {OLD}"));
+    Ok(())
+}
