@@ -198,7 +198,7 @@ impl<K: Object> Watch<K> {
                 given(it.meta().resource_version.clone())?
             }
             WatchEvent::Bookmark(bookmark) => given(bookmark.metadata.resource_version.clone())?,
-            WatchEvent::Error(status) => return Err(status_error(&status)),
+            WatchEvent::Error(status) => return Err(status_error(status)),
         };
         match event {
             WatchEvent::Added(it) | WatchEvent::Modified(it) if it.is_of_interest() => {
