@@ -157,18 +157,23 @@ async fn planned_updates(stage: &Stage, provider: Provider) -> Result<usize> {
     }
     let json = plan.json()?;
     let entries = ["nodes", "services", "cloud"].into_iter().flat_map(|kind| items(&json[kind]));
-    // With an admin's key, Go gives a CloudStack Node its hypervisor's name, which we correct.
-    let restores_hostname = |entry: &Value| {
-        let (node, step) = (objects::text(&entry["name"]), objects::text(&entry["steps"][0]));
-        provider == Provider::Cloudstack
-            && items(&entry["steps"]).len() == 1
-            && step.starts_with("set addresses to ")
-            && step.ends_with(&format!(", {node}"))
+    // These documented corrections write only to Kubernetes. With an admin's key, Go gives a CloudStack
+    // Node its hypervisor's name. On Rancher, a balancer on a Node needs another `ipMode`.
+    let is_correction = |entry: &Value| {
+        let (name, step) = (objects::text(&entry["name"]), objects::text(&entry["steps"][0]));
+        items(&entry["steps"]).len() == 1
+            && match provider {
+                Provider::Cloudstack => {
+                    step.starts_with("set addresses to ") && step.ends_with(&format!(", {name}"))
+                }
+                Provider::Rancher => step.starts_with(r#"write the status: ipMode "Proxy" for "#),
+                _ => false,
+            }
     };
-    let (restored, changed): (Vec<_>, Vec<_>) = entries
+    let (corrected, changed): (Vec<_>, Vec<_>) = entries
         .filter(|entry| !items(&entry["steps"]).is_empty())
-        .partition(|entry| restores_hostname(entry));
-    if plan.code == 2 && changed.is_empty() && !restored.is_empty() {
+        .partition(|entry| is_correction(entry));
+    if plan.code == 2 && changed.is_empty() && !corrected.is_empty() {
         return Ok(0);
     }
     let is_asked = |entry: &&Value| {
