@@ -27,7 +27,7 @@ pub fn set_name(address: &Address, mark: &AddressMark) -> Sequence {
     let has_two_names = address_name::marks_on(address).nth(1).is_some();
     if let Some(last) = last.as_mut().filter(|_| new.is_none() && has_two_names) {
         let delete = command("deleteTags", address, &only_in(&present, &wanted));
-        let restore = command("createTags", address, &wanted[..1]);
+        let restore = command("createTags", address, wanted.get(..1).unwrap_or_default());
         last.operation = Operation::DropName { allocation, delete, restore };
     }
     [first, new, last].into_iter().flatten().collect()
