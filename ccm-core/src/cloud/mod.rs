@@ -29,7 +29,14 @@ use crate::{Cluster, Error, Instances, LoadBalancers, Profile, Result, Routes, S
 /// How long a cloud's reads may fail to show a write.
 pub(crate) const READ_LAG: Duration = Duration::from_secs(3);
 /// How long a job that an earlier leader started may stay queued, where no read shows it.
-pub(crate) const LATE_JOBS: Duration = Duration::from_secs(150);
+const LATE_JOBS: Duration = Duration::from_secs(150);
+
+/// The time until the next check for drift, where zero means never. After a change of leader the
+/// check comes early, to undo what a late job has done.
+pub(crate) fn next_check(period: Duration, inherited_at: Option<Instant>) -> Duration {
+    let may_have_job = inherited_at.is_some_and(|at| at.elapsed() < LATE_JOBS);
+    if may_have_job && (period.is_zero() || period > LATE_JOBS) { LATE_JOBS } else { period }
+}
 
 /// A cloud, as the framework first meets it.
 #[async_trait]

@@ -2,8 +2,7 @@
 
 use crate::config::{Annotation, parse_bool};
 use crate::error::Error;
-use crate::object::Service;
-use crate::object::is_name;
+use crate::object::{Service, is_name};
 use crate::text::Clipped;
 
 pub(crate) const ADDRESS_NAME: Annotation = Annotation::new(

@@ -19,7 +19,7 @@ use super::plan::{NETWORK_UNAVAILABLE, NodePlan, Reachability};
 use super::planner::Planner;
 use super::writes::Change;
 use crate::cloud::visibility::HIDDEN_REASON;
-use crate::cloud::{LATE_JOBS, READ_LAG};
+use crate::cloud::{READ_LAG, next_check};
 use crate::config::parse_bool;
 use crate::executor::Executor;
 use crate::metrics::names::ROUTE_SYNCS;
@@ -97,17 +97,10 @@ impl Reconciler for Worker {
         };
         passes.locked().slow.remove(&request.key);
         executed.into_iter().collect::<Result<()>>()?;
-        Ok(match period(&context.flags) {
+        Ok(match next_check(period(&context.flags), Some(self.started_at)) {
             _ if is_beside_another => Requeue::poll(WHILE_BUSY),
             _ if may_be_stale => Requeue::resume(READ_LAG),
             _ if &*request.key != KEY => Requeue::NEVER,
-            // An early pass undoes what an earlier leader's queued job has done.
-            period
-                if self.started_at.elapsed() < LATE_JOBS
-                    && (period.is_zero() || period > LATE_JOBS) =>
-            {
-                Requeue::after(LATE_JOBS)
-            }
             Duration::ZERO => Requeue::NEVER,
             period => Requeue::after(period),
         })

@@ -16,7 +16,7 @@ use super::planner::Planner;
 use super::report::{BRIEF_WAIT, LONG_PAUSE, Report};
 use super::status;
 use crate::backoff::Backoff;
-use crate::cloud::LATE_JOBS;
+use crate::cloud::next_check;
 use crate::cluster::endpoints::NodeNames;
 use crate::executor::locks::Held;
 use crate::executor::{AWAITED_POLL, Executor};
@@ -369,15 +369,12 @@ impl Reconcile<'_> {
         self.history.recheck_at.map(|at| Requeue::resume(at.duration_since(Instant::now())))
     }
 
-    /// The first check after a change of leader comes early, to undo what a late job has done.
     fn drift_check(&self) -> Requeue {
-        let may_have_job = !self.planner.read_lag.is_zero()
-            && self.report.memory.inherited_at.is_some_and(|at| at.elapsed() < LATE_JOBS);
-        match self.planner.flags.duration("drift-check-period") {
+        // A cloud whose reads cannot lag queues no jobs.
+        let inherited_at =
+            self.report.memory.inherited_at.filter(|_| !self.planner.read_lag.is_zero());
+        match next_check(self.planner.flags.duration("drift-check-period"), inherited_at) {
             _ if self.history.is_provisional => Requeue::recheck(OUTAGE_POLL),
-            period if may_have_job && (period.is_zero() || period > LATE_JOBS) => {
-                Requeue::next_round(LATE_JOBS)
-            }
             Duration::ZERO => Requeue::NEVER,
             period => Requeue::next_round(period),
         }
